@@ -1,0 +1,233 @@
+"""The command line: each command is a thin layer over the function of the same name."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import medloom
+
+app = typer.Typer(
+    help="Train medical-imaging models on your own scans. For research, not clinical use.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,  # its tracebacks can show patients' data
+    rich_markup_mode=None,
+)
+
+Data = Annotated[
+    list[str] | None,
+    Option("--data", metavar="DATA", help="A folder of scans or a table. May be repeated."),
+]
+Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
+Precision = Annotated[str, Option(metavar="NAME", help="auto, fp32, bf16 or fp16.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+SetData = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="A data setting, such as data.columns.image=scan."),
+]
+
+
+def _assignments(flags: list[str] | None) -> dict[str, Any]:
+    from medloom.commands.configuration import parse_assignments
+
+    return parse_assignments(flags or [])
+
+
+def _show(result: Any, as_json: bool) -> None:
+    print(json.dumps(result.as_dict(), allow_nan=False) if as_json else result)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"medloom {medloom.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(
+    out: Annotated[
+        str, Option(metavar="DIR", help="Where the data, runs and masks go.")
+    ] = "medloom-demo",
+    device: Device = "auto",
+    precision: Precision = "auto",
+) -> None:
+    """Run the whole chain on a real brain MRI, in a few minutes."""
+    print(medloom.demo(out, device=device, precision=precision))
+
+
+@app.command()
+def recipes(name: Annotated[str | None, Argument(metavar="[NAME]")] = None) -> None:
+    """List the recipes, or print one in full as YAML."""
+    print(medloom.recipes(name))
+
+
+@app.command()
+def inspect(
+    data: Annotated[list[str], Argument(metavar="DATA...", help="Folders of scans, or tables.")],
+    as_json: Json = False,
+    settings: SetData = None,
+) -> None:
+    """Say what is in your data, and what is wrong with it."""
+    result = medloom.inspect(data, set=_assignments(settings))
+    if as_json or result.cases:
+        _show(result, as_json)
+    if not result.cases:
+        raise medloom.UserError(str(result))
+
+
+@app.command()
+def train(
+    recipe: Annotated[
+        str, Argument(metavar="RECIPE", help="A name from `medloom recipes`, or a YAML file.")
+    ],
+    data: Data = None,
+    out: Annotated[str | None, Option(metavar="RUN", help="The run's folder.")] = None,
+    init: Annotated[
+        str | None, Option(metavar="MODEL", help="A model or run to start from.")
+    ] = None,
+    steps: Annotated[int | None, Option(metavar="N", help="The run's length in updates.")] = None,
+    epochs: Annotated[
+        float | None, Option(metavar="N", help="Its length in passes over the cases.")
+    ] = None,
+    minutes: Annotated[
+        float | None, Option(metavar="T", help="Its length in time, for the whole command.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", help="Samples in an update, over all devices.")
+    ] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Fixes every random draw.")] = None,
+    devices: Annotated[
+        int | None, Option(metavar="N", help="GPUs to use or, without any, CPU processes.")
+    ] = None,
+    save_every: Annotated[
+        int | None, Option(metavar="STEPS", help="Steps between checkpoints.")
+    ] = None,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")
+    ] = None,
+    precision: Annotated[
+        str | None, Option(metavar="NAME", help="auto, fp32, bf16 or fp16.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Any setting, such as optimizer.lr=1e-3."),
+    ] = None,
+) -> None:
+    """Train a recipe. If it stops, run the same command again."""
+    result = medloom.train(
+        recipe,
+        data,
+        out,
+        init=init,
+        steps=steps,
+        epochs=epochs,
+        minutes=minutes,
+        batch_size=batch_size,
+        seed=seed,
+        devices=devices,
+        save_every=save_every,
+        device=device,
+        precision=precision,
+        set=_assignments(settings),
+    )
+    print(result)
+
+
+@app.command()
+def evaluate(
+    model: Annotated[str | None, Argument(metavar="[MODEL]", help="A model or run folder.")] = None,
+    data: Data = None,
+    predictions: Annotated[
+        str | None, Option(metavar="DIR", help="Any tool's masks, in place of a model.")
+    ] = None,
+    split: Annotated[str | None, Option(metavar="NAME", help="train, val, test or all.")] = None,
+    out: Annotated[
+        str | None, Option(metavar="DIR", help="Gets cases.csv and report.html.")
+    ] = None,
+    as_json: Json = False,
+    tolerance_mm: Annotated[float, Option(metavar="MM", help="Of the surface Dice.")] = 1.0,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    settings: SetData = None,
+) -> None:
+    """Score a model, or any tool's masks, against the true ones."""
+    result = medloom.evaluate(
+        model,
+        data or (),
+        predictions=predictions,
+        split=split,
+        out=out,
+        tolerance_mm=tolerance_mm,
+        device=device,
+        precision=precision,
+        set=_assignments(settings),
+    )
+    _show(result, as_json)
+
+
+@app.command()
+def predict(
+    model: Annotated[str, Argument(metavar="MODEL", help="A model or run folder.")],
+    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Scans, folders or tables.")],
+    out: Annotated[str, Option(metavar="DIR", help="Where the masks go.")],
+    modality: Annotated[
+        str | None, Option(metavar="M", help="ct, mr, ... for a model that knows several.")
+    ] = None,
+    separate: Annotated[
+        bool, Option("--separate", help="Also write a mask for each label.")
+    ] = False,
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="Also write each label's probability.")
+    ] = False,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    settings: SetData = None,
+) -> None:
+    """Write a mask for each scan, on the scan's own grid."""
+    result = medloom.predict(
+        model,
+        inputs,
+        out,
+        modality=modality,
+        separate=separate,
+        probabilities=probabilities,
+        device=device,
+        precision=precision,
+        set=_assignments(settings),
+    )
+    print(result)
+
+
+@app.command("import")
+def import_checkpoint(
+    kind: Annotated[str, Argument(metavar="KIND", help="hyspark")],
+    files: Annotated[list[str], Argument(metavar="FILE...", help="The published checkpoint.")],
+    out: Annotated[str, Option(metavar="MODEL", help="The new model folder.")],
+) -> None:
+    """Convert a published checkpoint into a model folder."""
+    print(f"Model: {medloom.import_checkpoint(kind, files, out)}")
+
+
+@app.command()
+def cache(clear: Annotated[bool, Option("--clear", help="Delete it.")] = False) -> None:
+    """Show where the cache of decoded scans is, and its size."""
+    print(medloom.cache(clear=clear))
+
+
+def main() -> None:
+    try:
+        app(prog_name="medloom")
+    except (medloom.UserError, medloom.RunStopped, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, medloom.UserError) else 1)

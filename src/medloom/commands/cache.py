@@ -1,0 +1,31 @@
+"""`medloom cache`"""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from medloom.data.cache import cache_folder, own_folders
+
+
+@dataclass(frozen=True)
+class CacheResult:
+    folder: Path
+    size_bytes: int
+    cleared_bytes: int
+
+    def __str__(self) -> str:
+        cleared = f"; {self.cleared_bytes / 1e6:,.1f} MB were cleared" if self.cleared_bytes else ""
+        return f"{self.folder} holds {self.size_bytes / 1e6:,.1f} MB{cleared}"
+
+
+def cache(*, clear: bool = False) -> CacheResult:
+    """Where the cache of decoded scans is, and its size. Clear it only while no run is going."""
+    folders = [folder for folder in own_folders() if folder.is_dir()]
+    size = sum(
+        path.stat().st_size for folder in folders for path in folder.rglob("*") if path.is_file()
+    )
+    if not clear:
+        return CacheResult(cache_folder(), size, 0)
+    for folder in folders:
+        shutil.rmtree(folder)
+    return CacheResult(cache_folder(), 0, size)

@@ -1,0 +1,126 @@
+"""From a recipe, a YAML file and flags to checked settings."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from medloom.core.errors import UserError, listing
+from medloom.core.settings import Settings, Tree, check, flatten, merge, unflatten
+from medloom.data.settings import DataSettings
+from medloom.io.files import PathLike, UnusableFile, absolute
+from medloom.io.yaml_files import parse_yaml, read_yaml
+from medloom.methods import registry
+from medloom.methods.settings import RunConfig
+
+LENGTHS = ("steps", "epochs", "minutes")
+
+
+def parse_assignments(assignments: Sequence[str]) -> Tree:
+    """`--set KEY=VALUE` flags. A value is plain text, unless it is a [list] or a {mapping}."""
+    values = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not (key and equals):
+            raise UserError(
+                f"--set {assignment} needs the form KEY=VALUE, as in --set optimizer.lr=1e-3."
+            )
+        values[key.strip()] = (
+            parse_yaml(value, f"--set {key}") if value.startswith(("[", "{")) else value
+        )
+    return values
+
+
+def as_sources(data: PathLike | Sequence[PathLike]) -> tuple[str, ...]:
+    paths = data if isinstance(data, Sequence) and not isinstance(data, str) else [data]
+    return tuple(str(absolute(path)) for path in paths)
+
+
+class _DataOnly(Settings):
+    data: DataSettings
+
+
+def data_settings(
+    data: PathLike | Sequence[PathLike], overrides: Mapping[str, Any] | None
+) -> DataSettings:
+    """For the commands whose `--set` reaches only `data.*`."""
+    return check(_DataOnly, unflatten({**(overrides or {}), "data.sources": as_sources(data)})).data
+
+
+@dataclass(frozen=True)
+class Request:
+    """What was asked for: a built-in recipe, and the user's own choices on top of it."""
+
+    recipe: Tree
+    chosen: Tree
+
+    @classmethod
+    def read(cls, recipe: PathLike, overrides: Mapping[str, Any]) -> "Request":
+        path = absolute(recipe)
+        from_file = path.is_file() and str(recipe) not in registry.recipe_files()
+        own = _read_own_file(path) if from_file else {}
+        name = str(own.pop("recipe", own.get("method")) if from_file else recipe)
+        flags = unflatten(overrides)
+        if len(lengths := [key for key in LENGTHS if key in flags]) > 1:
+            raise UserError(
+                f"--{lengths[0]} and --{lengths[1]} both set the run's length. Give one."
+            )
+        base = {"recipe": name} | read_yaml(registry.recipe_file(name))
+        chosen = merge(_with_one_length(own), _with_one_length(flags))
+        for key in ("recipe", "method"):
+            if chosen.get(key, base[key]) != base[key]:
+                raise UserError(
+                    f"{key} is {base[key]} in the recipe {name}, and cannot be set. Name another recipe."
+                )
+        return cls(base, chosen)
+
+    def config(self, network: Tree | None = None, defaults: Tree | None = None) -> RunConfig:
+        """`network` and `defaults` come from `--init`. The user may overrule only the second."""
+        kind = registry.config_class(self.recipe["method"])
+        network, inherited = network or {}, merge(defaults or {}, network or {})
+        # `auto` asks for what fits, which is the inherited value.
+        given = flatten(inherited)
+        chosen = {
+            key: value
+            for key, value in flatten(self.chosen).items()
+            if not (value == "auto" and any(f"{other}.".startswith(f"{key}.") for other in given))
+        }
+        config = check(kind, merge(self.recipe, inherited, unflatten(chosen)))
+        final = flatten(config.tree())
+        if clashes := [
+            f"{key} is {final[key]}, but {value} there"
+            for key, value in flatten(network).items()
+            if final[key] != value
+        ]:
+            raise UserError(
+                f"the network of --init does not fit these settings\n{listing(clashes)}\n"
+                "--init brings its own network: remove those settings, or leave --init out."
+            )
+        return config
+
+
+def _with_one_length(layer: Tree) -> Tree:
+    """A layer that sets the run's length replaces that of the layers under it."""
+    return dict.fromkeys(LENGTHS) | layer if layer.keys() & LENGTHS else layer
+
+
+def _read_own_file(path: Path) -> Tree:
+    """A user's YAML file. Its paths are relative to itself."""
+    tree = unflatten(read_yaml(path))
+    if not tree.keys() & {"recipe", "method"}:
+        raise UnusableFile(
+            path, "names no recipe. Start it with a line such as `recipe: segment-small`."
+        )
+
+    def beside(written: Any) -> str:
+        return str(absolute(path.parent / Path(str(written)).expanduser()))
+
+    if isinstance(tree.get("data"), str | list):
+        tree["data"] = {"sources": tree["data"]}
+    if sources := tree.get("data", {}).get("sources"):
+        tree["data"]["sources"] = list(
+            map(beside, [sources] if isinstance(sources, str) else sources)
+        )
+    if tree.get("init") not in (None, "null", "~", ""):
+        tree["init"] = beside(tree["init"])
+    return tree

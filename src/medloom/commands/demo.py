@@ -1,0 +1,79 @@
+"""`medloom demo`: the whole chain, on a brain MRI that comes with nilearn."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from medloom.commands.demo_data import write_demo_data
+from medloom.commands.evaluate import evaluate
+from medloom.commands.inspect import inspect
+from medloom.commands.predict import predict
+from medloom.commands.train import train
+from medloom.core.console import note
+from medloom.core.errors import UserError
+from medloom.io.files import PathLike, UnusableFile, absolute, shown
+
+PRETRAIN_MINUTES = 0.75
+SEGMENT_MINUTES = 1.75
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    dice: float
+    """On the back of the brain, which neither run trained on."""
+    report: Path
+    masks: Path
+
+    def __str__(self) -> str:
+        return (
+            f"Masks: {shown(self.masks)}\n"
+            f"Dice on the back of the brain, which it did not train on: {self.dice:.3f}\n"
+            f"Report: {self.report}"
+        )
+
+
+def demo(
+    out: PathLike = "medloom-demo", *, device: str = "auto", precision: str = "auto"
+) -> DemoResult:
+    """Pre-train, fine-tune, evaluate and predict grey and white matter, in a few minutes."""
+    if find_spec("nilearn") is None:
+        raise UserError(
+            "the demo's MRI comes with the extra `demo`. In medloom's folder: pip install '.[demo]'"
+        )
+    folder = absolute(out)
+    data, pre, seg, masks = (folder / name for name in ("brain", "pre", "seg", "masks"))
+    if folder.is_file() or (any(folder.glob("[!.]*")) and not data.is_dir()):
+        raise UnusableFile(
+            folder, "exists and is no earlier demo. Choose a new or empty folder for --out."
+        )
+    hardware = {"device": device, "precision": precision}
+
+    held_out = write_demo_data(data)
+    _announce("inspect", data)
+    note(str(inspect(data)).partition("\nNext:")[0])
+    _announce("train hyspark-small --data", data, "--out", pre, "--minutes", PRETRAIN_MINUTES)
+    train("hyspark-small", data, pre, minutes=PRETRAIN_MINUTES, set=hardware)
+    _announce(
+        "train segment-small --data",
+        data,
+        "--out",
+        seg,
+        "--init",
+        pre,
+        "--minutes",
+        SEGMENT_MINUTES,
+    )
+    trained = train("segment-small", data, seg, init=pre, minutes=SEGMENT_MINUTES, set=hardware)
+    _announce("evaluate", seg, "--data", data, "--split val")
+    scores = evaluate(seg, data, split="val", device=device, precision=precision)
+    note(str(scores))
+    _announce("predict", seg, held_out, "--out", masks)
+    predict(seg, held_out, masks, device=device, precision=precision)
+    return DemoResult(scores.metrics["dice"], trained.report, masks)
+
+
+def _announce(*words: object) -> None:
+    note(
+        "\n$ medloom "
+        + " ".join(shown(word) if isinstance(word, Path) else str(word) for word in words)
+    )

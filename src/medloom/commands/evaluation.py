@@ -1,0 +1,131 @@
+"""From each case's scores to the result of `evaluate`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from medloom.commands.wording import text_table, with_interval
+from medloom.core.errors import UserError, counted
+from medloom.data.survey import CheckedCase
+from medloom.tasks.intervals import estimate
+
+HEADINGS = {"dice": "Dice", "nsd": "Surface Dice", "hd95": "HD95, mm"}
+
+
+@dataclass(frozen=True)
+class ScoredCase:
+    checked: CheckedCase
+    by_label: dict[str, dict[str, float]]
+    diagonal_mm: float
+    unscored: Sequence[str]
+    """The case's labels that the predictions lack."""
+
+    @property
+    def dice(self) -> float:
+        defined = [
+            scores["dice"] for scores in self.by_label.values() if not math.isnan(scores["dice"])
+        ]
+        return fmean(defined) if defined else math.nan
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    task: str
+    split: str
+    cases: int
+    metrics: dict[str, float]
+    """Each is the mean over labels of the label's mean over cases."""
+    intervals: dict[str, tuple[float, float]]
+    """95%, from a bootstrap over patients. With one patient, the metric's whole range."""
+    labels: dict[str, dict[str, float | None]]
+    """Each label's metrics, and in how many `cases` it was scored, `missed` and `falsely_found`."""
+    per_case: list[dict[str, Any]] = field(repr=False)
+    """A row for each case and label."""
+    table: list[dict[str, str]] = field(repr=False)
+    """The means and their intervals, as they are printed."""
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {
+            key: getattr(self, key)
+            for key in ("task", "split", "cases", "metrics", "intervals", "labels")
+        }
+
+    def __str__(self) -> str:
+        return f"{counted(self.cases, 'case')} ({self.split}); means with 95% intervals\n{text_table(self.table)}"
+
+
+def summarise(split: str, scored: Sequence[ScoredCase]) -> Evaluation:
+    labels = list({label: None for case in scored for label in case.by_label})
+    patients = [case.checked.case.patient_key for case in scored]
+    values = {  # each (cases, labels)
+        name: np.array(
+            [
+                [case.by_label.get(label, {}).get(name, math.nan) for label in labels]
+                for case in scored
+            ]
+        )
+        for name in (*HEADINGS, "true_ml", "found_ml")
+    }
+    counts = {
+        "cases": np.isfinite(values["dice"]),
+        "missed": (values["true_ml"] > 0) & (values["found_ml"] == 0),
+        "falsely_found": (values["true_ml"] == 0) & (values["found_ml"] > 0),
+    }
+    if not counts["cases"].any():
+        raise UserError(
+            "every true mask and every prediction is empty, so no score is defined. Check the masks."
+        )
+
+    def row(title: str, columns: slice) -> tuple[dict[str, Any], dict[str, int], dict[str, str]]:
+        means = {name: estimate(values[name][:, columns], patients) for name in HEADINGS}
+        totals = {name: int(marks[:, columns].any(1).sum()) for name, marks in counts.items()}
+        text = {
+            HEADINGS[name]: with_interval(mean, 2 if name == "hd95" else 3)
+            for name, mean in means.items()
+        }
+        return (
+            means,
+            totals,
+            {
+                "Label": title,
+                **text,
+                **{
+                    name.replace("_", " ").capitalize(): str(total)
+                    for name, total in totals.items()
+                },
+            },
+        )
+
+    by_label, table = {}, []
+    for index, label in enumerate(labels):
+        means, totals, line = row(label, slice(index, index + 1))
+        by_label[label] = {name: mean and mean.mean for name, mean in means.items()} | totals
+        table.append(line)
+    overall, _, line = row("mean", slice(None))
+    worst = {"hd95": max(case.diagonal_mm for case in scored)}
+    return Evaluation(
+        task="masks",
+        split=split,
+        cases=len(scored),
+        metrics={name: mean.mean for name, mean in overall.items()},
+        intervals={
+            name: mean.interval or (0.0, worst.get(name, 1.0)) for name, mean in overall.items()
+        },
+        labels=by_label,
+        per_case=[
+            {
+                "case": case.checked.case.name,
+                "patient": case.checked.case.patient,
+                "label": label,
+                **scores,
+            }
+            for case in scored
+            for label, scores in case.by_label.items()
+        ],
+        table=[*table, line],
+    )

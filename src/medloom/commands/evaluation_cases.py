@@ -1,0 +1,80 @@
+"""Which cases `evaluate` scores."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from medloom.core.console import note, warn
+from medloom.core.errors import UserError, counted, did_you_mean, listing
+from medloom.data.cases import Case, unique_names
+from medloom.data.discover import discover
+from medloom.data.settings import DataSettings
+from medloom.data.splits import SPLITS, assign_splits, patients_in_two_splits, split_name
+from medloom.data.survey import CheckedCase, stop_at_errors, survey
+from medloom.io.files import shown
+from medloom.io.model_folder import ModelInfo
+
+NOTHING_DONE = "Nothing was scored. `medloom inspect DATA` checks the data again."
+
+
+def select_cases(
+    settings: DataSettings, split: str | None, model: ModelInfo | None
+) -> tuple[str, list[CheckedCase]]:
+    """The name of the choice, and its cases."""
+    found = discover(settings, model.channels if model else None)
+    everything = assign_splits(found.cases)
+    # Named as `predict` names them when it is given all the data.
+    named = [
+        replace(case, name=name)
+        for case, name in zip(everything, unique_names(everything), strict=True)
+    ]
+    labelled = [case for case in named if case.mask]
+    if not labelled:
+        stop_at_errors(found.problems, NOTHING_DONE)
+        raise UserError("no scan has a true mask to compare with. Give data with masks.")
+    name = _choose_split(split, labelled, has_splits=any(case.split for case in found.cases))
+    checked = survey([case for case in labelled if name in ("all", "unseen", case.split)])
+    stop_at_errors(
+        [*found.problems, *checked.problems, *patients_in_two_splits(everything)], NOTHING_DONE
+    )
+
+    cases = checked.cases
+    if name == "unseen" and model is None:
+        name = "all"
+    elif name == "unseen" and model is not None:
+        trained_on = set(model.trained_on)
+        cases = [case for case in cases if case.facts.digest not in trained_on]
+        if not cases:
+            raise UserError(
+                "the model was trained on every one of these scans. Give it others, "
+                "or pass --split all to see how well it fits them."
+            )
+    which = {"all": "all that have a mask", "unseen": "all that the model was not trained on"}
+    note(f"Scoring {counted(len(cases), 'case')}: {which.get(name, f'the {name} split')}.")
+    if model:
+        _warn_of_seen(cases, model.trained_on, "the model")
+        _warn_of_seen(
+            cases, [*{*model.init_trained_on} - {*model.trained_on}], "the model's --init"
+        )
+    return name, cases
+
+
+def _choose_split(asked: str | None, cases: Sequence[Case], has_splits: bool) -> str:
+    present = [split for split in SPLITS if any(case.split == split for case in cases)]
+    if asked is None:
+        return next(
+            (split for split in ("test", "val") if has_splits and split in present), "unseen"
+        )
+    name = split_name(asked) or asked.lower()
+    if name not in (valid := [*present, "all"]):
+        raise UserError(
+            f"no case with a mask is in the split {asked}. {did_you_mean(asked, valid)}"
+        )
+    return name
+
+
+def _warn_of_seen(cases: Sequence[CheckedCase], digests: Sequence[str], who: str) -> None:
+    known = set(digests)
+    if seen := [shown(case.case.images[0]) for case in cases if case.facts.digest in known]:
+        warn(
+            f"{who} was trained on {len(seen)} of these {len(cases)} scans, which flatters the scores\n{listing(seen)}"
+        )

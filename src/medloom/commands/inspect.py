@@ -1,0 +1,127 @@
+"""`medloom inspect`"""
+
+import shlex
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from medloom.commands.configuration import data_settings
+from medloom.commands.wording import sides
+from medloom.core.errors import MOST_LISTED, counted, listing
+from medloom.data.discover import discover
+from medloom.data.labels import label_key, merge_labels
+from medloom.data.splits import SPLITS, assign_splits, patients_in_two_splits
+from medloom.data.survey import CheckedCase, Survey, survey
+from medloom.io.files import PathLike, absolute, shown
+
+
+@dataclass(frozen=True)
+class Inspection:
+    cases: int
+    """The usable ones. A case with an error is counted nowhere but in `problems`."""
+    items: list[dict[str, Any]] = field(repr=False)
+    """Each image file's `path`, `shape`, `spacing`, `intensity` range and `center` of mass."""
+    labels: dict[str, int]
+    """The cases that hold each label."""
+    splits: dict[str, int]
+    """The cases in each split that the data itself names."""
+    problems: list[dict[str, str]]
+    """Each has a `path`, a `severity` and a `message`."""
+    summary: str = field(repr=False)
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {
+            key: getattr(self, key) for key in ("cases", "items", "labels", "splits", "problems")
+        }
+
+    def __str__(self) -> str:
+        return self.summary
+
+
+def inspect(
+    data: PathLike | Sequence[PathLike], *, set: Mapping[str, Any] | None = None
+) -> Inspection:
+    """Read every scan and mask in `data`, and say what is there and what is wrong with it."""
+    settings = data_settings(data, set)
+    found = discover(settings)
+    checked = survey(found.cases, cached=False)
+    cases = checked.cases
+    checked.problems[:0] = found.problems
+    checked.problems += patients_in_two_splits([case.case for case in cases])
+    checked.problems.sort(key=lambda problem: problem.severity)
+
+    holding = Counter(
+        label_key(case.labels[value]) for case in cases for value in case.facts.mask_values
+    )
+    names = merge_labels({case.case.source.path: case.labels for case in cases}.values()).values()
+    labels = {name: holding[label_key(name)] for name in names}
+    return Inspection(
+        cases=len(cases),
+        items=[asdict(item) for case in cases for item in case.facts.items],
+        labels=labels,
+        splits=_split_sizes([case.case.split for case in cases]),
+        problems=[
+            {"path": str(problem.path), "severity": problem.severity, "message": str(problem)}
+            for problem in checked.problems
+        ],
+        summary=_summary(checked, labels, settings.sources),
+    )
+
+
+def _split_sizes(splits: Sequence[str | None]) -> dict[str, int]:
+    return {name: splits.count(name) for name in SPLITS if name in splits}
+
+
+def _summary(checked: Survey, labels: Mapping[str, int], sources: Sequence[str]) -> str:
+    cases = checked.cases
+    masks = sum(case.case.mask is not None for case in cases)
+    patients = len({case.case.patient_key for case in cases})
+    lines = [
+        f"{counted(len(cases), 'usable case')} of {counted(patients, 'patient')}, {masks:,} with a mask"
+    ]
+    if cases:
+        lines += (f"  {name:<11}{text}" for name, text in _ranges(cases).items())
+    if labels:
+        lines += [
+            "Labels",
+            *(f"  {name}: in {counted(count, 'case')}" for name, count in labels.items()),
+        ]
+    for severity in ("error", "warning"):
+        if problems := [
+            str(problem) for problem in checked.problems if problem.severity == severity
+        ]:
+            lines += [counted(len(problems), severity), listing(problems)]
+    if not checked.problems:
+        lines.append("No problems found")
+    if len(checked.problems) > MOST_LISTED:
+        lines.append("--json lists every problem.")
+    if cases and all(problem.severity != "error" for problem in checked.problems):
+        data = " ".join(f"--data {shlex.quote(shown(absolute(source)))}" for source in sources)
+        recipe = "segment-small" if masks else "hyspark-small"
+        lines.append(f"Next: medloom train {recipe} {data} --out runs/first --minutes 10")
+    return "\n".join(lines)
+
+
+def _ranges(cases: Sequence[CheckedCase]) -> dict[str, str]:
+    def spread(rows: Sequence[Sequence[float]]) -> str:
+        low, median, high = map(sides, np.quantile(rows, (0, 0.5, 1), axis=0).tolist())
+        return median if low == high else f"median {median}, from {low} to {high}"
+
+    kinds = Counter("+".join(case.facts.modalities) for case in cases)
+    guessed = any(case.facts.modalities != case.case.modalities for case in cases)
+    intensities = np.array([item.intensity for case in cases for item in case.facts.items])
+    splits = _split_sizes([case.split for case in assign_splits([case.case for case in cases])])
+    given = any(case.case.split for case in cases)
+    return {
+        "modality": ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
+        + (" (judged by the values)" if guessed else ""),
+        "shape": spread([case.facts.shape for case in cases]),
+        "spacing": spread([case.facts.spacing_mm for case in cases]) + " mm",
+        "intensity": f"{intensities.min():,.7g} to {intensities.max():,.7g}",
+        "splits": ", ".join(f"{count:,} {name}" for name, count in splits.items())
+        + ("" if given else " (none are given; training divides the patients so)"),
+    }

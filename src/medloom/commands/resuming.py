@@ -1,0 +1,87 @@
+"""Whether a command may go on with the run that is already in its folder."""
+
+from medloom.core.errors import UserError, listing
+from medloom.core.settings import Tree, check, flatten
+from medloom.io.files import read_json, shown
+from medloom.io.run_folder import RunFolder
+from medloom.methods.settings import RunConfig
+
+FREE = {
+    *("device", "devices", "threads", "workers", "micro_batch_size", "window.batch"),
+    *("save_every", "validate_every", "validation_cases"),
+    # Files may move: their content is compared instead. A length is compared in steps.
+    *("data.sources", "init", "epochs", "minutes"),
+}
+"""Settings that may change while a run goes on."""
+
+MEASURED = ("precision", "threads", "validate_every", "validation_cases")
+"""Settings whose `auto` depends on the machine, and that a run keeps."""
+
+
+def saved_config(run: RunFolder, config: RunConfig) -> RunConfig | None:
+    """The settings of the run in the folder, if there is one. Another recipe's run is refused."""
+    saved = run.saved_settings()
+    if saved is None:
+        return None
+    if saved.get("recipe") != config.recipe:
+        raise UserError(
+            f"{shown(run.path)} holds a run of the recipe {saved.get('recipe')}, not {config.recipe}. "
+            "Choose another --out."
+        )
+    return check(type(config), saved)
+
+
+def keep_measured(config: RunConfig, saved: RunConfig) -> RunConfig:
+    kept = {key: getattr(saved, key) for key in MEASURED if getattr(config, key) == "auto"}
+    if config.steps is None and config.minutes == saved.minutes is not None:
+        kept["steps"] = saved.steps
+    return config.changed(kept)
+
+
+def refuse_other_settings(run: RunFolder, config: RunConfig, saved: RunConfig) -> None:
+    """Compares all that is settled so far; called again once every `auto` is."""
+    asked, before = flatten(config.tree()), flatten(saved.tree())
+    settled = {key for key, value in asked.items() if value != "auto"} - FREE
+    if config.steps is None:
+        settled = settled - {"steps"} | ({"minutes"} if config.minutes else set())
+    if bool(config.init) != bool(saved.init):
+        settled.add("init")
+    # A group or a column that only one side names differs too.
+    settled |= {key for key in before if key.startswith(("optimizer.groups.", "data.columns."))}
+    differences = [
+        f"{key}: {_spelt(before.get(key))} in the run, {_spelt(asked.get(key))} now"
+        for key in sorted(settled)
+        if before.get(key) != asked.get(key) and not _of_unused_modality(key, saved)
+    ]
+    if differences:
+        raise UserError(
+            f"{shown(run.path)} holds a run with other settings\n"
+            f"{listing(differences)}\n"
+            f"Choose another --out for a new run, or go on with: medloom train {shown(run.config)}"
+        )
+
+
+def _spelt(value: object) -> str:
+    return "not set" if value is None else str(value)
+
+
+def _of_unused_modality(key: str, saved: RunConfig) -> bool:
+    parts = key.split(".")
+    return (
+        parts[:2] == ["preparation", "modalities"] and parts[2] not in saved.preparation.modalities
+    )
+
+
+def refuse_other_inputs(run: RunFolder, inputs: Tree) -> None:
+    """`inputs` holds digests of the training data and of `--init`."""
+    before = read_json(run.inputs) if run.inputs.exists() else inputs
+    changes = {
+        "data": f"other training data, listed in {shown(run.splits)}",
+        "init": "another --init model",
+    }
+    for key, change in changes.items():
+        if before[key] != inputs[key]:
+            raise UserError(
+                f"{shown(run.path)} holds a run that was started with {change}. "
+                "Give what it was started with, or choose another --out for a new run."
+            )

@@ -1,0 +1,1 @@
+"""What every layer needs: settings, the user error, messages, seeds and ranks."""

@@ -1,0 +1,81 @@
+"""Progress and warnings. They go to stderr, which leaves stdout to results."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+LOG_LINE_EVERY_S = 15
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    note(f"warning: {message}")
+
+
+@contextmanager
+def progress(
+    title: str, total: int, done: int = 0, shown: bool = True
+) -> Iterator[Callable[[str], None]]:
+    """Yields a function to call, with a short status, after each unit of work.
+
+    A terminal gets a bar with the time left; a log file gets a line now and then.
+    """
+    console = Console(stderr=True)
+    live = console.is_terminal or console.is_jupyter
+    bar = Progress(
+        TextColumn(title),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        TextColumn("left  {task.fields[status]}", markup=False),
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        disable=not (live and shown),
+    )
+    task = bar.add_task(title, total=total, completed=done, status="")
+    started = last_line = time.monotonic()
+    count = done
+
+    def advance(status: str) -> None:
+        nonlocal count, last_line
+        count += 1
+        bar.update(task, completed=count, status=status)
+        now = time.monotonic()
+        if shown and not live and now - last_line > LOG_LINE_EVERY_S:
+            left = timedelta(seconds=round((now - started) / (count - done) * (total - count)))
+            note(f"{title} {count}/{total}, {left} left  {status}".rstrip())
+            last_line = now
+
+    with bar:
+        yield advance
+
+
+def map_in_threads(title: str, work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+    """`work` done on every item, in order, under a progress bar."""
+    results = []
+    with ThreadPoolExecutor(threads) as pool, progress(title, len(items)) as advance:
+        for result in pool.map(work, items):
+            results.append(result)
+            advance("")
+    return results

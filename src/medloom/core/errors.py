@@ -1,0 +1,34 @@
+"""The errors that reach a user without a traceback, and help with their wording."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+MOST_LISTED = 10
+
+
+class UserError(Exception):
+    """A mistake in the call or the input. The message names the cause and the remedy."""
+
+
+class RunStopped(Exception):
+    """Training ended before its last step. The message says why, and how to go on."""
+
+
+def did_you_mean(name: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name or, if none is near, all of them."""
+    names = sorted(valid)
+    if nearest := get_close_matches(name, names, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(names)}."
+
+
+def listing(lines: Sequence[str]) -> str:
+    """Indented lines under a message, cut short so that the remedy stays on the screen."""
+    shown = [f"  {line}" for line in lines[:MOST_LISTED]]
+    if len(lines) > MOST_LISTED:
+        shown.append(f"  ... and {len(lines) - MOST_LISTED} more")
+    return "\n".join(shown)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")

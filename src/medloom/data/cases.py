@@ -1,0 +1,103 @@
+"""The one table of cases that every layout becomes."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from medloom.io import nifti
+from medloom.io.files import shown
+
+UNKNOWN = "auto"
+"""The modality of a channel whose source names none."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """One DATA argument."""
+
+    path: Path
+    labels: dict[int, str] | None = None
+    """The name of each mask value but 0, or None where the source names none."""
+    ignore: int | None = None
+    """The mask value of voxels that were left unlabelled."""
+
+
+@dataclass(frozen=True)
+class Case:
+    source: Source
+    images: tuple[Path, ...]
+    """A file a channel, or one 4D file."""
+    modalities: tuple[str, ...]
+    """One a channel."""
+    name: str
+    patient: str
+    mask: Path | None = None
+    split: str | None = None
+
+    @property
+    def patient_key(self) -> tuple[Path, str]:
+        """Two sources may both number their patients from 1."""
+        return self.source.path, self.patient
+
+
+@dataclass(frozen=True)
+class Problem:
+    path: Path
+    severity: Literal["error", "warning"]
+    """An error makes a case unusable; a warning does not."""
+    message: str
+    """Words that follow the path."""
+
+    def __str__(self) -> str:
+        return f"{shown(self.path)} {self.message}"
+
+
+@dataclass
+class Found:
+    cases: list[Case] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+
+
+def modality_name(text: str) -> str:
+    """`ct`, `mr` or `pet` for their usual spellings and sequences; anything else in lower case."""
+    words = re.findall(r"[a-z0-9]+", text.lower())
+    spellings = {
+        "ct": r"(cb|ce|nc)?cta?",
+        "pet": r"pe?t|suv",
+        "mr": r"mr[ia]?|t[12]\w*|flair|dwi|adc|swi|pd|mprage",
+    }
+    for name, pattern in spellings.items():
+        if any(re.fullmatch(pattern, word) for word in words):
+            return name
+    return "_".join(words) or UNKNOWN
+
+
+def split_channel(path: Path) -> tuple[str, int | None]:
+    """nnU-Net's `NAME_0001.nii.gz` as its name and its channel."""
+    name = nifti.stem(path)
+    found = re.fullmatch(r"(.+)_(\d{4})", name)
+    return (found[1], int(found[2])) if found else (name, None)
+
+
+def unique_names(cases: Sequence[Case]) -> list[str]:
+    """Each case's name, with as much of its folder as makes it unique, in any letter case."""
+    names = [case.name for case in cases]
+    for depth in range(max((len(case.images[0].parents) for case in cases), default=1) - 1):
+        seen = Counter(name.casefold() for name in names)
+        for index, case in enumerate(cases):
+            folders = case.images[0].parents
+            if seen[names[index].casefold()] > 1 and depth < len(folders) - 1:
+                names[index] = f"{folders[depth].name}/{names[index]}"
+    # What is still alike lies in one folder, like a.nii and a.nii.gz.
+    seen = Counter(name.casefold() for name in names)
+    for index, case in enumerate(cases):
+        if seen[names[index].casefold()] > 1:
+            name, number = case.name, 1
+            while seen[name.casefold()]:
+                number += 1
+                name = f"{case.name}-{number}"
+            names[index], seen[name.casefold()] = name, 1
+    return names

@@ -1,0 +1,87 @@
+"""Recognising what a DATA argument is."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+from pathlib import Path
+
+from medloom.core.errors import UserError
+from medloom.data.cases import UNKNOWN, Case, Found, Problem, Source, modality_name, split_channel
+from medloom.data.layouts.decathlon import read_decathlon
+from medloom.data.layouts.folder import group_channels, read_folder
+from medloom.data.layouts.table import find_tables, is_table, read_case_table
+from medloom.data.settings import DataSettings
+from medloom.io import nifti
+from medloom.io.files import UnusableFile, absolute
+
+
+def discover(settings: DataSettings, channels: int | None = None) -> Found:
+    """The cases of every source, each once. `channels` is a model's, where there is one."""
+    if not settings.sources:
+        raise UserError("no data was given. Name a folder of scans or a table with --data.")
+    found = Found()
+    seen: dict[tuple[Path, ...], Case] = {}
+    for path in dict.fromkeys(map(absolute, settings.sources)):
+        try:
+            source = _read_source(path, settings, channels)
+        except UnusableFile as error:
+            source = Found(problems=[Problem(error.path, "error", error.reason)])
+        found.problems += source.problems
+        for case in source.cases:
+            first = seen.setdefault((*case.images, *filter(None, [case.mask])), case)
+            if first is case:
+                found.cases.append(_with_modality(case, modality_name(settings.modality)))
+            elif first.split != case.split:
+                message = (
+                    f"is listed twice, in two splits; it stays in {first.split or 'the first'}."
+                )
+                found.problems.append(Problem(case.images[0], "warning", message))
+    return found
+
+
+def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Found:
+    if not path.exists():
+        beside = [other.name for other in path.parent.glob("*")]
+        near = get_close_matches(path.name, beside, n=1)
+        raise UnusableFile(
+            path, "does not exist. " + (f"Did you mean {near[0]}?" if near else "Check the path.")
+        )
+    if is_table(path):
+        return read_case_table(path, settings)
+    if path.is_file() and path.suffix.lower() != ".json":
+        return group_channels(channel_files(path, channels or 1), Source(path.parent), channels)
+    description = path if path.is_file() else path / "dataset.json"
+    if description.is_file():
+        found = read_decathlon(description, settings)
+    elif tables := find_tables(path, settings, "image"):
+        if len(tables) > 1:
+            names = ", ".join(table.name for table in tables)
+            raise UnusableFile(
+                path, f"holds several tables of scans ({names}). Name the one to use."
+            )
+        found = read_case_table(tables[0], settings)
+    else:
+        found = read_folder(path, channels)
+    if not (found.cases or found.problems):
+        raise UnusableFile(
+            path,
+            "holds no scans. Give a folder of NIfTI files (.nii or .nii.gz), "
+            "a Decathlon or nnU-Net folder, or a table with an `image` column.",
+        )
+    return found
+
+
+def channel_files(path: Path, channels: int) -> Sequence[Path]:
+    """One channel's file stands for its whole case."""
+    name, channel = split_channel(path)
+    if channels == 1 or channel is None:
+        return [path]
+    suffix = path.name.removeprefix(nifti.stem(path))
+    files = (path.with_name(f"{name}_{number:04d}{suffix}") for number in range(channels))
+    return sorted({path, *filter(Path.exists, files)})
+
+
+def _with_modality(case: Case, modality: str) -> Case:
+    return replace(
+        case, modalities=tuple(modality if own == UNKNOWN else own for own in case.modalities)
+    )

@@ -1,0 +1,86 @@
+"""A Medical Segmentation Decathlon or nnU-Net folder, described by its `dataset.json`."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from medloom.data.cases import Case, Found, Problem, Source, modality_name
+from medloom.data.labels import parse_labels
+from medloom.data.layouts.folder import group_channels, nifti_files
+from medloom.data.layouts.table import Columns, find_tables, path_in, read_rows
+from medloom.data.settings import DataSettings
+from medloom.data.splits import split_name, unknown_split
+from medloom.io import nifti
+from medloom.io.files import UnusableFile, read_json, read_text
+
+
+def read_decathlon(description: Path, settings: DataSettings) -> Found:
+    folder, content = description.parent, read_json(description)
+    source = Source(folder, *parse_labels(content.get("labels", {}), description))
+    names = content.get("channel_names") or content.get("modality") or {"0": ""}
+    if not isinstance(names, dict) or set(names) != set(map(str, range(len(names)))):
+        raise UnusableFile(description, 'must number its channels from 0, as in {"0": "CT"}.')
+    modalities = tuple(modality_name(str(names[str(number)])) for number in range(len(names)))
+
+    found = group_channels(nifti_files(folder / "imagesTr"), source, len(modalities))
+    if content.get("training"):
+        found = _listed(content["training"], found, source, description)
+    else:
+        masks = {nifti.stem(path): path for path in nifti_files(folder / "labelsTr")}
+        found.cases = [replace(case, mask=masks.pop(case.name, None)) for case in found.cases]
+        for path in masks.values():
+            found.problems.append(
+                Problem(path, "warning", "has no scan in imagesTr, and is left out.")
+            )
+    found.cases = [replace(case, modalities=modalities) for case in found.cases]
+    _add_first_fold(found, folder / "splits_final.json")
+    for table in find_tables(folder, settings, "case"):
+        _add_patients_and_splits(found, table, settings)
+    return found
+
+
+def _listed(entries: Any, on_disk: Found, source: Source, description: Path) -> Found:
+    # nnU-Net's first version lists `NAME.nii.gz` for the files `NAME_0000.nii.gz`, ...
+    channel_files = {case.name: case.images for case in on_disk.cases}
+    found = Found()
+    for entry in entries:
+        if not isinstance(entry, dict) or "image" not in entry:
+            raise UnusableFile(description, 'must list "training" as {"image": ..., "label": ...}.')
+        image = path_in(source.path, str(entry["image"]))
+        name = nifti.stem(image).removesuffix("_0000")
+        images = (image,) if image.exists() else channel_files.get(name, (image,))
+        mask = path_in(source.path, str(entry["label"])) if entry.get("label") else None
+        found.cases.append(Case(source, images, (), name, patient=name, mask=mask))
+    return found
+
+
+def _add_first_fold(found: Found, path: Path) -> None:
+    if not path.is_file():
+        return
+    try:
+        fold = json.loads(read_text(path))[0]
+        splits = {name: split for split in ("train", "val") for name in fold[split]}
+    except (ValueError, LookupError, TypeError):
+        raise UnusableFile(path, 'must be a list of {"train": [...], "val": [...]}.') from None
+    found.cases = [replace(case, split=splits.get(case.name)) for case in found.cases]
+
+
+def _add_patients_and_splits(found: Found, table: Path, settings: DataSettings) -> None:
+    rows = read_rows(table, settings, "case")
+    columns = Columns(table, rows, settings)
+    places = {case.name: index for index, case in enumerate(found.cases)}
+    for number, row in rows.items():
+        name, split = columns.cell(row, "case"), columns.cell(row, "split")
+        index = places.get(name, places.get(nifti.stem(Path(name))))
+        if index is None:
+            message = f"names the case {name!r} in row {number}, but there is no such scan."
+            found.problems.append(Problem(table, "warning", message))
+        elif split and not split_name(split):
+            raise UnusableFile(table, unknown_split(split, number))
+        else:
+            case = found.cases[index]
+            patient = columns.cell(row, "patient") or case.patient
+            found.cases[index] = replace(
+                case, patient=patient, split=split_name(split) or case.split
+            )

@@ -1,0 +1,108 @@
+"""A folder of scans, with masks of the same names in a folder beside it."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from medloom.data.cases import UNKNOWN, Case, Found, Problem, Source, split_channel
+from medloom.data.labels import read_label_names
+from medloom.data.splits import split_name
+from medloom.io import nifti
+
+IMAGE_FOLDERS = re.compile(r"(images?|imgs?|scans?|volumes?)(tr|ts|val?)?", re.IGNORECASE)
+MASK_FOLDERS = re.compile(r"(labels?|masks?|segs?|segmentations?)(tr|ts|val?)?", re.IGNORECASE)
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name == "__MACOSX"
+
+
+def nifti_files(folder: Path) -> list[Path]:
+    """Every NIfTI file under a folder, through links too, in a fixed order."""
+    files: list[Path] = []
+    visited = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := Path(parent).resolve()) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not is_litter(name))
+        files += (Path(parent, name) for name in names if not is_litter(name))
+    return sorted(filter(nifti.is_nifti, files))
+
+
+def read_folder(folder: Path, channels: int | None = None) -> Found:
+    files = nifti_files(folder)
+    masks = {_pairing(path, folder, MASK_FOLDERS): path for path in files}
+    masks.pop(None, None)
+    if len(masks) == len(files):
+        masks = {}  # with no scans beside them, these are the scans
+    mask_files = set(masks.values())
+    source = Source(folder, read_label_names(folder, *sorted({path.parent for path in mask_files})))
+    found = group_channels([path for path in files if path not in mask_files], source, channels)
+    for index, case in enumerate(found.cases):
+        named = case.images[0].with_name(f"{case.name}.nii")
+        parents = named.relative_to(folder).parts[:-1]
+        found.cases[index] = replace(
+            case,
+            patient=_patient(
+                [part for part in parents if not IMAGE_FOLDERS.fullmatch(part)], case.name
+            ),
+            mask=masks.get(_pairing(named, folder, IMAGE_FOLDERS))
+            or masks.get(_pairing(case.images[0], folder, IMAGE_FOLDERS)),
+            split=next(filter(None, map(split_name, parents)), None),
+        )
+    for path in sorted(mask_files - {case.mask for case in found.cases}):
+        message = "has no scan of the same name in an `images` folder, and is left out."
+        found.problems.append(Problem(path, "warning", message))
+    return found
+
+
+def _pairing(path: Path, root: Path, kind: re.Pattern[str]) -> tuple[str, ...] | None:
+    """What a scan and its mask have in common: the path, but for the folder that tells which."""
+    parents = path.relative_to(root).parts[:-1]
+    blanked = tuple("" if kind.fullmatch(part) else part for part in parents)
+    return (*blanked, nifti.stem(path)) if "" in blanked else None
+
+
+def _patient(parents: list[str], name: str) -> str:
+    path = "/".join([*(part for part in parents if not split_name(part)), name])
+    bids_subject = re.search(r"\bsub-[a-zA-Z0-9]+", path)
+    return bids_subject[0] if bids_subject else path
+
+
+def group_channels(files: Sequence[Path], source: Source, channels: int | None) -> Found:
+    """Cases from files, of which `NAME_0000`, `NAME_0001`, ... may be the channels of one."""
+    numbered: dict[Path, dict[int, Path]] = defaultdict(dict)
+    for path in files:
+        name, channel = split_channel(path)
+        if channel is not None:
+            numbered[path.parent / name][channel] = path
+    channels = channels or _count_channels(list(numbered.values()))
+    found = Found()
+    for path in files:
+        name, channel = split_channel(path)
+        siblings = numbered.get(path.parent / name, {})
+        if channel is None or (channels == 1 and set(siblings) != {0}):
+            name, images = nifti.stem(path), [path]
+        elif channel != min(siblings):
+            continue
+        elif set(siblings) == set(range(channels)):
+            images = [siblings[number] for number in range(channels)]
+        else:
+            present = ", ".join(f"_{number:04d}" for number in sorted(siblings))
+            message = f"needs the files _0000 to _{channels - 1:04d}, but has {present}. Give each channel."
+            found.problems.append(Problem(path, "error", message))
+            continue
+        found.cases.append(Case(source, tuple(images), (UNKNOWN,) * channels, name, patient=name))
+    return found
+
+
+def _count_channels(groups: list[dict[int, Path]]) -> int:
+    """Several names that all count from 0000 have channels; otherwise the digits number scans."""
+    if len(groups) > 1 and all(set(group) == set(range(len(groups[0]))) for group in groups):
+        return len(groups[0])
+    return 1

@@ -1,0 +1,147 @@
+"""A table with a row a case, and paths relative to itself."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from medloom.core.errors import did_you_mean
+from medloom.data.cases import Case, Found, Problem, Source, modality_name
+from medloom.data.labels import read_label_names
+from medloom.data.layouts.folder import is_litter
+from medloom.data.settings import DataSettings, Role
+from medloom.data.splits import split_name, unknown_split
+from medloom.io import nifti, tables
+from medloom.io.files import UnusableFile, absolute
+
+USUAL_NAMES: dict[Role, tuple[str, ...]] = {
+    "image": ("image", "image_path", "image_file", "img", "scan", "path", "file", "filename"),
+    "mask": ("mask", "mask_path", "mask_file", "label_path", "segmentation", "seg"),
+    "patient": ("patient", "patient_id", "patientid", "subject", "subject_id", "participant_id"),
+    "split": ("split", "subset", "partition"),
+    "modality": ("modality",),
+    "case": ("case", "case_id"),
+}
+
+
+def _names(role: Role, settings: DataSettings) -> tuple[str, ...]:
+    chosen = settings.columns.get(role)
+    return (tables.column_key(chosen),) if chosen else USUAL_NAMES[role]
+
+
+class Columns:
+    """Which of a table's columns plays which role."""
+
+    def __init__(self, table: Path, rows: tables.Rows, settings: DataSettings) -> None:
+        first = next(iter(rows.values()))
+        self.of = {
+            role: next((name for name in _names(role, settings) if name in first), None)
+            for role in USUAL_NAMES
+        }
+        for role, name in settings.columns.items():
+            if self.of[role] is None:
+                raise UnusableFile(table, f"has no column {name}. {did_you_mean(name, first)}")
+
+        def holds_files(column: str) -> bool:
+            return any(nifti.is_nifti(Path(row.get(column, ""))) for row in rows.values())
+
+        if self.of["mask"] is None and holds_files("label"):
+            self.of["mask"] = "label"
+        channels = [name for name in first if name.startswith("image_") and holds_files(name)]
+        self.images = [image] if (image := self.of["image"]) else channels
+
+    def cell(self, row: dict[str, str], role: Role) -> str:
+        column = self.of[role]
+        return row[column] if column else ""
+
+
+def _read(table: Path, settings: DataSettings, role: Role) -> tables.Rows | None:
+    names = _names(role, settings)
+
+    def is_header(cells: Sequence[str]) -> bool:
+        # A line cut at the wrong separator leaves that separator in its cells.
+        words = [cell for cell in cells if cell.replace("_", "").isalnum()]
+        channels = [word for word in words if word.startswith("image_")]
+        return any(cell in names for cell in cells) or (role == "image" and len(channels) > 1)
+
+    return tables.read_table(table, is_header)
+
+
+def read_rows(table: Path, settings: DataSettings, role: Role) -> tables.Rows:
+    """The rows of a table that must have a column for `role`."""
+    rows = _read(table, settings, role)
+    if rows is None:
+        raise UnusableFile(
+            table,
+            f"has no column `{_names(role, settings)[0]}`. "
+            f"Add one, or name it with --set data.columns.{role}=NAME.",
+        )
+    if not rows:
+        raise UnusableFile(table, "has a header but no rows. Add a row for each case.")
+    return rows
+
+
+def find_tables(folder: Path, settings: DataSettings, role: Role) -> list[Path]:
+    """The tables directly in a folder that have a column for `role`."""
+    files = sorted(path for path in folder.iterdir() if not is_litter(path.name))
+    return [path for path in files if is_table(path) and _read(path, settings, role)]
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in tables.SUFFIXES and path.is_file()
+
+
+def path_in(folder: Path, written: str) -> Path:
+    return absolute(folder / written.replace("\\", "/"))
+
+
+def read_case_table(table: Path, settings: DataSettings) -> Found:
+    rows = read_rows(table, settings, "image")
+    columns = Columns(table, rows, settings)
+    if not columns.images:
+        raise UnusableFile(table, "has no column of NIfTI files. Add one named `image`.")
+    source = Source(table, read_label_names(table.parent))
+    found = Found()
+    for number, row in rows.items():
+        try:
+            found.cases.append(_read_row(row, number, columns, source))
+        except UnusableFile as error:
+            found.problems.append(Problem(error.path, "error", error.reason))
+    return found
+
+
+def _read_row(row: dict[str, str], number: int, columns: Columns, source: Source) -> Case:
+    table = source.path
+    if blank := [column for column in columns.images if not row[column]]:
+        raise UnusableFile(
+            table, f"has no {blank[0]} in row {number}. Fill it in, or remove the row."
+        )
+    split = columns.cell(row, "split")
+    if split and not split_name(split):
+        raise UnusableFile(table, unknown_split(split, number))
+    images = tuple(path_in(table.parent, row[column]) for column in columns.images)
+    mask = path_in(table.parent, written) if (written := columns.cell(row, "mask")) else None
+    for path in filter(None, (*images, mask)):
+        if not path.exists():
+            raise UnusableFile(
+                path, f"(row {number} of {table.name}) does not exist. {_remedy(path)}"
+            )
+    modality = modality_name(columns.cell(row, "modality"))
+    by_column = [modality_name(column.removeprefix("image")) for column in columns.images]
+    name = nifti.stem(images[0]).removesuffix("_0000")
+    # Without a patient, the path: every patient's folder may hold a `t1.nii.gz`.
+    unnamed = Path(row[columns.images[0]].replace("\\", "/")).with_name(name).as_posix()
+    return Case(
+        source,
+        images,
+        tuple(own if own in ("ct", "mr", "pet") else modality for own in by_column),
+        name,
+        patient=columns.cell(row, "patient") or unnamed,
+        mask=mask,
+        split=split_name(split),
+    )
+
+
+def _remedy(missing: Path) -> str:
+    # Only a few likely names: comparing each missing file with a whole folder takes n² time.
+    likely = [nifti.stem(missing) + suffix for suffix in nifti.SUFFIXES]
+    present = [name for name in likely if missing.with_name(name).exists()]
+    return f"Did you mean {present[0]}?" if present else "Correct the path, or remove the row."

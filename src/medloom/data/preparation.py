@@ -1,0 +1,94 @@
+"""From a scan to a network's input: resample, trim, normalise. The affine follows along."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from medloom.core.settings import Spacing, resolved
+from medloom.data.settings import PreparationSettings, Window
+from medloom.io.files import UnusableFile
+from medloom.io.volume import MAX_VOXELS, Array, Grid, Volume
+
+
+def prepare(
+    image: Volume, modalities: Sequence[str], settings: PreparationSettings, path: Path
+) -> Volume:
+    """An upright image, ready for the network; `path` names it in messages."""
+    channels = [settings.modalities[modality] for modality in modalities]
+    grid = _respaced(image.grid, resolved(channels[0].spacing_mm))
+    if np.prod(grid.shape, dtype=float) * len(channels) > MAX_VOXELS:
+        raise UnusableFile(
+            path,
+            f"would have {grid.shape} voxels at a spacing of {channels[0].spacing_mm} mm, more than "
+            f"{MAX_VOXELS:,}. Check the voxel size in its header, or choose a coarser spacing.",
+        )
+    voxels = image.voxels
+    for axis, places in enumerate(positions(grid, image.grid), start=1):
+        voxels = _interpolate(voxels, places, axis)
+
+    intensities = [channel.intensity for channel in channels]
+    filled = np.zeros(grid.shape, bool)
+    for values, intensity in zip(voxels, intensities, strict=True):
+        filled |= values > intensity.low if isinstance(intensity, Window) else values != 0
+    box = bounding_box(filled) if settings.trim and filled.any() else [slice(0, None)] * 3
+    affine = grid.affine.copy()
+    affine[:, 3] = affine @ [*(side.start for side in box), 1]
+
+    # A copy in one memory order, so that sums round alike however the file was stored.
+    voxels = np.array(voxels[:, *box], order="C")
+    for values, intensity in zip(voxels, intensities, strict=True):
+        if isinstance(intensity, Window):
+            values.clip(intensity.low, intensity.high, out=values)
+            values -= intensity.mean
+            values /= intensity.std
+        else:
+            values -= values.mean(dtype=np.float64)
+            values /= values.std() or 1
+    return Volume(voxels, affine)
+
+
+def prepare_mask(mask: Array, grid: Grid, prepared: Grid) -> Array:
+    nearest = [
+        np.rint(places).clip(0, side - 1).astype(int)
+        for places, side in zip(positions(prepared, grid), grid.shape, strict=True)
+    ]
+    return mask[np.ix_(*nearest)]
+
+
+def positions(of: Grid, within: Grid) -> list[Array]:
+    """For each axis, where the voxels of one grid lie in another with parallel axes."""
+    # Rounded, so that the origin's rounding errors, which depend on the axis order, drop out.
+    matrix = np.linalg.solve(within.affine, of.affine)
+    return [(np.arange(n) * matrix[i, i] + matrix[i, 3]).round(6) for i, n in enumerate(of.shape)]
+
+
+def neighbours(places: Array, side: int) -> tuple[Array, Array, Array]:
+    """The voxels below and above each place, and the upper one's weight; edges are repeated."""
+    places = places.clip(0, side - 1)
+    below = np.floor(places).astype(int)
+    return below, np.ceil(places).astype(int), (places - below).astype(np.float32)
+
+
+def bounding_box(filled: Array) -> list[slice]:
+    used = [np.flatnonzero(filled.any(axes)) for axes in ((1, 2), (0, 2), (0, 1))]
+    return [slice(int(places[0]), int(places[-1]) + 1) for places in used]
+
+
+def _respaced(grid: Grid, spacing_mm: Spacing) -> Grid:
+    """MONAI's convention, which the published models were trained with: voxel 0 stays in place."""
+    zoom = np.divide(spacing_mm, grid.spacing_mm)
+    zoom[abs(zoom - 1) < 1e-3] = 1
+    x, y, z = np.rint(((np.array(grid.shape) - 1) / zoom).round(4) + 1).astype(int).tolist()
+    return Grid((x, y, z), grid.affine * [*zoom, 1])
+
+
+def _interpolate(voxels: Array, places: Array, axis: int) -> Array:
+    if np.array_equal(places, np.arange(voxels.shape[axis])):
+        return voxels
+    below, above, weight = neighbours(places, voxels.shape[axis])
+    lower, result = voxels.take(below, axis), voxels.take(above, axis)
+    result -= lower
+    result *= weight.reshape(-1, *[1] * (3 - axis))
+    result += lower
+    return result

@@ -1,0 +1,87 @@
+"""Prepared scans, decoded once into memory-mapped files, so that a step reads only its crop."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from medloom.core.console import map_in_threads
+from medloom.core.settings import Shape, Spacing, resolved
+from medloom.data.cache import entry_path
+from medloom.data.preparation import prepare, prepare_mask
+from medloom.data.reading import load_case, values_in
+from medloom.data.settings import PreparationSettings
+from medloom.data.survey import READER_THREADS, CheckedCase
+from medloom.io.files import replacing
+from medloom.io.volume import Array
+
+CENTRES_PER_LABEL = 2000
+
+
+@dataclass(frozen=True)
+class PreparedCase:
+    checked: CheckedCase
+    folder: Path
+    shape: Shape
+    spacing_mm: Spacing
+
+    def image(self) -> Array:
+        """(C, X, Y, Z), read only."""
+        return _mapped(self.folder, "image")
+
+    def mask(self) -> Array:
+        """(X, Y, Z) in the source's values, read only."""
+        return _mapped(self.folder, "mask")
+
+    def draw_centre(self, labelled: bool, rng: np.random.Generator) -> Array:
+        """A voxel of one of the case's labels, each as likely, or any voxel that is not empty."""
+        centres = _mapped(self.folder, "centres")
+        group = rng.integers(1, len(centres)) if labelled and len(centres) > 1 else 0
+        return np.array(centres[group, rng.integers(CENTRES_PER_LABEL)])
+
+
+def prepare_cases(
+    cases: Sequence[CheckedCase], settings: PreparationSettings
+) -> list[PreparedCase]:
+    return map_in_threads("Caching", partial(_cached, settings=settings), cases, READER_THREADS)
+
+
+def _cached(checked: CheckedCase, settings: PreparationSettings) -> PreparedCase:
+    facts = checked.facts
+    channels = [settings.modalities[modality] for modality in facts.modalities]
+    key = [facts.digest, facts.mask_digest, facts.spacing_mm, settings.trim]
+    folder = entry_path("prepared", json.dumps([key, [channel.tree() for channel in channels]]))
+    try:
+        for name in ("image", "centres", *(["mask"] if facts.mask_digest else [])):
+            _mapped(folder, name)
+    except (OSError, ValueError, EOFError):
+        _build(checked, settings, folder)
+    _, x, y, z = _mapped(folder, "image").shape
+    return PreparedCase(checked, folder, (x, y, z), resolved(channels[0].spacing_mm))
+
+
+def _mapped(folder: Path, name: str) -> Array:
+    return np.load(folder / f"{name}.npy", mmap_mode="r")
+
+
+def _build(checked: CheckedCase, settings: PreparationSettings, folder: Path) -> None:
+    loaded = load_case(checked.case)
+    image = prepare(loaded.image, loaded.modalities, settings, checked.case.images[0])
+    arrays = {"image": image.voxels}
+    first = image.voxels[0]
+    centres = [_some_voxels(first > first.min() if np.ptp(first) else np.ones_like(first, bool))]
+    if loaded.mask is not None:
+        mask = arrays["mask"] = prepare_mask(loaded.mask, loaded.image.grid, image.grid)
+        centres += (_some_voxels(mask == value) for value in values_in(mask))
+    arrays["centres"] = np.stack(centres)
+    for name, array in arrays.items():
+        with replacing(folder / f"{name}.npy") as file:
+            np.save(file, array)
+
+
+def _some_voxels(region: Array) -> Array:
+    chosen = np.random.default_rng(0).choice(np.flatnonzero(region), CENTRES_PER_LABEL)
+    return np.stack(np.unravel_index(chosen, region.shape), axis=1).astype(np.int32)

@@ -1,0 +1,78 @@
+"""Settings for finding, preparing and augmenting scans."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from medloom.core.settings import Auto, Count, NonNegative, Positive, Settings, Share, Spacing
+
+Role = Literal["image", "mask", "patient", "split", "modality", "case"]
+
+
+class DataSettings(Settings):
+    sources: tuple[str, ...] = ()
+    """Folders or tables; `--data` sets them."""
+    columns: dict[Role, str] = Field(default_factory=dict)
+    """A table's own name for a column, such as `patient: subject_code`."""
+    modality: str = "auto"
+    """Modality of scans whose source names none. `auto` tells CT by its Hounsfield units."""
+    train_cases: Count | None = None
+    """Train on only this many cases. A smaller choice lies within every larger one."""
+
+
+class Window(Settings):
+    """Fixed intensities, as for CT: clip to `low`..`high`, subtract `mean`, divide by `std`."""
+
+    low: float
+    """Lowest value kept."""
+    high: float
+    """Highest value kept."""
+    mean: float
+    """The value that becomes 0."""
+    std: Positive
+    """The difference that becomes 1."""
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.low >= self.high:
+            raise ValueError("low must be below high")
+        return self
+
+
+class ModalitySettings(Settings):
+    spacing_mm: Spacing | Auto = "auto"
+    """Voxel size along the patient's right, front and top; `auto` is the median scan's."""
+    intensity: Window | Literal["zscore", "auto"] = "auto"
+    """`zscore` standardises each scan by itself. `auto` is that or, for CT, a fitted window."""
+
+
+class PreparationSettings(Settings):
+    modalities: dict[str, ModalitySettings] = Field(default_factory=dict)
+    """Spacing and normalisation by modality (`ct`, `mr`, `pet`, ...)."""
+    spacing_mm: Spacing | None = None
+    """One spacing for every modality, in place of those above."""
+    max_voxels: Count | None = None
+    """An `auto` spacing grows until the median scan has no more voxels than this."""
+    trim: bool = True
+    """Cut off the empty border: zeros, or for a window whatever lies below it."""
+
+
+class AugmentSettings(Settings):
+    flip: tuple[Share, Share, Share] = (0, 0, 0)
+    """Chance of mirroring left-right, back-front and bottom-top."""
+    warp: Share = 0
+    """Chance of a random rotation and zoom."""
+    rotation_degrees: Annotated[float, Field(ge=0, le=30)] = 15
+    """Largest rotation about each axis. It is bounded so that left stays on the left."""
+    zoom: Annotated[float, Field(ge=0, le=1)] = 0.15
+    """Each axis is stretched or shrunk by a factor of up to 1 + this."""
+    intensity: Share = 0
+    """Chance of each of the four changes below, for each channel."""
+    scale: Share = 0.1
+    """Values are multiplied by 1 ± this."""
+    shift: NonNegative = 0.1
+    """Values are moved by ± this."""
+    gamma: NonNegative = 0
+    """Contrast is bent by an exponent of up to 1 + this, or its inverse."""
+    noise: NonNegative = 0
+    """Largest standard deviation of added Gaussian noise."""

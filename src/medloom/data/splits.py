@@ -1,0 +1,67 @@
+"""Which case goes where. A patient is never divided."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from medloom.core.seeds import stable_hash
+from medloom.data.cases import Case, Problem
+
+SPLITS = ("train", "val", "test")
+VAL_ONE_IN = 5
+
+_SPELLINGS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validate", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+def split_name(text: str) -> str | None:
+    return _SPELLINGS.get(text.strip().lower())
+
+
+def unknown_split(text: str, row: int) -> str:
+    return f"has the split {text!r} in row {row}. Write train, val or test."
+
+
+def assign_splits(cases: Sequence[Case]) -> list[Case]:
+    """Give every case a split: its own, else its patient's, else by a hash of the patient.
+
+    The hash makes the split the same for every recipe, and keeps it when scans are added.
+    """
+    given = {case.patient_key: case.split for case in cases if case.split}
+    already_split = {case.source.path for case in cases if case.split in ("train", "val")}
+    patients: dict[Path, set[str]] = defaultdict(set)
+    for case in cases:
+        patients[case.source.path].add(case.patient)
+
+    def by_hash(case: Case) -> str:
+        source = case.source.path
+        divided = source not in already_split and len(patients[source]) >= VAL_ONE_IN
+        return "val" if divided and stable_hash(case.patient) % VAL_ONE_IN == 0 else "train"
+
+    return [
+        replace(case, split=case.split or given.get(case.patient_key) or by_hash(case))
+        for case in cases
+    ]
+
+
+def first_cases(cases: Sequence[Case], count: int) -> list[Case]:
+    """`count` cases, patient by patient in a fixed random order, so that choices are nested."""
+    order = sorted(range(len(cases)), key=lambda index: stable_hash(f"few/{cases[index].patient}"))
+    return [cases[index] for index in sorted(order[:count])]
+
+
+def patients_in_two_splits(cases: Sequence[Case]) -> list[Problem]:
+    first: dict[tuple[Path, str], Case] = {}
+    problems = []
+    for case in cases:
+        if case.split and (other := first.setdefault(case.patient_key, case)).split != case.split:
+            message = (
+                f"is in {case.split}, but its patient {case.patient} is also in {other.split}, "
+                "which flatters the scores. Keep each patient in one split."
+            )
+            problems.append(Problem(case.images[0], "warning", message))
+    return problems

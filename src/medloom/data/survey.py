@@ -1,0 +1,191 @@
+"""One look at every case before the long work: is it usable, and what is it like?"""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from medloom.core.console import map_in_threads, warn
+from medloom.core.errors import UserError, counted, listing
+from medloom.data.cache import entry_path
+from medloom.data.cases import Case, Problem
+from medloom.data.labels import Labels
+from medloom.data.reading import AIR_HU, LoadedCase, array_digest, load_case, values_in
+from medloom.io.files import UnusableFile, shown, write_text
+from medloom.io.volume import Array, Volume
+
+READER_THREADS = min(8, os.cpu_count() or 1)
+
+
+@dataclass(frozen=True)
+class Item:
+    """One image file, in its own voxel order."""
+
+    path: str
+    shape: tuple[int, int, int]
+    spacing: tuple[float, float, float]
+    intensity: tuple[float, float]
+    center: tuple[float, float, float]
+
+
+@dataclass(frozen=True)
+class Facts:
+    items: tuple[Item, ...]
+    digest: str
+    modalities: tuple[str, ...]
+    shape: tuple[int, int, int]
+    """Upright, as is the spacing."""
+    spacing_mm: tuple[float, float, float]
+    ct_quantiles: tuple[float, ...]
+    """Evenly spread quantiles of the labelled voxels or, without a mask, of the body."""
+    mask_digest: str | None
+    mask_values: tuple[int, ...]
+    warnings: tuple[Problem, ...]
+
+
+@dataclass(frozen=True)
+class CheckedCase:
+    case: Case
+    """Its source's labels are always named."""
+    facts: Facts
+
+    @property
+    def labels(self) -> Labels:
+        return self.case.source.labels or {}
+
+
+@dataclass
+class Survey:
+    cases: list[CheckedCase] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+
+
+_FACTS = TypeAdapter(Facts)
+
+
+def survey(cases: Sequence[Case], cached: bool = True) -> Survey:
+    def look(case: Case) -> Facts | Problem:
+        try:
+            return _cached_facts(case) if cached else _facts(case)
+        except UnusableFile as error:
+            return Problem(error.path, "error", error.reason)
+
+    result = Survey()
+    for case, facts in zip(
+        cases, map_in_threads("Checking", look, cases, READER_THREADS), strict=True
+    ):
+        if isinstance(facts, Problem):
+            result.problems.append(facts)
+        else:
+            result.cases.append(CheckedCase(case, facts))
+            result.problems += facts.warnings
+    result.cases = _name_undeclared_labels(result.cases)
+    result.problems += _duplicates(result.cases)
+    return result
+
+
+def stop_at_errors(problems: Sequence[Problem], consequence: str) -> None:
+    """Print the warnings, and raise every error at once."""
+    if warnings := [str(problem) for problem in problems if problem.severity == "warning"]:
+        warn(warnings[0] if len(warnings) == 1 else f"{len(warnings)} doubts\n{listing(warnings)}")
+    errors = [str(problem) for problem in problems if problem.severity == "error"]
+    if len(errors) == 1:
+        raise UserError(f"{errors[0]}\n{consequence}")
+    if errors:
+        raise UserError(
+            f"{counted(len(errors), 'file')} cannot be used\n{listing(errors)}\n{consequence}"
+        )
+
+
+def _cached_facts(case: Case) -> Facts:
+    files = [path for path in (*case.images, case.mask) if path]
+    try:
+        stats = [path.stat() for path in files]
+    except OSError:
+        return _facts(case)  # whose reader says what is wrong
+    # The change time also catches a file that was replaced with its dates kept.
+    identity = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+    key = [list(map(str, files)), identity, case.modalities, case.source.labels, case.source.ignore]
+    path = entry_path("surveys", json.dumps(key))
+    try:
+        return _FACTS.validate_json(path.read_bytes())
+    except (OSError, ValueError):
+        facts = _facts(case)
+        write_text(path, _FACTS.dump_json(facts).decode())
+        return facts
+
+
+def _facts(case: Case) -> Facts:
+    loaded = load_case(case)
+    image, mask = loaded.image, loaded.mask
+    return Facts(
+        items=tuple(
+            _item(path, scan.volume) for path, scan in zip(case.images, loaded.scans, strict=True)
+        ),
+        digest=loaded.digest(),
+        modalities=loaded.modalities,
+        shape=image.grid.shape,
+        spacing_mm=image.grid.spacing_mm,
+        ct_quantiles=_ct_quantiles(loaded),
+        mask_digest=None if mask is None else array_digest(mask),
+        mask_values=() if mask is None else tuple(values_in(mask)),
+        warnings=tuple(loaded.warnings),
+    )
+
+
+def _item(path: Path, volume: Volume) -> Item:
+    finite = np.isfinite(volume.voxels)
+    low = float(volume.voxels.min(where=finite, initial=np.inf))
+    high = float(volume.voxels.max(where=finite, initial=-np.inf))
+    weights = np.where(finite, volume.voxels - low, 0) if high > low else finite
+    profiles: list[Array] = [
+        weights.sum(axes, np.float64) for axes in ((0, 2, 3), (0, 1, 3), (0, 1, 2))
+    ]
+    centroid = [np.average(np.arange(len(profile)), weights=profile) for profile in profiles]
+    x, y, z, _ = (volume.affine @ [*centroid, 1]).tolist()
+    return Item(str(path), volume.grid.shape, volume.grid.spacing_mm, (low, high), (x, y, z))
+
+
+def _ct_quantiles(loaded: LoadedCase) -> tuple[float, ...]:
+    if "ct" not in loaded.modalities:
+        return ()
+    values = loaded.image.voxels[loaded.modalities.index("ct")]
+    chosen = values[values > AIR_HU if loaded.mask is None else loaded.mask > 0]
+    if not chosen.size:
+        return ()
+    sample = chosen[:: max(1, chosen.size // 100_000)]
+    return tuple(np.quantile(sample, np.arange(0.001, 1, 0.002)).round(1).tolist())
+
+
+def _name_undeclared_labels(cases: list[CheckedCase]) -> list[CheckedCase]:
+    """A source that names no labels has those that its masks hold, called "1", "2", ..."""
+    values: dict[Path, set[int]] = defaultdict(set)
+    sources = {checked.case.source.path: checked.case.source for checked in cases}
+    for checked in cases:
+        values[checked.case.source.path].update(checked.facts.mask_values)
+    for path, source in sources.items():
+        if source.labels is None:
+            sources[path] = replace(
+                source, labels={value: str(value) for value in sorted(values[path])}
+            )
+    return [
+        replace(checked, case=replace(checked.case, source=sources[checked.case.source.path]))
+        for checked in cases
+    ]
+
+
+def _duplicates(cases: Sequence[CheckedCase]) -> list[Problem]:
+    first: dict[str, Case] = {}
+    problems = []
+    for checked in cases:
+        case = checked.case
+        if (other := first.setdefault(checked.facts.digest, case)) is not case:
+            leak = f", in {case.split} and {other.split}" if case.split != other.split else ""
+            message = f"is a duplicate: the same image as {shown(other.images[0])}{leak}. Keep one."
+            problems.append(Problem(case.images[0], "warning", message))
+    return problems

@@ -1,0 +1,51 @@
+"""All that a run needs to go on: one file a step, written atomically."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from medloom.core import ranks
+from medloom.core.console import warn
+from medloom.core.errors import UserError
+from medloom.io.files import UnusableFile, replacing, shown
+from medloom.io.model_folder import check_format
+from medloom.io.torch_files import read_torch_file
+
+FORMAT_VERSION = 1
+KEPT = 2
+
+
+def _oldest_first(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step-*.pt"))
+
+
+def save_checkpoint(folder: Path, step: int, state: dict[str, Any]) -> None:
+    path = folder / f"step-{step:09d}.pt"
+    # Through a Python file, a full disk is an OSError that says so.
+    with replacing(path) as partial, partial.open("wb") as file:
+        torch.save({"format_version": FORMAT_VERSION, "step": step, **state}, file)
+    sound = [other for other in _oldest_first(folder) if other <= path][-KEPT:]
+    for other in _oldest_first(folder):
+        if other not in sound:
+            other.unlink()
+
+
+def load_checkpoint(folder: Path) -> dict[str, Any] | None:
+    """The newest one that can be read, or None for a run that has saved none."""
+    paths = _oldest_first(folder)
+    for path in reversed(paths):
+        try:
+            state = read_torch_file(path)
+        except UnusableFile:
+            if ranks.is_first():
+                warn(f"{shown(path)} is damaged; trying the checkpoint before it.")
+            continue
+        check_format(path, state.get("format_version"), FORMAT_VERSION)
+        return state
+    if paths:
+        raise UserError(
+            f"no checkpoint in {shown(folder)} can be read. "
+            "Restore one, or delete that folder to train again from the first step."
+        )
+    return None

@@ -1,0 +1,95 @@
+"""How many steps a run takes, and how often it validates."""
+
+import math
+import time
+from itertools import count
+
+from medloom.core import ranks
+from medloom.core.console import note, warn
+from medloom.core.settings import Tree
+from medloom.engine.batches import load_steps, steps_per_epoch
+from medloom.engine.learner import Learner
+from medloom.engine.method import Method
+from medloom.engine.settings import TrainSettings
+
+VALIDATIONS = 5
+VALIDATION_CASES = 100
+MOST_TIME_VALIDATING = 0.05
+TIME_FOR_TRIAL = 0.025
+CLOSING_S = 3.0
+"""Opening the logs, drawing the report and leaving Python."""
+
+
+def fixed_length(method: Method, settings: TrainSettings) -> Tree:
+    """The length that `steps` or `epochs` asks for, with no `auto` left."""
+    steps = settings.steps or math.ceil(
+        (settings.epochs or 0) * steps_per_epoch(method, settings.batch_size)
+    )
+    return _length(settings, steps, VALIDATIONS, VALIDATION_CASES)
+
+
+def timed_length(learner: Learner, deadline: float) -> Tree:
+    """The length that ends the command at `deadline`, a Unix time. It spoils `learner`."""
+    settings, method = learner.settings, learner.method
+    assert settings.minutes is not None
+    budget_s = 60 * settings.minutes
+    step_s = _time_steps(learner, TIME_FOR_TRIAL * budget_s)
+    round_s = _time_validation(learner)
+    left_s = _agreed(deadline - time.time()) - CLOSING_S
+    left_s -= 3 * round_s  # the report's pictures
+
+    # The last validation may take twice the share, before it is cut to fewer cases.
+    devices, allowed_s = ranks.world_size(), MOST_TIME_VALIDATING * budget_s
+    cases = settings.validation_cases
+    if cases == "auto":
+        cases = min(VALIDATION_CASES, max(1, int(2 * allowed_s / round_s)) * devices)
+    validation_s = math.ceil(min(cases, method.validation_size) / devices) * round_s
+    validations = max(1, min(VALIDATIONS, int(allowed_s / max(validation_s, 1e-9))))
+    if settings.validate_every != "auto":
+        step_s, validations = step_s + validation_s / settings.validate_every, 1
+    steps = max(1, int((left_s - validations * validation_s) / step_s))
+    if ranks.is_first():
+        note(f"A step takes {step_s:.3g} s, so {settings.minutes:g} minutes hold {steps:,} steps.")
+        if steps == 1:
+            warn(
+                "starting up takes most of that time, so the run will overrun. Give it more minutes."
+            )
+    return _length(settings, steps, validations, cases)
+
+
+def _length(settings: TrainSettings, steps: int, validations: int, cases: int) -> Tree:
+    chosen = {"validate_every": math.ceil(steps / validations), "validation_cases": cases}
+    return {"steps": steps} | {
+        key: value if getattr(settings, key) == "auto" else getattr(settings, key)
+        for key, value in chosen.items()
+    }
+
+
+def _time_steps(learner: Learner, trial_s: float) -> float:
+    began = time.perf_counter()
+    ends: list[float] = []
+    for micro_batches in load_steps(learner.method, learner.settings, count()):
+        learner.update(micro_batches, len(ends), steps=10**9)
+        ends.append(_agreed(time.perf_counter() - began))
+        if len(ends) >= 3 and ends[-1] - ends[0] > trial_s:
+            break
+    # The first steps also allocate memory and choose kernels.
+    settled = ends[len(ends) // 5 :]
+    return (settled[-1] - settled[0]) / (len(settled) - 1)
+
+
+def _time_validation(learner: Learner) -> float:
+    """Seconds in which every process validates one case."""
+    devices = ranks.world_size()
+    for rounds in (1, 4):
+        began = time.perf_counter()
+        cases = len(learner.validate(rounds * devices))
+        round_s = _agreed(time.perf_counter() - began) / max(1, math.ceil(cases / devices))
+        if round_s > 1:
+            break
+    return round_s
+
+
+def _agreed(seconds: float) -> float:
+    """The first process's clock, so that all of them decide alike."""
+    return ranks.gather(seconds)[0]

@@ -1,0 +1,122 @@
+"""The training loop."""
+
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from statistics import fmean
+
+import torch
+
+from medloom.core import ranks
+from medloom.core.console import note, progress
+from medloom.core.errors import RunStopped
+from medloom.core.settings import resolved
+from medloom.engine.batches import load_steps
+from medloom.engine.checkpoints import load_checkpoint, save_checkpoint
+from medloom.engine.learner import Learner
+from medloom.engine.logs import Logs
+from medloom.engine.method import Scores
+from medloom.engine.signals import on_stop_request
+from medloom.io.run_folder import RunFolder
+
+SAVE_EVERY_S = 30
+MOST_TIME_SAVING = 0.02
+
+
+def train(learner: Learner, run: RunFolder, save_model: Callable[[int], None]) -> dict[int, Scores]:
+    """Takes the steps that the run still lacks, and returns the last validation, by case.
+
+    The first process calls `save_model` with the step, at each checkpoint.
+    """
+    settings, steps = learner.settings, learner.settings.steps
+    assert steps is not None
+    done = _resume(learner, run)
+    scores: dict[int, Scores] | None = None
+    stop = threading.Event()
+    with ExitStack() as stack:
+        stack.enter_context(on_stop_request(stop.set))
+        batches = load_steps(learner.method, settings, range(done, steps))
+        advance = stack.enter_context(progress("Training", steps, done, shown=ranks.is_first()))
+        recorder = _Recorder(learner, run, done, save_model) if ranks.is_first() else None
+        if recorder:
+            stack.enter_context(closing(recorder.logs))
+        validated = ""
+        for step, micro_batches in enumerate(batches, start=done + 1):
+            figures = learner.update(micro_batches, step - 1, steps)
+            _check_finite(figures, step, learner)
+            if step % resolved(settings.validate_every) == 0 or step == steps:
+                scores = learner.validate(resolved(settings.validation_cases))
+                means = mean_scores(scores)
+                figures |= {f"val_{name}": mean for name, mean in means.items()}
+                validated = next((f", val {name} {mean:.3f}" for name, mean in means.items()), "")
+            stopping = step < steps and _any_process(stop.is_set(), learner)
+            if recorder:
+                recorder.record(step, figures, must_save=stopping or step == steps)
+            advance(f"loss {figures['loss']:.3f}{validated}")
+            if stopping:
+                raise RunStopped(
+                    f"stopped at step {step} of {steps}. Run the same command to go on."
+                )
+    if scores is None:  # the run was stopped after its last checkpoint
+        if ranks.is_first():
+            save_model(steps)
+        scores = learner.validate(resolved(settings.validation_cases))
+    return scores
+
+
+def mean_scores(by_case: dict[int, Scores]) -> Scores:
+    defined = defaultdict(list)
+    for scores in by_case.values():
+        for name, value in scores.items():
+            if not math.isnan(value):
+                defined[name].append(value)
+    return {name: fmean(values) for name, values in defined.items()}
+
+
+class _Recorder:
+    """What the first process writes after a step."""
+
+    def __init__(
+        self, learner: Learner, run: RunFolder, done: int, save_model: Callable[[int], None]
+    ) -> None:
+        self.learner, self.run, self.save_model = learner, run, save_model
+        self.logs = Logs(run, done)
+        self.save_at = time.monotonic() + SAVE_EVERY_S
+
+    def record(self, step: int, figures: Scores, must_save: bool) -> None:
+        self.logs.write(step, figures)
+        every, now = self.learner.settings.save_every, time.monotonic()
+        if must_save or (step % every == 0 if every else now >= self.save_at):
+            self.logs.sync()
+            self.save_model(step)
+            save_checkpoint(self.run.checkpoints, step, self.learner.state())
+            self.save_at = now + max(SAVE_EVERY_S, (time.monotonic() - now) / MOST_TIME_SAVING)
+
+
+def _resume(learner: Learner, run: RunFolder) -> int:
+    checkpoint = load_checkpoint(run.checkpoints)
+    if checkpoint is None:
+        return 0
+    learner.restore(checkpoint)
+    if ranks.is_first():
+        note(f"Going on from step {checkpoint['step']} of {learner.settings.steps}.")
+    return checkpoint["step"]
+
+
+def _any_process(flag: bool, learner: Learner) -> bool:
+    if ranks.world_size() == 1:
+        return flag
+    return bool(ranks.sum_over_ranks(torch.tensor(int(flag), device=learner.hardware.device)))
+
+
+def _check_finite(figures: Scores, step: int, learner: Learner) -> None:
+    # In fp16 an overflowing gradient is routine: the scaler skips that update.
+    watched = ("loss",) if learner.scaler.is_enabled() else ("loss", "grad_norm")
+    if not all(math.isfinite(figures[name]) for name in watched):
+        raise RunStopped(
+            f"the loss or its gradient is not finite at step {step}; the last checkpoint is kept. "
+            "Start a new run with a lower optimizer.lr, or with --precision fp32."
+        )

@@ -1,0 +1,41 @@
+"""The optimiser and its parameter groups."""
+
+from collections import defaultdict
+
+from torch import nn, optim
+
+from medloom.core.errors import UserError, did_you_mean
+from medloom.engine.settings import OptimizerSettings
+
+VECTORS = "vectors"
+
+
+def build_optimizer(network: nn.Module, settings: OptimizerSettings) -> optim.Optimizer:
+    valid = [*dict(network.named_children()), VECTORS]
+    for name in settings.groups:
+        if name not in valid:
+            raise UserError(
+                f"optimizer.groups.{name} is no part of the network. {did_you_mean(name, valid)}"
+            )
+    by_scales: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
+    for key, parameter in network.named_parameters():
+        lr_scale = decay_scale = 1.0
+        for name, group in settings.groups.items():
+            if name == key.partition(".")[0] or (name == VECTORS and parameter.ndim <= 1):
+                lr_scale, decay_scale = lr_scale * group.lr_scale, decay_scale * group.decay_scale
+        if parameter.requires_grad:
+            by_scales[lr_scale, decay_scale].append(parameter)
+    groups = [
+        {"params": parameters, "lr_scale": lr_scale, "decay_scale": decay_scale}
+        for (lr_scale, decay_scale), parameters in by_scales.items()
+    ]
+    if settings.name == "sgd":
+        nesterov = settings.nesterov and settings.momentum > 0
+        return optim.SGD(groups, settings.lr, settings.momentum, nesterov=nesterov)
+    return optim.AdamW(groups, settings.lr, settings.betas, fused=True)
+
+
+def set_rates(optimizer: optim.Optimizer, lr: float, weight_decay: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group["lr_scale"]
+        group["weight_decay"] = weight_decay * group["decay_scale"]

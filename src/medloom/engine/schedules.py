@@ -1,0 +1,32 @@
+"""A schedule is a function of the step, counted from 0, so it has no state to save."""
+
+import math
+from bisect import bisect_right
+from itertools import accumulate
+
+from medloom.engine.settings import OptimizerSettings, ScheduleSettings
+
+
+def rate_factor(settings: ScheduleSettings, step: int, steps: int) -> float:
+    """The learning rate as a share of its peak."""
+    lengths = list(accumulate((stage.length for stage in settings.stages), initial=0.0))
+    starts = [round(steps * length / lengths[-1]) for length in lengths]
+    index = bisect_right(starts, step) - 1
+    stage = settings.stages[index]
+    step, steps = step - starts[index], starts[index + 1] - starts[index]
+
+    warmup = round(steps * (settings.warmup if stage.warmup is None else stage.warmup))
+    if step < warmup:
+        return stage.peak * (settings.start + (1 - settings.start) * step / warmup)
+    done = (step - warmup) / max(steps - 1 - warmup, 1)
+    left = {"cosine": _cosine(done), "polynomial": (1 - done) ** settings.power, "constant": 1}
+    return stage.peak * (settings.end + (1 - settings.end) * left[settings.shape])
+
+
+def weight_decay(settings: OptimizerSettings, step: int, steps: int) -> float:
+    first, last = settings.weight_decay, settings.final_weight_decay
+    return first if last is None else last + (first - last) * _cosine(step / max(steps - 1, 1))
+
+
+def _cosine(done: float) -> float:
+    return (1 + math.cos(math.pi * done)) / 2

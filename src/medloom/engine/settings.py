@@ -1,0 +1,106 @@
+"""The settings that every method's training shares."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from medloom.core.settings import Auto, Count, NonNegative, Positive, Settings, Share
+
+Momentum = Annotated[float, Field(ge=0, lt=1)]
+Precision = Literal["fp32", "bf16", "fp16", "fp64"]
+
+
+class GroupSettings(Settings):
+    lr_scale: NonNegative = 1
+    """Factor on the learning rate."""
+    decay_scale: NonNegative = 1
+    """Factor on the weight decay."""
+
+
+class OptimizerSettings(Settings):
+    name: Literal["adamw", "sgd"] = "adamw"
+    """The update rule."""
+    lr: Positive = 1e-3
+    """Peak learning rate. It is not scaled with the batch."""
+    weight_decay: NonNegative = 0
+    """Weight decay at the first step."""
+    final_weight_decay: NonNegative | None = None
+    """If set, the weight decay moves to this on a cosine."""
+    betas: tuple[Momentum, Momentum] = (0.9, 0.999)
+    """AdamW's averaging rates."""
+    momentum: Momentum = 0.9
+    """SGD's momentum."""
+    nesterov: bool = False
+    """Whether SGD's momentum looks ahead."""
+    clip: Positive | None = None
+    """Largest norm of the gradient."""
+    groups: dict[str, GroupSettings] = Field(default_factory=dict)
+    """Factors for a part of the network, such as `encoder`, or for `vectors`: biases and norms."""
+
+
+class StageSettings(Settings):
+    length: Positive = 1
+    """The stage's length, relative to the other stages'."""
+    warmup: Share | None = None
+    """Share of the stage spent warming up, if not the schedule's."""
+    peak: Positive = 1
+    """Factor on the learning rate."""
+
+
+class ScheduleSettings(Settings):
+    shape: Literal["cosine", "polynomial", "constant"] = "cosine"
+    """How the learning rate falls after the warm-up."""
+    warmup: Share = 0.05
+    """Share of the steps over which it rises linearly."""
+    start: Share = 0.005
+    """The first step's rate, as a share of the peak."""
+    end: Share = 0.001
+    """The last step's rate, as a share of the peak."""
+    power: Positive = 0.9
+    """Exponent of the polynomial."""
+    stages: tuple[StageSettings, ...] = Field((StageSettings(),), min_length=1)
+    """Each stage warms up and falls by itself; the optimiser's state carries over."""
+
+
+class HardwareSettings(Settings):
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    """`auto` takes CUDA, else MPS, else the CPU."""
+    precision: Precision | Auto = "auto"
+    """`auto` is bf16 where the hardware has it. `fp64` is for checking results."""
+
+
+class TrainSettings(HardwareSettings):
+    seed: Annotated[int, Field(ge=0)] = 0
+    """Fixes the first weights, the order of the cases and every augmentation."""
+    steps: Count | None = None
+    """Updates in the run."""
+    epochs: Positive | None = None
+    """Passes over the training cases, if `steps` is not set."""
+    minutes: Positive | None = None
+    """Time for the whole command, if `steps` is not set."""
+    batch_size: Count = 2
+    """Samples in an update, over all devices."""
+    micro_batch_size: Count | None = None
+    """Samples that a device holds at once. Batch norm then sees only these."""
+    freeze: str | None = None
+    """A part of the network that does not train, such as `encoder`."""
+    optimizer: OptimizerSettings = OptimizerSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
+    validate_every: Count | Auto = "auto"
+    """Steps between validations; `auto` is five a run, or fewer if they would be slow."""
+    validation_cases: Count | Auto = "auto"
+    """Most cases in a validation; `auto` is 100, or fewer if they would be slow."""
+    save_every: Count | None = None
+    """Steps between checkpoints. If not set, about twice a minute."""
+    devices: Count = 1
+    """Processes, each with one GPU or a share of the CPU."""
+    threads: Count | Auto = "auto"
+    """CPU threads over all processes. The count changes the rounding, so a run keeps it."""
+    workers: Annotated[int, Field(ge=0)] | Auto = "auto"
+    """Processes that prepare samples, for each device; `auto` is none on a CPU."""
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if not (self.steps or self.epochs or self.minutes):
+            raise ValueError("a run needs a length: set steps, epochs or minutes")
+        return self

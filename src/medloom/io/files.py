@@ -1,0 +1,93 @@
+"""Writing files so that a crash leaves the old one whole, and naming them safely."""
+
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from medloom.core.errors import UserError
+
+PARTIAL = ".partial-"
+
+PathLike = str | os.PathLike[str]
+
+
+class UnusableFile(UserError):
+    """A file that cannot be used, with the reason in words that follow its name."""
+
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"{shown(path)} {reason}")
+        self.path = path
+        self.reason = reason
+
+
+def absolute(path: PathLike) -> Path:
+    # Not `resolve`: a link's own name is the name of its case.
+    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
+
+
+def shown(path: Path) -> str:
+    """A path as short as it can be written from the working folder."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UnusableFile(
+            folder, f"cannot be made a folder ({error.strerror}). Choose another place."
+        ) from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a temporary path, whose file takes the place of `path` once it is on the disk."""
+    make_folder(path.parent)
+    partial = path.with_name(f"{PARTIAL}{secrets.token_hex(4)}{''.join(path.suffixes[-2:])}")
+    try:
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_text(path: Path) -> str:
+    """A text file in whichever encoding it was saved."""
+    from charset_normalizer import from_path
+
+    try:
+        return str(from_path(path).best() or "")
+    except OSError as error:
+        raise UnusableFile(path, f"cannot be read: {error.strerror}.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except ValueError as error:
+        raise UnusableFile(path, f"is not valid JSON: {error}. Mend it there.") from None
+    if not isinstance(value, dict):
+        raise UnusableFile(path, "must hold one JSON object, {...}.")
+    return value
+
+
+def file_name(text: str) -> str:
+    """A label as one file name. What a file system would act on is written as %XX."""
+    unsafe = r'[\x00-\x1f%/\\:*?"<>|]|^\.|[. ]$'
+    return re.sub(unsafe, lambda found: f"%{ord(found[0]):02X}", text)

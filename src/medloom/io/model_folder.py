@@ -1,0 +1,122 @@
+"""The model folder: what every recipe writes and every command reads."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from medloom.core.errors import UserError
+from medloom.io.files import (
+    PathLike,
+    UnusableFile,
+    absolute,
+    read_json,
+    replacing,
+    write_json,
+    write_text,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT_VERSION = 1
+
+
+class ModelInfo(BaseModel):
+    """The content of `config.json`. It holds no path and no patient's name."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format_version: int = FORMAT_VERSION
+    method: str
+    recipe: str
+    task: Literal["encoder", "masks"]
+    modalities: tuple[tuple[str, ...], ...]
+    """The kinds of scan that it was trained on, each with a modality a channel."""
+    labels: dict[int, str] = {}
+    """The value and name of each class after the background, in the network's order."""
+    settings: dict[str, Any]
+    """The method's settings that rebuild the network and prepare its input."""
+    steps: int = 0
+    trained_on: tuple[str, ...] = ()
+    """Digests of the scans that it learnt from."""
+    init_trained_on: tuple[str, ...] = ()
+    """The same for the models that it started from."""
+
+    @property
+    def channels(self) -> int:
+        return len(self.modalities[0])
+
+
+def check_format(path: Path, version: object, newest: int) -> None:
+    """Every stored format is opened through here."""
+    if str(version) not in map(str, range(1, newest + 1)):
+        raise UnusableFile(
+            path,
+            f"has format version {version}, and this medloom reads up to {newest}. Upgrade medloom.",
+        )
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+    info: ModelInfo
+
+    @classmethod
+    def open(cls, model: PathLike) -> "ModelFolder":
+        """`model` is a model folder, or a run folder that holds one."""
+        if str(model).startswith(("timm:", "hf:")):
+            raise UserError(f"{model} is not a folder. Give a run folder or a model folder.")
+        given = absolute(model)
+        path = given / "model" if (given / "model" / "config.json").is_file() else given
+        if not (path / "config.json").is_file():
+            raise UnusableFile(given, _why_no_model(given))
+        config = read_json(path / "config.json")
+        try:
+            check_format(path, config["format_version"], FORMAT_VERSION)
+            return cls(path, ModelInfo.model_validate(config))
+        except (KeyError, ValidationError):
+            raise UnusableFile(
+                path / "config.json",
+                "does not describe a medloom model. Give a folder that medloom wrote.",
+            ) from None
+
+    def weights(self) -> dict[str, "Tensor"]:
+        from safetensors import SafetensorError
+        from safetensors.torch import load_file
+
+        file = self.path / "model.safetensors"
+        try:
+            return load_file(file)
+        except (OSError, SafetensorError) as error:
+            raise UnusableFile(
+                file, f"is missing or damaged ({error}). Copy the model again."
+            ) from None
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for key, weight in sorted(self.weights().items()):
+            digest.update(key.encode() + weight.numpy().tobytes())
+        return digest.hexdigest()
+
+    def write(self, weights: dict[str, "Tensor"], card: str) -> None:
+        from safetensors.torch import save
+
+        with replacing(self.path / "model.safetensors") as partial:
+            partial.write_bytes(
+                save({key: value.cpu().contiguous() for key, value in weights.items()})
+            )
+        write_text(self.path / "README.md", card)
+        # Last, because it is what makes the folder a model.
+        write_json(self.path / "config.json", self.info.model_dump(mode="json"))
+
+
+def _why_no_model(path: Path) -> str:
+    if (path / "config.yaml").is_file():
+        return "is a run that has not saved a model yet. Run its `medloom train` command again."
+    if path.is_file():
+        return "is a file, not a model folder. `medloom import` converts a published checkpoint."
+    fault = "holds no model" if path.is_dir() else "does not exist"
+    return f"{fault}. Give the --out folder of `medloom train` or `medloom import`."

@@ -1,0 +1,77 @@
+"""The files of a run."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from medloom.core.settings import Tree
+from medloom.io.files import PARTIAL, UnusableFile, make_folder
+from medloom.io.model_folder import check_format
+from medloom.io.yaml_files import read_yaml
+
+FORMAT_VERSION = 1
+
+# The loader processes of a killed run hold its lock for up to five seconds.
+_LOCK_WAIT_S = 6
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.inputs = path / "inputs.json"
+        self.splits = path / "splits.csv"
+        self.metrics = path / "metrics.jsonl"
+        self.validation = path / "validation.csv"
+        self.checkpoints = path / "checkpoints"
+        self.tensorboard = path / "tensorboard"
+        self.report = path / "report.html"
+        self.model = path / "model"
+
+    def saved_settings(self) -> Tree | None:
+        """None where a run may start; a folder that holds other things is refused."""
+        if self.config.is_file() and "format_version" in (settings := read_yaml(self.config)):
+            check_format(self.config, settings["format_version"], FORMAT_VERSION)
+            return settings
+        if self.path.is_file() or any(self.path.glob("[!.]*")):
+            raise UnusableFile(
+                self.path,
+                "exists and is not a medloom run. Choose a new or empty folder for --out.",
+            )
+        return None
+
+    @property
+    def finished(self) -> bool:
+        # The report is the last file that a run writes.
+        return self.report.is_file() and (self.model / "config.json").is_file()
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        with self.metrics.open(encoding="utf-8") as lines:
+            return [json.loads(line) for line in lines]
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes the folder and keeps other processes out. A crash frees it."""
+        is_new = not self.path.exists()
+        make_folder(self.path)
+        lock = self.path / ".lock"
+        try:
+            held = FileLock(lock).acquire(timeout=_LOCK_WAIT_S)
+        except Timeout:
+            raise UnusableFile(
+                self.path, "is in use by a run that is still going. Wait for it, or stop it first."
+            ) from None
+        try:
+            with held:
+                for leftover in self.path.rglob(f"{PARTIAL}*"):
+                    leftover.unlink()
+                yield
+        finally:
+            if is_new and not self.config.exists():
+                with suppress(OSError):
+                    lock.unlink(missing_ok=True)
+                    self.path.rmdir()

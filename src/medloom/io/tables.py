@@ -1,0 +1,100 @@
+"""Tables as rows of text: `None` is a class and `0012` an id."""
+
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+from medloom.io.files import UnusableFile, read_text, write_text
+
+SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
+
+Rows = dict[int, dict[str, str]]
+"""Cells by column, for each row's number as its editor shows it."""
+
+
+def column_key(name: str) -> str:
+    """A header without regard to letter case, or to spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def read_table(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Rows | None:
+    """The rows under the first one that `is_header` accepts, or None if there is no such row."""
+    for numbered in _readings(path):
+        lines = ((number, [_text(cell) for cell in cells]) for number, cells in numbered)
+        for _, cells in lines:
+            header = [column_key(cell) for cell in cells]
+            if is_header(header):
+                return _rows_under(header, lines, path)
+    return None
+
+
+def _rows_under(header: list[str], lines: Iterator[tuple[int, list[str]]], path: Path) -> Rows:
+    if twice := [name for name in header if name and header.count(name) > 1]:
+        raise UnusableFile(path, f"has two columns named {twice[0]}. Rename one.")
+    rows = {}
+    for number, cells in lines:
+        if any(cells[len(header) :]):
+            raise UnusableFile(
+                path, f"has more cells in row {number} than in its header. Quote that row's text."
+            )
+        if any(cells):
+            rows[number] = dict(zip(header, cells + [""] * len(header), strict=False))
+    return rows
+
+
+def _readings(path: Path) -> Iterator[Iterable[tuple[int, Sequence[Any]]]]:
+    """Each way in which the file may hold the table: a sheet, or a separator."""
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".xlsx":
+            from openpyxl import load_workbook
+
+            for sheet in load_workbook(path, data_only=True).worksheets:
+                yield enumerate(sheet.values, start=1)
+        elif suffix == ".jsonl":
+            lines = enumerate(read_text(path).split("\n"), start=1)
+            records = {number: dict(json.loads(line)) for number, line in lines if line.strip()}
+            keys = list({key: None for record in records.values() for key in record})
+            yield [
+                (0, keys),
+                *((n, [record.get(key) for key in keys]) for n, record in records.items()),
+            ]
+        else:
+            text = read_text(path)
+            for separator in ",;\t|":
+                rows = csv.reader(
+                    io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True
+                )
+                yield enumerate(list(rows), start=1)
+    except (BadZipFile, csv.Error, KeyError, TypeError, ValueError) as error:
+        raise UnusableFile(
+            path, f"is not a readable {suffix} table ({error}). Save it again."
+        ) from None
+
+
+def _text(cell: Any) -> str:
+    return "" if cell is None else str(cell).strip()
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    columns = list({column: None for row in rows for column in row})
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+    write_text(path, text.getvalue())
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, float):
+        return round(value, 6) if math.isfinite(value) else ""
+    # A spreadsheet would run such text as a formula.
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return f"'{value}"
+    return value

@@ -1,0 +1,61 @@
+"""A volume is voxels plus an affine: geometry travels with the array."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+MAX_VOXELS = 2**31
+"""The largest scan, over all its channels: 8 GiB as float32."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Where the voxels of an array lie in the patient."""
+
+    shape: tuple[int, int, int]
+    affine: Array
+    """4 × 4, from a voxel's index to millimetres towards the patient's right, front and top."""
+
+    @property
+    def spacing_mm(self) -> tuple[float, float, float]:
+        x, y, z = np.linalg.norm(self.affine[:3, :3], axis=0).tolist()
+        return x, y, z
+
+    @property
+    def voxel_ml(self) -> float:
+        return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1000
+
+    def distance_mm(self, other: "Grid") -> float:
+        """How far apart the same voxel lies in two grids of one shape, at the worst corner."""
+        corners = np.indices((2, 2, 2)).reshape(3, -1) * (np.array(self.shape)[:, None] - 1)
+        offsets = (self.affine - other.affine)[:3] @ np.vstack([corners, np.ones(8)])
+        return float(np.linalg.norm(offsets, axis=0).max())
+
+
+@dataclass(frozen=True)
+class Volume:
+    voxels: Array
+    """(C, X, Y, Z)"""
+    affine: Array
+
+    @property
+    def grid(self) -> Grid:
+        _, x, y, z = self.voxels.shape
+        return Grid((x, y, z), self.affine)
+
+    def upright(self) -> "Volume":
+        """The same voxels, permuted and flipped so that the axes run right, front and up."""
+        return self.turned_like(np.eye(4))
+
+    def turned_like(self, affine: Array) -> "Volume":
+        """The same voxels, permuted and flipped into the axis order of another affine."""
+        from nibabel import orientations
+
+        turn = orientations.ornt_transform(*map(orientations.io_orientation, (self.affine, affine)))
+        voxels = orientations.apply_orientation(np.moveaxis(self.voxels, 0, -1), turn)
+        moved = self.affine @ orientations.inv_ornt_aff(turn, self.grid.shape)
+        return Volume(np.moveaxis(voxels, -1, 0), moved)

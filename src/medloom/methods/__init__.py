@@ -1,0 +1,1 @@
+"""A folder a method: its settings, network, loss and recipes."""

@@ -1,0 +1,133 @@
+"""Hide three quarters of a crop's patches, and learn to paint them in."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from medloom.core.errors import UserError
+from medloom.core.seeds import generator
+from medloom.core.settings import Tree, resolved
+from medloom.data.augment import cut_image, cut_mask, draw_placement, vary_intensity
+from medloom.data.fingerprint import fit_crop
+from medloom.data.labels import IGNORED
+from medloom.data.prepared import PreparedCase
+from medloom.data.settings import AugmentSettings
+from medloom.engine.method import Batch, Scores
+from medloom.io.files import UnusableFile
+from medloom.io.model_folder import ModelFolder, ModelInfo
+from medloom.methods.hyspark.loss import patch_statistics, squared_error
+from medloom.methods.hyspark.network import HySparK
+from medloom.methods.hyspark.settings import HySparKConfig, HySparKModel
+from medloom.methods.training import Training, TrainingData
+from medloom.networks.hybrid_encoder import HybridEncoder
+from medloom.networks.visible import VisiblePatches, to_voxels
+from medloom.report.figures import Picture, reconstruction_picture
+
+
+class HySparKTraining(Training[HySparKConfig]):
+    task = "encoder"
+    paper = (
+        'Tang et al., "HySparK: Hybrid Sparse Masking for Large Scale Medical Image Pre-Training", '
+        "MICCAI 2024, arXiv:2408.05815."
+    )
+
+    @staticmethod
+    def network_for(info: ModelInfo) -> nn.Module:
+        settings = HySparKModel.model_validate(info.settings)
+        if settings.decoder_width is None:
+            return nn.ModuleDict({"encoder": HybridEncoder(info.channels, settings.encoder)})
+        return HySparK(info.channels, settings.encoder, settings.decoder_width)
+
+    @staticmethod
+    def network_settings(init: ModelFolder) -> Tree:
+        given = init.info.settings
+        if "encoder" not in given or given.get("network") == "unet":
+            raise UnusableFile(
+                init.path,
+                "has no hybrid encoder, so HySparK cannot start from it. Leave --init out.",
+            )
+        return {key: given[key] for key in ("encoder", "decoder_width") if given.get(key)}
+
+    @staticmethod
+    def plan(config: HySparKConfig, data: TrainingData) -> Tree:
+        patch, crop = config.encoder.patch, config.crop
+        if crop == "auto":
+            crop = fit_crop(data.median_shape(), config.crop_voxels, (patch,) * 3)
+        patches = math.prod(crop) // patch**3
+        if not 0 < _shown_count(patches, config) < patches:
+            raise UserError(
+                f"a crop of {crop} has {patches} patches of {patch}³ voxels, too few to hide "
+                f"{config.mask_ratio:.0%} of them. Set a larger crop or a finer preparation.spacing_mm."
+            )
+        return {"crop": crop}
+
+    def sample(self, case: int, rng: np.random.Generator) -> Batch:
+        return self._sample(self.data.train[case], self.config.augment, rng)
+
+    def _sample(
+        self, case: PreparedCase, augment: AugmentSettings, rng: np.random.Generator
+    ) -> Batch:
+        crop, patch = resolved(self.config.crop), self.config.encoder.patch
+        centre = case.draw_centre(labelled=False, rng=rng)
+        placement = draw_placement(case.shape, crop, case.spacing_mm, centre, augment, rng)
+        image = vary_intensity(cut_image(case.image(), placement), augment, rng)
+
+        hidden = torch.ones(1, *(side // patch for side in crop), dtype=torch.bool)
+        shown = np.sort(
+            rng.choice(hidden.numel(), _shown_count(hidden.numel(), self.config), replace=False)
+        )
+        hidden.view(-1)[shown] = False
+        in_scan = cut_mask(np.broadcast_to(0, case.shape), placement) != IGNORED
+        return {
+            "image": image,
+            "shown": torch.from_numpy(shown),
+            "scored": to_voxels(hidden, patch)[0] & in_scan,
+        }
+
+    def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        reconstruction = network(batch["image"], self._visible(batch))
+        patch = self.config.encoder.patch
+        return {"error": squared_error(reconstruction, batch["image"], batch["scored"], patch)}
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        return {"error": batch["scored"].sum()}
+
+    def _visible(self, batch: Batch) -> VisiblePatches:
+        x, y, z = (side // self.config.encoder.patch for side in batch["image"].shape[2:])
+        return VisiblePatches(batch["shown"], (x, y, z))
+
+    def validate(self, network: nn.Module, case: int) -> Scores:
+        batch = self._fixed_batch(network, self.data.val[case], case)
+        return {"loss": float(self.losses(network, batch)["error"] / self.counts(batch)["error"])}
+
+    def _fixed_batch(self, network: nn.Module, case: PreparedCase, index: int) -> Batch:
+        """The same crop and mask at every validation, and in every run."""
+        weight = next(network.parameters())
+        sample = self._sample(case, AugmentSettings(), generator(0, "validation", index))
+        sample["image"] = sample["image"].to(weight.dtype)
+        return {key: value[None].to(weight.device) for key, value in sample.items()}
+
+    def pictures(self, network: nn.Module, scores: dict[int, Scores]) -> list[Picture]:
+        cases, patch = self.data.val or self.data.train, self.config.encoder.patch
+        pictures = []
+        for index in sorted({0, len(cases) // 2, len(cases) - 1}):
+            batch = self._fixed_batch(network, cases[index], index)
+            image, visible = batch["image"], self._visible(batch)
+            mean, deviation = patch_statistics(image, patch)
+            painted = network(image, visible) * deviation + mean
+            arrays = (
+                part[0, 0].cpu().numpy()
+                for part in (image, to_voxels(visible.mask(), patch), painted)
+            )
+            title = f"{cases[index].checked.case.name} ({cases[index].checked.case.split})"
+            pictures.append(reconstruction_picture(title, cases[index].spacing_mm, *arrays))
+        return pictures
+
+
+def _shown_count(patches: int, config: HySparKConfig) -> int:
+    return round(patches * (1 - config.mask_ratio))
+
+
+TRAINING = HySparKTraining

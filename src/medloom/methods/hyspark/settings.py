@@ -1,0 +1,36 @@
+"""HySparK's settings. The defaults are the published ones."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from medloom.core.settings import Count
+from medloom.methods.settings import RunConfig, VolumeModelSettings
+from medloom.networks.settings import HybridEncoderSettings
+
+
+class HySparKModel(VolumeModelSettings):
+    encoder: HybridEncoderSettings = HybridEncoderSettings()
+    decoder_width: Count | None = None
+    """None in a model that was imported as an encoder alone."""
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        patch = self.encoder.patch
+        if self.decoder_width and self.decoder_width < patch:
+            raise ValueError(f"decoder_width halves at every level, so it must be at least {patch}")
+        if self.crop != "auto" and any(side % patch for side in self.crop):
+            raise ValueError(f"each side of crop must be a multiple of the {patch}-voxel patch")
+        return self
+
+
+class HySparKConfig(HySparKModel, RunConfig):
+    kept_with_model = HySparKModel
+
+    decoder_width: Count = 768
+    """Channels of the decoder's coarsest stage; each finer stage has half as many."""
+    mask_ratio: Annotated[float, Field(gt=0, lt=1)] = 0.75
+    """Share of the patches that is hidden."""
+
+
+CONFIG = HySparKConfig

@@ -1,0 +1,34 @@
+"""Starting a network from another model's weights."""
+
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from medloom.core.errors import counted
+from medloom.io.files import UnusableFile, shown
+
+FIRST_LAYER = "encoder.stem.weight"
+
+
+def load_initial_weights(network: nn.Module, given: dict[str, Tensor], path: Path) -> str:
+    """Loads what fits, which must include the whole encoder, and says how much that was."""
+    state, given, adapted = network.state_dict(), dict(given), ""
+    channels = state[FIRST_LAYER].shape[1]
+    if FIRST_LAYER in given and (before := given[FIRST_LAYER].shape[1]) != channels:
+        # A scan with the same values in every channel gives the response it gave before.
+        shared = given[FIRST_LAYER].sum(1, keepdim=True) / channels
+        given[FIRST_LAYER] = shared.repeat_interleave(channels, dim=1)
+        adapted = f" The first layer was adapted from {counted(before, 'channel')} to {channels}."
+    fitting = {
+        key: given[key] for key in state if key in given and given[key].shape == state[key].shape
+    }
+    encoder = {key for key in (*state, *given) if key.startswith("encoder.")}
+    if unfit := sorted(encoder - set(fitting)):
+        raise UnusableFile(
+            path,
+            f"does not fit this network: {1 - len(unfit) / len(encoder):.0%} of the encoder's tensors "
+            f"match, and {unfit[0]} does not. Give another model to --init.",
+        )
+    network.load_state_dict(state | fitting)
+    share = sum(map(Tensor.numel, fitting.values())) / sum(map(Tensor.numel, state.values()))
+    return f"Loaded 100% of the encoder, {share:.0%} of all weights, from {shown(path)}.{adapted}"

@@ -1,0 +1,134 @@
+"""Learn masks from crops, half of them centred on a labelled structure."""
+
+import math
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from medloom.core.settings import Tree, resolved
+from medloom.data.augment import cut_image, cut_mask, draw_placement, vary_intensity
+from medloom.data.labels import IGNORED, class_numbers, labelled_in
+from medloom.data.prepared import PreparedCase
+from medloom.engine.method import Batch, Scores
+from medloom.io.files import UnusableFile
+from medloom.io.model_folder import ModelFolder, ModelInfo
+from medloom.io.volume import Array, Volume
+from medloom.methods.segment.hybrid import HybridSegmenter
+from medloom.methods.segment.loss import cross_entropy_and_dice
+from medloom.methods.segment.plan import plan_network
+from medloom.methods.segment.settings import SegmentConfig, SegmentModel
+from medloom.methods.segment.unet import UNet
+from medloom.methods.training import Training, TrainingData
+from medloom.report.figures import Picture, best_median_worst, overlay_picture
+from medloom.tasks.mask_metrics import dice
+from medloom.tasks.masks import MaskPredictor
+from medloom.tasks.segmenter import Segmenter
+
+
+class SegmentTraining(Training[SegmentConfig]):
+    task = "masks"
+    paper = (
+        'The hybrid network: Tang et al., "HySparK", MICCAI 2024, arXiv:2408.05815. '
+        'The U-Net and its planning: Isensee et al., "nnU-Net", Nature Methods 18, 2021.'
+    )
+
+    @staticmethod
+    def network_for(info: ModelInfo) -> Segmenter:
+        settings, classes = SegmentModel.model_validate(info.settings), len(info.labels) + 1
+        if settings.network == "unet":
+            return UNet(info.channels, classes, settings.unet, settings.supervised_scales)
+        return HybridSegmenter(info.channels, classes, settings.encoder, settings.supervised_scales)
+
+    @staticmethod
+    def network_settings(init: ModelFolder) -> Tree:
+        given = init.info.settings
+        if given.get("network") == "unet":
+            return {"network": "unet", "unet": given["unet"]}
+        if "encoder" not in given:
+            raise UnusableFile(
+                init.path, "has no 3D encoder. Give a hyspark or segment model to --init."
+            )
+        return {"network": "hybrid", "encoder": given["encoder"]}
+
+    @staticmethod
+    def plan(config: SegmentConfig, data: TrainingData) -> Tree:
+        return plan_network(config, data.median_shape(), data.median_spacing_mm())
+
+    def initial_weights(self, init: ModelFolder) -> dict[str, Tensor]:
+        # A head for other labels may have the right shape, but not the right meaning.
+        same = list(init.info.labels.values()) == list(self.info.labels.values())
+        weights = super().initial_weights(init).items()
+        return {key: weight for key, weight in weights if same or not key.startswith("heads.")}
+
+    def sample(self, case: int, rng: np.random.Generator) -> Batch:
+        config, scan = self.config, self.data.train[case]
+        centre = scan.draw_centre(labelled=rng.random() < config.foreground, rng=rng)
+        placement = draw_placement(
+            scan.shape, resolved(config.crop), scan.spacing_mm, centre, config.augment, rng
+        )
+        classes = torch.from_numpy(class_numbers(scan.checked.labels, self.data.labels)).long()
+        return {
+            "image": vary_intensity(cut_image(scan.image(), placement), config.augment, rng),
+            "mask": classes[cut_mask(scan.mask(), placement)],
+            "known": torch.tensor([True, *labelled_in(scan.checked.labels, self.data.labels)]),
+        }
+
+    def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        assert isinstance(network, Segmenter)
+        known = batch["known"] if self.data.partly_labelled else None
+        by_scale = []
+        for logits in network.logits_by_scale(batch["image"]):
+            x, y, z = (
+                full // side
+                for full, side in zip(batch["mask"].shape[1:], logits.shape[2:], strict=True)
+            )
+            masks = batch["mask"][:, ::x, ::y, ::z]
+            by_scale.append(torch.stack(cross_entropy_and_dice(logits, masks, known)).sum(1))
+        weights = [0.5**scale for scale in range(len(by_scale))]
+        terms = torch.stack(
+            [weight * loss for weight, loss in zip(weights, by_scale, strict=True)]
+        ).sum(0) / sum(weights)
+        return {"cross_entropy": terms[0], "dice": terms[1]}
+
+    def validate(self, network: nn.Module, case: int) -> Scores:
+        scan, labels = self.data.val[case], self.data.labels
+        truth, found = self._truth_and_found(network, scan)
+        known = labelled_in(scan.checked.labels, labels)
+        by_label = {
+            f"dice/{name}": dice(found == number, truth == number)
+            if known[number - 1]
+            else math.nan
+            for number, name in enumerate(labels.values(), start=1)
+        }
+        defined = [score for score in by_label.values() if not math.isnan(score)]
+        return {"dice": fmean(defined) if defined else math.nan, **by_label}
+
+    def _truth_and_found(self, network: nn.Module, scan: PreparedCase) -> tuple[Array, Array]:
+        """Classes on the prepared grid."""
+        assert isinstance(network, Segmenter)
+        volume = Volume(np.array(scan.image()), np.eye(4))
+        predictor = MaskPredictor(network, resolved(self.config.crop), self.config.window)
+        truth = class_numbers(scan.checked.labels, self.data.labels)[scan.mask()]
+        return truth, np.where(truth == IGNORED, IGNORED, predictor.classes(volume, volume.grid))
+
+    def pictures(self, network: nn.Module, scores: dict[int, Scores]) -> list[Picture]:
+        dices = {case: score["dice"] for case, score in scores.items()}
+        chosen = [
+            (f"{rank}, Dice {dices[case]:.3f}", self.data.val[case])
+            for rank, case in best_median_worst(dices).items()
+        ] or [("A training case, so a fit and not a test", self.data.train[0])]
+        return [
+            overlay_picture(
+                f"{title}: {scan.checked.case.name}",
+                scan.spacing_mm,
+                scan.image()[0],
+                *self._truth_and_found(network, scan),
+                list(self.data.labels.values()),
+            )
+            for title, scan in chosen
+        ]
+
+
+TRAINING = SegmentTraining

@@ -1,0 +1,35 @@
+# Masks from labelled volumes, for a laptop CPU: a U-Net that configures itself
+method: segment
+steps: 4000
+batch_size: 2
+crop_voxels: 50000
+preparation:
+  max_voxels: 2000000
+network: unet
+unet:
+  widths: [8, 24, 48, 96, 128]
+  finest_blocks: 0
+encoder: # that of hyspark-small
+  widths: [8, 16, 32, 48]
+  blocks: [1, 1, 1, 1]
+  expansions: [2, 2, 2, 2]
+  transformer_blocks: 2
+  heads: 4
+supervised_scales: 2
+augment:
+  warp: 0.5
+  intensity: 0.3
+  scale: 0.2
+  shift: 0.2
+  gamma: 0.4
+  noise: 0.1
+optimizer:
+  lr: 8e-3
+  betas: [0.9, 0.99]
+  weight_decay: 0.05
+  clip: 1
+schedule:
+  shape: polynomial
+  warmup: 0.04
+window:
+  batch: 4

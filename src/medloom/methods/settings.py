@@ -1,0 +1,42 @@
+"""The settings that methods build on."""
+
+from typing import ClassVar
+
+from medloom.core.settings import Auto, Count, Settings, Shape
+from medloom.data.settings import AugmentSettings, DataSettings, PreparationSettings
+from medloom.engine.settings import TrainSettings
+from medloom.io import run_folder
+
+
+class RunIdentity(Settings):
+    format_version: int = run_folder.FORMAT_VERSION
+    """Of the run folder."""
+    recipe: str
+    """The recipe that these settings start from."""
+    method: str
+    """The method that trains."""
+    data: DataSettings = DataSettings()
+    init: str | None = None
+    """A model to start from."""
+
+
+class VolumeModelSettings(Settings):
+    """What every 3D model keeps, so that it treats a new scan as it treated its training scans."""
+
+    preparation: PreparationSettings = PreparationSettings()
+    crop: Shape | Auto = "auto"
+    """Voxels of a sample; `auto` is the median scan, cut down to `crop_voxels`."""
+
+
+# pydantic lists the last base's fields first, and `config.yaml` follows that order.
+class RunConfig(VolumeModelSettings, TrainSettings, RunIdentity):
+    """The content of `config.yaml`. Each method adds its own settings."""
+
+    kept_with_model: ClassVar[type[VolumeModelSettings]]
+    """The base class that holds the settings which a model folder keeps."""
+
+    crop_voxels: Count = 96**3
+    """Most voxels in an `auto` crop."""
+    crops_per_scan: Count = 1
+    """Samples in a row that come from one scan. `batch_size` counts samples."""
+    augment: AugmentSettings = AugmentSettings()

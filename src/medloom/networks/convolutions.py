@@ -1,0 +1,122 @@
+"""3D convolutions that give PyTorch's numbers but avoid its slow paths on a CPU."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
+
+_SMALL = 20480  # the bound in PyTorch's `use_mkldnn`
+
+
+def channels_last(volumes: Tensor) -> Tensor:
+    return volumes.contiguous(memory_format=torch.channels_last_3d)
+
+
+def _channels_first(tensor: Tensor) -> Tensor:
+    # With one channel both layouts hold the same bytes, and only the strides tell them apart.
+    return tensor.flatten().view(tensor.shape)
+
+
+class Conv(nn.Conv3d):
+    """A convolution that pads to keep the grid, and returns channels last."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: tuple[int, int, int] = (3, 3, 3),
+        stride: tuple[int, int, int] = (1, 1, 1),
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        self.margin = (kernel[0] // 2, kernel[1] // 2, kernel[2] // 2)
+        super().__init__(inputs, outputs, kernel, stride, self.margin, groups=groups, bias=bias)
+
+    def forward(self, x: Tensor, pad: bool = True) -> Tensor:
+        """Without `pad`, the input brings its own margin and the output is smaller by it."""
+        padding = self.margin if pad else (0, 0, 0)
+        if not x.is_cpu:
+            return F.conv3d(x, self.weight, self.bias, self.stride, padding, groups=self.groups)
+        if self.groups > 1:
+            assert self.groups == self.in_channels == self.out_channels and max(self.stride) == 1
+            return _Depthwise.apply(channels_last(x), self.weight, self.bias, padding)
+        # PyTorch takes a slow general kernel for a small batch of one, but never for two.
+        if (
+            pad
+            and len(x) == 1
+            and x[0, ..., 0].numel() <= _SMALL
+            and x.shape[2] % (2 * self.stride[0]) == 0
+        ):
+            return self._in_halves(x)
+        return self._in_fastest_layout(x, padding)
+
+    def _in_fastest_layout(self, x: Tensor, padding: tuple[int, int, int]) -> Tensor:
+        # Channels last is the faster layout, except on a scan's few channels (5 times slower)
+        # and where the weights outnumber the activations (2 times).
+        if self.in_channels < 4 or self.weight.numel() > 8 * x.numel():
+            x, weight = _channels_first(x), _channels_first(self.weight)
+        else:
+            x, weight = channels_last(x), self.weight
+        return channels_last(F.conv3d(x, weight, self.bias, self.stride, padding))
+
+    def _in_halves(self, x: Tensor) -> Tensor:
+        """One sample as a batch of its two halves, each with its margin."""
+        half, margin = x.shape[2] // 2, self.margin[0]
+        halves = F.pad(x, (0, 0, 0, 0, margin, margin))
+        halves = torch.cat([halves[:, :, : half + 2 * margin], halves[:, :, half:]])
+        both = self._in_fastest_layout(halves, (0, *self.margin[1:]))
+        return rearrange(both, "half c x y z -> 1 (half x) y z c").movedim(-1, 1)
+
+
+class Pointwise(nn.Linear):
+    """A convolution with kernel 1: on channels-last volumes, one matrix product."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+class _Depthwise(torch.autograd.Function):
+    """PyTorch's own backward of a depthwise 3D convolution takes about ten times its forward."""
+
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")  # type: ignore[attr-defined, untyped-decorator]
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, padding: tuple[int, int, int]
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.padding = padding
+        return F.conv3d(x, weight, bias, padding=padding, groups=len(weight))
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")  # type: ignore[attr-defined, untyped-decorator]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        x, weight = ctx.saved_tensors
+        gradient = channels_last(gradient)
+        channels, _, *kernel = weight.shape
+        full = [side - 1 - pad for side, pad in zip(kernel, ctx.padding, strict=True)]
+        for_x = F.conv3d(gradient, weight.flip(2, 3, 4), padding=full, groups=channels)
+
+        # Each plane of the kernel is a 2D depthwise kernel on the volume's slices.
+        def slices(volumes: Tensor) -> Tensor:
+            return rearrange(volumes, "b c x y z -> (b x) y z c").movedim(-1, 1)
+
+        along, *within = ctx.padding
+        x = (
+            F.pad(x.to(gradient.dtype), (0, 0, 0, 0, along, along))
+            if along
+            else x.to(gradient.dtype)
+        )
+        planes = [
+            conv2d_weight(
+                slices(x.narrow(2, plane, gradient.shape[2])),
+                (channels, 1, *kernel[1:]),
+                slices(gradient),
+                padding=within,
+                groups=channels,
+            )
+            for plane in range(kernel[0])
+        ]
+        return for_x, torch.stack(planes, dim=2), gradient.sum((0, 2, 3, 4)), None

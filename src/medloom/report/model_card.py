@@ -1,0 +1,55 @@
+"""A model folder's `README.md`."""
+
+import json
+
+from medloom.io.model_folder import ModelInfo
+
+_USES = {
+    "encoder": "medloom train segment-small --data LABELLED --init THIS_FOLDER --out runs/seg",
+    "masks": "medloom predict THIS_FOLDER SCAN.nii.gz --out masks",
+}
+
+
+def model_card(info: ModelInfo, paper: str) -> str:
+    kind = "A 3D encoder" if info.task == "encoder" else "A 3D segmentation model"
+    origin = (
+        f"trained for {info.steps:,} steps on {len(info.trained_on):,} scans."
+        if info.steps
+        else "converted from a published checkpoint. The scans it has seen are not known."
+    )
+    # As JSON in an indented block, a label's name stays text.
+    inputs = {
+        "modalities": info.modalities,
+        "labels": info.labels,
+        **info.settings["preparation"]["modalities"],
+    }
+    details = "\n".join(
+        f"    {json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}"
+        for key, value in inputs.items()
+        if value
+    )
+    return f"""\
+---
+library_name: medloom
+tags: [medical-imaging, {info.method}]
+---
+
+# A medloom model
+
+{kind} of the method `{info.method}`, {origin}
+It is for research, not for clinical use.
+
+## Use
+
+    {_USES[info.task]}
+
+## Input and output
+
+{details}
+
+`config.json` has the network's sizes.
+
+## Credit
+
+{paper}
+"""

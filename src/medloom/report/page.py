@@ -1,0 +1,37 @@
+"""One self-contained HTML page, of tables and pictures."""
+
+from base64 import b64encode
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from medloom.io.files import write_text
+from medloom.report.figures import Picture
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str = ""
+    table: Sequence[Mapping[str, str]] = ()
+    pictures: Sequence[Picture] = ()
+    code: str = ""
+    folded: bool = False
+
+
+def write_page(
+    path: Path, title: str, facts: Mapping[str, str], sections: Sequence[Section]
+) -> None:
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    pages = Environment(
+        loader=PackageLoader("medloom.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters["base64"] = lambda data: b64encode(data).decode()
+    write_text(
+        path, pages.get_template("page.html").render(title=title, facts=facts, sections=sections)
+    )

@@ -1,0 +1,42 @@
+"""A run's `report.html`."""
+
+from collections.abc import Mapping, Sequence
+
+from medloom.io.run_folder import RunFolder
+from medloom.report.figures import Picture, curve_picture
+from medloom.report.page import Section, write_page
+
+
+def write_run_report(
+    run: RunFolder,
+    title: str,
+    facts: Mapping[str, str],
+    scores: Sequence[Mapping[str, str]],
+    pictures: Sequence[Picture],
+) -> None:
+    lines = run.read_metrics()
+
+    def by_step(name: str) -> dict[int, float]:
+        return {line["step"]: line[name] for line in lines if name in line}
+
+    losses = {"training": by_step("loss"), "validation": by_step("val_loss")}
+    curves = [curve_picture("Loss", {name: series for name, series in losses.items() if series})]
+    for key in lines[-1]:
+        if key.startswith("val_") and key != "val_loss" and "/" not in key:
+            name = key.removeprefix("val_")
+            curves.append(curve_picture(f"Validation {name.capitalize()}", {name: by_step(key)}))
+    curves.append(curve_picture("Learning rate", {"lr": by_step("lr")}))
+
+    about_scores = (
+        "The last step's model on the validation cases, at the training spacing, "
+        "with 95% intervals from a bootstrap over patients."
+        if scores
+        else "There were no validation cases, so nothing here says how the model does on new scans."
+    )
+    sections = [
+        Section("Validation", about_scores, table=scores),
+        Section("Curves", pictures=curves),
+        Section("Cases", pictures=pictures),
+        Section("Settings", code=run.config.read_text(encoding="utf-8"), folded=True),
+    ]
+    write_page(run.report, title, facts, sections)
