@@ -1,32 +1,19 @@
 """A network with its optimiser: one update, and one validation."""
 
-from collections import defaultdict
-from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import nn
 
 from medloom.core import ranks
 from medloom.core.errors import UserError, did_you_mean
 from medloom.core.seeds import torch_seed
 from medloom.engine import schedules
+from medloom.engine.gradients import backward
 from medloom.engine.hardware import Hardware
 from medloom.engine.method import Batch, Method, Scores
 from medloom.engine.optimizers import build_optimizer, set_rates
 from medloom.engine.settings import TrainSettings
-
-
-class _Losses(nn.Module):
-    """DDP wraps a module's `forward`, so the method's losses have to be one."""
-
-    def __init__(self, method: Method, network: nn.Module) -> None:
-        super().__init__()
-        self.method, self.network = method, network
-
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        return self.method.losses(self.network, batch)
 
 
 class Learner:
@@ -37,13 +24,6 @@ class Learner:
         self._frozen = _freeze(self.network, settings.freeze)
         self.optimizer = build_optimizer(self.network, settings.optimizer)
         self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
-        self._losses: nn.Module = _Losses(method, self.network)
-        if ranks.world_size() > 1:
-            # Without the search for unused parameters, DDP regroups its buckets after the first
-            # step, and a resumed run would add gradients in another order.
-            self._losses = DistributedDataParallel(
-                self._losses, broadcast_buffers=False, find_unused_parameters=True
-            )
         self._set_training()
 
     def update(self, micro_batches: list[Batch], step: int, steps: int) -> Scores:
@@ -51,7 +31,15 @@ class Learner:
         settings = self.settings.optimizer
         torch.manual_seed(torch_seed(self.settings.seed, "dropout", step, ranks.rank()))
         self.optimizer.zero_grad()
-        terms = self._backward([self.hardware.move(batch) for batch in micro_batches])
+        on_device = [self.hardware.move(batch) for batch in micro_batches]
+        terms = backward(
+            self.method,
+            self.network,
+            on_device,
+            self.settings.batch_size,
+            self.hardware,
+            self.scaler,
+        )
 
         self.scaler.unscale_(self.optimizer)
         trained = [weight for weight in self.network.parameters() if weight.grad is not None]
@@ -66,37 +54,10 @@ class Learner:
         self.scaler.step(self.optimizer)
         self.scaler.update()
 
-        *values, grad_norm = torch.cat(
-            [ranks.sum_over_ranks(torch.stack([*terms.values()])), norm[None]]
-        ).tolist()
+        *values, grad_norm = torch.stack([*terms.values(), norm]).tolist()
         parts = {f"loss/{name}": value for name, value in zip(terms, values, strict=True)}
         figures = {"loss": sum(values), "lr": lr, "weight_decay": decay, "grad_norm": grad_norm}
         return figures | parts if len(parts) > 1 else figures
-
-    def _backward(self, micro_batches: list[Batch]) -> dict[str, Tensor]:
-        """Leaves the global batch's gradient, and returns this process's share of each term."""
-        counts: dict[str, Any] = defaultdict(int)
-        for batch in micro_batches:
-            for name, count in self.method.counts(batch).items():
-                counts[name] += count
-        counts = {name: ranks.sum_over_ranks(count).clamp(min=1) for name, count in counts.items()}
-
-        terms: dict[str, Any] = defaultdict(float)
-        for batch in micro_batches:
-            no_sync = getattr(self._losses, "no_sync", nullcontext)
-            with nullcontext() if batch is micro_batches[-1] else no_sync():
-                with self.hardware.autocast():
-                    sums = self._losses(batch)
-                means = {
-                    name: sums[name] / counts.get(name, self.settings.batch_size) for name in sums
-                }
-                # DDP averages over the processes, but their shares have to be added.
-                self.scaler.scale(
-                    torch.stack([*means.values()]).sum() * ranks.world_size()
-                ).backward()
-            for name, mean in means.items():
-                terms[name] += mean.detach()
-        return terms
 
     @torch.no_grad()
     def validate(self, most_cases: int) -> dict[int, Scores]:

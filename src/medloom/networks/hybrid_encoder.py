@@ -69,7 +69,7 @@ class HybridEncoder(nn.Module):
 
     def _attend(self, x: Tensor, visible: VisiblePatches | None) -> Tensor:
         width = x.shape[1]
-        positions = position_table(visible.grid if visible else x.shape[2:], width, x.device)
+        positions = position_table(visible.grid if visible else x.shape[2:], width, like=x)
         if visible:
             positions = positions[visible.shown]  # (B, K, D)
         voxels = rearrange(x, "n d i j k -> n i j k d")

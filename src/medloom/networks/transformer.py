@@ -8,9 +8,10 @@ from einops import rearrange
 from torch import Tensor, nn
 
 
-def position_table(grid: Sequence[int], width: int, device: torch.device) -> Tensor:
+def position_table(grid: Sequence[int], width: int, like: Tensor) -> Tensor:
     """Fixed sine and cosine codes of a grid's places, in row-major order: (places, width)."""
-    steps = torch.arange(width // 6, device=device) / (width // 6)
+    device, dtype = like.device, torch.promote_types(like.dtype, torch.float32)
+    steps = torch.arange(width // 6, device=device, dtype=dtype) / (width // 6)
     places = torch.cartesian_prod(*(torch.arange(side, device=device) for side in grid))
     angles = places[..., None] * 10000**-steps  # (places, 3, width / 6)
     return torch.cat([angles.sin(), angles.cos()], dim=-1).flatten(1)

@@ -1,0 +1,55 @@
+"""The gradient of the global batch, from its micro-batches on every process."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from medloom.core import ranks
+from medloom.engine.hardware import Hardware
+from medloom.engine.method import Batch, Method
+
+
+def backward(
+    method: Method,
+    network: nn.Module,
+    micro_batches: list[Batch],
+    batch_size: int,
+    hardware: Hardware,
+    scaler: torch.GradScaler,
+) -> dict[str, Tensor]:
+    """Leaves the gradient in the network, and returns each term's mean over the global batch."""
+    counts: dict[str, Any] = defaultdict(int)
+    for batch in micro_batches:
+        for name, count in method.counts(batch).items():
+            counts[name] += count
+    counts = {name: ranks.sum_over_ranks(count).clamp(min=1) for name, count in counts.items()}
+
+    terms: dict[str, Any] = defaultdict(float)
+    for batch in micro_batches:
+        with hardware.autocast():
+            sums = method.losses(network, batch)
+        shares = {name: total / counts.get(name, batch_size) for name, total in sums.items()}
+        scaler.scale(torch.stack([*shares.values()]).sum()).backward()
+        for name, share in shares.items():
+            terms[name] += share.detach()
+    if ranks.world_size() > 1:
+        _add_up_gradients([weight for weight in network.parameters() if weight.requires_grad])
+    return dict(zip(terms, ranks.sum_over_ranks(torch.stack([*terms.values()])), strict=True))
+
+
+def _add_up_gradients(weights: list[nn.Parameter]) -> None:
+    """One all-reduce, always in the same order.
+
+    DDP regroups its buckets after the first step, which changes the bits of a resumed run.
+    """
+    present = weights[0].new_tensor([weight.grad is not None for weight in weights])
+    own = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
+    summed = ranks.sum_over_ranks(torch.cat([*map(torch.flatten, own), present]))
+    *totals, present = summed.split([*map(torch.numel, own), len(weights)])
+    for weight, gradient, total, anywhere in zip(
+        weights, own, totals, present.tolist(), strict=True
+    ):
+        # A gradient that no process has stays absent, or weight decay would act on its weight.
+        weight.grad = gradient.copy_(total.view(gradient.shape)) if anywhere else None

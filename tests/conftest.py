@@ -1,0 +1,59 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import medloom
+
+from support.phantoms import TINY, write_data_set
+
+settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    """A cache of the tests' own, and one thread, because several tests run at once."""
+    os.environ["MEDLOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def phantoms(tmp_path_factory):
+    """An nnU-Net folder of 8 train and 3 val cases. Tests must not change it."""
+    return write_data_set(tmp_path_factory.mktemp("phantoms"))
+
+
+@pytest.fixture(scope="session")
+def segmenter(phantoms, tmp_path_factory):
+    """A run that has learnt the phantoms, at a spacing that no phantom has."""
+    settings = TINY["segment-small"] | {
+        "preparation.spacing_mm": [1.25, 1.25, 2],
+        "validate_every": 75,
+    }
+    return medloom.train(
+        "segment-small", phantoms, tmp_path_factory.mktemp("seg"), steps=150, set=settings
+    ).run
+
+
+@pytest.fixture(scope="session")
+def encoder(phantoms, tmp_path_factory):
+    return medloom.train(
+        "hyspark-small",
+        phantoms,
+        tmp_path_factory.mktemp("pre"),
+        steps=4,
+        set=TINY["hyspark-small"],
+    ).run
+
+
+@pytest.fixture
+def real_data():
+    if not REAL_DATA.is_dir():
+        pytest.skip("the real scans are not part of the project, and are not beside it")
+    return REAL_DATA

@@ -1,0 +1,1 @@
+"""Independent answers and small data sets for the tests."""

@@ -1,0 +1,51 @@
+"""Running the command, and looking at what it left."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import pytest
+from safetensors.torch import load_file
+
+from medloom import cli
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+def run(capsys, *words):
+    """The command in this process, which saves loading torch again."""
+    capsys.readouterr()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
+        patch.setattr(sys, "argv", ["medloom", *map(str, words)])
+        cli.main()
+    return Outcome(ended.value.code or 0, *capsys.readouterr())
+
+
+def start(*words):
+    command = [sys.executable, "-m", "medloom", *map(str, words)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: path.read_bytes() for path in files}
+
+
+def weights_of(run_folder):
+    return load_file(run_folder / "model" / "model.safetensors")
+
+
+def model_bytes(run_folder):
+    return (run_folder / "model" / "model.safetensors").read_bytes()
+
+
+def metrics_of(run_folder):
+    """Every line, without its time."""
+    lines = map(json.loads, (run_folder / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in line.items() if key != "time"} for line in lines]

@@ -1,0 +1,212 @@
+"""The command line: settings, mistakes and exit statuses."""
+
+import json
+import shutil
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import yaml
+
+import medloom
+from medloom.commands.configuration import Request, parse_assignments
+from medloom.methods import registry
+
+from support.commands import contents, run
+from support.phantoms import INPUTS, phantom, save
+
+
+def assert_refused(capsys, folder, words, *said):
+    before = contents(folder)
+    outcome = run(capsys, *words)
+    assert (outcome.status, outcome.out) == (2, "")
+    assert all(part in outcome.err for part in said), outcome.err
+    assert contents(folder) == before
+
+
+@pytest.fixture
+def data(phantoms, tmp_path):
+    return shutil.copytree(phantoms, tmp_path / "data")
+
+
+def training(recipe, data, out):
+    return ("train", recipe, "--data", data, "--out", out)
+
+
+def test_an_empty_folder(capsys, tmp_path):
+    (tmp_path / "empty").mkdir()
+    for words in (
+        training("hyspark-small", tmp_path / "empty", tmp_path / "run"),
+        ("inspect", tmp_path / "empty"),
+    ):
+        assert_refused(
+            capsys, tmp_path, words, "empty holds no scans", "Give a folder of NIfTI files"
+        )
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_truncated_file_and_masks_off_their_grids_are_told_at_once(capsys, data, tmp_path):
+    shutil.copy(INPUTS / "truncated-volumes" / "b.nii.gz", data / "imagesTr" / "case0_0000.nii.gz")
+    _, mask, affine = phantom(1)
+    save(data / "labelsTr" / "case1.nii.gz", mask[..., :8], affine)
+    _, mask, affine = phantom(2)
+    affine[0, 3] += 1
+    save(data / "labelsTr" / "case2.nii.gz", mask, affine)
+    assert_refused(
+        capsys,
+        tmp_path,
+        training("segment-small", data, tmp_path / "run"),
+        *("case0_0000.nii.gz is truncated", "Copy or export it again"),
+        *("x8 voxels, but its scan is", "case2.nii.gz lies 1.00 mm off", "on the scan's grid"),
+    )
+
+
+def test_a_run_folder_that_holds_another_recipe(capsys, phantoms, encoder):
+    words = training("segment-small", phantoms, encoder)
+    assert_refused(
+        capsys, encoder, words, "recipe hyspark-small, not segment-small", "another --out"
+    )
+
+
+def test_a_folder_of_other_things_is_no_run(capsys, data):
+    assert_refused(capsys, data, training("segment-small", data, data), "not a medloom run")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "more", "said"),
+    [
+        ("segmnet-small", [], "Did you mean segment-small?"),
+        ("segment-small", ["--set", "optimiser.lr=1"], "Did you mean optimizer.lr?"),
+        ("segment-small", ["--set", "lr=1"], "Did you mean optimizer.lr?"),
+        (
+            "segment-small",
+            ["--set", "batch_size=many"],
+            "batch_size is 'many', but should be a valid integer",
+        ),
+        ("segment-small", ["--set", "crop=big"], "or should be 'auto'"),
+        (
+            "segment-small",
+            ["--set", "network=hybrid", "--set", "crop=[9,8,8]"],
+            "multiples of [8, 8, 8]",
+        ),
+        ("segment-small", ["--set", "augment.flip=[0.5,0,0]"], "swap left and right"),
+        ("segment-small", ["--set", "freeze=encodr"], "Did you mean encoder?"),
+        ("segment-small", ["--set", "seed"], "KEY=VALUE"),
+        ("segment-small", ["--set", "data=x"], "data"),
+        ("segment-small", ["--steps", "3", "--minutes", "1"], "Give one"),
+        ("segment-small", ["--minutes", "nan"], "minutes is nan"),
+        ("segment-small", ["--device", "cuda:99"], "--device cpu"),
+        ("hyspark-small", ["--set", "crop=[8,8,8]"], "too few to hide"),
+    ],
+)
+def test_a_wrong_setting(capsys, phantoms, tmp_path, recipe, more, said):
+    assert_refused(capsys, tmp_path, [*training(recipe, phantoms, tmp_path / "run"), *more], said)
+    assert not (tmp_path / "run").exists()
+
+
+def test_scans_without_masks_cannot_teach_masks(capsys, phantoms, tmp_path):
+    words = training("segment-small", phantoms / "imagesTr", tmp_path / "run")
+    assert_refused(capsys, tmp_path, words, "no scan has a mask")
+
+
+def test_an_encoder_gives_no_masks(capsys, phantoms, encoder, tmp_path):
+    assert_refused(
+        capsys, tmp_path, ("predict", encoder, phantoms, "--out", tmp_path), "Fine-tune it first"
+    )
+
+
+def test_a_newer_format_is_refused(capsys, phantoms, segmenter, tmp_path):
+    config = shutil.copytree(segmenter / "model", tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 99}))
+    assert_refused(
+        capsys, tmp_path, ("evaluate", tmp_path / "model", "--data", phantoms), "Upgrade medloom"
+    )
+
+
+def test_values_are_read_by_their_setting_s_type(tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        "recipe: segment-small\nminutes: 2\ndata: scans\nfreeze: no\noptimizer:\n  lr: 1e-4\n"
+    )
+    flags = parse_assignments(
+        ["optimizer.clip=null", "data.columns.patient=${no}: 1", "preparation.trim=false"]
+    )
+
+    config = Request.read(tmp_path / "mine.yaml", flags).config()
+
+    assert (config.optimizer.lr, config.optimizer.clip, config.optimizer.weight_decay) == (
+        1e-4,
+        None,
+        0.05,
+    )
+    assert (config.freeze, config.data.columns, config.preparation.trim) == (
+        "no",
+        {"patient": "${no}: 1"},
+        False,
+    )
+    assert (config.steps, config.minutes, config.data.sources) == (
+        None,
+        2,
+        (str(tmp_path / "scans"),),
+    )
+
+
+@pytest.mark.parametrize("name", registry.recipe_files())
+def test_a_printed_recipe_is_that_recipe(capsys, tmp_path, name):
+    assert name in run(capsys, "recipes").out.split()
+    (tmp_path / "printed.yaml").write_text(run(capsys, "recipes", name).out)
+    assert Request.read(tmp_path / "printed.yaml", {}).config() == Request.read(name, {}).config()
+
+
+def test_the_published_recipe_has_the_published_numbers():
+    recipe = yaml.safe_load(medloom.recipes("hyspark"))
+    optimizer = {
+        key: recipe["optimizer"][key]
+        for key in ("lr", "weight_decay", "final_weight_decay", "clip")
+    }
+    assert optimizer == {"lr": 1e-4, "weight_decay": 0.04, "final_weight_decay": 0.2, "clip": 5}
+    assert (recipe["epochs"], recipe["schedule"]["warmup"], recipe["mask_ratio"]) == (
+        100,
+        0.4,
+        0.75,
+    )
+    assert (recipe["encoder"]["widths"], recipe["decoder_width"]) == ([32, 64, 128, 256, 384], 768)
+
+
+def test_clearing_the_cache_spares_other_files(phantoms, tmp_path, monkeypatch):
+    monkeypatch.setenv("MEDLOOM_CACHE", str(tmp_path))
+    (tmp_path / "notes.txt").write_text("mine")
+    medloom.evaluate(predictions=phantoms / "labelsTr", data=phantoms)
+    size = medloom.cache().size_bytes
+    assert medloom.cache(clear=True).cleared_bytes == size > 0
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize(
+    "words", [["--help"], ["recipes", "segment"], ["inspect", INPUTS / "decathlon"]]
+)
+def test_quick_commands_of_the_installed_script_leave_torch_alone(words):
+    script = Path(sys.executable).with_name("medloom")
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", script, *words],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported and "torch" not in imported
+
+
+def test_the_demo_runs_the_whole_chain(capsys, tmp_path, monkeypatch):
+    demo = import_module("medloom.commands.demo")
+    monkeypatch.setattr(demo, "PRETRAIN_MINUTES", 0.01)
+    monkeypatch.setattr(demo, "SEGMENT_MINUTES", 0.01)
+
+    outcome = run(capsys, "demo", "--out", tmp_path)
+
+    *_, dice, report = outcome.out.splitlines()
+    assert 0 <= float(dice.split()[-1]) <= 1
+    assert Path(report.removeprefix("Report: ")).is_file()
+    assert len(list((tmp_path / "masks").glob("*.nii.gz"))) == 1
+    assert "flatters" not in outcome.err

@@ -1,0 +1,159 @@
+"""Schedules, optimisers and batches, against PyTorch's own and hand calculations."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from medloom.engine.batches import cases_of_step, micro_batches
+from medloom.engine.hardware import Hardware
+from medloom.engine.learner import Learner
+from medloom.engine.method import Method
+from medloom.engine.schedules import rate_factor
+from medloom.engine.settings import HardwareSettings, ScheduleSettings, TrainSettings
+
+
+def factors(steps, **settings):
+    schedule = ScheduleSettings(**{"start": 0, "end": 0, "warmup": 0} | settings)
+    return [rate_factor(schedule, step, steps) for step in range(steps)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "theirs"),
+    [
+        ("cosine", lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9)),
+        ("polynomial", lambda optimizer: torch.optim.lr_scheduler.PolynomialLR(optimizer, 9, 0.9)),
+    ],
+)
+def test_the_rate_falls_as_in_pytorch(shape, theirs):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    scheduler, expected = theirs(optimizer), []
+    for _ in range(10):
+        expected += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    assert factors(10, shape=shape) == pytest.approx(expected)
+
+
+def test_each_stage_warms_up_and_falls_by_itself():
+    stages = [{"length": 5, "warmup": 0.4}, {"length": 3, "peak": 0.1}]
+    assert factors(8, stages=stages) == pytest.approx([0, 0.5, 1, 0.5, 0, 0.1, 0.05, 0])
+
+
+@given(st.integers(1, 12), st.floats(0, 1), st.lists(st.floats(0.1, 9), min_size=1, max_size=4))
+def test_any_length_gives_rates_up_to_the_peak(steps, warmup, lengths):
+    stages = [{"length": length} for length in lengths]
+    assert all(
+        0 < factor <= 1
+        for factor in factors(steps, warmup=warmup, stages=stages, start=0.01, end=0.01)
+    )
+
+
+class Regression(Method):
+    """The loss is a mean over the rows that count, of which each sample has its own number."""
+
+    train_size = 9
+
+    def build_network(self):
+        return nn.ModuleDict({"encoder": nn.Linear(3, 4), "head": nn.Linear(4, 1)})
+
+    def sample(self, case, rng):
+        raise NotImplementedError
+
+    def losses(self, network, batch):
+        return {
+            "error": (
+                network.head(network.encoder(batch["x"]))[..., 0] ** 2 * batch["counts"]
+            ).sum()
+        }
+
+    def counts(self, batch):
+        return {"error": batch["counts"].sum()}
+
+
+@pytest.mark.parametrize("parts", [1, 3])
+@pytest.mark.parametrize("name", ["adamw", "sgd"])
+def test_updates_equal_a_plain_loop_on_the_whole_batch(name, parts):
+    groups = {"encoder": {"lr_scale": 0.1}, "vectors": {"decay_scale": 0}}
+    settings = TrainSettings(
+        steps=3,
+        batch_size=6,
+        optimizer={
+            "name": name,
+            "lr": 0.1,
+            "weight_decay": 0.2,
+            "clip": 0.05,
+            "nesterov": True,
+            "groups": groups,
+        },
+        schedule={"shape": "constant", "warmup": 0},
+    )
+    learner = Learner(Regression(), settings, Hardware(torch.device("cpu"), "fp64"))
+    plain = Regression().build_network().double()
+    plain.load_state_dict(learner.network.state_dict())
+    by_hand = [
+        {"params": plain.encoder.weight, "lr": 0.01, "weight_decay": 0.2},
+        {"params": plain.encoder.bias, "lr": 0.01, "weight_decay": 0},
+        {"params": plain.head.weight, "lr": 0.1, "weight_decay": 0.2},
+        {"params": plain.head.bias, "lr": 0.1, "weight_decay": 0},
+    ]
+    optimizer = (
+        torch.optim.AdamW(by_hand)
+        if name == "adamw"
+        else torch.optim.SGD(by_hand, momentum=0.9, nesterov=True)
+    )
+    x, counts = torch.randn(6, 5, 3, dtype=torch.float64), torch.ones(6, 5).tril() > 0
+
+    for step in range(3):
+        pieces = [
+            {"x": a, "counts": b} for a, b in zip(x.chunk(parts), counts.chunk(parts), strict=True)
+        ]
+        figures = learner.update(pieces, step, 3)
+        optimizer.zero_grad()
+        loss = plain.head(plain.encoder(x))[counts].square().mean()
+        loss.backward()
+        norm = nn.utils.clip_grad_norm_(plain.parameters(), 0.05)
+        optimizer.step()
+        assert (figures["loss"], figures["grad_norm"]) == pytest.approx((loss.item(), norm.item()))
+
+    torch.testing.assert_close(learner.network.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("size", [9, 3])
+def test_every_epoch_shows_every_case_in_full_batches(size):
+    method, settings = Regression(), TrainSettings(steps=1, batch_size=4)
+    method.train_size, length = size, math.ceil(size / 4)
+    epochs = [
+        [
+            case
+            for step in range(length)
+            for case in cases_of_step(method, settings, epoch * length + step)
+        ]
+        for epoch in range(4)
+    ]
+    assert all(
+        len(epoch) == 4 * length and sorted(epoch[:size]) == list(range(size)) for epoch in epochs
+    )
+    assert len(set(map(tuple, epochs))) > 1
+
+
+@given(st.integers(4, 40), st.integers(2, 9), st.integers(1, 4))
+def test_micro_batches_hold_each_place_once(batch_size, micro_batch_size, devices):
+    shares = [
+        share
+        for by_rank in micro_batches(batch_size, micro_batch_size, devices)
+        for share in by_rank
+    ]
+    assert [place for share in shares for place in share] == list(range(batch_size))
+    assert all(1 <= len(share) <= micro_batch_size for share in shares)
+
+
+@pytest.mark.parametrize(
+    ("has", "precision"), [({"avx512_bf16": True}, "bf16"), ({"avx2": True}, "fp32")]
+)
+def test_auto_precision_asks_the_cpu(monkeypatch, has, precision):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: has)
+    assert Hardware.choose(HardwareSettings(device="cpu")).precision == precision

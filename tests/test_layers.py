@@ -1,0 +1,76 @@
+"""medloom's faster layers against PyTorch's plain ones."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from medloom.methods.hyspark.folding import upsample_and_convolve
+from medloom.networks.convolutions import Conv
+from medloom.networks.norms import InstanceNorm
+from medloom.networks.visible import VisiblePatches, to_voxels
+
+
+def triples(values):
+    return st.tuples(*[st.sampled_from(values)] * 3)
+
+
+def assert_same_with_gradients(fast, plain, inputs):
+    direction = torch.randn_like(plain)
+    torch.testing.assert_close(fast, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, direction) for y in (fast, plain)))
+
+
+def volumes(*shape):
+    torch.manual_seed(0)
+    return torch.randn(*shape, dtype=torch.float64, requires_grad=True)
+
+
+@given(
+    st.integers(1, 2), st.sampled_from([1, 5]), triples([3, 4, 8]), triples([1, 3]), triples([1, 2])
+)
+def test_convolution(batch, channels, shape, kernel, stride):
+    x, conv = volumes(batch, channels, *shape), Conv(channels, 3, kernel, stride).double()
+    plain = F.conv3d(x, conv.weight, conv.bias, stride, [side // 2 for side in kernel])
+    assert_same_with_gradients(conv(x), plain, [x, *conv.parameters()])
+
+
+@given(st.integers(1, 2), triples([3, 4, 7]), st.booleans())
+def test_depthwise_convolution(batch, shape, pad):
+    x, conv = volumes(batch, 4, *shape), Conv(4, 4, groups=4).double()
+    plain = F.conv3d(x, conv.weight, conv.bias, padding=int(pad), groups=4)
+    assert_same_with_gradients(conv(x, pad=pad), plain, [x, *conv.parameters()])
+
+
+@given(triples([1, 2, 5]))
+def test_folded_upsampling(shape):
+    x = volumes(3, 2, *shape)
+    up, conv = (
+        nn.ConvTranspose3d(2, 2, 2, stride=2).double(),
+        nn.Conv3d(2, 3, 3, padding=1).double(),
+    )
+    inputs = [x, *up.parameters(), *conv.parameters()]
+    assert_same_with_gradients(upsample_and_convolve(x, up, conv), conv(up(x)), inputs)
+
+
+def test_instance_norm():
+    x, norm = volumes(2, 3, 4, 5, 6), InstanceNorm(3, affine=True).double()
+    nn.init.normal_(norm.weight)
+    plain = F.instance_norm(x, weight=norm.weight, bias=norm.bias)
+    assert_same_with_gradients(norm(x), plain, [x, *norm.parameters()])
+
+
+@pytest.mark.parametrize("side", [1, 2, 4])
+@given(grid=triples([2, 3]), count=st.integers(1, 7))
+def test_convolving_visible_blocks_equals_masking_a_dense_convolution(side, grid, count):
+    x, conv = volumes(2, 2, *(n * side for n in grid)), Conv(2, 3).double()
+    order = torch.rand(2, grid[0] * grid[1] * grid[2]).argsort()
+    visible = VisiblePatches(order[:, :count].sort().values, grid)
+    mask = to_voxels(visible.mask(), side)
+
+    blocks = conv(visible.with_halo(visible.cut(x)), pad=False)
+
+    plain = F.conv3d(x * mask, conv.weight, conv.bias, padding=1) * mask
+    assert_same_with_gradients(visible.paste(blocks, torch.zeros(3)), plain, [x, conv.weight])

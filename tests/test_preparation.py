@@ -1,0 +1,169 @@
+"""From a scan to a sample: geometry, normalisation, planning, the cache and augmentation."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from monai.data import MetaTensor
+from monai.transforms import Compose, CropForeground, Orientation, ScaleIntensityRange, Spacing
+from scipy.ndimage import map_coordinates
+
+from medloom.commands.configuration import Request
+from medloom.data.augment import cut_image, cut_mask, draw_placement
+from medloom.data.discover import discover
+from medloom.data.fingerprint import fit_preparation
+from medloom.data.preparation import prepare
+from medloom.data.prepared import prepare_cases
+from medloom.data.settings import AugmentSettings, DataSettings, PreparationSettings
+from medloom.data.survey import survey
+from medloom.io.volume import Volume
+from medloom.methods.segment.plan import plan_network
+
+from support.phantoms import phantom, save, write_data_set
+
+
+def checked(folder):
+    return survey(discover(DataSettings(sources=(str(folder),))).cases).cases
+
+
+def prepared(folder, **settings):
+    cases = checked(folder)
+    return prepare_cases(
+        cases, fit_preparation(PreparationSettings(**settings), [case.facts for case in cases])
+    )
+
+
+def test_the_published_preparation_equals_monai_s():
+    voxels = np.full((1, 21, 30, 12), -1000, np.float32)
+    voxels[:, 4:15, 6:27, 2:9] = np.random.default_rng(0).uniform(-300, 400, (11, 21, 7))
+    affine = np.array([[0, -0.8, 0, 20], [1.1, 0, 0, -7], [0, 0, 2.5, 3], [0, 0, 0, 1]])
+    theirs = Compose(
+        [
+            Orientation("RAS", labels=None),
+            Spacing((1.5, 1.5, 1.5)),
+            ScaleIntensityRange(-175, 250, 0, 1, clip=True),
+            CropForeground(),
+        ]
+    )(MetaTensor(voxels, affine=torch.tensor(affine)))
+
+    settings = Request.read("hyspark", {}).config().preparation
+    ours = prepare(Volume(voxels, affine).upright(), ["ct"], settings, Path())
+
+    np.testing.assert_allclose(ours.voxels, theirs.numpy(), atol=1e-4)
+    np.testing.assert_allclose(ours.affine, theirs.affine, atol=1e-6)
+
+
+def test_each_modality_is_normalised_its_own_way(tmp_path):
+    image, _, affine = phantom(0)
+    save(tmp_path / "mr.nii", image * 1000, affine)
+    save(tmp_path / "ct.nii", np.where(image > 200, image - 300, -1000), affine * [2, 2, 2, 1])
+
+    ct, mr = prepared(tmp_path)
+
+    assert (ct.spacing_mm, mr.spacing_mm) == ((2, 3, 5), (1, 1.5, 2.5))
+    np.testing.assert_allclose(mr.image()[0], (image - image.mean()) / image.std(), atol=1e-5)
+    body = ct.image()[0][image > 200]
+    assert (body.mean(), body.std()) == pytest.approx((0, 1), abs=0.02)
+
+
+def test_a_large_scan_is_coarsened_on_its_fine_axes(tmp_path):
+    save(tmp_path / "a.nii", np.ones((100, 100, 10), np.float32), np.diag([0.5, 0.5, 5, 1]))
+    [case] = prepared(tmp_path, max_voxels=25_000)
+    assert case.spacing_mm == pytest.approx((1, 1, 5), rel=0.01)
+
+
+def test_the_cache_follows_the_settings_the_file_and_damage(tmp_path):
+    image, _, affine = phantom(0)
+    path = save(tmp_path / "a.nii", image, affine)
+    [first] = prepared(tmp_path)
+    values, built = np.array(first.image()), (first.folder / "image.npy").stat().st_mtime_ns
+    assert (prepared(tmp_path)[0].folder / "image.npy").stat().st_mtime_ns == built
+
+    assert prepared(tmp_path, spacing_mm=(2, 2, 2))[0].shape != first.shape
+
+    os.truncate(first.folder / "image.npy", 1000)
+    np.testing.assert_array_equal(prepared(tmp_path)[0].image(), values)
+
+    before = path.stat()
+    save(path, 1000 - image, affine)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # the same size and date
+    np.testing.assert_allclose(prepared(tmp_path)[0].image(), -values, atol=1e-4)
+
+
+def test_thick_slices_are_pooled_late_as_in_nnu_net():
+    config = Request.read(
+        "segment", {"network": "unet", "crop": "auto", "crop_voxels": 320 * 256 * 20}
+    ).config()
+    plan = plan_network(config, [320, 256, 20], (0.625, 0.625, 3.6))
+    assert plan["crop"] == (320, 256, 20)
+    assert list(plan["unet"]["strides"]) == [(2, 2, 1), (2, 2, 1), (2, 2, 2), (2, 2, 2), (2, 2, 1)]
+    assert plan["unet"]["kernels"] == [[3, 3, 1]] * 2 + [[3, 3, 3]] * 4
+
+
+@given(
+    st.tuples(*[st.integers(1, 600)] * 3),
+    st.tuples(*[st.floats(0.3, 8)] * 3),
+    st.sampled_from(["unet", "hybrid"]),
+)
+def test_any_scan_gets_a_crop_that_its_network_takes(shape, spacing, network):
+    config = Request.read("segment-small", {"network": network}).config()
+    planned = config.changed(plan_network(config, list(shape), spacing))
+    assert not np.mod(planned.crop, planned.crop_step).any()
+    assert np.prod(planned.crop_step) < np.prod(planned.crop) <= config.crop_voxels
+    assert planned.changed(plan_network(planned, list(shape), spacing)) == planned
+
+
+@given(st.integers(0, 10**6))
+def test_a_warped_crop_equals_scipy_s(seed):
+    rng, (image, mask, _) = np.random.default_rng(seed), phantom(0)
+    size = (12, 20, 6)
+    placement = draw_placement(
+        image.shape, size, (1, 1.5, 2.5), None, AugmentSettings(warp=1, rotation_degrees=30), rng
+    )
+    half = (np.array(size)[:, None] - 1) / 2
+    places = (
+        placement.warp @ (np.indices(size).reshape(3, -1) - half) + half + placement.start[:, None]
+    )
+
+    expected = map_coordinates(image, places, order=1, mode="grid-constant").reshape(size)
+    np.testing.assert_allclose(cut_image(image[None], placement)[0], expected, atol=0.02)
+    expected = map_coordinates(
+        mask.astype(int), places, order=0, mode="grid-constant", cval=-1
+    ).reshape(size)
+    assert np.mean(cut_mask(mask, placement).numpy() != expected) < 0.003
+
+
+@pytest.mark.parametrize("recipe", ["segment", "segment-small"])
+def test_left_stays_on_the_left(recipe):
+    augment = (
+        Request.read(recipe, {"augment.warp": 1, "augment.rotation_degrees": 30}).config().augment
+    )
+    _, mask, _ = phantom(0)
+    for seed in range(50):
+        placement = draw_placement(
+            mask.shape, (32, 24, 12), (1, 1.5, 2.5), None, augment, np.random.default_rng(seed)
+        )
+        crop = cut_mask(mask, placement).numpy()
+        assert np.nonzero(crop == 1)[0].mean() < np.nonzero(crop == 2)[0].mean()
+
+
+def test_foreground_crops_find_even_a_single_voxel(tmp_path):
+    write_data_set(tmp_path, train=1, val=0)
+    _, mask, affine = phantom(0)
+    mask[mask == 2], mask[-1, -1, -1] = 0, 2
+    save(tmp_path / "labelsTr" / "case0.nii.gz", mask, affine)
+    [case], rng = prepared(tmp_path), np.random.default_rng(0)
+
+    def crop():
+        centre = case.draw_centre(labelled=True, rng=rng)
+        return cut_mask(
+            case.mask(),
+            draw_placement(case.shape, (4, 4, 4), case.spacing_mm, centre, AugmentSettings(), rng),
+        )
+
+    largest = [int(crop().max()) for _ in range(100)]
+    assert set(largest) == {1, 2} and 35 < largest.count(2) < 65

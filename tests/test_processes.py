@@ -1,0 +1,88 @@
+"""Promise 3: any number of devices, one result. Every test starts real processes."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+
+import medloom
+from medloom.core import ranks
+from medloom.engine.launch import launch
+
+from support import ranked
+from support.commands import metrics_of, weights_of
+from support.phantoms import TINY
+
+CPU = torch.device("cpu")
+# Five samples never divide evenly, and the last axis is padded, so counts differ too.
+UNEVEN = {
+    "batch_size": 5,
+    "crop": [16, 16, 12],
+    "steps": 10,
+    "precision": "fp64",
+    "validate_every": 5,
+}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "counts"), [("hyspark-small", (2, 4)), ("segment-small", (2, 4))]
+)
+def test_processes_end_with_the_weights_of_one(phantoms, tmp_path, recipe, counts):
+    def train(devices):
+        return medloom.train(
+            recipe, phantoms, tmp_path / str(devices), devices=devices, set=TINY[recipe] | UNEVEN
+        ).run
+
+    one = train(1)
+    for several in map(train, counts):
+        torch.testing.assert_close(weights_of(several), weights_of(one), rtol=0, atol=1e-8)
+        # With 4 processes, one has none of the 3 validation cases.
+        for line, expected in zip(metrics_of(several), metrics_of(one), strict=True):
+            assert line == pytest.approx(expected, rel=1e-7)
+
+
+def test_processes_give_the_first_gradient_of_one(phantoms, tmp_path):
+    def gradient(devices):
+        settings = (
+            TINY["hyspark-small"]
+            | UNEVEN
+            | {"precision": "fp32", "steps": 1, "optimizer.name": "sgd"}
+        )
+        run = medloom.train(
+            "hyspark-small",
+            phantoms,
+            tmp_path / str(devices),
+            devices=devices,
+            set=settings | {"optimizer.weight_decay": 0},
+        ).run
+        # After one step, SGD's momentum is the gradient.
+        state = torch.load(next((run / "checkpoints").iterdir()))["optimizer"]["state"]
+        return torch.cat([entry["momentum_buffer"].flatten() for entry in state.values()])
+
+    one = gradient(1)
+    for devices in (2, 4):
+        assert (gradient(devices) - one).norm() < 1e-4 * one.norm()
+
+
+def test_only_shared_batch_norm_gives_the_result_of_one_process(tmp_path):
+    ranked.normalise(tmp_path / "one")
+    launch(partial(ranked.normalise, tmp_path / "two"), 2, CPU)
+
+    one, two = (torch.load(tmp_path / name) for name in ("one", "two"))
+    torch.testing.assert_close(two["shared"], one["plain"], rtol=0, atol=1e-12)
+    assert not torch.allclose(two["plain"]["layer.weight"], one["plain"]["layer.weight"], atol=1e-3)
+    assert "unused.weight.grad" not in two["shared"]
+
+
+@pytest.mark.parametrize(
+    ("fail", "error", "words"),
+    [
+        (ranked.refuse, medloom.UserError, "the second says no"),
+        (partial(os._exit, 9), medloom.RunStopped, "ended with status"),
+    ],
+)
+def test_one_process_s_failure_ends_them_all(fail, error, words):
+    with pytest.raises(error, match=words):
+        launch(partial(ranked.fail_on_second, fail), 2, CPU)
+    assert ranks.world_size() == 1

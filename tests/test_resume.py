@@ -1,0 +1,212 @@
+"""Promise 2: run it again to go on, with the very bits of an undisturbed run."""
+
+import errno
+import random
+import shutil
+import signal
+import time
+
+import pytest
+import torch
+import yaml
+
+import medloom
+from medloom.engine.learner import Learner
+from medloom.io.run_folder import RunFolder
+
+from support.commands import contents, metrics_of, model_bytes, start
+from support.phantoms import TINY, flags, phantom, save, write_data_set
+
+STEPS = 30
+
+
+def steps_logged(run):
+    metrics = run / "metrics.jsonl"
+    return metrics.read_bytes().count(b"\n") if metrics.exists() else 0
+
+
+def wait_until(happened, process):
+    deadline = time.monotonic() + 300
+    while not happened():
+        assert process.poll() is None, process.stdout.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def command(recipe, data, out, settings):
+    return ("train", recipe, "--data", data, "--out", out, *flags(settings))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "devices", "kills"), [("segment-small", 1, 5), ("hyspark", 1, 2), ("hyspark", 4, 1)]
+)
+def test_a_killed_run_ends_with_the_same_bits(phantoms, tmp_path, recipe, devices, kills):
+    settings = TINY[recipe] | {
+        "steps": STEPS,
+        "save_every": 2,
+        "devices": devices,
+        "validate_every": 7,
+    }
+    twin = medloom.train(recipe, phantoms, tmp_path / "twin", set=settings).run
+    run = tmp_path / "killed"
+    moments = [
+        lambda: steps_logged(run) >= 7,
+        lambda: any((run / "checkpoints").glob(".partial-*")) or steps_logged(run) >= 20,
+        lambda: steps_logged(run) >= STEPS,  # in the last save, or while it draws the report
+    ]
+    if kills == 5:  # also before the first step
+        moments[:0] = [run.exists, (run / "config.yaml").exists]
+    rng = random.Random(0)
+
+    for moment in moments[:kills]:
+        process = start(*command(recipe, phantoms, run, settings))
+        wait_until(moment, process)
+        time.sleep(rng.uniform(0, 0.004))
+        process.kill()
+        process.communicate(timeout=60)  # returns only when every child has let go of the pipe
+    assert not (run / "report.html").exists()
+    medloom.train(recipe, phantoms, run, set=settings)
+
+    assert model_bytes(run) == model_bytes(twin)
+    assert metrics_of(run) == metrics_of(twin)
+    assert [line["step"] for line in metrics_of(run)] == list(range(1, STEPS + 1))
+    assert not list(run.rglob(".partial-*"))
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_sigterm_saves_and_leaves_a_model(phantoms, tmp_path, devices):
+    settings = TINY["segment-small"] | {"steps": 10**6, "devices": devices}
+    process = start(*command("segment-small", phantoms, tmp_path, settings))
+    wait_until(lambda: steps_logged(tmp_path) >= 3, process)
+
+    process.send_signal(signal.SIGTERM)
+
+    assert "Run the same command to go on" in process.communicate(timeout=60)[0]
+    assert process.returncode == 1
+    [checkpoint] = (tmp_path / "checkpoints").iterdir()
+    assert torch.load(checkpoint)["step"] == steps_logged(tmp_path)
+    assert not medloom.load(tmp_path).training
+
+
+class Crash(Exception):
+    pass
+
+
+@pytest.fixture
+def train(phantoms, tmp_path):
+    """Trains 12 steps into a folder of that name, and can crash before one of them."""
+
+    def train(name, crash_at=None, data=phantoms, **changes):
+        settings = TINY["segment-small"] | {"steps": 12, "save_every": 5} | changes
+        update = Learner.update
+
+        def crashing(self, batches, step, steps):
+            if step == crash_at:
+                raise Crash
+            return update(self, batches, step, steps)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Learner, "update", crashing)
+            try:
+                medloom.train("segment-small", data, tmp_path / name, set=settings)
+                assert crash_at is None
+            except Crash:
+                pass
+        return tmp_path / name
+
+    return train
+
+
+def test_settings_of_speed_may_change_in_mid_run(train):
+    train("run", crash_at=7)
+    assert model_bytes(train("run", workers=2, save_every=1)) == model_bytes(train("twin"))
+
+
+def test_the_thread_count_is_kept(train):
+    train("run", crash_at=7, threads=2)
+    assert model_bytes(train("run")) == model_bytes(train("twin", threads=2))
+    assert torch.get_num_threads() == 1
+
+
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, capsys):
+    newest = max((train("run", crash_at=11) / "checkpoints").iterdir())
+    newest.write_bytes(newest.read_bytes()[: newest.stat().st_size // 2])
+
+    run, twin = train("run"), train("twin")
+
+    assert "step-000000010.pt is damaged" in capsys.readouterr().err
+    assert (model_bytes(run), metrics_of(run)) == (model_bytes(twin), metrics_of(twin))
+    assert len(list((run / "checkpoints").iterdir())) == 2
+
+
+def test_a_full_disk_leaves_the_last_good_checkpoint(train, monkeypatch):
+    def fill_the_disk(state, file):
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    run = train("run", crash_at=7)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(torch, "save", fill_the_disk)
+        train("run")
+
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-000000005.pt"]
+    assert model_bytes(train("run")) == model_bytes(train("twin"))
+
+
+@pytest.mark.parametrize(
+    ("change", "shown"),
+    [
+        ({"steps": 13}, "steps: 12 in the run, 13 now"),
+        ({"optimizer.lr": 0.5}, "optimizer.lr: .* in the run, 0.5 now"),
+        ({"crop": "auto"}, r"crop: \[16, 16, 8\] in the run"),
+        ({"steps": None, "minutes": 1}, "minutes: not set in the run, 1.0 now"),
+        ({"steps": None, "epochs": 1}, "steps: 12 in the run, 4 now"),
+        ({"precision": "fp64"}, "precision: fp32 in the run"),
+    ],
+)
+def test_other_settings_are_refused_with_the_difference(train, change, shown):
+    before = contents(run := train("run", crash_at=6))
+    with pytest.raises(medloom.UserError, match=shown):
+        train("run", **change)
+    assert contents(run) == before
+
+
+def test_data_may_move_but_not_change(train, phantoms, tmp_path):
+    train("run", crash_at=6)
+    moved = shutil.copytree(phantoms, tmp_path / "moved")
+    train("run", crash_at=7, data=moved)
+
+    image, _, affine = phantom(0)
+    save(moved / "imagesTr" / "case0_0000.nii.gz", image + 1, affine)
+    with pytest.raises(medloom.UserError, match="other training data"):
+        train("run", data=moved)
+
+
+def test_a_finished_run_is_left_alone(train, capsys):
+    before = contents(run := train("run"))
+    train("run")
+    assert "already finished" in capsys.readouterr().err
+    assert contents(run) == before
+
+
+def test_a_live_run_is_not_started_twice(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("medloom.io.run_folder._LOCK_WAIT_S", 0)
+    with RunFolder(tmp_path / "run").locked(), pytest.raises(medloom.UserError, match="in use"):
+        train("run")
+
+
+def test_minutes_fix_a_step_count_that_repeats_the_run(tmp_path):
+    data = write_data_set(tmp_path / "data", train=3, val=1)
+    settings = TINY["hyspark-small"]
+    timed = medloom.train("hyspark-small", data, tmp_path / "timed", minutes=0.1, set=settings)
+    assert yaml.safe_load((timed.run / "config.yaml").read_text())["steps"] == timed.steps
+
+    timed.report.unlink()  # as if it had been stopped at the very end
+    assert (
+        medloom.train("hyspark-small", data, timed.run, minutes=0.1, set=settings).steps
+        == timed.steps
+    )
+    assert medloom.train(timed.run / "config.yaml").run == timed.run
+    # The steps that were timed leave no trace.
+    again = medloom.train(timed.run / "config.yaml", out=tmp_path / "again")
+    assert model_bytes(again.run) == model_bytes(timed.run)

@@ -1,0 +1,234 @@
+"""What `train` writes, and how it starts from another model."""
+
+import csv
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import medloom
+from medloom.methods import registry
+
+from support.commands import metrics_of, model_bytes, weights_of
+from support.phantoms import INPUTS, TINY, save, voxels_of, write_data_set
+
+STILL = {"optimizer.lr": 1e-30, "steps": 1}
+"""A run that leaves the first weights as they are."""
+
+DEVICES = [
+    "cpu",
+    pytest.param(
+        "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+    ),
+    pytest.param(
+        "mps",
+        marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no MPS device"),
+    ),
+]
+
+
+def config_of(run):
+    return yaml.safe_load((run / "config.yaml").read_text())
+
+
+def encoder_of(run):
+    return {key: value for key, value in weights_of(run).items() if key.startswith("encoder.")}
+
+
+@pytest.mark.parametrize("recipe", registry.recipe_files())
+def test_every_recipe_writes_a_whole_run_that_repeats(phantoms, tmp_path, recipe):
+    run = medloom.train(recipe, phantoms, tmp_path / "run", epochs=1, set=TINY[recipe]).run
+
+    config, metrics = config_of(run), metrics_of(run)
+    assert (
+        len(metrics)
+        == config["steps"]
+        == math.ceil(8 * config["crops_per_scan"] / config["batch_size"])
+    )
+    splits = [row["split"] for row in csv.DictReader((run / "splits.csv").read_text().splitlines())]
+    assert (splits.count("train"), splits.count("val")) == (8, 3)
+    logged = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
+    assert [event.value for event in logged] == pytest.approx([line["loss"] for line in metrics])
+    assert (run / "report.html").read_text().count("data:image/png") >= 5
+    shared = b"".join(path.read_bytes() for path in (run / "model").iterdir())
+    assert not any(private.encode() in shared for private in (str(phantoms), "case0", "person0"))
+    assert model_bytes(
+        medloom.train(run / "config.yaml", out=tmp_path / "again").run
+    ) == model_bytes(run)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("recipe", ["hyspark-small", "segment", "segment-small"])
+def test_mixed_precision_follows_float32(phantoms, tmp_path, recipe, precision, device):
+    def losses(name, **hardware):
+        run = medloom.train(
+            recipe,
+            phantoms,
+            tmp_path / name,
+            steps=2,
+            set=TINY[recipe] | {"validation_cases": 1},
+            **hardware,
+        ).run
+        return metrics_of(run)[0]["loss"]
+
+    mixed, plain = losses("mixed", precision=precision, device=device), losses("plain")
+    assert mixed == pytest.approx(plain, rel=0.02)
+    assert mixed != plain
+
+
+def test_pre_training_learns(phantoms, tmp_path):
+    run = medloom.train(
+        "hyspark-small", phantoms, tmp_path, steps=120, set=TINY["hyspark-small"]
+    ).run
+    losses = [line["loss"] for line in metrics_of(run)]
+    assert np.mean(losses[-20:]) < 0.97 < losses[0]  # always predicting 0 scores 63/64
+
+
+def test_pre_training_reads_nothing_of_the_validation_split(phantoms, encoder, tmp_path):
+    other = shutil.copytree(phantoms, tmp_path / "data")
+    shutil.rmtree(other / "labelsTr")
+    save(other / "imagesTr" / "case9_0000.nii.gz", np.random.default_rng(0).random((30, 30, 30)))
+    run = medloom.train(
+        "hyspark-small", other, tmp_path / "run", steps=4, set=TINY["hyspark-small"]
+    ).run
+    assert model_bytes(run) == model_bytes(encoder)
+
+
+def test_micro_batches_change_nothing_but_batch_norm(phantoms, tmp_path, capsys):
+    def train(recipe, micro):
+        settings = TINY[recipe] | {"batch_size": 5, "micro_batch_size": micro, "precision": "fp64"}
+        return weights_of(
+            medloom.train(
+                recipe, phantoms, tmp_path / f"{recipe}{micro}", steps=3, set=settings
+            ).run
+        )
+
+    torch.testing.assert_close(train("segment-small", 2), train("segment-small", None))
+    assert "batch norm" not in capsys.readouterr().err
+    train("hyspark-small", 2)
+    assert "batch norm sees only a micro-batch" in capsys.readouterr().err
+
+
+def test_init_brings_its_network_its_weights_and_its_spacing(encoder, tmp_path, capsys):
+    data = write_data_set(tmp_path / "data", train=1, val=0)
+    for path in data.rglob("*.nii.gz"):
+        save(path, voxels_of(path), np.diag([2, 2, 2, 1]))
+
+    run = medloom.train("segment-small", data, tmp_path / "run", init=encoder, set=STILL).run
+
+    config = config_of(run)
+    assert (config["network"], config["encoder"]["widths"]) == ("hybrid", [4, 8, 12])
+    assert config["preparation"]["modalities"]["mr"]["spacing_mm"] == [1, 1.5, 2.5]
+    torch.testing.assert_close(encoder_of(run), encoder_of(encoder))
+    assert "Loaded 100% of the encoder" in capsys.readouterr().err
+
+
+def test_a_modality_that_init_never_saw_is_fitted_to_the_data(encoder, tmp_path):
+    data = write_data_set(tmp_path / "data", train=2, val=0, modality="CT")
+    run = medloom.train("segment-small", data, tmp_path / "run", init=encoder, set=STILL).run
+    [(modality, fitted)] = config_of(run)["preparation"]["modalities"].items()
+    assert modality == "ct"
+    assert fitted["intensity"]["mean"] == pytest.approx(300, abs=5)  # between the two boxes
+
+
+def test_init_adapts_to_more_channels(encoder, tmp_path):
+    data = write_data_set(tmp_path / "data", train=2, val=1, channels=2)
+    run = medloom.train(
+        "segment-small", data, tmp_path / "run", init=encoder, precision="fp32", set=STILL
+    ).run
+
+    volume = torch.randn(1, 1, 8, 8, 8)
+    adapted, before = medloom.load(run, device="cpu"), medloom.load(encoder, device="cpu")
+    torch.testing.assert_close(
+        adapted.network.encoder(volume.repeat(1, 2, 1, 1, 1)), before(volume), atol=1e-4, rtol=0
+    )
+    assert set(
+        medloom.predict(run, data / "imagesTr" / "case1_0000.nii.gz", tmp_path / "masks").masks
+    ) == {"case1"}
+    with pytest.raises(medloom.UserError, match="1 channel, but 2 are needed"):
+        medloom.predict(run, INPUTS / "nifti-skewed", tmp_path / "masks")
+
+
+def test_a_frozen_encoder_stays_while_the_rest_learns(encoder, phantoms, tmp_path):
+    def probe(steps):
+        return medloom.train(
+            "segment-small",
+            phantoms,
+            tmp_path / str(steps),
+            init=encoder,
+            steps=steps,
+            set={"freeze": "encoder"},
+        ).run
+
+    short, long = probe(1), probe(3)
+    torch.testing.assert_close(encoder_of(long), encoder_of(encoder), rtol=0, atol=0)
+    assert model_bytes(short) != model_bytes(long)
+
+
+def test_a_head_is_kept_only_for_the_same_labels(segmenter, phantoms, tmp_path):
+    swapped = write_data_set(
+        tmp_path / "data", train=2, val=0, labels={"right box": 1, "left box": 2}
+    )
+    for data, kept in ((phantoms, True), (swapped, False)):
+        run = medloom.train(
+            "segment-small", data, tmp_path / str(kept), init=segmenter, set=STILL
+        ).run
+        same = {
+            key: torch.allclose(value, weights_of(segmenter)[key])
+            for key, value in weights_of(run).items()
+        }
+        assert all(alike == (kept or not key.startswith("heads")) for key, alike in same.items())
+
+
+def test_an_init_that_does_not_fit_is_refused(encoder, segmenter, phantoms, tmp_path):
+    for recipe, init, settings, cause in [
+        ("hyspark-small", segmenter, {}, "no hybrid encoder"),
+        ("segment-small", encoder, {"network": "unet"}, "network is unet, but hybrid there"),
+        ("segment-small", encoder, {"encoder.heads": 3}, "encoder.heads is 3, but 2 there"),
+        ("segment-small", phantoms, {}, "holds no model"),
+    ]:
+        with pytest.raises(medloom.UserError, match=cause):
+            medloom.train(recipe, phantoms, tmp_path / "run", init=init, set=settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_sources_merge_their_labels_by_name(tmp_path):
+    left = write_data_set(tmp_path / "left", train=4, val=0, labels={"left box": 1})
+    right = write_data_set(
+        tmp_path / "right", train=4, val=0, labels={"right box": 1}, first_seed=20
+    )
+    both = write_data_set(tmp_path / "both", train=0, val=2, first_seed=40)
+
+    run = medloom.train(
+        "segment-small", [left, right], tmp_path / "run", steps=150, set=TINY["segment-small"]
+    ).run
+
+    assert json.loads((run / "model" / "config.json").read_text())["labels"] == {
+        "1": "left box",
+        "2": "right box",
+    }
+    # Half of the scans show each box unlabelled; taught as absent, it would be found half the time.
+    assert medloom.evaluate(run, both).metrics["dice"] > 0.85
+
+
+@pytest.mark.parametrize("recipe", ["hyspark-small", "segment-small"])
+def test_a_scan_of_one_slice_trains(tmp_path, recipe):
+    image = np.random.default_rng(0).random((24, 20, 1))
+    save(tmp_path / "data/images/a.nii", image)
+    save(tmp_path / "data/labels/a.nii", (image > 0.5).astype(np.uint8))
+    assert (
+        0 < medloom.train(recipe, tmp_path / "data", tmp_path / "run", steps=2).metrics["loss"] < 3
+    )
+
+
+def test_a_diverging_run_stops_with_finite_weights(phantoms, tmp_path):
+    settings = TINY["hyspark-small"] | {"optimizer.lr": 1e12, "save_every": 1}
+    with pytest.raises(medloom.RunStopped, match="not finite"):
+        medloom.train("hyspark-small", phantoms, tmp_path, steps=20, set=settings)
+    assert all(weight.isfinite().all() for weight in weights_of(tmp_path).values())
