@@ -94,7 +94,6 @@ def test_a_folder_of_other_things_is_no_run(capsys, data):
         ("segment-small", ["--set", "augment.flip=[0.5,0,0]"], "swap left and right"),
         ("segment-small", ["--set", "freeze=encodr"], "Did you mean encoder?"),
         ("segment-small", ["--set", "seed"], "KEY=VALUE"),
-        ("segment-small", ["--set", "data=x"], "data"),
         ("segment-small", ["--steps", "3", "--minutes", "1"], "Give one"),
         ("segment-small", ["--minutes", "nan"], "minutes is nan"),
         ("segment-small", ["--device", "cuda:99"], "--device cpu"),

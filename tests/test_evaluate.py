@@ -102,7 +102,7 @@ def test_a_model_and_its_written_masks_score_alike(segmenter, phantoms, tmp_path
         == medloom.evaluate(predictions=tmp_path / "masks", data=phantoms).as_dict()
     )
     truth, found = (
-        voxels_of(folder / "case8.nii.gz") == 1
+        voxels_of(folder / "case10.nii.gz") == 1
         for folder in (phantoms / "labelsTr", tmp_path / "masks")
     )
     assert from_model.per_case[0]["dice"] == pytest.approx(

@@ -9,7 +9,7 @@ from torch import nn
 
 from medloom.methods.hyspark.folding import upsample_and_convolve
 from medloom.networks.convolutions import Conv
-from medloom.networks.norms import InstanceNorm
+from medloom.networks.norms import BatchNorm, InstanceNorm
 from medloom.networks.visible import VisiblePatches, to_voxels
 
 
@@ -53,6 +53,19 @@ def test_folded_upsampling(shape):
     )
     inputs = [x, *up.parameters(), *conv.parameters()]
     assert_same_with_gradients(upsample_and_convolve(x, up, conv), conv(up(x)), inputs)
+
+
+def test_batch_norm():
+    x, norm, plain = volumes(2, 3, 4, 1, 6), BatchNorm(3).double(), nn.BatchNorm3d(3).double()
+    plain.weight, plain.bias = map(nn.init.normal_, (norm.weight, norm.bias))
+    assert_same_with_gradients(norm(x), plain(x), [x, *norm.parameters()])
+    torch.testing.assert_close(norm.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("norm", [BatchNorm(8), InstanceNorm(8)])
+def test_norms_stay_exact_on_a_million_voxels(norm):
+    x = volumes(1, 96, 96, 96, 8).detach().abs().movedim(-1, 1)
+    torch.testing.assert_close(norm(x.float()), F.instance_norm(x).float())
 
 
 def test_instance_norm():

@@ -46,7 +46,8 @@ def record_gradients(gradients: Mapping[str, torch.Tensor]) -> dict[str, np.ndar
     keys = sorted(gradients)
     flat = [gradients[key].detach().double().reshape(-1) for key in keys]
     directions = [
-        tensor(f"direction/{key}/", g.shape).double().sign() for key, g in zip(keys, flat, strict=False)
+        tensor(f"direction/{key}/", g.shape).double().sign()
+        for key, g in zip(keys, flat, strict=False)
     ]
     return {
         "grad.keys": np.array(keys),

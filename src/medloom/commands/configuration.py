@@ -61,7 +61,7 @@ class Request:
         own = _read_own_file(path) if from_file else {}
         name = str(own.pop("recipe", own.get("method")) if from_file else recipe)
         flags = unflatten(overrides)
-        if len(lengths := [key for key in LENGTHS if key in flags]) > 1:
+        if len(lengths := [key for key in LENGTHS if flags.get(key) is not None]) > 1:
             raise UserError(
                 f"--{lengths[0]} and --{lengths[1]} both set the run's length. Give one."
             )
@@ -70,7 +70,8 @@ class Request:
         for key in ("recipe", "method"):
             if chosen.get(key, base[key]) != base[key]:
                 raise UserError(
-                    f"{key} is {base[key]} in the recipe {name}, and cannot be set. Name another recipe."
+                    f"{key} is {base[key]} in the recipe {name}, and cannot be set. "
+                    "Name another recipe."
                 )
         return cls(base, chosen)
 

@@ -100,7 +100,8 @@ def _score(case: CheckedCase, found: FoundMask, tolerance_mm: float) -> ScoredCa
     if case.labels and not pairs:
         raise UserError(
             f"the data's labels ({', '.join(case.labels.values())}) and the predictions' "
-            f"({', '.join(found.labels.values())}) have no name in common. Give them the same names."
+            f"({', '.join(found.labels.values())}) have no name in common. "
+            "Give them the same names."
         )
     labels, truth, guess = _in_common(case, found)
     grid = found.loaded.image.grid
@@ -139,7 +140,8 @@ def _write_report(
         )
     about = (
         "Means on each scan's own grid, with 95% intervals from a bootstrap over patients. "
-        f"The surface Dice allows {tolerance_mm:g} mm. A label that is missed or falsely found gets the "
+        f"The surface Dice allows {tolerance_mm:g} mm. "
+        "A label that is missed or falsely found gets the "
         "worst scores; one that is rightly absent is not counted."
     )
     by_case = [

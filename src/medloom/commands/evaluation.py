@@ -56,7 +56,8 @@ class Evaluation:
         }
 
     def __str__(self) -> str:
-        return f"{counted(self.cases, 'case')} ({self.split}); means with 95% intervals\n{text_table(self.table)}"
+        title = f"{counted(self.cases, 'case')} ({self.split}); means with 95% intervals"
+        return f"{title}\n{text_table(self.table)}"
 
 
 def summarise(split: str, scored: Sequence[ScoredCase]) -> Evaluation:
@@ -78,7 +79,8 @@ def summarise(split: str, scored: Sequence[ScoredCase]) -> Evaluation:
     }
     if not counts["cases"].any():
         raise UserError(
-            "every true mask and every prediction is empty, so no score is defined. Check the masks."
+            "every true mask and every prediction is empty, so no score is defined. "
+            "Check the masks."
         )
 
     def row(title: str, columns: slice) -> tuple[dict[str, Any], dict[str, int], dict[str, str]]:

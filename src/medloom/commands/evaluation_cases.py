@@ -76,5 +76,6 @@ def _warn_of_seen(cases: Sequence[CheckedCase], digests: Sequence[str], who: str
     known = set(digests)
     if seen := [shown(case.case.images[0]) for case in cases if case.facts.digest in known]:
         warn(
-            f"{who} was trained on {len(seen)} of these {len(cases)} scans, which flatters the scores\n{listing(seen)}"
+            f"{who} was trained on {len(seen)} of these {len(cases)} scans, "
+            f"which flatters the scores\n{listing(seen)}"
         )

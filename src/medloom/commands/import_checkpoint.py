@@ -41,7 +41,8 @@ def import_checkpoint(kind: str, files: PathLike | Sequence[PathLike], out: Path
     if faults:
         share = 1 - len(faults) / len(wanted.keys() | given.keys())
         raise UserError(
-            f"{shown(paths[0])} is not a whole {kind} checkpoint: {share:.1%} of the tensors match\n"
+            f"{shown(paths[0])} is not a whole {kind} checkpoint: {share:.1%} of the tensors "
+            "match\n"
             f"{listing(faults)}\nGive a file as the published code saved it."
         )
     weights = {
@@ -50,6 +51,7 @@ def import_checkpoint(kind: str, files: PathLike | Sequence[PathLike], out: Path
     }
     ModelFolder(folder, info).write(weights, model_card(info, training.paper))
     note(
-        f"Imported {len(weights)} tensors. The file does not record the preparation; the published one is assumed."
+        f"Imported {len(weights)} tensors. The file does not record the preparation; "
+        "the published one is assumed."
     )
     return folder

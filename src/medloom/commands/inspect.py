@@ -81,7 +81,8 @@ def _summary(checked: Survey, labels: Mapping[str, int], sources: Sequence[str])
     masks = sum(case.case.mask is not None for case in cases)
     patients = len({case.case.patient_key for case in cases})
     lines = [
-        f"{counted(len(cases), 'usable case')} of {counted(patients, 'patient')}, {masks:,} with a mask"
+        f"{counted(len(cases), 'usable case')} of {counted(patients, 'patient')}, "
+        f"{masks:,} with a mask"
     ]
     if cases:
         lines += (f"  {name:<11}{text}" for name, text in _ranges(cases).items())

@@ -64,8 +64,10 @@ class FromFiles:
             if checked.case.name not in self.files
         ]:
             raise UserError(
-                f"{shown(folder)} lacks the masks of {counted(len(missing), 'case')}\n{listing(missing)}\n"
-                "Leaving them out would flatter the scores. Predict them, or choose another --split."
+                f"{shown(folder)} lacks the masks of {counted(len(missing), 'case')}\n"
+                f"{listing(missing)}\n"
+                "Leaving them out would flatter the scores. "
+                "Predict them, or choose another --split."
             )
 
     def __call__(self, checked: CheckedCase) -> FoundMask:

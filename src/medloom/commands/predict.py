@@ -60,7 +60,7 @@ def predict(
         if not folder.wrote(case.images[0])
     }
     named = dict(zip(unique_names([*cases.values()]), cases.values(), strict=True))
-    folder.refuse_to_overwrite(named, {path for case in found.cases for path in case.images})
+    folder.refuse_to_overwrite(named, {path for images in cases for path in images})
 
     volumes_ml: dict[str, dict[str, float]] = {}
     problems = list(found.problems)

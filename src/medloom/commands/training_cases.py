@@ -52,7 +52,8 @@ def select_cases(settings: DataSettings, needs_masks: bool) -> TrainingCases:
     )
     if needs_masks and not any(case.mask for case in cases):
         raise UserError(
-            "no scan has a mask. Put the scans in `images/` and masks of the same names in `labels/`, "
+            "no scan has a mask. Put the scans in `images/` and masks of the same names in "
+            "`labels/`, "
             "or give a table with a `mask` column, or a Decathlon or nnU-Net folder."
         )
     train, val = (
@@ -86,7 +87,8 @@ def _used(cases: Sequence[Case], settings: DataSettings, needs_masks: bool) -> l
     if settings.train_cases:
         if settings.train_cases > len(train) > 0:
             raise UserError(
-                f"data.train_cases is {settings.train_cases}, but there are only {len(train)}. Lower it."
+                f"data.train_cases is {settings.train_cases}, but there are only {len(train)}. "
+                "Lower it."
             )
         train = first_cases(train, settings.train_cases)
     return train + [case for case in usable if case.split == "val"]
@@ -98,12 +100,14 @@ def _check_alike(train: Sequence[CheckedCase], val: Sequence[CheckedCase]) -> No
         path, modalities = shown(case.case.images[0]), case.facts.modalities
         if len(modalities) != len(first.facts.modalities):
             raise UserError(
-                f"{path} has {counted(len(modalities), 'channel')}, but {shown(first.case.images[0])} "
+                f"{path} has {counted(len(modalities), 'channel')}, "
+                f"but {shown(first.case.images[0])} "
                 f"has {len(first.facts.modalities)}. Give every case the same channels."
             )
         if modalities not in seen:
             raise UserError(
-                f"{path} is for validation and is {'+'.join(modalities)}, which no training scan is. "
+                f"{path} is for validation and is {'+'.join(modalities)}, "
+                "which no training scan is. "
                 "Correct its modality (--set data.modality=NAME), or move it to another split."
             )
     if guessed := Counter(
@@ -111,7 +115,8 @@ def _check_alike(train: Sequence[CheckedCase], val: Sequence[CheckedCase]) -> No
     ):
         counts = " and ".join(f"{count} as {modality}" for modality, count in guessed.items())
         note(
-            f"No modality is named; by their values, scans are read {counts}. --set data.modality=NAME overrules that."
+            f"No modality is named; by their values, scans are read {counts}. "
+            "--set data.modality=NAME overrules that."
         )
 
 

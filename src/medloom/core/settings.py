@@ -56,7 +56,7 @@ class Settings(BaseModel):
 def resolved(value: T | Auto) -> T:
     """A setting that planning has already settled."""
     assert value != "auto", "an `auto` setting was used before it was resolved"
-    return value  # type: ignore[return-value]
+    return value
 
 
 def merge(base: Tree, *layers: Tree) -> Tree:

@@ -59,7 +59,7 @@ def is_unnamed(labels: Labels) -> bool:
 
 
 def pair_labels(truth: Labels, found: Labels) -> dict[str, tuple[int, int]]:
-    """The labels that both sides have, with their value on each: by name, or lacking names, by value."""
+    """Each shared label's value on both sides: matched by name or, lacking names, by value."""
     if is_unnamed(truth):
         return {name: (value, value) for value, name in found.items()}
     if is_unnamed(found):

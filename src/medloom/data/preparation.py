@@ -1,5 +1,6 @@
 """From a scan to a network's input: resample, trim, normalise. The affine follows along."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,27 +17,17 @@ def prepare(
 ) -> Volume:
     """An upright image, ready for the network; `path` names it in messages."""
     channels = [settings.modalities[modality] for modality in modalities]
-    grid = _respaced(image.grid, resolved(channels[0].spacing_mm))
-    if np.prod(grid.shape, dtype=float) * len(channels) > MAX_VOXELS:
-        raise UnusableFile(
-            path,
-            f"would have {grid.shape} voxels at a spacing of {channels[0].spacing_mm} mm, more than "
-            f"{MAX_VOXELS:,}. Check the voxel size in its header, or choose a coarser spacing.",
-        )
-    voxels = image.voxels
-    for axis, places in enumerate(positions(grid, image.grid), start=1):
-        voxels = _interpolate(voxels, places, axis)
-
     intensities = [channel.intensity for channel in channels]
-    filled = np.zeros(grid.shape, bool)
-    for values, intensity in zip(voxels, intensities, strict=True):
-        filled |= values > intensity.low if isinstance(intensity, Window) else values != 0
-    box = bounding_box(filled) if settings.trim and filled.any() else [slice(0, None)] * 3
-    affine = grid.affine.copy()
-    affine[:, 3] = affine @ [*(side.start for side in box), 1]
+    windowed = any(isinstance(intensity, Window) for intensity in intensities)
+    # Zeros go first, or they would blur into the edge. A window's border goes last, as published.
+    if settings.trim and not windowed:
+        image = _trimmed(image, intensities)
+    image = _resampled(image, resolved(channels[0].spacing_mm), path)
+    if settings.trim and windowed:
+        image = _trimmed(image, intensities)
 
     # A copy in one memory order, so that sums round alike however the file was stored.
-    voxels = np.array(voxels[:, *box], order="C")
+    voxels = np.array(image.voxels, order="C")
     for values, intensity in zip(voxels, intensities, strict=True):
         if isinstance(intensity, Window):
             values.clip(intensity.low, intensity.high, out=values)
@@ -45,7 +36,31 @@ def prepare(
         else:
             values -= values.mean(dtype=np.float64)
             values /= values.std() or 1
-    return Volume(voxels, affine)
+    return Volume(voxels, image.affine)
+
+
+def _trimmed(image: Volume, intensities: Sequence[Window | str]) -> Volume:
+    filled = np.zeros(image.grid.shape, bool)
+    for values, intensity in zip(image.voxels, intensities, strict=True):
+        filled |= values > intensity.low if isinstance(intensity, Window) else values != 0
+    if not filled.any():
+        return image
+    box, affine = bounding_box(filled), image.affine.copy()
+    affine[:, 3] = affine @ [*(side.start for side in box), 1]
+    return Volume(image.voxels[:, *box], affine)
+
+
+def _resampled(image: Volume, spacing_mm: Spacing, path: Path) -> Volume:
+    grid, voxels = _respaced(image.grid, spacing_mm), image.voxels
+    if math.prod(grid.shape) * len(voxels) > MAX_VOXELS:
+        raise UnusableFile(
+            path,
+            f"would have {grid.shape} voxels at a spacing of {spacing_mm} mm, more than "
+            f"{MAX_VOXELS:,}. Check the voxel size in its header, or choose a coarser spacing.",
+        )
+    for axis, places in enumerate(positions(grid, image.grid), start=1):
+        voxels = _interpolate(voxels, places, axis)
+    return Volume(voxels, grid.affine)
 
 
 def prepare_mask(mask: Array, grid: Grid, prepared: Grid) -> Array:

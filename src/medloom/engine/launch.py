@@ -47,12 +47,17 @@ def launch(work: Callable[[], None], processes: int, device: torch.device) -> No
             for rank in range(processes)
         ]
         try:
-            with on_stop_request(lambda: [child.terminate() for child in children]):
+            with on_stop_request(lambda: _ask_to_stop(children)):
                 _wait(children, Path(meeting))
         finally:
             for child in children:
                 child.kill()
                 child.communicate()
+
+
+def _ask_to_stop(children: list[subprocess.Popen[bytes]]) -> None:
+    for child in children:
+        child.terminate()
 
 
 def _wait(children: list[subprocess.Popen[bytes]], meeting: Path) -> None:
@@ -87,7 +92,7 @@ def _serve(meeting: Path, rank: int) -> None:
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(
         backend,
-        store=dist.FileStore(str(meeting / "store"), processes),
+        init_method=f"file://{(meeting / 'store').as_posix()}",
         rank=rank,
         world_size=processes,
     )

@@ -52,7 +52,8 @@ def timed_length(learner: Learner, deadline: float) -> Tree:
         note(f"A step takes {step_s:.3g} s, so {settings.minutes:g} minutes hold {steps:,} steps.")
         if steps == 1:
             warn(
-                "starting up takes most of that time, so the run will overrun. Give it more minutes."
+                "starting up takes most of that time, so the run will overrun. "
+                "Give it more minutes."
             )
     return _length(settings, steps, validations, cases)
 

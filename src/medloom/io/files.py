@@ -68,11 +68,13 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_text(path: Path) -> str:
-    """A text file in whichever encoding it was saved."""
+    """A text file in one of the encodings that editors and spreadsheets save."""
     from charset_normalizer import from_path
 
     try:
-        return str(from_path(path).best() or "")
+        # Left to itself, the library takes a short table with a few accents for Chinese.
+        readings = from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10)
+        return str(readings.best() or "")
     except OSError as error:
         raise UnusableFile(path, f"cannot be read: {error.strerror}.") from None
 

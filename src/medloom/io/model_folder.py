@@ -55,7 +55,8 @@ def check_format(path: Path, version: object, newest: int) -> None:
     if str(version) not in map(str, range(1, newest + 1)):
         raise UnusableFile(
             path,
-            f"has format version {version}, and this medloom reads up to {newest}. Upgrade medloom.",
+            f"has format version {version}, and this medloom reads up to {newest}. "
+            "Upgrade medloom.",
         )
 
 

@@ -1,4 +1,4 @@
-"""Probabilities arrive a plane at a time and leave a class at a time. Between, they wait on disk."""
+"""Probabilities arrive by plane and leave by class. In between, they wait on the disk."""
 
 import tempfile
 from pathlib import Path

@@ -26,7 +26,8 @@ def load_initial_weights(network: nn.Module, given: dict[str, Tensor], path: Pat
     if unfit := sorted(encoder - set(fitting)):
         raise UnusableFile(
             path,
-            f"does not fit this network: {1 - len(unfit) / len(encoder):.0%} of the encoder's tensors "
+            f"does not fit this network: {1 - len(unfit) / len(encoder):.0%} of the encoder's "
+            "tensors "
             f"match, and {unfit[0]} does not. Give another model to --init.",
         )
     network.load_state_dict(state | fitting)

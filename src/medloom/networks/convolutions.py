@@ -82,7 +82,7 @@ class _Depthwise(torch.autograd.Function):
     """PyTorch's own backward of a depthwise 3D convolution takes about ten times its forward."""
 
     @staticmethod
-    @torch.amp.custom_fwd(device_type="cpu")  # type: ignore[attr-defined, untyped-decorator]
+    @torch.amp.custom_fwd(device_type="cpu")  # type: ignore[untyped-decorator]
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, padding: tuple[int, int, int]
     ) -> Tensor:
@@ -91,7 +91,7 @@ class _Depthwise(torch.autograd.Function):
         return F.conv3d(x, weight, bias, padding=padding, groups=len(weight))
 
     @staticmethod
-    @torch.amp.custom_bwd(device_type="cpu")  # type: ignore[attr-defined, untyped-decorator]
+    @torch.amp.custom_bwd(device_type="cpu")  # type: ignore[untyped-decorator]
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         x, weight = ctx.saved_tensors
         gradient = channels_last(gradient)

@@ -17,8 +17,11 @@ if TYPE_CHECKING:
 Key = TypeVar("Key")
 
 _VIEWS = (("Axial", 2, "LR"), ("Coronal", 1, "LR"), ("Sagittal", 0, "PA"))
-_COLOURS = ("#ff7f0e", "#17becf", "#2ca02c", "#d62728", "#9467bd", "#ffe119", "#e377c2", "#1f77b4", "#bcbd22", "#8c564b",
-            "#ffbb78", "#9edae5", "#98df8a", "#ff9896", "#c5b0d5", "#800000", "#f7b6d2", "#aec7e8", "#008080", "#c49c94")  # fmt: skip
+_COLOURS = (
+    *("#ff7f0e", "#17becf", "#2ca02c", "#d62728", "#9467bd", "#ffe119", "#e377c2"),
+    *("#1f77b4", "#bcbd22", "#8c564b", "#ffbb78", "#9edae5", "#98df8a", "#ff9896"),
+    *("#c5b0d5", "#800000", "#f7b6d2", "#aec7e8", "#008080", "#c49c94"),
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Picture:
 def best_median_worst(scores: Mapping[Key, float]) -> dict[str, Key]:
     order = sorted((key for key in scores if not math.isnan(scores[key])), key=scores.__getitem__)
     if len(order) < 2:
-        return {"The only case": key for key in order}
+        return {"The only case": order[0]} if order else {}
     median = {"Median": order[len(order) // 2]} if len(order) > 2 else {}
     return {"Best": order[-1], **median, "Worst": order[0]}
 

@@ -28,7 +28,7 @@ def estimate(scores: Array, patients: Sequence[Hashable]) -> Estimate | None:
     if not scored.size:
         return None
     numbers: dict[Hashable, int] = {}
-    rows = [numbers.setdefault(patients[case], len(numbers)) for case in scored]
+    rows = [numbers.setdefault(patients[case], len(numbers)) for case in scored.tolist()]
     sums, counts = np.zeros((2, len(numbers), scores.shape[1]))
     np.add.at(sums, rows, np.nan_to_num(scores[scored]))
     np.add.at(counts, rows, defined[scored])

@@ -94,7 +94,7 @@ def group_channels(files: Sequence[Path], source: Source, channels: int | None) 
             images = [siblings[number] for number in range(channels)]
         else:
             present = ", ".join(f"_{number:04d}" for number in sorted(siblings))
-            message = f"needs the files _0000 to _{channels - 1:04d}, but has {present}. Give each channel."
+            message = f"needs _0000 to _{channels - 1:04d}, but has {present}. Give every channel."
             found.problems.append(Problem(path, "error", message))
             continue
         found.cases.append(Case(source, tuple(images), (UNKNOWN,) * channels, name, patient=name))

@@ -59,7 +59,8 @@ class HySparKTraining(Training[HySparKConfig]):
         if not 0 < _shown_count(patches, config) < patches:
             raise UserError(
                 f"a crop of {crop} has {patches} patches of {patch}³ voxels, too few to hide "
-                f"{config.mask_ratio:.0%} of them. Set a larger crop or a finer preparation.spacing_mm."
+                f"{config.mask_ratio:.0%} of them. "
+                "Set a larger crop or a finer preparation.spacing_mm."
             )
         return {"crop": crop}
 
@@ -115,7 +116,7 @@ class HySparKTraining(Training[HySparKConfig]):
         for index in sorted({0, len(cases) // 2, len(cases) - 1}):
             batch = self._fixed_batch(network, cases[index], index)
             image, visible = batch["image"], self._visible(batch)
-            mean, deviation = patch_statistics(image, patch)
+            mean, deviation = patch_statistics(image, batch["scored"], patch)
             painted = network(image, visible) * deviation + mean
             arrays = (
                 part[0, 0].cpu().numpy()

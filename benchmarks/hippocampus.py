@@ -1,0 +1,105 @@
+"""Accuracy, time and memory of the small recipes on a data set with a `val` split.
+
+python benchmarks/hippocampus.py DATA OUT scratch    segment-small for 10 minutes
+python benchmarks/hippocampus.py DATA OUT chain      hyspark-small, then segment-small, 10 each
+python benchmarks/hippocampus.py DATA OUT compare    after `chain`: pre-trained against scratch
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+import medloom
+from medloom.commands.wording import with_interval
+from medloom.tasks.intervals import estimate
+
+COMPARED_STEPS = 600
+
+
+def timed(*words: object) -> str:
+    """Runs a medloom command, and says what it took."""
+    began = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "medloom", *map(str, words)])
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"medloom {words[0]} failed")
+    peak_gb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return f"{time.perf_counter() - began:.0f} s, {peak_gb:.2f} GB"
+
+
+def train_for_ten_minutes(recipe: str, data: Path, run: Path, *more: object) -> None:
+    took = timed("train", recipe, "--data", data, "--out", run, "--minutes", 10, *more)
+    print(f"{run.name}: {took}", flush=True)
+    if recipe.startswith("segment"):
+        print(medloom.evaluate(run, data, split="val"), flush=True)
+
+
+def compare(data: Path, out: Path, seeds: int) -> None:
+    """The same network, cases, samples and steps; only the encoder's first weights differ."""
+    starts = {"scratch": ["--set", "network=hybrid"], "pre-trained": ["--init", out / "pre"]}
+    sizes = {"5": ["--set", "data.train_cases=5"], "all": []}
+
+    def train(seed: int, size: str, start: str) -> None:
+        settings = ["--steps", COMPARED_STEPS, "--seed", seed, "--set", "threads=1"]
+        settings += ["--set", "validation_cases=1", *sizes[size], *starts[start]]
+        timed(
+            "train",
+            "segment-small",
+            "--data",
+            data,
+            "--out",
+            out / f"{size}-{start}-{seed}",
+            *settings,
+        )
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda run: train(*run), product(range(seeds), sizes, starts)))
+
+    for size in sizes:
+        dice = {}
+        for start in starts:
+            results = [
+                medloom.evaluate(out / f"{size}-{start}-{seed}", data, split="val")
+                for seed in range(seeds)
+            ]
+            by_seed = [[row["dice"] for row in result.per_case] for result in results]
+            labels = len(results[0].labels)
+            dice[start] = np.mean(by_seed, axis=0).reshape(-1, labels)
+            patients = [row["patient"] for row in results[0].per_case[::labels]]
+            each = json.dumps(np.nanmean(by_seed, axis=1).round(3).tolist())
+            print(
+                f"{size} cases, {start}: {with_interval(estimate(dice[start], patients))}, by seed {each}"
+            )
+        gain = estimate(dice["pre-trained"] - dice["scratch"], patients)
+        print(f"{size} cases, paired gain: {with_interval(gain)}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("what", choices=["scratch", "chain", "compare"])
+    parser.add_argument("--seeds", type=int, default=2)
+    options = parser.parse_args()
+    data, out = options.data, options.out
+    if options.what == "scratch":
+        train_for_ten_minutes("segment-small", data, out / "scratch")
+    elif options.what == "chain":
+        train_for_ten_minutes("hyspark-small", data, out / "pre")
+        train_for_ten_minutes("segment-small", data, out / "seg", "--init", out / "pre")
+    else:
+        compare(data, out, options.seeds)
+
+
+if __name__ == "__main__":
+    main()
