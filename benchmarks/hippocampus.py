@@ -8,31 +8,18 @@ python benchmarks/hippocampus.py DATA OUT compare    after `chain`: pre-trained 
 import argparse
 import json
 import os
-import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
 
 import numpy as np
+from timing import timed
 
 import medloom
 from medloom.commands.wording import with_interval
 from medloom.tasks.intervals import estimate
 
 COMPARED_STEPS = 600
-
-
-def timed(*words: object) -> str:
-    """Runs a medloom command, and says what it took."""
-    began = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "medloom", *map(str, words)])
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"medloom {words[0]} failed")
-    peak_gb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    return f"{time.perf_counter() - began:.0f} s, {peak_gb:.2f} GB"
 
 
 def train_for_ten_minutes(recipe: str, data: Path, run: Path, *more: object) -> None:
@@ -76,7 +63,8 @@ def compare(data: Path, out: Path, seeds: int) -> None:
             patients = [row["patient"] for row in results[0].per_case[::labels]]
             each = json.dumps(np.nanmean(by_seed, axis=1).round(3).tolist())
             print(
-                f"{size} cases, {start}: {with_interval(estimate(dice[start], patients))}, by seed {each}"
+                f"{size} cases, {start}: {with_interval(estimate(dice[start], patients))}, "
+                f"by seed {each}"
             )
         gain = estimate(dice["pre-trained"] - dice["scratch"], patients)
         print(f"{size} cases, paired gain: {with_interval(gain)}", flush=True)

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from timing import peak_bytes
 from torch import Tensor
 
 from medloom.engine.hardware import Hardware
@@ -82,9 +83,7 @@ def measure(options: argparse.Namespace) -> dict[str, float]:
     if volumes.is_cuda:
         peak = torch.cuda.max_memory_allocated()
     else:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-            1 if sys.platform == "darwin" else 1024
-        )
+        peak = peak_bytes(resource.getrusage(resource.RUSAGE_SELF))
     return {"seconds": statistics.median(seconds[1:]), "peak_gb": peak / 1e9, "loss": losses[0]}
 
 

@@ -57,6 +57,7 @@ def as_text(separator=",", newline="\n"):
     [
         ("t.csv", as_text().encode()),
         ("t.csv", as_text(";", "\r\n").encode("utf-8-sig")),
+        ("t.csv", f"Données de l'étude\n{as_text(chr(59))}".encode("cp1252")),
         ("t.tsv", as_text("\t").encode("utf-16")),
         ("t.csv", f"Study of 2024\n\n{as_text(newline=chr(10) * 2)}\n,,,".encode()),
         (
@@ -152,6 +153,22 @@ def test_numbered_scans_are_not_taken_for_channels(tmp_path, files, channels):
     assert [len(case.images) for case in cases_in(tmp_path)] == channels
 
 
+def test_two_folders_of_masks_are_not_chosen_between(tmp_path):
+    touch(tmp_path, "images/a.nii", "labels/a.nii", "masks/a.nii")
+    assert "masks of one scan" in medloom.inspect(tmp_path).problems[0]["message"]
+
+    touch(tmp_path, "masks/labels.json", "masks/volumes.csv")  # so these are predictions
+    assert cases_in(tmp_path)[0].mask == tmp_path / "labels" / "a.nii"
+
+
+def test_a_folder_and_a_table_of_it_have_the_same_patients(tmp_path):
+    names = ["images/site/a.nii", "images/sub-07/anat/sub-07_T1w.nii"]
+    touch(tmp_path, *names)
+    in_folder = [case.patient for case in cases_in(tmp_path)]
+    (tmp_path / "t.csv").write_text("\n".join(["image", *names]))
+    assert in_folder == [case.patient for case in cases_in(tmp_path)] == ["site/a", "sub-07"]
+
+
 def test_nnu_net_s_first_fold_is_the_split(phantoms, tmp_path):
     data = shutil.copytree(phantoms, tmp_path / "data")
     (data / "cases.csv").unlink()
@@ -217,7 +234,11 @@ def test_few_cases_lie_within_more():
 
 @given(
     st.lists(
-        st.tuples(*[st.sampled_from(["a", "A", "b"])] * 3, st.sampled_from([".nii", ".nii.gz"])),
+        st.tuples(
+            *[st.sampled_from(["a", "A", "b"])] * 2,
+            st.sampled_from(["a", "A", "a-1", ".."]),
+            st.sampled_from([".nii", ".nii.gz"]),
+        ),
         unique=True,
     )
 )
@@ -228,7 +249,7 @@ def test_no_two_cases_get_the_same_name(places):
     ]
     names = unique_names(cases)
     assert len({name.casefold() for name in names}) == len(cases)
-    assert not any(name.startswith("/") for name in names)
+    assert not any(name.startswith("/") or ".." in name for name in names)
 
 
 def test_the_real_data_sets_are_as_their_documentation_says(real_data):

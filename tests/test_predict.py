@@ -216,3 +216,14 @@ def test_a_label_s_name_stays_text(tmp_path):
 def test_a_scan_of_another_modality_is_warned_of(segmenter, tmp_path, capsys):
     medloom.predict(segmenter, INPUTS / "nifti-skewed", tmp_path)
     assert "seems to be ct, but the model was trained on mr" in capsys.readouterr().err
+
+
+def test_modalities_that_values_cannot_tell_apart_are_asked_for(scan, tmp_path):
+    sources = [
+        write_data_set(tmp_path / name, train=1, val=0, modality=name, first_seed=seed)
+        for seed, name in enumerate(["MRI", "PET"])
+    ]
+    model = medloom.train("segment-small", sources, tmp_path / "run", steps=1).run
+    with pytest.raises(medloom.UserError, match="could be mr or pet"):
+        medloom.predict(model, scan, tmp_path / "masks")
+    assert list(medloom.predict(model, scan, tmp_path / "masks", modality="PET").masks) == ["a"]

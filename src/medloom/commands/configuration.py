@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from medloom.core.errors import UserError, listing
-from medloom.core.settings import Settings, Tree, check, flatten, merge, unflatten
+from medloom.core.settings import NULLS, Settings, Tree, check, flatten, merge, unflatten
 from medloom.data.settings import DataSettings
 from medloom.io.files import PathLike, UnusableFile, absolute
 from medloom.io.yaml_files import parse_yaml, read_yaml
@@ -122,6 +122,6 @@ def _read_own_file(path: Path) -> Tree:
         tree["data"]["sources"] = list(
             map(beside, [sources] if isinstance(sources, str) else sources)
         )
-    if tree.get("init") not in (None, "null", "~", ""):
+    if tree.get("init") not in NULLS:
         tree["init"] = beside(tree["init"])
     return tree

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -83,7 +82,7 @@ class OpenModel:
         assert isinstance(self.network, Segmenter)
         path = case.images[0]
         prepared = prepare(
-            loaded.image, self._modalities(loaded, path), self.settings.preparation, path
+            loaded.image, self._modalities(case, loaded), self.settings.preparation, path
         )
         window = WindowSettings.model_validate(self.info.settings.get("window", {}))
         predictor = MaskPredictor(self.network, resolved(self.settings.crop), window)
@@ -95,10 +94,10 @@ class OpenModel:
         values = np.array([0, *self.info.labels])
         return values.astype(np.uint8 if values.max() < 256 else np.int16)[classes]
 
-    def _modalities(self, loaded: LoadedCase, path: Path) -> tuple[str, ...]:
-        known = self.info.modalities
-        if loaded.modalities in known:
-            return loaded.modalities
+    def _modalities(self, case: Case, loaded: LoadedCase) -> tuple[str, ...]:
+        known, path = self.info.modalities, case.images[0]
+        if case.modalities in known:
+            return case.modalities
         # Values tell CT from the rest, and no more.
         is_ct = [modality == "ct" for modality in loaded.modalities]
         alike = [kind for kind in known if [modality == "ct" for modality in kind] == is_ct]

@@ -54,11 +54,7 @@ def predict(
     opened.require_masks()
     folder = MaskFolder(absolute(out), opened.info.labels)
     found = discover(data_settings(inputs, set), opened.info.channels)
-    cases = {
-        case.images: replace(case, mask=None)
-        for case in found.cases
-        if not folder.wrote(case.images[0])
-    }
+    cases = {case.images: replace(case, mask=None) for case in found.cases}
     named = dict(zip(unique_names([*cases.values()]), cases.values(), strict=True))
     folder.refuse_to_overwrite(named, {path for images in cases for path in images})
 

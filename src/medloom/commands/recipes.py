@@ -1,15 +1,18 @@
 """`medloom recipes`"""
 
+from collections.abc import Iterator
+
 from medloom.commands.configuration import Request
 from medloom.commands.wording import text_table
+from medloom.core.settings import Settings
 from medloom.io.yaml_files import to_yaml
 from medloom.methods import registry
 
 
 def recipes(name: str | None = None) -> str:
-    """The list of recipes or, given a name, every setting of that one as YAML."""
+    """The list of recipes or, given a name, every setting of that one as commented YAML."""
     if name is not None:
-        return to_yaml(Request.read(name, {}).config().tree()).rstrip()
+        return "\n".join(_explained(Request.read(name, {}).config()))
     # A recipe's first line is a comment that says what it is for.
     files = registry.recipe_files().items()
     return text_table(
@@ -21,3 +24,16 @@ def recipes(name: str | None = None) -> str:
             for name, path in files
         ]
     )
+
+
+def _explained(settings: Settings) -> Iterator[str]:
+    """Lines of YAML, each setting under its description."""
+    values = settings.tree()
+    for name, field in type(settings).model_fields.items():
+        if field.description:
+            yield f"# {field.description}"
+        if isinstance(group := getattr(settings, name), Settings):
+            yield f"{name}:"
+            yield from (f"  {line}" for line in _explained(group))
+        else:
+            yield from to_yaml({name: values[name]}).splitlines()

@@ -26,8 +26,7 @@ def saved_config(run: RunFolder, config: RunConfig) -> RunConfig | None:
     if saved.get("recipe") != config.recipe:
         raise UserError(
             f"{shown(run.path)} holds a run of the recipe {saved.get('recipe')}, "
-            f"not {config.recipe}. "
-            "Choose another --out."
+            f"not {config.recipe}. Choose another --out."
         )
     return check(type(config), saved)
 

@@ -9,6 +9,7 @@ from typing import Any
 from medloom.commands import resuming
 from medloom.commands.configuration import Request, as_sources
 from medloom.core.errors import UserError, counted
+from medloom.core.settings import NULLS
 from medloom.io.files import PathLike, absolute, shown
 from medloom.io.model_folder import ModelFolder
 from medloom.io.run_folder import RunFolder
@@ -103,7 +104,7 @@ def _run_path(recipe: PathLike, out: PathLike | None) -> Path:
 
 def _with_init(request: Request) -> tuple[RunConfig, ModelFolder | None]:
     init = request.chosen.get("init")
-    if init in (None, "null", "~", ""):
+    if init in NULLS:
         config, model = request.config(), None
     else:
         model = ModelFolder.open(str(init))

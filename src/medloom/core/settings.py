@@ -17,6 +17,8 @@ Shape = tuple[Count, Count, Count]
 Spacing = tuple[Positive, Positive, Positive]
 Tree = dict[str, Any]
 
+NULLS = (None, "null", "~", "")
+
 T = TypeVar("T")
 S = TypeVar("S", bound="Settings")
 
@@ -41,7 +43,7 @@ class Settings(BaseModel):
         fields = cls.model_fields
         optional = {key for key in fields if type(None) in get_args(fields[key].annotation)}
         return {
-            key: None if key in optional and value in ("null", "~", "") else value
+            key: None if key in optional and value in NULLS else value
             for key, value in values.items()
         }
 

@@ -2,11 +2,13 @@
 
 import hashlib
 import os
+import tempfile
 from pathlib import Path
 from typing import Literal, get_args
 
 from platformdirs import user_cache_path
 
+from medloom.core.errors import UserError
 from medloom.io.files import absolute
 
 Kind = Literal["surveys", "prepared"]
@@ -23,6 +25,17 @@ def entry_path(kind: Kind, key: str) -> Path:
     """`key` spells out everything that the entry depends on."""
     name = hashlib.sha256(f"{_REVISION}/{key}".encode()).hexdigest()[:32]
     return cache_folder() / f"medloom-{kind}" / name
+
+
+def check_cache() -> None:
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=cache_folder()).close()
+    except OSError as error:
+        raise UserError(
+            f"the cache {cache_folder()} cannot be written: {error.strerror}. "
+            "Set MEDLOOM_CACHE to a folder that can."
+        ) from None
 
 
 def own_folders() -> list[Path]:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Literal
 
@@ -84,20 +85,20 @@ def split_channel(path: Path) -> tuple[str, int | None]:
 
 def unique_names(cases: Sequence[Case]) -> list[str]:
     """Each case's name, with as much of its folder as makes it unique, in any letter case."""
-    names = [case.name for case in cases]
+    # A name of dots alone would lead out of the results' folder.
+    names = [case.name if case.name.strip(".") else "scan" for case in cases]
+    longer = list(names)
     for depth in range(max((len(case.images[0].parents) for case in cases), default=1) - 1):
-        seen = Counter(name.casefold() for name in names)
+        seen = Counter(name.casefold() for name in longer)
         for index, case in enumerate(cases):
             folders = case.images[0].parents
-            if seen[names[index].casefold()] > 1 and depth < len(folders) - 1:
-                names[index] = f"{folders[depth].name}/{names[index]}"
+            if seen[longer[index].casefold()] > 1 and depth < len(folders) - 1:
+                longer[index] = f"{folders[depth].name}/{longer[index]}"
     # What is still alike lies in one folder, like a.nii and a.nii.gz.
-    seen = Counter(name.casefold() for name in names)
-    for index, case in enumerate(cases):
-        if seen[names[index].casefold()] > 1:
-            name, number = case.name, 1
-            while seen[name.casefold()]:
-                number += 1
-                name = f"{case.name}-{number}"
-            names[index], seen[name.casefold()] = name, 1
-    return names
+    seen = Counter(name.casefold() for name in longer)
+    for index, name in enumerate(names):
+        if seen[longer[index].casefold()] > 1:
+            numbered = (f"{name}-{number}" for number in count(1))
+            longer[index] = next(other for other in numbered if not seen[other.casefold()])
+            seen[longer[index].casefold()] = 1
+    return longer

@@ -12,14 +12,15 @@ from pydantic import TypeAdapter
 
 from medloom.core.console import map_in_threads, warn
 from medloom.core.errors import UserError, counted, listing
-from medloom.data.cache import entry_path
+from medloom.data.cache import check_cache, entry_path
 from medloom.data.cases import Case, Problem
 from medloom.data.labels import Labels
 from medloom.data.reading import AIR_HU, LoadedCase, array_digest, load_case, values_in
 from medloom.io.files import UnusableFile, shown, write_text
-from medloom.io.volume import Array, Volume
+from medloom.io.volume import Volume
 
-READER_THREADS = min(8, os.cpu_count() or 1)
+# Each thread holds a few copies of a scan.
+READER_THREADS = min(4, os.cpu_count() or 1)
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ def survey(cases: Sequence[Case], cached: bool = True) -> Survey:
         except UnusableFile as error:
             return Problem(error.path, "error", error.reason)
 
+    if cached:
+        check_cache()
     result = Survey()
     for case, facts in zip(
         cases, map_in_threads("Checking", look, cases, READER_THREADS), strict=True
@@ -139,12 +142,14 @@ def _facts(case: Case) -> Facts:
 
 
 def _item(path: Path, volume: Volume) -> Item:
-    finite = np.isfinite(volume.voxels)
-    low = float(volume.voxels.min(where=finite, initial=np.inf))
-    high = float(volume.voxels.max(where=finite, initial=-np.inf))
-    weights = np.where(finite, volume.voxels - low, 0) if high > low else finite
-    profiles: list[Array] = [
-        weights.sum(axes, np.float64) for axes in ((0, 2, 3), (0, 1, 3), (0, 1, 2))
+    voxels, finite = volume.voxels, np.isfinite(volume.voxels)
+    low = float(voxels.min(where=finite, initial=np.inf))
+    high = float(voxels.max(where=finite, initial=-np.inf))
+    # Each voxel weighs its value less the lowest; in a constant scan all weigh the same.
+    floor = low if high > low else low - 1
+    profiles = [
+        voxels.sum(axes, np.float64, where=finite) - floor * finite.sum(axes)
+        for axes in ((0, 2, 3), (0, 1, 3), (0, 1, 2))
     ]
     centroid = [np.average(np.arange(len(profile)), weights=profile) for profile in profiles]
     x, y, z, _ = (volume.affine @ [*centroid, 1]).tolist()

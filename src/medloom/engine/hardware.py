@@ -25,7 +25,9 @@ class Hardware:
     @classmethod
     def choose(cls, settings: HardwareSettings, devices: int = 1) -> "Hardware":
         """The first of `devices` devices; an error if this machine lacks any of them."""
-        device = torch.device(_best_device() if settings.device == "auto" else settings.device)
+        device = torch.device(
+            _best_device(devices) if settings.device == "auto" else settings.device
+        )
         if device.type != "cpu":
             present = torch.get_device_module(device).device_count()
             if (device.index or 0) + devices > present:
@@ -88,10 +90,10 @@ class Hardware:
             torch.set_num_threads(before)
 
 
-def _best_device() -> str:
+def _best_device(devices: int) -> str:
     if torch.cuda.is_available():
         return "cuda"
-    return "mps" if torch.backends.mps.is_available() else "cpu"
+    return "mps" if devices == 1 and torch.backends.mps.is_available() else "cpu"
 
 
 def _best_precision(device: torch.device) -> Precision:

@@ -6,6 +6,7 @@ holds a pipe from the parent and exits when it closes, so none outlives a `kill 
 
 import os
 import pickle
+import shutil
 import socket
 import subprocess
 import sys
@@ -77,15 +78,16 @@ def _wait(children: list[subprocess.Popen[bytes]], meeting: Path) -> None:
         time.sleep(0.05)
 
 
-def _exit_with_parent() -> None:
+def _exit_with_parent(meeting: Path) -> None:
     # Not `sys.stdin`, whose lock would stop Python from shutting down.
     with suppress(OSError):
         os.read(0, 1)
+    shutil.rmtree(meeting, ignore_errors=True)
     os._exit(1)
 
 
 def _serve(meeting: Path, rank: int) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=[meeting], daemon=True).start()
     work, processes, device = pickle.loads((meeting / "work").read_bytes())
     if device.type == "cuda":
         torch.cuda.set_device((device.index or 0) + rank)

@@ -1,7 +1,6 @@
 """The folder that `predict` writes masks to."""
 
 from collections.abc import Collection, Iterable, Mapping
-from functools import cached_property
 from pathlib import Path
 
 from medloom.io.files import UnusableFile, file_name, read_json, write_json, write_text
@@ -10,12 +9,16 @@ from medloom.io.tables import read_table, write_csv
 _VOLUME_COLUMNS = ("case", "label", "volume_ml")
 
 
+def holds_predictions(folder: Path) -> bool:
+    return (folder / "volumes.csv").is_file() and (folder / "labels.json").is_file()
+
+
 class MaskFolder:
     def __init__(self, path: Path, labels: Mapping[int, str]) -> None:
         self.path = path
         self._labels = {str(value): name for value, name in labels.items()}
         self._labels_file, self._volumes_file = path / "labels.json", path / "volumes.csv"
-        self._is_ours = self._labels_file.is_file() and self._volumes_file.is_file()
+        self._is_ours = holds_predictions(path)
 
     def label_map(self, case: str) -> Path:
         return self.path / f"{case}.nii.gz"
@@ -25,17 +28,6 @@ class MaskFolder:
 
     def probability(self, case: str, label: str) -> Path:
         return self.path / case / f"{file_name(label)}.probability.nii.gz"
-
-    def wrote(self, file: Path) -> bool:
-        """Whether a file is an earlier result, as when this folder lies inside the input's."""
-        if not (self._is_ours and file.is_relative_to(self.path)):
-            return False
-        cases = self._earlier_cases
-        relative = file.relative_to(self.path)
-        return (
-            relative.as_posix().removesuffix(".nii.gz") in cases
-            or relative.parent.as_posix() in cases
-        )
 
     def refuse_to_overwrite(self, cases: Iterable[str], inputs: Collection[Path]) -> None:
         """Only an earlier prediction of the same labels may be replaced."""
@@ -61,22 +53,12 @@ class MaskFolder:
 
     def add_volumes(self, volumes_ml: Mapping[str, Mapping[str, float]]) -> None:
         """The rows of other cases, from earlier calls, stay."""
-        kept = [row for row in self._earlier_rows if _case_in(row) not in volumes_ml]
+        earlier = read_table(self._volumes_file, lambda cells: "case" in cells) or {}
+        # An apostrophe keeps a name such as `=a` from being a formula.
+        kept = [row for row in earlier.values() if row["case"].removeprefix("'") not in volumes_ml]
         new = [
             dict(zip(_VOLUME_COLUMNS, (case, label, volume), strict=True))
             for case, by_label in volumes_ml.items()
             for label, volume in by_label.items()
         ]
         write_csv(self._volumes_file, [*kept, *new])
-
-    @cached_property
-    def _earlier_rows(self) -> list[dict[str, str]]:
-        return [*(read_table(self._volumes_file, lambda cells: "case" in cells) or {}).values()]
-
-    @cached_property
-    def _earlier_cases(self) -> set[str]:
-        return set(map(_case_in, self._earlier_rows))
-
-
-def _case_in(row: Mapping[str, str]) -> str:
-    return row["case"].removeprefix("'")  # which keeps a name such as `=a` from being a formula

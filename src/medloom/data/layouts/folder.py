@@ -7,21 +7,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from medloom.core.errors import counted
 from medloom.data.cases import UNKNOWN, Case, Found, Problem, Source, split_channel
 from medloom.data.labels import read_label_names
 from medloom.data.splits import split_name
 from medloom.io import nifti
+from medloom.io.files import UnusableFile, shown
+from medloom.io.mask_folder import holds_predictions
 
 IMAGE_FOLDERS = re.compile(r"(images?|imgs?|scans?|volumes?)(tr|ts|val?)?", re.IGNORECASE)
 MASK_FOLDERS = re.compile(r"(labels?|masks?|segs?|segmentations?)(tr|ts|val?)?", re.IGNORECASE)
+OTHER_FORMATS = (".dcm", ".mha", ".mhd", ".nrrd", ".nhdr")
 
 
 def is_litter(name: str) -> bool:
     return name.startswith((".", "~$")) or name == "__MACOSX"
 
 
-def nifti_files(folder: Path) -> list[Path]:
-    """Every NIfTI file under a folder, through links too, in a fixed order."""
+def _files(folder: Path) -> list[Path]:
+    """Every file under a folder, through links too, in a fixed order."""
     files: list[Path] = []
     visited = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
@@ -29,17 +33,22 @@ def nifti_files(folder: Path) -> list[Path]:
             folders.clear()
             continue
         visited.add(real)
-        folders[:] = sorted(name for name in folders if not is_litter(name))
+        # Predictions that were written among the data are neither scans nor true masks.
+        folders[:] = sorted(
+            name for name in folders if not (is_litter(name) or holds_predictions(real / name))
+        )
         files += (Path(parent, name) for name in names if not is_litter(name))
-    return sorted(filter(nifti.is_nifti, files))
+    return sorted(files)
+
+
+def nifti_files(folder: Path) -> list[Path]:
+    return list(filter(nifti.is_nifti, _files(folder)))
 
 
 def read_folder(folder: Path, channels: int | None = None) -> Found:
-    files = nifti_files(folder)
-    masks = {_pairing(path, folder, MASK_FOLDERS): path for path in files}
-    masks.pop(None, None)
-    if len(masks) == len(files):
-        masks = {}  # with no scans beside them, these are the scans
+    everything = _files(folder)
+    files = list(filter(nifti.is_nifti, everything))
+    masks = _masks(files, folder)
     mask_files = set(masks.values())
     source = Source(folder, read_label_names(folder, *sorted({path.parent for path in mask_files})))
     found = group_channels([path for path in files if path not in mask_files], source, channels)
@@ -48,9 +57,7 @@ def read_folder(folder: Path, channels: int | None = None) -> Found:
         parents = named.relative_to(folder).parts[:-1]
         found.cases[index] = replace(
             case,
-            patient=_patient(
-                [part for part in parents if not IMAGE_FOLDERS.fullmatch(part)], case.name
-            ),
+            patient=patient_by_path(parents, case.name),
             mask=masks.get(_pairing(named, folder, IMAGE_FOLDERS))
             or masks.get(_pairing(case.images[0], folder, IMAGE_FOLDERS)),
             split=next(filter(None, map(split_name, parents)), None),
@@ -58,7 +65,21 @@ def read_folder(folder: Path, channels: int | None = None) -> Found:
     for path in sorted(mask_files - {case.mask for case in found.cases}):
         message = "has no scan of the same name in an `images` folder, and is left out."
         found.problems.append(Problem(path, "warning", message))
+    if files and (others := [path for path in everything if path.suffix.lower() in OTHER_FORMATS]):
+        message = f"is not NIfTI. It and its like, {counted(len(others), 'file')}, are left out."
+        found.problems.append(Problem(others[0], "warning", message))
     return found
+
+
+def _masks(files: Sequence[Path], folder: Path) -> dict[tuple[str, ...] | None, Path]:
+    masks: dict[tuple[str, ...] | None, Path] = {}
+    for path in files:
+        key = _pairing(path, folder, MASK_FOLDERS)
+        if key and (other := masks.setdefault(key, path)) != path:
+            raise UnusableFile(
+                path, f"and {shown(other)} are masks of one scan. Move one, or give a table."
+            )
+    return masks if len(masks) < len(files) else {}  # with no scans beside them, they are the scans
 
 
 def _pairing(path: Path, root: Path, kind: re.Pattern[str]) -> tuple[str, ...] | None:
@@ -68,8 +89,10 @@ def _pairing(path: Path, root: Path, kind: re.Pattern[str]) -> tuple[str, ...] |
     return (*blanked, nifti.stem(path)) if "" in blanked else None
 
 
-def _patient(parents: list[str], name: str) -> str:
-    path = "/".join([*(part for part in parents if not split_name(part)), name])
+def patient_by_path(parents: Sequence[str], name: str) -> str:
+    """For a scan whose patient is not named: alike in a folder and in a table of that folder."""
+    own = (part for part in parents if not (split_name(part) or IMAGE_FOLDERS.fullmatch(part)))
+    path = "/".join([*own, name])
     bids_subject = re.search(r"\bsub-[a-zA-Z0-9]+", path)
     return bids_subject[0] if bids_subject else path
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from medloom.core.errors import did_you_mean
 from medloom.data.cases import Case, Found, Problem, Source, modality_name
 from medloom.data.labels import read_label_names
-from medloom.data.layouts.folder import is_litter
+from medloom.data.layouts.folder import is_litter, patient_by_path
 from medloom.data.settings import DataSettings, Role
 from medloom.data.splits import split_name, unknown_split
 from medloom.io import nifti, tables
@@ -127,14 +127,13 @@ def _read_row(row: dict[str, str], number: int, columns: Columns, source: Source
     modality = modality_name(columns.cell(row, "modality"))
     by_column = [modality_name(column.removeprefix("image")) for column in columns.images]
     name = nifti.stem(images[0]).removesuffix("_0000")
-    # Without a patient, the path: every patient's folder may hold a `t1.nii.gz`.
-    unnamed = Path(row[columns.images[0]].replace("\\", "/")).with_name(name).as_posix()
+    parents = Path(row[columns.images[0]].replace("\\", "/")).parts[:-1]
     return Case(
         source,
         images,
         tuple(own if own in ("ct", "mr", "pet") else modality for own in by_column),
         name,
-        patient=columns.cell(row, "patient") or unnamed,
+        patient=columns.cell(row, "patient") or patient_by_path(parents, name),
         mask=mask,
         split=split_name(split),
     )
