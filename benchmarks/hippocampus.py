@@ -19,7 +19,7 @@ import medloom
 from medloom.commands.wording import with_interval
 from medloom.tasks.intervals import estimate
 
-COMPARED_STEPS = 600
+COMPARED_STEPS = 500
 
 
 def train_for_ten_minutes(recipe: str, data: Path, run: Path, *more: object) -> None:
@@ -77,7 +77,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("what", choices=["scratch", "chain", "compare"])
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=1)
     options = parser.parse_args()
     data, out = options.data, options.out
     if options.what == "scratch":

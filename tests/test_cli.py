@@ -93,6 +93,7 @@ def test_a_folder_of_other_things_is_no_run(capsys, data):
         ),
         ("segment-small", ["--set", "augment.flip=[0.5,0,0]"], "swap left and right"),
         ("segment-small", ["--set", "freeze=encodr"], "Did you mean encoder?"),
+        ("segment-small", ["--set", "preparation.modalities.MRI.intensity=zscore"], "MRI as mr"),
         ("segment-small", ["--set", "seed"], "KEY=VALUE"),
         ("segment-small", ["--steps", "3", "--minutes", "1"], "Give one"),
         ("segment-small", ["--minutes", "nan"], "minutes is nan"),
@@ -113,6 +114,15 @@ def test_scans_without_masks_cannot_teach_masks(capsys, phantoms, tmp_path):
 def test_an_encoder_gives_no_masks(capsys, phantoms, encoder, tmp_path):
     assert_refused(
         capsys, tmp_path, ("predict", encoder, phantoms, "--out", tmp_path), "Fine-tune it first"
+    )
+
+
+def test_the_user_s_own_files_stay(capsys, data, segmenter):
+    (data / "brain").mkdir()
+    (data / "report.html").write_text("mine")
+    assert_refused(capsys, data, ("demo", "--out", data), "no earlier demo")
+    assert_refused(
+        capsys, data, ("evaluate", segmenter, "--data", data, "--out", data), "no earlier"
     )
 
 

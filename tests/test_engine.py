@@ -1,5 +1,6 @@
 """Schedules, optimisers and batches, against PyTorch's own and hand calculations."""
 
+import copy
 import math
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from medloom.engine.batches import cases_of_step, micro_batches
+from medloom.engine.batches import cases_of_step, passes_of_step
 from medloom.engine.hardware import Hardware
 from medloom.engine.learner import Learner
 from medloom.engine.method import Method
@@ -140,13 +141,11 @@ def test_every_epoch_shows_every_case_in_full_batches(size):
     assert len(set(map(tuple, epochs))) > 1
 
 
-@given(st.integers(4, 40), st.integers(2, 9), st.integers(1, 4))
-def test_micro_batches_hold_each_place_once(batch_size, micro_batch_size, devices):
-    shares = [
-        share
-        for by_rank in micro_batches(batch_size, micro_batch_size, devices)
-        for share in by_rank
-    ]
+@given(st.integers(1, 40), st.integers(1, 9))
+def test_micro_batches_hold_each_place_once(batch_size, micro_batch_size):
+    shares = passes_of_step(
+        TrainSettings(steps=1, batch_size=batch_size, micro_batch_size=micro_batch_size)
+    )
     assert [place for share in shares for place in share] == list(range(batch_size))
     assert all(1 <= len(share) <= micro_batch_size for share in shares)
 
@@ -157,3 +156,31 @@ def test_micro_batches_hold_each_place_once(batch_size, micro_batch_size, device
 def test_auto_precision_asks_the_cpu(monkeypatch, has, precision):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: has)
     assert Hardware.choose(HardwareSettings(device="cpu")).precision == precision
+
+
+def test_saved_moments_take_the_memory_layout_of_their_weights():
+    class Convolving(Regression):
+        def build_network(self):
+            return nn.Conv3d(2, 3, 3)
+
+        def losses(self, network, batch):
+            return {"error": network(batch["x"]).square().sum()}
+
+    torch.manual_seed(0)
+    batch = [{"x": torch.randn(2, 2, 4, 4, 4), "counts": torch.ones(2)}]
+    first, resumed = (
+        Learner(Convolving(), TrainSettings(steps=3), Hardware(torch.device("cpu"), "fp32"))
+        for _ in range(2)
+    )
+    first.update(batch, 0, 3)
+    state = copy.deepcopy(first.state())
+    for moments in state["optimizer"][
+        "state"
+    ].values():  # as MPS, without channels last, saves them
+        moments.update({name: value.contiguous() for name, value in moments.items()})
+
+    resumed.restore(state)
+
+    for learner in (first, resumed):
+        learner.update(batch, 1, 3)
+    assert torch.equal(resumed.network.weight, first.network.weight)

@@ -110,6 +110,7 @@ def test_a_model_and_its_written_masks_score_alike(segmenter, phantoms, tmp_path
     )
     assert from_model.metrics["dice"] > 0.85
     assert len((tmp_path / "scores" / "cases.csv").read_text().splitlines()) == 1 + 3 * 2
+    assert medloom.evaluate(segmenter, phantoms, out=tmp_path / "scores") == from_model
     assert "trained on" not in capsys.readouterr().err
 
     (tmp_path / "masks" / "case9.nii.gz").unlink()

@@ -165,8 +165,22 @@ def test_a_folder_and_a_table_of_it_have_the_same_patients(tmp_path):
     names = ["images/site/a.nii", "images/sub-07/anat/sub-07_T1w.nii"]
     touch(tmp_path, *names)
     in_folder = [case.patient for case in cases_in(tmp_path)]
-    (tmp_path / "t.csv").write_text("\n".join(["image", *names]))
+    (tmp_path / "t.csv").write_text(f"image\n{tmp_path / names[0]}\n./{names[1]}")
     assert in_folder == [case.patient for case in cases_in(tmp_path)] == ["site/a", "sub-07"]
+
+
+def test_a_plain_folder_keeps_its_test_scans_and_its_patients(tmp_path):
+    touch(tmp_path, "imagesTr/a.nii", "imagesTr/b.nii", "imagesTs/c.nii")
+    (tmp_path / "cases.csv").write_text("case,patient\na,p\nb,p")
+    found = [(case.patient, case.split) for case in assign_splits(cases_in(tmp_path))]
+    assert found == [("p", "train"), ("p", "train"), ("c", "test")]
+
+
+def test_a_missing_channel_is_named(tmp_path):
+    touch(tmp_path, "a_0000.nii", "a_0001.nii", "b_0000.nii", "b_0001.nii", "c_0000.nii")
+    found = discover(DataSettings(sources=(str(tmp_path),)))
+    assert [len(case.images) for case in found.cases] == [2, 2]
+    assert [problem.path.name for problem in found.problems] == ["c_0000.nii"]
 
 
 def test_nnu_net_s_first_fold_is_the_split(phantoms, tmp_path):

@@ -227,3 +227,37 @@ def test_modalities_that_values_cannot_tell_apart_are_asked_for(scan, tmp_path):
     with pytest.raises(medloom.UserError, match="could be mr or pet"):
         medloom.predict(model, scan, tmp_path / "masks")
     assert list(medloom.predict(model, scan, tmp_path / "masks", modality="PET").masks) == ["a"]
+
+
+def test_named_channels_are_matched_by_name(tmp_path):
+    write_data_set(tmp_path, train=1, val=0, channels=2)
+    first, second = (f"imagesTr/case0_000{channel}.nii.gz" for channel in range(2))
+    tables = {
+        "train": f"image_t2,image_t1,mask\n{first},{second},labelsTr/case0.nii.gz",
+        "swapped": f"image_t1,image_t2\n{second},{first}",
+        "other": f"image_t1,image_flair\n{second},{first}",
+    }
+    for name, text in tables.items():
+        (tmp_path / f"{name}.csv").write_text(text)
+    model = medloom.train("segment-small", tmp_path / "train.csv", tmp_path / "run", steps=1).run
+
+    def mask(name):
+        return voxels_of(
+            medloom.predict(model, tmp_path / f"{name}.csv", tmp_path / name).masks["case0"]
+        )
+
+    np.testing.assert_array_equal(mask("swapped"), mask("train"))
+    with pytest.raises(medloom.UserError, match="t1, flair, where t2, t1 are needed"):
+        mask("other")
+
+
+def test_many_classes_get_full_precision_probabilities_in_bf16():
+    torch.manual_seed(0)
+    network, volume = VoxelByVoxel(20), Volume(torch.randn(4, 4, 4, 4).numpy(), np.eye(4))
+    planes = []
+    with torch.autocast("cpu", torch.bfloat16):
+        MaskPredictor(network, (4, 4, 4), WindowSettings()).classes(
+            volume, volume.grid, lambda _, plane: planes.append(plane)
+        )
+    expected = network(torch.from_numpy(volume.voxels)[None])[0].softmax(0).movedim(0, -1)
+    torch.testing.assert_close(torch.from_numpy(np.stack(planes)), expected)

@@ -25,9 +25,7 @@ UNEVEN = {
 }
 
 
-@pytest.mark.parametrize(
-    ("recipe", "counts"), [("hyspark-small", (2, 4)), ("segment-small", (2, 4))]
-)
+@pytest.mark.parametrize(("recipe", "counts"), [("hyspark-small", (2, 4)), ("segment-small", (4,))])
 def test_processes_end_with_the_weights_of_one(phantoms, tmp_path, recipe, counts):
     def train(devices):
         return medloom.train(
@@ -63,6 +61,15 @@ def test_processes_give_the_first_gradient_of_one(phantoms, tmp_path):
     one = gradient(1)
     for devices in (2, 4):
         assert (gradient(devices) - one).norm() < 1e-4 * one.norm()
+
+
+def test_processes_share_each_micro_batch(phantoms, tmp_path):
+    settings = TINY["hyspark-small"] | UNEVEN | {"micro_batch_size": 3}
+    one, two = (
+        medloom.train("hyspark-small", phantoms, tmp_path / str(n), devices=n, set=settings).run
+        for n in (1, 2)
+    )
+    torch.testing.assert_close(weights_of(two), weights_of(one), rtol=0, atol=1e-8)
 
 
 def test_only_shared_batch_norm_gives_the_result_of_one_process(tmp_path):

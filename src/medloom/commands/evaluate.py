@@ -25,6 +25,9 @@ from medloom.tasks.mask_metrics import diagonal_mm, mask_scores
 
 MaskSource = Callable[[CheckedCase], FoundMask]
 
+_OWN_FILES = {"cases.csv": b"label,dice,nsd,hd95", "report.html": b"<title>Evaluation of"}
+"""What `--out` gets, each with a mark by which an earlier one is known."""
+
 
 def evaluate(
     model: PathLike | None = None,
@@ -74,10 +77,11 @@ def _checked_out(folder: Path) -> Path:
         raise UnusableFile(
             folder, "is a run folder, with a report of its own. Choose another --out."
         )
-    if (folder / "cases.csv").exists() and not (folder / "report.html").exists():
-        raise UnusableFile(
-            folder / "cases.csv", "exists, and is no earlier evaluation. Choose another --out."
-        )
+    for name, mark in _OWN_FILES.items():
+        if (folder / name).exists() and mark not in (folder / name).read_bytes():
+            raise UnusableFile(
+                folder / name, "exists, and is no earlier evaluation. Choose another --out."
+            )
     if folder.is_file():
         raise UnusableFile(folder, "is a file. Choose a folder for --out.")
     return folder

@@ -20,7 +20,7 @@ def select_cases(
     settings: DataSettings, split: str | None, model: ModelInfo | None
 ) -> tuple[str, list[CheckedCase]]:
     """The name of the choice, and its cases."""
-    found = discover(settings, model.channels if model else None)
+    found = discover(settings, model.channels, model.channel_names) if model else discover(settings)
     everything = assign_splits(found.cases)
     # Named as `predict` names them when it is given all the data.
     named = [

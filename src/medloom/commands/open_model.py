@@ -103,7 +103,7 @@ class OpenModel:
         alike = [kind for kind in known if [modality == "ct" for modality in kind] == is_ct]
         seems, trained = "+".join(loaded.modalities), " or ".join(map("+".join, known))
         if len(alike or known) > 1:
-            raise UnusableFile(path, f"could be {trained}. Say which with --modality.")
+            raise UnusableFile(path, f"could be {trained}. Say which: --set data.modality=NAME.")
         if not alike:
             warn(f"{shown(path)} seems to be {seems}, but the model was trained on {trained}.")
         return (alike or known)[0]

@@ -53,7 +53,7 @@ def predict(
     opened = OpenModel(model, device, precision)
     opened.require_masks()
     folder = MaskFolder(absolute(out), opened.info.labels)
-    found = discover(data_settings(inputs, set), opened.info.channels)
+    found = discover(data_settings(inputs, set), opened.info.channels, opened.info.channel_names)
     cases = {case.images: replace(case, mask=None) for case in found.cases}
     named = dict(zip(unique_names([*cases.values()]), cases.values(), strict=True))
     folder.refuse_to_overwrite(named, {path for images in cases for path in images})

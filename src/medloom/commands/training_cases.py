@@ -42,8 +42,11 @@ class TrainingCases:
         return hashlib.sha256(json.dumps(cases).encode()).hexdigest()
 
 
-def select_cases(settings: DataSettings, needs_masks: bool) -> TrainingCases:
-    found = discover(settings)
+def select_cases(
+    settings: DataSettings, needs_masks: bool, channel_names: Sequence[str]
+) -> TrainingCases:
+    """`channel_names` are those of `--init`, whose order of channels the run keeps."""
+    found = discover(settings, channel_names=channel_names)
     cases = assign_splits(found.cases)
     used = _used(cases, settings, needs_masks)
     checked = survey([case if needs_masks else replace(case, mask=None) for case in used])

@@ -17,7 +17,7 @@ from medloom.core.version import __version__
 from medloom.data.fingerprint import fit_preparation
 from medloom.data.prepared import prepare_cases
 from medloom.data.settings import ModalitySettings, Window
-from medloom.engine.batches import micro_batches
+from medloom.engine.batches import passes_of_step
 from medloom.engine.hardware import Hardware
 from medloom.engine.launch import launch
 from medloom.engine.length import fixed_length
@@ -41,10 +41,9 @@ def plan_and_run(
     """`saved` is the settings of the run that is already in the folder, if there is one."""
     hardware = Hardware.choose(config, config.devices)
     config = _fit_to_machine(config, hardware)
-    passes = len(micro_batches(config.batch_size, config.micro_batch_size, config.devices))
 
     kind = registry.training_class(config.method)
-    cases = select_cases(config.data, needs_masks=kind.task == "masks")
+    cases = select_cases(config.data, kind.task == "masks", init.info.channel_names if init else ())
     versions = {"medloom": __version__, "torch": str(torch.__version__)}
     inputs = {"data": cases.digest(), "init": init and init.digest(), "versions": versions}
     resuming.refuse_other_inputs(run, inputs)
@@ -59,17 +58,18 @@ def plan_and_run(
         return note(f"{shown(run.path)} is already finished; nothing was changed.")
 
     _announce(config, cases)
-    _try_network(training, passes)
+    _try_network(training, len(passes_of_step(config)))
     job = TrainingJob(training, config, hardware, run, inputs, cases.split_rows, started)
     launch(job, config.devices, hardware.device)
 
 
 def _fit_to_machine(config: RunConfig, hardware: Hardware) -> RunConfig:
-    devices = min(config.devices, config.batch_size)
+    devices = min(config.devices, *map(len, passes_of_step(config)))
     if devices < config.devices:
+        limit = "micro_batch_size" if config.micro_batch_size else "--batch-size"
         warn(
-            f"a batch of {config.batch_size} keeps only {devices} of {config.devices} devices "
-            "busy. Raise --batch-size to use them all."
+            f"there are samples for only {devices} of {config.devices} devices at a time. "
+            f"Raise {limit} to use them all."
         )
     workers = min(MOST_WORKERS, (os.cpu_count() or 1) // devices)
     auto = {
@@ -86,6 +86,8 @@ def _fit_to_data(
     kind: type[Training[Any]], config: RunConfig, cases: TrainingCases, init: ModelFolder | None
 ) -> Training[Any]:
     preparation = fit_preparation(config.preparation, [case.facts for case in cases.train])
+    for name in sorted(config.preparation.modalities.keys() - preparation.modalities.keys()):
+        note(f"No training scan is {name}, so the preparation for {name} is not used.")
     train, val = (prepare_cases(part, preparation) for part in (cases.train, cases.val))
     fitted = config.model_copy(update={"preparation": preparation})
     return kind(fitted, TrainingData(train, val, cases.labels), init)

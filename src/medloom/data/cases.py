@@ -37,6 +37,8 @@ class Case:
     patient: str
     mask: Path | None = None
     split: str | None = None
+    channel_names: tuple[str, ...] = ()
+    """Such as `t1` and `t2`, where there are several and the source names them."""
 
     @property
     def patient_key(self) -> tuple[Path, str]:

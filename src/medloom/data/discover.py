@@ -7,16 +7,20 @@ from pathlib import Path
 
 from medloom.core.errors import UserError
 from medloom.data.cases import UNKNOWN, Case, Found, Problem, Source, modality_name, split_channel
+from medloom.data.channels import in_channel_order
 from medloom.data.layouts.decathlon import read_decathlon
 from medloom.data.layouts.folder import group_channels, read_folder
+from medloom.data.layouts.patients import add_patients_and_splits
 from medloom.data.layouts.table import find_tables, is_table, read_case_table
 from medloom.data.settings import DataSettings
 from medloom.io import nifti
 from medloom.io.files import UnusableFile, absolute
 
 
-def discover(settings: DataSettings, channels: int | None = None) -> Found:
-    """The cases of every source, each once. `channels` is a model's, where there is one."""
+def discover(
+    settings: DataSettings, channels: int | None = None, channel_names: Sequence[str] = ()
+) -> Found:
+    """The cases of every source, each once. The channels are a model's, where there is one."""
     if not settings.sources:
         raise UserError("no data was given. Name a folder of scans or a table with --data.")
     found = Found()
@@ -24,6 +28,8 @@ def discover(settings: DataSettings, channels: int | None = None) -> Found:
     for path in dict.fromkeys(map(absolute, settings.sources)):
         try:
             source = _read_source(path, settings, channels)
+            channel_names = channel_names or next((c.channel_names for c in source.cases), ())
+            source.cases = [in_channel_order(case, channel_names) for case in source.cases]
         except UnusableFile as error:
             source = Found(problems=[Problem(error.path, "error", error.reason)])
         found.problems += source.problems
@@ -52,14 +58,14 @@ def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Fo
         return group_channels(channel_files(path, channels or 1), Source(path.parent), channels)
     description = path if path.is_file() else path / "dataset.json"
     if description.is_file():
-        found = read_decathlon(description, settings)
+        found = read_decathlon(description)
     elif tables := find_tables(path, settings, "image"):
         if len(tables) > 1:
             names = ", ".join(table.name for table in tables)
             raise UnusableFile(
                 path, f"holds several tables of scans ({names}). Name the one to use."
             )
-        found = read_case_table(tables[0], settings)
+        return read_case_table(tables[0], settings)
     else:
         found = read_folder(path, channels)
     if not (found.cases or found.problems):
@@ -68,6 +74,8 @@ def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Fo
             "holds no scans. Give a folder of NIfTI files (.nii or .nii.gz), "
             "a Decathlon or nnU-Net folder, or a table with an `image` column.",
         )
+    for table in find_tables(description.parent, settings, "case"):
+        add_patients_and_splits(found, table, settings)
     return found
 
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ from medloom.data.cache import entry_path
 from medloom.data.preparation import prepare, prepare_mask
 from medloom.data.reading import load_case, values_in
 from medloom.data.settings import PreparationSettings
-from medloom.data.survey import READER_THREADS, CheckedCase
+from medloom.data.survey import READER_THREADS, CheckedCase, Facts
 from medloom.io.files import replacing
 from medloom.io.volume import Array
 
@@ -46,21 +45,41 @@ class PreparedCase:
 def prepare_cases(
     cases: Sequence[CheckedCase], settings: PreparationSettings
 ) -> list[PreparedCase]:
-    return map_in_threads("Caching", partial(_cached, settings=settings), cases, READER_THREADS)
+    folders = [_folder(case.facts, settings) for case in cases]
+    # Entries are opened in this thread alone: NumPy reads their headers with `ast`, which
+    # Python 3.11 cannot run in two threads at once.
+    missing = {
+        folder: case
+        for folder, case in zip(folders, cases, strict=True)
+        if not _is_whole(folder, case.facts)
+    }
+    map_in_threads(
+        "Caching",
+        lambda folder: _build(missing[folder], settings, folder),
+        [*missing],
+        READER_THREADS,
+    )
+    prepared = []
+    for case, folder in zip(cases, folders, strict=True):
+        _, x, y, z = _mapped(folder, "image").shape
+        spacing_mm = resolved(settings.modalities[case.facts.modalities[0]].spacing_mm)
+        prepared.append(PreparedCase(case, folder, (x, y, z), spacing_mm))
+    return prepared
 
 
-def _cached(checked: CheckedCase, settings: PreparationSettings) -> PreparedCase:
-    facts = checked.facts
-    channels = [settings.modalities[modality] for modality in facts.modalities]
-    key = [facts.digest, facts.mask_digest, facts.spacing_mm, settings.trim]
-    folder = entry_path("prepared", json.dumps([key, [channel.tree() for channel in channels]]))
+def _folder(facts: Facts, settings: PreparationSettings) -> Path:
+    channels = [settings.modalities[modality].tree() for modality in facts.modalities]
+    key = [facts.digest, facts.mask_digest, facts.spacing_mm, settings.trim, channels]
+    return entry_path("prepared", json.dumps(key))
+
+
+def _is_whole(folder: Path, facts: Facts) -> bool:
     try:
         for name in ("image", "centres", *(["mask"] if facts.mask_digest else [])):
             _mapped(folder, name)
     except (OSError, ValueError, EOFError):
-        _build(checked, settings, folder)
-    _, x, y, z = _mapped(folder, "image").shape
-    return PreparedCase(checked, folder, (x, y, z), resolved(channels[0].spacing_mm))
+        return False
+    return True
 
 
 def _mapped(folder: Path, name: str) -> Array:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from medloom.core.settings import Auto, Count, NonNegative, Positive, Settings, Share, Spacing
+from medloom.data.cases import modality_name
 
 Role = Literal["image", "mask", "patient", "split", "modality", "case"]
 
@@ -55,6 +56,13 @@ class PreparationSettings(Settings):
     """An `auto` spacing grows until the median scan has no more voxels than this."""
     trim: bool = True
     """Cut off the empty border: zeros, or for a window whatever lies below it."""
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        for name in self.modalities:
+            if name != modality_name(name):
+                raise ValueError(f"write the modality {name} as {modality_name(name)}")
+        return self
 
 
 class AugmentSettings(Settings):

@@ -13,7 +13,6 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from medloom.core import ranks
-from medloom.core.errors import UserError
 from medloom.core.seeds import generator
 from medloom.core.settings import resolved
 from medloom.engine.method import Batch, Method
@@ -38,18 +37,13 @@ def _permutation(seed: int, epoch: int, size: int) -> Array:
     return generator(seed, "order", epoch).permutation(size)
 
 
-def micro_batches(batch_size: int, micro_batch_size: int | None, devices: int) -> list[list[Array]]:
-    """The places in the global batch that each pass takes on each device.
+def passes_of_step(settings: TrainSettings) -> list[Array]:
+    """The places in the global batch that each micro-batch holds.
 
-    Every device makes the same number of passes, because batch norm joins them in each.
+    The devices share every micro-batch, so their number does not change what batch norm sees.
     """
-    passes = math.ceil(batch_size / ((micro_batch_size or batch_size) * devices))
-    if batch_size < passes * devices:
-        raise UserError(
-            f"a batch of {batch_size} in micro-batches of {micro_batch_size} leaves one of "
-            f"{devices} devices without a sample. Use --batch-size {passes * devices}."
-        )
-    return [np.array_split(part, devices) for part in np.array_split(np.arange(batch_size), passes)]
+    size = settings.batch_size
+    return np.array_split(np.arange(size), math.ceil(size / (settings.micro_batch_size or size)))
 
 
 class _Steps(Dataset[list[Batch]]):
@@ -57,8 +51,10 @@ class _Steps(Dataset[list[Batch]]):
 
     def __init__(self, method: Method, settings: TrainSettings) -> None:
         self.method, self.settings = method, settings
-        shares = micro_batches(settings.batch_size, settings.micro_batch_size, ranks.world_size())
-        self.passes = [by_rank[ranks.rank()].tolist() for by_rank in shares]
+        self.passes = [
+            np.array_split(places, ranks.world_size())[ranks.rank()].tolist()
+            for places in passes_of_step(settings)
+        ]
 
     def __getitem__(self, step: int) -> list[Batch]:
         cases = cases_of_step(self.method, self.settings, step)

@@ -82,6 +82,11 @@ class Learner:
     def restore(self, state: dict[str, Any]) -> None:
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
+        # A fused optimiser walks raw memory, and another device may have laid it out otherwise.
+        for weight, moments in self.optimizer.state.items():
+            for name, moment in moments.items():
+                if moment is not None and moment.shape == weight.shape:
+                    moments[name] = torch.empty_like(weight).copy_(moment)
 
     def _stateful(self) -> dict[str, Any]:
         return {"network": self.network, "optimizer": self.optimizer, "scaler": self.scaler}

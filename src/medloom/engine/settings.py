@@ -81,7 +81,7 @@ class TrainSettings(HardwareSettings):
     batch_size: Count = 2
     """Samples in an update, over all devices."""
     micro_batch_size: Count | None = None
-    """Samples that a device holds at once. Batch norm then sees only these."""
+    """Samples held at once, over all devices. Batch norm then sees only these."""
     freeze: str | None = None
     """A part of the network that does not train, such as `encoder`."""
     optimizer: OptimizerSettings = OptimizerSettings()

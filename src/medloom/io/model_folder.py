@@ -35,6 +35,8 @@ class ModelInfo(BaseModel):
     task: Literal["encoder", "masks"]
     modalities: tuple[tuple[str, ...], ...]
     """The kinds of scan that it was trained on, each with a modality a channel."""
+    channel_names: tuple[str, ...] = ()
+    """In the network's order, where there are several and the training data named them."""
     labels: dict[int, str] = {}
     """The value and name of each class after the background, in the network's order."""
     settings: dict[str, Any]

@@ -58,6 +58,7 @@ class Training(Method, Generic[Config]):
             recipe=config.recipe,
             task=self.task,
             modalities=tuple(sorted({facts.modalities for facts in seen})),
+            channel_names=max((case.checked.case.channel_names for case in data.train), key=len),
             labels=data.labels,
             settings=self.config.model_dump(
                 mode="json", include=set(config.kept_with_model.model_fields)

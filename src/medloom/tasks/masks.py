@@ -52,7 +52,10 @@ class MaskPredictor:
         compute = (lambda x: self.network.decode(x)[0]) if head_last else self.network
         planes = sliding_window(compute, volume, self.crop, self.window)
         for box, plane in _resample(planes, prepared.grid, grid):
-            yield box, F.linear(plane, head.weight, head.bias) if head_last else plane
+            # In half precision, near-ties would go to the lower class.
+            with torch.autocast(plane.device.type, enabled=False):
+                logits = F.linear(plane, head.weight, head.bias) if head_last else plane
+            yield box, logits
 
 
 def _resample(planes: Iterator[Tensor], source: Grid, target: Grid) -> Iterator[tuple[Box, Tensor]]:

@@ -6,22 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from medloom.data.cases import Case, Found, Problem, Source, modality_name
+from medloom.data.channels import telling_names
 from medloom.data.labels import parse_labels
 from medloom.data.layouts.folder import group_channels, nifti_files
-from medloom.data.layouts.table import Columns, find_tables, path_in, read_rows
-from medloom.data.settings import DataSettings
-from medloom.data.splits import split_name, unknown_split
+from medloom.data.layouts.table import path_in
 from medloom.io import nifti
 from medloom.io.files import UnusableFile, read_json, read_text
 
 
-def read_decathlon(description: Path, settings: DataSettings) -> Found:
+def read_decathlon(description: Path) -> Found:
     folder, content = description.parent, read_json(description)
     source = Source(folder, *parse_labels(content.get("labels", {}), description))
     names = content.get("channel_names") or content.get("modality") or {"0": ""}
     if not isinstance(names, dict) or set(names) != set(map(str, range(len(names)))):
         raise UnusableFile(description, 'must number its channels from 0, as in {"0": "CT"}.')
-    modalities = tuple(modality_name(str(names[str(number)])) for number in range(len(names)))
+    in_order = [str(names[str(number)]) for number in range(len(names))]
+    modalities, channel_names = tuple(map(modality_name, in_order)), telling_names(in_order)
 
     found = group_channels(nifti_files(folder / "imagesTr"), source, len(modalities))
     if content.get("training"):
@@ -33,10 +33,10 @@ def read_decathlon(description: Path, settings: DataSettings) -> Found:
             found.problems.append(
                 Problem(path, "warning", "has no scan in imagesTr, and is left out.")
             )
-    found.cases = [replace(case, modalities=modalities) for case in found.cases]
+    found.cases = [
+        replace(case, modalities=modalities, channel_names=channel_names) for case in found.cases
+    ]
     _add_first_fold(found, folder / "splits_final.json")
-    for table in find_tables(folder, settings, "case"):
-        _add_patients_and_splits(found, table, settings)
     return found
 
 
@@ -64,23 +64,3 @@ def _add_first_fold(found: Found, path: Path) -> None:
     except (ValueError, LookupError, TypeError):
         raise UnusableFile(path, 'must be a list of {"train": [...], "val": [...]}.') from None
     found.cases = [replace(case, split=splits.get(case.name)) for case in found.cases]
-
-
-def _add_patients_and_splits(found: Found, table: Path, settings: DataSettings) -> None:
-    rows = read_rows(table, settings, "case")
-    columns = Columns(table, rows, settings)
-    places = {case.name: index for index, case in enumerate(found.cases)}
-    for number, row in rows.items():
-        name, split = columns.cell(row, "case"), columns.cell(row, "split")
-        index = places.get(name, places.get(nifti.stem(Path(name))))
-        if index is None:
-            message = f"names the case {name!r} in row {number}, but there is no such scan."
-            found.problems.append(Problem(table, "warning", message))
-        elif split and not split_name(split):
-            raise UnusableFile(table, unknown_split(split, number))
-        else:
-            case = found.cases[index]
-            patient = columns.cell(row, "patient") or case.patient
-            found.cases[index] = replace(
-                case, patient=patient, split=split_name(split) or case.split
-            )

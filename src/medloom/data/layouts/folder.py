@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -60,7 +60,7 @@ def read_folder(folder: Path, channels: int | None = None) -> Found:
             patient=patient_by_path(parents, case.name),
             mask=masks.get(_pairing(named, folder, IMAGE_FOLDERS))
             or masks.get(_pairing(case.images[0], folder, IMAGE_FOLDERS)),
-            split=next(filter(None, map(split_name, parents)), None),
+            split=next(filter(None, map(_split_of_folder, parents)), None),
         )
     for path in sorted(mask_files - {case.mask for case in found.cases}):
         message = "has no scan of the same name in an `images` folder, and is left out."
@@ -80,6 +80,13 @@ def _masks(files: Sequence[Path], folder: Path) -> dict[tuple[str, ...] | None, 
                 path, f"and {shown(other)} are masks of one scan. Move one, or give a table."
             )
     return masks if len(masks) < len(files) else {}  # with no scans beside them, they are the scans
+
+
+def _split_of_folder(name: str) -> str | None:
+    """`imagesTr` names none: as in nnU-Net, it holds the validation cases too."""
+    held_out = {"ts": "test", "va": "val", "val": "val"}
+    images = IMAGE_FOLDERS.fullmatch(name)
+    return held_out.get((images[2] or "").lower()) if images else split_name(name)
 
 
 def _pairing(path: Path, root: Path, kind: re.Pattern[str]) -> tuple[str, ...] | None:
@@ -125,7 +132,7 @@ def group_channels(files: Sequence[Path], source: Source, channels: int | None) 
 
 
 def _count_channels(groups: list[dict[int, Path]]) -> int:
-    """Several names that all count from 0000 have channels; otherwise the digits number scans."""
-    if len(groups) > 1 and all(set(group) == set(range(len(groups[0]))) for group in groups):
-        return len(groups[0])
-    return 1
+    """Several names that count alike from 0000 have channels; else the digits number scans."""
+    sizes = Counter(len(group) for group in groups if set(group) == set(range(len(group))))
+    size, names = next(iter(sizes.most_common(1)), (1, 0))
+    return size if names > max(1, len(groups) / 2) else 1

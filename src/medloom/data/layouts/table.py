@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from medloom.core.errors import did_you_mean
-from medloom.data.cases import Case, Found, Problem, Source, modality_name
+from medloom.data.cases import Case, Found, Problem, Source, modality_name, split_channel
+from medloom.data.channels import telling_names
 from medloom.data.labels import read_label_names
 from medloom.data.layouts.folder import is_litter, patient_by_path
 from medloom.data.settings import DataSettings, Role
@@ -126,8 +127,13 @@ def _read_row(row: dict[str, str], number: int, columns: Columns, source: Source
             )
     modality = modality_name(columns.cell(row, "modality"))
     by_column = [modality_name(column.removeprefix("image")) for column in columns.images]
-    name = nifti.stem(images[0]).removesuffix("_0000")
-    parents = Path(row[columns.images[0]].replace("\\", "/")).parts[:-1]
+    # Whichever channel comes first, `NAME_0001` belongs to the case NAME.
+    name, channel = split_channel(images[0])
+    if channel and len(images) == 1:
+        name = nifti.stem(images[0])
+    # From the table's folder on, however the path is spelt, so that the data can move.
+    in_common = set(table.parents)
+    parents = [folder.name for folder in reversed(images[0].parents) if folder not in in_common]
     return Case(
         source,
         images,
@@ -136,6 +142,7 @@ def _read_row(row: dict[str, str], number: int, columns: Columns, source: Source
         patient=columns.cell(row, "patient") or patient_by_path(parents, name),
         mask=mask,
         split=split_name(split),
+        channel_names=telling_names([column.removeprefix("image_") for column in columns.images]),
     )
 
 

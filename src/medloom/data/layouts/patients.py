@@ -1,0 +1,33 @@
+"""A table of `case`, `patient` and `split`, beside scans that a folder's layout describes."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from medloom.data.cases import Found, Problem
+from medloom.data.layouts.table import Columns, read_rows
+from medloom.data.settings import DataSettings
+from medloom.data.splits import split_name, unknown_split
+from medloom.io import nifti
+from medloom.io.files import UnusableFile
+
+
+def add_patients_and_splits(found: Found, table: Path, settings: DataSettings) -> None:
+    rows = read_rows(table, settings, "case")
+    columns = Columns(table, rows, settings)
+    places = {case.name: index for index, case in enumerate(found.cases)}
+    if len(places) < len(found.cases):
+        raise UnusableFile(table, "names cases, but scans share a name. Add an `image` column.")
+    for number, row in rows.items():
+        name, split = columns.cell(row, "case"), columns.cell(row, "split")
+        index = places.get(name, places.get(nifti.stem(Path(name))))
+        if index is None:
+            message = f"names the case {name!r} in row {number}, but there is no such scan."
+            found.problems.append(Problem(table, "warning", message))
+        elif split and not split_name(split):
+            raise UnusableFile(table, unknown_split(split, number))
+        else:
+            case = found.cases[index]
+            patient = columns.cell(row, "patient") or case.patient
+            found.cases[index] = replace(
+                case, patient=patient, split=split_name(split) or case.split
+            )

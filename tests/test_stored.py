@@ -1,0 +1,42 @@
+"""Runs and models that a release stored open, whole, in every later one.
+
+`stored/vN` holds a tiny data set, and for each method a run of that format that was stopped at
+step 40 of 44, with what the release that wrote it made of them. Never write these files again.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import medloom
+
+from support.commands import metrics_of
+from support.phantoms import voxels_of
+
+
+@pytest.fixture(
+    params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name
+)
+def stored(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+@pytest.mark.parametrize("name", ["hyspark", "unet", "hybrid"])
+def test_a_stopped_run_goes_on_as_it_would_have(stored, name):
+    run = medloom.train(stored / name / "config.yaml").run
+    expected = json.loads((stored / "losses.json").read_text())[name]
+    assert [line["loss"] for line in metrics_of(run)[40:]] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["unet", "hybrid"])
+def test_a_model_predicts_as_it_did_and_knows_its_scans(stored, name, capsys):
+    model = medloom.load(stored / name, device="cpu", precision="fp32")
+    mask = np.asarray(model.predict(stored / "data/imagesTr/case2_0000.nii.gz").dataobj)
+    assert np.mean(mask != voxels_of(stored / f"{name}.nii.gz")) < 0.002
+    assert set(mask.flat) == {0, 1, 2}
+
+    medloom.evaluate(stored / name, stored / "data", split="all")
+    assert "the model was trained on 2 of these 3 scans" in capsys.readouterr().err
