@@ -176,6 +176,13 @@ def test_a_plain_folder_keeps_its_test_scans_and_its_patients(tmp_path):
     assert found == [("p", "train"), ("p", "train"), ("c", "test")]
 
 
+def test_a_stray_mask_is_not_taken_for_a_scan(tmp_path):
+    touch(tmp_path, "a_t1.nii", "a_seg.nii", "mask.nii", "unmask.nii")
+    found = discover(DataSettings(sources=(str(tmp_path),)))
+    assert [case.name for case in found.cases] == ["a_t1", "unmask"]
+    assert [problem.severity for problem in found.problems] == ["warning"] * 2
+
+
 def test_a_missing_channel_is_named(tmp_path):
     touch(tmp_path, "a_0000.nii", "a_0001.nii", "b_0000.nii", "b_0001.nii", "c_0000.nii")
     found = discover(DataSettings(sources=(str(tmp_path),)))
@@ -227,7 +234,7 @@ def of_patients(patients):
 
 @given(st.lists(st.integers(0, 30).map(str), max_size=40))
 def test_a_patient_keeps_one_split_when_scans_are_added(added):
-    first = list("abcdefgh")
+    first = [f"p{number}" for number in range(20)]
     before, after = assign_splits(of_patients(first)), assign_splits(of_patients(first + added))
     assert after[: len(first)] == before
     assert len({(case.patient, case.split) for case in after}) == len({*first, *added})
@@ -238,6 +245,8 @@ def test_a_fifth_of_the_patients_validate_unless_there_are_few():
     assert 350 < splits.count("val") < 450
     few = [str(n) for n, split in enumerate(splits) if split == "val"][:4]
     assert {case.split for case in assign_splits(of_patients(few))} == {"train"}
+    unchosen = [str(n) for n, split in enumerate(splits) if split == "train"][:8]
+    assert [case.split for case in assign_splits(of_patients(unchosen))].count("val") == 1
 
 
 def test_few_cases_lie_within_more():

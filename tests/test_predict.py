@@ -178,6 +178,7 @@ def test_later_calls_add_to_a_folder_and_never_read_it_as_input(segmenter, scan)
     medloom.predict(segmenter, save(scan.parent / "b.nii", phantom(0)[0]), out)
     assert [line[0] for line in (out / "volumes.csv").read_text().splitlines()[1:]] == list("aabb")
     assert set(medloom.predict(segmenter, scan.parent, out).masks) == {"a", "b"}
+    assert not list((out / "a").iterdir())  # the masks for each label were the earlier call's
 
 
 def test_scans_and_true_masks_are_never_overwritten(segmenter, phantoms, scan, tmp_path):

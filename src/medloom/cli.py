@@ -1,5 +1,6 @@
 """The command line: each command is a thin layer over the function of the same name."""
 
+import io
 import json
 import sys
 from typing import Annotated, Any
@@ -8,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 import medloom
+from medloom.core.errors import listing
 
 app = typer.Typer(
     help="Train medical-imaging models on your own scans. For research, not clinical use.",
@@ -83,7 +85,9 @@ def inspect(
     if as_json or result.cases:
         _show(result, as_json)
     if not result.cases:
-        raise medloom.UserError(str(result))
+        raise medloom.UserError(
+            f"nothing there can be used\n{listing([p['message'] for p in result.problems])}"
+        )
 
 
 @app.command()
@@ -226,6 +230,9 @@ def cache(clear: Annotated[bool, Option("--clear", help="Delete it.")] = False) 
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A label or a name may not exist in the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="medloom")
     except (medloom.UserError, medloom.RunStopped, OSError) as error:

@@ -11,7 +11,7 @@ import numpy as np
 from medloom.commands.wording import text_table, with_interval
 from medloom.core.errors import UserError, counted
 from medloom.data.survey import CheckedCase
-from medloom.tasks.intervals import estimate
+from medloom.tasks.intervals import Estimate, estimate
 
 HEADINGS = {"dice": "Dice", "nsd": "Surface Dice", "hd95": "HD95, mm"}
 
@@ -83,32 +83,19 @@ def summarise(split: str, scored: Sequence[ScoredCase]) -> Evaluation:
             "Check the masks."
         )
 
-    def row(title: str, columns: slice) -> tuple[dict[str, Any], dict[str, int], dict[str, str]]:
-        means = {name: estimate(values[name][:, columns], patients) for name in HEADINGS}
-        totals = {name: int(marks[:, columns].any(1).sum()) for name, marks in counts.items()}
-        text = {
-            HEADINGS[name]: with_interval(mean, 2 if name == "hd95" else 3)
-            for name, mean in means.items()
-        }
-        return (
-            means,
-            totals,
-            {
-                "Label": title,
-                **text,
-                **{
-                    name.replace("_", " ").capitalize(): str(total)
-                    for name, total in totals.items()
-                },
-            },
-        )
+    def means(columns: slice) -> dict[str, Any]:
+        return {name: estimate(values[name][:, columns], patients) for name in HEADINGS}
+
+    def totals(columns: slice) -> dict[str, int]:
+        return {name: int(marks[:, columns].any(1).sum()) for name, marks in counts.items()}
 
     by_label, table = {}, []
     for index, label in enumerate(labels):
-        means, totals, line = row(label, slice(index, index + 1))
-        by_label[label] = {name: mean and mean.mean for name, mean in means.items()} | totals
-        table.append(line)
-    overall, _, line = row("mean", slice(None))
+        own, cases = means(slice(index, index + 1)), totals(slice(index, index + 1))
+        by_label[label] = {name: mean and mean.mean for name, mean in own.items()} | cases
+        table.append(_table_row(label, own, cases))
+    overall = means(slice(None))
+    table.append(_table_row("mean", overall, totals(slice(None))))
     worst = {"hd95": max(case.diagonal_mm for case in scored)}
     return Evaluation(
         task="masks",
@@ -129,5 +116,14 @@ def summarise(split: str, scored: Sequence[ScoredCase]) -> Evaluation:
             for case in scored
             for label, scores in case.by_label.items()
         ],
-        table=[*table, line],
+        table=table,
     )
+
+
+def _table_row(
+    label: str, means: dict[str, Estimate | None], cases: dict[str, int]
+) -> dict[str, str]:
+    row = {"Label": label}
+    for name, mean in means.items():
+        row[HEADINGS[name]] = with_interval(mean, decimals=2 if name == "hd95" else 3)
+    return row | {name.replace("_", " ").capitalize(): str(count) for name, count in cases.items()}

@@ -39,6 +39,11 @@ class Model(nn.Module):
         model = self._opened
         model.require_masks()
         channels = list(image) if isinstance(image, list | tuple) else [image]
+        if len(channels) not in (1, model.info.channels):
+            raise UserError(
+                "a list holds the channels of one scan, "
+                f"and the model takes {model.info.channels}. Call predict once for each scan."
+            )
         if all(hasattr(channel, "affine") for channel in channels):
             names = tuple(Path("the image") for _ in channels)
             case = model.expecting(

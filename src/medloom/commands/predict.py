@@ -96,7 +96,7 @@ def _predict_case(
     problems += loaded.warnings
     header, grid = loaded.scans[0].header, loaded.image.grid
     labels = dict(enumerate(model.info.labels.values(), start=1))
-    folder.begin()
+    folder.begin(name)
     with ExitStack() as stack:
         spilled = (
             stack.enter_context(SpilledProbabilities(folder.path, grid.shape))

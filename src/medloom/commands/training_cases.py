@@ -55,9 +55,8 @@ def select_cases(
     )
     if needs_masks and not any(case.mask for case in cases):
         raise UserError(
-            "no scan has a mask. Put the scans in `images/` and masks of the same names in "
-            "`labels/`, "
-            "or give a table with a `mask` column, or a Decathlon or nnU-Net folder."
+            "no scan has a mask. Give the folder that holds both `images/` and `labels/`, "
+            "a table with a `mask` column, or a Decathlon or nnU-Net folder."
         )
     train, val = (
         [case for case in checked.cases if case.case.split == split] for split in ("train", "val")
@@ -116,9 +115,9 @@ def _check_alike(train: Sequence[CheckedCase], val: Sequence[CheckedCase]) -> No
     if guessed := Counter(
         case.facts.modalities[0] for case in train if case.facts.modalities != case.case.modalities
     ):
-        counts = " and ".join(f"{count} as {modality}" for modality, count in guessed.items())
+        counts = " and ".join(f"{count} {modality}" for modality, count in guessed.items())
         note(
-            f"No modality is named; by their values, scans are read {counts}. "
+            f"No modality is named; by their values, the scans are {counts}. "
             "--set data.modality=NAME overrules that."
         )
 

@@ -51,7 +51,7 @@ def progress(
         transient=True,
         refresh_per_second=2,
         redirect_stdout=False,
-        disable=not (live and shown),
+        disable=not (live and shown and done < total),
     )
     task = bar.add_task(title, total=total, completed=done, status="")
     started = last_line = time.monotonic()

@@ -72,7 +72,8 @@ def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Fo
         raise UnusableFile(
             path,
             "holds no scans. Give a folder of NIfTI files (.nii or .nii.gz), "
-            "a Decathlon or nnU-Net folder, or a table with an `image` column.",
+            "a Decathlon or nnU-Net folder, or a table with an `image` column. "
+            "Convert other formats, such as DICOM, to NIfTI first.",
         )
     for table in find_tables(description.parent, settings, "case"):
         add_patients_and_splits(found, table, settings)

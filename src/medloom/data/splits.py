@@ -35,17 +35,21 @@ def assign_splits(cases: Sequence[Case]) -> list[Case]:
     already_split = {case.source.path for case in cases if case.split in ("train", "val")}
     patients: dict[Path, set[str]] = defaultdict(set)
     for case in cases:
-        patients[case.source.path].add(case.patient)
-
-    def by_hash(case: Case) -> str:
-        source = case.source.path
-        divided = source not in already_split and len(patients[source]) >= VAL_ONE_IN
-        return "val" if divided and stable_hash(case.patient) % VAL_ONE_IN == 0 else "train"
-
+        if case.source.path not in already_split and case.patient_key not in given:
+            patients[case.source.path].add(case.patient)
+    for source, names in patients.items():
+        given |= {(source, patient): "val" for patient in _val_patients(names)}
     return [
-        replace(case, split=case.split or given.get(case.patient_key) or by_hash(case))
-        for case in cases
+        replace(case, split=case.split or given.get(case.patient_key, "train")) for case in cases
     ]
+
+
+def _val_patients(patients: set[str]) -> list[str]:
+    if len(patients) < VAL_ONE_IN:
+        return []
+    chosen = [patient for patient in patients if stable_hash(patient) % VAL_ONE_IN == 0]
+    # Among a few patients the hash may choose none. One then stands in until it does.
+    return chosen or [min(patients, key=stable_hash)]
 
 
 def first_cases(cases: Sequence[Case], count: int) -> list[Case]:

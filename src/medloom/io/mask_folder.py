@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from medloom.io.files import UnusableFile, file_name, read_json, write_json, write_text
+from medloom.io.nifti import is_nifti
 from medloom.io.tables import read_table, write_csv
 
 _VOLUME_COLUMNS = ("case", "label", "volume_ml")
@@ -31,21 +32,26 @@ class MaskFolder:
 
     def refuse_to_overwrite(self, cases: Iterable[str], inputs: Collection[Path]) -> None:
         """Only an earlier prediction of the same labels may be replaced."""
-        if self.path.is_file():
-            raise UnusableFile(self.path, "is a file. Choose a folder for --out.")
+        if self.path.is_file() or is_nifti(self.path):
+            raise UnusableFile(self.path, "names a file. Choose a folder for --out.")
         if self._is_ours and read_json(self._labels_file) != self._labels:
             raise UnusableFile(self.path, "holds masks of other labels. Choose another --out.")
         targets = [self._labels_file, self._volumes_file]
         for case in cases:
             targets.append(self.label_map(case))
-            targets += (self.separate(case, label) for label in self._labels.values())
+            for label in self._labels.values():
+                targets += (self.separate(case, label), self.probability(case, label))
         for target in targets:
             if target.exists() and (target in inputs or not self._is_ours):
                 raise UnusableFile(
                     target, "exists, and is no earlier prediction. Choose another --out."
                 )
 
-    def begin(self) -> None:
+    def begin(self, case: str) -> None:
+        """An earlier prediction's files for each label go: they would not match the new mask."""
+        for label in self._labels.values():
+            self.separate(case, label).unlink(missing_ok=True)
+            self.probability(case, label).unlink(missing_ok=True)
         if not self._is_ours:
             write_json(self._labels_file, self._labels)
             write_text(self._volumes_file, ",".join(_VOLUME_COLUMNS) + "\n")

@@ -27,9 +27,13 @@ def load_initial_weights(network: nn.Module, given: dict[str, Tensor], path: Pat
         raise UnusableFile(
             path,
             f"does not fit this network: {1 - len(unfit) / len(encoder):.0%} of the encoder's "
-            "tensors "
-            f"match, and {unfit[0]} does not. Give another model to --init.",
+            f"tensors match, and {unfit[0]} does not. Give another model to --init.",
         )
     network.load_state_dict(state | fitting)
-    share = sum(map(Tensor.numel, fitting.values())) / sum(map(Tensor.numel, state.values()))
-    return f"Loaded 100% of the encoder, {share:.0%} of all weights, from {shown(path)}.{adapted}"
+    loaded, total = (sum(map(Tensor.numel, part.values())) for part in (fitting, state))
+    new = sorted({key.partition(".")[0] for key in state.keys() - fitting.keys()})
+    fresh = f" New: {', '.join(new)}." if new else ""
+    return (
+        f"Loaded 100% of the encoder, {100 * loaded // total}% of all weights, "
+        f"from {shown(path)}.{fresh}{adapted}"
+    )

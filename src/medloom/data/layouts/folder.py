@@ -17,6 +17,7 @@ from medloom.io.mask_folder import holds_predictions
 
 IMAGE_FOLDERS = re.compile(r"(images?|imgs?|scans?|volumes?)(tr|ts|val?)?", re.IGNORECASE)
 MASK_FOLDERS = re.compile(r"(labels?|masks?|segs?|segmentations?)(tr|ts|val?)?", re.IGNORECASE)
+MASK_NAMES = re.compile(r"(.*[_.-])?(mask|seg|segmentation|labels?|gt)", re.IGNORECASE)
 OTHER_FORMATS = (".dcm", ".mha", ".mhd", ".nrrd", ".nhdr")
 
 
@@ -49,7 +50,8 @@ def read_folder(folder: Path, channels: int | None = None) -> Found:
     everything = _files(folder)
     files = list(filter(nifti.is_nifti, everything))
     masks = _masks(files, folder)
-    mask_files = set(masks.values())
+    strays = {path for path in files if MASK_NAMES.fullmatch(nifti.stem(path))}
+    mask_files = set(masks.values()) | (strays if len(strays) < len(files) else set())
     source = Source(folder, read_label_names(folder, *sorted({path.parent for path in mask_files})))
     found = group_channels([path for path in files if path not in mask_files], source, channels)
     for index, case in enumerate(found.cases):
@@ -63,7 +65,7 @@ def read_folder(folder: Path, channels: int | None = None) -> Found:
             split=next(filter(None, map(_split_of_folder, parents)), None),
         )
     for path in sorted(mask_files - {case.mask for case in found.cases}):
-        message = "has no scan of the same name in an `images` folder, and is left out."
+        message = "seems to be a mask, but `images` has no scan of its name. It is left out."
         found.problems.append(Problem(path, "warning", message))
     if files and (others := [path for path in everything if path.suffix.lower() in OTHER_FORMATS]):
         message = f"is not NIfTI. It and its like, {counted(len(others), 'file')}, are left out."
