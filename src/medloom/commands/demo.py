@@ -11,7 +11,7 @@ from medloom.commands.predict import predict
 from medloom.commands.train import train
 from medloom.core.console import note
 from medloom.core.errors import UserError
-from medloom.io.files import PathLike, UnusableFile, absolute, shown, write_text
+from medloom.io.files import PathLike, UnusableFile, absolute, is_occupied, shown, write_text
 
 PRETRAIN_MINUTES = 0.75
 SEGMENT_MINUTES = 1.75
@@ -43,7 +43,7 @@ def demo(
     folder = absolute(out)
     data, pre, seg, masks = (folder / name for name in ("brain", "pre", "seg", "masks"))
     marker = folder / ".medloom-demo"
-    if folder.is_file() or (any(folder.glob("[!.]*")) and not marker.exists()):
+    if is_occupied(folder) and not marker.exists():
         raise UnusableFile(
             folder, "exists and is no earlier demo. Choose a new or empty folder for --out."
         )

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from medloom.commands.wording import text_table, with_interval
 from medloom.core.errors import UserError, counted
 from medloom.data.survey import CheckedCase
 from medloom.tasks.intervals import Estimate, estimate
+from medloom.tasks.mask_metrics import mean_of_defined
 
 HEADINGS = {"dice": "Dice", "nsd": "Surface Dice", "hd95": "HD95, mm"}
 
@@ -26,10 +26,7 @@ class ScoredCase:
 
     @property
     def dice(self) -> float:
-        defined = [
-            scores["dice"] for scores in self.by_label.values() if not math.isnan(scores["dice"])
-        ]
-        return fmean(defined) if defined else math.nan
+        return mean_of_defined(scores["dice"] for scores in self.by_label.values())
 
 
 @dataclass(frozen=True)

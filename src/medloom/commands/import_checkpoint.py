@@ -9,7 +9,7 @@ from medloom.commands.configuration import as_sources
 from medloom.core.console import note
 from medloom.core.errors import UserError, listing
 from medloom.core.settings import check
-from medloom.io.files import PathLike, UnusableFile, absolute, shown
+from medloom.io.files import PathLike, UnusableFile, absolute, is_occupied, shown
 from medloom.io.model_folder import ModelFolder
 from medloom.methods import registry
 from medloom.report.model_card import model_card
@@ -21,7 +21,7 @@ def import_checkpoint(kind: str, files: PathLike | Sequence[PathLike], out: Path
     folder, paths = absolute(out), [Path(path) for path in as_sources(files)]
     if len(paths) != 1:
         raise UserError(f"import {kind} takes one file, not {len(paths)}.")
-    if folder.is_file() or any(folder.glob("[!.]*")):
+    if is_occupied(folder):
         raise UnusableFile(folder, "exists already. Choose a new or empty folder for --out.")
     info, given = read(paths[0])
     settings = check(registry.config_class(info.method).kept_with_model, info.settings)

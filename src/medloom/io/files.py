@@ -35,6 +35,11 @@ def shown(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
+def is_occupied(path: Path) -> bool:
+    """Whether a file is there, or a folder with more than hidden files in it."""
+    return path.is_file() or any(path.glob("[!.]*"))
+
+
 def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)

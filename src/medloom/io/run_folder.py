@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from medloom.core.settings import Tree
-from medloom.io.files import PARTIAL, UnusableFile, make_folder
+from medloom.io.files import PARTIAL, UnusableFile, is_occupied, make_folder
 from medloom.io.model_folder import check_format
 from medloom.io.yaml_files import read_yaml
 
@@ -37,7 +37,7 @@ class RunFolder:
         if self.config.is_file() and "format_version" in (settings := read_yaml(self.config)):
             check_format(self.config, settings["format_version"], FORMAT_VERSION)
             return settings
-        if self.path.is_file() or any(self.path.glob("[!.]*")):
+        if is_occupied(self.path):
             raise UnusableFile(
                 self.path,
                 "exists and is not a medloom run. Choose a new or empty folder for --out.",

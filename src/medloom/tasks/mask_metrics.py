@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from collections.abc import Iterable
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -14,6 +16,11 @@ from medloom.io.volume import Array
 def dice(found: Array, truth: Array) -> float:
     total = np.count_nonzero(found) + np.count_nonzero(truth)
     return 2 * np.count_nonzero(found & truth) / total if total else math.nan
+
+
+def mean_of_defined(scores: Iterable[float]) -> float:
+    defined = [score for score in scores if not math.isnan(score)]
+    return fmean(defined) if defined else math.nan
 
 
 def diagonal_mm(shape: tuple[int, ...], spacing_mm: Spacing) -> float:

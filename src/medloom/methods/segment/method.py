@@ -1,7 +1,6 @@
 """Learn masks from crops, half of them centred on a labelled structure."""
 
 import math
-from statistics import fmean
 
 import numpy as np
 import torch
@@ -22,7 +21,7 @@ from medloom.methods.segment.settings import SegmentConfig, SegmentModel
 from medloom.methods.segment.unet import UNet
 from medloom.methods.training import Training, TrainingData
 from medloom.report.figures import Picture, best_median_worst, overlay_picture
-from medloom.tasks.mask_metrics import dice
+from medloom.tasks.mask_metrics import dice, mean_of_defined
 from medloom.tasks.masks import MaskPredictor
 from medloom.tasks.segmenter import Segmenter
 
@@ -102,8 +101,7 @@ class SegmentTraining(Training[SegmentConfig]):
             else math.nan
             for number, name in enumerate(labels.values(), start=1)
         }
-        defined = [score for score in by_label.values() if not math.isnan(score)]
-        return {"dice": fmean(defined) if defined else math.nan, **by_label}
+        return {"dice": mean_of_defined(by_label.values()), **by_label}
 
     def _truth_and_found(self, network: nn.Module, scan: PreparedCase) -> tuple[Array, Array]:
         """Classes on the prepared grid."""
