@@ -11,7 +11,9 @@ from medloom.core.version import __version__
 
 if TYPE_CHECKING:
     from medloom.commands.cache import cache
+    from medloom.commands.compare import compare
     from medloom.commands.demo import demo
+    from medloom.commands.embed import embed
     from medloom.commands.evaluate import evaluate
     from medloom.commands.import_checkpoint import import_checkpoint
     from medloom.commands.inspect import inspect
@@ -25,7 +27,9 @@ __all__ = [
     "UserError",
     "__version__",
     "cache",
+    "compare",
     "demo",
+    "embed",
     "evaluate",
     "import_checkpoint",
     "inspect",

@@ -24,6 +24,9 @@ Data = Annotated[
 ]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
 Precision = Annotated[str, Option(metavar="NAME", help="auto, fp32, bf16 or fp16.")]
+Modality = Annotated[
+    str | None, Option(metavar="M", help="ct, mr, ... for a model that knows several.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 SetData = Annotated[
     list[str] | None,
@@ -98,7 +101,7 @@ def train(
     data: Data = None,
     out: Annotated[str | None, Option(metavar="RUN", help="The run's folder.")] = None,
     init: Annotated[
-        str | None, Option(metavar="MODEL", help="A model or run to start from.")
+        str | None, Option(metavar="MODEL", help="A model, a run or timm:NAME to start from.")
     ] = None,
     steps: Annotated[int | None, Option(metavar="N", help="The run's length in updates.")] = None,
     epochs: Annotated[
@@ -153,7 +156,7 @@ def evaluate(
     model: Annotated[str | None, Argument(metavar="[MODEL]", help="A model or run folder.")] = None,
     data: Data = None,
     predictions: Annotated[
-        str | None, Option(metavar="DIR", help="Any tool's masks, in place of a model.")
+        str | None, Option(metavar="DIR", help="Any tool's masks, or its predictions.csv.")
     ] = None,
     split: Annotated[str | None, Option(metavar="NAME", help="train, val, test or all.")] = None,
     out: Annotated[
@@ -165,7 +168,7 @@ def evaluate(
     precision: Precision = "auto",
     settings: SetData = None,
 ) -> None:
-    """Score a model, or any tool's masks, against the true ones."""
+    """Score a model, or any tool's predictions, against the truth."""
     result = medloom.evaluate(
         model,
         data or (),
@@ -184,10 +187,8 @@ def evaluate(
 def predict(
     model: Annotated[str, Argument(metavar="MODEL", help="A model or run folder.")],
     inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Scans, folders or tables.")],
-    out: Annotated[str, Option(metavar="DIR", help="Where the masks go.")],
-    modality: Annotated[
-        str | None, Option(metavar="M", help="ct, mr, ... for a model that knows several.")
-    ] = None,
+    out: Annotated[str, Option(metavar="DIR", help="Where the masks or predictions.csv go.")],
+    modality: Modality = None,
     separate: Annotated[
         bool, Option("--separate", help="Also write a mask for each label.")
     ] = False,
@@ -198,7 +199,7 @@ def predict(
     precision: Precision = "auto",
     settings: SetData = None,
 ) -> None:
-    """Write a mask for each scan, on the scan's own grid."""
+    """Write a mask or a label for each scan."""
     result = medloom.predict(
         model,
         inputs,
@@ -213,14 +214,83 @@ def predict(
     print(result)
 
 
+@app.command()
+def embed(
+    model: Annotated[str, Argument(metavar="MODEL", help="A model, a run or timm:NAME.")],
+    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Scans, folders or tables.")],
+    out: Annotated[str, Option(metavar="FILE.npz", help="Gets `embeddings` and `paths`.")],
+    modality: Modality = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    settings: SetData = None,
+) -> None:
+    """Write the encoder's vector of each scan."""
+    result = medloom.embed(
+        model,
+        inputs,
+        out,
+        modality=modality,
+        device=device,
+        precision=precision,
+        set=_assignments(settings),
+    )
+    print(result)
+
+
+@app.command()
+def compare(
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="Models, runs or timm:NAME.")],
+    out: Annotated[str, Option(metavar="DIR", help="Gets the results, and keeps the progress.")],
+    data: Data = None,
+    fractions: Annotated[
+        str, Option(metavar="0.1,1", help="Shares of the labelled training patients.")
+    ] = "0.1,1",
+    seeds: Annotated[
+        int | None, Option(metavar="N", help="Repeats: 3 for a linear probe, else 1.")
+    ] = None,
+    adapt: Annotated[
+        str, Option(metavar="HOW", help="probe or fine-tune; auto probes labels, without --steps.")
+    ] = "auto",
+    steps: Annotated[int | None, Option(metavar="N", help="Of each fine-tuning: 500.")] = None,
+    recipe: Annotated[
+        str | None, Option(metavar="NAME", help="In place of classify-small or segment-small.")
+    ] = None,
+    as_json: Json = False,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    settings: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting of the recipe.")
+    ] = None,
+) -> None:
+    """Did pre-training help? If it stops, run the same command again."""
+    result = medloom.compare(
+        models,
+        data or (),
+        out,
+        fractions=fractions,
+        seeds=seeds,
+        adapt=adapt,
+        steps=steps,
+        recipe=recipe,
+        device=device,
+        precision=precision,
+        set=_assignments(settings),
+    )
+    _show(result, as_json)
+
+
 @app.command("import")
 def import_checkpoint(
-    kind: Annotated[str, Argument(metavar="KIND", help="hyspark")],
+    kind: Annotated[str, Argument(metavar="KIND", help="byol or hyspark")],
     files: Annotated[list[str], Argument(metavar="FILE...", help="The published checkpoint.")],
     out: Annotated[str, Option(metavar="MODEL", help="The new model folder.")],
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="What the file does not say: images.size=256."),
+    ] = None,
 ) -> None:
     """Convert a published checkpoint into a model folder."""
-    print(f"Model: {medloom.import_checkpoint(kind, files, out)}")
+    print(f"Model: {medloom.import_checkpoint(kind, files, out, set=_assignments(settings))}")
 
 
 @app.command()

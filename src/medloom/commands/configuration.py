@@ -9,6 +9,7 @@ from medloom.core.errors import UserError, listing
 from medloom.core.settings import NULLS, Settings, Tree, check, flatten, merge, unflatten
 from medloom.data.settings import DataSettings
 from medloom.io.files import PathLike, UnusableFile, absolute
+from medloom.io.model_folder import TIMM
 from medloom.io.yaml_files import parse_yaml, read_yaml
 from medloom.methods import registry
 from medloom.methods.settings import RunConfig
@@ -53,6 +54,8 @@ class Request:
 
     recipe: Tree
     chosen: Tree
+    for_volumes: Tree
+    """What a recipe that takes both kinds of data changes for volumes."""
 
     @classmethod
     def read(cls, recipe: PathLike, overrides: Mapping[str, Any]) -> "Request":
@@ -65,7 +68,7 @@ class Request:
             raise UserError(
                 f"--{lengths[0]} and --{lengths[1]} both set the run's length. Give one."
             )
-        base = {"recipe": name} | read_yaml(registry.recipe_file(name))
+        base: Tree = {"recipe": name} | read_yaml(registry.recipe_file(name))
         chosen = merge(_with_one_length(own), _with_one_length(flags))
         for key in ("recipe", "method"):
             if chosen.get(key, base[key]) != base[key]:
@@ -73,7 +76,8 @@ class Request:
                     f"{key} is {base[key]} in the recipe {name}, and cannot be set. "
                     "Name another recipe."
                 )
-        return cls(base, chosen)
+        for_volumes = base.pop("for_volumes", {})
+        return cls(base, chosen, for_volumes)
 
     def config(self, network: Tree | None = None, defaults: Tree | None = None) -> RunConfig:
         """`network` and `defaults` come from `--init`. The user may overrule only the second."""
@@ -122,6 +126,6 @@ def _read_own_file(path: Path) -> Tree:
         tree["data"]["sources"] = list(
             map(beside, [sources] if isinstance(sources, str) else sources)
         )
-    if tree.get("init") not in NULLS:
+    if tree.get("init") not in NULLS and not str(tree["init"]).startswith(TIMM):
         tree["init"] = beside(tree["init"])
     return tree

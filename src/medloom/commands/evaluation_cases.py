@@ -3,35 +3,51 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from medloom.commands.truth import NO_TRUTH, WITH_TRUTH, has_truth
 from medloom.core.console import note, warn
 from medloom.core.errors import UserError, counted, did_you_mean, listing
 from medloom.data.cases import Case, unique_names
-from medloom.data.discover import discover
+from medloom.data.discover import discover, of_dimensions
 from medloom.data.settings import DataSettings
 from medloom.data.splits import SPLITS, assign_splits, patients_in_two_splits, split_name
 from medloom.data.survey import CheckedCase, stop_at_errors, survey
 from medloom.io.files import shown
-from medloom.io.model_folder import ModelInfo
+from medloom.io.model_folder import ModelInfo, Task
 
 NOTHING_DONE = "Nothing was scored. `medloom inspect DATA` checks the data again."
 
 
 def select_cases(
-    settings: DataSettings, split: str | None, model: ModelInfo | None
+    settings: DataSettings,
+    split: str | None,
+    task: Task,
+    model: ModelInfo | None,
+    held_out: bool = False,
 ) -> tuple[str, list[CheckedCase]]:
-    """The name of the choice, and its cases."""
+    """The name of the choice, and its cases. `held_out` takes what training holds out."""
     found = discover(settings, model.channels, model.channel_names) if model else discover(settings)
+    dimensions = [model.dimensions] if model else [3] if task == "masks" else [2, 3]
+    found = of_dimensions(found, dimensions, "the model" if model else "scoring masks")
     everything = assign_splits(found.cases)
     # Named as `predict` names them when it is given all the data.
     named = [
         replace(case, name=name)
         for case, name in zip(everything, unique_names(everything), strict=True)
     ]
-    labelled = [case for case in named if case.mask]
+    labelled = [
+        case if task == "masks" else replace(case, mask=None)
+        for case in named
+        if has_truth(case, task)
+    ]
     if not labelled:
         stop_at_errors(found.problems, NOTHING_DONE)
-        raise UserError("no scan has a true mask to compare with. Give data with masks.")
-    name = _choose_split(split, labelled, has_splits=any(case.split for case in found.cases))
+        raise UserError(NO_TRUTH[task])
+    name = _choose_split(split, labelled, task, held_out or any(case.split for case in found.cases))
+    if held_out and name == "unseen":
+        raise UserError(
+            f"no scan{WITH_TRUTH[task]} is in val or test, so there is nothing to score. "
+            "Give at least five patients, or a table with a `split` column."
+        )
     checked = survey([case for case in labelled if name in ("all", "unseen", case.split)])
     stop_at_errors(
         [*found.problems, *checked.problems, *patients_in_two_splits(everything)], NOTHING_DONE
@@ -48,17 +64,15 @@ def select_cases(
                 "the model was trained on every one of these scans. Give it others, "
                 "or pass --split all to see how well it fits them."
             )
-    which = {"all": "all that have a mask", "unseen": "all that the model was not trained on"}
+    which = {"all": f"all{WITH_TRUTH[task]}", "unseen": "all that the model was not trained on"}
     note(f"Scoring {counted(len(cases), 'case')}: {which.get(name, f'the {name} split')}.")
     if model:
-        _warn_of_seen(cases, model.trained_on, "the model")
-        _warn_of_seen(
-            cases, [*{*model.init_trained_on} - {*model.trained_on}], "the model's --init"
-        )
+        warn_of_seen(cases, model.trained_on, "the model")
+        warn_of_seen(cases, [*{*model.init_trained_on} - {*model.trained_on}], "the model's --init")
     return name, cases
 
 
-def _choose_split(asked: str | None, cases: Sequence[Case], has_splits: bool) -> str:
+def _choose_split(asked: str | None, cases: Sequence[Case], task: Task, has_splits: bool) -> str:
     present = [split for split in SPLITS if any(case.split == split for case in cases)]
     if asked is None:
         return next(
@@ -67,12 +81,12 @@ def _choose_split(asked: str | None, cases: Sequence[Case], has_splits: bool) ->
     name = split_name(asked) or asked.lower()
     if name not in (valid := [*present, "all"]):
         raise UserError(
-            f"no case with a mask is in the split {asked}. {did_you_mean(asked, valid)}"
+            f"no case{WITH_TRUTH[task]} is in the split {asked}. {did_you_mean(asked, valid)}"
         )
     return name
 
 
-def _warn_of_seen(cases: Sequence[CheckedCase], digests: Sequence[str], who: str) -> None:
+def warn_of_seen(cases: Sequence[CheckedCase], digests: Sequence[str], who: str) -> None:
     known = set(digests)
     if seen := [shown(case.case.images[0]) for case in cases if case.facts.digest in known]:
         warn(

@@ -11,11 +11,14 @@ import numpy as np
 from medloom.commands.configuration import data_settings
 from medloom.commands.wording import sides
 from medloom.core.errors import MOST_LISTED, counted, listing
+from medloom.data.cases import Case
+from medloom.data.classes import Classes
 from medloom.data.discover import discover
 from medloom.data.labels import label_key, merge_labels
 from medloom.data.splits import SPLITS, assign_splits, patients_in_two_splits
 from medloom.data.survey import CheckedCase, Survey, survey
 from medloom.io.files import PathLike, absolute, shown
+from medloom.io.model_folder import GREY
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,9 @@ def inspect(
         label_key(case.labels[value]) for case in cases for value in case.facts.mask_values
     )
     names = merge_labels({case.case.source.path: case.labels for case in cases}.values()).values()
-    labels = {name: holding[label_key(name)] for name in names}
+    labels = {name: holding[label_key(name)] for name in names} or _class_counts(
+        [case.case for case in cases]
+    )
     return Inspection(
         cases=len(cases),
         items=[asdict(item) for case in cases for item in case.facts.items],
@@ -79,10 +84,11 @@ def _split_sizes(splits: Sequence[str | None]) -> dict[str, int]:
 def _summary(checked: Survey, labels: Mapping[str, int], sources: Sequence[str]) -> str:
     cases = checked.cases
     masks = sum(case.case.mask is not None for case in cases)
+    labelled = sum(case.case.marks is not None for case in cases) if labels and not masks else 0
     patients = len({case.case.patient_key for case in cases})
     lines = [
         f"{counted(len(cases), 'usable case')} of {counted(patients, 'patient')}, "
-        f"{masks:,} with a mask"
+        + (f"{labelled:,} with a label" if labelled else f"{masks:,} with a mask")
     ]
     if cases:
         lines += (f"  {name:<11}{text}" for name, text in _ranges(cases).items())
@@ -102,7 +108,9 @@ def _summary(checked: Survey, labels: Mapping[str, int], sources: Sequence[str])
         lines.append("--json lists every problem.")
     if cases and all(problem.severity != "error" for problem in checked.problems):
         data = " ".join(f"--data {shlex.quote(shown(absolute(source)))}" for source in sources)
-        recipe = "segment-small" if masks else "hyspark-small"
+        unlabelled = "byol-small" if cases[0].case.dimensions == 2 else "hyspark-small"
+        masks = sum(case.facts.mask_digest is not None for case in cases)
+        recipe = "segment-small" if masks else "classify-small" if labelled else unlabelled
         lines.append(f"Next: medloom train {recipe} {data} --out runs/first --minutes 10")
     return "\n".join(lines)
 
@@ -112,17 +120,37 @@ def _ranges(cases: Sequence[CheckedCase]) -> dict[str, str]:
         low, median, high = map(sides, np.quantile(rows, (0, 0.5, 1), axis=0).tolist())
         return median if low == high else f"median {median}, from {low} to {high}"
 
-    kinds = Counter("+".join(case.facts.modalities) for case in cases)
-    guessed = any(case.facts.modalities != case.case.modalities for case in cases)
+    volumes, images = ([case for case in cases if case.case.dimensions == n] for n in (3, 2))
+    lines = {}
+    if volumes:
+        kinds = Counter("+".join(case.facts.modalities) for case in volumes)
+        guessed = any(case.facts.modalities != case.case.modalities for case in volumes)
+        lines["modality"] = _counts(kinds) + (" (judged by the values)" if guessed else "")
+        lines["shape"] = spread([case.facts.shape for case in volumes])
+        lines["spacing"] = spread([case.facts.spacing_mm for case in volumes]) + " mm"
+    if images:
+        kinds = Counter("grey" if case.facts.modalities == GREY else "colour" for case in images)
+        lines["images"] = _counts(kinds)
+        lines["pixels"] = spread([case.facts.shape[:2] for case in images])
     intensities = np.array([item.intensity for case in cases for item in case.facts.items])
     splits = _split_sizes([case.split for case in assign_splits([case.case for case in cases])])
     given = any(case.case.split for case in cases)
-    return {
-        "modality": ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
-        + (" (judged by the values)" if guessed else ""),
-        "shape": spread([case.facts.shape for case in cases]),
-        "spacing": spread([case.facts.spacing_mm for case in cases]) + " mm",
+    return lines | {
         "intensity": f"{intensities.min():,.7g} to {intensities.max():,.7g}",
-        "splits": ", ".join(f"{count:,} {name}" for name, count in splits.items())
+        "splits": _counts(splits)
         + ("" if given else " (none are given; training divides the patients so)"),
     }
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items())
+
+
+def _class_counts(cases: Sequence[Case]) -> dict[str, int]:
+    classes = Classes.of(cases)
+    counts = (classes.truth(cases) == 1).sum(0).tolist()
+    # One folder for all the scans, or one for each, names no classes.
+    by_folder = all(case.source.path.is_dir() for case in cases)
+    if by_folder and (len(counts) == 1 or len(counts) == sum(counts) > 2):
+        return {}
+    return dict(zip(classes.names, counts, strict=True))

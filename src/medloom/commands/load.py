@@ -5,39 +5,76 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from medloom.commands.open_model import OpenModel
 from medloom.core.errors import UserError
-from medloom.data.cases import UNKNOWN, Case, Source
+from medloom.data.cases import UNKNOWN, Case, Problem, Source
 from medloom.data.discover import channel_files
-from medloom.data.reading import assemble, load_case
+from medloom.data.images.reading import LoadedImage, checked_image, load_image
+from medloom.data.reading import LoadedCase, assemble, load_case
 from medloom.data.survey import stop_at_errors
 from medloom.io.files import PathLike, absolute
 from medloom.io.nifti import from_image, to_image
+from medloom.io.pictures import pixels_of
+from medloom.io.volume import Array
+
+IN_MEMORY = Path("the image")
 
 
 class Model(nn.Module):
-    """A trained network. Called on prepared (B, C, X, Y, Z) tensors, it gives the logits or, for
-    an encoder, each level's features; `predict` also does the preparation."""
+    """A trained network. Called on prepared (B, C, H, W) or (B, C, X, Y, Z) tensors, it gives the
+    logits or an encoder's features, which in 3D are a map for each level.
+
+    `predict` and `embed` also do the preparation. A volume is a path or a nibabel image, or a list
+    of either with one for each channel. A 2D image is a path, a Pillow image or an array, (H, W) or
+    (H, W, C); a list of those gives a result for each.
+    """
 
     def __init__(self, opened: OpenModel) -> None:
         super().__init__()
         self._opened = opened
-        masks = opened.info.task == "masks"
-        self.network = opened.network if masks else opened.network.get_submodule("encoder")
+        is_encoder = opened.info.task == "encoder"
+        self.network = opened.network.get_submodule("encoder") if is_encoder else opened.network
         self.labels: dict[int, str] = dict(opened.info.labels)
 
     def forward(self, volumes: Tensor) -> Any:
         return self.network(volumes)
 
     def predict(self, image: Any, *, modality: str | None = None) -> Any:
-        """The label map of a scan, as a nibabel image on the scan's own grid.
-
-        `image` is a path or a nibabel image, or a list of either with one for each channel.
-        """
+        """Each class's probability by name, or a nibabel label map on the scan's own grid."""
         model = self._opened
-        model.require_masks()
+        model.refuse_encoder()
+        if model.info.task == "masks":
+            case, loaded = self._volume(image, modality)
+            label_map = model.label_map(model.classes(case, loaded))
+            return to_image(loaded.as_stored(label_map), loaded.scans[0].header)
+        features = self.embed(image, modality=modality)
+        rows = [
+            dict(zip(self.labels.values(), model.probabilities(own).tolist(), strict=True))
+            for own in np.atleast_2d(features)
+        ]
+        return rows if features.ndim == 2 else rows[0]
+
+    def embed(self, image: Any, *, modality: str | None = None) -> Array:
+        """The encoder's vector, (D,); for a list of 2D images, (N, D)."""
+        model = self._opened
+        if model.info.dimensions == 3:
+            return model.features([model.prepared_volume(*self._volume(image, modality)).voxels])[0]
+        several = isinstance(image, list | tuple)
+        problems: list[Problem] = []
+        if several and not image:
+            raise UserError("the list holds no image.")
+        inputs = (
+            model.prepared_image(*_image(own), problems) for own in (image if several else [image])
+        )
+        features = np.array(model.features(inputs))
+        stop_at_errors(problems, "")
+        return features if several else features[0]
+
+    def _volume(self, image: Any, modality: str | None) -> tuple[Case, LoadedCase]:
+        model = self._opened
         channels = list(image) if isinstance(image, list | tuple) else [image]
         if len(channels) not in (1, model.info.channels):
             raise UserError(
@@ -45,7 +82,7 @@ class Model(nn.Module):
                 f"and the model takes {model.info.channels}. Call predict once for each scan."
             )
         if all(hasattr(channel, "affine") for channel in channels):
-            names = tuple(Path("the image") for _ in channels)
+            names = tuple(IN_MEMORY for _ in channels)
             case = model.expecting(
                 Case(Source(Path()), names, (UNKNOWN,) * len(names), "", ""), modality
             )
@@ -55,8 +92,22 @@ class Model(nn.Module):
             case = model.expecting(_case_of(channels, model.info.channels), modality)
             loaded = load_case(case)
         stop_at_errors(loaded.warnings, "")
-        label_map = model.label_map(model.classes(case, loaded))
-        return to_image(loaded.as_stored(label_map), loaded.scans[0].header)
+        return case, loaded
+
+
+def _image(image: Any) -> tuple[LoadedImage, Path]:
+    from PIL.Image import Image
+
+    if isinstance(image, str | os.PathLike):
+        return load_image(absolute(image)), absolute(image)
+    pixels = pixels_of(image) if isinstance(image, Image) else np.asarray(image)
+    is_image = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4))
+    if not (is_image and pixels.size and pixels.dtype.kind in "uif"):
+        raise UserError(
+            "a 2D image is a path, a Pillow image, or numbers of shape (H, W) or (H, W, 3); "
+            f"this is a {type(image).__name__} of shape {pixels.shape}."
+        )
+    return checked_image(np.atleast_3d(pixels)[..., :3], IN_MEMORY), IN_MEMORY
 
 
 def _case_of(paths: Sequence[Any], channels: int) -> Case:
@@ -71,5 +122,5 @@ def _case_of(paths: Sequence[Any], channels: int) -> Case:
 
 
 def load(model: PathLike, *, device: str = "auto", precision: str = "auto") -> Model:
-    """A model folder or a run folder as a module in eval mode."""
+    """A model folder, a run folder or `timm:NAME`, as a module in eval mode."""
     return Model(OpenModel(model, device, precision)).eval()

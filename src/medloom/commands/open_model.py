@@ -1,42 +1,51 @@
 """A model folder on a device, and a case's way through it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
+from medloom.commands.model_source import open_source
 from medloom.core.console import warn
 from medloom.core.errors import UserError, counted, did_you_mean
 from medloom.core.settings import check, resolved
-from medloom.data.cases import UNKNOWN, Case, modality_name
+from medloom.data.cases import UNKNOWN, Case, Found, Problem, modality_name
+from medloom.data.discover import discover, of_dimensions
+from medloom.data.images.preparation import square
+from medloom.data.images.reading import LoadedImage, load_image
 from medloom.data.preparation import prepare
-from medloom.data.reading import LoadedCase
+from medloom.data.reading import LoadedCase, load_case
+from medloom.data.settings import DataSettings
 from medloom.engine.hardware import Hardware
 from medloom.engine.settings import HardwareSettings
 from medloom.io.files import PathLike, UnusableFile, shown
 from medloom.io.model_folder import ModelFolder
-from medloom.io.volume import Array
+from medloom.io.volume import Array, Volume
 from medloom.methods import registry
+from medloom.methods.encoders import backbone_for, embedder_for
+from medloom.methods.settings import ImageModelSettings
+from medloom.methods.timm_model import TimmModel
+from medloom.tasks.classifier import Classifier
 from medloom.tasks.masks import Box, MaskPredictor
 from medloom.tasks.segmenter import Segmenter
 from medloom.tasks.settings import WindowSettings
 
 
 class OpenModel:
-    """What `predict`, `evaluate` and `load` share."""
+    """What `predict`, `embed`, `evaluate` and `load` share."""
 
     def __init__(self, model: PathLike, device: str, precision: str) -> None:
-        folder = ModelFolder.open(model)
+        folder = open_source(model)
         self.path, self.info = folder.path, folder.info
         self.hardware = Hardware.choose(
             check(HardwareSettings, {"device": device, "precision": precision})
         )
-        self.settings = check(
-            registry.config_class(self.info.method).kept_with_model, self.info.settings
-        )
         with torch.random.fork_rng([]):
-            network = registry.training_class(self.info.method).network_for(self.info)
+            self.settings, network = _rebuilt(folder)
         try:
             network.load_state_dict(folder.weights())
         except RuntimeError:
@@ -45,12 +54,54 @@ class OpenModel:
             ) from None
         self.network = self.hardware.place(network).eval()
 
-    def require_masks(self) -> None:
-        if self.info.task != "masks":
-            raise UserError(
-                f"{shown(self.path)} is an encoder, which gives no masks. Fine-tune it first: "
-                f"medloom train segment-small --init {shown(self.path)} --data LABELLED --out RUN"
-            )
+    def refuse_encoder(self) -> None:
+        if self.info.task != "encoder":
+            return
+        recipe = "classify-small" if self.info.dimensions == 2 else "segment-small"
+        raise UserError(
+            f"{shown(self.path)} is an encoder, which gives no masks or labels. Fine-tune it "
+            f"first: medloom train {recipe} --init {shown(self.path)} --data LABELLED --out RUN\n"
+            "`medloom compare` scores an encoder, and `medloom embed` writes its features."
+        )
+
+    def find_inputs(self, settings: DataSettings) -> Found:
+        """Each scan once, without its mask."""
+        found = discover(settings, self.info.channels, self.info.channel_names)
+        found = of_dimensions(found, [self.info.dimensions], shown(self.path))
+        cases = {case.images: replace(case, mask=None) for case in found.cases}
+        return Found([*cases.values()], found.problems)
+
+    def read_input(self, case: Case, problems: list[Problem], modality: str | None = None) -> Array:
+        """A case's file as the network takes it. Doubts about it go to `problems`."""
+        if self.info.dimensions == 2:
+            return self.prepared_image(load_image(case.images[0]), case.images[0], problems)
+        case = self.expecting(case, modality)
+        loaded = load_case(case)
+        problems += loaded.warnings
+        return self.prepared_volume(case, loaded).voxels
+
+    def prepared_image(self, image: LoadedImage, path: Path, problems: list[Problem]) -> Array:
+        problems += (Problem(path, "warning", doubt) for doubt in image.doubts)
+        if image.pixels.shape[2] > self.info.channels:
+            problems.append(Problem(path, "warning", "has colour, but the model takes it as grey."))
+        return square(image, self.settings.images.size, self.settings.images)
+
+    def prepared_volume(self, case: Case, loaded: LoadedCase) -> Volume:
+        modalities = self._modalities(case, loaded)
+        return prepare(loaded.image, modalities, self.settings.preparation, case.images[0])
+
+    def features(self, inputs: Iterable[Array]) -> list[Array]:
+        with self.hardware.autocast():
+            return embedder_for(self.network, self.info)(inputs)
+
+    @property
+    def multi_label(self) -> bool:
+        return isinstance(self.network, Classifier) and self.network.multi_label
+
+    def probabilities(self, features: Array) -> Array:
+        """Of each class, from one case's features."""
+        assert isinstance(self.network, Classifier)
+        return self.network.probabilities([features])[0]
 
     def expecting(self, case: Case, modality: str | None = None) -> Case:
         """The case with as many channels as the model takes, in `modality` if that is given."""
@@ -80,10 +131,7 @@ class OpenModel:
     ) -> Array:
         """Classes 0, 1, ... on the upright grid of the case's image."""
         assert isinstance(self.network, Segmenter)
-        path = case.images[0]
-        prepared = prepare(
-            loaded.image, self._modalities(case, loaded), self.settings.preparation, path
-        )
+        prepared = self.prepared_volume(case, loaded)
         window = WindowSettings.model_validate(self.info.settings.get("window", {}))
         predictor = MaskPredictor(self.network, resolved(self.settings.crop), window)
         with self.hardware.autocast():
@@ -107,3 +155,14 @@ class OpenModel:
         if not alike:
             warn(f"{shown(path)} seems to be {seems}, but the model was trained on {trained}.")
         return (alike or known)[0]
+
+
+def _rebuilt(folder: ModelFolder) -> tuple[Any, nn.Module]:
+    """The method's settings for a model, and its network with random weights."""
+    info = folder.info
+    if isinstance(folder, TimmModel):
+        return check(ImageModelSettings, info.settings), nn.ModuleDict(
+            {"encoder": backbone_for(info)}
+        )
+    settings = check(registry.config_class(info.method).kept_with_model, info.settings)
+    return settings, registry.training_class(info.method).network_for(info)

@@ -1,25 +1,22 @@
 """`medloom predict`"""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from medloom.commands.case_features import probabilities_by_case
 from medloom.commands.configuration import data_settings
+from medloom.commands.mask_prediction import predict_masks
 from medloom.commands.open_model import OpenModel
-from medloom.core.console import progress
-from medloom.core.errors import counted
-from medloom.data.cases import Case, Problem, unique_names
-from medloom.data.discover import discover
-from medloom.data.reading import load_case
+from medloom.core.errors import UserError, counted
+from medloom.data.cases import Found
 from medloom.data.survey import stop_at_errors
-from medloom.io.files import PathLike, UnusableFile, absolute, shown
+from medloom.io.files import PathLike, absolute, shown
 from medloom.io.mask_folder import MaskFolder
-from medloom.io.nifti import write_nifti
-from medloom.io.spill import SpilledProbabilities
+from medloom.io.predictions_file import PredictionsFile
+from medloom.tasks.label_metrics import chosen_classes
 
 
 @dataclass(frozen=True)
@@ -29,8 +26,15 @@ class PredictResult:
     """Each case's label map."""
     volumes_ml: dict[str, dict[str, float]]
     """By case, then by label."""
+    labels: dict[str, str] = field(default_factory=dict, repr=False)
+    """A classifier's label for each file; several are joined with `;`."""
+    probabilities: dict[str, dict[str, float]] = field(default_factory=dict, repr=False)
+    """By file, then by class."""
 
     def __str__(self) -> str:
+        if self.labels:
+            file = shown(PredictionsFile(self.folder).path)
+            return f"Wrote the labels of {counted(len(self.labels), 'scan')} to {file}"
         return f"Wrote {counted(len(self.masks), 'mask')} to {shown(self.folder)}"
 
 
@@ -46,78 +50,48 @@ def predict(
     precision: str = "auto",
     set: Mapping[str, Any] | None = None,
 ) -> PredictResult:
-    """Write a mask for each scan in `inputs` (files, folders or tables), on the scan's own grid.
+    """Write a mask or a label for each scan in `inputs`: files, folders or tables.
 
-    A broken scan does not stop the others; it is named in the error at the end.
+    Masks lie on their scan's own grid; labels go to `predictions.csv`. A broken scan does not stop
+    the others; it is named in the error at the end.
     """
     opened = OpenModel(model, device, precision)
-    opened.require_masks()
-    folder = MaskFolder(absolute(out), opened.info.labels)
-    found = discover(data_settings(inputs, set), opened.info.channels, opened.info.channel_names)
-    cases = {case.images: replace(case, mask=None) for case in found.cases}
-    named = dict(zip(unique_names([*cases.values()]), cases.values(), strict=True))
-    folder.refuse_to_overwrite(named, {path for images in cases for path in images})
-
-    volumes_ml: dict[str, dict[str, float]] = {}
-    problems = list(found.problems)
-    try:
-        with progress("Predicting", len(named)) as advance:
-            for name, case in named.items():
-                try:
-                    case = opened.expecting(case, modality)
-                    volumes_ml[name] = _predict_case(
-                        opened, case, name, folder, problems, separate, probabilities
-                    )
-                except UnusableFile as error:
-                    problems.append(Problem(error.path, "error", error.reason))
-                advance("")
-    finally:
-        if volumes_ml:
-            folder.add_volumes(volumes_ml)
-    result = PredictResult(
-        folder.path, {name: folder.label_map(name) for name in volumes_ml}, volumes_ml
-    )
+    opened.refuse_encoder()
+    settings = data_settings(inputs, set)
+    found = opened.find_inputs(settings)
+    if opened.info.task == "masks":
+        folder = MaskFolder(absolute(out), opened.info.labels)
+        volumes_ml = predict_masks(opened, found, folder, modality, separate, probabilities)
+        masks = {name: folder.label_map(name) for name in volumes_ml}
+        result = PredictResult(folder.path, masks, volumes_ml)
+    elif separate:
+        raise UserError("--separate is for masks, and this model gives labels. Leave it out.")
+    else:
+        file = PredictionsFile(absolute(out))
+        file.refuse_to_overwrite([*opened.info.labels.values()], map(Path, settings.sources))
+        result = _predict_labels(opened, found, file, modality)
+    written = result.masks or result.labels
     stop_at_errors(
-        problems, f"{result}, for the other scans." if volumes_ml else "Nothing was written."
+        found.problems, f"{result}, for the other scans." if written else "Nothing was written."
     )
     return result
 
 
-def _predict_case(
-    model: OpenModel,
-    case: Case,
-    name: str,
-    folder: MaskFolder,
-    problems: list[Problem],
-    separate: bool,
-    probabilities: bool,
-) -> dict[str, float]:
-    loaded = load_case(case)
-    problems += loaded.warnings
-    header, grid = loaded.scans[0].header, loaded.image.grid
-    labels = dict(enumerate(model.info.labels.values(), start=1))
-    folder.begin(name)
-    with ExitStack() as stack:
-        spilled = (
-            stack.enter_context(SpilledProbabilities(folder.path, grid.shape))
-            if probabilities
-            else None
-        )
-        classes = model.classes(case, loaded, spilled.add if spilled else None)
-        for number, label in labels.items():
-            if spilled:
-                write_nifti(
-                    folder.probability(name, label), loaded.as_stored(spilled.read(number)), header
-                )
-            if separate:
-                write_nifti(
-                    folder.separate(name, label),
-                    loaded.as_stored(classes == number).astype(np.uint8),
-                    header,
-                )
-    write_nifti(folder.label_map(name), loaded.as_stored(model.label_map(classes)), header)
-    # By plane: bincount copies its input as 64-bit integers.
-    voxels = np.sum(
-        [np.bincount(plane.ravel(), minlength=len(labels) + 1) for plane in classes], axis=0
+def _predict_labels(
+    model: OpenModel, found: Found, file: PredictionsFile, modality: str | None
+) -> PredictResult:
+    names = [*model.info.labels.values()]
+    cases, probabilities = probabilities_by_case(model, found.cases, found.problems, modality)
+    images = [str(case.images[0]) for case in cases]
+    chosen = chosen_classes(probabilities, model.multi_label)
+    labels = [";".join(compress(names, row)) for row in chosen]
+    if cases:
+        file.write(images, labels, names, probabilities)
+    rows = [dict(zip(names, row, strict=True)) for row in probabilities.tolist()]
+    return PredictResult(
+        file.folder,
+        masks={},
+        volumes_ml={},
+        labels=dict(zip(images, labels, strict=True)),
+        probabilities=dict(zip(images, rows, strict=True)),
     )
-    return {label: float(voxels[number]) * grid.voxel_ml for number, label in labels.items()}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from medloom.commands.configuration import Request
 from medloom.commands.wording import text_table
-from medloom.core.settings import Settings
+from medloom.core.settings import Settings, flatten
 from medloom.io.yaml_files import to_yaml
 from medloom.methods import registry
 
@@ -12,7 +12,12 @@ from medloom.methods import registry
 def recipes(name: str | None = None) -> str:
     """The list of recipes or, given a name, every setting of that one as commented YAML."""
     if name is not None:
-        return "\n".join(_explained(Request.read(name, {}).config()))
+        request = Request.read(name, {})
+        lines = list(_explained(request.config()))
+        if request.for_volumes:
+            changes = (f"{key}={value}" for key, value in flatten(request.for_volumes).items())
+            lines.append(f"# For volumes the recipe has: {', '.join(changes)}")
+        return "\n".join(lines)
     # A recipe's first line is a comment that says what it is for.
     files = registry.recipe_files().items()
     return text_table(

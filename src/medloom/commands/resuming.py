@@ -8,6 +8,7 @@ from medloom.methods.settings import RunConfig
 
 FREE = {
     *("device", "devices", "threads", "workers", "micro_batch_size", "window.batch"),
+    "recompute",
     *("save_every", "validate_every", "validation_cases"),
     # Files may move: their content is compared instead. A length is compared in steps.
     *("data.sources", "init", "epochs", "minutes"),
@@ -51,7 +52,7 @@ def refuse_other_settings(run: RunFolder, config: RunConfig, saved: RunConfig) -
     differences = [
         f"{key}: {_spelt(before.get(key))} in the run, {_spelt(asked.get(key))} now"
         for key in sorted(settled)
-        if before.get(key) != asked.get(key) and not _of_unused_modality(key, saved)
+        if before.get(key) != asked.get(key) and not _is_fitted_later(key, asked, before)
     ]
     if differences:
         raise UserError(
@@ -65,11 +66,12 @@ def _spelt(value: object) -> str:
     return "not set" if value is None else str(value)
 
 
-def _of_unused_modality(key: str, saved: RunConfig) -> bool:
-    parts = key.split(".")
-    return (
-        parts[:2] == ["preparation", "modalities"] and parts[2] not in saved.preparation.modalities
-    )
+def _is_fitted_later(key: str, asked: Tree, before: Tree) -> bool:
+    """A modality that the data lacks is dropped, and a normalisation takes the data's channels."""
+    if key in ("images.mean", "images.std"):
+        return len(asked[key]) != len(before[key])
+    modality = ".".join(key.split(".")[:3])
+    return key.startswith("preparation.modalities.") and f"{modality}.spacing_mm" not in before
 
 
 def refuse_other_inputs(run: RunFolder, inputs: Tree) -> None:

@@ -8,12 +8,11 @@ from typing import Any
 
 from medloom.commands import resuming
 from medloom.commands.configuration import Request, as_sources
+from medloom.commands.training_config import configure
 from medloom.core.errors import UserError, counted
-from medloom.core.settings import NULLS
 from medloom.io.files import PathLike, absolute, shown
 from medloom.io.model_folder import ModelFolder
 from medloom.io.run_folder import RunFolder
-from medloom.methods import registry
 from medloom.methods.settings import RunConfig
 
 
@@ -75,8 +74,19 @@ def train(
     request = Request.read(
         recipe, {**(set or {}), **{key: value for key, value in flags.items() if value is not None}}
     )
-    config, init_model = _with_init(request)
+    config, init_model = configure(request)
     run = RunFolder(_run_path(recipe, out))
+    run_training(config, init_model, run, started)
+    last = run.read_metrics()[-1]
+    metrics = {
+        name: value for name, value in last.items() if name == "loss" or name.startswith("val_")
+    }
+    return TrainResult(run.path, run.model, run.report, last["step"], metrics)
+
+
+def run_training(
+    config: RunConfig, init: ModelFolder | None, run: RunFolder, started: float
+) -> None:
     resuming.saved_config(run, config)  # refuses a foreign folder before the lock is put in it
     with run.locked():
         if saved := resuming.saved_config(run, config):
@@ -85,12 +95,7 @@ def train(
         # Imported only now, so that a mistake in the settings is told before torch has loaded.
         from medloom.commands.training_plan import plan_and_run
 
-        plan_and_run(config, saved, init_model, run, started)
-    last = run.read_metrics()[-1]
-    metrics = {
-        name: value for name, value in last.items() if name == "loss" or name.startswith("val_")
-    }
-    return TrainResult(run.path, run.model, run.report, last["step"], metrics)
+        plan_and_run(config, saved, init, run, started)
 
 
 def _run_path(recipe: PathLike, out: PathLike | None) -> Path:
@@ -100,15 +105,3 @@ def _run_path(recipe: PathLike, out: PathLike | None) -> Path:
     if beside.config != absolute(recipe):
         raise UserError("the run has no folder. Name one with --out, as in --out runs/first.")
     return beside.path
-
-
-def _with_init(request: Request) -> tuple[RunConfig, ModelFolder | None]:
-    init = request.chosen.get("init")
-    if init in NULLS:
-        config, model = request.config(), None
-    else:
-        model = ModelFolder.open(str(init))
-        network = registry.training_class(request.recipe["method"]).network_settings(model)
-        seen = {"preparation": {"modalities": model.info.settings["preparation"]["modalities"]}}
-        config = request.config(network, seen).changed({"init": str(absolute(str(init)))})
-    return config.changed({"data": {"sources": as_sources(config.data.sources)}}), model

@@ -6,30 +6,43 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from medloom.core.console import note, warn
+from medloom.commands.training_labels import check_classes, mask_labels
+from medloom.commands.truth import NO_TRUTH, WITH_TRUTH, has_truth
+from medloom.core.console import note
 from medloom.core.errors import UserError, counted
 from medloom.data.cases import Case, unique_names
-from medloom.data.discover import discover
-from medloom.data.labels import Labels, label_key, merge_labels
+from medloom.data.classes import Classes
+from medloom.data.discover import discover, of_dimensions
+from medloom.data.labels import Labels
 from medloom.data.settings import DataSettings
-from medloom.data.splits import assign_splits, first_cases, patients_in_two_splits
+from medloom.data.splits import (
+    assign_splits,
+    first_cases,
+    patients_in_two_splits,
+    share_of_patients,
+)
 from medloom.data.survey import CheckedCase, stop_at_errors, survey
 from medloom.io.files import shown
+from medloom.io.model_folder import ModelInfo, Task
+from medloom.methods import registry
+from medloom.methods.settings import RunConfig
 
 NOTHING_DONE = "Nothing was trained. `medloom inspect DATA` checks the data again."
 
 
 @dataclass(frozen=True)
 class TrainingCases:
+    task: Task
     train: Sequence[CheckedCase]
     val: Sequence[CheckedCase]
     labels: Labels
+    classes: Classes
     split_rows: Sequence[dict[str, str]]
     """The lines of `splits.csv`."""
 
     def digest(self) -> str:
         """Changes with anything in the data that would change the weights."""
-        cases = [
+        cases: list[object] = [
             (
                 case.facts.digest,
                 case.facts.mask_digest,
@@ -39,34 +52,42 @@ class TrainingCases:
             )
             for case in self.train
         ]
+        if self.task == "labels":
+            cases += [self.labels, self.classes.truth([own.case for own in self.train]).tolist()]
         return hashlib.sha256(json.dumps(cases).encode()).hexdigest()
 
 
-def select_cases(
-    settings: DataSettings, needs_masks: bool, channel_names: Sequence[str]
-) -> TrainingCases:
-    """`channel_names` are those of `--init`, whose order of channels the run keeps."""
-    found = discover(settings, channel_names=channel_names)
+def select_cases(config: RunConfig, init: ModelInfo | None) -> TrainingCases:
+    """The run keeps the kind of data of `init`, and its order of channels."""
+    kind = registry.training_class(config.method)
+    found = discover(config.data, channel_names=init.channel_names if init else ())
+    if init:
+        found = of_dimensions(found, [init.dimensions], "the model of --init")
+    else:
+        found = of_dimensions(found, kind.dimensions, config.recipe)
     cases = assign_splits(found.cases)
-    used = _used(cases, settings, needs_masks)
-    checked = survey([case if needs_masks else replace(case, mask=None) for case in used])
+    used = _used(cases, config.data, kind.task)
+    checked = survey([case if kind.task == "masks" else replace(case, mask=None) for case in used])
     stop_at_errors(
         [*found.problems, *checked.problems, *patients_in_two_splits(cases)], NOTHING_DONE
     )
-    if needs_masks and not any(case.mask for case in cases):
-        raise UserError(
-            "no scan has a mask. Give the folder that holds both `images/` and `labels/`, "
-            "a table with a `mask` column, or a Decathlon or nnU-Net folder."
-        )
+    if not any(has_truth(case, kind.task) for case in cases):
+        raise UserError(NO_TRUTH[kind.task])
     train, val = (
         [case for case in checked.cases if case.case.split == split] for split in ("train", "val")
     )
     if not train:
-        kind = "scan with a mask" if needs_masks else "scan"
         raise UserError(
-            f"no {kind} is in the train split. Give a table whose `split` column has some."
+            f"no scan{WITH_TRUTH[kind.task]} is in the train split. "
+            "Give a table whose `split` column has some."
         )
-    _check_alike(train, val)
+    if train[0].case.dimensions == 3:
+        _check_alike(train, val)
+    classes = Classes.of([case.case for case in train])
+    labels = mask_labels(train) if kind.task == "masks" else {}
+    if kind.task == "labels":
+        check_classes([case.case for case in train], cases)
+        labels = dict(enumerate(classes.names))
     in_use = set(map(id, used))
     rows = [
         {
@@ -78,14 +99,17 @@ def select_cases(
         }
         for name, case in zip(unique_names(cases), cases, strict=True)
     ]
-    return TrainingCases(train, val, _labels(train) if needs_masks else {}, rows)
+    return TrainingCases(kind.task, train, val, labels, classes, rows)
 
 
-def _used(cases: Sequence[Case], settings: DataSettings, needs_masks: bool) -> list[Case]:
-    usable = [case for case in cases if case.mask or not needs_masks]
+def _used(cases: Sequence[Case], settings: DataSettings, task: Task) -> list[Case]:
+    usable = [case for case in cases if has_truth(case, task)]
     if 0 < len(usable) < len(cases):
-        note(f"Leaving out {counted(len(cases) - len(usable), 'scan')} without a mask.")
+        lacking = WITH_TRUTH[task].replace("with", "without")
+        note(f"Leaving out {counted(len(cases) - len(usable), 'scan')}{lacking}.")
     train = [case for case in usable if case.split == "train"]
+    if settings.train_share < 1:
+        train = share_of_patients(train, settings.train_share, settings.share_seed)
     if settings.train_cases:
         if settings.train_cases > len(train) > 0:
             raise UserError(
@@ -120,15 +144,3 @@ def _check_alike(train: Sequence[CheckedCase], val: Sequence[CheckedCase]) -> No
             f"No modality is named; by their values, the scans are {counts}. "
             "--set data.modality=NAME overrules that."
         )
-
-
-def _labels(train: Sequence[CheckedCase]) -> Labels:
-    labels = merge_labels({case.case.source.path: case.labels for case in train}.values())
-    present = {label_key(case.labels[value]) for case in train for value in case.facts.mask_values}
-    if not present:
-        raise UserError(
-            "every training mask is empty, so there is nothing to learn. Check the masks."
-        )
-    if absent := [name for name in labels.values() if label_key(name) not in present]:
-        warn(f"no training mask holds {', '.join(absent)}, so the model cannot learn to find that.")
-    return labels

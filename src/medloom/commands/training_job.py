@@ -1,14 +1,11 @@
 """What each process of a run does, once the command has checked and prepared everything."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from medloom.commands.wording import with_interval
 from medloom.core import ranks
 from medloom.core.console import note
 from medloom.core.settings import Tree, resolved
@@ -16,7 +13,7 @@ from medloom.engine import loop
 from medloom.engine.hardware import Hardware
 from medloom.engine.learner import Learner
 from medloom.engine.length import timed_length
-from medloom.engine.method import Scores
+from medloom.engine.method import Validation
 from medloom.io.files import write_json, write_text
 from medloom.io.model_folder import ModelFolder
 from medloom.io.run_folder import RunFolder
@@ -26,12 +23,11 @@ from medloom.methods.settings import RunConfig
 from medloom.methods.training import Training
 from medloom.report.model_card import model_card
 from medloom.report.run_report import write_run_report
-from medloom.tasks.intervals import estimate
 
 
 @dataclass(frozen=True)
 class TrainingJob:
-    training: Training[Any]
+    training: Training[Any, Any]
     config: RunConfig
     """All resolved, but for the length of a new run that has `minutes`."""
     hardware: Hardware
@@ -52,9 +48,11 @@ class TrainingJob:
             learner = Learner(self.training, config, hardware)
             if ranks.is_first():
                 self._begin(config)
-            scores = loop.train(learner, self.run, lambda step: self._save_model(learner, step))
-            if ranks.is_first():
-                self._finish(learner, config, scores)
+            last = loop.train(learner, self.run, lambda step: self._save_model(learner, step))
+            with torch.no_grad(), hardware.autocast():
+                table = self.training.score_table(learner.network.eval(), last)
+                if ranks.is_first():
+                    self._finish(learner, config, last, table)
 
     def _begin(self, config: RunConfig) -> None:
         # `config.yaml` first: it is what marks the folder as a run.
@@ -68,37 +66,29 @@ class TrainingJob:
     def _save_model(self, learner: Learner, step: int) -> None:
         info = self.training.info.model_copy(update={"steps": step})
         ModelFolder(self.run.model, info).write(
-            learner.network.state_dict(), model_card(info, self.training.paper)
+            self.training.model_weights(learner.network), model_card(info, self.training.paper)
         )
 
-    def _finish(self, learner: Learner, config: RunConfig, scores: dict[int, Scores]) -> None:
-        data = self.training.data
+    def _finish(
+        self, learner: Learner, config: RunConfig, last: Validation, table: list[dict[str, str]]
+    ) -> None:
+        data, scores = self.training.data, last.by_case
         cases = [data.val[index].checked.case for index in scores]
-        if scores:
+        if any(scores.values()):
             rows = zip(cases, scores.values(), strict=True)
             write_csv(
                 self.run.validation,
                 [{"case": case.name, "patient": case.patient, **own} for case, own in rows],
             )
-        table = []
-        for name in loop.mean_scores(scores):
-            values = np.array([[own.get(name, math.nan)] for own in scores.values()])
-            mean = estimate(values, [case.patient_key for case in cases])
-            table.append(
-                {
-                    "Score": name.replace("/", ": ", 1),
-                    "Mean (95% interval)": with_interval(mean),
-                    "Cases": str(np.isfinite(values).sum()),
-                }
-            )
-        with torch.no_grad(), learner.hardware.autocast():
-            pictures = self.training.pictures(learner.network.eval(), scores)
+        weights = learner.network.named_parameters()
+        kept = self.training.model_weights(learner.network)
         facts = {
             "Recipe": config.recipe,
             "Started from": config.init or "random weights",
             "Cases": f"{len(data.train):,} train, {len(data.val):,} validation",
             "Steps": f"{config.steps:,} of {config.batch_size} samples",
-            "Weights": f"{sum(weight.numel() for weight in learner.network.parameters()):,}",
+            "Weights": f"{sum(weight.numel() for key, weight in weights if key in kept):,}",
             "Hardware": f"{config.devices} × {config.device}, {config.precision}",
         }
-        write_run_report(self.run, f"Run {self.run.path.name}", facts, table, pictures)
+        sections = self.training.sections(learner.network, last)
+        write_run_report(self.run, f"Run {self.run.path.name}", facts, table, sections)

@@ -1,22 +1,18 @@
 """Settling every `auto` of a run, from the machine and the data, and starting its processes."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from medloom.commands import resuming
-from medloom.commands.training_cases import TrainingCases, select_cases
+from medloom.commands.training_cases import select_cases
+from medloom.commands.training_data import described, fit_to_data
 from medloom.commands.training_job import TrainingJob
-from medloom.commands.wording import sides
 from medloom.core.console import note, warn
-from medloom.core.settings import resolved
+from medloom.core.errors import UserError
 from medloom.core.version import __version__
-from medloom.data.fingerprint import fit_preparation
-from medloom.data.prepared import prepare_cases
-from medloom.data.settings import ModalitySettings, Window
 from medloom.engine.batches import passes_of_step
 from medloom.engine.hardware import Hardware
 from medloom.engine.launch import launch
@@ -24,9 +20,10 @@ from medloom.engine.length import fixed_length
 from medloom.io.files import shown
 from medloom.io.model_folder import ModelFolder
 from medloom.io.run_folder import RunFolder
-from medloom.methods import registry
+from medloom.io.volume import Array
 from medloom.methods.settings import RunConfig
-from medloom.methods.training import Training, TrainingData
+from medloom.methods.training import Training
+from medloom.networks.backbone import try_size
 
 MOST_WORKERS = 8
 
@@ -42,13 +39,12 @@ def plan_and_run(
     hardware = Hardware.choose(config, config.devices)
     config = _fit_to_machine(config, hardware)
 
-    kind = registry.training_class(config.method)
-    cases = select_cases(config.data, kind.task == "masks", init.info.channel_names if init else ())
+    cases = select_cases(config, init.info if init else None)
     versions = {"medloom": __version__, "torch": str(torch.__version__)}
     inputs = {"data": cases.digest(), "init": init and init.digest(), "versions": versions}
     resuming.refuse_other_inputs(run, inputs)
 
-    training = _fit_to_data(kind, config, cases, init)
+    training = fit_to_data(config, cases, init)
     config = training.config
     if config.steps or config.epochs:
         config = config.changed(fixed_length(training, config))
@@ -57,8 +53,9 @@ def plan_and_run(
     if run.finished:
         return note(f"{shown(run.path)} is already finished; nothing was changed.")
 
-    _announce(config, cases)
-    _try_network(training, len(passes_of_step(config)))
+    note(f"{config.recipe} on {config.devices} × {config.device}, in {config.precision}")
+    note("\n".join(f"  {name}: {text}" for name, text in described(training).items()))
+    _try_network(training, passes_of_step(config))
     job = TrainingJob(training, config, hardware, run, inputs, cases.split_rows, started)
     launch(job, config.devices, hardware.device)
 
@@ -82,42 +79,30 @@ def _fit_to_machine(config: RunConfig, hardware: Hardware) -> RunConfig:
     )
 
 
-def _fit_to_data(
-    kind: type[Training[Any]], config: RunConfig, cases: TrainingCases, init: ModelFolder | None
-) -> Training[Any]:
-    preparation = fit_preparation(config.preparation, [case.facts for case in cases.train])
-    for name in sorted(config.preparation.modalities.keys() - preparation.modalities.keys()):
-        note(f"No training scan is {name}, so the preparation for {name} is not used.")
-    train, val = (prepare_cases(part, preparation) for part in (cases.train, cases.val))
-    fitted = config.model_copy(update={"preparation": preparation})
-    return kind(fitted, TrainingData(train, val, cases.labels), init)
-
-
-def _try_network(training: Training[Any], passes: int) -> None:
+def _try_network(training: Training[Any, Any], passes: Sequence[Array]) -> None:
     """Builds it once here, so that what there is to say of it is said once, and early."""
     with torch.random.fork_rng([]):
         network, loaded = training.first_network()
-    weights = sum(weight.numel() for weight in network.parameters())
-    note(f"  network: {type(network).__name__}, {weights:,} weights")
+    is_2d = training.data.dimensions == 2
+    name = training.config.backbone.name if is_2d else type(network).__name__
+    note(f"  network: {name}, {sum(weight.numel() for weight in network.parameters()):,} weights")
+    if is_2d:
+        try_size(
+            network.get_submodule("encoder"),
+            name,
+            training.info.channels,
+            training.config.images.size,
+        )
     if loaded:
         note(loaded)
-    if passes > 1 and any(isinstance(part, _BatchNorm) for part in network.modules()):
-        warn(f"batch norm sees only a micro-batch, 1/{passes} of the batch; the result differs.")
-
-
-def _announce(config: RunConfig, cases: TrainingCases) -> None:
-    note(f"{config.recipe} on {config.devices} × {config.device}, in {config.precision}")
-    lines: Mapping[str, str] = {
-        "cases": f"{len(cases.train):,} train, {len(cases.val):,} val",
-        "labels": ", ".join(cases.labels.values()),
-        **{name: _described(own) for name, own in config.preparation.modalities.items()},
-        "crop": sides(resolved(config.crop)),
-    }
-    note("\n".join(f"  {name}: {text}" for name, text in lines.items() if text))
-
-
-def _described(modality: ModalitySettings) -> str:
-    spacing, window = sides(resolved(modality.spacing_mm)), modality.intensity
-    if isinstance(window, Window):
-        return f"{spacing} mm, clipped to {window.low:g}..{window.high:g}"
-    return f"{spacing} mm, each scan standardised"
+    if not training.uses_batch_norm(network):
+        return
+    if is_2d and min(map(len, passes)) < 2:
+        raise UserError(
+            "batch norm needs two images at a time, but a pass would hold one. "
+            "Raise --batch-size, or micro_batch_size."
+        )
+    if len(passes) > 1:
+        warn(
+            f"batch norm sees only a micro-batch, 1/{len(passes)} of the batch; the result differs."
+        )

@@ -1,19 +1,6 @@
 """Figures and tables as text, the same on a terminal and on a page."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from medloom.tasks.intervals import Estimate
-
-
-def with_interval(estimate: "Estimate | None", decimals: int = 3) -> str:
-    if estimate is None:
-        return "undefined"
-    if estimate.interval is None:
-        return f"{estimate.mean:.{decimals}f} (one patient)"
-    low, high = estimate.interval
-    return f"{estimate.mean:.{decimals}f} ({low:.{decimals}f} to {high:.{decimals}f})"
 
 
 def sides(values: Sequence[float]) -> str:

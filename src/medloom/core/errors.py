@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 MOST_LISTED = 10
+MOST_OFFERED = 100
 
 
 class UserError(Exception):
@@ -15,11 +16,11 @@ class RunStopped(Exception):
 
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid name or, if none is near, all of them."""
+    """A sentence that offers the nearest valid name or, if none is near, all of a few."""
     names = sorted(valid)
     if nearest := get_close_matches(name, names, n=1):
         return f"Did you mean {nearest[0]}?"
-    return f"Choose from: {', '.join(names)}."
+    return f"Choose from: {', '.join(names)}." if 0 < len(names) <= MOST_OFFERED else ""
 
 
 def listing(lines: Sequence[str]) -> str:

@@ -3,6 +3,7 @@
 Everything here also works in a single process, so callers need no second code path.
 """
 
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 def _joined() -> bool:
@@ -40,6 +42,12 @@ def gather(value: T) -> list[T]:
     if world_size() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def shared(work: Callable[[Sequence[T]], Iterable[R]], items: Sequence[T]) -> list[R]:
+    """A result for each item, in order. Each process does `work` on its own part of them."""
+    start, end = (len(items) * place // world_size() for place in (rank(), rank() + 1))
+    return [result for part in gather(list(work(items[start:end]))) for result in part]
 
 
 class _SumOverRanks(torch.autograd.Function):

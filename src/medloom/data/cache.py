@@ -11,7 +11,7 @@ from platformdirs import user_cache_path
 from medloom.core.errors import UserError
 from medloom.io.files import absolute
 
-Kind = Literal["surveys", "prepared"]
+Kind = Literal["surveys", "prepared", "images"]
 
 # Raise it whenever reading or preparing a scan gives another result, so that old entries miss.
 _REVISION = 1

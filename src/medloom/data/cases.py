@@ -10,6 +10,7 @@ from typing import Literal
 
 from medloom.io import nifti
 from medloom.io.files import shown
+from medloom.io.pictures import is_picture
 
 UNKNOWN = "auto"
 """The modality of a channel whose source names none."""
@@ -24,6 +25,10 @@ class Source:
     """The name of each mask value but 0, or None where the source names none."""
     ignore: int | None = None
     """The mask value of voxels that were left unlabelled."""
+    classes: tuple[str, ...] = ()
+    """The labels that whole cases have."""
+    multi_label: bool = False
+    """Whether a case may have several of them, or none."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,12 @@ class Case:
     split: str | None = None
     channel_names: tuple[str, ...] = ()
     """Such as `t1` and `t2`, where there are several and the source names them."""
+    marks: dict[str, int] | None = None
+    """1 for each class that the case has, −1 for an uncertain one. None if it is unlabelled."""
+
+    @property
+    def dimensions(self) -> int:
+        return 2 if is_picture(self.images[0]) else 3
 
     @property
     def patient_key(self) -> tuple[Path, str]:
@@ -81,7 +92,7 @@ def modality_name(text: str) -> str:
 def split_channel(path: Path) -> tuple[str, int | None]:
     """nnU-Net's `NAME_0001.nii.gz` as its name and its channel."""
     name = nifti.stem(path)
-    found = re.fullmatch(r"(.+)_(\d{4})", name)
+    found = None if is_picture(path) else re.fullmatch(r"(.+)_(\d{4})", name)
     return (found[1], int(found[2])) if found else (name, None)
 
 

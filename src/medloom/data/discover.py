@@ -1,11 +1,13 @@
 """Recognising what a DATA argument is."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from medloom.core.errors import UserError
+from medloom.core.console import note
+from medloom.core.errors import UserError, counted
 from medloom.data.cases import UNKNOWN, Case, Found, Problem, Source, modality_name, split_channel
 from medloom.data.channels import in_channel_order
 from medloom.data.layouts.decathlon import read_decathlon
@@ -14,7 +16,9 @@ from medloom.data.layouts.patients import add_patients_and_splits
 from medloom.data.layouts.table import find_tables, is_table, read_case_table
 from medloom.data.settings import DataSettings
 from medloom.io import nifti
-from medloom.io.files import UnusableFile, absolute
+from medloom.io.files import UnusableFile, absolute, shown
+
+KINDS = {2: "2D image", 3: "3D volume"}
 
 
 def discover(
@@ -37,12 +41,30 @@ def discover(
             first = seen.setdefault((*case.images, *filter(None, [case.mask])), case)
             if first is case:
                 found.cases.append(_with_modality(case, modality_name(settings.modality)))
+            elif None not in (first.marks, case.marks) and first.marks != case.marks:
+                message = "is listed twice, with other labels. Keep one row, with all its labels."
+                found.problems.append(Problem(case.images[0], "warning", message))
             elif first.split != case.split:
                 message = (
                     f"is listed twice, in two splits; it stays in {first.split or 'the first'}."
                 )
                 found.problems.append(Problem(case.images[0], "warning", message))
     return found
+
+
+def of_dimensions(found: Found, dimensions: Sequence[int], taker: str) -> Found:
+    """The cases of the kind that `taker` takes; if it takes both, of the more common one."""
+    counts = Counter(case.dimensions for case in found.cases)
+    chosen = max(dimensions, key=counts.__getitem__)
+    other = 5 - chosen
+    if counts[other] and not counts[chosen]:
+        raise UserError(
+            f"{taker} takes {KINDS[chosen]}s, but {shown(found.cases[0].images[0])} is a "
+            f"{KINDS[other]}. `medloom recipes` lists the recipes for each."
+        )
+    if counts[other]:
+        note(f"Taking the {KINDS[chosen]}s; leaving out {counted(counts[other], KINDS[other])}.")
+    return Found([case for case in found.cases if case.dimensions == chosen], found.problems)
 
 
 def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Found:
@@ -71,9 +93,9 @@ def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Fo
     if not (found.cases or found.problems):
         raise UnusableFile(
             path,
-            "holds no scans. Give a folder of NIfTI files (.nii or .nii.gz), "
+            "holds no scans. Give a folder of NIfTI, PNG, JPEG or TIFF files, "
             "a Decathlon or nnU-Net folder, or a table with an `image` column. "
-            "Convert other formats, such as DICOM, to NIfTI first.",
+            "Convert other formats, such as DICOM, first.",
         )
     for table in find_tables(description.parent, settings, "case"):
         add_patients_and_splits(found, table, settings)

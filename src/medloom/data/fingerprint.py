@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from medloom.core.settings import Shape, Spacing
+from medloom.data.facts import Facts
 from medloom.data.settings import ModalitySettings, PreparationSettings, Window
-from medloom.data.survey import Facts
 
 THICK_SLICES = 3
 """From this ratio of spacings on, a scan is a stack of slices."""

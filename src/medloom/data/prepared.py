@@ -10,10 +10,11 @@ import numpy as np
 from medloom.core.console import map_in_threads
 from medloom.core.settings import Shape, Spacing, resolved
 from medloom.data.cache import entry_path
+from medloom.data.facts import Facts
 from medloom.data.preparation import prepare, prepare_mask
 from medloom.data.reading import load_case, values_in
 from medloom.data.settings import PreparationSettings
-from medloom.data.survey import READER_THREADS, CheckedCase, Facts
+from medloom.data.survey import READER_THREADS, CheckedCase
 from medloom.io.files import replacing
 from medloom.io.volume import Array
 
@@ -30,6 +31,10 @@ class PreparedCase:
     def image(self) -> Array:
         """(C, X, Y, Z), read only."""
         return _mapped(self.folder, "image")
+
+    def whole(self) -> Array:
+        """What `predict` would give the network."""
+        return self.image()
 
     def mask(self) -> Array:
         """(X, Y, Z) in the source's values, read only."""

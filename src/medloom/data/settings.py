@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from medloom.core.settings import Auto, Count, NonNegative, Positive, Settings, Share, Spacing
 from medloom.data.cases import modality_name
 
-Role = Literal["image", "mask", "patient", "split", "modality", "case"]
+Role = Literal["image", "mask", "label", "patient", "split", "modality", "case"]
 
 
 class DataSettings(Settings):
@@ -15,10 +15,16 @@ class DataSettings(Settings):
     """Folders or tables; `--data` sets them."""
     columns: dict[Role, str] = Field(default_factory=dict)
     """A table's own name for a column, such as `patient: subject_code`."""
+    findings: tuple[str, ...] | Auto = "auto"
+    """A table's 0/1 columns to learn. `auto` is all of them, where there is no `label`."""
     modality: str = "auto"
     """Modality of scans whose source names none. `auto` tells CT by its Hounsfield units."""
     train_cases: Count | None = None
     """Train on only this many cases. A smaller choice lies within every larger one."""
+    train_share: Annotated[float, Field(gt=0, le=1)] = 1
+    """Train on only this share of the patients, with every class among them. Shares are nested."""
+    share_seed: Annotated[int, Field(ge=0)] = 0
+    """Which patients that is."""
 
 
 class Window(Settings):

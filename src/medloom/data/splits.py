@@ -1,6 +1,6 @@
 """Which case goes where. A patient is never divided."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -56,6 +56,29 @@ def first_cases(cases: Sequence[Case], count: int) -> list[Case]:
     """`count` cases, patient by patient in a fixed random order, so that choices are nested."""
     order = sorted(range(len(cases)), key=lambda index: stable_hash(f"few/{cases[index].patient}"))
     return [cases[index] for index in sorted(order[:count])]
+
+
+def share_of_patients(cases: Sequence[Case], share: float, seed: int) -> list[Case]:
+    """The cases of the first patients in one order, so that a smaller share lies in a larger.
+
+    Each patient counts towards their rarest class. The order holds every class from the start,
+    even if that takes more than the share, and keeps the classes in proportion after that.
+    """
+    held: dict[tuple[Path, str], set[str]] = defaultdict(set)
+    for case in cases:
+        held[case.patient_key] |= {name for name, mark in (case.marks or {}).items() if mark > 0}
+    sizes = Counter(name for names in held.values() for name in names)
+    groups = defaultdict(list)
+    for patient in sorted(held, key=lambda key: stable_hash(f"share/{seed}/{key[1]}")):
+        groups[min(((sizes[name], name) for name in held[patient]), default=None)].append(patient)
+    places = {
+        patient: index / len(group)
+        for group in groups.values()
+        for index, patient in enumerate(group)
+    }
+    count = max(len(groups), round(share * len(held)))
+    chosen = set(sorted(places, key=places.__getitem__)[:count])
+    return [case for case in cases if case.patient_key in chosen]
 
 
 def patients_in_two_splits(cases: Sequence[Case]) -> list[Problem]:

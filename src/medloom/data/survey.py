@@ -7,46 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
 from pydantic import TypeAdapter
 
 from medloom.core.console import map_in_threads, warn
 from medloom.core.errors import UserError, counted, listing
 from medloom.data.cache import check_cache, entry_path
 from medloom.data.cases import Case, Problem
+from medloom.data.facts import Facts, facts_of
 from medloom.data.labels import Labels
-from medloom.data.reading import AIR_HU, LoadedCase, array_digest, load_case, values_in
 from medloom.io.files import UnusableFile, shown, write_text
-from medloom.io.volume import Volume
 
 # Each thread holds a few copies of a scan.
 READER_THREADS = min(4, os.cpu_count() or 1)
-
-
-@dataclass(frozen=True)
-class Item:
-    """One image file, in its own voxel order."""
-
-    path: str
-    shape: tuple[int, int, int]
-    spacing: tuple[float, float, float]
-    intensity: tuple[float, float]
-    center: tuple[float, float, float]
-
-
-@dataclass(frozen=True)
-class Facts:
-    items: tuple[Item, ...]
-    digest: str
-    modalities: tuple[str, ...]
-    shape: tuple[int, int, int]
-    """Upright, as is the spacing."""
-    spacing_mm: tuple[float, float, float]
-    ct_quantiles: tuple[float, ...]
-    """Evenly spread quantiles of the labelled voxels or, without a mask, of the body."""
-    mask_digest: str | None
-    mask_values: tuple[int, ...]
-    warnings: tuple[Problem, ...]
 
 
 @dataclass(frozen=True)
@@ -72,7 +44,7 @@ _FACTS = TypeAdapter(Facts)
 def survey(cases: Sequence[Case], cached: bool = True) -> Survey:
     def look(case: Case) -> Facts | Problem:
         try:
-            return _cached_facts(case) if cached else _facts(case)
+            return _cached_facts(case) if cached else facts_of(case)
         except UnusableFile as error:
             return Problem(error.path, "error", error.reason)
 
@@ -110,7 +82,7 @@ def _cached_facts(case: Case) -> Facts:
     try:
         stats = [path.stat() for path in files]
     except OSError:
-        return _facts(case)  # whose reader says what is wrong
+        return facts_of(case)  # whose reader says what is wrong
     # The change time also catches a file that was replaced with its dates kept.
     identity = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     key = [list(map(str, files)), identity, case.modalities, case.source.labels, case.source.ignore]
@@ -118,53 +90,9 @@ def _cached_facts(case: Case) -> Facts:
     try:
         return _FACTS.validate_json(path.read_bytes())
     except (OSError, ValueError):
-        facts = _facts(case)
+        facts = facts_of(case)
         write_text(path, _FACTS.dump_json(facts).decode())
         return facts
-
-
-def _facts(case: Case) -> Facts:
-    loaded = load_case(case)
-    image, mask = loaded.image, loaded.mask
-    return Facts(
-        items=tuple(
-            _item(path, scan.volume) for path, scan in zip(case.images, loaded.scans, strict=True)
-        ),
-        digest=loaded.digest(),
-        modalities=loaded.modalities,
-        shape=image.grid.shape,
-        spacing_mm=image.grid.spacing_mm,
-        ct_quantiles=_ct_quantiles(loaded),
-        mask_digest=None if mask is None else array_digest(mask),
-        mask_values=() if mask is None else tuple(values_in(mask)),
-        warnings=tuple(loaded.warnings),
-    )
-
-
-def _item(path: Path, volume: Volume) -> Item:
-    voxels, finite = volume.voxels, np.isfinite(volume.voxels)
-    low = float(voxels.min(where=finite, initial=np.inf))
-    high = float(voxels.max(where=finite, initial=-np.inf))
-    # Each voxel weighs its value less the lowest; in a constant scan all weigh the same.
-    floor = low if high > low else low - 1
-    profiles = [
-        voxels.sum(axes, np.float64, where=finite) - floor * finite.sum(axes)
-        for axes in ((0, 2, 3), (0, 1, 3), (0, 1, 2))
-    ]
-    centroid = [np.average(np.arange(len(profile)), weights=profile) for profile in profiles]
-    x, y, z, _ = (volume.affine @ [*centroid, 1]).tolist()
-    return Item(str(path), volume.grid.shape, volume.grid.spacing_mm, (low, high), (x, y, z))
-
-
-def _ct_quantiles(loaded: LoadedCase) -> tuple[float, ...]:
-    if "ct" not in loaded.modalities:
-        return ()
-    values = loaded.image.voxels[loaded.modalities.index("ct")]
-    chosen = values[values > AIR_HU if loaded.mask is None else loaded.mask > 0]
-    if not chosen.size:
-        return ()
-    sample = chosen[:: max(1, chosen.size // 100_000)]
-    return tuple(np.quantile(sample, np.arange(0.001, 1, 0.002)).round(1).tolist())
 
 
 def _name_undeclared_labels(cases: list[CheckedCase]) -> list[CheckedCase]:

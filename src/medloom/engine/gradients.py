@@ -27,7 +27,7 @@ def backward(
     counts = {name: ranks.sum_over_ranks(count).clamp(min=1) for name, count in counts.items()}
 
     terms: dict[str, Any] = defaultdict(float)
-    for batch in micro_batches:
+    for batch in map(method.augment, micro_batches):
         with hardware.autocast():
             sums = method.losses(network, batch)
         shares = {name: total / counts.get(name, batch_size) for name, total in sums.items()}

@@ -11,7 +11,7 @@ from medloom.core.seeds import torch_seed
 from medloom.engine import schedules
 from medloom.engine.gradients import backward
 from medloom.engine.hardware import Hardware
-from medloom.engine.method import Batch, Method, Scores
+from medloom.engine.method import Batch, Method, Scores, Validation
 from medloom.engine.optimizers import build_optimizer, set_rates
 from medloom.engine.settings import TrainSettings
 
@@ -57,19 +57,24 @@ class Learner:
         *values, grad_norm = torch.stack([*terms.values(), norm]).tolist()
         parts = {f"loss/{name}": value for name, value in zip(terms, values, strict=True)}
         figures = {"loss": sum(values), "lr": lr, "weight_decay": decay, "grad_norm": grad_norm}
-        return figures | parts if len(parts) > 1 else figures
+        return figures | (parts if len(parts) > 1 else {}) | self.method.after_update(self.network)
 
     @torch.no_grad()
-    def validate(self, most_cases: int) -> dict[int, Scores]:
+    def begin(self) -> None:
+        with self.hardware.autocast():
+            self.method.begin(self.network.eval())
+        self._set_training()
+
+    @torch.no_grad()
+    def validate(self, most_cases: int) -> Validation:
         """The scores of evenly spread validation cases, which the processes share."""
         size = self.method.validation_size
         count = min(size, most_cases)
-        mine = [index * size // count for index in range(ranks.rank(), count, ranks.world_size())]
-        self.network.eval()
+        cases = [index * size // count for index in range(count)]
         with self.hardware.autocast():
-            scores = {case: self.method.validate(self.network, case) for case in mine}
+            validation = self.method.validate(self.network.eval(), cases)
         self._set_training()
-        return dict(sorted(item for part in ranks.gather(scores) for item in part.items()))
+        return validation
 
     def _set_training(self) -> None:
         self.network.train()

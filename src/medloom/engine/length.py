@@ -13,7 +13,7 @@ from medloom.engine.method import Method
 from medloom.engine.settings import TrainSettings
 
 VALIDATIONS = 5
-VALIDATION_CASES = 100
+VALIDATION_BATCHES = 100
 MOST_TIME_VALIDATING = 0.05
 TIME_FOR_TRIAL = 0.025
 CLOSING_S = 3.0
@@ -25,7 +25,7 @@ def fixed_length(method: Method, settings: TrainSettings) -> Tree:
     steps = settings.steps or math.ceil(
         (settings.epochs or 0) * steps_per_epoch(method, settings.batch_size)
     )
-    return _length(settings, steps, VALIDATIONS, VALIDATION_CASES)
+    return _length(settings, steps, VALIDATIONS, VALIDATION_BATCHES * method.validation_batch)
 
 
 def timed_length(learner: Learner, deadline: float) -> Tree:
@@ -33,21 +33,29 @@ def timed_length(learner: Learner, deadline: float) -> Tree:
     settings, method = learner.settings, learner.method
     assert settings.minutes is not None
     budget_s = 60 * settings.minutes
+    began = time.perf_counter()
+    learner.begin()
+    begin_s = time.perf_counter() - began
     step_s = _time_steps(learner, TIME_FOR_TRIAL * budget_s)
     round_s = _time_validation(learner)
-    left_s = _agreed(deadline - time.time()) - CLOSING_S
+    left_s = _agreed(deadline - time.time() - begin_s) - CLOSING_S
     left_s -= 3 * round_s  # the report's pictures
 
     # The last validation may take twice the share, before it is cut to fewer cases.
-    devices, allowed_s = ranks.world_size(), MOST_TIME_VALIDATING * budget_s
+    at_once, allowed_s = (
+        ranks.world_size() * method.validation_batch,
+        MOST_TIME_VALIDATING * budget_s,
+    )
     cases = settings.validation_cases
     if cases == "auto":
-        cases = min(VALIDATION_CASES, max(1, int(2 * allowed_s / round_s)) * devices)
-    validation_s = math.ceil(min(cases, method.validation_size) / devices) * round_s
+        affordable = max(1, int(2 * allowed_s / round_s)) * at_once
+        cases = min(VALIDATION_BATCHES * method.validation_batch, affordable)
+    validation_s = math.ceil(min(cases, method.validation_size) / at_once) * round_s
     validations = max(1, min(VALIDATIONS, int(allowed_s / max(validation_s, 1e-9))))
     if settings.validate_every != "auto":
         step_s, validations = step_s + validation_s / settings.validate_every, 1
-    steps = max(1, int((left_s - validations * validation_s) / step_s))
+    left_s -= (validations + method.closing_validations) * validation_s
+    steps = max(1, int(left_s / step_s))
     if ranks.is_first():
         note(f"A step takes {step_s:.3g} s, so {settings.minutes:g} minutes hold {steps:,} steps.")
         if steps == 1:
@@ -80,12 +88,12 @@ def _time_steps(learner: Learner, trial_s: float) -> float:
 
 
 def _time_validation(learner: Learner) -> float:
-    """Seconds in which every process validates one case."""
-    devices = ranks.world_size()
+    """Seconds in which every process validates one batch of cases."""
+    at_once = ranks.world_size() * learner.method.validation_batch
     for rounds in (1, 4):
         began = time.perf_counter()
-        cases = len(learner.validate(rounds * devices))
-        round_s = _agreed(time.perf_counter() - began) / max(1, math.ceil(cases / devices))
+        cases = len(learner.validate(rounds * at_once).by_case)
+        round_s = _agreed(time.perf_counter() - began) / max(1, math.ceil(cases / at_once))
         if round_s > 1:
             break
     return round_s

@@ -3,10 +3,8 @@
 import math
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from statistics import fmean
 
 import torch
 
@@ -18,7 +16,7 @@ from medloom.engine.batches import load_steps
 from medloom.engine.checkpoints import load_checkpoint, save_checkpoint
 from medloom.engine.learner import Learner
 from medloom.engine.logs import Logs
-from medloom.engine.method import Scores
+from medloom.engine.method import Scores, Validation
 from medloom.engine.signals import on_stop_request
 from medloom.io.run_folder import RunFolder
 
@@ -26,15 +24,15 @@ SAVE_EVERY_S = 30
 MOST_TIME_SAVING = 0.02
 
 
-def train(learner: Learner, run: RunFolder, save_model: Callable[[int], None]) -> dict[int, Scores]:
-    """Takes the steps that the run still lacks, and returns the last validation, by case.
+def train(learner: Learner, run: RunFolder, save_model: Callable[[int], None]) -> Validation:
+    """Takes the steps that the run still lacks, and returns the last validation.
 
     The first process calls `save_model` with the step, at each checkpoint.
     """
     settings, steps = learner.settings, learner.settings.steps
     assert steps is not None
     done = _resume(learner, run)
-    scores: dict[int, Scores] | None = None
+    last: Validation | None = None
     stop = threading.Event()
     with ExitStack() as stack:
         stack.enter_context(on_stop_request(stop.set))
@@ -48,8 +46,8 @@ def train(learner: Learner, run: RunFolder, save_model: Callable[[int], None]) -
             figures = learner.update(micro_batches, step - 1, steps)
             _check_finite(figures, step, learner)
             if step % resolved(settings.validate_every) == 0 or step == steps:
-                scores = learner.validate(resolved(settings.validation_cases))
-                means = mean_scores(scores)
+                last = learner.validate(resolved(settings.validation_cases))
+                means = last.scores
                 figures |= {f"val_{name}": mean for name, mean in means.items()}
                 validated = next((f", val {name} {mean:.3f}" for name, mean in means.items()), "")
             stopping = step < steps and _any_process(stop.is_set(), learner)
@@ -60,20 +58,11 @@ def train(learner: Learner, run: RunFolder, save_model: Callable[[int], None]) -
                 raise RunStopped(
                     f"stopped at step {step} of {steps}. Run the same command to go on."
                 )
-    if scores is None:  # the run was stopped after its last checkpoint
+    if last is None:  # the run was stopped after its last checkpoint
         if ranks.is_first():
             save_model(steps)
-        scores = learner.validate(resolved(settings.validation_cases))
-    return scores
-
-
-def mean_scores(by_case: dict[int, Scores]) -> Scores:
-    defined = defaultdict(list)
-    for scores in by_case.values():
-        for name, value in scores.items():
-            if not math.isnan(value):
-                defined[name].append(value)
-    return {name: fmean(values) for name, values in defined.items()}
+        last = learner.validate(resolved(settings.validation_cases))
+    return last
 
 
 class _Recorder:
@@ -99,6 +88,7 @@ class _Recorder:
 def _resume(learner: Learner, run: RunFolder) -> int:
     checkpoint = load_checkpoint(run.checkpoints)
     if checkpoint is None:
+        learner.begin()
         return 0
     learner.restore(checkpoint)
     if ranks.is_first():

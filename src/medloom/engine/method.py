@@ -1,12 +1,26 @@
 """All that the engine knows of a method."""
 
+import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 from torch import Tensor, nn
 
+from medloom.core import ranks
+
 Batch = dict[str, Tensor]
 Scores = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Validation:
+    scores: Scores
+    """Of all the cases together; these are logged."""
+    by_case: dict[int, Scores]
 
 
 class Method(ABC):
@@ -15,6 +29,10 @@ class Method(ABC):
     train_size: int
     """Training cases."""
     validation_size: int = 0
+    validation_batch: int = 1
+    """Validation cases that go through the network together."""
+    closing_validations: int = 0
+    """Further validations that the report costs."""
     samples_per_case: int = 1
     """How many samples in a row come from one case."""
 
@@ -22,9 +40,16 @@ class Method(ABC):
     def build_network(self) -> nn.Module:
         """The network with its first weights. torch's generator is already seeded."""
 
+    def begin(self, network: nn.Module) -> None:  # noqa: B027
+        """Called on the device before a run's first step, and not when the run goes on."""
+
     @abstractmethod
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
         """One sample, which may depend on nothing but the two arguments."""
+
+    def augment(self, batch: Batch) -> Batch:
+        """Work on a whole batch, on its device and in full precision. It draws nothing."""
+        return batch
 
     @abstractmethod
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
@@ -38,6 +63,21 @@ class Method(ABC):
         """
         return {}
 
-    def validate(self, network: nn.Module, case: int) -> Scores:
+    def after_update(self, network: nn.Module) -> Scores:
+        """Moves what no optimiser owns, and returns further figures to log."""
+        return {}
+
+    def score_case(self, network: nn.Module, case: int) -> Scores:
         """One validation case's scores; NaN where one is undefined."""
         return {}
+
+    def validate(self, network: nn.Module, cases: Sequence[int]) -> Validation:
+        """The means of `score_case`. Every process is called with all the cases."""
+        by_case = ranks.shared(lambda own: [self.score_case(network, case) for case in own], cases)
+        defined = defaultdict(list)
+        for scores in by_case:
+            for name, value in scores.items():
+                if not math.isnan(value):
+                    defined[name].append(value)
+        means = {name: fmean(values) for name, values in defined.items()}
+        return Validation(means, dict(zip(cases, by_case, strict=True)))

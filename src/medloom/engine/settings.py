@@ -89,7 +89,7 @@ class TrainSettings(HardwareSettings):
     validate_every: Count | Auto = "auto"
     """Steps between validations; `auto` is five a run, or fewer if they would be slow."""
     validation_cases: Count | Auto = "auto"
-    """Most cases in a validation; `auto` is 100, or fewer if they would be slow."""
+    """Most cases in a validation; `auto` is 100 volumes or 3,200 images, or fewer if slow."""
     save_every: Count | None = None
     """Steps between checkpoints. If not set, about twice a minute."""
     devices: Count = 1

@@ -59,9 +59,10 @@ class MaskFolder:
 
     def add_volumes(self, volumes_ml: Mapping[str, Mapping[str, float]]) -> None:
         """The rows of other cases, from earlier calls, stay."""
-        earlier = read_table(self._volumes_file, lambda cells: "case" in cells) or {}
+        earlier = read_table(self._volumes_file, lambda cells: "case" in cells)
         # An apostrophe keeps a name such as `=a` from being a formula.
-        kept = [row for row in earlier.values() if row["case"].removeprefix("'") not in volumes_ml]
+        rows = earlier.values() if earlier else ()
+        kept = [row for row in rows if row["case"].removeprefix("'") not in volumes_ml]
         new = [
             dict(zip(_VOLUME_COLUMNS, (case, label, volume), strict=True))
             for case, by_label in volumes_ml.items()

@@ -23,6 +23,14 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 
+GREY, COLOUR = ("grey",), ("red", "green", "blue")
+"""The channels of 2D images, in the place of a volume's modalities."""
+
+TIMM = "timm:"
+"""Begins the name of one of timm's pretrained encoders, where a model is asked for."""
+
+Task = Literal["encoder", "masks", "labels"]
+
 
 class ModelInfo(BaseModel):
     """The content of `config.json`. It holds no path and no patient's name."""
@@ -32,13 +40,13 @@ class ModelInfo(BaseModel):
     format_version: int = FORMAT_VERSION
     method: str
     recipe: str
-    task: Literal["encoder", "masks"]
+    task: Task
     modalities: tuple[tuple[str, ...], ...]
     """The kinds of scan that it was trained on, each with a modality a channel."""
     channel_names: tuple[str, ...] = ()
     """In the network's order, where there are several and the training data named them."""
     labels: dict[int, str] = {}
-    """The value and name of each class after the background, in the network's order."""
+    """Each class's value and name, in the network's order. A mask's background is not listed."""
     settings: dict[str, Any]
     """The method's settings that rebuild the network and prepare its input."""
     steps: int = 0
@@ -50,6 +58,10 @@ class ModelInfo(BaseModel):
     @property
     def channels(self) -> int:
         return len(self.modalities[0])
+
+    @property
+    def dimensions(self) -> int:
+        return 2 if "images" in self.settings else 3
 
 
 def check_format(path: Path, version: object, newest: int) -> None:
@@ -70,7 +82,7 @@ class ModelFolder:
     @classmethod
     def open(cls, model: PathLike) -> "ModelFolder":
         """`model` is a model folder, or a run folder that holds one."""
-        if str(model).startswith(("timm:", "hf:")):
+        if str(model).startswith("hf:"):
             raise UserError(f"{model} is not a folder. Give a run folder or a model folder.")
         given = absolute(model)
         path = given / "model" if (given / "model" / "config.json").is_file() else given

@@ -14,8 +14,13 @@ from medloom.io.files import UnusableFile, read_text, write_text
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
 
-Rows = dict[int, dict[str, str]]
-"""Cells by column, for each row's number as its editor shows it."""
+
+class Rows(dict[int, dict[str, str]]):
+    """Cells by column, for each row's number as its editor shows it."""
+
+    def __init__(self, headings: Sequence[str]) -> None:
+        self.headings = {column_key(heading): heading for heading in headings if heading}
+        """Each column as it was written."""
 
 
 def column_key(name: str) -> str:
@@ -28,16 +33,16 @@ def read_table(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Rows |
     for numbered in _readings(path):
         lines = ((number, [_text(cell) for cell in cells]) for number, cells in numbered)
         for _, cells in lines:
-            header = [column_key(cell) for cell in cells]
-            if is_header(header):
-                return _rows_under(header, lines, path)
+            if is_header([column_key(cell) for cell in cells]):
+                return _rows_under(cells, lines, path)
     return None
 
 
-def _rows_under(header: list[str], lines: Iterator[tuple[int, list[str]]], path: Path) -> Rows:
+def _rows_under(headings: list[str], lines: Iterator[tuple[int, list[str]]], path: Path) -> Rows:
+    header = [column_key(heading) for heading in headings]
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise UnusableFile(path, f"has two columns named {twice[0]}. Rename one.")
-    rows = {}
+    rows = Rows(headings)
     for number, cells in lines:
         if any(cells[len(header) :]):
             raise UnusableFile(

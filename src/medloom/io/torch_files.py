@@ -3,9 +3,12 @@
 import pickle
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from medloom.io.files import UnusableFile
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def read_torch_file(path: Path) -> Any:
@@ -25,3 +28,16 @@ def read_torch_file(path: Path) -> Any:
         raise UnusableFile(path, f"{reason} Save its state dict alone.") from None
     except (OSError, EOFError, LookupError, RuntimeError, ValueError, zipfile.BadZipFile):
         raise UnusableFile(path, "is damaged or not a PyTorch checkpoint. Copy it again.") from None
+
+
+def read_state_dict(path: Path) -> dict[str, "Tensor"]:
+    """A published file's tensors, which training scripts often keep under one of two keys."""
+    from torch import Tensor
+
+    content = read_torch_file(path)
+    while isinstance(content, dict):
+        inner = (content.get(key) for key in ("module", "state_dict"))
+        if (nested := next((own for own in inner if isinstance(own, dict)), None)) is None:
+            return {str(key): value for key, value in content.items() if isinstance(value, Tensor)}
+        content = nested
+    return {}

@@ -7,17 +7,19 @@ from torch import Tensor, nn
 from medloom.core.errors import counted
 from medloom.io.files import UnusableFile, shown
 
-FIRST_LAYER = "encoder.stem.weight"
+_TAKE_CHANNELS = (nn.Conv2d, nn.Conv3d, nn.Linear)
 
 
 def load_initial_weights(network: nn.Module, given: dict[str, Tensor], path: Path) -> str:
     """Loads what fits, which must include the whole encoder, and says how much that was."""
     state, given, adapted = network.state_dict(), dict(given), ""
-    channels = state[FIRST_LAYER].shape[1]
-    if FIRST_LAYER in given and (before := given[FIRST_LAYER].shape[1]) != channels:
+    layers = network.get_submodule("encoder").named_modules(prefix="encoder")
+    first = next(f"{name}.weight" for name, own in layers if isinstance(own, _TAKE_CHANNELS))
+    channels = state[first].shape[1]
+    if first in given and (before := given[first].shape[1]) != channels:
         # A scan with the same values in every channel gives the response it gave before.
-        shared = given[FIRST_LAYER].sum(1, keepdim=True) / channels
-        given[FIRST_LAYER] = shared.repeat_interleave(channels, dim=1)
+        shared = given[first].sum(1, keepdim=True) / channels
+        given[first] = shared.repeat_interleave(channels, dim=1)
         adapted = f" The first layer was adapted from {counted(before, 'channel')} to {channels}."
     fitting = {
         key: given[key] for key in state if key in given and given[key].shape == state[key].shape

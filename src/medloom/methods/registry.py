@@ -40,7 +40,7 @@ def config_class(method: str) -> type["RunConfig"]:
     return _find(method, "settings", "CONFIG")
 
 
-def training_class(method: str) -> type["Training[Any]"]:
+def training_class(method: str) -> type["Training[Any, Any]"]:
     return _find(method, "method", "TRAINING")
 
 

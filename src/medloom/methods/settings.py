@@ -3,9 +3,11 @@
 from typing import ClassVar
 
 from medloom.core.settings import Auto, Count, Settings, Shape
+from medloom.data.images.settings import ImageSettings, ViewSettings
 from medloom.data.settings import AugmentSettings, DataSettings, PreparationSettings
 from medloom.engine.settings import TrainSettings
 from medloom.io import run_folder
+from medloom.networks.settings import BackboneSettings
 
 
 class RunIdentity(Settings):
@@ -20,6 +22,14 @@ class RunIdentity(Settings):
     """A model to start from."""
 
 
+# pydantic lists the last base's fields first, and `config.yaml` follows that order.
+class RunConfig(TrainSettings, RunIdentity):
+    """The content of `config.yaml`. Each method adds its own settings."""
+
+    kept_with_model: ClassVar[type[Settings]]
+    """The base class that holds the settings which a model folder keeps."""
+
+
 class VolumeModelSettings(Settings):
     """What every 3D model keeps, so that it treats a new scan as it treated its training scans."""
 
@@ -28,15 +38,22 @@ class VolumeModelSettings(Settings):
     """Voxels of a sample; `auto` is the median scan, cut down to `crop_voxels`."""
 
 
-# pydantic lists the last base's fields first, and `config.yaml` follows that order.
-class RunConfig(VolumeModelSettings, TrainSettings, RunIdentity):
-    """The content of `config.yaml`. Each method adds its own settings."""
-
-    kept_with_model: ClassVar[type[VolumeModelSettings]]
-    """The base class that holds the settings which a model folder keeps."""
-
+class VolumeRunConfig(VolumeModelSettings, RunConfig):
     crop_voxels: Count = 96**3
     """Most voxels in an `auto` crop."""
     crops_per_scan: Count = 1
     """Samples in a row that come from one scan. `batch_size` counts samples."""
     augment: AugmentSettings = AugmentSettings()
+
+
+class ImageModelSettings(Settings):
+    """What every 2D model keeps."""
+
+    backbone: BackboneSettings = BackboneSettings()
+    images: ImageSettings = ImageSettings()
+
+
+class ImageRunConfig(ImageModelSettings, RunConfig):
+    views: ViewSettings = ViewSettings()
+    recompute: bool = False
+    """Saves memory by computing the backbone's activations again for the gradient."""

@@ -1,72 +1,101 @@
-"""What a method adds to the engine's view of it: its plan, its model and its pictures."""
+"""What a method adds to the engine's view of it: its plan, its model and its report."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Generic, Literal, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from medloom.core.settings import Spacing, Tree
+from medloom.data.classes import Classes
 from medloom.data.labels import Labels, labelled_in
 from medloom.data.prepared import PreparedCase
-from medloom.engine.method import Method, Scores
-from medloom.io.model_folder import ModelFolder, ModelInfo
+from medloom.engine.method import Method, Validation
+from medloom.io.model_folder import COLOUR, GREY, ModelFolder, ModelInfo, Task
+from medloom.methods.encoders import Prepared
 from medloom.methods.initial_weights import load_initial_weights
-from medloom.methods.settings import RunConfig
-from medloom.report.figures import Picture
+from medloom.methods.settings import (
+    ImageModelSettings,
+    ImageRunConfig,
+    RunConfig,
+    VolumeModelSettings,
+    VolumeRunConfig,
+)
+from medloom.report.page import Section
+from medloom.tasks.features import IMAGES_AT_ONCE
+from medloom.tasks.intervals import estimate, with_interval
 
 Config = TypeVar("Config", bound=RunConfig)
+Input = TypeVar("Input", bound=Prepared)
 
 
 @dataclass(frozen=True)
-class TrainingData:
-    train: Sequence[PreparedCase]
-    val: Sequence[PreparedCase]
+class TrainingData(Generic[Input]):
+    train: Sequence[Input]
+    val: Sequence[Input]
     labels: Labels
+    """What the model is to give: its masks' labels, or its classes."""
+    classes: Classes
+    """The labels that the training cases have as wholes, whether or not they are learnt."""
+
+    @property
+    def dimensions(self) -> int:
+        return self.train[0].checked.case.dimensions
 
     @cached_property
     def partly_labelled(self) -> bool:
-        """Whether some source lacks some label."""
+        """Whether some source lacks some mask label."""
         return not all(all(labelled_in(case.checked.labels, self.labels)) for case in self.train)
 
-    def median_shape(self) -> list[float]:
+    def median_shape(self: "TrainingData[PreparedCase]") -> list[float]:
         return np.median([case.shape for case in self.train], axis=0).tolist()
 
-    def median_spacing_mm(self) -> Spacing:
+    def median_spacing_mm(self: "TrainingData[PreparedCase]") -> Spacing:
         x, y, z = np.median([case.spacing_mm for case in self.train], axis=0).tolist()
         return x, y, z
 
 
-class Training(Method, Generic[Config]):
+class Training(Method, Generic[Config, Input]):
     """One method on one data set."""
 
-    task: ClassVar[Literal["encoder", "masks"]]
+    task: ClassVar[Task]
+    dimensions: ClassVar[tuple[int, ...]]
+    """Of what it takes: 2 for images, 3 for volumes."""
     paper: ClassVar[str]
     """The credit on the model card."""
 
-    def __init__(self, config: Config, data: TrainingData, init: ModelFolder | None) -> None:
+    def __init__(self, config: Config, data: TrainingData[Input], init: ModelFolder | None) -> None:
         self.config = config.changed(self.plan(config, data))
         self.data, self.init = data, init
         self.train_size, self.validation_size = len(data.train), len(data.val)
-        self.samples_per_case = config.crops_per_scan
         seen = [case.checked.facts for case in data.train]
+        kept = set(config.kept_with_model.model_fields)
+        if data.dimensions == 2:
+            assert isinstance(config, ImageRunConfig)
+            self.validation_batch = IMAGES_AT_ONCE
+            modalities: list[tuple[str, ...]] = [GREY if config.images.channels == 1 else COLOUR]
+            kept -= {*VolumeModelSettings.model_fields, "encoder"}
+        else:
+            assert isinstance(config, VolumeRunConfig)
+            self.samples_per_case = config.crops_per_scan
+            modalities = sorted({facts.modalities for facts in seen})
+            kept -= {*ImageModelSettings.model_fields}
+        inherited = {*init.info.trained_on, *init.info.init_trained_on} if init else ()
         self.info = ModelInfo(
             method=config.method,
             recipe=config.recipe,
             task=self.task,
-            modalities=tuple(sorted({facts.modalities for facts in seen})),
+            modalities=tuple(modalities),
             channel_names=max((case.checked.case.channel_names for case in data.train), key=len),
             labels=data.labels,
-            settings=self.config.model_dump(
-                mode="json", include=set(config.kept_with_model.model_fields)
-            ),
+            settings=self.config.model_dump(mode="json", include=kept),
             trained_on=tuple(sorted({facts.digest for facts in seen})),
-            init_trained_on=tuple(sorted({*init.info.trained_on, *init.info.init_trained_on}))
-            if init
-            else (),
+            init_trained_on=tuple(sorted(inherited)),
         )
 
     @staticmethod
@@ -81,12 +110,27 @@ class Training(Method, Generic[Config]):
 
     @staticmethod
     @abstractmethod
-    def plan(config: Config, data: TrainingData) -> Tree:
+    def plan(config: Config, data: TrainingData[Input]) -> Tree:
         """A value for each of the method's `auto` settings."""
 
     @abstractmethod
-    def pictures(self, network: nn.Module, scores: dict[int, Scores]) -> list[Picture]:
-        """For the report, given the last validation."""
+    def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
+        """The method's own part of the report, given the last validation."""
+
+    def score_table(self, network: nn.Module, validation: Validation) -> list[dict[str, str]]:
+        """The last validation's scores with their intervals. Every process is called."""
+        patients = [self.data.val[case].checked.case.patient_key for case in validation.by_case]
+        table = []
+        for name in validation.scores:
+            values = np.array([[own.get(name, math.nan)] for own in validation.by_case.values()])
+            table.append(
+                {
+                    "Score": name.replace("/", ": ", 1),
+                    "Mean (95% interval)": with_interval(estimate(values, patients)),
+                    "Cases": str(np.isfinite(values).sum()),
+                }
+            )
+        return table
 
     def initial_weights(self, init: ModelFolder) -> dict[str, Tensor]:
         """Those of `init` that mean the same here."""
@@ -95,11 +139,20 @@ class Training(Method, Generic[Config]):
             return weights
         return {key: weight for key, weight in weights.items() if key.startswith("encoder.")}
 
+    def uses_batch_norm(self, model: nn.Module) -> bool:
+        """Whether a sample's loss depends on the others in its pass."""
+        trained = (part for name, part in model.named_children() if name != self.config.freeze)
+        return any(isinstance(own, _BatchNorm) for part in trained for own in part.modules())
+
+    def model_weights(self, network: nn.Module) -> dict[str, Tensor]:
+        """Those of the network in training that the model folder keeps."""
+        return network.state_dict()
+
     def build_network(self) -> nn.Module:
         return self.first_network()[0]
 
     def first_network(self) -> tuple[nn.Module, str | None]:
-        """The network before training, and a sentence on what `--init` gave it."""
+        """The model before training, and a sentence on what `--init` gave it."""
         network = self.network_for(self.info)
         if self.init is None:
             return network, None

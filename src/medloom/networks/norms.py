@@ -24,13 +24,30 @@ class BatchNorm(nn.BatchNorm3d):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or (ranks.world_size() == 1 and not x.is_cpu):
             return super().forward(x)
-        y, mean, variance = _Normalise.apply(x, self.weight, self.bias, self.eps, True)
-        assert self.running_mean is not None and self.running_var is not None
         assert self.momentum is not None and self.num_batches_tracked is not None
-        self.running_mean.lerp_(mean[0].to(self.running_mean.dtype), self.momentum)
-        self.running_var.lerp_(variance[0].to(self.running_var.dtype), self.momentum)
         self.num_batches_tracked += 1
-        return y
+        running = self.running_mean, self.running_var
+        return shared_batch_norm(x, *running, self.weight, self.bias, self.momentum, self.eps)
+
+
+def shared_batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """`F.batch_norm` in training, over the volumes of all processes."""
+    if weight is None or bias is None:
+        weight = torch.ones(x.shape[1], device=x.device)
+        bias = 0 * weight
+    y, *found = _Normalise.apply(x, weight, bias, eps, True)
+    for running, own in zip((running_mean, running_var), found, strict=True):
+        if running is not None:
+            running.lerp_(own[0].to(running.dtype), momentum)
+    return y
 
 
 class InstanceNorm(nn.InstanceNorm3d):

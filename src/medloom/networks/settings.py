@@ -7,6 +7,11 @@ from pydantic import Field, model_validator
 from medloom.core.settings import Count, Settings
 
 
+class BackboneSettings(Settings):
+    name: str = "densenet121"
+    """Any model of timm, or `resnet14t_narrow`. `--init timm:NAME` brings one with its weights."""
+
+
 class HybridEncoderSettings(Settings):
     widths: tuple[Count, ...] = Field((32, 64, 128, 256, 384), min_length=2)
     """Channels at each level, fine to coarse. Each level halves the grid."""

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Key = TypeVar("Key")
 
 _VIEWS = (("Axial", 2, "LR"), ("Coronal", 1, "LR"), ("Sagittal", 0, "PA"))
-_COLOURS = (
+COLOURS = (
     *("#ff7f0e", "#17becf", "#2ca02c", "#d62728", "#9467bd", "#ffe119", "#e377c2"),
     *("#1f77b4", "#bcbd22", "#8c564b", "#ffbb78", "#9edae5", "#98df8a", "#ff9896"),
     *("#c5b0d5", "#800000", "#f7b6d2", "#aec7e8", "#008080", "#c49c94"),
@@ -43,7 +43,7 @@ def best_median_worst(scores: Mapping[Key, float]) -> dict[str, Key]:
 
 def curve_picture(title: str, series: Mapping[str, Mapping[int, float]]) -> Picture:
     """Values by step. A long series is drawn faintly under its running mean."""
-    figure = _figure(4.6, 2.9)
+    figure = new_figure(4.6, 2.9)
     plot = figure.subplots()
     for index, (name, by_step) in enumerate(series.items()):
         steps, values, colour = (
@@ -69,7 +69,7 @@ def curve_picture(title: str, series: Mapping[str, Mapping[int, float]]) -> Pict
     plot.spines[["top", "right"]].set_visible(False)
     if len(series) > 1:
         plot.legend(frameon=False)
-    return Picture(title, "", _png(figure))
+    return Picture(title, "", png_of(figure))
 
 
 def reconstruction_picture(
@@ -98,7 +98,7 @@ def overlay_picture(
         for axis, others in enumerate(((1, 2), (0, 2), (0, 1)))
     )
     shown = {"Scan": (image, None), "True mask": (image, truth), "Prediction": (image, found)}
-    legend = {name: _COLOURS[index % len(_COLOURS)] for index, name in enumerate(labels)}
+    legend = {name: COLOURS[index % len(COLOURS)] for index, name in enumerate(labels)}
     return Picture(title, "", _slices(shown, (x, y, z), spacing_mm), legend)
 
 
@@ -116,7 +116,7 @@ def _slices(
     low, high = np.percentile(np.concatenate([first[cut].ravel() for cut in cuts]), (0.5, 99.5))
     extents = [np.delete(np.multiply(first.shape, spacing_mm), axis) for _, axis, _ in _VIEWS]
     heights = np.clip([height / width for width, height in extents], 0.4, 1.5)
-    figure = _figure(1.6 * len(columns) + 0.3, 1.6 * heights.sum() + 0.9)
+    figure = new_figure(1.6 * len(columns) + 0.3, 1.6 * heights.sum() + 0.9)
     grid = figure.subplots(len(_VIEWS), len(columns), height_ratios=heights)
     grey = colormaps["gray"].with_extremes(bad="#27476e")
     for row, (view, _, sides), cut, (width, height) in zip(
@@ -126,14 +126,12 @@ def _slices(
             style = {"origin": "lower", "extent": (0, width, 0, height), "interpolation": "nearest"}
             plot.imshow(image[cut].T, cmap=grey, vmin=low, vmax=high, **style)
             if classes is not None:
-                colours = np.ma.masked_where(
-                    classes[cut] <= 0, (classes[cut] - 1) % len(_COLOURS)
-                ).T
+                colours = np.ma.masked_where(classes[cut] <= 0, (classes[cut] - 1) % len(COLOURS)).T
                 plot.imshow(
                     colours,
-                    cmap=ListedColormap(_COLOURS),
+                    cmap=ListedColormap(COLOURS),
                     vmin=-0.5,
-                    vmax=len(_COLOURS) - 0.5,
+                    vmax=len(COLOURS) - 0.5,
                     alpha=0.55,
                     **style,
                 )
@@ -143,17 +141,17 @@ def _slices(
         row[0].set_ylabel(view, fontsize=9)
     for plot, name in zip(grid[0], columns, strict=True):
         plot.set_title(name, fontsize=9)
-    return _png(figure)
+    return png_of(figure)
 
 
-def _figure(width: float, height: float) -> "Figure":
+def new_figure(width: float, height: float) -> "Figure":
     # Not pyplot, which would take over a notebook's backend.
     from matplotlib.figure import Figure
 
     return Figure((width, height), dpi=130, layout="constrained")
 
 
-def _png(figure: "Figure") -> bytes:
+def png_of(figure: "Figure") -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", metadata={"Software": None})
     return buffer.getvalue()

@@ -4,14 +4,17 @@ import json
 
 from medloom.io.model_folder import ModelInfo
 
-_USES = {
-    "encoder": "medloom train segment-small --data LABELLED --init THIS_FOLDER --out runs/seg",
-    "masks": "medloom predict THIS_FOLDER SCAN.nii.gz --out masks",
-}
+_KINDS = {"encoder": "encoder", "masks": "segmentation model", "labels": "classifier"}
+_ADAPTING = {2: "classify-small", 3: "segment-small"}
 
 
 def model_card(info: ModelInfo, paper: str) -> str:
-    kind = "A 3D encoder" if info.task == "encoder" else "A 3D segmentation model"
+    kind = f"A {info.dimensions}D {_KINDS[info.task]}"
+    use = (
+        f"medloom train {_ADAPTING[info.dimensions]} --data LABELLED --init THIS_FOLDER --out RUN"
+        if info.task == "encoder"
+        else f"medloom predict THIS_FOLDER SCAN --out {info.task}"
+    )
     origin = (
         f"trained for {info.steps:,} steps on {len(info.trained_on):,} scans."
         if info.steps
@@ -21,7 +24,7 @@ def model_card(info: ModelInfo, paper: str) -> str:
     inputs = {
         "modalities": info.modalities,
         "labels": info.labels,
-        **info.settings["preparation"]["modalities"],
+        **(info.settings.get("images") or info.settings["preparation"]["modalities"]),
     }
     details = "\n".join(
         f"    {json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}"
@@ -41,7 +44,7 @@ It is for research, not for clinical use.
 
 ## Use
 
-    {_USES[info.task]}
+    {use}
 
 ## Input and output
 

@@ -17,6 +17,8 @@ class Section:
     pictures: Sequence[Picture] = ()
     code: str = ""
     folded: bool = False
+    picture_rem: int = 21
+    """The least width of a picture."""
 
 
 def write_page(

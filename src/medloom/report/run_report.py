@@ -3,8 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from medloom.io.run_folder import RunFolder
-from medloom.report.figures import Picture, curve_picture
+from medloom.report.figures import curve_picture
 from medloom.report.page import Section, write_page
+
+SPELLINGS = {"dice": "Dice", "auroc": "AUROC", "knn": "kNN"}
+WATCHED = {"spread": "Spread of the features (0 is a collapse)", "rank": "Rank of the features"}
 
 
 def write_run_report(
@@ -12,7 +15,7 @@ def write_run_report(
     title: str,
     facts: Mapping[str, str],
     scores: Sequence[Mapping[str, str]],
-    pictures: Sequence[Picture],
+    own_sections: Sequence[Section],
 ) -> None:
     lines = run.read_metrics()
 
@@ -24,19 +27,22 @@ def write_run_report(
     for key in lines[-1]:
         if key.startswith("val_") and key != "val_loss" and "/" not in key:
             name = key.removeprefix("val_")
-            curves.append(curve_picture(f"Validation {name.capitalize()}", {name: by_step(key)}))
+            words = " ".join(SPELLINGS.get(word, word) for word in name.split("_"))
+            curves.append(curve_picture(f"Validation {words}", {name: by_step(key)}))
+        elif key in WATCHED:
+            curves.append(curve_picture(WATCHED[key], {key: by_step(key)}))
     curves.append(curve_picture("Learning rate", {"lr": by_step("lr")}))
 
     about_scores = (
-        "The last step's model on the validation cases, at the training spacing, "
+        "The last step's model on the validation cases, as they were prepared for training, "
         "with 95% intervals from a bootstrap over patients."
         if scores
-        else "There were no validation cases, so nothing here says how the model does on new scans."
+        else "No validation case was scored, so nothing here says how the model does on new scans."
     )
     sections = [
         Section("Validation", about_scores, table=scores),
         Section("Curves", pictures=curves),
-        Section("Cases", pictures=pictures),
+        *own_sections,
         Section("Settings", code=run.config.read_text(encoding="utf-8"), folded=True),
     ]
     write_page(run.report, title, facts, sections)

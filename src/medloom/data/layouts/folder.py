@@ -14,10 +14,12 @@ from medloom.data.splits import split_name
 from medloom.io import nifti
 from medloom.io.files import UnusableFile, shown
 from medloom.io.mask_folder import holds_predictions
+from medloom.io.pictures import is_picture
 
 IMAGE_FOLDERS = re.compile(r"(images?|imgs?|scans?|volumes?)(tr|ts|val?)?", re.IGNORECASE)
 MASK_FOLDERS = re.compile(r"(labels?|masks?|segs?|segmentations?)(tr|ts|val?)?", re.IGNORECASE)
 MASK_NAMES = re.compile(r"(.*[_.-])?(mask|seg|segmentation|labels?|gt)", re.IGNORECASE)
+BIDS_SUBJECT = re.compile(r"\bsub-[a-zA-Z0-9]+")
 OTHER_FORMATS = (".dcm", ".mha", ".mhd", ".nrrd", ".nhdr")
 
 
@@ -48,12 +50,27 @@ def nifti_files(folder: Path) -> list[Path]:
 
 def read_folder(folder: Path, channels: int | None = None) -> Found:
     everything = _files(folder)
-    files = list(filter(nifti.is_nifti, everything))
+    volumes, pictures = (
+        _read_files(list(filter(is_kind, everything)), folder, channels)
+        for is_kind in (nifti.is_nifti, is_picture)
+    )
+    found = Found(volumes.cases + pictures.cases, volumes.problems + pictures.problems)
+    others = [path for path in everything if path.suffix.lower() in OTHER_FORMATS]
+    if found.cases and others:
+        message = f"is not NIfTI. It and its like, {counted(len(others), 'file')}, are left out."
+        found.problems.append(Problem(others[0], "warning", message))
+    return found
+
+
+def _read_files(files: Sequence[Path], folder: Path, channels: int | None) -> Found:
     masks = _masks(files, folder)
     strays = {path for path in files if MASK_NAMES.fullmatch(nifti.stem(path))}
     mask_files = set(masks.values()) | (strays if len(strays) < len(files) else set())
-    source = Source(folder, read_label_names(folder, *sorted({path.parent for path in mask_files})))
-    found = group_channels([path for path in files if path not in mask_files], source, channels)
+    scans = [path for path in files if path not in mask_files]
+    classes = _classes_by_folder(scans, folder)
+    labels = read_label_names(folder, *sorted({path.parent for path in mask_files}))
+    source = Source(folder, labels, classes=tuple(sorted({*classes.values()})))
+    found = group_channels(scans, source, channels)
     for index, case in enumerate(found.cases):
         named = case.images[0].with_name(f"{case.name}.nii")
         parents = named.relative_to(folder).parts[:-1]
@@ -63,14 +80,29 @@ def read_folder(folder: Path, channels: int | None = None) -> Found:
             mask=masks.get(_pairing(named, folder, IMAGE_FOLDERS))
             or masks.get(_pairing(case.images[0], folder, IMAGE_FOLDERS)),
             split=next(filter(None, map(_split_of_folder, parents)), None),
+            marks={classes[case.images[0]]: 1} if case.images[0] in classes else None,
         )
     for path in sorted(mask_files - {case.mask for case in found.cases}):
         message = "seems to be a mask, but `images` has no scan of its name. It is left out."
         found.problems.append(Problem(path, "warning", message))
-    if files and (others := [path for path in everything if path.suffix.lower() in OTHER_FORMATS]):
-        message = f"is not NIfTI. It and its like, {counted(len(others), 'file')}, are left out."
-        found.problems.append(Problem(others[0], "warning", message))
     return found
+
+
+def _classes_by_folder(scans: Sequence[Path], root: Path) -> dict[Path, str]:
+    """The first folders that tell scans apart. Those of splits and patients are no classes."""
+    folders = {
+        path: own
+        for path in scans
+        if (own := _own_folders(path.relative_to(root).parts[:-1]))
+        and not BIDS_SUBJECT.match(own[0])
+    }
+    depths = range(min(map(len, folders.values()), default=1))
+    depth = next((n for n in depths if len({own[n] for own in folders.values()}) > 1), depths[-1])
+    return {path: own[depth] for path, own in folders.items()}
+
+
+def _own_folders(parents: Sequence[str]) -> list[str]:
+    return [part for part in parents if not (split_name(part) or IMAGE_FOLDERS.fullmatch(part))]
 
 
 def _masks(files: Sequence[Path], folder: Path) -> dict[tuple[str, ...] | None, Path]:
@@ -100,9 +132,8 @@ def _pairing(path: Path, root: Path, kind: re.Pattern[str]) -> tuple[str, ...] |
 
 def patient_by_path(parents: Sequence[str], name: str) -> str:
     """For a scan whose patient is not named: alike in a folder and in a table of that folder."""
-    own = (part for part in parents if not (split_name(part) or IMAGE_FOLDERS.fullmatch(part)))
-    path = "/".join([*own, name])
-    bids_subject = re.search(r"\bsub-[a-zA-Z0-9]+", path)
+    path = "/".join([*_own_folders(parents), name])
+    bids_subject = BIDS_SUBJECT.search(path)
     return bids_subject[0] if bids_subject else path
 
 

@@ -1,9 +1,10 @@
-"""A table of `case`, `patient` and `split`, beside scans that a folder's layout describes."""
+"""A table of `case`, `patient`, `split` and labels, beside scans that a layout describes."""
 
 from dataclasses import replace
 from pathlib import Path
 
 from medloom.data.cases import Found, Problem
+from medloom.data.layouts.class_columns import read_classes
 from medloom.data.layouts.table import Columns, read_rows
 from medloom.data.settings import DataSettings
 from medloom.data.splits import split_name, unknown_split
@@ -17,6 +18,14 @@ def add_patients_and_splits(found: Found, table: Path, settings: DataSettings) -
     places = {case.name: index for index, case in enumerate(found.cases)}
     if len(places) < len(found.cases):
         raise UnusableFile(table, "names cases, but scans share a name. Add an `image` column.")
+    # A `label` beside `volume_ml` names a structure that `predict` measured.
+    label = None if "volume_ml" in rows.headings else columns.of["label"]
+    classes = read_classes(table, rows, label, {*columns.of.values()}, settings, found.problems)
+    if classes.names and found.cases:
+        source = replace(
+            found.cases[0].source, classes=classes.names, multi_label=classes.multi_label
+        )
+        found.cases = [replace(case, source=source, marks=None) for case in found.cases]
     for number, row in rows.items():
         name, split = columns.cell(row, "case"), columns.cell(row, "split")
         index = places.get(name, places.get(nifti.stem(Path(name))))
@@ -29,5 +38,8 @@ def add_patients_and_splits(found: Found, table: Path, settings: DataSettings) -
             case = found.cases[index]
             patient = columns.cell(row, "patient") or case.patient
             found.cases[index] = replace(
-                case, patient=patient, split=split_name(split) or case.split
+                case,
+                patient=patient,
+                split=split_name(split) or case.split,
+                marks=classes.marks.get(number, case.marks),
             )

@@ -1,22 +1,29 @@
 """A table with a row a case, and paths relative to itself."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from medloom.core.errors import did_you_mean
 from medloom.data.cases import Case, Found, Problem, Source, modality_name, split_channel
 from medloom.data.channels import telling_names
 from medloom.data.labels import read_label_names
+from medloom.data.layouts.class_columns import read_classes
 from medloom.data.layouts.folder import is_litter, patient_by_path
 from medloom.data.settings import DataSettings, Role
 from medloom.data.splits import split_name, unknown_split
 from medloom.io import nifti, tables
 from medloom.io.files import UnusableFile, absolute
+from medloom.io.pictures import SUFFIXES, is_picture
 
 USUAL_NAMES: dict[Role, tuple[str, ...]] = {
     "image": ("image", "image_path", "image_file", "img", "scan", "path", "file", "filename"),
     "mask": ("mask", "mask_path", "mask_file", "label_path", "segmentation", "seg"),
-    "patient": ("patient", "patient_id", "patientid", "subject", "subject_id", "participant_id"),
+    "label": ("label", "dx", "diagnosis", "class", "class_name", "category", "target", "labels"),
+    "patient": (
+        *("patient", "patient_id", "patientid", "subject", "subject_id", "participant_id"),
+        "lesion_id",
+    ),
     "split": ("split", "subset", "partition"),
     "modality": ("modality",),
     "case": ("case", "case_id"),
@@ -42,10 +49,11 @@ class Columns:
                 raise UnusableFile(table, f"has no column {name}. {did_you_mean(name, first)}")
 
         def holds_files(column: str) -> bool:
-            return any(nifti.is_nifti(Path(row.get(column, ""))) for row in rows.values())
+            paths = (Path(row[column]) for row in rows.values())
+            return any(nifti.is_nifti(path) or is_picture(path) for path in paths)
 
-        if self.of["mask"] is None and holds_files("label"):
-            self.of["mask"] = "label"
+        if (label := self.of["label"]) and holds_files(label):
+            self.of["label"], self.of["mask"] = None, self.of["mask"] or label
         channels = [name for name in first if name.startswith("image_") and holds_files(name)]
         self.images = [image] if (image := self.of["image"]) else channels
 
@@ -98,12 +106,15 @@ def read_case_table(table: Path, settings: DataSettings) -> Found:
     rows = read_rows(table, settings, "image")
     columns = Columns(table, rows, settings)
     if not columns.images:
-        raise UnusableFile(table, "has no column of NIfTI files. Add one named `image`.")
-    source = Source(table, read_label_names(table.parent))
+        raise UnusableFile(table, "has no column of files. Add one named `image`.")
     found = Found()
+    taken = {*columns.of.values(), *columns.images}
+    classes = read_classes(table, rows, columns.of["label"], taken, settings, found.problems)
+    source = Source(table, read_label_names(table.parent), None, classes.names, classes.multi_label)
     for number, row in rows.items():
         try:
-            found.cases.append(_read_row(row, number, columns, source))
+            case = _read_row(row, number, columns, source)
+            found.cases.append(replace(case, marks=classes.marks.get(number)))
         except UnusableFile as error:
             found.problems.append(Problem(error.path, "error", error.reason))
     return found
@@ -129,6 +140,8 @@ def _read_row(row: dict[str, str], number: int, columns: Columns, source: Source
     by_column = [modality_name(column.removeprefix("image")) for column in columns.images]
     # Whichever channel comes first, `NAME_0001` belongs to the case NAME.
     name, channel = split_channel(images[0])
+    if is_picture(images[0]) and len(images) > 1:
+        raise UnusableFile(table, f"has several pictures in row {number}. Give each its own row.")
     if channel and len(images) == 1:
         name = nifti.stem(images[0])
     # From the table's folder on, however the path is spelt, so that the data can move.
@@ -148,6 +161,6 @@ def _read_row(row: dict[str, str], number: int, columns: Columns, source: Source
 
 def _remedy(missing: Path) -> str:
     # Only a few likely names: comparing each missing file with a whole folder takes n² time.
-    likely = [nifti.stem(missing) + suffix for suffix in nifti.SUFFIXES]
+    likely = [nifti.stem(missing) + suffix for suffix in (*nifti.SUFFIXES, *SUFFIXES)]
     present = [name for name in likely if missing.with_name(name).exists()]
     return f"Did you mean {present[0]}?" if present else "Correct the path, or remove the row."

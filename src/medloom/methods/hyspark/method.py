@@ -14,7 +14,7 @@ from medloom.data.fingerprint import fit_crop
 from medloom.data.labels import IGNORED
 from medloom.data.prepared import PreparedCase
 from medloom.data.settings import AugmentSettings
-from medloom.engine.method import Batch, Scores
+from medloom.engine.method import Batch, Scores, Validation
 from medloom.io.files import UnusableFile
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.methods.hyspark.loss import patch_statistics, squared_error
@@ -23,11 +23,13 @@ from medloom.methods.hyspark.settings import HySparKConfig, HySparKModel
 from medloom.methods.training import Training, TrainingData
 from medloom.networks.hybrid_encoder import HybridEncoder
 from medloom.networks.visible import VisiblePatches, to_voxels
-from medloom.report.figures import Picture, reconstruction_picture
+from medloom.report.figures import reconstruction_picture
+from medloom.report.page import Section
 
 
-class HySparKTraining(Training[HySparKConfig]):
+class HySparKTraining(Training[HySparKConfig, PreparedCase]):
     task = "encoder"
+    dimensions = (3,)
     paper = (
         'Tang et al., "HySparK: Hybrid Sparse Masking for Large Scale Medical Image Pre-Training", '
         "MICCAI 2024, arXiv:2408.05815."
@@ -43,7 +45,7 @@ class HySparKTraining(Training[HySparKConfig]):
     @staticmethod
     def network_settings(init: ModelFolder) -> Tree:
         given = init.info.settings
-        if "encoder" not in given or given.get("network") == "unet":
+        if given.get("network") == "unet":
             raise UnusableFile(
                 init.path,
                 "has no hybrid encoder, so HySparK cannot start from it. Leave --init out.",
@@ -51,7 +53,7 @@ class HySparKTraining(Training[HySparKConfig]):
         return {key: given[key] for key in ("encoder", "decoder_width") if given.get(key)}
 
     @staticmethod
-    def plan(config: HySparKConfig, data: TrainingData) -> Tree:
+    def plan(config: HySparKConfig, data: TrainingData[PreparedCase]) -> Tree:
         patch, crop = config.encoder.patch, config.crop
         if crop == "auto":
             crop = fit_crop(data.median_shape(), config.crop_voxels, (patch,) * 3)
@@ -99,7 +101,7 @@ class HySparKTraining(Training[HySparKConfig]):
         x, y, z = (side // self.config.encoder.patch for side in batch["image"].shape[2:])
         return VisiblePatches(batch["shown"], (x, y, z))
 
-    def validate(self, network: nn.Module, case: int) -> Scores:
+    def score_case(self, network: nn.Module, case: int) -> Scores:
         batch = self._fixed_batch(network, self.data.val[case], case)
         return {"loss": float(self.losses(network, batch)["error"] / self.counts(batch)["error"])}
 
@@ -110,7 +112,7 @@ class HySparKTraining(Training[HySparKConfig]):
         sample["image"] = sample["image"].to(weight.dtype)
         return {key: value[None].to(weight.device) for key, value in sample.items()}
 
-    def pictures(self, network: nn.Module, scores: dict[int, Scores]) -> list[Picture]:
+    def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
         cases, patch = self.data.val or self.data.train, self.config.encoder.patch
         pictures = []
         for index in sorted({0, len(cases) // 2, len(cases) - 1}):
@@ -124,7 +126,7 @@ class HySparKTraining(Training[HySparKConfig]):
             )
             title = f"{cases[index].checked.case.name} ({cases[index].checked.case.split})"
             pictures.append(reconstruction_picture(title, cases[index].spacing_mm, *arrays))
-        return pictures
+        return [Section("Cases", pictures=pictures)]
 
 
 def _shown_count(patches: int, config: HySparKConfig) -> int:

@@ -3,14 +3,13 @@
 import re
 from itertools import count, takewhile
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from medloom.core.settings import Tree
 from medloom.io.files import UnusableFile
 from medloom.io.model_folder import ModelInfo
-from medloom.io.torch_files import read_torch_file
+from medloom.io.torch_files import read_state_dict
 
 HEADS = 12
 """The files do not say; this is the published network's."""
@@ -77,7 +76,7 @@ def own_key(published: str) -> str | None:
 
 def read_checkpoint(path: Path) -> tuple[ModelInfo, dict[str, Tensor]]:
     """An encoder, an encoder with its reconstruction decoder, or a fine-tuned network."""
-    state = _tensors(read_torch_file(path))
+    state = read_state_dict(path)
     weights = {key: weight for name, weight in state.items() if (key := own_key(name))}
     try:
         return _describe(weights), weights
@@ -89,16 +88,6 @@ def read_checkpoint(path: Path) -> tuple[ModelInfo, dict[str, Tensor]]:
             f"({known / max(len(state), 1):.0%}) belong to a HySparK encoder. "
             "Give a *_timm_style*.pth or *_hyspark_style.pth file.",
         ) from None
-
-
-def _tensors(content: Any) -> dict[str, Tensor]:
-    if not isinstance(content, dict):
-        return {}
-    # Pre-training saves the network under `module`; the UNETR scripts, under `state_dict`.
-    for key in ("module", "state_dict"):
-        if isinstance(content.get(key), dict):
-            return _tensors(content[key])
-    return {str(key): value for key, value in content.items() if isinstance(value, Tensor)}
 
 
 def _describe(weights: dict[str, Tensor]) -> ModelInfo:

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from medloom.core.settings import Count
-from medloom.methods.settings import RunConfig, VolumeModelSettings
+from medloom.methods.settings import VolumeModelSettings, VolumeRunConfig
 from medloom.networks.settings import HybridEncoderSettings
 
 
@@ -24,7 +24,7 @@ class HySparKModel(VolumeModelSettings):
         return self
 
 
-class HySparKConfig(HySparKModel, RunConfig):
+class HySparKConfig(HySparKModel, VolumeRunConfig):
     kept_with_model = HySparKModel
 
     decoder_width: Count = 768

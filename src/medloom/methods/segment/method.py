@@ -10,8 +10,7 @@ from medloom.core.settings import Tree, resolved
 from medloom.data.augment import cut_image, cut_mask, draw_placement, vary_intensity
 from medloom.data.labels import IGNORED, class_numbers, labelled_in
 from medloom.data.prepared import PreparedCase
-from medloom.engine.method import Batch, Scores
-from medloom.io.files import UnusableFile
+from medloom.engine.method import Batch, Scores, Validation
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.volume import Array, Volume
 from medloom.methods.segment.hybrid import HybridSegmenter
@@ -20,14 +19,16 @@ from medloom.methods.segment.plan import plan_network
 from medloom.methods.segment.settings import SegmentConfig, SegmentModel
 from medloom.methods.segment.unet import UNet
 from medloom.methods.training import Training, TrainingData
-from medloom.report.figures import Picture, best_median_worst, overlay_picture
+from medloom.report.figures import best_median_worst, overlay_picture
+from medloom.report.page import Section
 from medloom.tasks.mask_metrics import dice, mean_of_defined
 from medloom.tasks.masks import MaskPredictor
 from medloom.tasks.segmenter import Segmenter
 
 
-class SegmentTraining(Training[SegmentConfig]):
+class SegmentTraining(Training[SegmentConfig, PreparedCase]):
     task = "masks"
+    dimensions = (3,)
     paper = (
         'The hybrid network: Tang et al., "HySparK", MICCAI 2024, arXiv:2408.05815. '
         'The U-Net and its planning: Isensee et al., "nnU-Net", Nature Methods 18, 2021.'
@@ -45,14 +46,10 @@ class SegmentTraining(Training[SegmentConfig]):
         given = init.info.settings
         if given.get("network") == "unet":
             return {"network": "unet", "unet": given["unet"]}
-        if "encoder" not in given:
-            raise UnusableFile(
-                init.path, "has no 3D encoder. Give a hyspark or segment model to --init."
-            )
         return {"network": "hybrid", "encoder": given["encoder"]}
 
     @staticmethod
-    def plan(config: SegmentConfig, data: TrainingData) -> Tree:
+    def plan(config: SegmentConfig, data: TrainingData[PreparedCase]) -> Tree:
         return plan_network(config, data.median_shape(), data.median_spacing_mm())
 
     def initial_weights(self, init: ModelFolder) -> dict[str, Tensor]:
@@ -91,7 +88,7 @@ class SegmentTraining(Training[SegmentConfig]):
         ).sum(0) / sum(weights)
         return {"cross_entropy": terms[0], "dice": terms[1]}
 
-    def validate(self, network: nn.Module, case: int) -> Scores:
+    def score_case(self, network: nn.Module, case: int) -> Scores:
         scan, labels = self.data.val[case], self.data.labels
         truth, found = self._truth_and_found(network, scan)
         known = labelled_in(scan.checked.labels, labels)
@@ -111,13 +108,13 @@ class SegmentTraining(Training[SegmentConfig]):
         truth = class_numbers(scan.checked.labels, self.data.labels)[scan.mask()]
         return truth, np.where(truth == IGNORED, IGNORED, predictor.classes(volume, volume.grid))
 
-    def pictures(self, network: nn.Module, scores: dict[int, Scores]) -> list[Picture]:
-        dices = {case: score["dice"] for case, score in scores.items()}
+    def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
+        dices = {case: score["dice"] for case, score in validation.by_case.items()}
         chosen = [
             (f"{rank}, Dice {dices[case]:.3f}", self.data.val[case])
             for rank, case in best_median_worst(dices).items()
         ] or [("A training case, so a fit and not a test", self.data.train[0])]
-        return [
+        pictures = [
             overlay_picture(
                 f"{title}: {scan.checked.case.name}",
                 scan.spacing_mm,
@@ -127,6 +124,7 @@ class SegmentTraining(Training[SegmentConfig]):
             )
             for title, scan in chosen
         ]
+        return [Section("Cases", pictures=pictures)]
 
 
 TRAINING = SegmentTraining

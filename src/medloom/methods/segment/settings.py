@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from medloom.core.settings import Auto, Count, Settings, Shape, Share, resolved
-from medloom.methods.settings import RunConfig, VolumeModelSettings
+from medloom.methods.settings import VolumeModelSettings, VolumeRunConfig
 from medloom.networks.settings import HybridEncoderSettings
 from medloom.tasks.settings import WindowSettings
 
@@ -59,7 +59,7 @@ class SegmentModel(VolumeModelSettings):
         return x, y, z
 
 
-class SegmentConfig(SegmentModel, RunConfig):
+class SegmentConfig(SegmentModel, VolumeRunConfig):
     kept_with_model = SegmentModel
 
     foreground: Share = 0.5

@@ -1,0 +1,122 @@
+"""`medloom compare`"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from medloom.commands.comparison import Comparison, summarise, write_comparison
+from medloom.commands.configuration import LENGTHS, as_sources, data_settings
+from medloom.commands.contestants import contestants_for
+from medloom.commands.evaluation_cases import select_cases, warn_of_seen
+from medloom.commands.model_source import open_source
+from medloom.commands.trials import FineTuning, Probing
+from medloom.core.console import note
+from medloom.core.errors import UserError, did_you_mean
+from medloom.data.discover import discover
+from medloom.data.settings import DataSettings
+from medloom.io.files import PathLike, UnusableFile, absolute, is_occupied, make_folder
+from medloom.io.model_folder import ModelInfo
+from medloom.io.run_folder import RunFolder
+from medloom.methods import registry
+
+WAYS = ("auto", "probe", "fine-tune")
+STEPS = 500
+PROBE_SEEDS = 3
+
+
+def compare(
+    models: PathLike | Sequence[PathLike],
+    data: PathLike | Sequence[PathLike],
+    out: PathLike,
+    *,
+    fractions: str | Sequence[float] = (0.1, 1),
+    seeds: int | None = None,
+    adapt: str = "auto",
+    steps: int | None = None,
+    recipe: PathLike | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+    set: Mapping[str, Any] | None = None,
+) -> Comparison:
+    """Adapt each encoder, and its network from random weights, on the same labelled patients.
+
+    `adapt` is `probe` or `fine-tune`; `auto` probes labels, unless `steps` is given, and fine-tunes
+    masks. `set` reaches `recipe`. Called again, it does only what `out` still lacks.
+    """
+    shares, folder, chosen = _shares(fractions), absolute(out), dict(set or {})
+    _check_call(folder, seeds, adapt, chosen)
+    given = models if isinstance(models, Sequence) and not isinstance(models, str) else [models]
+    sources = {str(model): open_source(model) for model in given}
+    if not sources:
+        raise UserError("there is no model to compare. Name one, or timm:NAME.")
+    first = next(iter(sources.values())).info
+    if any(own.info.dimensions != first.dimensions for own in sources.values()):
+        raise UserError("2D and 3D models cannot be compared on the same data. Give one kind.")
+
+    of_data = data_settings(data, {key: chosen[key] for key in chosen if key.startswith("data.")})
+    steps = chosen.pop("steps", None) if steps is None else steps
+    probes = adapt == "probe" or chosen.get("freeze") == "encoder"
+    chosen |= {"data.sources": as_sources(data), "steps": STEPS if steps is None else steps}
+    chosen |= {
+        key: value
+        for key, value in {"device": device, "precision": precision}.items()
+        if value != "auto"
+    }
+    contestants = contestants_for(sources, recipe or _recipe_for(first, of_data), chosen)
+    task = registry.training_class(contestants[0].config.method).task
+    if task == "encoder":
+        raise UserError(f"{recipe} gives no labels or masks. Name a classify or segment recipe.")
+    by_regression = task == "labels" and adapt != "fine-tune" and (probes or steps is None)
+    if probes and not by_regression:
+        contestants = [own.changed({"freeze": "encoder"}) for own in contestants]
+
+    unseen = first.model_copy(update={"trained_on": (), "init_trained_on": ()})
+    split, cases = select_cases(of_data, None, task, unseen, held_out=True)
+    for name, source in sources.items():
+        warn_of_seen(cases, [*source.info.trained_on, *source.info.init_trained_on], name)
+    trials = (Probing if by_regression else FineTuning)(folder / "trials", task, cases)
+    seeds = seeds or (PROBE_SEEDS if by_regression else 1)
+    with RunFolder(folder).locked():
+        outcomes = {}
+        for share in shares:
+            for own in contestants:
+                note(f"{own.name}, with {share * 100:g}% of the labelled patients")
+                outcomes[own.name, share] = [trials.outcome(own, share, n) for n in range(seeds)]
+        result = summarise(contestants, outcomes, trials, split)
+        make_folder(folder / "trials")
+        write_comparison(folder, result)
+    return result
+
+
+def _shares(fractions: str | Sequence[float]) -> list[float]:
+    try:
+        parts = fractions.split(",") if isinstance(fractions, str) else fractions
+        shares = sorted({float(part) for part in parts})
+    except (TypeError, ValueError):
+        shares = []
+    if not shares or not all(0 < share <= 1 for share in shares):
+        raise UserError(
+            f"--fractions is {fractions}. Give shares above 0 and up to 1, as in 0.1,1."
+        )
+    return shares
+
+
+def _check_call(folder: Path, seeds: int | None, adapt: str, chosen: Mapping[str, Any]) -> None:
+    if seeds is not None and seeds < 1:
+        raise UserError(f"--seeds is {seeds}. Give 1 or more.")
+    if adapt not in WAYS:
+        raise UserError(f"--adapt is {adapt}. {did_you_mean(adapt, WAYS)}")
+    own = {*LENGTHS, "init", "data.train_share", "data.share_seed"} - {"steps"}
+    if clashes := sorted(own & chosen.keys()):
+        raise UserError(
+            f"{clashes[0]} cannot be set here. Every model gets the same --steps and --fractions."
+        )
+    if is_occupied(folder) and not (folder / "trials").is_dir():
+        raise UnusableFile(
+            folder, "exists, and is no earlier comparison. Choose a new or empty folder for --out."
+        )
+
+
+def _recipe_for(model: ModelInfo, data: DataSettings) -> str:
+    has_masks = model.dimensions == 3 and any(case.mask for case in discover(data).cases)
+    return "segment-small" if has_masks else "classify-small"

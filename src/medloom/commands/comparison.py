@@ -1,0 +1,177 @@
+"""From the trials' outcomes to the result of `compare`: rows, pairs, a sentence and a page."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from medloom.commands.contestants import Contestant
+from medloom.commands.trials import Outcome, Trials
+from medloom.commands.wording import text_table
+from medloom.core.errors import counted
+from medloom.io.files import replacing, write_json
+from medloom.io.tables import write_csv
+from medloom.io.volume import Array
+from medloom.report.label_figures import efficiency_picture
+from medloom.report.page import Section, write_page
+from medloom.tasks.intervals import Estimate, bootstrap, over_repeats
+
+METRIC_NAMES = {"auroc": "AUROC", "dice": "Dice"}
+LEAST_PATIENTS = 5
+"""A bootstrap over fewer scored patients says too little for a verdict."""
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metric: str
+    rows: list[Row]
+    """For each model and fraction: its `score`, and its `gain` over its `baseline`."""
+    pairs: list[Row]
+    """The `gain` of each given model over each earlier one, its `baseline`."""
+    sentence: str
+    about: str = field(repr=False)
+    """How the figures were taken."""
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {key: getattr(self, key) for key in ("metric", "rows", "pairs", "sentence")}
+
+    def tables(self) -> dict[str, list[dict[str, str]]]:
+        scores = [
+            {
+                "Model": row["model"],
+                "Labels": _percent(row["fraction"]),
+                "Patients": f"{row['patients']:,}",
+                METRIC_NAMES[self.metric]: _spelt(row["score"], row["score_interval"], ""),
+                **_gain_cells(row, "Gain over scratch"),
+                "Minutes": f"{row['minutes']:.1f}",
+            }
+            for row in self.rows
+        ]
+        pairs = [
+            {"Model": row["model"], "Against": row["baseline"], "Labels": _percent(row["fraction"])}
+            | _gain_cells(row, "Difference")
+            for row in self.pairs
+        ]
+        return {"Against random weights": scores} | ({"Against each other": pairs} if pairs else {})
+
+    def __str__(self) -> str:
+        return "\n\n".join([self.about, *map(text_table, self.tables().values()), self.sentence])
+
+
+def summarise(
+    contestants: Sequence[Contestant],
+    outcomes: Mapping[tuple[str, float], Sequence[Outcome]],
+    trials: Trials,
+    split: str,
+) -> Comparison:
+    patients = [own.case.patient_key for own in trials.scored]
+    draws = {
+        key: over_repeats([bootstrap(trials.statistic(one), patients) for one in repeats])
+        for key, repeats in outcomes.items()
+    }
+
+    def difference(model: str, baseline: str, share: float) -> Row:
+        gain, (low, high) = _estimate(draws[model, share] - draws[baseline, share], (-1.0, 1.0))
+        verdict = "better" if low > 0 else "worse" if high < 0 else "unclear"
+        if len(set(patients)) < LEAST_PATIENTS and model != baseline:
+            low, high, verdict = -1.0, 1.0, "unclear"
+        return {"gain": gain, "interval": (low, high), "verdict": verdict, "baseline": baseline}
+
+    shares, rows = sorted({share for _, share in outcomes}), []
+    for share in shares:
+        for own in contestants:
+            repeats = outcomes[own.name, share]
+            score, interval = _estimate(draws[own.name, share], (0.0, 1.0))
+            rows.append(
+                {"model": own.name, "fraction": share, "patients": repeats[0].patients}
+                | {"score": score, "score_interval": interval}
+                | difference(own.name, own.baseline, share)
+                | {"minutes": fmean(one.minutes for one in repeats)}
+            )
+    pairs = [
+        {"model": later, "fraction": share} | difference(later, earlier, share)
+        for share in shares
+        for earlier, later in combinations([own.name for own in contestants if own.init], 2)
+    ]
+    seeds = len(next(iter(outcomes.values())))
+    about = (
+        f"{METRIC_NAMES[trials.metric]} on {counted(len(patients), 'case')} ({split}) after "
+        f"{trials.how(contestants[0])}, with 95% intervals over patients"
+        + (
+            f" and {seeds} seeds."
+            if seeds > 1
+            else ".\nOne seed leaves out how runs differ; --seeds 3 adds that."
+        )
+    )
+    return Comparison(trials.metric, rows, pairs, _sentence(rows, pairs), about)
+
+
+def _estimate(draws: Array, whole_range: tuple[float, float]) -> tuple[float, tuple[float, float]]:
+    estimate = Estimate.of(draws)
+    assert estimate is not None
+    return estimate.mean, estimate.interval or whole_range
+
+
+def _sentence(rows: Sequence[Row], pairs: Sequence[Row]) -> str:
+    shares: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    for row in rows:
+        if row["model"] != row["baseline"]:
+            shares[row["model"], "random weights", row["verdict"]].append(_percent(row["fraction"]))
+    for row in pairs:
+        shares[row["model"], row["baseline"], row["verdict"]].append(_percent(row["fraction"]))
+    clauses = [
+        f"with {' and '.join(own)} of the labels "
+        + (
+            f"the data cannot tell {model} from {other} (unclear)"
+            if verdict == "unclear"
+            else f"{model} is {verdict} than {other}"
+        )
+        for (model, other, verdict), own in shares.items()
+    ]
+    return "W" + "; ".join(clauses)[1:] + "."
+
+
+def _percent(share: float) -> str:
+    return f"{share * 100:g}%"
+
+
+def _spelt(value: float, interval: tuple[float, float], sign: str) -> str:
+    return f"{value:{sign}.3f} ({interval[0]:{sign}.3f} to {interval[1]:{sign}.3f})"
+
+
+def _gain_cells(row: Row, heading: str) -> dict[str, str]:
+    if row["model"] == row["baseline"]:
+        return {heading: "", "Verdict": ""}
+    return {heading: _spelt(row["gain"], row["interval"], "+"), "Verdict": row["verdict"]}
+
+
+def write_comparison(folder: Path, result: Comparison) -> None:
+    curves: dict[str, dict[int, tuple[float, float, float]]] = defaultdict(dict)
+    for row in result.rows:
+        curves[row["model"]][row["patients"]] = (row["score"], *row["score_interval"])
+    baselines = [row["baseline"] for row in result.rows]
+    plot = efficiency_picture(METRIC_NAMES[result.metric], curves, dashed=baselines)
+    with replacing(folder / "label-efficiency.png") as partial:
+        partial.write_bytes(plot.png)
+    write_json(folder / "comparison.json", result.as_dict())
+    write_csv(folder / "comparison.csv", [_flat(row) for row in result.rows])
+    sections = [
+        Section("Answer", result.sentence, pictures=[plot], picture_rem=36),
+        *(Section(title, result.about, table=rows) for title, rows in result.tables().items()),
+    ]
+    write_page(folder / "report.html", "Did pre-training help?", {}, sections)
+
+
+def _flat(row: Row) -> Row:
+    ends = {"score_interval": ("score_low", "score_high"), "interval": ("gain_low", "gain_high")}
+    return {
+        name: own
+        for key, value in row.items()
+        for name, own in (zip(ends[key], value, strict=True) if key in ends else [(key, value)])
+    }

@@ -1,0 +1,94 @@
+"""`medloom embed`"""
+
+import tempfile
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from medloom.commands.case_features import features_by_case
+from medloom.commands.configuration import data_settings
+from medloom.commands.open_model import OpenModel
+from medloom.core.console import warn
+from medloom.core.errors import counted
+from medloom.data.survey import stop_at_errors
+from medloom.io.files import PathLike, UnusableFile, absolute, make_folder, replacing, shown
+from medloom.io.volume import Array
+from medloom.tasks.features import are_alike
+
+CHECKED_FOR_COLLAPSE = 256
+
+
+@dataclass(frozen=True)
+class EmbedResult:
+    file: Path
+    paths: list[str] = field(repr=False)
+    """The file of each row; for a scan of several files, the first."""
+    width: int
+
+    @property
+    def embeddings(self) -> Array:
+        """(N, width), read from the file."""
+        with np.load(self.file) as arrays:
+            return arrays["embeddings"]
+
+    def __str__(self) -> str:
+        rows = counted(len(self.paths), "embedding")
+        return f"Wrote {rows} of {self.width:,} numbers to {shown(self.file)}"
+
+
+def embed(
+    model: PathLike,
+    inputs: PathLike | Sequence[PathLike],
+    out: PathLike,
+    *,
+    modality: str | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+    set: Mapping[str, Any] | None = None,
+) -> EmbedResult:
+    """Write the encoder's vector of each scan in `inputs` to `out`, an `.npz` file.
+
+    A broken scan does not stop the others; it is named in the error at the end.
+    """
+    file = _checked_out(absolute(out))
+    opened = OpenModel(model, device, precision)
+    found = opened.find_inputs(data_settings(inputs, set))
+    paths, width, problems = [], 0, found.problems
+    make_folder(file.parent)
+    # The rows wait on the disk, so that the memory does not grow with their number.
+    with tempfile.TemporaryFile(dir=file.parent) as rows:
+        for case, vector in features_by_case(opened, found.cases, problems, "Embedding", modality):
+            rows.write(vector.astype(np.float32).tobytes())
+            paths.append(str(case.images[0]))
+            width = len(vector)
+        if paths:
+            rows.flush()
+            embeddings = np.memmap(rows, np.float32, "r", shape=(len(paths), width))
+            with replacing(file) as partial, partial.open("wb") as archive:
+                np.savez(archive, embeddings=embeddings, paths=np.array(paths))
+            if len(paths) > 2 and are_alike(embeddings[:CHECKED_FOR_COLLAPSE]):
+                warn(
+                    "the embeddings are all alike: so are the scans, or the encoder has collapsed."
+                )
+    result = EmbedResult(file, paths, width)
+    stop_at_errors(problems, f"{result}, for the other scans." if paths else "Nothing was written.")
+    return result
+
+
+def _checked_out(file: Path) -> Path:
+    if file.suffix != ".npz" or file.is_dir():
+        raise UnusableFile(file, "cannot hold the arrays. Give --out a file that ends in .npz.")
+    if file.exists():
+        names = []
+        if zipfile.is_zipfile(file):
+            with zipfile.ZipFile(file) as archive:
+                names = sorted(archive.namelist())
+        if names != ["embeddings.npy", "paths.npy"]:
+            raise UnusableFile(
+                file, "exists, and holds no earlier embeddings. Choose another --out."
+            )
+    return file

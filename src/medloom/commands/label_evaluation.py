@@ -1,0 +1,151 @@
+"""Scoring labels: a model's, or those in any tool's `predictions.csv`."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from medloom.commands.case_features import probabilities_by_case
+from medloom.commands.evaluation import Evaluation
+from medloom.commands.evaluation_cases import NOTHING_DONE
+from medloom.commands.open_model import OpenModel
+from medloom.core.console import warn
+from medloom.core.errors import UserError, counted, listing
+from medloom.data.cases import Case, Problem
+from medloom.data.classes import UNCERTAIN, Classes, present_in
+from medloom.data.images.preparation import square
+from medloom.data.images.reading import load_image
+from medloom.data.images.settings import ImageSettings
+from medloom.data.labels import label_key
+from medloom.data.reading import load_case
+from medloom.data.survey import stop_at_errors
+from medloom.io.files import UnusableFile, absolute, shown
+from medloom.io.predictions_file import PredictionsFile
+from medloom.io.volume import Array
+from medloom.report.label_figures import CASE_SIDE
+from medloom.report.page import Section
+from medloom.tasks.label_metrics import METRICS, Predictions
+from medloom.tasks.label_report import label_sections, score_table
+
+ABOUT = (
+    "With 95% intervals from a bootstrap over patients. A label's row scores it against the rest, "
+    "and `all` is their mean; but for rival classes its accuracy is the share of cases that are "
+    "right, and its balanced accuracy the mean sensitivity. Uncertain labels are left out."
+)
+
+
+def predictions_of_model(model: OpenModel, cases: Sequence[Case]) -> Predictions:
+    classes = Classes(tuple(model.info.labels.values()), model.multi_label)
+    truth = _truth(classes, cases)
+    problems: list[Problem] = []
+    _, probabilities = probabilities_by_case(model, cases, problems)
+    stop_at_errors([own for own in problems if own.severity == "error"], NOTHING_DONE)
+    return Predictions(classes, probabilities, truth)
+
+
+def predictions_of_file(file: PredictionsFile, cases: Sequence[Case]) -> Predictions:
+    """A row is found by its path or, where that leads nowhere, by a file name that is unique."""
+    images, names, probabilities = file.read()
+    by_path: dict[Path, list[int]] = defaultdict(list)
+    by_name: dict[str, list[int]] = defaultdict(list)
+    bases = {file.folder, Path.cwd(), *(case.source.path.parent for case in cases)}
+    for row, written in enumerate(own.replace("\\", "/") for own in images):
+        paths = {path for base in bases if (path := absolute(base / written)).exists()}
+        for path in paths:
+            by_path[path].append(row)
+        if not paths:
+            by_name[Path(written).name].append(row)
+    rows = [by_path[case.images[0]] or by_name[case.images[0].name] for case in cases]
+    if unclear := [
+        shown(case.images[0]) for case, own in zip(cases, rows, strict=True) if len(own) != 1
+    ]:
+        raise UnusableFile(
+            file.path,
+            f"has no row, or several, for {counted(len(unclear), 'case')}\n{listing(unclear)}\n"
+            "Leaving them out would flatter the scores. Predict them, or choose another --split.",
+        )
+    classes = Classes(tuple(names), len(names) == 1 or Classes.of(cases).multi_label)
+    return Predictions(classes, probabilities[np.ravel(rows)], _truth(classes, cases))
+
+
+def _truth(classes: Classes, cases: Sequence[Case]) -> Array:
+    known = set(map(label_key, classes.names))
+    offered = sorted({name for case in cases for name in case.source.classes})
+    if known.isdisjoint(map(label_key, offered)):
+        raise UserError(
+            f"the data's labels ({', '.join(offered[:20])}) and the predictions' "
+            f"({', '.join(classes.names[:20])}) have no name in common. Give them the same names."
+        )
+    if not classes.multi_label and any(len(present_in(case)) != 1 for case in cases):
+        raise UserError(
+            "the model chooses one of rival classes, but here a case may have several labels or "
+            "none. Give data with one `label` column."
+        )
+    present = {name for case in cases for name in present_in(case)}
+    if unknown := sorted(name for name in present if label_key(name) not in known):
+        fate = "is not scored" if classes.multi_label else "counts as a mistake in the accuracy"
+        warn(f"the predictions have no label for {', '.join(unknown)}, which {fate}.")
+    return classes.truth(cases)
+
+
+def summarise_labels(split: str, cases: Sequence[Case], predictions: Predictions) -> Evaluation:
+    names, truth = predictions.classes.names, predictions.truth
+    estimates = predictions.estimates([case.patient_key for case in cases])
+    whole = {name: own for name in METRICS if (own := estimates[0][name])}
+    if not whole:
+        raise UserError("every label is uncertain, so no score is defined. Check the table.")
+    chosen = predictions.chosen
+
+    def joined(marks: Array) -> str:
+        return ";".join(names[column] for column in np.flatnonzero(marks))
+
+    return Evaluation(
+        task="labels",
+        split=split,
+        cases=len(cases),
+        metrics={name: own.mean for name, own in whole.items()},
+        intervals={name: own.interval or (0.0, 1.0) for name, own in whole.items()},
+        labels={
+            label: {name: own.mean if own else None for name, own in scores.items()}
+            | {"cases": count}
+            for label, scores, count in zip(
+                names, estimates[1:], (truth == 1).sum(0).tolist(), strict=True
+            )
+        },
+        per_case=[
+            {
+                "case": case.name,
+                "patient": case.patient,
+                "true_label": ";".join(present_in(case)),
+                "predicted_label": joined(chosen[row]),
+                **(
+                    {"uncertain": joined(truth[row] == UNCERTAIN)}
+                    if predictions.classes.multi_label
+                    else {}
+                ),
+                **{f"probability/{name}": value for name, value in zip(names, values, strict=True)},
+            }
+            for row, (case, values) in enumerate(
+                zip(cases, predictions.probabilities.tolist(), strict=True)
+            )
+        ],
+        table=score_table(predictions, estimates),
+        label_intervals={
+            label: {name: own.interval or (0.0, 1.0) for name, own in scores.items() if own}
+            for label, scores in zip(names, estimates[1:], strict=True)
+        },
+    )
+
+
+def report_sections(
+    result: Evaluation, cases: Sequence[Case], predictions: Predictions
+) -> list[Section]:
+    def pixels_of(row: int) -> Array:
+        if cases[row].dimensions == 3:
+            return load_case(cases[row]).image.voxels
+        settings = ImageSettings(channels=3, white=255)
+        return square(load_image(cases[row].images[0]), CASE_SIDE, settings)
+
+    own = label_sections(predictions, [case.name for case in cases], pixels_of)
+    return [Section("Scores", ABOUT, table=result.table), *own]

@@ -1,0 +1,107 @@
+"""Scoring masks, each on its scan's own grid."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from medloom.commands.evaluation import Evaluation
+from medloom.commands.mask_sources import FoundMask
+from medloom.commands.mask_summary import ScoredCase
+from medloom.core.console import progress, warn
+from medloom.core.errors import UserError
+from medloom.data.labels import IGNORED, pair_labels
+from medloom.data.survey import CheckedCase
+from medloom.io.volume import Array
+from medloom.report.figures import best_median_worst, overlay_picture
+from medloom.report.page import Section
+from medloom.tasks.mask_metrics import diagonal_mm, dice, mask_scores
+
+MaskSource = Callable[[CheckedCase], FoundMask]
+
+
+def score_masks(
+    cases: Sequence[CheckedCase], find: MaskSource, tolerance_mm: float
+) -> list[ScoredCase]:
+    scored = []
+    with progress("Scoring", len(cases)) as advance:
+        for case in cases:
+            scored.append(_score(case, find(case), tolerance_mm))
+            advance("")
+    if unscored := sorted({label for case in scored for label in case.unscored}):
+        warn(f"the predictions have no label for {', '.join(unscored)}, which is not scored.")
+    return scored
+
+
+def dice_by_label(case: CheckedCase, found: FoundMask) -> dict[str, float]:
+    labels, truth, guess = _in_common(case, found)
+    return {label: dice(guess == n, truth == n) for n, label in enumerate(labels, start=1)}
+
+
+def _in_common(case: CheckedCase, found: FoundMask) -> tuple[list[str], Array, Array]:
+    """The labels that both masks know, and both masks as classes 1, 2, ... in that order."""
+    assert found.loaded.mask is not None
+    pairs = pair_labels(case.labels, found.labels)
+    truth, guess = np.zeros((2, *found.mask.shape), np.int16)
+    for number, (true_value, found_value) in enumerate(pairs.values(), start=1):
+        truth[found.loaded.mask == true_value] = number
+        guess[found.mask == found_value] = number
+    guess[found.loaded.mask == IGNORED] = 0
+    return list(pairs), truth, guess
+
+
+def _score(case: CheckedCase, found: FoundMask, tolerance_mm: float) -> ScoredCase:
+    pairs = pair_labels(case.labels, found.labels)
+    if case.labels and not pairs:
+        raise UserError(
+            f"the data's labels ({', '.join(case.labels.values())}) and the predictions' "
+            f"({', '.join(found.labels.values())}) have no name in common. "
+            "Give them the same names."
+        )
+    labels, truth, guess = _in_common(case, found)
+    grid = found.loaded.image.grid
+    by_label = {}
+    for number, label in enumerate(labels, start=1):
+        here, there = guess == number, truth == number
+        volumes = {
+            "true_ml": np.count_nonzero(there) * grid.voxel_ml,
+            "found_ml": np.count_nonzero(here) * grid.voxel_ml,
+        }
+        by_label[label] = mask_scores(here, there, grid.spacing_mm, tolerance_mm) | volumes
+    paired = {true_value for true_value, _ in pairs.values()}
+    unscored = [name for value, name in case.labels.items() if value not in paired]
+    return ScoredCase(case, by_label, diagonal_mm(grid.shape, grid.spacing_mm), unscored)
+
+
+def report_sections(
+    result: Evaluation,
+    scored: Sequence[ScoredCase],
+    find: MaskSource,
+    tolerance_mm: float,
+) -> list[Section]:
+    pictures = []
+    for rank, index in best_median_worst(
+        {index: case.dice for index, case in enumerate(scored)}
+    ).items():
+        case = scored[index].checked
+        found = find(case)
+        labels, truth, guess = _in_common(case, found)
+        image = found.loaded.image
+        title = f"{rank}, Dice {scored[index].dice:.3f}: {case.case.name}"
+        pictures.append(
+            overlay_picture(title, image.grid.spacing_mm, image.voxels[0], truth, guess, labels)
+        )
+    about = (
+        "Means on each scan's own grid, with 95% intervals from a bootstrap over patients. "
+        f"The surface Dice allows {tolerance_mm:g} mm. "
+        "A label that is missed or falsely found gets the "
+        "worst scores; one that is rightly absent is not counted."
+    )
+    by_case = [
+        {key: f"{value:.3f}" if isinstance(value, float) else value for key, value in row.items()}
+        for row in result.per_case
+    ]
+    return [
+        Section("Scores", about, table=result.table),
+        Section("Cases", pictures=pictures),
+        Section("Every case", table=by_case, folded=True),
+    ]

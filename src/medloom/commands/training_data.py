@@ -1,0 +1,70 @@
+"""Fitting a run's preparation to its training cases, and saying what came of it."""
+
+from typing import Any
+
+from medloom.commands.training_cases import TrainingCases
+from medloom.commands.wording import sides
+from medloom.core.console import note
+from medloom.core.errors import counted
+from medloom.core.settings import resolved
+from medloom.data.fingerprint import fit_preparation
+from medloom.data.images.preparation import fit_images
+from medloom.data.images.prepared import prepare_images
+from medloom.data.prepared import prepare_cases
+from medloom.data.settings import ModalitySettings, Window
+from medloom.io.model_folder import ModelFolder
+from medloom.methods import registry
+from medloom.methods.settings import ImageRunConfig, RunConfig, VolumeRunConfig
+from medloom.methods.training import Training, TrainingData
+
+
+def fit_to_data(
+    config: RunConfig, cases: TrainingCases, init: ModelFolder | None
+) -> Training[Any, Any]:
+    """The method with its prepared cases, and with no `auto` left that depends on them."""
+    facts = [case.facts for case in cases.train]
+    data: TrainingData[Any]
+    if cases.train[0].case.dimensions == 2:
+        assert isinstance(config, ImageRunConfig)
+        images = fit_images(config.images, facts)
+        parts = (
+            prepare_images(cases.train, images, config.views),
+            prepare_images(cases.val, images, None),
+        )
+        data = TrainingData(*parts, cases.labels, cases.classes)
+        config = config.model_copy(update={"images": images})
+    else:
+        assert isinstance(config, VolumeRunConfig)
+        preparation = fit_preparation(config.preparation, facts)
+        for name in sorted(config.preparation.modalities.keys() - preparation.modalities.keys()):
+            note(f"No training scan is {name}, so the preparation for {name} is not used.")
+        train, val = (prepare_cases(part, preparation) for part in (cases.train, cases.val))
+        data = TrainingData(train, val, cases.labels, cases.classes)
+        config = config.model_copy(update={"preparation": preparation})
+    return registry.training_class(config.method)(config, data, init)
+
+
+def described(training: Training[Any, Any]) -> dict[str, str]:
+    data, config = training.data, training.config
+    lines = {"cases": f"{len(data.train):,} train, {len(data.val):,} val"}
+    if training.task == "labels":
+        counts = (data.classes.truth([own.checked.case for own in data.train]) == 1).sum(0)
+        names = (f"{name} ({n:,})" for name, n in zip(data.classes.names, counts, strict=True))
+        lines["findings" if config.multi_label else "classes"] = ", ".join(names)
+    elif data.labels:
+        lines["labels"] = ", ".join(data.labels.values())
+    if data.dimensions == 3:
+        lines |= {name: _modality(own) for name, own in config.preparation.modalities.items()}
+        return lines | {"crop": sides(resolved(config.crop))}
+    images = config.images
+    mean, std = (", ".join(f"{n:.3f}" for n in values) for values in (images.mean, images.std))
+    white = f"; white is {images.white}" if images.white != 255 else ""
+    size = f"{sides([images.size] * 2)}, {counted(images.channels, 'channel')}"
+    return lines | {"images": f"{size}; mean {mean}; std {std}{white}"}
+
+
+def _modality(modality: ModalitySettings) -> str:
+    spacing, window = sides(resolved(modality.spacing_mm)), modality.intensity
+    if isinstance(window, Window):
+        return f"{spacing} mm, clipped to {window.low:g}..{window.high:g}"
+    return f"{spacing} mm, each scan standardised"

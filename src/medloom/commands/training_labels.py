@@ -1,0 +1,46 @@
+"""The labels that a run learns, and whether there is anything to learn."""
+
+from collections.abc import Sequence
+
+from medloom.core.console import warn
+from medloom.core.errors import UserError
+from medloom.data.cases import Case
+from medloom.data.classes import Classes, present_in
+from medloom.data.labels import Labels, label_key, merge_labels
+from medloom.data.survey import CheckedCase
+
+
+def mask_labels(train: Sequence[CheckedCase]) -> Labels:
+    labels = merge_labels({case.case.source.path: case.labels for case in train}.values())
+    present = {label_key(case.labels[value]) for case in train for value in case.facts.mask_values}
+    if not present:
+        raise UserError(
+            "every training mask is empty, so there is nothing to learn. Check the masks."
+        )
+    if absent := [name for name in labels.values() if label_key(name) not in present]:
+        warn(f"no training mask holds {', '.join(absent)}, so the model cannot learn to find that.")
+    return labels
+
+
+def check_classes(train: Sequence[Case], everything: Sequence[Case]) -> None:
+    classes = Classes.of(train)
+    truth = classes.truth(train)
+    if not (truth == 0).any():
+        cause = (
+            f"every training case has the same class, {' and '.join(classes.names)}"
+            if classes.names
+            else "no training case has any of the findings"
+        )
+        raise UserError(
+            f"{cause}. With only one class there is nothing to tell apart: give cases of at "
+            "least two classes, or name another column with --set data.columns.label=NAME."
+        )
+    if len(train) > 4 and not classes.multi_label and len(classes.names) > len(train) / 2:
+        warn(
+            f"there are {len(classes.names):,} classes for {len(train):,} training cases, such as "
+            f"{classes.names[0]}. Check that those are labels, and not patients or measurements."
+        )
+    known = set(map(label_key, classes.names))
+    held_out = {name for case in everything for name in present_in(case)}
+    if unknown := sorted(name for name in held_out if label_key(name) not in known):
+        warn(f"no training case has {', '.join(unknown)}, so the model cannot learn that.")

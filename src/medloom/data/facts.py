@@ -1,0 +1,122 @@
+"""What one look at a case tells."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from medloom.data.cases import Case, Problem
+from medloom.data.images.reading import load_image
+from medloom.data.reading import AIR_HU, LoadedCase, array_digest, load_case, values_in
+from medloom.io.model_folder import COLOUR, GREY
+from medloom.io.volume import Volume
+
+MOST_PIXELS_AVERAGED = 128**2
+
+
+@dataclass(frozen=True)
+class Item:
+    """One image file, in its own voxel order. A picture has no spacing and no centre."""
+
+    path: str
+    shape: tuple[int, ...]
+    spacing: tuple[float, float, float] | None
+    intensity: tuple[float, float]
+    center: tuple[float, float, float] | None
+
+
+@dataclass(frozen=True)
+class PixelFacts:
+    is_deep: bool
+    own_white: int | None
+    means: tuple[float, ...]
+    """Of each channel, from 0 to 1 on the image's own scale."""
+    stds: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Facts:
+    items: tuple[Item, ...]
+    digest: str
+    modalities: tuple[str, ...]
+    shape: tuple[int, int, int]
+    """Upright, as is the spacing. A 2D image is its width, its height and 1."""
+    warnings: tuple[Problem, ...]
+    spacing_mm: tuple[float, float, float] = (1, 1, 1)
+    ct_quantiles: tuple[float, ...] = ()
+    """Evenly spread quantiles of the labelled voxels or, without a mask, of the body."""
+    mask_digest: str | None = None
+    mask_values: tuple[int, ...] = ()
+    pixels: PixelFacts | None = None
+    """Of a 2D image."""
+
+
+def facts_of(case: Case) -> Facts:
+    return _of_image(case.images[0]) if case.dimensions == 2 else _of_volume(case)
+
+
+def _of_image(path: Path) -> Facts:
+    image = load_image(path)
+    pixels, (black, white) = image.pixels, image.value_range(0)
+    height, width, channels = pixels.shape
+    stride = max(1, round((width * height / MOST_PIXELS_AVERAGED) ** 0.5))
+    some = np.moveaxis(pixels[::stride, ::stride], 2, 0).reshape(channels, -1)
+    values = (some.astype(np.float64, order="C") - black) / (white - black)
+    intensity = float(pixels.min()), float(pixels.max())
+    return Facts(
+        items=(Item(str(path), (width, height), None, intensity, None),),
+        digest=array_digest(pixels),
+        modalities=GREY if channels == 1 else COLOUR,
+        shape=(width, height, 1),
+        warnings=tuple(Problem(path, "warning", doubt) for doubt in image.doubts),
+        pixels=PixelFacts(
+            image.is_deep,
+            image.own_white,
+            tuple(values.mean(1).tolist()),
+            tuple(values.std(1).tolist()),
+        ),
+    )
+
+
+def _of_volume(case: Case) -> Facts:
+    loaded = load_case(case)
+    image, mask = loaded.image, loaded.mask
+    return Facts(
+        items=tuple(
+            _item(path, scan.volume) for path, scan in zip(case.images, loaded.scans, strict=True)
+        ),
+        digest=loaded.digest(),
+        modalities=loaded.modalities,
+        shape=image.grid.shape,
+        spacing_mm=image.grid.spacing_mm,
+        ct_quantiles=_ct_quantiles(loaded),
+        mask_digest=None if mask is None else array_digest(mask),
+        mask_values=() if mask is None else tuple(values_in(mask)),
+        warnings=tuple(loaded.warnings),
+    )
+
+
+def _item(path: Path, volume: Volume) -> Item:
+    voxels, finite = volume.voxels, np.isfinite(volume.voxels)
+    low = float(voxels.min(where=finite, initial=np.inf))
+    high = float(voxels.max(where=finite, initial=-np.inf))
+    # Each voxel weighs its value less the lowest; in a constant scan all weigh the same.
+    floor = low if high > low else low - 1
+    profiles = [
+        voxels.sum(axes, np.float64, where=finite) - floor * finite.sum(axes)
+        for axes in ((0, 2, 3), (0, 1, 3), (0, 1, 2))
+    ]
+    centroid = [np.average(np.arange(len(profile)), weights=profile) for profile in profiles]
+    x, y, z, _ = (volume.affine @ [*centroid, 1]).tolist()
+    return Item(str(path), volume.grid.shape, volume.grid.spacing_mm, (low, high), (x, y, z))
+
+
+def _ct_quantiles(loaded: LoadedCase) -> tuple[float, ...]:
+    if "ct" not in loaded.modalities:
+        return ()
+    values = loaded.image.voxels[loaded.modalities.index("ct")]
+    chosen = values[values > AIR_HU if loaded.mask is None else loaded.mask > 0]
+    if not chosen.size:
+        return ()
+    sample = chosen[:: max(1, chosen.size // 100_000)]
+    return tuple(np.quantile(sample, np.arange(0.001, 1, 0.002)).round(1).tolist())

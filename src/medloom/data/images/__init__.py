@@ -1,0 +1,1 @@
+"""2D images: their checks, preparation, cache and augmentation."""

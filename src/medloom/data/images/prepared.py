@@ -1,0 +1,85 @@
+"""Reduced copies of images, decoded once, so that a step reads a few kilobytes of each."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from medloom.core.console import map_in_threads
+from medloom.core.settings import resolved
+from medloom.data.cache import entry_path
+from medloom.data.images.preparation import from_0_to_1, square
+from medloom.data.images.reading import load_image
+from medloom.data.images.settings import ImageSettings, ViewSettings
+from medloom.data.survey import READER_THREADS, CheckedCase
+from medloom.io.files import replacing
+from medloom.io.volume import Array
+
+MOST_ZOOM = 2
+"""A view samples its image bilinearly, which would alias a larger reduction than this."""
+
+
+@dataclass(frozen=True)
+class PreparedImage:
+    """The file holds two squares, without a header: the network's input, and a larger one."""
+
+    checked: CheckedCase
+    file: Path
+    channels: int
+    sides: tuple[int, int]
+    dtype: str
+
+    @property
+    def aspect(self) -> float:
+        width, height, _ = self.checked.facts.shape
+        return width / height
+
+    def whole(self) -> Array:
+        """(C, size, size), exactly as `predict` prepares the image."""
+        return self._read(self.sides[0], offset=0)
+
+    def source_of_views(self) -> Array:
+        return self._read(self.sides[1], offset=self._bytes(self.sides[0]))
+
+    def is_whole(self) -> bool:
+        return self.file.exists() and self.file.stat().st_size == sum(map(self._bytes, self.sides))
+
+    def _bytes(self, side: int) -> int:
+        return self.channels * side**2 * np.dtype(self.dtype).itemsize
+
+    def _read(self, side: int, offset: int) -> Array:
+        values = np.fromfile(self.file, self.dtype, self.channels * side**2, offset=offset)
+        return values.reshape(self.channels, side, side)
+
+
+def prepare_images(
+    cases: Sequence[CheckedCase], settings: ImageSettings, views: ViewSettings | None
+) -> list[PreparedImage]:
+    """Images without `views` get no larger copy. All have one type, so that they stack."""
+    channels = resolved(settings.channels)
+    zoom = min(MOST_ZOOM, views.area[0] ** -0.5) if views else 0
+    sides = settings.size, math.ceil(settings.size * zoom)
+    pixels = [case.facts.pixels for case in cases if case.facts.pixels]
+    dtype = "f4" if any(own.is_deep or len(own.means) > channels for own in pixels) else "u1"
+    key = json.dumps([channels, sides, dtype, settings.white])
+    prepared = [
+        PreparedImage(case, entry_path("images", case.facts.digest + key), channels, sides, dtype)
+        for case in cases
+    ]
+    missing = {image.file: image for image in prepared if not image.is_whole()}
+    map_in_threads(
+        "Caching", lambda image: _build(image, settings), [*missing.values()], READER_THREADS
+    )
+    return prepared
+
+
+def _build(image: PreparedImage, settings: ImageSettings) -> None:
+    loaded = load_image(image.checked.case.images[0])
+    squares = (square(loaded, side, settings) for side in image.sides if side)
+    with replacing(image.file) as partial:
+        partial.write_bytes(
+            b"".join((own if image.dtype == "u1" else from_0_to_1(own)).data for own in squares)
+        )

@@ -1,0 +1,88 @@
+"""Views of a batch of images, made on its device. Images are (B, C, H, W), from 0 to 1."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from medloom.data.images.preparation import GREY_WEIGHTS
+from medloom.data.images.variation import Variation
+from medloom.io.volume import Array
+
+
+def make_views(images: Tensor, variation: Variation, size: int, blur_kernel: int) -> Tensor:
+    """Each step works on only the images that drew it."""
+    views = _cut(images, images.new_tensor(variation.placement), size)
+    for chosen in variation.jitter_order.T:
+        for column, change in enumerate((_brighten, _contrast, _saturate, _turn_hue)):
+            _apply(views, chosen == column, change, variation.jitter[:, column])
+    _apply(views, variation.grey, lambda x: _grey(x).expand_as(x))
+    sigmas = variation.blur_sigma
+    _apply(views, sigmas > 0, lambda x, sigma: _blur(x, sigma, blur_kernel), sigmas)
+    _apply(views, variation.solarise, lambda x: torch.where(x < 0.5, x, 1 - x))
+    return views
+
+
+def _apply(views: Tensor, chosen: Array, change: Callable[..., Tensor], *amounts: Array) -> None:
+    if chosen.any():
+        rows = torch.from_numpy(np.flatnonzero(chosen)).to(views.device)
+        own = (views.new_tensor(amount[chosen]).view(-1, 1, 1, 1) for amount in amounts)
+        views.index_copy_(0, rows, change(views.index_select(0, rows), *own))
+
+
+def _cut(images: Tensor, placement: Tensor, size: int) -> Tensor:
+    # Not `affine_grid`, whose matrix product is slower than this sum of two lines.
+    centres = (torch.arange(size, dtype=images.dtype, device=images.device) + 0.5) * 2 / size - 1
+    along_x, along_y, origin = placement[:, :, :, None, None].unbind(2)  # each (B, 2, 1, 1)
+    grid = along_x * centres + (along_y * centres[:, None] + origin)
+    return F.grid_sample(
+        images, grid.movedim(1, -1), padding_mode="reflection", align_corners=False
+    )
+
+
+def _grey(x: Tensor) -> Tensor:
+    if x.shape[1] == 1:
+        return x
+    (red, green, blue), weights = x.split(1, dim=1), GREY_WEIGHTS
+    return (red * weights[0]).add_(green, alpha=weights[1]).add_(blue, alpha=weights[2])
+
+
+def _brighten(x: Tensor, factor: Tensor) -> Tensor:
+    return x.mul_(factor).clamp_(0, 1)
+
+
+def _contrast(x: Tensor, factor: Tensor) -> Tensor:
+    mean = _grey(x.mean((2, 3), keepdim=True))
+    return x.mul_(factor).add_(mean * (1 - factor)).clamp_(0, 1)
+
+
+def _saturate(x: Tensor, factor: Tensor) -> Tensor:
+    grey = _grey(x) * (1 - factor)
+    return x.mul_(factor).add_(grey).clamp_(0, 1)
+
+
+def _turn_hue(x: Tensor, turns: Tensor) -> Tensor:
+    """A pixel keeps its highest and lowest value; the hue is counted in sixths of a turn."""
+    if x.shape[1] == 1:
+        return x
+    red, green, blue = x.split(1, dim=1)
+    highest = x.amax(1, keepdim=True)
+    chroma = highest - x.amin(1, keepdim=True)
+    if_not_red = torch.where(highest == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    hue = torch.where(highest == red, green - blue, if_not_red) / chroma.clamp(min=1e-12)
+    # A channel is full within a sixth of its own hue, and gone from two sixths on.
+    away = hue + (6 * turns - x.new_tensor([0, 2, 4]).view(3, 1, 1))
+    away = away.sub_((away / 6).round_(), alpha=6).abs_()
+    return highest - chroma * away.sub_(1).clamp_(0, 1)
+
+
+def _blur(x: Tensor, sigma: Tensor, kernel: int) -> Tensor:
+    reach = min(kernel // 2, x.shape[-1] - 1)
+    offsets = torch.arange(-reach, reach + 1, dtype=x.dtype, device=x.device)
+    weights = (-0.5 * (offsets / sigma) ** 2).softmax(-1).repeat_interleave(x.shape[1], dim=0)
+    planes = F.pad(x, (reach,) * 4, mode="reflect").flatten(0, 1)[None]  # (1, B·C, H, W)
+    for line in (weights, weights.mT):
+        planes = F.conv2d(planes, line, groups=len(weights))
+    return planes.view(x.shape)

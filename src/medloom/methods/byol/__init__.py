@@ -1,0 +1,1 @@
+"""BYOL and SimSiam: from one view of an image, predict the projection of another."""

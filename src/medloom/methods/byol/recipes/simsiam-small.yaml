@@ -1,0 +1,24 @@
+# Self-supervised pre-training of a 2D encoder that is its own target, for a laptop CPU
+method: byol
+target_momentum: null
+steps: 3000
+batch_size: 64
+backbone:
+  name: resnet14t_narrow
+images:
+  size: 64
+heads:
+  hidden_width: 512
+  predictor_width: 512
+  width: 128
+views: # mild colours, because colour carries diagnosis
+  area: [0.4, 1]
+  rotation_degrees: auto
+  flip: 0.5
+  jitter: 0.8
+  brightness: 0.2
+  contrast: 0.2
+  saturation: 0.1
+optimizer:
+  lr: 3e-3
+  weight_decay: 0.01

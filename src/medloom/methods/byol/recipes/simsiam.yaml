@@ -1,0 +1,21 @@
+# Self-supervised pre-training of a 2D encoder that is its own target, at the published size
+method: byol
+target_momentum: null
+epochs: 1000
+batch_size: 128
+views:
+  area: [0.08, 1]
+  flip: 0.5
+  jitter: 0.3
+  brightness: 0.8
+  contrast: 0.8
+  saturation: 0.8
+  hue: 0.2
+  grey: 0.2
+  blur: [0.2, 0.2]
+optimizer:
+  lr: 5e-5 # 1e-4 × batch / 256
+  weight_decay: 1e-6
+schedule:
+  shape: constant
+  warmup: 0

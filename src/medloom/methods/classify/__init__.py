@@ -1,0 +1,1 @@
+"""Labels for whole images or volumes, by fine-tuning an encoder or by a linear probe."""

@@ -1,0 +1,192 @@
+"""Learn each case's labels from a random view of the whole of it."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from medloom.core.console import warn
+from medloom.core.errors import UserError
+from medloom.core.settings import Tree, resolved
+from medloom.data.augment import cut_image, draw_placement, vary_intensity
+from medloom.data.classes import UNCERTAIN, Classes
+from medloom.data.fingerprint import fit_crop
+from medloom.data.images.prepared import PreparedImage
+from medloom.engine.method import Batch, Validation
+from medloom.io.files import UnusableFile
+from medloom.io.model_folder import ModelFolder, ModelInfo
+from medloom.io.volume import Array
+from medloom.methods import encoders
+from medloom.methods.classify.loss import label_loss, log_shares
+from medloom.methods.classify.settings import ClassifyConfig, ClassifyModel
+from medloom.methods.image_samples import (
+    image_sample,
+    plan_views,
+    random_views,
+    set_up_for_training,
+)
+from medloom.methods.timm_model import TimmModel
+from medloom.methods.training import Training, TrainingData
+from medloom.networks.backbone import feature_width, freeze_first_stages
+from medloom.networks.hybrid_encoder import HybridEncoder
+from medloom.report.page import Section
+from medloom.tasks.classifier import Classifier
+from medloom.tasks.features import normalised
+from medloom.tasks.label_metrics import Predictions
+from medloom.tasks.label_report import label_sections, score_table
+
+STANDARDISING_BATCHES = 16
+LEAST_COVERED = 0.5
+
+
+class ClassifyTraining(Training[ClassifyConfig, Any]):
+    task = "labels"
+    dimensions = (2, 3)
+    paper = (
+        'The loss: Menon et al., "Long-tail learning via logit adjustment", ICLR 2021, '
+        "arXiv:2007.07314. 2D backbones: Wightman, PyTorch Image Models (timm). "
+        'The 3D encoder: Tang et al., "HySparK", MICCAI 2024, arXiv:2408.05815.'
+    )
+
+    @staticmethod
+    def network_for(info: ModelInfo) -> Classifier:
+        settings = ClassifyModel.model_validate(info.settings)
+        if info.dimensions == 2:
+            encoder = encoders.backbone_for(info)
+            width = feature_width(encoder)
+        else:
+            encoder = HybridEncoder(info.channels, settings.encoder)
+            width = sum(settings.encoder.output_widths)
+        return Classifier(encoder, width, len(info.labels), resolved(settings.multi_label))
+
+    @staticmethod
+    def network_settings(init: ModelFolder) -> Tree:
+        given = init.info.settings
+        if given.get("network") == "unet":
+            raise UnusableFile(init.path, "is a U-Net. Give a hyspark model to --init.")
+        return {key: given[key] for key in ("backbone", "encoder") if key in given}
+
+    @staticmethod
+    def plan(config: ClassifyConfig, data: TrainingData[Any]) -> Tree:
+        multi_label = data.classes.multi_label or config.multi_label is True
+        if multi_label and config.multi_label is False:
+            raise UserError(
+                "multi_label is false, but in the data a case may have several labels or none. "
+                "Leave it at auto, or give one `label` column."
+            )
+        own = plan_views(config) if data.dimensions == 2 else _plan_crop(config, data)
+        return own | {"multi_label": multi_label}
+
+    @cached_property
+    def _classes(self) -> Classes:
+        return Classes(self.data.classes.names, resolved(self.config.multi_label))
+
+    @cached_property
+    def _truths(self) -> list[Array]:
+        parts = (self.data.train, self.data.val)
+        return [self._classes.truth([own.checked.case for own in part]) for part in parts]
+
+    @cached_property
+    def _offsets(self) -> Array:
+        return self.config.balance * log_shares(self._truths[0], self._classes.multi_label)
+
+    def initial_weights(self, init: ModelFolder) -> dict[str, Tensor]:
+        # A head for other labels may have the right shape, but not the right meaning.
+        same = init.info.labels == self.info.labels
+        same &= init.info.settings.get("multi_label") == self.config.multi_label
+        weights = super().initial_weights(init).items()
+        return {key: weight for key, weight in weights if same or key.startswith("encoder.")}
+
+    def build_network(self) -> nn.Module:
+        network = super().build_network()
+        if self.data.dimensions == 2:
+            set_up_for_training(network, self.config)
+        if isinstance(self.init, TimmModel):
+            freeze_first_stages(network.encoder, self.config.kept_stages)
+        return network
+
+    def begin(self, network: nn.Module) -> None:
+        """A probe learns from standardised features, or a few large ones would drown the rest."""
+        assert isinstance(network, Classifier)
+        if self.config.freeze != "encoder":
+            return
+        embedder, cases = encoders.embedder_for(network, self.info), self.data.train
+        if self.init is None:
+            encoders.estimate_batch_norm(embedder, cases)
+        chosen = encoders.spread_over(len(cases), STANDARDISING_BATCHES * self.validation_batch)
+        network.head.standardise(encoders.features_of(embedder, [cases[n] for n in chosen]))
+
+    def sample(self, case: int, rng: np.random.Generator) -> Batch:
+        config, scan = self.config, self.data.train[case]
+        truth = {"truth": torch.from_numpy(self._truths[0][case])}
+        if isinstance(scan, PreparedImage):
+            return truth | image_sample(scan, views=1, rng=rng)
+        crop = resolved(config.crop)
+        placement = draw_placement(scan.shape, crop, scan.spacing_mm, None, config.augment, rng)
+        image = vary_intensity(cut_image(scan.image(), placement), config.augment, rng)
+        return truth | {"image": image}
+
+    def augment(self, batch: Batch) -> Batch:
+        if "image" in batch:
+            return batch
+        [views] = random_views(batch, self.config)
+        return {"truth": batch["truth"], "image": normalised(views, self.config.images)}
+
+    def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        logits = network(batch["image"])
+        adjusted = logits + logits.new_tensor(self._offsets)
+        return {"loss": label_loss(adjusted, batch["truth"], self._classes.multi_label)}
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": (batch["truth"] != UNCERTAIN).sum()} if self._classes.multi_label else {}
+
+    def validate(self, network: nn.Module, cases: Sequence[int]) -> Validation:
+        assert isinstance(network, Classifier)
+        if not cases:
+            return Validation({}, {})
+        embedder = encoders.embedder_for(network, self.info)
+        features = encoders.features_of(embedder, [self.data.val[case] for case in cases])
+        probabilities = network.probabilities(features)
+        names = [f"probability/{name}" for name in self._classes.names]
+        rows = (dict(zip(names, row, strict=True)) for row in probabilities.tolist())
+        scores = Predictions(self._classes, probabilities, self._truths[1][cases]).overall()
+        return Validation(scores, dict(zip(cases, rows, strict=True)))
+
+    def _predictions(self, validation: Validation) -> Predictions:
+        probabilities = np.array([list(row.values()) for row in validation.by_case.values()])
+        return Predictions(self._classes, probabilities, self._truths[1][list(validation.by_case)])
+
+    def score_table(self, network: nn.Module, validation: Validation) -> list[dict[str, str]]:
+        if not validation.scores:
+            return []
+        predictions = self._predictions(validation)
+        patients = [self.data.val[case].checked.case.patient_key for case in validation.by_case]
+        return score_table(predictions, predictions.estimates(patients))
+
+    def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
+        if not validation.scores:
+            return []
+        cases = [self.data.val[case] for case in validation.by_case]
+        names = [own.checked.case.name for own in cases]
+        return label_sections(self._predictions(validation), names, lambda n: cases[n].whole())
+
+
+def _plan_crop(config: ClassifyConfig, data: TrainingData[Any]) -> Tree:
+    patch, shape, crop = config.encoder.patch, data.median_shape(), config.crop
+    if crop == "auto":
+        crop = fit_crop(shape, config.crop_voxels, (patch,) * 3)
+    if any(side % patch for side in crop):
+        raise UserError(f"each side of crop must be a multiple of the {patch}-voxel patch.")
+    if (covered := math.prod(np.minimum(np.divide(crop, shape), 1))) < LEAST_COVERED:
+        warn(
+            f"a crop holds {covered:.0%} of the median scan, and may miss what its label is about. "
+            "Set a coarser preparation.spacing_mm, or a larger crop."
+        )
+    return {"crop": crop}
+
+
+TRAINING = ClassifyTraining

@@ -1,0 +1,37 @@
+# Labels from labelled images or volumes, for a laptop CPU
+method: classify
+steps: 1500
+batch_size: 16
+backbone:
+  name: resnet14t_narrow
+images:
+  size: 128
+kept_stages: 3
+views:
+  area: [0.5, 1]
+  rotation_degrees: auto
+  flip: 0.5
+  jitter: 0.8
+  brightness: 0.15
+  contrast: 0.15
+  saturation: 0.1
+encoder: # that of hyspark-small
+  widths: [8, 16, 32, 48]
+  blocks: [1, 1, 1, 1]
+  expansions: [2, 2, 2, 2]
+  transformer_blocks: 2
+  heads: 4
+crop_voxels: 100000
+preparation:
+  max_voxels: 100000
+augment:
+  warp: 0.5
+  intensity: 0.3
+optimizer:
+  lr: 2e-3
+  weight_decay: 0.05
+  groups:
+    head: {lr_scale: 5}
+for_volumes:
+  batch_size: 4
+  optimizer: {lr: 1e-3, clip: 1}

@@ -1,0 +1,25 @@
+# Labels from labelled images or volumes, with the published sizes of BYOL's and HySparK's encoders
+method: classify
+epochs: 50
+batch_size: 32
+views:
+  area: [0.5, 1]
+  rotation_degrees: auto
+  flip: 0.5
+  jitter: 0.8
+  brightness: 0.15
+  contrast: 0.15
+  saturation: 0.1
+preparation:
+  max_voxels: 884736 # 96³, so that a crop holds the whole scan
+augment:
+  warp: 0.5
+  intensity: 0.3
+optimizer:
+  lr: 3e-4
+  weight_decay: 0.05
+  groups:
+    head: {lr_scale: 10}
+for_volumes:
+  batch_size: 4
+  optimizer: {lr: 1e-4, clip: 1}

@@ -1,0 +1,58 @@
+"""What the 2D methods share: samples, their views, and the backbone's set-up for training."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from medloom.core import ranks
+from medloom.core.errors import UserError
+from medloom.core.settings import Tree
+from medloom.data.images.prepared import PreparedImage
+from medloom.data.images.variation import DRAWS, choose_variation
+from medloom.data.images.views import make_views
+from medloom.engine.method import Batch
+from medloom.methods.settings import ImageRunConfig
+from medloom.networks.matrix_convolutions import use_matrix_products
+from medloom.networks.shared_batch_norm import share_batch_norms
+
+ROTATION_DEGREES = {1: 10, 3: 180}
+"""By channels: an X-ray has an up, while skin and tissue have none."""
+
+
+def plan_views(config: ImageRunConfig) -> Tree:
+    if config.views.rotation_degrees != "auto":
+        return {}
+    assert config.images.channels != "auto"
+    return {"views": {"rotation_degrees": ROTATION_DEGREES[config.images.channels]}}
+
+
+def image_sample(image: PreparedImage, views: int, rng: np.random.Generator) -> Batch:
+    """Pixels and random numbers alone. `random_views` does the work, on the device."""
+    return {
+        "pixels": torch.from_numpy(image.source_of_views()),
+        "aspect": torch.from_numpy(np.array(image.aspect)),
+        "draws": torch.from_numpy(rng.random((views, DRAWS))),
+    }
+
+
+def random_views(batch: Batch, config: ImageRunConfig) -> list[Tensor]:
+    """Each is (B, C, size, size), from 0 to 1."""
+    pixels, settings = batch["pixels"], config.views
+    images = pixels if pixels.is_floating_point() else pixels.to(batch["draws"].dtype).div_(255)
+    draws, aspects = (batch[key].cpu().numpy() for key in ("draws", "aspect"))
+    variations = (
+        choose_variation(draws[:, view], aspects, settings, view) for view in range(draws.shape[1])
+    )
+    return [make_views(images, own, config.images.size, settings.blur_kernel) for own in variations]
+
+
+def set_up_for_training(network: nn.Module, config: ImageRunConfig) -> None:
+    use_matrix_products(network)
+    if config.recompute:
+        try:
+            network.encoder.set_grad_checkpointing()  # type: ignore[operator, union-attr]
+        except (AssertionError, AttributeError):
+            name = config.backbone.name
+            raise UserError(f"timm's {name} cannot recompute. Set recompute=false.") from None
+    if config.recompute or ranks.world_size() > 1:
+        share_batch_norms(network)

@@ -1,0 +1,73 @@
+"""2D encoders: any of timm's models, without its classifier."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from medloom.core.errors import UserError, did_you_mean
+from medloom.networks.settings import BackboneSettings
+
+NARROWED: dict[str, tuple[str, dict[str, Any]]] = {
+    "resnet14t_narrow": ("resnet14t", {"stem_width": 8, "channels": (8, 16, 32, 128)}),
+}
+"""medloom's own names, for a model of timm with other arguments. Stored models rely on them."""
+
+
+def timm_config(name: str) -> Any:
+    """timm's description of a model in its own list, such as `resnet18` or `resnet18.a1_in1k`."""
+    import timm
+
+    if name in NARROWED:
+        return timm.models.PretrainedCfg()
+    # This also keeps out `hf-hub:` and `local-dir:`, since the name may come from a model folder.
+    if not timm.is_model(name):
+        near = did_you_mean(name, timm.list_models())
+        raise UserError(f"timm has no model named {name}. {near}".strip())
+    try:
+        return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError:
+        tagged = timm.list_pretrained(name.partition(".")[0] + ".*")
+        raise UserError(f"timm has no weights named {name}. {did_you_mean(name, tagged)}") from None
+
+
+def build_backbone(settings: BackboneSettings, channels: int, size: int) -> nn.Module:
+    """From (B, C, size, size) to pooled features, (B, `feature_width`), with random weights."""
+    import timm
+
+    name, options = NARROWED.get(settings.name, (settings.name, {}))
+    if timm_config(settings.name).fixed_input_size:
+        options = {"img_size": size}
+    try:
+        return timm.create_model(name, num_classes=0, in_chans=channels, **options)
+    except AssertionError:
+        raise _wrong_size(settings.name, size) from None
+
+
+def try_size(backbone: nn.Module, name: str, channels: int, size: int) -> None:
+    """Many models need a least size, or a multiple of their patch, and say so only when called."""
+    try:
+        with torch.no_grad():
+            backbone.eval()(torch.zeros(1, channels, size, size))
+    except (AssertionError, RuntimeError):
+        raise _wrong_size(name, size) from None
+
+
+def _wrong_size(name: str, size: int) -> UserError:
+    own = timm_config(name).input_size[-1]
+    return UserError(f"{name} cannot take images of {size} pixels. Try --set images.size={own}.")
+
+
+def freeze_first_stages(backbone: Any, stages: int) -> None:
+    """The stem counts as one. The last stage always trains, and so do batch norm's statistics."""
+    from timm.models import group_parameters
+
+    if stages:
+        groups = group_parameters(backbone, backbone.group_matcher(coarse=True), values=True)
+        for stage in sorted(groups)[:-1][:stages]:
+            for weight in groups[stage]:
+                weight.requires_grad_(False)
+
+
+def feature_width(backbone: Any) -> int:
+    return getattr(backbone, "head_hidden_size", None) or backbone.num_features

@@ -1,0 +1,103 @@
+"""Pictures for labels and for 2D images."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from medloom.io.volume import Array
+from medloom.report.figures import COLOURS, Picture, new_figure, png_of
+
+CALIBRATION_BINS = 10
+CASE_SIDE = 160
+
+
+def _unit_square(x_label: str, y_label: str) -> Any:
+    plot = new_figure(3.8, 3.5).subplots()
+    plot.plot([0, 1], [0, 1], color="#9aa4af", linestyle=":", linewidth=1)
+    plot.set(xlabel=x_label, ylabel=y_label, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    plot.spines[["top", "right"]].set_visible(False)
+    return plot
+
+
+def roc_picture(names: Sequence[str], probabilities: Array, truth: Array) -> Picture:
+    """`truth` is (cases, classes) of 1 and 0; any other value is left out."""
+    plot, legend = _unit_square("1 − specificity", "sensitivity"), {}
+    for index, (name, scores, marks) in enumerate(
+        zip(names, probabilities.T, truth.T, strict=True)
+    ):
+        groups = [np.sort(scores[marks == mark]) for mark in (0, 1)]
+        if all(map(len, groups)):
+            thresholds = np.append(np.unique(scores), np.inf)
+            legend[name] = COLOURS[index % len(COLOURS)]
+            rates = (1 - np.searchsorted(own, thresholds) / len(own) for own in groups)
+            plot.plot(*rates, color=legend[name], linewidth=1.3)
+    return Picture("ROC curves", "", png_of(plot.figure), legend)
+
+
+def calibration_picture(confidence: Array, right: Array, multi_label: bool) -> Picture:
+    plot = _unit_square("probability", "share present" if multi_label else "share right")
+    bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+    said, seen, shares = np.array(
+        [
+            (confidence[own].mean(), right[own].mean(), own.mean())
+            for own in bins == np.unique(bins)[:, None]
+        ]
+    ).T
+    plot.plot(said, seen, color="C0", linewidth=1)
+    plot.scatter(said, seen, s=10 + 300 * shares, color="C0")
+    caption = (
+        f"{'Every label' if multi_label else 'The predicted class'} of each case; a dot's area "
+        f"shows how many. Expected calibration error {shares @ abs(said - seen):.3f}. "
+        "Training with balanced classes raises the probabilities of rare ones."
+    )
+    return Picture("Calibration", caption, png_of(plot.figure))
+
+
+def case_picture(title: str, caption: str, inputs: Sequence[Array]) -> Picture:
+    """Side by side: (C, H, W) images, uint8 or 0 to 1, or the middle slices of volumes."""
+    from PIL import Image
+
+    tiles = [tile for values in inputs for tile in _tiles(values)]
+    row = Image.new("RGB", (len(tiles) * (CASE_SIDE + 4) - 4, CASE_SIDE), "white")
+    for index, tile in enumerate(tiles):
+        row.paste(Image.fromarray(tile).resize((CASE_SIDE,) * 2), (index * (CASE_SIDE + 4), 0))
+    buffer = io.BytesIO()
+    row.save(buffer, "PNG")
+    return Picture(title, caption, buffer.getvalue())
+
+
+def _tiles(values: Array) -> list[Array]:
+    if values.ndim == 4:
+        volume = values[0]
+        slices = [volume.take(volume.shape[axis] // 2, axis).T[::-1] for axis in (2, 1, 0)]
+        ends = np.percentile(np.concatenate(slices, axis=None), (0.5, 99.5))
+        return [np.interp(own, ends, (0, 255)).astype(np.uint8) for own in slices]
+    bytes_ = values if values.dtype == np.uint8 else (values.clip(0, 1) * 255).astype(np.uint8)
+    return [np.moveaxis(bytes_, 0, -1) if len(values) == 3 else bytes_[0]]
+
+
+def efficiency_picture(
+    metric: str,
+    curves: Mapping[str, Mapping[int, tuple[float, float, float]]],
+    dashed: Sequence[str],
+) -> Picture:
+    """Each curve holds a score and its interval for each number of labelled patients."""
+    plot: Any = new_figure(6.4, 4.2).subplots()
+    for index, (name, by_patients) in enumerate(curves.items()):
+        score, low, high = np.array([*by_patients.values()]).T
+        # Side by side, or the intervals would hide each other.
+        places = np.array([*by_patients]) * 1.025 ** (index - (len(curves) - 1) / 2)
+        style: dict[str, Any] = {"color": f"C{index}", "linestyle": "--" if name in dashed else "-"}
+        plot.plot(places, score, marker="o", markersize=4, **style)
+        plot.vlines(places, low, high, color=style["color"], linewidth=1)
+    counts = sorted({count for curve in curves.values() for count in curve})
+    plot.set(xscale="log", xlabel="labelled patients", ylabel=metric)
+    plot.set_xticks(counts, [f"{count:,}" for count in counts])
+    plot.set_xticks([], minor=True)
+    plot.grid(alpha=0.3)
+    plot.spines[["top", "right"]].set_visible(False)
+    for text in plot.legend(plot.get_lines(), [*curves], frameon=False, fontsize=8).get_texts():
+        text.set_parse_math(False)  # a `$` in a model's name is not mathematics
+    return Picture("Label efficiency", "With 95% intervals.", png_of(plot.figure))
