@@ -7,6 +7,7 @@ from hypothesis import settings
 
 import medloom
 
+from support import pictures as images
 from support.phantoms import TINY, write_data_set
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
@@ -50,6 +51,26 @@ def encoder(phantoms, tmp_path_factory):
         steps=4,
         set=TINY["hyspark-small"],
     ).run
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    """A table of 24 train and 12 val pictures. Tests must not change it."""
+    return images.write_pictures(tmp_path_factory.mktemp("pictures"))
+
+
+@pytest.fixture(scope="session")
+def image_encoder(pictures, tmp_path_factory):
+    out, settings = tmp_path_factory.mktemp("byol"), images.TINY["byol-small"]
+    return medloom.train("byol-small", pictures, out, steps=30, set=settings).run
+
+
+@pytest.fixture
+def data_for(request):
+    """The small data set that a recipe takes."""
+    return lambda recipe: request.getfixturevalue(
+        "pictures" if recipe in images.TINY else "phantoms"
+    )
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The awkward inputs in `inputs/`, as far as they are NIfTI, against their right results."""
+"""The awkward inputs in `inputs/` that are NIfTI or pictures, against their right results."""
 
 import json
 import re
@@ -15,9 +15,10 @@ from support.phantoms import INPUTS, save
 
 EXPECTED = json.loads((INPUTS / "expected.json").read_text())
 NAMES = [
-    *(name for name in EXPECTED if name.startswith(("nifti-", "mask-"))),
+    *(name for name in EXPECTED if name.startswith(("nifti-", "mask-", "png-", "table-"))),
     *("decathlon", "nnunet-channels", "macos-litter", "nothing-usable"),
-    *("truncated-volumes", "enormous-header"),
+    *("truncated-volumes", "enormous-header", "truncated-pictures"),
+    *("jpeg-exif", "tiff-compressed", "picture-misnamed", "class-folders"),
 ]
 
 
@@ -35,9 +36,11 @@ def test_inspect_gives_the_right_result(capsys, name):
     for wanted in expected.get("items", []):
         for key in wanted.keys() - {"path"}:
             assert items[INPUTS / name / wanted["path"]][key] == pytest.approx(
-                wanted[key], abs=0.002
+                wanted[key], abs=expected.get("tolerance", {}).get(key, 0.002)
             )
-    listed = [problem for problem in expected["problems"] if ".nii" in problem["paths"][0]]
+    listed = [
+        own for own in expected["problems"] if not own["paths"][0].endswith((".mha", ".nrrd"))
+    ]
     for wanted in listed:
         assert any(
             problem["severity"] == wanted["severity"]

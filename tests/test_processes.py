@@ -40,6 +40,27 @@ def test_processes_end_with_the_weights_of_one(phantoms, tmp_path, recipe, count
             assert line == pytest.approx(expected, rel=1e-7)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "own"),
+    [
+        # timm's batch norm with an activation in it; the heads have PyTorch's.
+        ("byol", {"backbone.name": "test_efficientnet", "recompute": True, "optimizer.lr": 1e-3}),
+        ("classify-small", {"multi_label": True}),
+    ],
+)
+def test_processes_end_with_the_2d_weights_of_one(pictures, tmp_path, recipe, own):
+    settings = (
+        TINY[recipe] | own | {"batch_size": 5, "steps": 4, "validate_every": 4, "precision": "fp64"}
+    )
+    one, two = (
+        medloom.train(recipe, pictures, tmp_path / str(n), devices=n, set=settings).run
+        for n in (1, 2)
+    )
+    torch.testing.assert_close(weights_of(two), weights_of(one), rtol=0, atol=1e-7)
+    for line, expected in zip(metrics_of(two), metrics_of(one), strict=True):
+        assert line == pytest.approx(expected, rel=1e-6)
+
+
 def test_processes_give_the_first_gradient_of_one(phantoms, tmp_path):
     def gradient(devices):
         settings = (

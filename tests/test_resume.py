@@ -73,6 +73,28 @@ def test_a_killed_run_ends_with_the_same_bits(phantoms, tmp_path, recipe, device
     assert not list(run.rglob(".partial-*"))
 
 
+@pytest.mark.parametrize(
+    ("recipe", "own"),
+    [("byol", {}), ("simsiam-small", {"workers": 2}), ("classify-small", {"freeze": "encoder"})],
+)
+def test_a_2d_run_stopped_in_mid_epoch_ends_with_the_same_bits(
+    pictures, tmp_path, monkeypatch, recipe, own
+):
+    settings = TINY[recipe] | {"steps": 8, "save_every": 2, "validate_every": 3} | own
+    twin = medloom.train(recipe, pictures, tmp_path / "twin", set=settings | {"workers": 0}).run
+
+    def crashing(self, batches, step, steps, update=Learner.update):
+        return update(self, batches, step, steps) if step < 5 else 1 / 0
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Learner, "update", crashing)
+        medloom.train(recipe, pictures, tmp_path / "run", set=settings)
+    run = medloom.train(recipe, pictures, tmp_path / "run", set=settings).run
+
+    assert model_bytes(run) == model_bytes(twin)
+    assert metrics_of(run) == metrics_of(twin)
+
+
 @pytest.mark.parametrize("devices", [1, 2])
 def test_sigterm_saves_and_leaves_a_model(phantoms, tmp_path, devices):
     settings = TINY["segment-small"] | {"steps": 10**6, "devices": devices}

@@ -41,22 +41,23 @@ def encoder_of(run):
 
 
 @pytest.mark.parametrize("recipe", registry.recipe_files())
-def test_every_recipe_writes_a_whole_run_that_repeats(phantoms, tmp_path, recipe):
-    run = medloom.train(recipe, phantoms, tmp_path / "run", epochs=1, set=TINY[recipe]).run
+def test_every_recipe_writes_a_whole_run_that_repeats(data_for, tmp_path, recipe):
+    data, sizes = data_for(recipe), (8, 3) if "crop" in TINY[recipe] else (24, 12)
+    run = medloom.train(recipe, data, tmp_path / "run", epochs=1, set=TINY[recipe]).run
 
     config, metrics = config_of(run), metrics_of(run)
     assert (
         len(metrics)
         == config["steps"]
-        == math.ceil(8 * config["crops_per_scan"] / config["batch_size"])
+        == math.ceil(sizes[0] * config.get("crops_per_scan", 1) / config["batch_size"])
     )
     splits = [row["split"] for row in csv.DictReader((run / "splits.csv").read_text().splitlines())]
-    assert (splits.count("train"), splits.count("val")) == (8, 3)
+    assert (splits.count("train"), splits.count("val")) == sizes
     logged = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
     assert [event.value for event in logged] == pytest.approx([line["loss"] for line in metrics])
     assert (run / "report.html").read_text().count("data:image/png") >= 5
     shared = b"".join(path.read_bytes() for path in (run / "model").iterdir())
-    assert not any(private.encode() in shared for private in (str(phantoms), "case0", "person0"))
+    assert not any(private.encode() in shared for private in (str(data.parent), "case0", "person0"))
     assert model_bytes(
         medloom.train(run / "config.yaml", out=tmp_path / "again").run
     ) == model_bytes(run)
@@ -64,12 +65,14 @@ def test_every_recipe_writes_a_whole_run_that_repeats(phantoms, tmp_path, recipe
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("recipe", ["hyspark-small", "segment", "segment-small"])
-def test_mixed_precision_follows_float32(phantoms, tmp_path, recipe, precision, device):
+@pytest.mark.parametrize(
+    "recipe", ["hyspark-small", "segment", "segment-small", "byol-small", "classify-small"]
+)
+def test_mixed_precision_follows_float32(data_for, tmp_path, recipe, precision, device):
     def losses(name, **hardware):
         run = medloom.train(
             recipe,
-            phantoms,
+            data_for(recipe),
             tmp_path / name,
             steps=2,
             set=TINY[recipe] | {"validation_cases": 1},

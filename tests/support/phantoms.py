@@ -6,6 +6,8 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 
+from support import pictures
+
 INPUTS = Path(__file__).parents[1] / "inputs"
 LABELS = {"background": 0, "left box": 1, "right box": 2}
 
@@ -19,7 +21,7 @@ _ENCODER = {
         "transformer_blocks": 1,
     }
 }
-TINY = {
+TINY = pictures.TINY | {
     "hyspark": _COMMON | _ENCODER | {"decoder_width": 16, "batch_size": 4},
     "hyspark-small": _COMMON | _ENCODER | {"decoder_width": 16},
     "segment": _COMMON | _ENCODER,

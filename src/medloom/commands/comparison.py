@@ -8,10 +8,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from medloom.commands.contestants import Contestant
-from medloom.commands.trials import Outcome, Trials
+from medloom.commands.trials import Outcome, Probing, Trials
 from medloom.commands.wording import text_table
 from medloom.core.errors import counted
+from medloom.core.seeds import generator
 from medloom.io.files import replacing, write_json
 from medloom.io.tables import write_csv
 from medloom.io.volume import Array
@@ -71,19 +74,26 @@ def summarise(
     split: str,
 ) -> Comparison:
     patients = [own.case.patient_key for own in trials.scored]
-    draws = {
-        key: over_repeats([bootstrap(trials.statistic(one), patients) for one in repeats])
-        for key, repeats in outcomes.items()
-    }
+    shares, draws, scores = sorted({share for _, share in outcomes}), {}, {}
+    for key, repeats in outcomes.items():
+        by_seed = [bootstrap(trials.statistic(one), patients) for one in repeats]
+        draws[key], scores[key] = over_repeats(by_seed), [one[0] for one in by_seed]
+
+    lucky = dict(draws)
+    if isinstance(trials, Probing):
+        for number, own in enumerate(contestants):
+            for share in shares:
+                gains = np.subtract(scores[own.name, share], scores[own.baseline, share])
+                lucky[own.name, share] = _with_luck(draws[own.name, share], gains, number)
 
     def difference(model: str, baseline: str, share: float) -> Row:
-        gain, (low, high) = _estimate(draws[model, share] - draws[baseline, share], (-1.0, 1.0))
+        gain, (low, high) = _estimate(lucky[model, share] - lucky[baseline, share], (-1.0, 1.0))
         verdict = "better" if low > 0 else "worse" if high < 0 else "unclear"
         if len(set(patients)) < LEAST_PATIENTS and model != baseline:
             low, high, verdict = -1.0, 1.0, "unclear"
         return {"gain": gain, "interval": (low, high), "verdict": verdict, "baseline": baseline}
 
-    shares, rows = sorted({share for _, share in outcomes}), []
+    rows = []
     for share in shares:
         for own in contestants:
             repeats = outcomes[own.name, share]
@@ -110,6 +120,15 @@ def summarise(
         )
     )
     return Comparison(trials.metric, rows, pairs, _sentence(rows, pairs), about)
+
+
+def _with_luck(draws: Array, gains_by_seed: Array, stream: int) -> Array:
+    """A given encoder is one draw of its own seed, which no repeat of a probe can vary.
+
+    How far the seeds move its gain over random weights stands in for that luck.
+    """
+    spread = gains_by_seed.std(ddof=1) if len(gains_by_seed) > 1 else 0
+    return draws + np.append(0, generator(0, "luck", stream).normal(0, spread, len(draws) - 1))
 
 
 def _estimate(draws: Array, whole_range: tuple[float, float]) -> tuple[float, tuple[float, float]]:

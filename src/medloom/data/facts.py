@@ -42,7 +42,7 @@ class Facts:
     shape: tuple[int, int, int]
     """Upright, as is the spacing. A 2D image is its width, its height and 1."""
     warnings: tuple[Problem, ...]
-    spacing_mm: tuple[float, float, float] = (1, 1, 1)
+    spacing_mm: tuple[float, float, float] = (1.0, 1.0, 1.0)
     ct_quantiles: tuple[float, ...] = ()
     """Evenly spread quantiles of the labelled voxels or, without a mask, of the body."""
     mask_digest: str | None = None

@@ -63,7 +63,7 @@ def freeze_first_stages(backbone: Any, stages: int) -> None:
     from timm.models import group_parameters
 
     if stages:
-        groups = group_parameters(backbone, backbone.group_matcher(coarse=True), values=True)
+        groups = group_parameters(backbone, backbone.group_matcher(coarse=True), return_values=True)
         for stage in sorted(groups)[:-1][:stages]:
             for weight in groups[stage]:
                 weight.requires_grad_(False)

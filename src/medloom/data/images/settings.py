@@ -43,7 +43,7 @@ class ViewSettings(Settings):
     """Least and most share of the image in the crop."""
     aspect: Annotated[float, Field(ge=1)] = 4 / 3
     """Largest ratio of the crop's sides."""
-    rotation_degrees: Annotated[float, Field(ge=0, le=180)] | Auto = 0
+    rotation_degrees: Annotated[float, Field(ge=0, le=180)] | Auto = 0.0
     """Largest rotation; `auto` is 180 for colour images, which seldom have an up, else 10."""
     flip: Share = 0
     """Chance of mirroring left and right."""

@@ -1,0 +1,182 @@
+"""Images per second of BYOL, from JPEG files to optimiser step: lightly, medloom, and no data.
+
+    pip install lightly
+    python benchmarks/byol_speed.py TABLE [--backbone resnet18] [--size 64] [--batch 64]
+
+All have the same backbone, heads, views, optimiser and fp32, and take turns in one process.
+"""
+
+import argparse
+import copy
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from itertools import chain, count, repeat
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import nn
+
+from medloom.commands.configuration import Request
+from medloom.commands.training_cases import select_cases
+from medloom.commands.training_config import configure
+from medloom.commands.training_data import fit_to_data
+from medloom.engine.batches import load_steps
+from medloom.engine.hardware import Hardware
+from medloom.engine.learner import Learner
+from medloom.engine.logs import Logs
+from medloom.io.run_folder import RunFolder
+from medloom.methods.byol.network import view_loss
+from medloom.methods.encoders import backbone_for
+from medloom.networks.backbone import feature_width
+
+Step = Callable[[], None]
+
+
+def medloom_step(learner: Learner, folder: Path) -> Step:
+    """As the training loop takes it, with its logs and its watch for a collapse."""
+    batches = enumerate(load_steps(learner.method, learner.settings, count()))
+    logs = Logs(RunFolder(folder), 0)
+
+    def step() -> None:
+        number, batch = next(batches)
+        logs.write(number + 1, learner.update(batch, number, 10**6))
+
+    return step
+
+
+def bare_step(learner: Any) -> Step:
+    [batch] = next(load_steps(learner.method, learner.settings, count()))
+    views = list(learner.method.augment(learner.hardware.move(batch)).values())
+
+    def step() -> None:
+        learner.optimizer.zero_grad()
+        _, predictions, targets = learner.network(views)
+        (view_loss(predictions, targets) / len(views[0])).backward()
+        learner.optimizer.step()
+        learner.network.move_target(0.99)
+
+    return step
+
+
+class Jpegs(torch.utils.data.Dataset):
+    def __init__(self, paths: list[Path], transform: Callable) -> None:
+        self.paths, self.transform = paths, transform
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> list[torch.Tensor]:
+        return self.transform(Image.open(self.paths[index]).convert("RGB"))
+
+
+def lightly_batches(training: Any, workers: int) -> Iterator[list[torch.Tensor]]:
+    from lightly import transforms
+
+    config, views = training.config, training.config.views
+    alike = {
+        "input_size": config.images.size,
+        "min_scale": views.area[0],
+        "cj_prob": views.jitter,
+        "cj_bright": views.brightness,
+        "cj_contrast": views.contrast,
+        "cj_sat": views.saturation,
+        "cj_hue": views.hue,
+        "random_gray_scale": views.grey,
+        "gaussian_blur": views.blur[0],
+        "solarization_prob": 0,
+        "rr_prob": float(views.rotation_degrees > 0),
+        "rr_degrees": views.rotation_degrees,
+    }
+    both = transforms.BYOLTransform(
+        transforms.BYOLView1Transform(**alike), transforms.BYOLView2Transform(**alike)
+    )
+    images = Jpegs([image.checked.case.images[0] for image in training.data.train], both)
+    loader = torch.utils.data.DataLoader(
+        images, config.batch_size, shuffle=True, drop_last=True, num_workers=workers
+    )
+    return chain.from_iterable(repeat(loader))
+
+
+def lightly_step(training: Any, workers: int, tuned: bool) -> Step:
+    """`tuned` adds channels last and a fused optimiser, which lightly's examples leave out."""
+    from lightly.loss import NegativeCosineSimilarity
+    from lightly.models.modules import BYOLPredictionHead, BYOLProjectionHead
+    from lightly.models.utils import update_momentum
+
+    heads, backbone = training.config.heads, backbone_for(training.info)
+    layout = torch.channels_last if tuned else torch.contiguous_format
+    projector = BYOLProjectionHead(feature_width(backbone), heads.hidden_width, heads.width)
+    online = nn.Sequential(backbone, projector).to(memory_format=layout)
+    predictor = BYOLPredictionHead(heads.width, heads.predictor_width, heads.width)
+    target, distance = copy.deepcopy(online).requires_grad_(False), NegativeCosineSimilarity()
+    weights = [*online.parameters(), *predictor.parameters()]
+    optimizer = torch.optim.AdamW(weights, training.config.optimizer.lr, fused=tuned)
+    batches = lightly_batches(training, workers)
+
+    def step() -> None:
+        first, second = (views.contiguous(memory_format=layout) for views in next(batches))
+        update_momentum(online, target, 0.99)
+        optimizer.zero_grad()
+        loss = distance(predictor(online(first)), target(second))
+        (loss + distance(predictor(online(second)), target(first))).backward()
+        optimizer.step()
+
+    return step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("data")
+    parser.add_argument("--recipe", default="byol")
+    parser.add_argument("--backbone", default="resnet18")
+    parser.add_argument("--size", type=int, default=64)
+    parser.add_argument("--batch", type=int, default=64)
+    parser.add_argument("--workers", type=int, default=0, help="of lightly's loader")
+    parser.add_argument("--turns", type=int, default=20)
+    options = parser.parse_args()
+    scratch = tempfile.TemporaryDirectory()
+    folder = Path(scratch.name)
+    os.environ |= {"MEDLOOM_CACHE": str(folder), "LIGHTLY_DID_VERSION_CHECK": "True"}
+
+    settings = {"data.sources": [options.data], "backbone.name": options.backbone, "workers": 0}
+    settings |= {"images.size": options.size, "batch_size": options.batch, "device": "cpu"}
+    config, _ = configure(Request.read(options.recipe, settings))
+    began = time.perf_counter()
+    training = fit_to_data(config, select_cases(config, None), None)
+    once_s = (time.perf_counter() - began) / (training.train_size + training.validation_size)
+
+    def learner() -> Learner:
+        return Learner(training, training.config, Hardware(torch.device("cpu"), "fp32"))
+
+    steps = {
+        "lightly": lightly_step(training, options.workers, tuned=False),
+        "lightly, tuned": lightly_step(training, options.workers, tuned=True),
+        "medloom": medloom_step(learner(), folder),
+        "bare network": bare_step(learner()),
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    for turn in range(-2, options.turns):  # the first two also allocate memory and choose kernels
+        for name, step in steps.items():
+            began = time.perf_counter()
+            step()
+            if turn >= 0:
+                seconds[name].append(time.perf_counter() - began)
+
+    for name, own in seconds.items():
+        ratios = [theirs / ours for theirs, ours in zip(own, seconds["medloom"], strict=True)]
+        rate = options.batch / median(own)
+        print(f"{name:<16}{rate:8.1f} images/s; medloom has {median(ratios):.3f} times that")
+    first_epoch = 1 / (median(seconds["medloom"]) / options.batch + once_s)
+    print(f"medloom checks and caches an image once, in {1000 * once_s:.1f} ms.")
+    print(f"With that, its first epoch has {first_epoch:.1f} images/s.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""Small pictures of three classes, each a disc of its own colour on noise."""
+
+import numpy as np
+from PIL import Image
+
+COLOURS = {"cyst": (200, 60, 60), "mole": (60, 200, 60), "scar": (60, 60, 200)}
+
+_COMMON = {
+    "device": "cpu",
+    "precision": "fp32",
+    "batch_size": 8,
+    "backbone.name": "resnet14t_narrow",
+    "images.size": 32,
+}
+_HEADS = {"heads": {"hidden_width": 32, "predictor_width": 32, "width": 16}}
+TINY = {
+    **dict.fromkeys(("byol", "byol-small", "simsiam", "simsiam-small"), _COMMON | _HEADS),
+    **dict.fromkeys(("classify", "classify-small"), _COMMON),
+}
+"""Settings that make each recipe train in a moment."""
+
+
+def picture(seed, colour=(200, 60, 60)):
+    """(H, W, 3), wider than high."""
+    rng = np.random.default_rng(seed)
+    y, x = np.ogrid[:30, :40]
+    disc = np.hypot(y - rng.integers(12, 18), x - rng.integers(15, 25)) < rng.integers(8, 12)
+    return np.where(disc[..., None], colour, rng.integers(90, 150, (30, 40, 3))).astype(np.uint8)
+
+
+def save_picture(path, pixels, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, **options)
+    return path
+
+
+def write_table(path, *lines):
+    path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return path
+
+
+def write_pictures(folder, train=24, val=12, draw=None):
+    """A table of pictures. Each patient has two, of one class."""
+    lines = ["image,dx,lesion_id,split"]
+    for index in range(train + val):
+        name = list(COLOURS)[index // 2 % 3]
+        pixels = draw(index, name) if draw else picture(index, COLOURS[name])
+        save_picture(folder / "images" / f"case{index}.png", pixels)
+        split = "train" if index < train else "val"
+        lines.append(f"images/case{index}.png,{name},person{index // 2},{split}")
+    return write_table(folder / "table.csv", *lines)

@@ -1,0 +1,95 @@
+"""timm's backbones as medloom trains them, against the same ones left alone."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from medloom import UserError
+from medloom.methods.image_samples import set_up_for_training
+from medloom.methods.settings import ImageRunConfig
+from medloom.networks.backbone import build_backbone, feature_width, freeze_first_stages
+from medloom.networks.matrix_convolutions import use_matrix_products
+from medloom.networks.settings import BackboneSettings
+
+
+def output_and_gradients(network, x):
+    x = x.clone().requires_grad_()
+    y = network(x).relu_()
+    (y * torch.linspace(0, 1, y.numel()).view(y.shape)).sum().backward()
+    return [y, x.grad, *(weight.grad for weight in network.parameters()), *network.buffers()]
+
+
+@given(
+    st.sampled_from([(1, 1), (3, 3), (2, 3)]),
+    st.sampled_from([(1, 1), (2, 2), (1, 2)]),
+    st.sampled_from([(0, 0), (1, 1), (1, 0)]),
+    st.booleans(),
+)
+def test_matrix_products_give_pytorch_s_convolution(kernel, stride, padding, bias):
+    torch.manual_seed(0)
+    plain = nn.Conv2d(64, 5, kernel, stride, padding, bias=bias).double()
+    fast, x = (
+        deepcopy(plain).to(memory_format=torch.channels_last),
+        torch.randn(2, 64, 3, 5).double(),
+    )
+    use_matrix_products(fast)
+    torch.testing.assert_close(output_and_gradients(fast, x), output_and_gradients(plain, x))
+
+
+def test_a_strided_pointwise_stem_trains():
+    """As RepVGG has it. With channels last, PyTorch's own gradient corrupts the heap."""
+    torch.manual_seed(0)
+    plain, x = nn.Conv2d(3, 8, 1, 2, bias=False), torch.randn(64, 3, 64, 64)
+    fast = deepcopy(plain).to(memory_format=torch.channels_last)
+    use_matrix_products(fast)
+    found = output_and_gradients(fast, x.contiguous(memory_format=torch.channels_last))
+    torch.testing.assert_close(
+        found,
+        output_and_gradients(plain.double(), x.double()),
+        rtol=1e-3,
+        atol=1e-2,
+        check_dtype=False,
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet14t_narrow", "test_efficientnet", "test_convnext", "test_vit"]
+)
+def test_recomputing_changes_no_gradient_and_no_statistic(name):
+    torch.manual_seed(0)
+    plain = build_backbone(BackboneSettings(name=name), 1, 64).double()
+    saving, x = deepcopy(plain), torch.randn(3, 1, 64, 64).double()
+    config = ImageRunConfig(recipe="", method="", steps=1, recompute=True)
+    set_up_for_training(nn.ModuleDict({"encoder": saving}), config)
+
+    found, wanted = (
+        [own for own in output_and_gradients(network, x) if own.is_floating_point()]
+        for network in (saving, plain)
+    )
+    torch.testing.assert_close(found, wanted)
+    assert found[0].shape == (3, feature_width(plain))
+
+
+def test_kept_stages_are_the_first_and_never_all():
+    for stages, trained in [(2, {"layer2", "layer3", "layer4"}), (9, {"layer4"})]:
+        backbone = build_backbone(BackboneSettings(name="resnet14t_narrow"), 3, 32)
+        freeze_first_stages(backbone, stages)
+        keys = (key for key, weight in backbone.named_parameters() if weight.requires_grad)
+        assert {key.partition(".")[0] for key in keys} == trained
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("resnet188", "Did you mean resnet18"),
+        ("resnet18.a1_in1", "Did you mean resnet18.a1_in1k"),
+        ("local-dir:/somewhere", "no model named"),
+    ],
+)
+def test_only_timm_s_own_names_are_built(name, words):
+    with pytest.raises(UserError, match=words):
+        build_backbone(BackboneSettings(name=name), 3, 32)

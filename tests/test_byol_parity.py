@@ -1,0 +1,139 @@
+"""BYOL and SimSiam against the published implementations' numbers, and their checkpoints."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+
+import medloom
+from medloom.engine.hardware import Hardware
+from medloom.methods.byol.network import Byol, view_loss
+from medloom.methods.byol.published import own_key
+from medloom.methods.byol.settings import ByolConfig, HeadSettings
+from medloom.methods.image_samples import set_up_for_training
+from medloom.networks.backbone import build_backbone
+from medloom.networks.settings import BackboneSettings
+
+import vectors
+import weights
+from support.pictures import picture, save_picture
+
+FOLDER = Path(__file__).parent / "parity" / "byol"
+VARIANTS = {
+    "simsiam": ("manifest.json", HeadSettings()),
+    "byol": ("manifest.json", HeadSettings()),
+    "simsiam-library": ("manifest-library.json", HeadSettings(projector_layers=3)),
+}
+
+
+@cache
+def published(manifest):
+    return weights.state_dict(FOLDER / manifest)
+
+
+def run_pass(variant, precision):
+    """The network, set up as for training, and what the vector records of one pass."""
+    manifest, heads = VARIANTS[variant]
+    network = Byol(build_backbone(BackboneSettings(), 3, 64), heads, variant == "byol")
+    kept = (key for key in published(manifest) if network.target or not key.startswith("target"))
+    network.load_state_dict(
+        {own: published(manifest)[key] for key in kept if (own := own_key(key))}
+    )
+    set_up_for_training(network, ByolConfig(recipe="byol", method="byol", steps=1))
+    hardware = Hardware(torch.device("cpu"), precision)
+    hardware.place(network)
+
+    features = network.encoder.features
+    parts = {"stem": features.pool0, "block2": features.denseblock2, "features": network.encoder}
+    seen = {name: [] for name in parts}
+    for name, part in parts.items():
+        part.register_forward_hook(lambda _, __, output, name=name: seen[name].append(output))
+    views = [
+        weights.sample_input(f"byol/view{n}", (8, 3, 64, 64)).to(hardware.dtype) for n in (1, 2)
+    ]
+    z, p, t = network([torch.cat(views)] if variant == "simsiam-library" else views)
+    outputs = {"projection": z, "prediction": p, "target": t, "loss": view_loss(p, t) / 8}
+    return network, outputs | {name: torch.cat(own) for name, own in seen.items()}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_outputs_match(variant):
+    vector = np.load(FOLDER / f"{variant}.npz")
+    with torch.no_grad():
+        network, outputs = run_pass(variant, "fp32")
+    if variant == "byol":
+        network.move_target(0.99)
+        after = [key for key in vector if key.startswith("after.") and f"{key}.step" in vector]
+        outputs |= {key: network.state_dict()[own_key(key.removeprefix("after."))] for key in after}
+        assert len(after) == 6
+    errors = {name: vectors.error(vector, name, value) for name, value in outputs.items()}
+    assert max(errors.values()) < 1e-4, errors
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_gradients_match_in_float64(variant):
+    vector = np.load(FOLDER / f"{variant}.npz")
+    network, outputs = run_pass(variant, "fp64")
+    outputs["loss"].backward()
+    own = {
+        key: weight.grad for key, weight in network.named_parameters() if weight.grad is not None
+    }
+    gradients = {str(key): own.pop(own_key(str(key))) for key in vector["grad.keys"]}
+    assert max(vectors.gradient_errors(vector, gradients).values()) < 1e-6
+    assert not own
+
+
+def test_the_published_checkpoint_imports_and_embeds(tmp_path, capsys):
+    torch.save(published("manifest-checkpoint.json"), tmp_path / "byol_10.pth")
+    model = medloom.load(
+        medloom.import_checkpoint("byol", tmp_path / "byol_10.pth", tmp_path / "model"),
+        device="cpu",
+        precision="fp32",
+    )
+    assert "densenet121" in (said := capsys.readouterr().err) and "0.5444" in said
+    with torch.no_grad():
+        features = model(10 * weights.sample_input("byol/embed", (2, 3, 224, 224)))
+    assert vectors.error(np.load(FOLDER / "embed.npz"), "features", features) < 1e-4
+
+    # The script's own pre-processing.
+    from PIL import Image
+    from torchvision import transforms
+
+    path = save_picture(tmp_path / "a.png", picture(0))
+    normalise = transforms.Normalize((0.5444, 0.3120, 0.2602), (0.2240, 0.1733, 0.1637))
+    prepared = normalise(transforms.ToTensor()(transforms.Resize((224, 224))(Image.open(path))))
+    with torch.no_grad():
+        np.testing.assert_allclose(model.embed(path), model(prepared[None])[0], rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "heads", "mean"),
+    [
+        ("module.", {}, 0.5444),
+        ("_orig_mod.online_encoder.net.", {"online_predictor.0.bias": torch.zeros(2)}, 0.485),
+    ],
+)
+def test_a_resnet_is_recognised_under_any_prefix(tmp_path, prefix, heads, mean):
+    resnet = torchvision.models.resnet18().eval()
+    torch.save(resnet.state_dict(prefix=prefix) | heads, tmp_path / "a.pt")
+    folder = medloom.import_checkpoint(
+        "byol", tmp_path / "a.pt", tmp_path / "m", set={"images.size": 40}
+    )
+
+    images = json.loads((folder / "config.json").read_text())["settings"]["images"]
+    assert (images["mean"][0], images["size"]) == (mean, 40)
+    resnet.fc, x = torch.nn.Identity(), torch.randn(2, 3, 40, 40)
+    torch.testing.assert_close(medloom.load(folder, device="cpu")(x), resnet(x), atol=1e-4, rtol=0)
+
+
+def test_another_or_a_partial_checkpoint_is_refused(tmp_path):
+    partial = dict(published("manifest-checkpoint.json"))
+    del partial["features.norm5.bias"]
+    for state, words in [({"a.weight": torch.ones(2)}, "at best 0%"), (partial, "bias is missing")]:
+        torch.save(state, tmp_path / "a.pt")
+        with pytest.raises(medloom.UserError, match=words):
+            medloom.import_checkpoint("byol", tmp_path / "a.pt", tmp_path / "model")

@@ -1,0 +1,221 @@
+"""Training a classifier, and what `predict` and `evaluate` make of it."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+import timm
+import torch
+import yaml
+from PIL import Image
+from sklearn.metrics import balanced_accuracy_score, roc_auc_score
+
+import medloom
+
+from support.commands import metrics_of, model_bytes, run, weights_of
+from support.phantoms import INPUTS, phantom, save
+from support.pictures import COLOURS, TINY, picture, save_picture, write_pictures, write_table
+
+STILL = {"optimizer.lr": 1e-30, "steps": 1, "precision": "fp32", "batch_size": 4}
+
+
+def rows_of(table):
+    return list(csv.DictReader(table.read_text(encoding="utf-8").splitlines()))
+
+
+def train(data, out, init=None, **settings):
+    settings = TINY["classify-small"] | {"validate_every": 999} | settings
+    return medloom.train("classify-small", data, out, init=init, set=settings).run
+
+
+@pytest.fixture(scope="module")
+def classifier(pictures, tmp_path_factory):
+    return train(pictures, tmp_path_factory.mktemp("classifier"), steps=60)
+
+
+def test_it_learns_and_every_way_gives_the_same_probabilities(classifier, pictures, tmp_path):
+    medloom.predict(classifier, pictures, tmp_path, precision="fp32")
+
+    rows, given = rows_of(tmp_path / "predictions.csv"), rows_of(pictures)
+    assert list(rows[0]) == ["image", "label", *COLOURS]
+    assert [row["label"] for row in rows] == [row["dx"] for row in given]
+    path, model = pictures.parent / given[-1]["image"], medloom.load(classifier, precision="fp32")
+    wanted = {name: float(rows[-1][name]) for name in COLOURS}
+    for own in model.predict([path, Image.open(path), np.asarray(Image.open(path))]):
+        assert own == pytest.approx(wanted, abs=1e-5)
+    in_training = rows_of(classifier / "validation.csv")[-1]
+    assert {name: float(in_training[f"probability/{name}"]) for name in COLOURS} == pytest.approx(
+        wanted, abs=1e-5
+    )
+
+
+def test_evaluate_gives_scikit_learn_s_scores_and_shows_the_mistakes(
+    classifier, pictures, tmp_path, capsys
+):
+    table = shutil.copytree(pictures.parent, tmp_path / "data") / pictures.name
+    table.write_text(table.read_text().replace("case24.png,cyst", "case24.png,scar"))
+
+    outcome = run(
+        capsys, "evaluate", classifier, "--data", table, "--json", "--out", tmp_path / "out"
+    )
+
+    result, rows = json.loads(outcome.out), rows_of(tmp_path / "out" / "cases.csv")
+    truth = [row["true_label"] for row in rows]
+    found = [[float(row[f"probability/{name}"]) for name in COLOURS] for row in rows]
+    assert (result["task"], result["split"], result["cases"]) == ("labels", "val", 12)
+    assert result["metrics"]["accuracy"] == pytest.approx(11 / 12)
+    assert result["metrics"]["auroc"] == pytest.approx(
+        roc_auc_score(np.array(truth)[:, None] == [*COLOURS], found)
+    )
+    chosen = [row["predicted_label"] for row in rows]
+    assert result["metrics"]["balanced_accuracy"] == pytest.approx(
+        balanced_accuracy_score(truth, chosen)
+    )
+    assert all(
+        low < result["metrics"][key] <= high for key, (low, high) in result["intervals"].items()
+    )
+    assert result["labels"]["scar"]["sensitivity"] == pytest.approx(4 / 5)
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "<td>scar</td><td>1</td><td>0</td><td>4</td>" in page
+    assert "1 of 12 cases" in page and "True: scar" in page and page.count("data:image/png") == 3
+
+    medloom.predict(classifier, table, tmp_path / "labels")
+    from_file = medloom.evaluate(predictions=tmp_path / "labels", data=table)
+    assert from_file.metrics == pytest.approx(result["metrics"])
+
+
+def test_another_tool_s_table_must_cover_every_case(pictures, tmp_path):
+    lines = [f"case{n}.png,0.2,0.3,0.5" for n in range(24, 36)]
+    write_table(tmp_path / "predictions.csv", "image,Cyst,Mole,Scar", *lines)
+    scores = medloom.evaluate(predictions=tmp_path, data=pictures).metrics
+    assert (scores["accuracy"], scores["auroc"]) == pytest.approx((1 / 3, 0.5))
+    for changed, cause in [
+        (lines[1:], "no row, or several, for 1 case"),
+        (["a.png,3,0,0"], "'3' in row 2"),
+    ]:
+        write_table(tmp_path / "predictions.csv", "image,cyst,mole,scar", *changed)
+        with pytest.raises(medloom.UserError, match=cause):
+            medloom.evaluate(predictions=tmp_path, data=pictures)
+
+
+def test_findings_are_learnt_each_alone_and_their_names_stay_text(tmp_path):
+    lines = ["image,=red,<b>blue,split"]
+    for n in range(48):
+        red, blue = n % 2, n // 2 % 2
+        save_picture(tmp_path / f"{n}.png", picture(n, (20 + 220 * red, 120, 20 + 220 * blue)))
+        # Most red discs are uncertain; taught as absent, red would not be found.
+        unsure = red and 8 <= n < 36
+        lines.append(f"{n}.png,{-1 if unsure else red},{blue or ''},{'train' if n < 40 else 'val'}")
+    table = write_table(tmp_path / "table.csv", *lines)
+    out = train(table, tmp_path / "run", steps=120, balance=0)
+
+    result = medloom.predict(out, [tmp_path / f"{n}.png" for n in range(40, 44)], tmp_path / "out")
+
+    assert list(result.labels.values()) == ["", "=red", "<b>blue", "=red;<b>blue"]
+    assert "\n" in (text := (tmp_path / "out" / "predictions.csv").read_text()) and ",=" not in text
+    assert "<b>blue" not in (out / "report.html").read_text()
+    assert medloom.evaluate(out, table).metrics["auroc"] == 1
+
+
+def test_predict_names_a_broken_file_and_overwrites_only_its_own(classifier, tmp_path):
+    with pytest.raises(medloom.UserError, match="3 files cannot be used"):
+        medloom.predict(classifier, INPUTS / "truncated-pictures", tmp_path)
+    assert len(rows_of(tmp_path / "predictions.csv")) == 1
+    medloom.predict(classifier, INPUTS / "class-folders", tmp_path)
+    assert len({row["image"] for row in rows_of(tmp_path / "predictions.csv")}) == 3
+    write_table(tmp_path / "predictions.csv", "image,label,remark")
+    with pytest.raises(medloom.UserError, match="no earlier prediction"):
+        medloom.predict(classifier, INPUTS / "class-folders", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda text: text.replace("mole", "cyst").replace("scar", "cyst"), "only one class"),
+        (lambda text: text.replace("images/", "gone/"), "case0.png (row 2 of table.csv) does not"),
+        (lambda text: text.replace(",dx,", ",remark,"), "no scan has a label"),
+    ],
+)
+def test_data_that_teaches_nothing_exits_2(tmp_path, capsys, change, cause):
+    table = write_pictures(tmp_path, 6, 2)
+    table.write_text(change(table.read_text()))
+    outcome = run(capsys, "train", "classify-small", "--data", table, "--out", tmp_path / "run")
+    assert (outcome.status, cause in outcome.err) == (2, True), outcome.err
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_probe_learns_and_leaves_the_encoder_as_it_is(image_encoder, pictures, tmp_path):
+    out = train(pictures, tmp_path, image_encoder, steps=30, freeze="encoder")
+    before = weights_of(image_encoder)
+    torch.testing.assert_close(
+        {key: weights_of(out)[key] for key in before}, before, rtol=0, atol=0
+    )
+    assert metrics_of(out)[-1]["val_auroc"] > 0.95
+
+
+def test_a_changed_label_is_refused_on_going_on(tmp_path):
+    table = write_pictures(tmp_path, 6, 0)
+    train(table, tmp_path / "run", steps=1)
+    table.write_text(table.read_text().replace("case0.png,cyst", "case0.png,mole"))
+    with pytest.raises(medloom.UserError, match="other training data"):
+        train(table, tmp_path / "run", steps=1)
+
+
+def test_a_grey_encoder_is_adapted_to_colour(pictures, tmp_path):
+    grey = write_pictures(tmp_path / "grey", 4, 0, lambda index, _: picture(index)[..., 0])
+    first = train(grey, tmp_path / "first", steps=1)
+    for _ in range(2):  # the second call finds the same settings
+        second = train(pictures, tmp_path / "second", first, **STILL, freeze="encoder")
+    before, after = (medloom.load(own, precision="fp32") for own in (first, second))
+    image = picture(0)[..., 0]
+    np.testing.assert_allclose(after.embed(image), before.embed(image), atol=1e-4)
+
+
+def test_timm_s_weights_and_normalisation_are_the_start(pictures, tmp_path):
+    name = "resnet18.a1_in1k"
+    try:
+        theirs = timm.create_model(name, pretrained=True, num_classes=0).eval()
+    except (OSError, RuntimeError):
+        pytest.skip("the Hugging Face Hub cannot be reached")
+    settings = STILL | {"images.size": 32, "freeze": "encoder"}
+    out = medloom.train(
+        "classify-small", pictures, tmp_path / "run", init=f"timm:{name}", set=settings
+    ).run
+
+    for model, size in [(out, 32), (f"timm:{name}", 224)]:
+        pixels = np.random.default_rng(0).integers(256, size=(size, size, 3), dtype=np.uint8)
+        x = (torch.from_numpy(pixels) / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor(
+            [0.229, 0.224, 0.225]
+        )
+        found = medloom.load(model, precision="fp32").embed(pixels)
+        np.testing.assert_allclose(found, theirs(x.movedim(2, 0)[None])[0].detach(), atol=1e-4)
+    assert model_bytes(
+        medloom.train(out / "config.yaml", out=tmp_path / "again").run
+    ) == model_bytes(out)
+
+
+def test_volumes_are_classified_on_a_hyspark_encoder(encoder, tmp_path):
+    for n in range(16):
+        image, mask, affine = phantom(n)
+        name = "one box" if n % 2 else "two boxes"
+        save(
+            tmp_path / "data" / ("train" if n < 12 else "val") / name / f"{n}.nii",
+            np.where((mask == 1) & bool(n % 2), 300, image),
+            affine,
+        )
+    out = medloom.train(
+        "classify-small",
+        tmp_path / "data",
+        tmp_path / "run",
+        init=encoder,
+        steps=30,
+        set={"validate_every": 30},
+    ).run
+
+    config = yaml.safe_load((out / "config.yaml").read_text())
+    assert (config["batch_size"], config["encoder"]["widths"]) == (4, [4, 8, 12])
+    result = medloom.evaluate(out, tmp_path / "data", out=tmp_path / "scores")
+    assert (result.cases, result.metrics["auroc"]) == (4, 1)
+    assert len(medloom.predict(out, tmp_path / "data" / "val", tmp_path / "labels").labels) == 4

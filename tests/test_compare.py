@@ -1,0 +1,156 @@
+"""`compare`: its verdicts, its fairness, and going on after a stop."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+import yaml
+
+import medloom
+from medloom.commands import trials
+from medloom.engine.learner import Learner
+
+from support import phantoms as volumes
+from support.commands import run
+from support.pictures import COLOURS, TINY, write_pictures
+
+
+def faint_stripes(index, name):
+    """The class is a fine pattern, under a brightness and a tint that say nothing."""
+    rng = np.random.default_rng(index)
+    y, x = np.indices((32, 32))
+    wave = np.sin(1.5 * [x, y, (x + y) * 0.7][list(COLOURS).index(name)] + rng.uniform(0, 6))
+    values = rng.uniform(60, 190, 3) + 14 * wave[..., None] + rng.normal(0, 25, (32, 32, 3))
+    return values.clip(0, 255).astype(np.uint8)
+
+
+def test_twins_are_unclear_and_both_beat_random_weights(tmp_path, capsys):
+    table = write_pictures(tmp_path / "data", 120, 60, faint_stripes)
+    plain = {
+        "views": {"area": [1, 1], "aspect": 1, "rotation_degrees": 0, "flip": 0},
+        "batch_size": 16,
+        "validate_every": 999,
+    }
+    twins = [
+        medloom.train(
+            "classify-small",
+            table,
+            tmp_path / f"twin{seed}",
+            steps=120,
+            seed=seed,
+            set=TINY["classify-small"] | plain,
+        ).run
+        for seed in (1, 2)
+    ]
+
+    outcome = run(
+        capsys,
+        "compare",
+        *twins,
+        "--data",
+        table,
+        "--out",
+        tmp_path / "out",
+        "--fractions",
+        "0.2,1",
+        "--seeds",
+        2,
+        "--json",
+    )
+
+    result = json.loads(outcome.out)
+    assert [(row["model"], row["patients"], row["verdict"]) for row in result["rows"]] == [
+        (name, patients, "unclear" if name == "scratch" else "better")
+        for patients in (12, 60)
+        for name in ("scratch", *map(str, twins))
+    ]
+    scratch, first = result["rows"][:2]
+    assert first["gain"] == pytest.approx(first["score"] - scratch["score"])
+    assert [row["verdict"] for row in result["pairs"]] == ["unclear", "unclear"]
+    assert f"the data cannot tell {twins[1]} from {twins[0]}" in result["sentence"]
+    assert "data:image/png" in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_a_finished_trial_is_used_again_only_for_the_same_inputs(
+    image_encoder, tmp_path, monkeypatch
+):
+    table, fitted = write_pictures(tmp_path / "data", 12, 12), []
+
+    def counting(*arguments, fit=trials.linear_probe):
+        fitted.append(arguments)
+        return fit(*arguments)
+
+    def compare(fractions):
+        fitted.clear()
+        return medloom.compare(
+            image_encoder, table, tmp_path / "out", fractions=fractions, seeds=1
+        ), len(fitted)
+
+    monkeypatch.setattr(trials, "linear_probe", counting)
+    first, _ = compare([1])
+    more, count = compare([0.5, 1])
+    assert (more.rows[2:], count) == (first.rows, 2)
+    table.write_text(table.read_text().replace("case0.png,cyst", "case0.png,mole"))
+    assert compare([1])[1] == 2
+
+
+def test_masks_are_compared_on_equal_runs_and_go_on_after_a_stop(encoder, tmp_path, monkeypatch):
+    data, updates = volumes.write_data_set(tmp_path / "data", train=4, val=2), []
+
+    def stopping(self, *arguments, update=Learner.update):
+        updates.append(arguments[1])
+        if len(updates) == 7:
+            raise KeyboardInterrupt
+        return update(self, *arguments)
+
+    def compare():
+        settings = {"crop": [16, 16, 8], "save_every": 2}
+        return medloom.compare(
+            encoder, data, tmp_path / "out", fractions=[0.5], steps=4, set=settings
+        )
+
+    monkeypatch.setattr(Learner, "update", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        compare()
+    result = compare()
+
+    assert updates == [0, 1, 2, 3, 0, 1, 2, 2, 3]
+    runs = sorted(
+        (tmp_path / "out" / "trials").glob("*/run"),
+        key=lambda own: "scratch" not in own.parent.name,
+    )
+    scratch, started = (yaml.safe_load((own / "config.yaml").read_text()) for own in runs)
+    assert scratch | {"init": str(encoder)} == started and scratch["init"] is None
+    splits = [list(csv.DictReader((own / "splits.csv").read_text().splitlines())) for own in runs]
+    assert splits[0] == splits[1] and [row["split"] for row in splits[0]].count("train") == 2
+    for row, own in zip(result.rows, runs, strict=True):
+        assert row["score"] == pytest.approx(medloom.evaluate(own, data).metrics["dice"])
+    # Two scored patients are too few for any verdict.
+    assert (result.metric, result.rows[1]["verdict"]) == ("dice", "unclear")
+
+
+def test_another_network_gets_its_own_baseline_in_fine_tuning(image_encoder, pictures, tmp_path):
+    settings = TINY["byol-small"] | {"backbone.name": "test_efficientnet", "steps": 1}
+    other = medloom.train("byol-small", pictures, tmp_path / "other", set=settings).run
+    rows = medloom.compare(
+        [image_encoder, other], pictures, tmp_path / "out", fractions="1", steps=1
+    ).rows
+    assert [row["baseline"] for row in rows] == ["scratch"] * 2 + [f"scratch ({other})"] * 2
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--fractions", "10,100"], "shares above 0 and up to 1"),
+        (["--seeds", 0], "1 or more"),
+        (["--set", "minutes=2"], "the same --steps"),
+        (["--recipe", "byol-small"], "gives no labels or masks"),
+    ],
+)
+def test_a_wrong_call_exits_2(image_encoder, pictures, tmp_path, capsys, words, cause):
+    outcome = run(
+        capsys, "compare", image_encoder, "--data", pictures, "--out", tmp_path / "out", *words
+    )
+    assert (outcome.status, cause in outcome.err) == (2, True), outcome.err
+    assert not (tmp_path / "out").exists()

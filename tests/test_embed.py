@@ -1,0 +1,80 @@
+"""`embed`, for pictures and volumes."""
+
+import subprocess
+import sys
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import medloom
+from medloom.tasks.features import VolumeEmbedder
+
+from support.commands import run
+from support.phantoms import INPUTS
+from support.pictures import save_picture
+
+
+def test_rows_follow_their_paths_whatever_the_batch(image_encoder, pictures, tmp_path, capsys):
+    outcome = run(
+        capsys, "embed", image_encoder, pictures, "--out", tmp_path / "e.npz", "--precision", "fp32"
+    )
+
+    arrays, model = (
+        np.load(tmp_path / "e.npz", allow_pickle=False),
+        medloom.load(image_encoder, precision="fp32"),
+    )
+    assert (outcome.status, arrays["embeddings"].shape) == (0, (36, 512))
+    for row in (0, 35):
+        assert arrays["paths"][row].endswith(f"case{row}.png")
+        np.testing.assert_allclose(
+            arrays["embeddings"][row], model.embed(str(arrays["paths"][row])), atol=1e-4
+        )
+
+
+@pytest.mark.parametrize(("model", "width"), [("encoder", 8 + 12 + 12), ("segmenter", 8 + 16)])
+def test_a_volume_has_one_embedding_in_any_orientation(request, tmp_path, model, width):
+    model = request.getfixturevalue(model)
+    scans = sorted((INPUTS / "nifti-orientations").iterdir())[::12]
+    result = medloom.embed(model, scans, tmp_path / "e.npz", precision="fp32")
+    in_memory = medloom.load(model, precision="fp32").embed(nib.load(scans[0]))
+    np.testing.assert_allclose(result.embeddings, np.broadcast_to(in_memory, (4, width)), atol=1e-5)
+
+
+def test_windows_cover_a_large_volume():
+    class Voxels(nn.Conv3d):
+        def forward(self, x):
+            assert x.shape[2:] == (4, 3, 2)
+            return [x]
+
+    voxels = np.random.default_rng(0).random((2, 12, 6, 2), np.float32)
+    [found] = VolumeEmbedder(Voxels(1, 1, 1), (4, 3, 2))([voxels])
+    torch.testing.assert_close(found, voxels.mean((1, 2, 3)))
+
+
+def test_broken_files_are_named_and_foreign_files_are_kept(image_encoder, tmp_path):
+    with pytest.raises(medloom.UserError, match=r"(?s)b\.png.*Wrote 1 embedding"):
+        medloom.embed(image_encoder, INPUTS / "truncated-pictures", tmp_path / "e.npz")
+    assert len(medloom.embed(image_encoder, INPUTS / "png-alpha", tmp_path / "e.npz").paths) == 2
+    np.savez(tmp_path / "mine.npz", results=[1])
+    with pytest.raises(medloom.UserError, match="no earlier embeddings"):
+        medloom.embed(image_encoder, INPUTS / "png-alpha", tmp_path / "mine.npz")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no limit on descriptors to set")
+def test_many_small_files_need_few_descriptors(image_encoder, tmp_path):
+    for n, pixels in enumerate(
+        np.random.default_rng(0).integers(256, size=(2000, 8, 8), dtype=np.uint8)
+    ):
+        save_picture(tmp_path / "in" / f"{n}.png", pixels)
+    script = (
+        "import resource, sys, medloom; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256));"
+        "medloom.embed(*sys.argv[1:])"
+    )
+    subprocess.run(
+        [sys.executable, "-c", script, image_encoder, tmp_path / "in", tmp_path / "e.npz"],
+        check=True,
+    )
+    assert np.load(tmp_path / "e.npz")["embeddings"].shape == (2000, 512)

@@ -1,0 +1,130 @@
+"""Scores, probes and losses of labels, against scikit-learn, PyTorch and hand calculations."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV, GroupKFold
+from sklearn.preprocessing import StandardScaler
+
+from medloom.data.classes import Classes
+from medloom.methods.classify.loss import label_loss, log_shares
+from medloom.tasks.intervals import Estimate, bootstrap, over_repeats
+from medloom.tasks.label_metrics import Predictions
+from medloom.tasks.probes import linear_probe, nearest_neighbours
+
+RIVALS, FINDINGS = (Classes(("a", "b", "c"), multi_label) for multi_label in (False, True))
+
+
+@given(st.integers(0, 10**6))
+def test_rival_classes_score_as_in_scikit_learn(seed):
+    rng = np.random.default_rng(seed)
+    labels, weights = (
+        np.r_[0, 1, 2, rng.integers(3, size=20)],
+        np.r_[1, 1, 1, rng.integers(3, size=20)],
+    )
+    votes = rng.integers(1, 4, (23, 3))  # so that many probabilities tie
+    found, truth = votes / votes.sum(1, keepdims=True), np.eye(3, dtype=int)[labels]
+
+    scores = Predictions(RIVALS, found, truth).scores(weights[None])[0]
+
+    each = {"sample_weight": weights}
+    assert scores[0, :4] == pytest.approx(
+        [
+            metrics.accuracy_score(labels, found.argmax(1), **each),
+            metrics.balanced_accuracy_score(labels, found.argmax(1), **each),
+            metrics.roc_auc_score(truth, found, **each),
+            metrics.average_precision_score(truth, found, **each),
+        ]
+    )
+    assert scores[1:, 2] == pytest.approx(metrics.roc_auc_score(truth, found, average=None, **each))
+
+
+@given(st.integers(0, 10**6))
+def test_uncertain_and_unscorable_findings_are_left_out(seed):
+    rng = np.random.default_rng(seed)
+    truth, found = rng.integers(-1, 2, (30, 3)), rng.random((30, 3))
+    truth[:2], truth[:, 2] = [[0], [1]], -1
+
+    scores = Predictions(FINDINGS, found, truth).overall()
+
+    known = [
+        (marks[marks >= 0], own[marks >= 0])
+        for marks, own in zip(truth.T[:2], found.T[:2], strict=True)
+    ]
+    assert scores["auroc"] == pytest.approx(np.mean([metrics.roc_auc_score(*own) for own in known]))
+    balanced = [metrics.balanced_accuracy_score(marks, own >= 0.5) for marks, own in known]
+    assert scores["balanced_accuracy"] == pytest.approx(np.mean(balanced))
+
+
+def test_more_images_of_the_same_patients_do_not_narrow_an_interval():
+    rng = np.random.default_rng(0)
+    truth, found = np.eye(3, dtype=int)[rng.integers(3, size=200)], rng.dirichlet([1] * 3, 200)
+
+    def width(copies, patients):
+        repeated = Predictions(RIVALS, found.repeat(copies, 0), truth.repeat(copies, 0))
+        return np.diff(repeated.estimates(patients)[0]["accuracy"].interval)[0]
+
+    share = (found.argmax(1) == truth.argmax(1)).mean()
+    assert width(1, range(200)) == pytest.approx(3.92 * (share * (1 - share) / 200) ** 0.5, rel=0.1)
+    assert width(4, np.arange(800) // 4) == pytest.approx(width(1, range(200)))
+    assert width(4, range(800)) < 0.6 * width(1, range(200))
+
+
+def test_differences_are_paired_and_count_the_spread_of_seeds():
+    hardness = np.random.default_rng(0).random(50)
+
+    def draws(*gains):
+        means = [lambda w, gain=gain: w @ (hardness + gain) / w.sum(1) for gain in gains]
+        return over_repeats([bootstrap(mean, range(50)) for mean in means])
+
+    assert Estimate.of(draws(0.01) - draws(0)).interval == pytest.approx((0.01, 0.01))
+    varied = Estimate.of(draws(0.05, -0.03) - draws(0, 0))
+    assert (varied.mean, *varied.interval) == pytest.approx((0.01, -0.03, 0.05))
+
+
+def test_neighbours_vote_as_the_protocol_says():
+    rng = np.random.default_rng(0)
+    train, new, labels = rng.normal(size=(50, 4)), rng.normal(size=(7, 4)), rng.integers(3, size=50)
+    found = nearest_neighbours(train, np.eye(3, dtype=int)[labels], new, RIVALS)
+    for own, cosines in zip(found, metrics.pairwise.cosine_similarity(new, train), strict=True):
+        votes = np.zeros(3)
+        for index in np.argsort(-cosines)[:20]:
+            votes[labels[index]] += np.exp(cosines[index] / 0.07) / (labels == labels[index]).sum()
+        assert own == pytest.approx(votes / votes.sum())
+
+
+def test_the_probe_is_scikit_learn_s_grid_search():
+    rng = np.random.default_rng(0)
+    labels, patients = rng.choice(3, 150, p=[0.6, 0.3, 0.1]), np.arange(150) // 2
+    features = (rng.normal(size=(150, 30)) + np.eye(30)[labels]) @ rng.normal(size=(30, 30))
+    found = linear_probe(features, np.eye(3, dtype=int)[labels], patients, features[:9], RIVALS)
+
+    standard = StandardScaler().fit_transform(features)
+    search = GridSearchCV(
+        LogisticRegression(class_weight="balanced", max_iter=500),
+        {"C": [0.001, 0.01, 0.1, 1]},
+        scoring="roc_auc_ovr",
+        cv=GroupKFold(3),
+    ).fit(standard, labels, groups=patients)
+    np.testing.assert_allclose(found, search.predict_proba(standard[:9]), atol=1e-4)
+
+
+def test_an_uncertain_mark_gives_no_loss_and_no_gradient():
+    logits = torch.tensor([[0.0, 5, -3]], requires_grad=True)
+    loss = label_loss(logits, torch.tensor([[1, -1, 0]]), multi_label=True)
+    loss.backward()
+    assert loss.item() == pytest.approx(np.log(2) + np.log1p(np.exp(-3)))
+    assert logits.grad[0, 1] == 0
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_balanced_logits_are_even_where_the_input_says_nothing(multi_label):
+    truth = np.eye(3, dtype=int)[[0] * 7 + [1] * 2 + [2]]
+    even = torch.zeros(3, dtype=torch.float64, requires_grad=True)
+    logits = (even + torch.from_numpy(log_shares(truth, multi_label))).expand(10, 3)
+    label_loss(logits, torch.from_numpy(truth), multi_label).backward()
+    assert even.grad.abs().max() < 1e-12
