@@ -18,6 +18,9 @@ class Head(nn.Linear):
 
     def __init__(self, width: int, classes: int) -> None:
         super().__init__(width, classes)
+        # A random head would first push a pretrained encoder the wrong way.
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("std", torch.ones(width))
 

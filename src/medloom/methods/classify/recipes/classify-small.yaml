@@ -5,16 +5,12 @@ batch_size: 16
 backbone:
   name: resnet14t_narrow
 images:
-  size: 128
-kept_stages: 3
+  size: 96
+kept_stages: 2
 views:
-  area: [0.5, 1]
+  area: [0.8, 1]
   rotation_degrees: auto
   flip: 0.5
-  jitter: 0.8
-  brightness: 0.15
-  contrast: 0.15
-  saturation: 0.1
 encoder: # that of hyspark-small
   widths: [8, 16, 32, 48]
   blocks: [1, 1, 1, 1]

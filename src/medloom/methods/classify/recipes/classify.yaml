@@ -1,4 +1,4 @@
-# Labels from labelled images or volumes, with the published sizes of BYOL's and HySparK's encoders
+# Labels from labelled images or volumes, with an encoder of the published size
 method: classify
 epochs: 50
 batch_size: 32
