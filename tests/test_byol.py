@@ -92,7 +92,8 @@ def test_a_low_spread_is_warned_of_once_and_only_if_it_lasts(capsys):
 
 
 def test_a_constant_encoder_is_reported_at_the_first_check(pictures, tmp_path, capsys, monkeypatch):
-    train("byol-small", pictures, tmp_path / "random", steps=1)
+    # With its first running statistics, this healthy network gives constant features too.
+    train("byol-small", pictures, tmp_path / "random", steps=1, **{"backbone.name": "lcnet_035"})
     assert "collapsed" not in capsys.readouterr().err
 
     def blinded(self, encoder, *settings, build=Byol.__init__):

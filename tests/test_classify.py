@@ -173,6 +173,14 @@ def test_a_grey_encoder_is_adapted_to_colour(pictures, tmp_path):
     np.testing.assert_allclose(after.embed(image), before.embed(image), atol=1e-4)
 
 
+def test_grey_images_keep_their_up_under_a_colour_encoder(image_encoder, tmp_path):
+    grey = write_pictures(tmp_path, 4, 0, lambda index, _: picture(index)[..., 0])
+    config = yaml.safe_load(
+        (train(grey, tmp_path / "run", image_encoder, steps=1) / "config.yaml").read_text()
+    )
+    assert (config["images"]["channels"], config["views"]["rotation_degrees"]) == (3, 10)
+
+
 def test_timm_s_weights_and_normalisation_are_the_start(pictures, tmp_path):
     name = "resnet18.a1_in1k"
     try:

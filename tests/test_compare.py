@@ -13,7 +13,7 @@ from medloom.engine.learner import Learner
 
 from support import phantoms as volumes
 from support.commands import run
-from support.pictures import COLOURS, TINY, write_pictures
+from support.pictures import COLOURS, TINY, write_pictures, write_table
 
 
 def faint_stripes(index, name):
@@ -137,6 +137,18 @@ def test_another_network_gets_its_own_baseline_in_fine_tuning(image_encoder, pic
         [image_encoder, other], pictures, tmp_path / "out", fractions="1", steps=1
     ).rows
     assert [row["baseline"] for row in rows] == ["scratch"] * 2 + [f"scratch ({other})"] * 2
+
+
+def test_channels_in_another_order_than_the_model_s_are_refused(tmp_path):
+    for name in ("a", "b"):
+        volumes.save(tmp_path / f"{name}.nii", volumes.phantom(0)[0])
+    seen = write_table(tmp_path / "seen.csv", "image_t1,image_t2", "a.nii,b.nii")
+    other = write_table(tmp_path / "other.csv", "image_t2,image_t1", "b.nii,a.nii")
+    model = medloom.train(
+        "hyspark-small", seen, tmp_path / "run", steps=1, set=volumes.TINY["hyspark-small"]
+    ).run
+    with pytest.raises(medloom.UserError, match="takes the channels t1, t2"):
+        medloom.compare(model, other, tmp_path / "out")
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,13 @@ def test_more_images_of_the_same_patients_do_not_narrow_an_interval():
     assert width(4, range(800)) < 0.6 * width(1, range(200))
 
 
+def test_two_patients_of_a_class_give_it_no_interval():
+    found = np.random.default_rng(0).dirichlet([1] * 3, 40)
+    for labels, lacking in [([0] * 2 + [1, 2] * 19, [1]), ([0, 0, 1, 1] + [2] * 36, [0, 1, 2])]:
+        estimates = Predictions(RIVALS, found, np.eye(3, dtype=int)[labels]).estimates(range(40))
+        assert [n for n, own in enumerate(estimates) if not own["auroc"].interval] == lacking
+
+
 def test_differences_are_paired_and_count_the_spread_of_seeds():
     hardness = np.random.default_rng(0).random(50)
 

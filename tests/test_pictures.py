@@ -1,5 +1,7 @@
 """Pictures of every depth, and the labels that tables and folders give them."""
 
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -94,6 +96,9 @@ def test_deep_pictures_share_one_white_and_the_set_s_statistics(tmp_path):
     [
         (["dx", "Mel", "nv", "mel "], ("Mel", "nv"), False, [[1, 0], [0, 1], [1, 0]]),
         (["label", "1.0", "", "0"], ("0", "1"), False, [[0, 1], [-1, -1], [1, 0]]),
+        (["label", "NA", "None", "-1"], ("None",), False, [[-1], [1], [-1]]),
+        (["label", "-1", "1", "1.0"], ("-1", "1"), False, [[1, 0], [0, 1], [0, 1]]),
+        (["edema,note", "NA,NA", "1,NA", "0,"], ("edema",), True, [[-1], [1], [0]]),
         (["label", "a; b", "b", "a"], ("a", "b"), True, [[1, 1], [0, 1], [1, 0]]),
         (
             ["MEL,NV", "1.0,0.0", "0.0,1.0", "1.0,0.0"],
@@ -141,6 +146,33 @@ def test_sub_folders_are_classes_below_any_wrapper_and_split(tmp_path):
         ("IMG_0000", "train", {"mel": 1}),
         ("IMG_0001", "train", {"nv": 1}),
     ]
+
+
+def test_predictions_among_the_data_are_not_its_truth(tmp_path):
+    save_picture(tmp_path / "a" / "1.png", picture(0))
+    write_table(tmp_path / "predictions.csv", "image,label,a,b", "a/1.png,b,0.1,0.9")
+    assert [case.marks for case in cases_in(tmp_path)] == [{"a": 1}]
+
+
+def test_16_bit_colour_is_read_unless_its_upper_byte_is_empty(tmp_path):
+    def chunk(kind, body):
+        return len(body).to_bytes(4) + kind + body + zlib.crc32(kind + body).to_bytes(4)
+
+    for factor in (257, 16):
+        rows = b"".join(
+            b"\0" + row.tobytes() for row in (picture(0) * np.uint16(factor)).astype(">u2")
+        )
+        header = chunk(b"IHDR", struct.pack(">IIBBBBB", 40, 30, 16, 2, 0, 0, 0))
+        body = chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+        (tmp_path / f"{factor}.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + body)
+    np.testing.assert_array_equal(load_image(tmp_path / "257.png").pixels, picture(0))
+    with pytest.raises(medloom.UserError, match="only its low bits"):
+        load_image(tmp_path / "16.png")
+
+
+def test_a_guessed_bit_depth_is_told(image_encoder, capsys):
+    medloom.load(image_encoder).embed(GREY.astype(np.uint16) * 16)
+    assert "read with 4095 as white" in capsys.readouterr().err
 
 
 def test_previews_beside_volumes_are_left_out_of_a_3d_run(encoder, tmp_path, capsys):

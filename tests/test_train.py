@@ -66,7 +66,7 @@ def test_every_recipe_writes_a_whole_run_that_repeats(data_for, tmp_path, recipe
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize(
-    "recipe", ["hyspark-small", "segment", "segment-small", "byol-small", "classify-small"]
+    "recipe", ["hyspark-small", "segment", "segment-small", "byol", "classify-small"]
 )
 def test_mixed_precision_follows_float32(data_for, tmp_path, recipe, precision, device):
     def losses(name, **hardware):
@@ -78,7 +78,7 @@ def test_mixed_precision_follows_float32(data_for, tmp_path, recipe, precision, 
             set=TINY[recipe] | {"validation_cases": 1},
             **hardware,
         ).run
-        return metrics_of(run)[0]["loss"]
+        return metrics_of(run)[-1]["loss"]
 
     mixed, plain = losses("mixed", precision=precision, device=device), losses("plain")
     assert mixed == pytest.approx(plain, rel=0.02)

@@ -12,10 +12,11 @@ from medloom.commands.model_source import open_source
 from medloom.commands.trials import FineTuning, Probing
 from medloom.core.console import note
 from medloom.core.errors import UserError, did_you_mean
+from medloom.data.channels import in_channel_order
 from medloom.data.discover import discover
 from medloom.data.settings import DataSettings
 from medloom.io.files import PathLike, UnusableFile, absolute, is_occupied, make_folder
-from medloom.io.model_folder import ModelInfo
+from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.run_folder import RunFolder
 from medloom.methods import registry
 
@@ -70,6 +71,7 @@ def compare(
     if probes and not by_regression:
         contestants = [own.changed({"freeze": "encoder"}) for own in contestants]
 
+    _check_channels(sources, of_data)
     unseen = first.model_copy(update={"trained_on": (), "init_trained_on": ()})
     split, cases = select_cases(of_data, None, task, unseen, held_out=True)
     for name, source in sources.items():
@@ -106,7 +108,7 @@ def _check_call(folder: Path, seeds: int | None, adapt: str, chosen: Mapping[str
         raise UserError(f"--seeds is {seeds}. Give 1 or more.")
     if adapt not in WAYS:
         raise UserError(f"--adapt is {adapt}. {did_you_mean(adapt, WAYS)}")
-    own = {*LENGTHS, "init", "data.train_share", "data.share_seed"} - {"steps"}
+    own = {*LENGTHS, "init", "data.train_cases", "data.train_share", "data.share_seed"} - {"steps"}
     if clashes := sorted(own & chosen.keys()):
         raise UserError(
             f"{clashes[0]} cannot be set here. Every model gets the same --steps and --fractions."
@@ -115,6 +117,18 @@ def _check_call(folder: Path, seeds: int | None, adapt: str, chosen: Mapping[str
         raise UnusableFile(
             folder, "exists, and is no earlier comparison. Choose a new or empty folder for --out."
         )
+
+
+def _check_channels(models: Mapping[str, ModelFolder], data: DataSettings) -> None:
+    """Random weights would take the data's order of channels, and a model its own."""
+    for name, model in models.items():
+        if wanted := model.info.channel_names:
+            first = next(iter(discover(data).cases), None)
+            if first and in_channel_order(first, wanted) != first:
+                raise UserError(
+                    f"{name} takes the channels {', '.join(wanted)}, but the data has "
+                    f"{', '.join(first.channel_names)}. Give them in the model's order."
+                )
 
 
 def _recipe_for(model: ModelInfo, data: DataSettings) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 from medloom.commands.contestants import Contestant
 from medloom.commands.trials import Outcome, Probing, Trials
 from medloom.commands.wording import text_table
+from medloom.core.console import warn
 from medloom.core.errors import counted
 from medloom.core.seeds import generator
 from medloom.io.files import replacing, write_json
@@ -23,8 +24,6 @@ from medloom.report.page import Section, write_page
 from medloom.tasks.intervals import Estimate, bootstrap, over_repeats
 
 METRIC_NAMES = {"auroc": "AUROC", "dice": "Dice"}
-LEAST_PATIENTS = 5
-"""A bootstrap over fewer scored patients says too little for a verdict."""
 
 Row = dict[str, Any]
 
@@ -79,6 +78,9 @@ def summarise(
         by_seed = [bootstrap(trials.statistic(one), patients) for one in repeats]
         draws[key], scores[key] = over_repeats(by_seed), [one[0] for one in by_seed]
 
+    too_few, caveat = trials.thinness()
+    if caveat:
+        warn(caveat)
     lucky = dict(draws)
     if isinstance(trials, Probing):
         for number, own in enumerate(contestants):
@@ -89,7 +91,7 @@ def summarise(
     def difference(model: str, baseline: str, share: float) -> Row:
         gain, (low, high) = _estimate(lucky[model, share] - lucky[baseline, share], (-1.0, 1.0))
         verdict = "better" if low > 0 else "worse" if high < 0 else "unclear"
-        if len(set(patients)) < LEAST_PATIENTS and model != baseline:
+        if too_few and model != baseline:
             low, high, verdict = -1.0, 1.0, "unclear"
         return {"gain": gain, "interval": (low, high), "verdict": verdict, "baseline": baseline}
 
@@ -113,13 +115,9 @@ def summarise(
     about = (
         f"{METRIC_NAMES[trials.metric]} on {counted(len(patients), 'case')} ({split}) after "
         f"{trials.how(contestants[0])}, with 95% intervals over patients"
-        + (
-            f" and {seeds} seeds."
-            if seeds > 1
-            else ".\nOne seed leaves out how runs differ; --seeds 3 adds that."
-        )
+        + (f" and {seeds} seeds." if seeds > 1 else ".")
     )
-    return Comparison(trials.metric, rows, pairs, _sentence(rows, pairs), about)
+    return Comparison(trials.metric, rows, pairs, _sentence(rows, pairs, seeds), about)
 
 
 def _with_luck(draws: Array, gains_by_seed: Array, stream: int) -> Array:
@@ -137,7 +135,7 @@ def _estimate(draws: Array, whole_range: tuple[float, float]) -> tuple[float, tu
     return estimate.mean, estimate.interval or whole_range
 
 
-def _sentence(rows: Sequence[Row], pairs: Sequence[Row]) -> str:
+def _sentence(rows: Sequence[Row], pairs: Sequence[Row], seeds: int) -> str:
     shares: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for row in rows:
         if row["model"] != row["baseline"]:
@@ -153,7 +151,11 @@ def _sentence(rows: Sequence[Row], pairs: Sequence[Row]) -> str:
         )
         for (model, other, verdict), own in shares.items()
     ]
-    return "W" + "; ".join(clauses)[1:] + "."
+    decided = any(verdict != "unclear" for *_, verdict in shares)
+    ending = (
+        ", though one seed cannot rule out luck (try --seeds 3)" if decided and seeds == 1 else ""
+    )
+    return f"W{'; '.join(clauses)[1:]}{ending}."
 
 
 def _percent(share: float) -> str:

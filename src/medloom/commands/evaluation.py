@@ -15,7 +15,7 @@ class Evaluation:
     metrics: dict[str, float]
     """Means over labels. For rival classes, `accuracy` is the share of cases that are right."""
     intervals: dict[str, tuple[float, float]]
-    """95%, from a bootstrap over patients. With one patient, the metric's whole range."""
+    """95%, from a bootstrap over patients. With too few, the metric's whole range."""
     labels: dict[str, dict[str, float | None]]
     """Each label's metrics, and its `cases`; for masks also those `missed` and `falsely_found`."""
     per_case: list[dict[str, Any]] = field(repr=False)

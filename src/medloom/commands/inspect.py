@@ -12,13 +12,15 @@ from medloom.commands.configuration import data_settings
 from medloom.commands.wording import sides
 from medloom.core.errors import MOST_LISTED, counted, listing
 from medloom.data.cases import Case
-from medloom.data.classes import Classes
+from medloom.data.classes import Classes, present_in
 from medloom.data.discover import discover
 from medloom.data.labels import label_key, merge_labels
 from medloom.data.splits import SPLITS, assign_splits, patients_in_two_splits
 from medloom.data.survey import CheckedCase, Survey, survey
 from medloom.io.files import PathLike, absolute, shown
 from medloom.io.model_folder import GREY
+
+MOST_CLASSES_BY_FOLDER = 100
 
 
 @dataclass(frozen=True)
@@ -147,10 +149,13 @@ def _counts(counts: Mapping[str, int]) -> str:
 
 
 def _class_counts(cases: Sequence[Case]) -> dict[str, int]:
-    classes = Classes.of(cases)
-    counts = (classes.truth(cases) == 1).sum(0).tolist()
-    # One folder for all the scans, or one for each, names no classes.
+    names = Classes.of(cases).names
+    holding = Counter(label_key(name) for case in cases for name in present_in(case))
+    counts = [holding[label_key(name)] for name in names]
+    # One folder for all the scans names no classes, and very many are patients.
     by_folder = all(case.source.path.is_dir() for case in cases)
-    if by_folder and (len(counts) == 1 or len(counts) == sum(counts) > 2):
+    if by_folder and (
+        len(counts) == 1 or len(counts) == sum(counts) > 2 or len(counts) > MOST_CLASSES_BY_FOLDER
+    ):
         return {}
-    return dict(zip(classes.names, counts, strict=True))
+    return dict(zip(names, counts, strict=True))

@@ -84,14 +84,21 @@ def _truth(classes: Classes, cases: Sequence[Case]) -> Array:
         )
     present = {name for case in cases for name in present_in(case)}
     if unknown := sorted(name for name in present if label_key(name) not in known):
-        fate = "is not scored" if classes.multi_label else "counts as a mistake in the accuracy"
+        fate = (
+            "is not scored"
+            if classes.multi_label
+            else "lowers the accuracy, but is in no other mean"
+        )
         warn(f"the predictions have no label for {', '.join(unknown)}, which {fate}.")
     return classes.truth(cases)
 
 
 def summarise_labels(split: str, cases: Sequence[Case], predictions: Predictions) -> Evaluation:
     names, truth = predictions.classes.names, predictions.truth
-    estimates = predictions.estimates([case.patient_key for case in cases])
+    patients = [case.patient_key for case in cases]
+    estimates = predictions.estimates(patients)
+    if caveat := predictions.caveat(patients):
+        warn(caveat)
     whole = {name: own for name in METRICS if (own := estimates[0][name])}
     if not whole:
         raise UserError("every label is uncertain, so no score is defined. Check the table.")

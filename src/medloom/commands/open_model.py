@@ -82,6 +82,12 @@ class OpenModel:
 
     def prepared_image(self, image: LoadedImage, path: Path, problems: list[Problem]) -> Array:
         problems += (Problem(path, "warning", doubt) for doubt in image.doubts)
+        # All 16 bits leave no doubt.
+        if self.settings.images.white < (white := image.own_white or 0) != 2**16 - 1:
+            doubt = (
+                f"is deeper than the model's training images, and is read with {white} as white."
+            )
+            problems.append(Problem(path, "warning", doubt))
         if image.pixels.shape[2] > self.info.channels:
             problems.append(Problem(path, "warning", "has colour, but the model takes it as grey."))
         return square(image, self.settings.images.size, self.settings.images)

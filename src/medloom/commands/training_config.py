@@ -55,6 +55,10 @@ def _from_init(init: ModelFolder) -> tuple[Tree, Tree]:
     images = settings["images"]
     fixed = timm_config(settings["backbone"]["name"]).fixed_input_size
     # ImageNet's size is no choice that was made for this data, so the recipe's stands.
-    keys = ("mean", "std") if str(init.path).startswith(TIMM) else ("mean", "std", "size")
+    keys: tuple[str, ...] = (
+        ("mean", "std") if str(init.path).startswith(TIMM) else ("mean", "std", "size")
+    )
+    # A model that saw only 8 bits has no white to hand on.
+    keys += ("white",) if images["white"] > 255 else ()
     network = {"images": {"size": images["size"]}} if fixed else {}
     return network, {"images": {key: images[key] for key in keys}}

@@ -60,7 +60,11 @@ def described(training: Training[Any, Any]) -> dict[str, str]:
     mean, std = (", ".join(f"{n:.3f}" for n in values) for values in (images.mean, images.std))
     white = f"; white is {images.white}" if images.white != 255 else ""
     size = f"{sides([images.size] * 2)}, {counted(images.channels, 'channel')}"
-    return lines | {"images": f"{size}; mean {mean}; std {std}{white}"}
+    mirrored = ", and mirrored" if config.views.flip else ""
+    return lines | {
+        "images": f"{size}; mean {mean}; std {std}{white}",
+        "views": f"turned by up to {config.views.rotation_degrees:g}°{mirrored}",
+    }
 
 
 def _modality(modality: ModalitySettings) -> str:

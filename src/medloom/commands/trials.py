@@ -40,6 +40,7 @@ from medloom.tasks.intervals import Statistic, mean_over_labels
 from medloom.tasks.label_metrics import CLASS_METRICS, Predictions
 from medloom.tasks.probes import linear_probe
 
+LEAST_PATIENTS = 5
 FORMAT_VERSION = 1
 """Of a trial's file. It is part of the trial's name, so another release computes it again."""
 
@@ -79,6 +80,8 @@ class Trials(ABC):
         everything = self._labelled = self._labelled or select_cases(
             contestant.config, contestant.init.info if contestant.init else None
         )
+        if self.task == "labels":
+            self._check_scorable()
         contestant = contestant.changed(
             {"seed": seed, "data": {"train_share": share, "share_seed": seed}}
         )
@@ -134,10 +137,24 @@ class Trials(ABC):
 
     @cached_property
     def _truth(self) -> Array:
-        truth = self.classes.truth([own.case for own in self.scored])
-        if not ((truth == 1).any(0) & (truth == 0).any(0)).any():
-            raise UserError("the held-out cases are all of one class, so no AUROC is defined.")
-        return truth
+        return self.classes.truth([own.case for own in self.scored])
+
+    def _check_scorable(self) -> None:
+        if not ((self._truth == 1).any(0) & (self._truth == 0).any(0)).any():
+            raise UserError(
+                "the held-out cases are all of one class, so no AUROC is defined. "
+                "Give a table whose `split` column holds out some of each."
+            )
+
+    def thinness(self) -> tuple[bool, str | None]:
+        """Whether the scored patients are too few for any verdict, and what to warn of."""
+        patients = [own.case.patient_key for own in self.scored]
+        if len(set(patients)) < LEAST_PATIENTS:
+            return True, f"fewer than {LEAST_PATIENTS} patients are scored, too few for a verdict."
+        if self.task == "masks":
+            return False, None
+        truth = Predictions(self.classes, self._truth, self._truth)
+        return truth.too_thin(patients), truth.caveat(patients)
 
 
 class FineTuning(Trials):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -33,12 +34,19 @@ class Classes:
         """(cases, classes) of 1, 0 and `UNCERTAIN`, which an unlabelled case is throughout."""
         columns = {label_key(name): column for column, name in enumerate(self.names)}
         truth = np.full((len(cases), len(columns)), UNCERTAIN, np.int8)
+        blank_rows: dict[Path, Array] = {}
         for row, case in zip(truth, cases, strict=True):
             if case.marks is None:
                 continue
-            rivals = not (self.multi_label or case.source.multi_label)
-            absent = dict.fromkeys(self.names if rivals else case.source.classes, 0)
-            for name, mark in (*absent.items(), *case.marks.items()):
+            source = case.source
+            if source.path not in blank_rows:
+                rivals = not (self.multi_label or source.multi_label)
+                own = set(map(label_key, source.classes))
+                blank_rows[source.path] = np.array(
+                    [0 if rivals or key in own else UNCERTAIN for key in columns]
+                )
+            row[:] = blank_rows[source.path]
+            for name, mark in case.marks.items():
                 if (column := columns.get(label_key(name))) is not None:
                     row[column] = mark
         return truth

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
+LEAST_UPPER_BYTE = 64
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
 
 
@@ -28,7 +29,15 @@ def read_picture(path: Path) -> Array:
             # The further frames of a camera's JPEG are previews.
             if (frames := getattr(picture, "n_frames", 1)) > 1 and picture.format != "MPO":
                 raise UnusableFile(path, f"holds {frames} frames. Save each as a file of its own.")
-            return pixels_of(picture)
+            is_cut = picture.mode.startswith("RGB") and ";16" in str(picture.tile)
+            pixels = pixels_of(picture)
+            # Pillow keeps only the upper byte of 16-bit colour.
+            if is_cut and pixels.max() < LEAST_UPPER_BYTE:
+                raise UnusableFile(
+                    path,
+                    "is 16-bit colour with only its low bits in use. Scale it to 8 or 16 bits.",
+                )
+            return pixels
     except Image.DecompressionBombError:
         fault = f"is too large: it claims over {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels"
         raise UnusableFile(path, f"{fault}. Save a smaller copy, or tiles.") from None

@@ -1,5 +1,8 @@
 """What the 2D methods share: samples, their views, and the backbone's set-up for training."""
 
+from collections.abc import Sequence
+from statistics import mode
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -11,19 +14,20 @@ from medloom.data.images.prepared import PreparedImage
 from medloom.data.images.variation import DRAWS, choose_variation
 from medloom.data.images.views import make_views
 from medloom.engine.method import Batch
+from medloom.io.model_folder import COLOUR, GREY
 from medloom.methods.settings import ImageRunConfig
 from medloom.networks.matrix_convolutions import use_matrix_products
 from medloom.networks.shared_batch_norm import share_batch_norms
 
-ROTATION_DEGREES = {1: 10, 3: 180}
-"""By channels: an X-ray has an up, while skin and tissue have none."""
+ROTATION_DEGREES: dict[tuple[str, ...], float] = {GREY: 10, COLOUR: 180}
+"""An X-ray has an up, while skin and tissue have none."""
 
 
-def plan_views(config: ImageRunConfig) -> Tree:
+def plan_views(config: ImageRunConfig, images: Sequence[PreparedImage]) -> Tree:
     if config.views.rotation_degrees != "auto":
         return {}
-    assert config.images.channels != "auto"
-    return {"views": {"rotation_degrees": ROTATION_DEGREES[config.images.channels]}}
+    usual = mode(image.checked.facts.modalities for image in images)
+    return {"views": {"rotation_degrees": ROTATION_DEGREES[usual]}}
 
 
 def image_sample(image: PreparedImage, views: int, rng: np.random.Generator) -> Batch:
@@ -43,7 +47,10 @@ def random_views(batch: Batch, config: ImageRunConfig) -> list[Tensor]:
     variations = (
         choose_variation(draws[:, view], aspects, settings, view) for view in range(draws.shape[1])
     )
-    return [make_views(images, own, config.images.size, settings.blur_kernel) for own in variations]
+    with torch.autocast(images.device.type, enabled=False):
+        return [
+            make_views(images, own, config.images.size, settings.blur_kernel) for own in variations
+        ]
 
 
 def set_up_for_training(network: nn.Module, config: ImageRunConfig) -> None:

@@ -18,7 +18,7 @@ Statistic = Callable[[Array], Array]
 class Estimate:
     mean: float
     interval: tuple[float, float] | None
-    """None with a single patient, who says nothing of the spread."""
+    """None where the patients are too few to show the spread."""
 
     @classmethod
     def of(cls, draws: Array) -> "Estimate | None":
@@ -91,6 +91,6 @@ def with_interval(estimate: Estimate | None, decimals: int = 3) -> str:
     if estimate is None:
         return "undefined"
     if estimate.interval is None:
-        return f"{estimate.mean:.{decimals}f} (one patient)"
+        return f"{estimate.mean:.{decimals}f} (too few patients)"
     low, high = estimate.interval
     return f"{estimate.mean:.{decimals}f} ({low:.{decimals}f} to {high:.{decimals}f})"

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from medloom.io.volume import Array
 from medloom.tasks.intervals import Estimate, bootstrap, mean_where_defined, ratio
 
 METRICS = ("accuracy", "balanced_accuracy", "auroc", "average_precision")
+LEAST_PATIENTS = 3
 CLASS_METRICS = (*METRICS, "sensitivity", "specificity")
 
 
@@ -57,7 +59,33 @@ class Predictions:
     def estimates(self, patients: Sequence[Hashable]) -> list[dict[str, Estimate | None]]:
         """Of the whole, then of each class."""
         draws = np.moveaxis(bootstrap(self.scores, patients), 0, -1)
+        too_few = [self.too_thin(patients), *self._thin(patients)]
+        draws[too_few, 1:, 1:] = np.nan  # all but the accuracy lose their interval
         return [dict(zip(CLASS_METRICS, map(Estimate.of, own), strict=True)) for own in draws]
+
+    def _thin(self, patients: Sequence[Hashable]) -> Array:
+        """For each class, whether its patients are so few that a bootstrap would flatter."""
+        fewest = [
+            min(
+                len({patients[case] for case in np.flatnonzero(marks == mark).tolist()})
+                for mark in (0, 1)
+            )
+            for marks in self.truth.T
+        ]
+        return np.isin(fewest, range(1, LEAST_PATIENTS))
+
+    def too_thin(self, patients: Sequence[Hashable]) -> bool:
+        """Whether that holds for half of the scored classes, so that their mean has no interval."""
+        scored = (self.truth == 1).any(0) & (self.truth == 0).any(0)
+        return bool(2 * self._thin(patients).sum() >= scored.sum())
+
+    def caveat(self, patients: Sequence[Hashable]) -> str | None:
+        if not (thin := [*compress(self.classes.names, self._thin(patients))]):
+            return None
+        return (
+            f"fewer than {LEAST_PATIENTS} scored patients have, or lack, {', '.join(thin)}, "
+            "so the scores are less certain than a bootstrap can show."
+        )
 
     def mistakes(self) -> list[int]:
         """The cases with a wrong label, the most confidently wrong first."""

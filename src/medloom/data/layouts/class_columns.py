@@ -13,13 +13,14 @@ from medloom.data.settings import DataSettings
 from medloom.io.files import UnusableFile
 from medloom.io.tables import Rows, column_key
 
+_MISSING = ("na", "n/a", "#n/a", "nan", "null")
+"""What R, pandas and spreadsheets write for no value. `None` may well be a class."""
 _MARKS = {
     **dict.fromkeys(("1", "true", "yes"), 1),
     **dict.fromkeys(("0", "false", "no", ""), 0),
-    **dict.fromkeys(("-1", "−1"), UNCERTAIN),
+    **dict.fromkeys(("-1", "−1", *_MISSING), UNCERTAIN),
 }
 _NO_FINDINGS = re.compile(r"(patient_)?(age|sex|gender|male|female)|fold|index|(.*_)?id")
-MOSTLY = 0.9
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def read_classes(
             if odd := _odd_cells(rows, column):
                 raise UnusableFile(table, f"has {odd[0]}. Write 1, 0, or -1 for uncertain.")
     elif label:
-        return _read_names(rows, label)
+        return _read_names(table, rows, label, problems)
     else:
         free = [key for key in rows.headings if not (key in taken or _NO_FINDINGS.fullmatch(key))]
         columns = [column for column in free if _is_finding(table, rows, column, problems)]
@@ -60,11 +61,21 @@ def _plain(cell: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", cell)
 
 
-def _read_names(rows: Rows, column: str) -> TableClasses:
+def _read_names(table: Path, rows: Rows, column: str, problems: list[Problem]) -> TableClasses:
+    cells = {number: _plain(row[column]).lower() for number, row in rows.items()}
+    # Beside 1 alone, -1 is the other of two classes.
+    missing = {*_MISSING} if {*cells.values()} <= {"-1", "1", ""} else {*_MISSING, "-1"}
+    if unknown := [number for number, cell in cells.items() if cell in missing]:
+        message = (
+            f"has the label {rows[unknown[0]][column]} in row {unknown[0]}. That and its like, in "
+            f"{counted(len(unknown), 'row')}, are read as no label; rename it if it is a class."
+        )
+        problems.append(Problem(table, "warning", message))
     spellings: dict[str, str] = {}
     marks = {}
     for number, row in rows.items():
-        if names := [_plain(name.strip()) for name in row[column].split(";") if name.strip()]:
+        names = [_plain(name.strip()) for name in row[column].split(";") if name.strip()]
+        if names and cells[number] not in missing:
             marks[number] = {spellings.setdefault(label_key(name), name): 1 for name in names}
     several = any(len(own) > 1 for own in marks.values())
     return TableClasses(tuple(sorted(spellings.values())), several, marks)
@@ -79,13 +90,14 @@ def _odd_cells(rows: Rows, column: str) -> list[str]:
 
 
 def _is_finding(table: Path, rows: Rows, column: str, problems: list[Problem]) -> bool:
-    filled, odd = sum(bool(row[column]) for row in rows.values()), _odd_cells(rows, column)
-    if 0 < len(odd) <= (1 - MOSTLY) * filled:
+    marks = [_MARKS.get(_plain(row[column]).lower()) for row in rows.values() if row[column]]
+    odd = _odd_cells(rows, column)
+    if 1 in marks and 0 < len(odd) <= len(marks) / 4:
         message = (
             f"has {odd[0]}, so that is not read as a finding. Write 1, 0, or -1 for uncertain."
         )
         problems.append(Problem(table, "warning", message))
-    return filled > 0 and not odd
+    return not odd and not {0, 1}.isdisjoint(marks)
 
 
 def _read_findings(
@@ -103,7 +115,7 @@ def _read_findings(
     }
     if uncertain := sum(mark == UNCERTAIN for own in marks.values() for mark in own.values()):
         message = (
-            f"has {counted(uncertain, 'cell')} of -1, read as uncertain: "
+            f"has {counted(uncertain, 'cell')} of -1 or NA, read as uncertain: "
             "left out of the loss and of scores."
         )
         problems.append(Problem(table, "warning", message))

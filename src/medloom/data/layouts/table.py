@@ -15,6 +15,7 @@ from medloom.data.splits import split_name, unknown_split
 from medloom.io import nifti, tables
 from medloom.io.files import UnusableFile, absolute
 from medloom.io.pictures import SUFFIXES, is_picture
+from medloom.io.predictions_file import PredictionsFile
 
 USUAL_NAMES: dict[Role, tuple[str, ...]] = {
     "image": ("image", "image_path", "image_file", "img", "scan", "path", "file", "filename"),
@@ -91,6 +92,8 @@ def read_rows(table: Path, settings: DataSettings, role: Role) -> tables.Rows:
 def find_tables(folder: Path, settings: DataSettings, role: Role) -> list[Path]:
     """The tables directly in a folder that have a column for `role`."""
     files = sorted(path for path in folder.iterdir() if not is_litter(path.name))
+    # What `predict` wrote among the data is not its truth.
+    files = [path for path in files if path != PredictionsFile(folder).path]
     return [path for path in files if is_table(path) and _read(path, settings, role)]
 
 

@@ -37,9 +37,14 @@ class CollapseWatch:
     def see_spread(self, spread: float) -> None:
         self.low_steps = self.low_steps + 1 if spread < LEAST_SPREAD else 0
         if self.low_steps == PATIENCE_STEPS:
-            self.warn(f"`spread` has been under {LEAST_SPREAD} for {PATIENCE_STEPS} steps")
+            self._warn(f"`spread` has been under {LEAST_SPREAD} for {PATIENCE_STEPS} steps")
 
-    def warn(self, sign: str) -> None:
+    def see_constant_features(self) -> None:
+        # Alone it is no sign: early on, running statistics can lag far enough to cause it.
+        if self.low_steps:
+            self._warn("every validation image gives the same ones")
+
+    def _warn(self, sign: str) -> None:
         if not self.warned and ranks.is_first():
             warn(
                 f"the features have collapsed: {sign}, so the encoder tells nothing apart. "

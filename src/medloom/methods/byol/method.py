@@ -1,5 +1,6 @@
 """Two random views of each image, a loss between them, and neighbours to show what was learnt."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -37,8 +38,10 @@ from medloom.tasks.label_metrics import Predictions
 from medloom.tasks.probes import nearest_neighbours
 
 KNN_SCORES = {"auroc": "kNN AUROC", "balanced_accuracy": "kNN balanced accuracy"}
-VOTERS_PER_CASE = 5
+MOST_VOTERS_PER_CASE = 50
 """Training images that are embedded for each validation image, which bounds the cost."""
+MOST_CLASSES = 100
+"""More sub-folders than this are patients rather than classes."""
 SHOWN_IMAGES = 6
 
 
@@ -67,7 +70,7 @@ class ByolTraining(Training[ByolConfig, PreparedImage]):
 
     @staticmethod
     def plan(config: ByolConfig, data: TrainingData[PreparedImage]) -> Tree:
-        return plan_views(config)
+        return plan_views(config, data.train)
 
     def build_network(self) -> nn.Module:
         encoder = super().build_network().get_submodule("encoder")
@@ -80,6 +83,9 @@ class ByolTraining(Training[ByolConfig, PreparedImage]):
 
     def model_weights(self, network: nn.Module) -> dict[str, Tensor]:
         return network.get_submodule("encoder").state_dict(prefix="encoder.")
+
+    def begin(self, network: nn.Module) -> None:
+        self._watch = CollapseWatch()  # the steps that timed the run do not count
 
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
         return image_sample(self.data.train[case], views=2, rng=rng)
@@ -109,15 +115,13 @@ class ByolTraining(Training[ByolConfig, PreparedImage]):
         embedder, images = encoders.embedder_for(network, self.info), self.data.val
         features = encoders.features_of(embedder, [images[case] for case in cases])
         if len({images[case].checked.facts.digest for case in cases}) > 1 and are_alike(features):
-            self._watch.warn("every validation image gives the same ones")
+            self._watch.see_constant_features()
+        if not (self._has_classes and (self._truths[1][cases] == 1).any()):
+            return Validation({}, {case: {} for case in cases})
         train_truth, val_truth = self._truths
         voters = np.flatnonzero((train_truth != UNCERTAIN).any(1))
-        if (
-            len(self.data.classes.names) < 2 - self.data.classes.multi_label
-            or not (val_truth[cases] == 1).any()
-        ):
-            return Validation({}, {case: {} for case in cases})
-        voters = voters[encoders.spread_over(len(voters), VOTERS_PER_CASE * len(cases))]
+        per_case = min(MOST_VOTERS_PER_CASE, len(voters) / self.validation_size)
+        voters = voters[encoders.spread_over(len(voters), math.ceil(per_case * len(cases)))]
         known = encoders.features_of(embedder, [self.data.train[case] for case in voters.tolist()])
         votes = nearest_neighbours(known, train_truth[voters], features, self.data.classes)
         scores = Predictions(self.data.classes, votes, val_truth[cases]).overall()
@@ -129,6 +133,11 @@ class ByolTraining(Training[ByolConfig, PreparedImage]):
                 for case, own in zip(cases, votes.tolist(), strict=True)
             },
         )
+
+    @property
+    def _has_classes(self) -> bool:
+        classes = self.data.classes
+        return (1 if classes.multi_label else 2) <= len(classes.names) <= MOST_CLASSES
 
     @cached_property
     def _truths(self) -> list[Array]:

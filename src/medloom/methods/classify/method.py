@@ -78,7 +78,7 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
                 "multi_label is false, but in the data a case may have several labels or none. "
                 "Leave it at auto, or give one `label` column."
             )
-        own = plan_views(config) if data.dimensions == 2 else _plan_crop(config, data)
+        own = plan_views(config, data.train) if data.dimensions == 2 else _plan_crop(config, data)
         return own | {"multi_label": multi_label}
 
     @cached_property
