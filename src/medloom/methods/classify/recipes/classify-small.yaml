@@ -8,9 +8,12 @@ images:
   size: 96
 kept_stages: 2
 views:
-  area: [0.8, 1]
+  area: [0.65, 1]
   rotation_degrees: auto
   flip: 0.5
+  jitter: 0.5
+  brightness: 0.1
+  contrast: 0.1
 encoder: # that of hyspark-small
   widths: [8, 16, 32, 48]
   blocks: [1, 1, 1, 1]
@@ -24,10 +27,11 @@ augment:
   warp: 0.5
   intensity: 0.3
 optimizer:
-  lr: 2e-3
+  lr: 4e-3
+  betas: [0.9, 0.99]
   weight_decay: 0.05
   groups:
-    head: {lr_scale: 5}
+    head: {lr_scale: 3}
 for_volumes:
   batch_size: 4
   optimizer: {lr: 1e-3, clip: 1}
