@@ -27,6 +27,7 @@ from medloom.commands.training_config import configure
 from medloom.commands.training_data import fit_to_data
 from medloom.engine.batches import load_steps
 from medloom.engine.hardware import Hardware
+from medloom.engine.heap import keeping_freed_memory
 from medloom.engine.learner import Learner
 from medloom.engine.logs import Logs
 from medloom.io.run_folder import RunFolder
@@ -179,4 +180,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with keeping_freed_memory():  # as in every run; here lightly gains from it too
+        main()

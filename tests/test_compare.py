@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 import medloom
-from medloom.commands import trials
+from medloom.commands import probing_trials
 from medloom.engine.learner import Learner
 
 from support import phantoms as volumes
@@ -77,7 +77,7 @@ def test_a_finished_trial_is_used_again_only_for_the_same_inputs(
 ):
     table, fitted = write_pictures(tmp_path / "data", 12, 12), []
 
-    def counting(*arguments, fit=trials.linear_probe):
+    def counting(*arguments, fit=probing_trials.linear_probe):
         fitted.append(arguments)
         return fit(*arguments)
 
@@ -87,7 +87,7 @@ def test_a_finished_trial_is_used_again_only_for_the_same_inputs(
             image_encoder, table, tmp_path / "out", fractions=fractions, seeds=1
         ), len(fitted)
 
-    monkeypatch.setattr(trials, "linear_probe", counting)
+    monkeypatch.setattr(probing_trials, "linear_probe", counting)
     first, _ = compare([1])
     more, count = compare([0.5, 1])
     assert (more.rows[2:], count) == (first.rows, 2)

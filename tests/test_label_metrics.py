@@ -34,13 +34,13 @@ def test_rival_classes_score_as_in_scikit_learn(seed):
     each = {"sample_weight": weights}
     assert scores[0, :4] == pytest.approx(
         [
+            metrics.roc_auc_score(truth, found, **each),
             metrics.accuracy_score(labels, found.argmax(1), **each),
             metrics.balanced_accuracy_score(labels, found.argmax(1), **each),
-            metrics.roc_auc_score(truth, found, **each),
             metrics.average_precision_score(truth, found, **each),
         ]
     )
-    assert scores[1:, 2] == pytest.approx(metrics.roc_auc_score(truth, found, average=None, **each))
+    assert scores[1:, 0] == pytest.approx(metrics.roc_auc_score(truth, found, average=None, **each))
 
 
 @given(st.integers(0, 10**6))

@@ -1,6 +1,6 @@
 """Runs and models that a release stored open, whole, in every later one.
 
-`stored/vN` holds a tiny data set, and for each method a run of that format that was stopped at
+`stored/vN` holds tiny data sets, and for each method a run of that format that was stopped at
 step 40 of 44, with what the release that wrote it made of them. Never write these files again.
 """
 
@@ -24,10 +24,14 @@ def stored(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "stored")
 
 
-@pytest.mark.parametrize("name", ["hyspark", "unet", "hybrid"])
+@pytest.mark.parametrize("name", ["hyspark", "unet", "hybrid", "byol", "classify"])
 def test_a_stopped_run_goes_on_as_it_would_have(stored, name):
     run = medloom.train(stored / name / "config.yaml").run
-    expected = json.loads((stored / "losses.json").read_text())[name]
+    expected = {
+        key: losses
+        for file in stored.glob("*losses.json")
+        for key, losses in json.loads(file.read_text()).items()
+    }[name]
     assert [line["loss"] for line in metrics_of(run)[40:]] == pytest.approx(expected, rel=1e-3)
 
 
@@ -40,3 +44,15 @@ def test_a_model_predicts_as_it_did_and_knows_its_scans(stored, name, capsys):
 
     medloom.evaluate(stored / name, stored / "data", split="all")
     assert "the model was trained on 2 of these 3 scans" in capsys.readouterr().err
+
+
+def test_2d_models_embed_and_predict_as_they_did(stored):
+    expected, image = (
+        json.loads((stored / "picture.json").read_text()),
+        stored / "pictures/images/case7.png",
+    )
+    encoder, classifier = (
+        medloom.load(stored / name, device="cpu", precision="fp32") for name in ("byol", "classify")
+    )
+    assert encoder.embed(image) == pytest.approx(expected["embedding"], abs=1e-4)
+    assert classifier.predict(image) == pytest.approx(expected["probabilities"], abs=1e-4)

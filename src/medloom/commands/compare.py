@@ -8,14 +8,15 @@ from medloom.commands.comparison import Comparison, summarise, write_comparison
 from medloom.commands.configuration import LENGTHS, as_sources, data_settings
 from medloom.commands.contestants import contestants_for
 from medloom.commands.evaluation_cases import select_cases, warn_of_seen
+from medloom.commands.fine_tuning_trials import FineTuning
 from medloom.commands.model_source import open_source
-from medloom.commands.trials import FineTuning, Probing
+from medloom.commands.probing_trials import Probing
 from medloom.core.console import note
 from medloom.core.errors import UserError, did_you_mean
 from medloom.data.channels import in_channel_order
 from medloom.data.discover import discover
 from medloom.data.settings import DataSettings
-from medloom.io.files import PathLike, UnusableFile, absolute, is_occupied, make_folder
+from medloom.io.files import PathLike, UnusableFile, absolute, is_occupied
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.run_folder import RunFolder
 from medloom.methods import registry
@@ -85,7 +86,6 @@ def compare(
                 note(f"{own.name}, with {share * 100:g}% of the labelled patients")
                 outcomes[own.name, share] = [trials.outcome(own, share, n) for n in range(seeds)]
         result = summarise(contestants, outcomes, trials, split)
-        make_folder(folder / "trials")
         write_comparison(folder, result)
     return result
 

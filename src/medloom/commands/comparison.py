@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from medloom.commands.contestants import Contestant
-from medloom.commands.trials import Outcome, Probing, Trials
+from medloom.commands.probing_trials import Probing
+from medloom.commands.trials import Outcome, Trials
 from medloom.commands.wording import text_table
 from medloom.core.console import warn
 from medloom.core.errors import counted

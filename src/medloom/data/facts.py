@@ -11,7 +11,7 @@ from medloom.data.reading import AIR_HU, LoadedCase, array_digest, load_case, va
 from medloom.io.model_folder import COLOUR, GREY
 from medloom.io.volume import Volume
 
-MOST_PIXELS_AVERAGED = 128**2
+MOST_PIXELS_AVERAGED = 64**2
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from medloom.data.cache import check_cache, entry_path
 from medloom.data.cases import Case, Problem
 from medloom.data.facts import Facts, facts_of
 from medloom.data.labels import Labels
-from medloom.io.files import UnusableFile, shown, write_text
+from medloom.io.files import UnusableFile, replacing, shown
 
 # Each thread holds a few copies of a scan.
 READER_THREADS = min(4, os.cpu_count() or 1)
@@ -91,7 +91,8 @@ def _cached_facts(case: Case) -> Facts:
         return _FACTS.validate_json(path.read_bytes())
     except (OSError, ValueError):
         facts = facts_of(case)
-        write_text(path, _FACTS.dump_json(facts).decode())
+        with replacing(path, synced=False) as partial:
+            partial.write_bytes(_FACTS.dump_json(facts))
         return facts
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from medloom.core import ranks
 from medloom.core.errors import UserError, counted
+from medloom.engine.heap import keeping_freed_memory
 from medloom.engine.settings import HardwareSettings, Precision
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -84,6 +85,7 @@ class Hardware:
                 torch.random.fork_rng(gpus),
                 torch.cuda.device(gpus[0] if gpus else -1),
                 torch.enable_grad(),
+                keeping_freed_memory(),
             ):
                 yield
         finally:

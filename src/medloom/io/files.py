@@ -50,14 +50,18 @@ def make_folder(folder: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, whose file takes the place of `path` once it is on the disk."""
+def replacing(path: Path, synced: bool = True) -> Iterator[Path]:
+    """Yields a temporary path, whose file takes the place of `path` once it is on the disk.
+
+    A file that is checked when read, and can be made again, need not be `synced`.
+    """
     make_folder(path.parent)
     partial = path.with_name(f"{PARTIAL}{secrets.token_hex(4)}{''.join(path.suffixes[-2:])}")
     try:
         yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
+        if synced:
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Generic, TypeVar
@@ -17,6 +17,7 @@ from medloom.data.labels import Labels, labelled_in
 from medloom.data.prepared import PreparedCase
 from medloom.engine.method import Method, Validation
 from medloom.io.model_folder import COLOUR, GREY, ModelFolder, ModelInfo, Task
+from medloom.io.volume import Array
 from medloom.methods.encoders import Prepared
 from medloom.methods.initial_weights import load_initial_weights
 from medloom.methods.settings import (
@@ -29,6 +30,7 @@ from medloom.methods.settings import (
 from medloom.report.page import Section
 from medloom.tasks.features import IMAGES_AT_ONCE
 from medloom.tasks.intervals import estimate, with_interval
+from medloom.tasks.label_metrics import Predictions
 
 Config = TypeVar("Config", bound=RunConfig)
 Input = TypeVar("Input", bound=Prepared)
@@ -51,6 +53,22 @@ class TrainingData(Generic[Input]):
     def partly_labelled(self) -> bool:
         """Whether some source lacks some mask label."""
         return not all(all(labelled_in(case.checked.labels, self.labels)) for case in self.train)
+
+    @cached_property
+    def train_truth(self) -> Array:
+        return self.classes.truth([own.checked.case for own in self.train])
+
+    @cached_property
+    def val_truth(self) -> Array:
+        return self.classes.truth([own.checked.case for own in self.val])
+
+    def predictions(self, validation: Validation) -> Predictions:
+        """Of a validation that holds each case's probability for each class."""
+        probabilities = np.array([list(row.values()) for row in validation.by_case.values()])
+        return Predictions(self.classes, probabilities, self.val_truth[list(validation.by_case)])
+
+    def patients(self, validation: Validation) -> list[Hashable]:
+        return [self.val[case].checked.case.patient_key for case in validation.by_case]
 
     def median_shape(self: "TrainingData[PreparedCase]") -> list[float]:
         return np.median([case.shape for case in self.train], axis=0).tolist()
@@ -119,8 +137,7 @@ class Training(Method, Generic[Config, Input]):
 
     def score_table(self, network: nn.Module, validation: Validation) -> list[dict[str, str]]:
         """The last validation's scores with their intervals. Every process is called."""
-        patients = [self.data.val[case].checked.case.patient_key for case in validation.by_case]
-        table = []
+        patients, table = self.data.patients(validation), []
         for name in validation.scores:
             values = np.array([[own.get(name, math.nan)] for own in validation.by_case.values()])
             table.append(

@@ -10,7 +10,7 @@ from medloom.data.classes import UNCERTAIN, Classes
 from medloom.io.volume import Array
 from medloom.tasks.intervals import Estimate, bootstrap, mean_where_defined, ratio
 
-METRICS = ("accuracy", "balanced_accuracy", "auroc", "average_precision")
+METRICS = ("auroc", "accuracy", "balanced_accuracy", "average_precision")
 LEAST_PATIENTS = 3
 CLASS_METRICS = (*METRICS, "sensitivity", "specificity")
 
@@ -47,8 +47,10 @@ class Predictions:
                 (self.truth != UNCERTAIN).any(1),
                 (self.chosen & (self.truth == 1)).any(1),
             )
-            whole[:, 0] = ratio(weights @ right, weights @ known)
-            whole[:, 1] = whole[:, CLASS_METRICS.index("sensitivity")]
+            whole[:, METRICS.index("accuracy")] = ratio(weights @ right, weights @ known)
+            whole[:, METRICS.index("balanced_accuracy")] = whole[
+                :, CLASS_METRICS.index("sensitivity")
+            ]
         return np.concatenate([whole[..., None], by_class], axis=-1).swapaxes(1, 2)
 
     def overall(self) -> dict[str, float]:
@@ -60,7 +62,8 @@ class Predictions:
         """Of the whole, then of each class."""
         draws = np.moveaxis(bootstrap(self.scores, patients), 0, -1)
         too_few = [self.too_thin(patients), *self._thin(patients)]
-        draws[too_few, 1:, 1:] = np.nan  # all but the accuracy lose their interval
+        by_class = [name != "accuracy" for name in CLASS_METRICS]
+        draws[np.outer(too_few, by_class), 1:] = np.nan
         return [dict(zip(CLASS_METRICS, map(Estimate.of, own), strict=True)) for own in draws]
 
     def _thin(self, patients: Sequence[Hashable]) -> Array:
@@ -112,4 +115,4 @@ def _of_one_class(weights: Array, probability: Array, chosen: Array, truth: Arra
     precision = ratio(np.nansum(new_true * ratio(true, true + false), axis=1), positives)
     accuracy = ratio(hits + rejections, positives + negatives)
     balanced = (sensitivity + specificity) / 2
-    return np.stack([accuracy, balanced, auroc, precision, sensitivity, specificity], axis=1)
+    return np.stack([auroc, accuracy, balanced, precision, sensitivity, specificity], axis=1)

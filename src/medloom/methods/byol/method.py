@@ -1,8 +1,6 @@
 """Two random views of each image, a loss between them, and neighbours to show what was learnt."""
 
-import math
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,13 +12,12 @@ from medloom.core import ranks
 from medloom.core.console import note
 from medloom.core.seeds import generator, torch_seed
 from medloom.core.settings import Tree
-from medloom.data.classes import UNCERTAIN
 from medloom.data.images.prepared import PreparedImage
 from medloom.engine.method import Batch, Scores, Validation
 from medloom.io.model_folder import ModelFolder, ModelInfo
-from medloom.io.volume import Array
 from medloom.methods import encoders
 from medloom.methods.byol.collapse import CollapseWatch, collapse_figures
+from medloom.methods.byol.neighbours import Neighbours
 from medloom.methods.byol.network import Byol, view_loss
 from medloom.methods.byol.settings import ByolConfig
 from medloom.methods.image_samples import (
@@ -33,15 +30,7 @@ from medloom.methods.training import Training, TrainingData
 from medloom.report.label_figures import case_picture
 from medloom.report.page import Section
 from medloom.tasks.features import are_alike, normalised
-from medloom.tasks.intervals import with_interval
-from medloom.tasks.label_metrics import Predictions
-from medloom.tasks.probes import nearest_neighbours
 
-KNN_SCORES = {"auroc": "kNN AUROC", "balanced_accuracy": "kNN balanced accuracy"}
-MOST_VOTERS_PER_CASE = 50
-"""Training images that are embedded for each validation image, which bounds the cost."""
-MOST_CLASSES = 100
-"""More sub-folders than this are patients rather than classes."""
 SHOWN_IMAGES = 6
 
 
@@ -56,7 +45,7 @@ class ByolTraining(Training[ByolConfig, PreparedImage]):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._watch = CollapseWatch()
+        self._watch, self._neighbours = CollapseWatch(), Neighbours(self.data)
         self._first_views: list[Tensor] = []
         """This step's projections, by micro-batch."""
 
@@ -112,59 +101,27 @@ class ByolTraining(Training[ByolConfig, PreparedImage]):
         return figures
 
     def validate(self, network: nn.Module, cases: Sequence[int]) -> Validation:
-        embedder, images = encoders.embedder_for(network, self.info), self.data.val
-        features = encoders.features_of(embedder, [images[case] for case in cases])
-        if len({images[case].checked.facts.digest for case in cases}) > 1 and are_alike(features):
+        embedder = encoders.embedder_for(network, self.info)
+        images = [self.data.val[case] for case in cases]
+        features = encoders.features_of(embedder, images)
+        if len({image.checked.facts.digest for image in images}) > 1 and are_alike(features):
             self._watch.see_constant_features()
-        if not (self._has_classes and (self._truths[1][cases] == 1).any()):
-            return Validation({}, {case: {} for case in cases})
-        train_truth, val_truth = self._truths
-        voters = np.flatnonzero((train_truth != UNCERTAIN).any(1))
-        per_case = min(MOST_VOTERS_PER_CASE, len(voters) / self.validation_size)
-        voters = voters[encoders.spread_over(len(voters), math.ceil(per_case * len(cases)))]
-        known = encoders.features_of(embedder, [self.data.train[case] for case in voters.tolist()])
-        votes = nearest_neighbours(known, train_truth[voters], features, self.data.classes)
-        scores = Predictions(self.data.classes, votes, val_truth[cases]).overall()
-        names = [f"knn/{name}" for name in self.data.classes.names]
-        return Validation(
-            {f"knn_{name}": scores[name] for name in KNN_SCORES if name in scores},
-            {
-                case: dict(zip(names, own, strict=True))
-                for case, own in zip(cases, votes.tolist(), strict=True)
-            },
-        )
-
-    @property
-    def _has_classes(self) -> bool:
-        classes = self.data.classes
-        return (1 if classes.multi_label else 2) <= len(classes.names) <= MOST_CLASSES
-
-    @cached_property
-    def _truths(self) -> list[Array]:
-        parts = (self.data.train, self.data.val)
-        return [self.data.classes.truth([own.checked.case for own in part]) for part in parts]
+        return self._neighbours.validate(embedder, cases, features)
 
     def score_table(self, network: nn.Module, validation: Validation) -> list[dict[str, str]]:
         """Beside the same encoder as it began, without which a kNN score says little."""
         if not validation.scores:
             return []
-        cases = list(validation.by_case)
-        patients = [self.data.val[case].checked.case.patient_key for case in cases]
-        before = self.validate(self._as_it_began(like=next(network.parameters())), cases)
-        table = []
-        for title, own in {"before pre-training": before, "after": validation}.items():
-            votes = np.array([list(row.values()) for row in own.by_case.values()])
-            whole = Predictions(self.data.classes, votes, self._truths[1][cases]).estimates(
-                patients
-            )[0]
-            table.append(
-                {"Encoder": title}
-                | {text: with_interval(whole[name]) for name, text in KNN_SCORES.items()}
-            )
+        began = self._as_it_began(like=next(network.parameters()))
+        before, after = map(
+            self._neighbours.with_intervals,
+            (self.validate(began, list(validation.by_case)), validation),
+        )
         if ranks.is_first():
-            first, last = (row[KNN_SCORES["auroc"]] for row in table)
-            note(f"kNN AUROC: {first} before pre-training, {last} after.")
-        return table
+            note(
+                f"kNN AUROC: {before['kNN AUROC']} before pre-training, {after['kNN AUROC']} after."
+            )
+        return [{"Encoder": "before pre-training"} | before, {"Encoder": "after"} | after]
 
     def _as_it_began(self, like: Tensor) -> nn.Module:
         torch.manual_seed(torch_seed(self.config.seed, "weights"))

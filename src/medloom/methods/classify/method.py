@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +14,7 @@ from medloom.core.console import warn
 from medloom.core.errors import UserError
 from medloom.core.settings import Tree, resolved
 from medloom.data.augment import cut_image, draw_placement, vary_intensity
-from medloom.data.classes import UNCERTAIN, Classes
+from medloom.data.classes import UNCERTAIN
 from medloom.data.fingerprint import fit_crop
 from medloom.data.images.prepared import PreparedImage
 from medloom.engine.method import Batch, Validation
@@ -52,6 +53,13 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
         'The 3D encoder: Tang et al., "HySparK", MICCAI 2024, arXiv:2408.05815.'
     )
 
+    def __init__(
+        self, config: ClassifyConfig, data: TrainingData[Any], init: ModelFolder | None
+    ) -> None:
+        if config.multi_label is True:
+            data = replace(data, classes=replace(data.classes, multi_label=True))
+        super().__init__(config, data, init)
+
     @staticmethod
     def network_for(info: ModelInfo) -> Classifier:
         settings = ClassifyModel.model_validate(info.settings)
@@ -72,7 +80,7 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
 
     @staticmethod
     def plan(config: ClassifyConfig, data: TrainingData[Any]) -> Tree:
-        multi_label = data.classes.multi_label or config.multi_label is True
+        multi_label = data.classes.multi_label
         if multi_label and config.multi_label is False:
             raise UserError(
                 "multi_label is false, but in the data a case may have several labels or none. "
@@ -82,17 +90,10 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
         return own | {"multi_label": multi_label}
 
     @cached_property
-    def _classes(self) -> Classes:
-        return Classes(self.data.classes.names, resolved(self.config.multi_label))
-
-    @cached_property
-    def _truths(self) -> list[Array]:
-        parts = (self.data.train, self.data.val)
-        return [self._classes.truth([own.checked.case for own in part]) for part in parts]
-
-    @cached_property
     def _offsets(self) -> Array:
-        return self.config.balance * log_shares(self._truths[0], self._classes.multi_label)
+        return self.config.balance * log_shares(
+            self.data.train_truth, self.data.classes.multi_label
+        )
 
     def initial_weights(self, init: ModelFolder) -> dict[str, Tensor]:
         # A head for other labels may have the right shape, but not the right meaning.
@@ -122,7 +123,7 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
 
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
         config, scan = self.config, self.data.train[case]
-        truth = {"truth": torch.from_numpy(self._truths[0][case])}
+        truth = {"truth": torch.from_numpy(self.data.train_truth[case])}
         if isinstance(scan, PreparedImage):
             return truth | image_sample(scan, views=1, rng=rng)
         crop = resolved(config.crop)
@@ -139,10 +140,12 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
         logits = network(batch["image"])
         adjusted = logits + logits.new_tensor(self._offsets)
-        return {"loss": label_loss(adjusted, batch["truth"], self._classes.multi_label)}
+        return {"loss": label_loss(adjusted, batch["truth"], self.data.classes.multi_label)}
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": (batch["truth"] != UNCERTAIN).sum()} if self._classes.multi_label else {}
+        return (
+            {"loss": (batch["truth"] != UNCERTAIN).sum()} if self.data.classes.multi_label else {}
+        )
 
     def validate(self, network: nn.Module, cases: Sequence[int]) -> Validation:
         assert isinstance(network, Classifier)
@@ -151,28 +154,23 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
         embedder = encoders.embedder_for(network, self.info)
         features = encoders.features_of(embedder, [self.data.val[case] for case in cases])
         probabilities = network.probabilities(features)
-        names = [f"probability/{name}" for name in self._classes.names]
+        names = [f"probability/{name}" for name in self.data.classes.names]
         rows = (dict(zip(names, row, strict=True)) for row in probabilities.tolist())
-        scores = Predictions(self._classes, probabilities, self._truths[1][cases]).overall()
+        scores = Predictions(self.data.classes, probabilities, self.data.val_truth[cases]).overall()
         return Validation(scores, dict(zip(cases, rows, strict=True)))
-
-    def _predictions(self, validation: Validation) -> Predictions:
-        probabilities = np.array([list(row.values()) for row in validation.by_case.values()])
-        return Predictions(self._classes, probabilities, self._truths[1][list(validation.by_case)])
 
     def score_table(self, network: nn.Module, validation: Validation) -> list[dict[str, str]]:
         if not validation.scores:
             return []
-        predictions = self._predictions(validation)
-        patients = [self.data.val[case].checked.case.patient_key for case in validation.by_case]
-        return score_table(predictions, predictions.estimates(patients))
+        predictions = self.data.predictions(validation)
+        return score_table(predictions, predictions.estimates(self.data.patients(validation)))
 
     def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
         if not validation.scores:
             return []
         cases = [self.data.val[case] for case in validation.by_case]
         names = [own.checked.case.name for own in cases]
-        return label_sections(self._predictions(validation), names, lambda n: cases[n].whole())
+        return label_sections(self.data.predictions(validation), names, lambda n: cases[n].whole())
 
 
 def _plan_crop(config: ClassifyConfig, data: TrainingData[Any]) -> Tree:
