@@ -8,6 +8,8 @@ import torch
 import yaml
 
 import medloom
+from medloom.commands.configuration import Request
+from medloom.commands.training_config import configure
 from medloom.methods.byol.collapse import CollapseWatch, collapse_figures
 from medloom.methods.byol.network import Byol
 
@@ -71,6 +73,16 @@ def test_a_last_batch_of_one_is_filled(tmp_path, recipe, images, steps):
     assert len(metrics_of(out)) == steps
     fitted = yaml.safe_load((out / "config.yaml").read_text())["images"]
     assert (fitted["channels"], fitted["white"]) == (1, 4095)
+
+
+def test_going_on_from_a_model_warms_up_even_at_a_constant_rate(image_encoder, pictures):
+    def warmup(**chosen):
+        return configure(Request.read("byol", {"data.sources": [str(pictures)], **chosen}))[
+            0
+        ].schedule.warmup
+
+    init = str(image_encoder)
+    assert [warmup(), warmup(init=init), warmup(init=init, schedule={"warmup": 0})] == [0, 0.05, 0]
 
 
 def test_spread_and_rank_by_hand():

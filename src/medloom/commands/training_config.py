@@ -7,6 +7,7 @@ from medloom.commands.model_source import open_source
 from medloom.core.errors import UserError
 from medloom.core.settings import NULLS, Tree, merge
 from medloom.data.discover import KINDS, discover
+from medloom.engine.settings import ScheduleSettings
 from medloom.io.files import absolute, shown
 from medloom.io.model_folder import TIMM, ModelFolder
 from medloom.methods import registry
@@ -32,6 +33,9 @@ def configure(
                 f"{request.recipe['recipe']} does not take. Give another model or recipe."
             )
         network, inherited = _from_init(init)
+        if request.recipe.get("schedule", {}).get("warmup") == "0":
+            # Full steps through a new head would spoil what the encoder has learnt.
+            inherited["schedule"] = {"warmup": ScheduleSettings().warmup}
         config = request.config(merge(kind.network_settings(init), network), inherited)
         is_name = str(given).startswith(TIMM)
         config = config.changed({"init": str(given if is_name else absolute(str(given)))})
