@@ -246,7 +246,7 @@ def compare(
         str, Option(metavar="0.1,1", help="Shares of the labelled training patients.")
     ] = "0.1,1",
     seeds: Annotated[
-        int | None, Option(metavar="N", help="Repeats: 3 for a linear probe, else 1.")
+        int | None, Option(metavar="N", help="Repeats: 5 for a linear probe, else 1.")
     ] = None,
     adapt: Annotated[
         str, Option(metavar="HOW", help="probe or fine-tune; auto probes labels, without --steps.")

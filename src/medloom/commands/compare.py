@@ -23,7 +23,7 @@ from medloom.methods import registry
 
 WAYS = ("auto", "probe", "fine-tune")
 STEPS = 500
-PROBE_SEEDS = 3
+PROBE_SEEDS = 5
 
 
 def compare(

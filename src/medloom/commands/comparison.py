@@ -143,15 +143,14 @@ def _sentence(rows: Sequence[Row], pairs: Sequence[Row], seeds: int) -> str:
             shares[row["model"], "random weights", row["verdict"]].append(_percent(row["fraction"]))
     for row in pairs:
         shares[row["model"], row["baseline"], row["verdict"]].append(_percent(row["fraction"]))
-    clauses = [
-        f"with {' and '.join(own)} of the labels "
-        + (
+    findings = defaultdict(list)
+    for (model, other, verdict), own in shares.items():
+        findings[" and ".join(own)].append(
             f"the data cannot tell {model} from {other} (unclear)"
             if verdict == "unclear"
             else f"{model} is {verdict} than {other}"
         )
-        for (model, other, verdict), own in shares.items()
-    ]
+    clauses = [f"with {own} of the labels, {', and '.join(said)}" for own, said in findings.items()]
     decided = any(verdict != "unclear" for *_, verdict in shares)
     ending = (
         ", though one seed cannot rule out luck (try --seeds 3)" if decided and seeds == 1 else ""

@@ -9,6 +9,7 @@ from medloom.core.console import note, warn
 from medloom.core.settings import Tree
 from medloom.engine.batches import load_steps, steps_per_epoch
 from medloom.engine.learner import Learner
+from medloom.engine.loop import MOST_TIME_SAVING
 from medloom.engine.method import Method
 from medloom.engine.settings import TrainSettings
 
@@ -55,7 +56,7 @@ def timed_length(learner: Learner, deadline: float) -> Tree:
     if settings.validate_every != "auto":
         step_s, validations = step_s + validation_s / settings.validate_every, 1
     left_s -= (validations + method.closing_validations) * validation_s
-    steps = max(1, int(left_s / step_s))
+    steps = max(1, int(left_s / step_s / (1 + MOST_TIME_SAVING)))
     if ranks.is_first():
         note(f"A step takes {step_s:.3g} s, so {settings.minutes:g} minutes hold {steps:,} steps.")
         if steps == 1:
