@@ -86,6 +86,15 @@ def test_evaluate_gives_scikit_learn_s_scores_and_shows_the_mistakes(
     assert from_file.metrics == pytest.approx(result["metrics"])
 
 
+def test_a_class_that_the_model_lacks_is_scored_as_never_found(classifier, pictures, tmp_path):
+    table = shutil.copytree(pictures.parent, tmp_path / "data") / pictures.name
+    table.write_text(table.read_text().replace("scar", "wound"))
+    scores = medloom.evaluate(classifier, table).metrics
+    assert (scores["accuracy"], scores["balanced_accuracy"]) == pytest.approx((2 / 3, 2 / 3))
+    with pytest.raises(medloom.UserError, match="is not a folder"):
+        medloom.evaluate(predictions=table, data=table)
+
+
 def test_another_tool_s_table_must_cover_every_case(pictures, tmp_path):
     lines = [f"case{n}.png,0.2,0.3,0.5" for n in range(24, 36)]
     write_table(tmp_path / "predictions.csv", "image,Cyst,Mole,Scar", *lines)

@@ -1,6 +1,6 @@
 """`medloom compare`"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ def compare(
     data: PathLike | Sequence[PathLike],
     out: PathLike,
     *,
-    fractions: str | Sequence[float] = (0.1, 1),
+    fractions: str | float | Sequence[float] = (0.1, 1),
     seeds: int | None = None,
     adapt: str = "auto",
     steps: int | None = None,
@@ -90,9 +90,13 @@ def compare(
     return result
 
 
-def _shares(fractions: str | Sequence[float]) -> list[float]:
+def _shares(fractions: str | float | Sequence[float]) -> list[float]:
     try:
-        parts = fractions.split(",") if isinstance(fractions, str) else fractions
+        parts = (
+            fractions
+            if isinstance(fractions, Iterable) and not isinstance(fractions, str)
+            else str(fractions).split(",")
+        )
         shares = sorted({float(part) for part in parts})
     except (TypeError, ValueError):
         shares = []

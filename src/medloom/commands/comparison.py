@@ -52,7 +52,7 @@ class Comparison:
                 "Patients": f"{row['patients']:,}",
                 METRIC_NAMES[self.metric]: _spelt(row["score"], row["score_interval"], ""),
                 **_gain_cells(row, "Gain over scratch"),
-                "Minutes": f"{row['minutes']:.1f}",
+                "Minutes": f"{row['minutes']:.2f}",
             }
             for row in self.rows
         ]
@@ -101,6 +101,7 @@ def summarise(
         for own in contestants:
             repeats = outcomes[own.name, share]
             score, interval = _estimate(draws[own.name, share], (0.0, 1.0))
+            interval = (0.0, 1.0) if too_few else interval
             rows.append(
                 {"model": own.name, "fraction": share, "patients": repeats[0].patients}
                 | {"score": score, "score_interval": interval}
@@ -163,6 +164,8 @@ def _percent(share: float) -> str:
 
 
 def _spelt(value: float, interval: tuple[float, float], sign: str) -> str:
+    if interval in ((0, 1), (-1, 1)):  # the whole range stands for no interval
+        return f"{value:{sign}.3f} (too few patients)"
     return f"{value:{sign}.3f} ({interval[0]:{sign}.3f} to {interval[1]:{sign}.3f})"
 
 

@@ -62,6 +62,10 @@ def evaluate(
     file = PredictionsFile(absolute(predictions or ""))
     if opened:
         opened.refuse_encoder()
+    elif not file.folder.is_dir():
+        raise UnusableFile(
+            file.folder, "is not a folder. Give the one that holds the masks or predictions.csv."
+        )
     task: Task = opened.info.task if opened else "labels" if file.path.is_file() else "masks"
     name, checked = select_cases(
         data_settings(data, set), split, task, opened.info if opened else None

@@ -27,7 +27,9 @@ def select_cases(
     """The name of the choice, and its cases. `held_out` takes what training holds out."""
     found = discover(settings, model.channels, model.channel_names) if model else discover(settings)
     dimensions = [model.dimensions] if model else [3] if task == "masks" else [2, 3]
-    found = of_dimensions(found, dimensions, "the model" if model else "scoring masks")
+    found = of_dimensions(
+        found, dimensions, "the model" if model else "--predictions without a predictions.csv"
+    )
     everything = assign_splits(found.cases)
     # Named as `predict` names them when it is given all the data.
     named = [
@@ -46,7 +48,7 @@ def select_cases(
     if held_out and name == "unseen":
         raise UserError(
             f"no scan{WITH_TRUTH[task]} is in val or test, so there is nothing to score. "
-            "Give at least five patients, or a table with a `split` column."
+            "Put some in val, with a `split` column; without splits, five patients are needed."
         )
     checked = survey([case for case in labelled if name in ("all", "unseen", case.split)])
     stop_at_errors(

@@ -36,12 +36,11 @@ ABOUT = (
 
 
 def predictions_of_model(model: OpenModel, cases: Sequence[Case]) -> Predictions:
-    classes = Classes(tuple(model.info.labels.values()), model.multi_label)
-    truth = _truth(classes, cases)
+    classes = _scored_classes(Classes(tuple(model.info.labels.values()), model.multi_label), cases)
     problems: list[Problem] = []
     _, probabilities = probabilities_by_case(model, cases, problems)
     stop_at_errors([own for own in problems if own.severity == "error"], NOTHING_DONE)
-    return Predictions(classes, probabilities, truth)
+    return _predictions(classes, probabilities, cases)
 
 
 def predictions_of_file(file: PredictionsFile, cases: Sequence[Case]) -> Predictions:
@@ -66,10 +65,18 @@ def predictions_of_file(file: PredictionsFile, cases: Sequence[Case]) -> Predict
             "Leaving them out would flatter the scores. Predict them, or choose another --split.",
         )
     classes = Classes(tuple(names), len(names) == 1 or Classes.of(cases).multi_label)
-    return Predictions(classes, probabilities[np.ravel(rows)], _truth(classes, cases))
+    return _predictions(_scored_classes(classes, cases), probabilities[np.ravel(rows)], cases)
 
 
-def _truth(classes: Classes, cases: Sequence[Case]) -> Array:
+def _predictions(classes: Classes, probabilities: Array, cases: Sequence[Case]) -> Predictions:
+    never_chosen = len(classes.names) - probabilities.shape[1]
+    return Predictions(
+        classes, np.pad(probabilities, [(0, 0), (0, never_chosen)]), classes.truth(cases)
+    )
+
+
+def _scored_classes(classes: Classes, cases: Sequence[Case]) -> Classes:
+    """The predicted ones, then the rivals that only the data has: leaving them out flatters."""
     known = set(map(label_key, classes.names))
     offered = sorted({name for case in cases for name in case.source.classes})
     if known.isdisjoint(map(label_key, offered)):
@@ -82,15 +89,13 @@ def _truth(classes: Classes, cases: Sequence[Case]) -> Array:
             "the model chooses one of rival classes, but here a case may have several labels or "
             "none. Give data with one `label` column."
         )
-    present = {name for case in cases for name in present_in(case)}
-    if unknown := sorted(name for name in present if label_key(name) not in known):
-        fate = (
-            "is not scored"
-            if classes.multi_label
-            else "lowers the accuracy, but is in no other mean"
+    if unknown := [name for name in Classes.of(cases).names if label_key(name) not in known]:
+        fate = "is not scored" if classes.multi_label else "is scored as never found"
+        warn(
+            f"the predictions have no label for {', '.join(unknown)}, which {fate}. "
+            f"Theirs are {', '.join(classes.names[:20])}."
         )
-        warn(f"the predictions have no label for {', '.join(unknown)}, which {fate}.")
-    return classes.truth(cases)
+    return classes if classes.multi_label else Classes((*classes.names, *unknown), False)
 
 
 def summarise_labels(split: str, cases: Sequence[Case], predictions: Predictions) -> Evaluation:

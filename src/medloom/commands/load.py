@@ -1,7 +1,7 @@
 """`medloom.load`"""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,9 @@ class Model(nn.Module):
         model = self._opened
         if model.info.dimensions == 3:
             return model.features([model.prepared_volume(*self._volume(image, modality)).voxels])[0]
-        several = isinstance(image, list | tuple)
+        of_paths = isinstance(image, np.ndarray) and image.dtype.kind == "U"
+        several = of_paths or isinstance(image, list | tuple | Iterator)
+        image = list(image) if several else image
         problems: list[Problem] = []
         if several and not image:
             raise UserError("the list holds no image.")

@@ -12,7 +12,7 @@ from medloom.data.layouts.folder import nifti_files
 from medloom.data.reading import LoadedCase, load_case, read_mask, values_in
 from medloom.data.survey import CheckedCase
 from medloom.io import nifti
-from medloom.io.files import UnusableFile, shown
+from medloom.io.files import shown
 from medloom.io.volume import Array
 
 
@@ -39,10 +39,6 @@ class FromModel:
 
 class FromFiles:
     def __init__(self, folder: Path, cases: Sequence[CheckedCase]) -> None:
-        if not folder.is_dir():
-            raise UnusableFile(
-                folder, "is not a folder. Give the folder that holds the predicted masks."
-            )
         self.labels = read_label_names(folder)
         files = {
             path.with_name(nifti.stem(path)).relative_to(folder).as_posix(): path

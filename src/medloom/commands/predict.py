@@ -31,6 +31,10 @@ class PredictResult:
     probabilities: dict[str, dict[str, float]] = field(default_factory=dict, repr=False)
     """By file, then by class."""
 
+    def __repr__(self) -> str:
+        filled = "labels, probabilities" if self.labels else "masks, volumes_ml"
+        return f"<{self}; see {filled}>"
+
     def __str__(self) -> str:
         if self.labels:
             file = shown(PredictionsFile(self.folder).path)

@@ -8,6 +8,7 @@ from medloom.data.cases import Case
 from medloom.data.classes import Classes, present_in
 from medloom.data.labels import Labels, label_key, merge_labels
 from medloom.data.survey import CheckedCase
+from medloom.io.files import shown
 
 
 def mask_labels(train: Sequence[CheckedCase]) -> Labels:
@@ -40,6 +41,8 @@ def check_classes(train: Sequence[Case], everything: Sequence[Case]) -> None:
             f"there are {len(classes.names):,} classes for {len(train):,} training cases, such as "
             f"{classes.names[0]}. Check that those are labels, and not patients or measurements."
         )
+    if classes.multi_label and (rivals := [own for own in train if not own.source.multi_label]):
+        warn(f"the classes of {shown(rivals[0].source.path)} are learnt as findings too.")
     known = set(map(label_key, classes.names))
     held_out = {name for case in everything for name in present_in(case)}
     if unknown := sorted(name for name in held_out if label_key(name) not in known):

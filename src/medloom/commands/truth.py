@@ -7,7 +7,7 @@ WITH_TRUTH = {"encoder": "", "masks": " with a mask", "labels": " with a label"}
 NO_TRUTH = {
     "masks": "no scan has a mask. Give the folder that holds both `images/` and `labels/`, "
     "a table with a `mask` column, or a Decathlon or nnU-Net folder.",
-    "labels": "no scan has a label. Give a folder with a sub-folder for each class, or a table "
+    "labels": "no scan has a label. Give the folder above the classes' folders, or a table "
     "with a `label` column or a 0/1 column for each finding. "
     "--set data.columns.label=NAME names any other column.",
 }

@@ -93,7 +93,7 @@ def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Fo
     if not (found.cases or found.problems):
         raise UnusableFile(
             path,
-            "holds no scans. Give a folder of NIfTI, PNG, JPEG or TIFF files, "
+            "holds no scans. Give a folder of NIfTI files or of pictures (PNG, JPEG, TIFF), "
             "a Decathlon or nnU-Net folder, or a table with an `image` column. "
             "Convert other formats, such as DICOM, first.",
         )

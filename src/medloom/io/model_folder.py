@@ -131,9 +131,11 @@ class ModelFolder:
 def _why_no_model(path: Path) -> str:
     if (path / "config.yaml").is_file():
         return "is a run that has not saved a model yet. Run its `medloom train` command again."
+    if path.is_file() and (path.parent / "config.json").is_file():
+        return "is one file of a model. Give its folder."
     if path.is_file():
         return "is a file, not a model folder. `medloom import` converts a published checkpoint."
     if any(path.glob("*.nii*")):
         return "holds scans or masks, not a model. To score masks, pass it as --predictions."
     fault = "holds no model" if path.is_dir() else "does not exist"
-    return f"{fault}. Give the --out folder of `medloom train` or `medloom import`."
+    return f"{fault}. Give the --out folder of `medloom train` or `medloom import`, or {TIMM}NAME."

@@ -24,6 +24,8 @@ def read_picture(path: Path) -> Array:
     """(H, W, C) in the file's own values. The content decides the format, not the name."""
     from PIL import Image, UnidentifiedImageError
 
+    if path.is_dir():
+        raise UnusableFile(path, "is a folder. Give one image; `medloom predict` takes folders.")
     try:
         with Image.open(path, formats=_FORMATS) as picture:
             # The further frames of a camera's JPEG are previews.

@@ -98,6 +98,9 @@ def efficiency_picture(
     plot.set_xticks([], minor=True)
     plot.grid(alpha=0.3)
     plot.spines[["top", "right"]].set_visible(False)
-    for text in plot.legend(plot.get_lines(), [*curves], frameon=False, fontsize=8).get_texts():
+    legend = plot.figure.legend(
+        plot.get_lines(), [*curves], loc="outside lower center", ncols=2, frameon=False, fontsize=8
+    )
+    for text in legend.get_texts():
         text.set_parse_math(False)  # a `$` in a model's name is not mathematics
     return Picture("Label efficiency", "With 95% intervals.", png_of(plot.figure))

@@ -61,10 +61,14 @@ class Predictions:
     def estimates(self, patients: Sequence[Hashable]) -> list[dict[str, Estimate | None]]:
         """Of the whole, then of each class."""
         draws = np.moveaxis(bootstrap(self.scores, patients), 0, -1)
-        too_few = [self.too_thin(patients), *self._thin(patients)]
-        by_class = [name != "accuracy" for name in CLASS_METRICS]
-        draws[np.outer(too_few, by_class), 1:] = np.nan
+        draws[1:][self._thin(patients) | ~self._scored, :, 1:] = np.nan
+        if self.too_thin(patients):
+            draws[0, [name != "accuracy" for name in CLASS_METRICS], 1:] = np.nan
         return [dict(zip(CLASS_METRICS, map(Estimate.of, own), strict=True)) for own in draws]
+
+    @property
+    def _scored(self) -> Array:
+        return (self.truth == 1).any(0) & (self.truth == 0).any(0)
 
     def _thin(self, patients: Sequence[Hashable]) -> Array:
         """For each class, whether its patients are so few that a bootstrap would flatter."""
@@ -79,8 +83,7 @@ class Predictions:
 
     def too_thin(self, patients: Sequence[Hashable]) -> bool:
         """Whether that holds for half of the scored classes, so that their mean has no interval."""
-        scored = (self.truth == 1).any(0) & (self.truth == 0).any(0)
-        return bool(2 * self._thin(patients).sum() >= scored.sum())
+        return bool(2 * self._thin(patients).sum() >= self._scored.sum())
 
     def caveat(self, patients: Sequence[Hashable]) -> str | None:
         if not (thin := [*compress(self.classes.names, self._thin(patients))]):

@@ -94,7 +94,7 @@ def _is_finding(table: Path, rows: Rows, column: str, problems: list[Problem]) -
     odd = _odd_cells(rows, column)
     if 1 in marks and 0 < len(odd) <= len(marks) / 4:
         message = (
-            f"has {odd[0]}, so that is not read as a finding. Write 1, 0, or -1 for uncertain."
+            f"has {odd[0]}, so that whole column is left out. Write 1, 0, or -1 for uncertain."
         )
         problems.append(Problem(table, "warning", message))
     return not odd and not {0, 1}.isdisjoint(marks)

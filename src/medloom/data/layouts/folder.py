@@ -57,7 +57,7 @@ def read_folder(folder: Path, channels: int | None = None) -> Found:
     found = Found(volumes.cases + pictures.cases, volumes.problems + pictures.problems)
     others = [path for path in everything if path.suffix.lower() in OTHER_FORMATS]
     if found.cases and others:
-        message = f"is not NIfTI. It and its like, {counted(len(others), 'file')}, are left out."
+        message = f"is no NIfTI or picture; {counted(len(others), 'such file')} left out."
         found.problems.append(Problem(others[0], "warning", message))
     return found
 

@@ -165,5 +165,6 @@ def _read_row(row: dict[str, str], number: int, columns: Columns, source: Source
 def _remedy(missing: Path) -> str:
     # Only a few likely names: comparing each missing file with a whole folder takes n² time.
     likely = [nifti.stem(missing) + suffix for suffix in (*nifti.SUFFIXES, *SUFFIXES)]
-    present = [name for name in likely if missing.with_name(name).exists()]
+    likely += [f"images/{name}" for name in likely]
+    present = [name for name in likely if (missing.parent / name).exists()]
     return f"Did you mean {present[0]}?" if present else "Correct the path, or remove the row."
