@@ -11,13 +11,13 @@ heads:
   predictor_width: 512
   width: 128
 views: # mild colours, because colour carries diagnosis
-  area: [0.4, 1]
+  area: [0.6, 1]
   rotation_degrees: auto
   flip: 0.5
   jitter: 0.8
   brightness: 0.2
   contrast: 0.2
-  saturation: 0.1
+  saturation: 0.05
 optimizer:
   lr: 3e-3
   weight_decay: 0.01
