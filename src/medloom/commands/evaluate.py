@@ -85,7 +85,7 @@ def evaluate(
         write_page(
             folder / "report.html", f"Evaluation of {model or predictions}", facts, sections()
         )
-        write_csv(folder / "cases.csv", result.per_case)
+        write_csv(folder / "cases.csv", result.per_case, rounded=task == "masks")
     return result
 
 

@@ -79,6 +79,7 @@ class TrainingJob:
             write_csv(
                 self.run.validation,
                 [{"case": case.name, "patient": case.patient, **own} for case, own in rows],
+                rounded=False,
             )
         weights = learner.network.named_parameters()
         kept = self.training.model_weights(learner.network)

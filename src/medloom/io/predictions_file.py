@@ -43,7 +43,7 @@ class PredictionsFile:
     ) -> None:
         headings = [*_FIRST, *map(_heading, classes)]
         rows = zip(images, labels, *values.T.tolist(), strict=True)
-        write_csv(self.path, [dict(zip(headings, row, strict=True)) for row in rows])
+        write_csv(self.path, [dict(zip(headings, row, strict=True)) for row in rows], rounded=False)
 
     def read(self) -> tuple[list[str], list[str], Array]:
         """The images as they are written, the classes, and (images, classes) probabilities."""

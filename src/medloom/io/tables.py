@@ -87,18 +87,19 @@ def _text(cell: Any) -> str:
     return "" if cell is None else str(cell).strip()
 
 
-def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], rounded: bool = True) -> None:
+    """Probabilities are not `rounded`: confident ones would tie, which changes an AUROC."""
     columns = list({column: None for row in rows for column in row})
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_cell, columns))
-    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+    writer.writerows([_cell(row.get(column), rounded) for column in columns] for row in rows)
     write_text(path, text.getvalue())
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: Any, rounded: bool = True) -> Any:
     if isinstance(value, float):
-        return round(value, 6) if math.isfinite(value) else ""
+        return (round(value, 6) if rounded else value) if math.isfinite(value) else ""
     # A spreadsheet would run such text as a formula.
     if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
         return f"'{value}"
