@@ -24,7 +24,7 @@ from medloom.io.files import UnusableFile, make_folder, read_json, write_json
 from medloom.io.model_folder import Task
 from medloom.io.volume import Array
 from medloom.tasks.intervals import Statistic, mean_over_labels
-from medloom.tasks.label_metrics import CLASS_METRICS, Predictions
+from medloom.tasks.label_metrics import CLASS_METRICS, Predictions, scorable
 
 LEAST_PATIENTS = 5
 FORMAT_VERSION = 1
@@ -126,7 +126,7 @@ class Trials(ABC):
         return self.classes.truth([own.case for own in self.scored])
 
     def _check_scorable(self) -> None:
-        if not ((self._truth == 1).any(0) & (self._truth == 0).any(0)).any():
+        if not scorable(self._truth).any():
             raise UserError(
                 "the held-out cases are all of one class, so no AUROC is defined. "
                 "Give a table whose `split` column holds out some of each."

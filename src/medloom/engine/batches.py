@@ -37,6 +37,11 @@ def _permutation(seed: int, epoch: int, size: int) -> Array:
     return generator(seed, "order", epoch).permutation(size)
 
 
+def spread_over(size: int, most: int) -> list[int]:
+    """Up to `most` evenly spread places among `size`."""
+    return [index * size // min(size, most) for index in range(min(size, most))]
+
+
 def passes_of_step(settings: TrainSettings) -> list[Array]:
     """The places in the global batch that each micro-batch holds.
 

@@ -9,6 +9,7 @@ from medloom.core import ranks
 from medloom.core.errors import UserError, did_you_mean
 from medloom.core.seeds import torch_seed
 from medloom.engine import schedules
+from medloom.engine.batches import spread_over
 from medloom.engine.gradients import backward
 from medloom.engine.hardware import Hardware
 from medloom.engine.method import Batch, Method, Scores, Validation
@@ -68,9 +69,7 @@ class Learner:
     @torch.no_grad()
     def validate(self, most_cases: int) -> Validation:
         """The scores of evenly spread validation cases, which the processes share."""
-        size = self.method.validation_size
-        count = min(size, most_cases)
-        cases = [index * size // count for index in range(count)]
+        cases = spread_over(self.method.validation_size, most_cases)
         with self.hardware.autocast():
             validation = self.method.validate(self.network.eval(), cases)
         self._set_training()

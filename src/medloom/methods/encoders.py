@@ -48,11 +48,6 @@ def features_of(embedder: Embedder, cases: Sequence[Prepared], title: str = "") 
     return np.array(ranks.shared(lambda own: embedder(inputs(own)), cases))
 
 
-def spread_over(size: int, most: int) -> list[int]:
-    """Up to `most` evenly spread places among `size`."""
-    return [index * size // min(size, most) for index in range(min(size, most))]
-
-
 def estimate_batch_norm(embedder: Embedder, cases: Sequence[Prepared]) -> None:
     """Gives a random encoder the statistics of the data; without them it is unfairly weak."""
     if not isinstance(embedder, ImageEmbedder):

@@ -31,15 +31,20 @@ class Estimate:
         return cls(float(draws[0]), (low, high))
 
 
+def numbered(patients: Sequence[Hashable]) -> list[int]:
+    """Each case's patient as 0, 1, ... in the order in which they first appear."""
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(patient, len(numbers)) for patient in patients]
+
+
 def bootstrap(statistic: Statistic, patients: Sequence[Hashable]) -> Array:
     """The statistic of the cases as they are, then of each resample.
 
     Whole patients are resampled, because one patient's scans are not independent. The same
     patients always give the same resamples, so the difference of two results is paired.
     """
-    numbers: dict[Hashable, int] = {}
-    owners = [numbers.setdefault(patient, len(numbers)) for patient in patients]
-    size, rng = len(numbers), np.random.default_rng(0)
+    owners = numbered(patients)
+    size, rng = len(set(owners)), np.random.default_rng(0)
     results = [statistic(np.ones((1, len(owners))))]
     at_once = max(1, _WEIGHTS_AT_ONCE // len(owners))
     for done in range(0, RESAMPLES if size > 1 else 0, at_once):

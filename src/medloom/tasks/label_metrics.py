@@ -22,6 +22,11 @@ def chosen_classes(probabilities: Array, multi_label: bool) -> Array:
     return np.arange(probabilities.shape[1]) == probabilities.argmax(1)[:, None]
 
 
+def scorable(truth: Array) -> Array:
+    """For each class, whether some case has it and some case lacks it."""
+    return (truth == 1).any(0) & (truth == 0).any(0)
+
+
 @dataclass(frozen=True)
 class Predictions:
     classes: Classes
@@ -61,14 +66,10 @@ class Predictions:
     def estimates(self, patients: Sequence[Hashable]) -> list[dict[str, Estimate | None]]:
         """Of the whole, then of each class."""
         draws = np.moveaxis(bootstrap(self.scores, patients), 0, -1)
-        draws[1:][self._thin(patients) | ~self._scored, :, 1:] = np.nan
+        draws[1:][self._thin(patients) | ~scorable(self.truth), :, 1:] = np.nan
         if self.too_thin(patients):
             draws[0, [name != "accuracy" for name in CLASS_METRICS], 1:] = np.nan
         return [dict(zip(CLASS_METRICS, map(Estimate.of, own), strict=True)) for own in draws]
-
-    @property
-    def _scored(self) -> Array:
-        return (self.truth == 1).any(0) & (self.truth == 0).any(0)
 
     def _thin(self, patients: Sequence[Hashable]) -> Array:
         """For each class, whether its patients are so few that a bootstrap would flatter."""
@@ -83,7 +84,7 @@ class Predictions:
 
     def too_thin(self, patients: Sequence[Hashable]) -> bool:
         """Whether that holds for half of the scored classes, so that their mean has no interval."""
-        return bool(2 * self._thin(patients).sum() >= self._scored.sum())
+        return bool(2 * self._thin(patients).sum() >= scorable(self.truth).sum())
 
     def caveat(self, patients: Sequence[Hashable]) -> str | None:
         if not (thin := [*compress(self.classes.names, self._thin(patients))]):

@@ -7,7 +7,7 @@ import numpy as np
 
 from medloom.data.classes import UNCERTAIN, Classes
 from medloom.io.volume import Array
-from medloom.tasks.intervals import ratio
+from medloom.tasks.intervals import numbered, ratio
 from medloom.tasks.label_metrics import Predictions
 
 NEIGHBOURS = 20
@@ -45,9 +45,8 @@ def linear_probe(
 
     mean, std = train.mean(0), train.std(0)
     train, new = ((own - mean) / np.where(std > 0, std, 1) for own in (train, new))
-    numbers: dict[Hashable, int] = {}
-    groups = [numbers.setdefault(patient, len(numbers)) for patient in patients]
-    folds = [*GroupKFold(FOLDS).split(train, groups=groups)] if len(numbers) >= FOLDS else []
+    groups = numbered(patients)
+    folds = [*GroupKFold(FOLDS).split(train, groups=groups)] if len(set(groups)) >= FOLDS else []
 
     def held_out_auroc(strength: float) -> float:
         return sum(

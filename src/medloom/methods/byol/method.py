@@ -13,6 +13,7 @@ from medloom.core.console import note
 from medloom.core.seeds import generator, torch_seed
 from medloom.core.settings import Tree
 from medloom.data.images.prepared import PreparedImage
+from medloom.engine.batches import spread_over
 from medloom.engine.method import Batch, Scores, Validation
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.methods import encoders
@@ -132,7 +133,7 @@ class ByolTraining(Training[ByolConfig, PreparedImage]):
         return network
 
     def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
-        chosen = encoders.spread_over(self.train_size, SHOWN_IMAGES)
+        chosen = spread_over(self.train_size, SHOWN_IMAGES)
         samples = [self.sample(case, generator(0, "report", case)) for case in chosen]
         batch = default_collate(samples)
         views = random_views(batch | {"draws": batch["draws"].float()}, self.config)

@@ -7,6 +7,7 @@ import numpy as np
 
 from medloom.data.classes import UNCERTAIN
 from medloom.data.images.prepared import PreparedImage
+from medloom.engine.batches import spread_over
 from medloom.engine.method import Validation
 from medloom.io.volume import Array
 from medloom.methods import encoders
@@ -34,7 +35,7 @@ class Neighbours:
             return Validation({}, {case: {} for case in cases})
         voters = np.flatnonzero((self.data.train_truth != UNCERTAIN).any(1))
         per_case = min(MOST_VOTERS_PER_CASE, len(voters) / len(self.data.val))
-        voters = voters[encoders.spread_over(len(voters), math.ceil(per_case * len(cases)))]
+        voters = voters[spread_over(len(voters), math.ceil(per_case * len(cases)))]
         known = encoders.features_of(embedder, [self.data.train[case] for case in voters.tolist()])
         votes = nearest_neighbours(known, self.data.train_truth[voters], features, self.classes)
 

@@ -17,6 +17,7 @@ from medloom.data.augment import cut_image, draw_placement, vary_intensity
 from medloom.data.classes import UNCERTAIN
 from medloom.data.fingerprint import fit_crop
 from medloom.data.images.prepared import PreparedImage
+from medloom.engine.batches import spread_over
 from medloom.engine.method import Batch, Validation
 from medloom.io.files import UnusableFile
 from medloom.io.model_folder import ModelFolder, ModelInfo
@@ -118,7 +119,7 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
         embedder, cases = encoders.embedder_for(network, self.info), self.data.train
         if self.init is None:
             encoders.estimate_batch_norm(embedder, cases)
-        chosen = encoders.spread_over(len(cases), STANDARDISING_BATCHES * self.validation_batch)
+        chosen = spread_over(len(cases), STANDARDISING_BATCHES * self.validation_batch)
         network.head.standardise(encoders.features_of(embedder, [cases[n] for n in chosen]))
 
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
