@@ -8,6 +8,7 @@ from hypothesis import settings
 import medloom
 
 from support import pictures as images
+from support import reports as texts
 from support.phantoms import TINY, write_data_set
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
@@ -65,11 +66,18 @@ def image_encoder(pictures, tmp_path_factory):
     return medloom.train("byol-small", pictures, out, steps=30, set=settings).run
 
 
+@pytest.fixture(scope="session")
+def reports(tmp_path_factory):
+    """A table of 24 train and 12 val pictures with reports, and the tiny bases."""
+    texts.write_bases()
+    return texts.write_reports(tmp_path_factory.mktemp("reports"))
+
+
 @pytest.fixture
 def data_for(request):
     """The small data set that a recipe takes."""
     return lambda recipe: request.getfixturevalue(
-        "pictures" if recipe in images.TINY else "phantoms"
+        "reports" if recipe in texts.TINY else "pictures" if recipe in images.TINY else "phantoms"
     )
 
 

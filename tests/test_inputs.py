@@ -18,7 +18,7 @@ NAMES = [
     *(name for name in EXPECTED if name.startswith(("nifti-", "mask-", "png-", "table-"))),
     *("decathlon", "nnunet-channels", "macos-litter", "nothing-usable"),
     *("truncated-volumes", "enormous-header", "truncated-pictures"),
-    *("jpeg-exif", "tiff-compressed", "picture-misnamed", "class-folders"),
+    *("jpeg-exif", "tiff-compressed", "picture-misnamed", "class-folders", "chexpert"),
 ]
 
 

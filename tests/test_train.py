@@ -66,7 +66,7 @@ def test_every_recipe_writes_a_whole_run_that_repeats(data_for, tmp_path, recipe
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize(
-    "recipe", ["hyspark-small", "segment", "segment-small", "byol", "classify-small"]
+    "recipe", ["hyspark-small", "segment", "segment-small", "byol", "classify-small", "ace-lora"]
 )
 def test_mixed_precision_follows_float32(data_for, tmp_path, recipe, precision, device):
     def losses(name, **hardware):

@@ -27,6 +27,10 @@ Precision = Annotated[str, Option(metavar="NAME", help="auto, fp32, bf16 or fp16
 Modality = Annotated[
     str | None, Option(metavar="M", help="ct, mr, ... for a model that knows several.")
 ]
+Prompts = Annotated[
+    list[str] | None,
+    Option("--prompt", metavar="TEXT", help="A label's name, or NAME=TEXT. May be repeated."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 SetData = Annotated[
     list[str] | None,
@@ -159,6 +163,7 @@ def evaluate(
         str | None, Option(metavar="DIR", help="Any tool's masks, or its predictions.csv.")
     ] = None,
     split: Annotated[str | None, Option(metavar="NAME", help="train, val, test or all.")] = None,
+    prompt: Prompts = None,
     out: Annotated[
         str | None, Option(metavar="DIR", help="Gets cases.csv and report.html.")
     ] = None,
@@ -174,6 +179,7 @@ def evaluate(
         data or (),
         predictions=predictions,
         split=split,
+        prompt=prompt,
         out=out,
         tolerance_mm=tolerance_mm,
         device=device,
@@ -188,6 +194,10 @@ def predict(
     model: Annotated[str, Argument(metavar="MODEL", help="A model or run folder.")],
     inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Scans, folders or tables.")],
     out: Annotated[str, Option(metavar="DIR", help="Where the masks or predictions.csv go.")],
+    prompt: Prompts = None,
+    multi_label: Annotated[
+        bool, Option("--multi-label", help="Score each prompt by itself, not as a rival class.")
+    ] = False,
     modality: Modality = None,
     separate: Annotated[
         bool, Option("--separate", help="Also write a mask for each label.")
@@ -204,6 +214,8 @@ def predict(
         model,
         inputs,
         out,
+        prompt=prompt,
+        multi_label=multi_label,
         modality=modality,
         separate=separate,
         probabilities=probabilities,
@@ -217,18 +229,25 @@ def predict(
 @app.command()
 def embed(
     model: Annotated[str, Argument(metavar="MODEL", help="A model, a run or timm:NAME.")],
-    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Scans, folders or tables.")],
     out: Annotated[str, Option(metavar="FILE.npz", help="Gets `embeddings` and `paths`.")],
+    inputs: Annotated[
+        list[str] | None, Argument(metavar="[INPUT...]", help="Scans, folders or tables.")
+    ] = None,
+    text: Annotated[
+        list[str] | None,
+        Option("--text", metavar="TEXT", help="In place of scans. May be repeated."),
+    ] = None,
     modality: Modality = None,
     device: Device = "auto",
     precision: Precision = "auto",
     settings: SetData = None,
 ) -> None:
-    """Write the encoder's vector of each scan."""
+    """Write the vector of each scan, or of each text."""
     result = medloom.embed(
         model,
-        inputs,
+        inputs or (),
         out,
+        text=text,
         modality=modality,
         device=device,
         precision=precision,
@@ -281,8 +300,10 @@ def compare(
 
 @app.command("import")
 def import_checkpoint(
-    kind: Annotated[str, Argument(metavar="KIND", help="byol or hyspark")],
-    files: Annotated[list[str], Argument(metavar="FILE...", help="The published checkpoint.")],
+    kind: Annotated[str, Argument(metavar="KIND", help="ace-lora, open-clip, byol or hyspark")],
+    files: Annotated[
+        list[str], Argument(metavar="FILE...", help="The checkpoint; for ace-lora, also its base.")
+    ],
     out: Annotated[str, Option(metavar="MODEL", help="The new model folder.")],
     settings: Annotated[
         list[str] | None,

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from medloom.commands.open_model import OpenModel
+from medloom.commands.prompting import Labeller
 from medloom.core.console import progress
 from medloom.data.cases import Case, Problem
 from medloom.data.survey import READER_THREADS
@@ -45,11 +46,15 @@ def features_by_case(
 
 
 def probabilities_by_case(
-    model: OpenModel, cases: Sequence[Case], problems: list[Problem], modality: str | None = None
+    model: OpenModel,
+    labeller: Labeller,
+    cases: Sequence[Case],
+    problems: list[Problem],
+    modality: str | None = None,
 ) -> tuple[list[Case], Array]:
     """The cases that could be read, and their (cases, classes) probabilities."""
     done, rows = [], []
     for case, features in features_by_case(model, cases, problems, "Predicting", modality):
         done.append(case)
-        rows.append(model.probabilities(features))
-    return done, np.reshape(rows, (-1, len(model.info.labels)))
+        rows.append(labeller.probabilities([features])[0])
+    return done, np.reshape(rows, (-1, len(labeller.classes.names)))

@@ -79,8 +79,10 @@ class Request:
         for_volumes = base.pop("for_volumes", {})
         return cls(base, chosen, for_volumes)
 
-    def config(self, network: Tree | None = None, defaults: Tree | None = None) -> RunConfig:
-        """`network` and `defaults` come from `--init`. The user may overrule only the second."""
+    def config(
+        self, network: Tree | None = None, defaults: Tree | None = None, giver: str = "--init"
+    ) -> RunConfig:
+        """`network` and `defaults` come from `giver`. The user may overrule only the second."""
         kind = registry.config_class(self.recipe["method"])
         network, inherited = network or {}, merge(defaults or {}, network or {})
         # `auto` asks for what fits, which is the inherited value.
@@ -93,13 +95,13 @@ class Request:
         config = check(kind, merge(self.recipe, inherited, unflatten(chosen)))
         final = flatten(config.tree())
         if clashes := [
-            f"{key} is {final[key]}, but {value} there"
+            f"{key} is {final.get(key, 'set')}, but {value} there"
             for key, value in flatten(network).items()
-            if final[key] != value
+            if final.get(key, "set") != value
         ]:
             raise UserError(
-                f"the network of --init does not fit these settings\n{listing(clashes)}\n"
-                "--init brings its own network: remove those settings, or leave --init out."
+                f"the network of {giver} does not fit these settings\n{listing(clashes)}\n"
+                f"{giver} brings its own network: remove those settings."
             )
         return config
 
@@ -126,6 +128,8 @@ def _read_own_file(path: Path) -> Tree:
         tree["data"]["sources"] = list(
             map(beside, [sources] if isinstance(sources, str) else sources)
         )
+    if isinstance(base := tree.get("base"), str) and base and Path(beside(base)).is_dir():
+        tree["base"] = beside(base)
     if tree.get("init") not in NULLS and not str(tree["init"]).startswith(TIMM):
         tree["init"] = beside(tree["init"])
     return tree

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from medloom.commands.case_features import features_by_case
-from medloom.commands.configuration import data_settings
+from medloom.commands.configuration import as_sources, data_settings
 from medloom.commands.open_model import OpenModel
 from medloom.core.console import warn
-from medloom.core.errors import counted
+from medloom.core.errors import UserError, counted
 from medloom.data.survey import stop_at_errors
 from medloom.io.files import PathLike, UnusableFile, absolute, make_folder, replacing, shown
 from medloom.io.volume import Array
@@ -26,7 +26,7 @@ CHECKED_FOR_COLLAPSE = 256
 class EmbedResult:
     file: Path
     paths: list[str] = field(repr=False)
-    """The file of each row; for a scan of several files, the first."""
+    """The file or the text of each row; for a scan of several files, the first."""
     width: int
 
     @property
@@ -42,20 +42,30 @@ class EmbedResult:
 
 def embed(
     model: PathLike,
-    inputs: PathLike | Sequence[PathLike],
-    out: PathLike,
+    inputs: PathLike | Sequence[PathLike] = (),
+    out: PathLike | None = None,
     *,
+    text: str | Sequence[str] | None = None,
     modality: str | None = None,
     device: str = "auto",
     precision: str = "auto",
     set: Mapping[str, Any] | None = None,
 ) -> EmbedResult:
-    """Write the encoder's vector of each scan in `inputs` to `out`, an `.npz` file.
+    """Write the vector of each scan in `inputs`, or of each `text`, to `out`, an `.npz` file.
 
     A broken scan does not stop the others; it is named in the error at the end.
     """
+    texts = [text] if isinstance(text, str) else [*(() if text is None else text)]
+    if bool(as_sources(inputs)) == bool(texts):
+        raise UserError("give either scans to embed, or texts with --text.")
+    if out is None:
+        raise UserError("the embeddings have no file. Name one with --out, as in --out scans.npz.")
     file = _checked_out(absolute(out))
     opened = OpenModel(model, device, precision)
+    if texts:
+        vectors = opened.text_features(texts).astype(np.float32)
+        _write(file, vectors, texts)
+        return EmbedResult(file, texts, vectors.shape[1])
     found = opened.find_inputs(data_settings(inputs, set))
     paths, width, problems = [], 0, found.problems
     make_folder(file.parent)
@@ -68,8 +78,7 @@ def embed(
         if paths:
             rows.flush()
             embeddings = np.memmap(rows, np.float32, "r", shape=(len(paths), width))
-            with replacing(file) as partial, partial.open("wb") as archive:
-                np.savez(archive, embeddings=embeddings, paths=np.array(paths))
+            _write(file, embeddings, paths)
             if len(paths) > 2 and are_alike(embeddings[:CHECKED_FOR_COLLAPSE]):
                 warn(
                     "the embeddings are all alike: so are the scans, or the encoder has collapsed."
@@ -77,6 +86,11 @@ def embed(
     result = EmbedResult(file, paths, width)
     stop_at_errors(problems, f"{result}, for the other scans." if paths else "Nothing was written.")
     return result
+
+
+def _write(file: Path, embeddings: Array, paths: Sequence[str]) -> None:
+    with replacing(file) as partial, partial.open("wb") as archive:
+        np.savez(archive, embeddings=embeddings, paths=np.array(paths))
 
 
 def _checked_out(file: Path) -> Path:

@@ -1,7 +1,7 @@
 """`medloom evaluate`"""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,16 +21,19 @@ from medloom.commands.label_evaluation import (
 from medloom.commands.mask_sources import FromFiles, FromModel
 from medloom.commands.mask_summary import summarise_masks
 from medloom.commands.open_model import OpenModel
+from medloom.commands.prompting import refuse_prompts
+from medloom.commands.report_evaluation import score_image_text
 from medloom.core.errors import UserError
 from medloom.io.files import PathLike, UnusableFile, absolute
 from medloom.io.model_folder import Task
 from medloom.io.predictions_file import PredictionsFile
 from medloom.io.run_folder import RunFolder
 from medloom.io.tables import write_csv
-from medloom.report.page import write_page
+from medloom.report.page import Section, write_page
+from medloom.tasks.prompts import parse_prompts
 
 _OWN_FILES = {
-    "cases.csv": rb"label,dice,nsd,hd95|true_label,predicted_label",
+    "cases.csv": rb"label,dice,nsd,hd95|true_label,predicted_label|place_of_report",
     "report.html": b"<title>Evaluation of",
 }
 """What `--out` gets, each with a mark by which an earlier one is known."""
@@ -42,6 +45,7 @@ def evaluate(
     *,
     predictions: PathLike | None = None,
     split: str | None = None,
+    prompt: str | Sequence[str] | None = None,
     out: PathLike | None = None,
     tolerance_mm: float = 1.0,
     device: str = "auto",
@@ -52,6 +56,7 @@ def evaluate(
 
     Without `split` it takes `test`, else `val`, else every case that the model was not trained on.
     `tolerance_mm` is that of the surface Dice. `out` gets `cases.csv` and `report.html`.
+    An image-text model is asked for the data's labels; a `prompt` chooses or rewords one.
     """
     if (model is None) == (predictions is None):
         raise UserError("give either a model, or a folder of predictions with --predictions.")
@@ -59,6 +64,8 @@ def evaluate(
         raise UserError(f"--tolerance-mm is {tolerance_mm}. Give a distance of 0 or more.")
     folder = None if out is None else _checked_out(absolute(out))
     opened = None if model is None else OpenModel(model, device, precision)
+    prompts = parse_prompts(prompt)
+    refuse_prompts(opened, prompts, multi_label=False)
     file = PredictionsFile(absolute(predictions or ""))
     if opened:
         opened.refuse_encoder()
@@ -70,7 +77,10 @@ def evaluate(
     name, checked = select_cases(
         data_settings(data, set), split, task, opened.info if opened else None
     )
-    if task == "masks":
+    sections: Callable[[], Sequence[Section]]
+    if opened and task == "reports":
+        result, sections = score_image_text(opened, name, [own.case for own in checked], prompts)
+    elif task == "masks":
         find = FromModel(opened) if opened else FromFiles(file.folder, checked)
         scored = mask_evaluation.score_masks(checked, find, tolerance_mm)
         result = summarise_masks(name, scored)

@@ -26,6 +26,8 @@ class Evaluation:
         default_factory=dict, repr=False
     )
     """The intervals of a classifier's `labels`."""
+    retrieval_table: list[dict[str, str]] = field(default_factory=list, repr=False)
+    """An image-text model's recalls, as they are printed."""
 
     def as_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -35,4 +37,5 @@ class Evaluation:
 
     def __str__(self) -> str:
         title = f"{counted(self.cases, 'case')} ({self.split}); scores with 95% intervals"
-        return f"{title}\n{text_table(self.table)}"
+        tables = (text_table(own) for own in (self.table, self.retrieval_table) if own)
+        return f"{title}\n" + "\n\n".join(tables)

@@ -8,6 +8,7 @@ from medloom.core.console import note, warn
 from medloom.core.errors import UserError, counted, did_you_mean, listing
 from medloom.data.cases import Case, unique_names
 from medloom.data.discover import discover, of_dimensions
+from medloom.data.reports import with_reports_read
 from medloom.data.settings import DataSettings
 from medloom.data.splits import SPLITS, assign_splits, patients_in_two_splits, split_name
 from medloom.data.survey import CheckedCase, stop_at_errors, survey
@@ -15,6 +16,7 @@ from medloom.io.files import shown
 from medloom.io.model_folder import ModelInfo, Task
 
 NOTHING_DONE = "Nothing was scored. `medloom inspect DATA` checks the data again."
+SCORABLE = WITH_TRUTH | {"reports": " with a label or a report"}
 
 
 def select_cases(
@@ -30,7 +32,7 @@ def select_cases(
     found = of_dimensions(
         found, dimensions, "the model" if model else "--predictions without a predictions.csv"
     )
-    everything = assign_splits(found.cases)
+    everything = assign_splits(with_reports_read(found.cases) if task == "reports" else found.cases)
     # Named as `predict` names them when it is given all the data.
     named = [
         replace(case, name=name)
@@ -39,15 +41,17 @@ def select_cases(
     labelled = [
         case if task == "masks" else replace(case, mask=None)
         for case in named
-        if has_truth(case, task)
+        if has_truth(case, task) or (task == "reports" and has_truth(case, "labels"))
     ]
     if not labelled:
         stop_at_errors(found.problems, NOTHING_DONE)
-        raise UserError(NO_TRUTH[task])
+        raise UserError(
+            NO_TRUTH[task] + (f"\nAnd {NO_TRUTH['labels']}" if task == "reports" else "")
+        )
     name = _choose_split(split, labelled, task, held_out or any(case.split for case in found.cases))
     if held_out and name == "unseen":
         raise UserError(
-            f"no scan{WITH_TRUTH[task]} is in val or test, so there is nothing to score. "
+            f"no scan{SCORABLE[task]} is in val or test, so there is nothing to score. "
             "Put some in val, with a `split` column; without splits, five patients are needed."
         )
     checked = survey([case for case in labelled if name in ("all", "unseen", case.split)])
@@ -66,7 +70,7 @@ def select_cases(
                 "the model was trained on every one of these scans. Give it others, "
                 "or pass --split all to see how well it fits them."
             )
-    which = {"all": f"all{WITH_TRUTH[task]}", "unseen": "all that the model was not trained on"}
+    which = {"all": f"all{SCORABLE[task]}", "unseen": "all that the model was not trained on"}
     note(f"Scoring {counted(len(cases), 'case')}: {which.get(name, f'the {name} split')}.")
     if model:
         warn_of_seen(cases, model.trained_on, "the model")
@@ -83,7 +87,7 @@ def _choose_split(asked: str | None, cases: Sequence[Case], task: Task, has_spli
     name = split_name(asked) or asked.lower()
     if name not in (valid := [*present, "all"]):
         raise UserError(
-            f"no case{WITH_TRUTH[task]} is in the split {asked}. {did_you_mean(asked, valid)}"
+            f"no case{SCORABLE[task]} is in the split {asked}. {did_you_mean(asked, valid)}"
         )
     return name
 

@@ -87,10 +87,12 @@ def _summary(checked: Survey, labels: Mapping[str, int], sources: Sequence[str])
     cases = checked.cases
     masks = sum(case.case.mask is not None for case in cases)
     labelled = sum(case.case.marks is not None for case in cases) if labels and not masks else 0
+    reports = sum(case.case.report is not None for case in cases)
     patients = len({case.case.patient_key for case in cases})
     lines = [
         f"{counted(len(cases), 'usable case')} of {counted(patients, 'patient')}, "
         + (f"{labelled:,} with a label" if labelled else f"{masks:,} with a mask")
+        + (f", {reports:,} with a report" if reports else "")
     ]
     if cases:
         lines += (f"  {name:<11}{text}" for name, text in _ranges(cases).items())
@@ -113,6 +115,7 @@ def _summary(checked: Survey, labels: Mapping[str, int], sources: Sequence[str])
         unlabelled = "byol-small" if cases[0].case.dimensions == 2 else "hyspark-small"
         masks = sum(case.facts.mask_digest is not None for case in cases)
         recipe = "segment-small" if masks else "classify-small" if labelled else unlabelled
+        recipe = "ace-lora-small" if reports and cases[0].case.dimensions == 2 else recipe
         lines.append(f"Next: medloom train {recipe} {data} --out runs/first --minutes 10")
     return "\n".join(lines)
 

@@ -10,6 +10,7 @@ from medloom.commands.case_features import probabilities_by_case
 from medloom.commands.evaluation import Evaluation
 from medloom.commands.evaluation_cases import NOTHING_DONE
 from medloom.commands.open_model import OpenModel
+from medloom.commands.prompting import labeller_for
 from medloom.core.console import warn
 from medloom.core.errors import UserError, counted, listing
 from medloom.data.cases import Case, Problem
@@ -36,9 +37,10 @@ ABOUT = (
 
 
 def predictions_of_model(model: OpenModel, cases: Sequence[Case]) -> Predictions:
-    classes = _scored_classes(Classes(tuple(model.info.labels.values()), model.multi_label), cases)
+    labeller = labeller_for(model)
+    classes = _scored_classes(labeller.classes, cases)
     problems: list[Problem] = []
-    _, probabilities = probabilities_by_case(model, cases, problems)
+    _, probabilities = probabilities_by_case(model, labeller, cases, problems)
     stop_at_errors([own for own in problems if own.severity == "error"], NOTHING_DONE)
     return _predictions(classes, probabilities, cases)
 

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from medloom.commands.open_model import OpenModel
+from medloom.commands.prompting import labeller_for, refuse_prompts
 from medloom.core.errors import UserError
 from medloom.data.cases import UNKNOWN, Case, Problem, Source
 from medloom.data.discover import channel_files
@@ -19,13 +20,14 @@ from medloom.io.files import PathLike, absolute
 from medloom.io.nifti import from_image, to_image
 from medloom.io.pictures import pixels_of
 from medloom.io.volume import Array
+from medloom.tasks.prompts import parse_prompts
 
 IN_MEMORY = Path("the image")
 
 
 class Model(nn.Module):
     """A trained network. Called on prepared (B, C, H, W) or (B, C, X, Y, Z) tensors, it gives the
-    logits or an encoder's features, which in 3D are a map for each level.
+    logits, an image-text model's embeddings, or an encoder's features, in 3D a map for each level.
 
     `predict` and `embed` also do the preparation. A volume is a path or a nibabel image, or a list
     of either with one for each channel. A 2D image is a path, a Pillow image or an array, (H, W) or
@@ -42,24 +44,50 @@ class Model(nn.Module):
     def forward(self, volumes: Tensor) -> Any:
         return self.network(volumes)
 
-    def predict(self, image: Any, *, modality: str | None = None) -> Any:
-        """Each class's probability by name, or a nibabel label map on the scan's own grid."""
-        model = self._opened
+    def predict(
+        self,
+        image: Any,
+        *,
+        prompt: str | Sequence[str] | None = None,
+        multi_label: bool = False,
+        modality: str | None = None,
+    ) -> Any:
+        """Each class's probability by name, or a nibabel label map on the scan's own grid.
+
+        An image-text model takes `prompt` and `multi_label`, as `medloom.predict` does.
+        """
+        model, prompts = self._opened, parse_prompts(prompt)
         model.refuse_encoder()
+        refuse_prompts(model, prompts, multi_label)
         if model.info.task == "masks":
             case, loaded = self._volume(image, modality)
             label_map = model.label_map(model.classes(case, loaded))
             return to_image(loaded.as_stored(label_map), loaded.scans[0].header)
+        labeller = labeller_for(model, prompts, multi_label)
         features = self.embed(image, modality=modality)
         rows = [
-            dict(zip(self.labels.values(), model.probabilities(own).tolist(), strict=True))
+            dict(
+                zip(labeller.classes.names, labeller.probabilities([own])[0].tolist(), strict=True)
+            )
             for own in np.atleast_2d(features)
         ]
         return rows if features.ndim == 2 else rows[0]
 
-    def embed(self, image: Any, *, modality: str | None = None) -> Array:
-        """The encoder's vector, (D,); for a list of 2D images, (N, D)."""
+    def embed(
+        self,
+        image: Any = None,
+        *,
+        text: str | Sequence[str] | None = None,
+        modality: str | None = None,
+    ) -> Array:
+        """The vector of an image or of a `text`, (D,); for a list of 2D images or texts, (N, D)."""
         model = self._opened
+        if (image is None) == (text is None):
+            raise UserError("give either an image or a text to embed.")
+        if isinstance(text, str):
+            return model.text_features([text])[0]
+        if text is not None:
+            return model.text_features([*text])
         if model.info.dimensions == 3:
             return model.features([model.prepared_volume(*self._volume(image, modality)).voxels])[0]
         of_paths = isinstance(image, np.ndarray) and image.dtype.kind == "U"

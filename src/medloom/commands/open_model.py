@@ -1,6 +1,6 @@
 """A model folder on a device, and a case's way through it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from medloom.data.images.reading import LoadedImage, load_image
 from medloom.data.preparation import prepare
 from medloom.data.reading import LoadedCase, load_case
 from medloom.data.settings import DataSettings
+from medloom.data.tokens import Tokenizer
 from medloom.engine.hardware import Hardware
 from medloom.engine.settings import HardwareSettings
 from medloom.io.files import PathLike, UnusableFile, shown
@@ -29,7 +30,7 @@ from medloom.methods import registry
 from medloom.methods.encoders import backbone_for, embedder_for
 from medloom.methods.settings import ImageModelSettings
 from medloom.methods.timm_model import TimmModel
-from medloom.tasks.classifier import Classifier
+from medloom.tasks.image_text import ImageTextNetwork, TextEmbedder, report_text
 from medloom.tasks.masks import Box, MaskPredictor
 from medloom.tasks.segmenter import Segmenter
 from medloom.tasks.settings import WindowSettings
@@ -53,6 +54,10 @@ class OpenModel:
                 self.path, "has weights that do not fit its config.json. Copy the model again."
             ) from None
         self.network = self.hardware.place(network).eval()
+        if isinstance(network, ImageTextNetwork):
+            network.finish()
+            length, pad_id = self.settings.text.length, self.settings.text_encoder.pad_id
+            self._tokenizer = Tokenizer(folder.tokenizer(), length, pad_id)
 
     def refuse_encoder(self) -> None:
         if self.info.task != "encoder":
@@ -101,13 +106,22 @@ class OpenModel:
             return embedder_for(self.network, self.info)(inputs)
 
     @property
-    def multi_label(self) -> bool:
-        return isinstance(self.network, Classifier) and self.network.multi_label
+    def text_embedder(self) -> TextEmbedder:
+        if not isinstance(self.network, ImageTextNetwork):
+            raise UserError(
+                f"{shown(self.path)} reads no text. Give a model of the recipe ace-lora."
+            )
+        return TextEmbedder(self.network, self._tokenizer, self.settings.text)
 
-    def probabilities(self, features: Array) -> Array:
-        """Of each class, from one case's features."""
-        assert isinstance(self.network, Classifier)
-        return self.network.probabilities([features])[0]
+    def text_features(self, texts: Sequence[str]) -> Array:
+        """(texts, E). Each is read as a report is."""
+        embed = self.text_embedder
+        if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
+            raise UserError("a text to embed is empty. Give each one some words.")
+        texts = [report_text(text, embed.settings) for text in texts]
+        embed.tokenizer.warn_of_cuts(texts, "texts")
+        with self.hardware.autocast():
+            return embed(texts)
 
     def expecting(self, case: Case, modality: str | None = None) -> Case:
         """The case with as many channels as the model takes, in `modality` if that is given."""

@@ -10,6 +10,7 @@ from medloom.commands.case_features import probabilities_by_case
 from medloom.commands.configuration import data_settings
 from medloom.commands.mask_prediction import predict_masks
 from medloom.commands.open_model import OpenModel
+from medloom.commands.prompting import Labeller, labeller_for, refuse_prompts
 from medloom.core.errors import UserError, counted
 from medloom.data.cases import Found
 from medloom.data.survey import stop_at_errors
@@ -17,6 +18,7 @@ from medloom.io.files import PathLike, absolute, shown
 from medloom.io.mask_folder import MaskFolder
 from medloom.io.predictions_file import PredictionsFile
 from medloom.tasks.label_metrics import chosen_classes
+from medloom.tasks.prompts import parse_prompts
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ def predict(
     inputs: PathLike | Sequence[PathLike],
     out: PathLike,
     *,
+    prompt: str | Sequence[str] | None = None,
+    multi_label: bool = False,
     modality: str | None = None,
     separate: bool = False,
     probabilities: bool = False,
@@ -58,9 +62,14 @@ def predict(
 
     Masks lie on their scan's own grid; labels go to `predictions.csv`. A broken scan does not stop
     the others; it is named in the error at the end.
+
+    An image-text model takes each `prompt`, a name or `NAME=TEXT`, as a rival class or, with
+    `multi_label`, as a finding of its own.
     """
+    prompts = parse_prompts(prompt)
     opened = OpenModel(model, device, precision)
     opened.refuse_encoder()
+    refuse_prompts(opened, prompts, multi_label)
     settings = data_settings(inputs, set)
     found = opened.find_inputs(settings)
     if opened.info.task == "masks":
@@ -71,9 +80,9 @@ def predict(
     elif separate:
         raise UserError("--separate is for masks, and this model gives labels. Leave it out.")
     else:
-        file = PredictionsFile(absolute(out))
-        file.refuse_to_overwrite([*opened.info.labels.values()], map(Path, settings.sources))
-        result = _predict_labels(opened, found, file, modality)
+        file, labeller = PredictionsFile(absolute(out)), labeller_for(opened, prompts, multi_label)
+        file.refuse_to_overwrite(labeller.classes.names, map(Path, settings.sources))
+        result = _predict_labels(opened, labeller, found, file, modality)
     written = result.masks or result.labels
     stop_at_errors(
         found.problems, f"{result}, for the other scans." if written else "Nothing was written."
@@ -82,12 +91,14 @@ def predict(
 
 
 def _predict_labels(
-    model: OpenModel, found: Found, file: PredictionsFile, modality: str | None
+    model: OpenModel, labeller: Labeller, found: Found, file: PredictionsFile, modality: str | None
 ) -> PredictResult:
-    names = [*model.info.labels.values()]
-    cases, probabilities = probabilities_by_case(model, found.cases, found.problems, modality)
+    names = labeller.classes.names
+    cases, probabilities = probabilities_by_case(
+        model, labeller, found.cases, found.problems, modality
+    )
     images = [str(case.images[0]) for case in cases]
-    chosen = chosen_classes(probabilities, model.multi_label)
+    chosen = chosen_classes(probabilities, labeller.classes.multi_label)
     labels = [";".join(compress(names, row)) for row in chosen]
     if cases:
         file.write(images, labels, names, probabilities)

@@ -6,12 +6,13 @@ from medloom.io.files import read_json, shown
 from medloom.io.run_folder import RunFolder
 from medloom.methods.settings import RunConfig
 
+BASE_KEYS = ("base", "base.image", "base.text")
 FREE = {
     *("device", "devices", "threads", "workers", "micro_batch_size", "window.batch"),
     "recompute",
     *("save_every", "validate_every", "validation_cases"),
     # Files may move: their content is compared instead. A length is compared in steps.
-    *("data.sources", "init", "epochs", "minutes"),
+    *("data.sources", "init", *BASE_KEYS, "epochs", "minutes"),
 }
 """Settings that may change while a run goes on."""
 
@@ -79,7 +80,7 @@ def refuse_other_inputs(run: RunFolder, inputs: Tree) -> None:
     before = read_json(run.inputs) if run.inputs.exists() else inputs
     changes = {
         "data": f"other training data, listed in {shown(run.splits)}",
-        "init": "another --init model",
+        "init": "another --init model, or another base",
     }
     for key, change in changes.items():
         if before[key] != inputs[key]:

@@ -14,6 +14,7 @@ from medloom.data.cases import Case, unique_names
 from medloom.data.classes import Classes
 from medloom.data.discover import discover, of_dimensions
 from medloom.data.labels import Labels
+from medloom.data.reports import with_reports_read
 from medloom.data.settings import DataSettings
 from medloom.data.splits import (
     assign_splits,
@@ -52,7 +53,9 @@ class TrainingCases:
             )
             for case in self.train
         ]
-        if self.task == "labels":
+        if self.task == "reports":
+            cases += [own.case.report for own in self.train]
+        if self.task in ("labels", "reports"):
             cases += [self.labels, self.classes.truth([own.case for own in self.train]).tolist()]
         return hashlib.sha256(json.dumps(cases).encode()).hexdigest()
 
@@ -62,10 +65,12 @@ def select_cases(config: RunConfig, init: ModelInfo | None) -> TrainingCases:
     kind = registry.training_class(config.method)
     found = discover(config.data, channel_names=init.channel_names if init else ())
     if init:
-        found = of_dimensions(found, [init.dimensions], "the model of --init")
+        found = of_dimensions(
+            found, [init.dimensions], "the model of --init" if config.init else config.recipe
+        )
     else:
         found = of_dimensions(found, kind.dimensions, config.recipe)
-    cases = assign_splits(found.cases)
+    cases = assign_splits(with_reports_read(found.cases) if kind.task == "reports" else found.cases)
     used = _used(cases, config.data, kind.task)
     checked = survey([case if kind.task == "masks" else replace(case, mask=None) for case in used])
     stop_at_errors(
@@ -87,6 +92,7 @@ def select_cases(config: RunConfig, init: ModelInfo | None) -> TrainingCases:
     labels = mask_labels(train) if kind.task == "masks" else {}
     if kind.task == "labels":
         check_classes([case.case for case in train], cases)
+    if kind.task in ("labels", "reports"):
         labels = dict(enumerate(classes.names))
     in_use = set(map(id, used))
     rows = [

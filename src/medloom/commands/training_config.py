@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from medloom.commands.configuration import Request, as_sources
 from medloom.commands.model_source import open_source
+from medloom.commands.resuming import BASE_KEYS
 from medloom.core.errors import UserError
-from medloom.core.settings import NULLS, Tree, merge
+from medloom.core.settings import NULLS, Tree, flatten, merge, unflatten
 from medloom.data.discover import KINDS, discover
 from medloom.engine.settings import ScheduleSettings
 from medloom.io.files import absolute, shown
@@ -17,7 +18,7 @@ from medloom.methods.settings import RunConfig
 def configure(
     request: Request, init: ModelFolder | None = None
 ) -> tuple[RunConfig, ModelFolder | None]:
-    """The checked settings, and the model of `--init`, which the caller may have open already."""
+    """The checked settings, and the model to start from, which the caller may have open already."""
     given = request.chosen.get("init")
     if init is None and given not in NULLS:
         init = open_source(str(given))
@@ -25,6 +26,9 @@ def configure(
         request = replace(request, recipe=merge(request.recipe, request.for_volumes))
     if init is None:
         config = request.config()
+        if open_base := registry.base_reader(config.method):
+            init = open_base(config)
+            config = _on_base(request, init)
     else:
         kind = registry.training_class(request.recipe["method"])
         if (own := init.info.dimensions) not in kind.dimensions:
@@ -36,10 +40,33 @@ def configure(
         if request.recipe.get("schedule", {}).get("warmup") == "0":
             # Full steps through a new head would spoil what the encoder has learnt.
             inherited["schedule"] = {"warmup": ScheduleSettings().warmup}
+        if kind.task == init.info.task == "reports":
+            network["base"] = None
+            inherited |= {key: init.info.settings[key] for key in ("text", "published_faults")}
         config = request.config(merge(kind.network_settings(init), network), inherited)
         is_name = str(given).startswith(TIMM)
         config = config.changed({"init": str(given if is_name else absolute(str(given)))})
     return config.changed({"data": {"sources": as_sources(config.data.sources)}}), init
+
+
+def _on_base(request: Request, base: ModelFolder) -> RunConfig:
+    """A base's towers are fixed. Its preparation holds where the recipe has none of its own."""
+    given = base.info.settings
+    offered = {
+        "images": {key: given["images"][key] for key in ("size", "mean", "std")},
+        "text": {"length": given["text"]["length"]},
+    }
+    own = flatten(request.recipe)
+    inherited = unflatten({key: value for key, value in flatten(offered).items() if key not in own})
+    network = registry.training_class(base.info.method).network_settings(base)
+    config = request.config(network, inherited, giver="the base")
+    # So that `config.yaml` repeats the run from any working folder.
+    folders = {
+        key: str(absolute(value))
+        for key, value in flatten(config.tree()).items()
+        if key in BASE_KEYS and absolute(value).is_dir()
+    }
+    return config.changed(unflatten(folders))
 
 
 def _dimensions(request: Request, init: ModelFolder | None) -> int:
@@ -64,5 +91,6 @@ def _from_init(init: ModelFolder) -> tuple[Tree, Tree]:
     )
     # A model that saw only 8 bits has no white to hand on.
     keys += ("white",) if images["white"] > 255 else ()
+    keys += tuple({"fit", "resampling"} & images.keys())
     network = {"images": {"size": images["size"]}} if fixed else {}
     return network, {"images": {key: images[key] for key in keys}}

@@ -10,6 +10,7 @@ from medloom.core.settings import resolved
 from medloom.data.fingerprint import fit_preparation
 from medloom.data.images.preparation import fit_images
 from medloom.data.images.prepared import prepare_images
+from medloom.data.images.settings import ViewSettings
 from medloom.data.prepared import prepare_cases
 from medloom.data.settings import ModalitySettings, Window
 from medloom.io.model_folder import ModelFolder
@@ -47,7 +48,7 @@ def fit_to_data(
 def described(training: Training[Any, Any]) -> dict[str, str]:
     data, config = training.data, training.config
     lines = {"cases": f"{len(data.train):,} train, {len(data.val):,} val"}
-    if training.task == "labels":
+    if training.task != "masks" and data.labels:
         counts = (data.classes.truth([own.checked.case for own in data.train]) == 1).sum(0)
         names = (f"{name} ({n:,})" for name, n in zip(data.classes.names, counts, strict=True))
         lines["findings" if config.multi_label else "classes"] = ", ".join(names)
@@ -63,7 +64,9 @@ def described(training: Training[Any, Any]) -> dict[str, str]:
     mirrored = ", and mirrored" if config.views.flip else ""
     return lines | {
         "images": f"{size}; mean {mean}; std {std}{white}",
-        "views": f"turned by up to {config.views.rotation_degrees:g}°{mirrored}",
+        "views": f"turned by up to {config.views.rotation_degrees:g}°{mirrored}"
+        if config.views != ViewSettings()
+        else "the images as they are",
     }
 
 

@@ -66,7 +66,9 @@ class TrainingJob:
     def _save_model(self, learner: Learner, step: int) -> None:
         info = self.training.info.model_copy(update={"steps": step})
         ModelFolder(self.run.model, info).write(
-            self.training.model_weights(learner.network), model_card(info, self.training.paper)
+            self.training.model_weights(learner.network),
+            model_card(info, self.training.paper),
+            self.training.tokenizer_json,
         )
 
     def _finish(
@@ -83,9 +85,10 @@ class TrainingJob:
             )
         weights = learner.network.named_parameters()
         kept = self.training.model_weights(learner.network)
+        init = self.training.init
         facts = {
             "Recipe": config.recipe,
-            "Started from": config.init or "random weights",
+            "Started from": config.init or (str(init.path) if init else "random weights"),
             "Cases": f"{len(data.train):,} train, {len(data.val):,} validation",
             "Steps": f"{config.steps:,} of {config.batch_size} samples",
             "Weights": f"{sum(weight.numel() for key, weight in weights if key in kept):,}",

@@ -29,6 +29,12 @@ from medloom.tasks.label_metrics import CLASS_METRICS, Predictions, scorable
 LEAST_PATIENTS = 5
 FORMAT_VERSION = 1
 """Of a trial's file. It is part of the trial's name, so another release computes it again."""
+UNNAMED_DEFAULTS = {
+    "images.fit": "squash",
+    "images.resampling": "bilinear",
+    "schedule.ends_after_last_step": False,
+}
+"""Left out of a trial's name, or stored trials that lack these settings would not be found."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +103,7 @@ class Trials(ABC):
             key: value
             for key, value in flatten(contestant.config.tree()).items()
             if key not in irrelevant and not key.startswith("data.")
+            if (key, value) not in UNNAMED_DEFAULTS.items()
         }
         scored = [(own.facts.digest, own.facts.mask_digest, own.labels) for own in self.scored]
         patients = [own.case.patient for own in cases.train]

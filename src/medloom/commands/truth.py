@@ -3,15 +3,23 @@
 from medloom.data.cases import Case
 from medloom.io.model_folder import Task
 
-WITH_TRUTH = {"encoder": "", "masks": " with a mask", "labels": " with a label"}
+WITH_TRUTH = {
+    "encoder": "",
+    "masks": " with a mask",
+    "labels": " with a label",
+    "reports": " with a report",
+}
 NO_TRUTH = {
     "masks": "no scan has a mask. Give the folder that holds both `images/` and `labels/`, "
     "a table with a `mask` column, or a Decathlon or nnU-Net folder.",
     "labels": "no scan has a label. Give the folder above the classes' folders, or a table "
     "with a `label` column or a 0/1 column for each finding. "
     "--set data.columns.label=NAME names any other column.",
+    "reports": "no image has a report. Give a table with a `text` column, or with `findings` and "
+    "`impression`. --set data.columns.text=NAME names any other column.",
 }
 
 
 def has_truth(case: Case, task: Task) -> bool:
-    return {"encoder": True, "masks": bool(case.mask), "labels": case.marks is not None}[task]
+    truths = {"encoder": True, "masks": case.mask, "labels": case.marks, "reports": case.report}
+    return truths[task] is not None

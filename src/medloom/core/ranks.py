@@ -36,6 +36,12 @@ def sum_over_ranks(values: Tensor) -> Tensor:
     return _SumOverRanks.apply(values) if world_size() > 1 else values
 
 
+def concatenated(rows: Tensor, counts: Sequence[int]) -> Tensor:
+    """Every process's rows, of which each has its count. Gradients flow back to their owners."""
+    others = [rows.new_zeros(count, *rows.shape[1:]) for count in counts]
+    return sum_over_ranks(torch.cat([*others[: rank()], rows, *others[rank() + 1 :]]))
+
+
 def gather(value: T) -> list[T]:
     """Every process's small Python value, in rank order."""
     values = [value] * world_size()

@@ -46,6 +46,8 @@ class Case:
     """Such as `t1` and `t2`, where there are several and the source names them."""
     marks: dict[str, int] | None = None
     """1 for each class that the case has, −1 for an uncertain one. None if it is unlabelled."""
+    report: str | None = None
+    """Its report as the table has it: a text, or the path of a text file. None if it is empty."""
 
     @property
     def dimensions(self) -> int:

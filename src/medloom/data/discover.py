@@ -13,7 +13,8 @@ from medloom.data.channels import in_channel_order
 from medloom.data.layouts.decathlon import read_decathlon
 from medloom.data.layouts.folder import group_channels, read_folder
 from medloom.data.layouts.patients import add_patients_and_splits
-from medloom.data.layouts.table import find_tables, is_table, read_case_table
+from medloom.data.layouts.published_tests import read_any_table
+from medloom.data.layouts.table import find_tables, is_table
 from medloom.data.settings import DataSettings
 from medloom.io import nifti
 from medloom.io.files import UnusableFile, absolute, shown
@@ -43,6 +44,9 @@ def discover(
                 found.cases.append(_with_modality(case, modality_name(settings.modality)))
             elif None not in (first.marks, case.marks) and first.marks != case.marks:
                 message = "is listed twice, with other labels. Keep one row, with all its labels."
+                found.problems.append(Problem(case.images[0], "warning", message))
+            elif first.report != case.report and case.report:
+                message = "is listed twice, with another report; only the first row's counts."
                 found.problems.append(Problem(case.images[0], "warning", message))
             elif first.split != case.split:
                 message = (
@@ -75,7 +79,7 @@ def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Fo
             path, "does not exist. " + (f"Did you mean {near[0]}?" if near else "Check the path.")
         )
     if is_table(path):
-        return read_case_table(path, settings)
+        return read_any_table(path, settings)
     if path.is_file() and path.suffix.lower() != ".json":
         return group_channels(channel_files(path, channels or 1), Source(path.parent), channels)
     description = path if path.is_file() else path / "dataset.json"
@@ -87,7 +91,7 @@ def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Fo
             raise UnusableFile(
                 path, f"holds several tables of scans ({names}). Name the one to use."
             )
-        return read_case_table(tables[0], settings)
+        return _read_source(tables[0], settings, channels)
     else:
         found = read_folder(path, channels)
     if not (found.cases or found.problems):

@@ -7,7 +7,18 @@ from pydantic import Field, model_validator
 from medloom.core.settings import Auto, Count, NonNegative, Positive, Settings, Share, Spacing
 from medloom.data.cases import modality_name
 
-Role = Literal["image", "mask", "label", "patient", "split", "modality", "case"]
+Role = Literal[
+    "image",
+    "mask",
+    "label",
+    "text",
+    "findings",
+    "impression",
+    "patient",
+    "split",
+    "modality",
+    "case",
+]
 
 
 class DataSettings(Settings):

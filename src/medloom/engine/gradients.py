@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from medloom.core import ranks
+from medloom.engine.contrastive import backward_contrastive
 from medloom.engine.hardware import Hardware
-from medloom.engine.method import Batch, Method
+from medloom.engine.method import Batch, ContrastiveMethod, Method
 
 
 def backward(
@@ -20,6 +21,24 @@ def backward(
     scaler: torch.GradScaler,
 ) -> dict[str, Tensor]:
     """Leaves the gradient in the network, and returns each term's mean over the global batch."""
+    if isinstance(method, ContrastiveMethod):
+        terms = backward_contrastive(method, network, micro_batches, batch_size, hardware, scaler)
+    else:
+        terms = _accumulate(method, network, micro_batches, batch_size, hardware, scaler)
+    if ranks.world_size() > 1:
+        _add_up_gradients([weight for weight in network.parameters() if weight.requires_grad])
+    return dict(zip(terms, ranks.sum_over_ranks(torch.stack([*terms.values()])), strict=True))
+
+
+def _accumulate(
+    method: Method,
+    network: nn.Module,
+    micro_batches: list[Batch],
+    batch_size: int,
+    hardware: Hardware,
+    scaler: torch.GradScaler,
+) -> dict[str, Tensor]:
+    """This process's share of the gradient and of each term."""
     counts: dict[str, Any] = defaultdict(int)
     for batch in micro_batches:
         for name, count in method.counts(batch).items():
@@ -34,9 +53,7 @@ def backward(
         scaler.scale(torch.stack([*shares.values()]).sum()).backward()
         for name, share in shares.items():
             terms[name] += share.detach()
-    if ranks.world_size() > 1:
-        _add_up_gradients([weight for weight in network.parameters() if weight.requires_grad])
-    return dict(zip(terms, ranks.sum_over_ranks(torch.stack([*terms.values()])), strict=True))
+    return terms
 
 
 def _add_up_gradients(weights: list[nn.Parameter]) -> None:

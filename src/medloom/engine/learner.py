@@ -81,9 +81,21 @@ class Learner:
             self._frozen.eval()
 
     def state(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._stateful().items()}
+        state = {name: part.state_dict() for name, part in self._stateful().items()}
+        if self.method.base_digest:
+            state["base_digest"] = self.method.base_digest
+            for key in self._left_out():
+                del state["network"][key]
+        return state
 
     def restore(self, state: dict[str, Any]) -> None:
+        if "base_digest" in state:
+            if state["base_digest"] != self.method.base_digest:
+                raise UserError(
+                    "the checkpoint was trained on other frozen weights than these. "
+                    "Give the base that the run was started with, or choose another --out."
+                )
+            state = state | {"network": self._left_out() | state["network"]}
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
         # A fused optimiser walks raw memory, and another device may have laid it out otherwise.
@@ -91,6 +103,9 @@ class Learner:
             for name, moment in moments.items():
                 if moment is not None and moment.shape == weight.shape:
                     moments[name] = torch.empty_like(weight).copy_(moment)
+
+    def _left_out(self) -> dict[str, nn.Parameter]:
+        return {key: own for key, own in self.network.named_parameters() if not own.requires_grad}
 
     def _stateful(self) -> dict[str, Any]:
         return {"network": self.network, "optimizer": self.optimizer, "scaler": self.scaler}

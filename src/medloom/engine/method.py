@@ -35,6 +35,8 @@ class Method(ABC):
     """Further validations that the report costs."""
     samples_per_case: int = 1
     """How many samples in a row come from one case."""
+    base_digest: str | None = None
+    """Of the model that the frozen weights come from. Checkpoints then hold it in their place."""
 
     @abstractmethod
     def build_network(self) -> nn.Module:
@@ -81,3 +83,14 @@ class Method(ABC):
                     defined[name].append(value)
         means = {name: fmean(values) for name, values in defined.items()}
         return Validation(means, dict(zip(cases, by_case, strict=True)))
+
+
+class ContrastiveMethod(Method):
+    """A loss in two parts, so that each sample meets the whole global batch.
+
+    `losses` is given what `embed` made of every sample, on every process and in every micro-batch.
+    """
+
+    @abstractmethod
+    def embed(self, network: nn.Module, batch: Batch) -> Batch:
+        """Tensors with a row for each sample, which depends on that sample alone."""

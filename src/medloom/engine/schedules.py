@@ -18,7 +18,8 @@ def rate_factor(settings: ScheduleSettings, step: int, steps: int) -> float:
     warmup = round(steps * (settings.warmup if stage.warmup is None else stage.warmup))
     if step < warmup:
         return stage.peak * (settings.start + (1 - settings.start) * step / warmup)
-    done = (step - warmup) / max(steps - 1 - warmup, 1)
+    last = steps if settings.ends_after_last_step else steps - 1
+    done = (step - warmup) / max(last - warmup, 1)
     left = {"cosine": _cosine(done), "polynomial": (1 - done) ** settings.power, "constant": 1}
     return stage.peak * (settings.end + (1 - settings.end) * left[settings.shape])
 

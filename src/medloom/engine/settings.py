@@ -56,6 +56,8 @@ class ScheduleSettings(Settings):
     """The first step's rate, as a share of the peak."""
     end: Share = 0.001
     """The last step's rate, as a share of the peak."""
+    ends_after_last_step: bool = False
+    """Whether the rate reaches `end` one step later, so that the last step still learns."""
     power: Positive = 0.9
     """Exponent of the polynomial."""
     stages: tuple[StageSettings, ...] = Field((StageSettings(),), min_length=1)

@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -13,10 +13,12 @@ from medloom.io.files import (
     UnusableFile,
     absolute,
     read_json,
+    read_text,
     replacing,
     write_json,
     write_text,
 )
+from medloom.io.torch_files import read_safetensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,10 +28,14 @@ FORMAT_VERSION = 1
 GREY, COLOUR = ("grey",), ("red", "green", "blue")
 """The channels of 2D images, in the place of a volume's modalities."""
 
+TOKENIZER = "tokenizer.json"
+OPEN_CLIP_CONFIG = "open_clip_config.json"
+
 TIMM = "timm:"
 """Begins the name of one of timm's pretrained encoders, where a model is asked for."""
 
-Task = Literal["encoder", "masks", "labels"]
+Task = Literal["encoder", "masks", "labels", "reports"]
+"""A model of `reports` embeds images and texts alike, and gives labels from prompts."""
 
 
 class ModelInfo(BaseModel):
@@ -64,6 +70,14 @@ class ModelInfo(BaseModel):
         return 2 if "images" in self.settings else 3
 
 
+class Checkpoint(NamedTuple):
+    """A published model, under medloom's names."""
+
+    info: ModelInfo
+    weights: dict[str, "Tensor"]
+    tokenizer: str | None = None
+
+
 def check_format(path: Path, version: object, newest: int) -> None:
     """Every stored format is opened through here."""
     if str(version) not in map(str, range(1, newest + 1)):
@@ -86,7 +100,7 @@ class ModelFolder:
             raise UserError(f"{model} is not a folder. Give a run folder or a model folder.")
         given = absolute(model)
         path = given / "model" if (given / "model" / "config.json").is_file() else given
-        if not (path / "config.json").is_file():
+        if not (path / "config.json").is_file() or (path / OPEN_CLIP_CONFIG).is_file():
             raise UnusableFile(given, _why_no_model(given))
         config = read_json(path / "config.json")
         try:
@@ -99,16 +113,11 @@ class ModelFolder:
             ) from None
 
     def weights(self) -> dict[str, "Tensor"]:
-        from safetensors import SafetensorError
-        from safetensors.torch import load_file
+        return read_safetensors(self.path / "model.safetensors")
 
-        file = self.path / "model.safetensors"
-        try:
-            return load_file(file)
-        except (OSError, SafetensorError) as error:
-            raise UnusableFile(
-                file, f"is missing or damaged ({error}). Copy the model again."
-            ) from None
+    def tokenizer(self) -> str:
+        """As JSON, in the format of the `tokenizers` library."""
+        return read_text(self.path / TOKENIZER)
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -116,13 +125,15 @@ class ModelFolder:
             digest.update(key.encode() + weight.numpy().tobytes())
         return digest.hexdigest()
 
-    def write(self, weights: dict[str, "Tensor"], card: str) -> None:
+    def write(self, weights: dict[str, "Tensor"], card: str, tokenizer: str | None = None) -> None:
         from safetensors.torch import save
 
         with replacing(self.path / "model.safetensors") as partial:
             partial.write_bytes(
                 save({key: value.cpu().contiguous() for key, value in weights.items()})
             )
+        if tokenizer:
+            write_text(self.path / TOKENIZER, tokenizer)
         write_text(self.path / "README.md", card)
         # Last, because it is what makes the folder a model.
         write_json(self.path / "config.json", self.info.model_dump(mode="json"))
@@ -135,6 +146,8 @@ def _why_no_model(path: Path) -> str:
         return "is one file of a model. Give its folder."
     if path.is_file():
         return "is a file, not a model folder. `medloom import` converts a published checkpoint."
+    if (path / OPEN_CLIP_CONFIG).is_file():
+        return "holds an open_clip model. Convert it first, with `medloom import open-clip`."
     if any(path.glob("*.nii*")):
         return "holds scans or masks, not a model. To score masks, pass it as --predictions."
     fault = "holds no model" if path.is_dir() else "does not exist"

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from medloom.io.dicom import is_dicom, read_dicom_image
 from medloom.io.files import UnusableFile
 from medloom.io.volume import Array
 
@@ -17,15 +18,17 @@ _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
 
 
 def is_picture(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+    return path.suffix.lower() in SUFFIXES or is_dicom(path)
 
 
 def read_picture(path: Path) -> Array:
-    """(H, W, C) in the file's own values. The content decides the format, not the name."""
+    """(H, W, C) in the file's own values. But for DICOM, the content decides the format."""
     from PIL import Image, UnidentifiedImageError
 
     if path.is_dir():
         raise UnusableFile(path, "is a folder. Give one image; `medloom predict` takes folders.")
+    if is_dicom(path):
+        return read_dicom_image(path)
     try:
         with Image.open(path, formats=_FORMATS) as picture:
             # The further frames of a camera's JPEG are previews.

@@ -13,6 +13,9 @@ from zipfile import BadZipFile
 from medloom.io.files import UnusableFile, read_text, write_text
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
+LONGEST_CELL = 10**7
+MISSING = ("na", "n/a", "#n/a", "nan", "null")
+"""What R, pandas and spreadsheets write for no value. `None` may well be a class."""
 
 
 class Rows(dict[int, dict[str, str]]):
@@ -59,9 +62,12 @@ def _readings(path: Path) -> Iterator[Iterable[tuple[int, Sequence[Any]]]]:
     try:
         if suffix == ".xlsx":
             from openpyxl import load_workbook
+            from openpyxl.utils.escape import unescape
 
             for sheet in load_workbook(path, data_only=True).worksheets:
-                yield enumerate(sheet.values, start=1)
+                # Excel stores a report's carriage returns as `_x000D_`.
+                cells = ([unescape(_text(cell)) for cell in row] for row in sheet.values)
+                yield enumerate(cells, start=1)
         elif suffix == ".jsonl":
             lines = enumerate(read_text(path).split("\n"), start=1)
             records = {number: dict(json.loads(line)) for number, line in lines if line.strip()}
@@ -73,14 +79,20 @@ def _readings(path: Path) -> Iterator[Iterable[tuple[int, Sequence[Any]]]]:
         else:
             text = read_text(path)
             for separator in ",;\t|":
-                rows = csv.reader(
-                    io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True
-                )
-                yield enumerate(list(rows), start=1)
+                yield enumerate(_cut_at(separator, text), start=1)
     except (BadZipFile, csv.Error, KeyError, TypeError, ValueError) as error:
         raise UnusableFile(
             path, f"is not a readable {suffix} table ({error}). Save it again."
         ) from None
+
+
+def _cut_at(separator: str, text: str) -> list[list[str]]:
+    usual = csv.field_size_limit(LONGEST_CELL)
+    try:
+        lines = io.StringIO(text, newline="")
+        return list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+    finally:
+        csv.field_size_limit(usual)
 
 
 def _text(cell: Any) -> str:

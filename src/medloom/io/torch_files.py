@@ -2,10 +2,12 @@
 
 import pickle
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from medloom.io.files import UnusableFile
+from medloom.core.errors import UserError
+from medloom.io.files import UnusableFile, absolute
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,10 +32,30 @@ def read_torch_file(path: Path) -> Any:
         raise UnusableFile(path, "is damaged or not a PyTorch checkpoint. Copy it again.") from None
 
 
+def only_file(sources: Sequence[str]) -> Path:
+    if len(sources) != 1:
+        raise UserError(f"this kind of checkpoint is one file, not {len(sources)}.")
+    return absolute(sources[0])
+
+
+def read_safetensors(path: Path) -> dict[str, "Tensor"]:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise UnusableFile(
+            path, f"is missing or damaged ({error}). Copy the model again."
+        ) from None
+
+
 def read_state_dict(path: Path) -> dict[str, "Tensor"]:
     """A published file's tensors, which training scripts often keep under one of two keys."""
     from torch import Tensor
 
+    if path.suffix == ".safetensors":
+        return read_safetensors(path)
     content = read_torch_file(path)
     while isinstance(content, dict):
         inner = (content.get(key) for key in ("module", "state_dict"))

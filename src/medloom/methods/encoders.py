@@ -17,6 +17,7 @@ from medloom.io.volume import Array
 from medloom.networks.backbone import build_backbone
 from medloom.networks.settings import BackboneSettings
 from medloom.tasks.features import Embedder, ImageEmbedder, VolumeEmbedder
+from medloom.tasks.image_text import ImageTextNetwork
 
 Prepared = PreparedCase | PreparedImage
 
@@ -30,7 +31,8 @@ def backbone_for(info: ModelInfo) -> nn.Module:
 
 
 def embedder_for(network: nn.Module, info: ModelInfo) -> Embedder:
-    encoder = network.get_submodule("encoder")
+    is_joint = isinstance(network, ImageTextNetwork)
+    encoder = network if is_joint else network.get_submodule("encoder")
     if info.dimensions == 2:
         return ImageEmbedder(encoder, check(ImageSettings, info.settings["images"]))
     return VolumeEmbedder(encoder, resolved(info.settings["crop"]))

@@ -1,5 +1,6 @@
 """Starting a network from another model's weights."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -8,6 +9,18 @@ from medloom.core.errors import counted
 from medloom.io.files import UnusableFile, shown
 
 _TAKE_CHANNELS = (nn.Conv2d, nn.Conv3d, nn.Linear)
+
+
+def misfits(wanted: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> list[str]:
+    """A line for each tensor that keeps `given` from being a whole state of the network."""
+    faults = [f"{key} is missing" for key in wanted if key not in given]
+    faults += [f"{key} is not expected" for key in given if key not in wanted]
+    # A kernel of 1 is a matrix here, so axes of length 1 do not count.
+    return faults + [
+        f"{key} is {list(given[key].shape)}, not {list(weight.shape)}"
+        for key, weight in wanted.items()
+        if key in given and given[key].squeeze().shape != weight.squeeze().shape
+    ]
 
 
 def load_initial_weights(network: nn.Module, given: dict[str, Tensor], path: Path) -> str:

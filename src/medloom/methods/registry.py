@@ -1,6 +1,6 @@
 """Methods and recipes by name. A method is found by its folder, so adding one edits no list."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Any
 from medloom.core.errors import UserError, did_you_mean
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
-    from medloom.io.model_folder import ModelInfo
+    from medloom.io.model_folder import Checkpoint, ModelFolder
     from medloom.methods.settings import RunConfig
     from medloom.methods.training import Training
 
@@ -44,8 +42,20 @@ def training_class(method: str) -> type["Training[Any, Any]"]:
     return _find(method, "method", "TRAINING")
 
 
-def checkpoint_reader(method: str) -> Callable[[Path], tuple["ModelInfo", dict[str, "Tensor"]]]:
-    return _find(method, "published", "read_checkpoint")
+def base_reader(method: str) -> Callable[[Any], "ModelFolder"] | None:
+    """For a method that adapts a pretrained model, which its settings name."""
+    return _find(method, "base", "open_base") if method in _methods_with("base") else None
+
+
+def checkpoint_reader(kind: str) -> Callable[[Sequence[str]], "Checkpoint"]:
+    """`published.py` reads its method's own kind of checkpoint, `published_KIND.py` another."""
+    files = {
+        (path.stem.partition("_")[2] or path.parent.name).replace("_", "-"): path
+        for path in _FOLDER.glob("*/published*.py")
+    }
+    if kind not in files:
+        raise UserError(f"{kind!r} is no kind that can be imported. {did_you_mean(kind, files)}")
+    return _find(files[kind].parent.name, files[kind].stem, "read_checkpoint")
 
 
 def _find(method: str, file: str, name: str) -> Any:

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -18,6 +19,7 @@ from medloom.data.prepared import PreparedCase
 from medloom.engine.method import Method, Validation
 from medloom.io.model_folder import COLOUR, GREY, ModelFolder, ModelInfo, Task
 from medloom.io.volume import Array
+from medloom.methods import registry
 from medloom.methods.encoders import Prepared
 from medloom.methods.initial_weights import load_initial_weights
 from medloom.methods.settings import (
@@ -29,6 +31,7 @@ from medloom.methods.settings import (
 )
 from medloom.report.page import Section
 from medloom.tasks.features import IMAGES_AT_ONCE
+from medloom.tasks.image_text import ImageTextNetwork
 from medloom.tasks.intervals import estimate, with_interval
 from medloom.tasks.label_metrics import Predictions
 
@@ -86,6 +89,8 @@ class Training(Method, Generic[Config, Input]):
     """Of what it takes: 2 for images, 3 for volumes."""
     paper: ClassVar[str]
     """The credit on the model card."""
+    tokenizer_json: str | None = None
+    """For the model folder of a model that reads text."""
 
     def __init__(self, config: Config, data: TrainingData[Input], init: ModelFolder | None) -> None:
         self.config = config.changed(self.plan(config, data))
@@ -154,6 +159,13 @@ class Training(Method, Generic[Config, Input]):
         weights = init.weights()
         if init.info.method == self.info.method:
             return weights
+        if init.info.task == "reports":  # its encoder holds an adapter, to be merged first
+            with torch.random.fork_rng([]):
+                network = registry.training_class(init.info.method).network_for(init.info)
+            assert isinstance(network, ImageTextNetwork)
+            network.load_state_dict(weights)
+            network.finish()
+            weights = network.state_dict()
         return {key: weight for key, weight in weights.items() if key.startswith("encoder.")}
 
     def uses_batch_norm(self, model: nn.Module) -> bool:

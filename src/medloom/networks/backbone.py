@@ -39,9 +39,29 @@ def build_backbone(settings: BackboneSettings, channels: int, size: int) -> nn.M
     if timm_config(settings.name).fixed_input_size:
         options = {"img_size": size}
     try:
-        return timm.create_model(name, num_classes=0, in_chans=channels, **options)
+        return timm.create_model(
+            name, num_classes=0, in_chans=channels, **options, **settings.options
+        )
+    except TypeError as error:
+        raise UserError(f"{name} does not take these backbone.options: {error}.") from None
     except AssertionError:
         raise _wrong_size(settings.name, size) from None
+
+
+def build_vision_transformer(settings: BackboneSettings, size: int) -> Any:
+    """One that reads colour images, and whose output is its class token."""
+    from timm.models import VisionTransformer
+
+    vit: Any = build_backbone(settings, 3, size)
+    is_plain = type(vit) is VisionTransformer and vit.num_prefix_tokens == 1
+    if not (is_plain and vit.global_pool == "token" and not vit.no_embed_class):
+        raise UserError(
+            f"{settings.name} is no plain vision transformer with a class token. Give another base."
+        )
+    side, _ = vit.patch_embed.patch_size
+    if size % side:
+        raise UserError(f"images.size must be a multiple of the {side}-pixel patch, not {size}.")
+    return vit
 
 
 def try_size(backbone: nn.Module, name: str, channels: int, size: int) -> None:

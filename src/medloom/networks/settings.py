@@ -1,15 +1,33 @@
 """The sizes of the shared networks."""
 
-from typing import Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from medloom.core.settings import Count, Settings
+from medloom.core.settings import Count, Positive, Settings
+
+ViTOption = Literal["patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio"]
 
 
 class BackboneSettings(Settings):
     name: str = "densenet121"
     """Any model of timm, or `resnet14t_narrow`. `--init timm:NAME` brings one with its weights."""
+    options: dict[ViTOption, int | Positive] = Field(default_factory=dict)
+    """A vision transformer's sizes, in timm's words, where they are not the model's own."""
+
+
+class TextEncoderSettings(Settings):
+    """The defaults are BERT-base's."""
+
+    vocabulary: Count = 30522
+    width: Count = 768
+    blocks: Count = 12
+    heads: Count = 12
+    mlp_width: Count = 3072
+    positions: Count = 512
+    token_types: Count = 2
+    norm_eps: Positive = 1e-12
+    pad_id: Annotated[int, Field(ge=0)] = 0
 
 
 class HybridEncoderSettings(Settings):

@@ -11,6 +11,7 @@ from medloom.report.figures import COLOURS, Picture, new_figure, png_of
 
 CALIBRATION_BINS = 10
 CASE_SIDE = 160
+MAP_OPACITY = 0.7
 
 
 def _unit_square(x_label: str, y_label: str) -> Any:
@@ -57,9 +58,24 @@ def calibration_picture(confidence: Array, right: Array, multi_label: bool) -> P
 
 def case_picture(title: str, caption: str, inputs: Sequence[Array]) -> Picture:
     """Side by side: (C, H, W) images, uint8 or 0 to 1, or the middle slices of volumes."""
+    return _side_by_side(title, caption, [tile for values in inputs for tile in _tiles(values)])
+
+
+def map_picture(title: str, caption: str, image: Array, values: Array) -> Picture:
+    """A (C, H, W) image, and beside it the same with the positive part of a coarse map in red."""
     from PIL import Image
 
-    tiles = [tile for values in inputs for tile in _tiles(values)]
+    [tile] = _tiles(image)
+    smooth = Image.fromarray(values).resize(tile.shape[1::-1], Image.Resampling.BICUBIC)
+    heat = np.asarray(smooth).clip(min=0)[..., None]
+    heat *= MAP_OPACITY / (heat.max() or 1)
+    marked = np.atleast_3d(tile) * (1 - heat) + heat * np.array([255, 30, 0])
+    return _side_by_side(title, caption, [tile, marked.astype(np.uint8)])
+
+
+def _side_by_side(title: str, caption: str, tiles: Sequence[Array]) -> Picture:
+    from PIL import Image
+
     row = Image.new("RGB", (len(tiles) * (CASE_SIDE + 4) - 4, CASE_SIDE), "white")
     for index, tile in enumerate(tiles):
         row.paste(Image.fromarray(tile).resize((CASE_SIDE,) * 2), (index * (CASE_SIDE + 4), 0))

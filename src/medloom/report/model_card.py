@@ -4,17 +4,22 @@ import json
 
 from medloom.io.model_folder import ModelInfo
 
-_KINDS = {"encoder": "encoder", "masks": "segmentation model", "labels": "classifier"}
+_KINDS = {
+    "encoder": "encoder",
+    "masks": "segmentation model",
+    "labels": "classifier",
+    "reports": "image-text model",
+}
 _ADAPTING = {2: "classify-small", 3: "segment-small"}
 
 
 def model_card(info: ModelInfo, paper: str) -> str:
     kind = f"A {info.dimensions}D {_KINDS[info.task]}"
-    use = (
-        f"medloom train {_ADAPTING[info.dimensions]} --data LABELLED --init THIS_FOLDER --out RUN"
-        if info.task == "encoder"
-        else f"medloom predict THIS_FOLDER SCAN --out {info.task}"
-    )
+    adapting = _ADAPTING[info.dimensions]
+    use = {
+        "encoder": f"medloom train {adapting} --data LABELLED --init THIS_FOLDER --out RUN",
+        "reports": "medloom predict THIS_FOLDER IMAGE --prompt FINDING --out labels",
+    }.get(info.task, f"medloom predict THIS_FOLDER SCAN --out {info.task}")
     origin = (
         f"trained for {info.steps:,} steps on {len(info.trained_on):,} scans."
         if info.steps

@@ -12,3 +12,18 @@ class WindowSettings(Settings):
     """Share of a window that its neighbour also covers. More is smoother and slower."""
     batch: Count = 1
     """Windows that go through the network at once."""
+
+
+class TextSettings(Settings):
+    length: Annotated[int, Field(ge=3)] = 256
+    """Most tokens of a text. A longer one is cut at the end."""
+    sections: bool = False
+    """Whether only the findings and the impression are taken from a report with headings."""
+    templates: tuple[Annotated[str, Field(pattern=r"\{\}")], ...] = Field(
+        ("a chest X-ray image of {}.", "Findings suggesting {}."), min_length=1
+    )
+    """Sentences in which a label's name takes the place of `{}`."""
+    normal: str = "No Finding"
+    """The name that a finding is scored against."""
+    abnormal: str = "abnormal findings"
+    """The name that `normal` itself is scored against."""

@@ -50,8 +50,14 @@ def square(image: LoadedImage, side: int, settings: ImageSettings) -> Array:
     """(C, side, side): uint8 for an 8-bit image in the model's channels, else float32, 0 to 1."""
     from PIL import Image
 
+    sides = image.pixels.shape[:2]
+    height, width = (side * own // min(sides) if settings.fit == "crop" else side for own in sides)
+    top, left = round((height - side) / 2), round((width - side) / 2)
+    how = Image.Resampling[settings.resampling.upper()]
+
     def resized(values: Array) -> Array:
-        return np.asarray(Image.fromarray(values).resize((side, side), Image.Resampling.BILINEAR))
+        whole = np.asarray(Image.fromarray(values).resize((width, height), how))
+        return whole[top : top + side, left : left + side]
 
     pixels, channels = image.pixels, resolved(settings.channels)
     if not image.is_deep and pixels.shape[2] <= channels:
@@ -60,6 +66,8 @@ def square(image: LoadedImage, side: int, settings: ImageSettings) -> Array:
         black, white = image.value_range(resolved(settings.white))
         planes = [resized(plane.astype(np.float32)) for plane in np.moveaxis(pixels, 2, 0)]
         small = (np.stack(planes, axis=2) - np.float32(black)) / np.float32(white - black)
+        if settings.resampling == "bicubic":  # which overshoots at edges
+            small = small.clip(0, 1)
     return np.array(np.moveaxis(_in_channels(small, channels), 2, 0), order="C")
 
 

@@ -31,18 +31,20 @@ class PreparedImage:
     channels: int
     sides: tuple[int, int]
     dtype: str
+    is_cropped: bool = False
 
     @property
     def aspect(self) -> float:
         width, height, _ = self.checked.facts.shape
-        return width / height
+        return 1.0 if self.is_cropped else width / height
 
     def whole(self) -> Array:
         """(C, size, size), exactly as `predict` prepares the image."""
         return self._read(self.sides[0], offset=0)
 
     def source_of_views(self) -> Array:
-        return self._read(self.sides[1], offset=self._bytes(self.sides[0]))
+        side, larger = self.sides
+        return self._read(larger, offset=self._bytes(side)) if larger else self.whole()
 
     def is_whole(self) -> bool:
         return self.file.exists() and self.file.stat().st_size == sum(map(self._bytes, self.sides))
@@ -58,15 +60,16 @@ class PreparedImage:
 def prepare_images(
     cases: Sequence[CheckedCase], settings: ImageSettings, views: ViewSettings | None
 ) -> list[PreparedImage]:
-    """Images without `views` get no larger copy. All have one type, so that they stack."""
+    """Only views that zoom in need a larger copy. All have one type, so that they stack."""
     channels = resolved(settings.channels)
-    zoom = min(MOST_ZOOM, views.area[0] ** -0.5) if views else 0
-    sides = settings.size, math.ceil(settings.size * zoom)
+    zoom = min(MOST_ZOOM, views.area[0] ** -0.5) if views else 1
+    sides = settings.size, math.ceil(settings.size * zoom) if zoom > 1 else 0
     pixels = [case.facts.pixels for case in cases if case.facts.pixels]
     dtype = "f4" if any(own.is_deep or len(own.means) > channels for own in pixels) else "u1"
-    key = json.dumps([channels, sides, dtype, settings.white])
+    key = json.dumps([channels, sides, dtype, settings.white, settings.fit, settings.resampling])
+    layout = channels, sides, dtype, settings.fit == "crop"
     prepared = [
-        PreparedImage(case, entry_path("images", case.facts.digest + key), channels, sides, dtype)
+        PreparedImage(case, entry_path("images", case.facts.digest + key), *layout)
         for case in cases
     ]
     missing = {image.file: image for image in prepared if not image.is_whole()}

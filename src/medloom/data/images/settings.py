@@ -11,7 +11,11 @@ Area = Annotated[float, Field(gt=0, le=1)]
 
 class ImageSettings(Settings):
     size: Annotated[int, Field(ge=8, le=4096)] = 224
-    """Side of the network's input. An image is resized to this square, whatever its shape."""
+    """Side of the network's input."""
+    fit: Literal["squash", "crop"] = "squash"
+    """`squash` resizes the whole image to that square; `crop` keeps its shape and its middle."""
+    resampling: Literal["bilinear", "bicubic"] = "bilinear"
+    """How it is resized."""
     channels: Annotated[int, Field(ge=1, le=3)] | Auto = "auto"
     """1 for grey or 3 for colour; `auto` is 3 if `--init` or any training image has colour."""
     white: Count | Auto = "auto"

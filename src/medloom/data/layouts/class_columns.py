@@ -11,14 +11,12 @@ from medloom.data.classes import UNCERTAIN
 from medloom.data.labels import label_key
 from medloom.data.settings import DataSettings
 from medloom.io.files import UnusableFile
-from medloom.io.tables import Rows, column_key
+from medloom.io.tables import MISSING, Rows, column_key
 
-_MISSING = ("na", "n/a", "#n/a", "nan", "null")
-"""What R, pandas and spreadsheets write for no value. `None` may well be a class."""
 _MARKS = {
     **dict.fromkeys(("1", "true", "yes"), 1),
     **dict.fromkeys(("0", "false", "no", ""), 0),
-    **dict.fromkeys(("-1", "−1", *_MISSING), UNCERTAIN),
+    **dict.fromkeys(("-1", "−1", *MISSING), UNCERTAIN),
 }
 _NO_FINDINGS = re.compile(r"(patient_)?(age|sex|gender|male|female)|fold|index|(.*_)?id")
 
@@ -64,7 +62,7 @@ def _plain(cell: str) -> str:
 def _read_names(table: Path, rows: Rows, column: str, problems: list[Problem]) -> TableClasses:
     cells = {number: _plain(row[column]).lower() for number, row in rows.items()}
     # Beside 1 alone, -1 is the other of two classes.
-    missing = {*_MISSING} if {*cells.values()} <= {"-1", "1", ""} else {*_MISSING, "-1"}
+    missing = {*MISSING} if {*cells.values()} <= {"-1", "1", ""} else {*MISSING, "-1"}
     if unknown := [number for number, cell in cells.items() if cell in missing]:
         message = (
             f"has the label {rows[unknown[0]][column]} in row {unknown[0]}. That and its like, in "
@@ -79,6 +77,10 @@ def _read_names(table: Path, rows: Rows, column: str, problems: list[Problem]) -
             marks[number] = {spellings.setdefault(label_key(name), name): 1 for name in names}
     several = any(len(own) > 1 for own in marks.values())
     return TableClasses(tuple(sorted(spellings.values())), several, marks)
+
+
+def holds_marks(rows: Rows, column: str) -> bool:
+    return all(_plain(row[column]).lower() in _MARKS for row in rows.values())
 
 
 def _odd_cells(rows: Rows, column: str) -> list[str]:

@@ -50,8 +50,10 @@ def nifti_files(folder: Path) -> list[Path]:
 
 def read_folder(folder: Path, channels: int | None = None) -> Found:
     everything = _files(folder)
+    # A folder's DICOM files may be the slices of a volume, so they count only where they are named.
+    usable = [path for path in everything if path.suffix.lower() not in OTHER_FORMATS]
     volumes, pictures = (
-        _read_files(list(filter(is_kind, everything)), folder, channels)
+        _read_files(list(filter(is_kind, usable)), folder, channels)
         for is_kind in (nifti.is_nifti, is_picture)
     )
     found = Found(volumes.cases + pictures.cases, volumes.problems + pictures.problems)

@@ -8,8 +8,9 @@ from medloom.core.errors import did_you_mean
 from medloom.data.cases import Case, Found, Problem, Source, modality_name, split_channel
 from medloom.data.channels import telling_names
 from medloom.data.labels import read_label_names
-from medloom.data.layouts.class_columns import read_classes
+from medloom.data.layouts.class_columns import holds_marks, read_classes
 from medloom.data.layouts.folder import is_litter, patient_by_path
+from medloom.data.reports import is_blank
 from medloom.data.settings import DataSettings, Role
 from medloom.data.splits import split_name, unknown_split
 from medloom.io import nifti, tables
@@ -21,6 +22,12 @@ USUAL_NAMES: dict[Role, tuple[str, ...]] = {
     "image": ("image", "image_path", "image_file", "img", "scan", "path", "file", "filename"),
     "mask": ("mask", "mask_path", "mask_file", "label_path", "segmentation", "seg"),
     "label": ("label", "dx", "diagnosis", "class", "class_name", "category", "target", "labels"),
+    "text": ("text", "report", "report_text", "radiology_report", "caption", "report_path"),
+    "findings": ("findings", "report_findings", "section_findings"),
+    "impression": (
+        *("impression", "impressions", "report_impression", "section_impression"),
+        "conclusion",
+    ),
     "patient": (
         *("patient", "patient_id", "patientid", "subject", "subject_id", "participant_id"),
         "lesion_id",
@@ -29,6 +36,8 @@ USUAL_NAMES: dict[Role, tuple[str, ...]] = {
     "modality": ("modality",),
     "case": ("case", "case_id"),
 }
+WHOLE: tuple[Role, ...] = ("text",)
+SECTIONS: tuple[Role, ...] = ("findings", "impression")
 
 
 def _names(role: Role, settings: DataSettings) -> tuple[str, ...]:
@@ -55,12 +64,25 @@ class Columns:
 
         if (label := self.of["label"]) and holds_files(label):
             self.of["label"], self.of["mask"] = None, self.of["mask"] or label
+        for role in (*WHOLE, *SECTIONS):
+            # A column of 0 and 1 under such a name is a finding.
+            if (own := self.of[role]) and holds_marks(rows, own):
+                self.of[role] = None
+        named = [parts for parts in (WHOLE, SECTIONS) if settings.columns.keys() & parts]
+        self._report_parts = named or [WHOLE, SECTIONS]
         channels = [name for name in first if name.startswith("image_") and holds_files(name)]
         self.images = [image] if (image := self.of["image"]) else channels
 
     def cell(self, row: dict[str, str], role: Role) -> str:
         column = self.of[role]
         return row[column] if column else ""
+
+    def report(self, row: dict[str, str]) -> str | None:
+        """The whole text or, where a row has none, its findings and then its impression."""
+        for parts in self._report_parts:
+            if cells := [cell for role in parts if not is_blank(cell := self.cell(row, role))]:
+                return " ".join(cells)
+        return None
 
 
 def _read(table: Path, settings: DataSettings, role: Role) -> tables.Rows | None:
@@ -102,7 +124,10 @@ def is_table(path: Path) -> bool:
 
 
 def path_in(folder: Path, written: str) -> Path:
-    return absolute(folder / written.replace("\\", "/"))
+    path = Path(written.replace("\\", "/"))
+    # CheXpert's paths begin with the name of the table's own folder.
+    from_above = path.parts[:1] == (folder.name,) and not (folder / folder.name).exists()
+    return absolute((folder.parent if from_above else folder) / path)
 
 
 def read_case_table(table: Path, settings: DataSettings) -> Found:
@@ -117,7 +142,9 @@ def read_case_table(table: Path, settings: DataSettings) -> Found:
     for number, row in rows.items():
         try:
             case = _read_row(row, number, columns, source)
-            found.cases.append(replace(case, marks=classes.marks.get(number)))
+            found.cases.append(
+                replace(case, marks=classes.marks.get(number), report=columns.report(row))
+            )
         except UnusableFile as error:
             found.problems.append(Problem(error.path, "error", error.reason))
     return found

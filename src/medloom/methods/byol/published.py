@@ -1,14 +1,14 @@
 """Checkpoints of github.com/passerby233/keratitis_imb and of byol-pytorch, as medloom models."""
 
 import re
-from pathlib import Path
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from medloom.io.files import UnusableFile
-from medloom.io.model_folder import COLOUR, ModelInfo
-from medloom.io.torch_files import read_state_dict
+from medloom.io.model_folder import COLOUR, Checkpoint, ModelInfo
+from medloom.io.torch_files import only_file, read_state_dict
 from medloom.networks.backbone import build_backbone
 from medloom.networks.settings import BackboneSettings
 
@@ -42,8 +42,9 @@ def own_key(published: str) -> str | None:
     return None if _CLASSIFIER.fullmatch(key) else key
 
 
-def read_checkpoint(path: Path) -> tuple[ModelInfo, dict[str, Tensor]]:
+def read_checkpoint(sources: Sequence[str]) -> Checkpoint:
     """The online backbone, from a file of that alone or of the whole learner."""
+    path = only_file(sources)
     state = read_state_dict(path)
     weights = {
         key: weight
@@ -67,7 +68,7 @@ def read_checkpoint(path: Path) -> tuple[ModelInfo, dict[str, Tensor]]:
     info = ModelInfo(
         method="byol", recipe="byol", task="encoder", modalities=(COLOUR,), settings=settings
     )
-    return info, weights
+    return Checkpoint(info, weights)
 
 
 def _share_that_fits(name: str, weights: dict[str, Tensor]) -> float:

@@ -1,15 +1,15 @@
 """The published checkpoints of github.com/FengheTan9/HySparK, as medloom models."""
 
 import re
+from collections.abc import Sequence
 from itertools import count, takewhile
-from pathlib import Path
 
 from torch import Tensor
 
 from medloom.core.settings import Tree
 from medloom.io.files import UnusableFile
-from medloom.io.model_folder import ModelInfo
-from medloom.io.torch_files import read_state_dict
+from medloom.io.model_folder import Checkpoint, ModelInfo
+from medloom.io.torch_files import only_file, read_state_dict
 
 HEADS = 12
 """The files do not say; this is the published network's."""
@@ -74,12 +74,13 @@ def own_key(published: str) -> str | None:
     return key
 
 
-def read_checkpoint(path: Path) -> tuple[ModelInfo, dict[str, Tensor]]:
+def read_checkpoint(sources: Sequence[str]) -> Checkpoint:
     """An encoder, an encoder with its reconstruction decoder, or a fine-tuned network."""
+    path = only_file(sources)
     state = read_state_dict(path)
     weights = {key: weight for name, weight in state.items() if (key := own_key(name))}
     try:
-        return _describe(weights), weights
+        return Checkpoint(_describe(weights), weights)
     except (KeyError, IndexError):
         known = sum(key.startswith("encoder.") for key in weights)
         raise UnusableFile(

@@ -1,0 +1,37 @@
+"""Another library's pretrained model: a local folder, or a name on the Hugging Face Hub."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from medloom.core.errors import UserError
+from medloom.io.files import absolute
+
+
+def fetch(source: str, names: Sequence[str]) -> Path:
+    """The first of these files that the model has."""
+    for name in names:
+        if (file := folder_of(source, [name]) / name).is_file():
+            return file
+    raise UserError(f"{source} has no {' or '.join(names)}. Give a whole model.")
+
+
+def folder_of(source: str, names: Sequence[str]) -> Path:
+    """A folder that holds those of the named files that the model has."""
+    if (folder := absolute(source)).is_dir():
+        return folder
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars, validate_repo_id
+
+    try:
+        validate_repo_id(source)
+    except ValueError:
+        raise UserError(f"{source} is no folder, and no name on the Hugging Face Hub.") from None
+    try:
+        with disable_progress_bars():
+            return Path(snapshot_download(source, allow_patterns=list(names)))
+    except OSError as error:
+        raise UserError(
+            f"{source} is no folder, and cannot be fetched from the Hugging Face Hub: "
+            f"{str(error).strip().splitlines()[0]}\nCheck the name and the connection. For a "
+            "machine without one, download the model elsewhere and name its folder."
+        ) from None

@@ -1,0 +1,171 @@
+"""Draw each image towards its own report, and away from those of other cases."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from medloom.core import ranks
+from medloom.core.console import note
+from medloom.core.errors import UserError, counted
+from medloom.core.settings import Tree, resolved
+from medloom.data.images.prepared import PreparedImage
+from medloom.data.images.settings import ViewSettings
+from medloom.data.reports import some_sentences
+from medloom.data.tokens import Tokenizer
+from medloom.engine.batches import spread_over
+from medloom.engine.method import Batch, ContrastiveMethod, Validation
+from medloom.io.model_folder import ModelFolder, ModelInfo
+from medloom.methods.ace_lora import start
+from medloom.methods.ace_lora.loss import label_groups, label_guided_loss, shared_findings_loss
+from medloom.methods.ace_lora.network import AceLora
+from medloom.methods.ace_lora.settings import AceConfig, AceModel
+from medloom.methods.ace_lora.validation import ReportValidation
+from medloom.methods.image_samples import (
+    image_sample,
+    plan_views,
+    random_views,
+    set_up_for_training,
+)
+from medloom.methods.training import Training, TrainingData
+from medloom.report.page import Section
+from medloom.tasks.features import ImageEmbedder, normalised
+from medloom.tasks.image_text import report_text
+
+STANDARDISING_IMAGES = 128
+
+
+class AceTraining(Training[AceConfig, PreparedImage], ContrastiveMethod):
+    task = "reports"
+    dimensions = (2,)
+    paper = (
+        'Aydın, Yılmaz, Koç and Çukur, "ACE-LoRA: Graph-Attentive Context Enhancement for '
+        'Parameter-Efficient Adaptation of Medical Vision-Language Models", 2026, '
+        "arXiv:2603.17079. The folder also holds its base's weights, under the base's licence."
+    )
+
+    def __init__(
+        self, config: AceConfig, data: TrainingData[PreparedImage], init: ModelFolder | None
+    ) -> None:
+        assert init is not None
+        super().__init__(config, data, init)
+        self.base_digest, self.tokenizer_json = init.digest(), init.tokenizer()
+        text, pad_id = config.text, resolved(config.text_encoder).pad_id
+        self.tokenizer = Tokenizer(init.tokenizer(), text.length, pad_id)
+        self.texts, held_out = (
+            [report_text(own.checked.case.report or "", text) for own in part]
+            for part in (data.train, data.val)
+        )
+        self.tokenizer.warn_of_cuts([*self.texts, *held_out], "reports")
+        self.validator = ReportValidation(data, held_out, self.tokenizer, self.config)
+        self.is_guided = config.label_guided and bool(data.classes.names)
+        self.groups = self._groups()
+
+    @staticmethod
+    def network_for(info: ModelInfo) -> AceLora:
+        return AceLora(AceModel.model_validate(info.settings))
+
+    @staticmethod
+    def network_settings(init: ModelFolder) -> Tree:
+        return start.network_settings(init)
+
+    @staticmethod
+    def plan(config: AceConfig, data: TrainingData[PreparedImage]) -> Tree:
+        if config.batch_size < 2:
+            raise UserError("a contrastive loss compares samples. Give --batch-size 2 or more.")
+        follows = {"multi_label": data.classes.multi_label} if config.multi_label == "auto" else {}
+        return plan_views(config, data.train) | follows
+
+    def _groups(self) -> Sequence[int]:
+        cases = [own.checked.case for own in self.data.train]
+        if self.config.label_guided and not self.is_guided:
+            note("The table has no labels, so the loss is plain InfoNCE.")
+        elif self.is_guided and (lacking := sum(case.marks is None for case in cases)):
+            note(f"Unlabelled, and so a negative of every other: {counted(lacking, 'case')}.")
+        groups = label_groups(cases) if self.is_guided else range(len(cases))
+        if len(set(groups)) < 2:
+            raise UserError(
+                "every training case has the same labels, so no case has a negative, and nothing "
+                "would be learnt. Give more varied cases, or --set label_guided=false."
+            )
+        return groups
+
+    def first_network(self) -> tuple[nn.Module, str | None]:
+        assert self.init is not None
+        network = self.network_for(self.info)
+        return network, start.load_base(network, self.init)
+
+    def build_network(self) -> nn.Module:
+        network = super().build_network()
+        set_up_for_training(network, self.config)
+        return network
+
+    def begin(self, network: nn.Module) -> None:
+        assert isinstance(network, AceLora) and self.init is not None
+        if not network.image_projection.is_standardised or self.init.info.steps:
+            return
+        embedder, cases = ImageEmbedder(network, self.config.images), self.data.train
+
+        def first_token(case: int) -> Tensor:
+            states = network.encoder.forward_features(embedder.as_batch([cases[case].whole()]))
+            present = torch.ones_like(states[..., 0], dtype=torch.bool)
+            return network.image_projection.mixed(states.to(network.scale), present)[0, 0].cpu()
+
+        chosen = spread_over(len(cases), STANDARDISING_IMAGES)
+        tokens = ranks.shared(lambda own: map(first_token, own), chosen)
+        network.image_projection.standardise(torch.stack(tokens))
+
+    @cached_property
+    def _findings(self) -> Tensor:
+        """(cases, findings + 1), of length 1; the last marks a labelled case that has none."""
+        present = self.data.train_truth == 1
+        labelled = np.array([own.checked.case.marks is not None for own in self.data.train])
+        marks = np.column_stack([present, labelled & ~present.any(1)])
+        return F.normalize(torch.from_numpy(marks).float())
+
+    def sample(self, case: int, rng: np.random.Generator) -> Batch:
+        text, share = self.texts[case], self.config.sentence_share
+        [ids] = self.tokenizer([some_sentences(text, share, rng) if share < 1 else text])
+        return image_sample(self.data.train[case], views=1, rng=rng) | {
+            "ids": torch.from_numpy(ids),
+            "group": torch.tensor(self.groups[case]),
+            "findings": self._findings[case],
+        }
+
+    def augment(self, batch: Batch) -> Batch:
+        images = batch["pixels"]
+        if self.config.views != ViewSettings():
+            [images] = random_views(batch, self.config)
+        elif not images.is_floating_point():
+            images = images.to(batch["draws"].dtype) / 255
+        return batch | {"image": normalised(images, self.config.images)}
+
+    def embed(self, network: nn.Module, batch: Batch) -> Batch:
+        assert isinstance(network, AceLora)
+        labels = {key: batch[key] for key in ("group", "findings")}
+        return {
+            "image": network(batch["image"]),
+            "text": network.embed_texts(batch["ids"]),
+        } | labels
+
+    def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        assert isinstance(network, AceLora)
+        logits = network.scale * batch["image"] @ batch["text"].T
+        if self.is_guided and (weight := self.config.shared_findings):
+            return {"loss": shared_findings_loss(logits, batch["findings"], weight)}
+        return {"loss": label_guided_loss(logits, batch["group"])}
+
+    def validate(self, network: nn.Module, cases: Sequence[int]) -> Validation:
+        return self.validator.validate(network, cases)
+
+    def score_table(self, network: nn.Module, validation: Validation) -> list[dict[str, str]]:
+        return self.validator.score_table(validation)
+
+    def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
+        return self.validator.sections(network, validation)
+
+
+TRAINING = AceTraining

@@ -1,0 +1,122 @@
+"""Two frozen towers with LoRA, a projection and a hypergraph head on each.
+
+Aydın et al., "ACE-LoRA", 2026, arXiv:2603.17079. B samples have N tokens, of width D in a tower
+and E after its projection; token 0 is the class token.
+"""
+
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from medloom.core.settings import resolved
+from medloom.methods.ace_lora.hypergraph import HypergraphHead
+from medloom.methods.ace_lora.lora import add_lora, merge_lora
+from medloom.methods.ace_lora.projection import Projection
+from medloom.methods.ace_lora.settings import AceModel
+from medloom.networks.backbone import build_vision_transformer
+from medloom.networks.text_encoder import TextEncoder, first_token_logits
+from medloom.tasks.image_text import ImageTextNetwork
+
+IMAGE_LAYERS = {"attn.qkv": "qkv", "attn.proj": "o"}
+TEXT_LAYERS = {
+    "attention.self.query": "q",
+    "attention.self.key": "k",
+    "attention.self.value": "v",
+    "attention.output.dense": "o",
+}
+
+
+class Tokens(NamedTuple):
+    """What a tower hands to its head."""
+
+    projected: Tensor
+    """(B, N, E), each of length 1."""
+    attention: Tensor
+    """(B, N): the class token's in the last block; logits for images, probabilities for texts."""
+    present: Tensor
+    """(B, N): the tokens that a head may choose."""
+
+
+class AceLora(ImageTextNetwork):
+    def __init__(self, settings: AceModel) -> None:
+        super().__init__()
+        self.published_faults = settings.published_faults
+        projection, lora, heads = resolved(settings.projection), settings.lora, settings.hypergraph
+        self.encoder = build_vision_transformer(settings.backbone, settings.images.size)
+        self.text_encoder = TextEncoder(resolved(settings.text_encoder), settings.dropout)
+        self.requires_grad_(False)
+        self.image_projection = Projection(self.encoder.embed_dim, projection, "image")
+        self.text_projection = Projection(self.text_encoder.settings.width, projection, "text")
+
+        if lora.towers in ("both", "image"):
+            blocks = self.encoder.blocks[-(lora.image_blocks or 0) :]
+            add_lora(blocks, IMAGE_LAYERS, lora, settings.dropout)
+        if lora.towers in ("both", "text"):
+            blocks = self.text_encoder.blocks[-(lora.text_blocks or 0) :]
+            add_lora(blocks, TEXT_LAYERS, lora, settings.dropout)
+        self.image_head, self.text_head = (
+            HypergraphHead(projection.width, heads) if heads.towers in ("both", tower) else None
+            for tower in ("image", "text")
+        )
+        # Not a logarithm, as it is in the base: the released adapter trained it so.
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def image_tokens(self, images: Tensor) -> Tokens:
+        last, seen = self.encoder.blocks[-1].attn, []
+        with last.qkv.register_forward_hook(lambda _, __, output: seen.append(output)):
+            states = self.encoder.forward_features(images)  # (B, N, D)
+        q, k, _ = rearrange(seen[0], "b n (part h d) -> part b h n d", part=3, h=last.num_heads)
+        present = states.new_ones(states.shape[:2], dtype=torch.bool)
+        logits = first_token_logits(q, k).mean(1)
+        return Tokens(self.image_projection(states, present), logits, present)
+
+    def text_tokens(self, ids: Tensor) -> Tokens:
+        present = ids != self.text_encoder.settings.pad_id
+        if self.published_faults:
+            present = torch.ones_like(present)
+        longest = int(present.sum(1).max())
+        ids, present = ids[:, :longest], present[:, :longest]
+        states, attention = self.text_encoder(ids, present)
+        return Tokens(self.text_projection(states, present), attention, present)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return _embedding(self.image_head, self.image_tokens(images))
+
+    def embed_texts(self, ids: Tensor) -> Tensor:
+        return _embedding(self.text_head, self.text_tokens(ids))
+
+    def embed_class(self, ids: Tensor) -> Tensor:
+        if not self.published_faults:
+            return F.normalize(self.embed_texts(ids).mean(0), dim=0)
+        projected, attention, present = self.text_tokens(ids)
+        mean = Tokens(projected.mean(0, keepdim=True), attention.mean(0, keepdim=True), present[:1])
+        return _embedding(self.text_head, mean)[0]
+
+    @torch.enable_grad()
+    def match_map(self, image: Tensor, direction: Tensor) -> Tensor:
+        """To first order, what is lost if a patch's token is swapped for the mean one.
+
+        The sum over the later half of the blocks, because the first ones' gradients are noisy.
+        """
+        states: list[Tensor] = []
+        with ExitStack() as hooks:
+            for block in self.encoder.blocks[len(self.encoder.blocks) // 2 :]:
+                hooks.enter_context(block.register_forward_pre_hook(lambda _, x: states.extend(x)))
+            match = (self(image[None].requires_grad_()) * direction).sum()
+        gradients = torch.stack(torch.autograd.grad(match, states))[:, 0, 1:]
+        patches = torch.stack(states).detach()[:, 0, 1:]  # (blocks, N − 1, D)
+        effects = (gradients * (patches - patches.mean(1, keepdim=True))).sum((0, 2))
+        return effects.view(self.encoder.patch_embed.grid_size)
+
+    def finish(self) -> None:
+        merge_lora(self)
+
+
+def _embedding(head: HypergraphHead | None, tokens: Tokens) -> Tensor:
+    # Rounding would change which tokens are picked, so a head never runs in half precision.
+    with torch.autocast(tokens.projected.device.type, enabled=False):
+        return F.normalize(head(*tokens) if head else tokens.projected[:, 0], dim=-1)

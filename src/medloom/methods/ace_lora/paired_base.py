@@ -1,0 +1,66 @@
+"""A ViT and a BERT of transformers, trained apart, as the two towers of one base."""
+
+import re
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from medloom.core.errors import UserError
+from medloom.core.settings import Tree
+from medloom.io import hub
+from medloom.io.files import read_json
+from medloom.io.torch_files import read_state_dict
+from medloom.methods.ace_lora import keys
+from medloom.methods.ace_lora.pretrained import Base, base_info, bert_settings, read_tokenizer
+from medloom.methods.ace_lora.settings import PairedBase
+
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+TIMM_NAMES = {"dinov2": "vit_small_patch14_dinov2", "vit": "vit_base_patch16_224"}
+"""timm's model of the same build as each of transformers' kinds; its sizes are then set."""
+
+
+def paired_base(pair: PairedBase) -> Base:
+    image, text = (read_json(hub.fetch(own, ["config.json"])) for own in (pair.image, pair.text))
+    backbone, bert = _backbone(image, pair), bert_settings(text, pair.text)
+    colours = read_json(hub.fetch(pair.image, ["preprocessor_config.json"]))
+    tokenizer, pad_id = read_tokenizer([pair.text])
+    settings = {
+        "backbone": backbone,
+        "images": {"channels": 3, "mean": colours["image_mean"], "std": colours["image_std"]},
+        "text_encoder": bert | {"pad_id": pad_id},
+        "projection": {"width": pair.width, "is_new": True, "context": pair.context},
+        "text": {"length": min(256, bert.get("positions", 256))},
+    }
+    files = hub.fetch(pair.image, WEIGHTS), hub.fetch(pair.text, WEIGHTS)
+    read = partial(_read_weights, *files, backbone["options"]["depth"], pair.scale)
+    return Base(Path(f"{pair.image} and {pair.text}"), base_info(settings, "pair"), read, tokenizer)
+
+
+def _backbone(config: Tree, pair: PairedBase) -> Tree:
+    kind = config.get("model_type")
+    if kind not in TIMM_NAMES or config.get("use_swiglu_ffn"):
+        raise UserError(
+            f"{pair.image} is a {kind}. The image tower must be a plain DINOv2 or ViT of "
+            "transformers: the hypergraph head needs a class token."
+        )
+    width, depth = config["hidden_size"], config["num_hidden_layers"]
+    options = {
+        "patch_size": config["patch_size"],
+        "embed_dim": width,
+        "depth": min(depth, pair.image_blocks or depth),
+        "num_heads": config["num_attention_heads"],
+        "mlp_ratio": config.get("mlp_ratio") or config["intermediate_size"] / width,
+    }
+    return {"name": TIMM_NAMES[kind], "options": options}
+
+
+def _read_weights(image: Path, text: Path, depth: int, scale: float) -> dict[str, Tensor]:
+    vit = keys.with_fused_attention(keys.renamed(read_state_dict(image), keys.VIT))
+    kept = {
+        key: weight
+        for key, weight in vit.items()
+        if not (block := re.match(r"encoder\.blocks\.(\d+)", key)) or int(block[1]) < depth
+    }
+    return kept | keys.renamed(read_state_dict(text), keys.BERT) | {"scale": torch.tensor(scale)}

@@ -1,0 +1,116 @@
+"""An open_clip model with a timm ViT and a BERT, such as BiomedCLIP, as a base."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from medloom.core.errors import UserError
+from medloom.core.settings import Tree
+from medloom.io import hub
+from medloom.io.files import UnusableFile, absolute, read_json, shown
+from medloom.io.model_folder import OPEN_CLIP_CONFIG, Checkpoint
+from medloom.io.torch_files import read_state_dict
+from medloom.methods.ace_lora import keys
+from medloom.methods.ace_lora.pretrained import Base, base_info, bert_settings, read_tokenizer
+
+WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+COLOURS = {
+    "mean": [0.48145466, 0.4578275, 0.40821073],
+    "std": [0.26862954, 0.26130258, 0.27577711],
+}
+BASE_SIZED_BERTS = (
+    "microsoft/BiomedNLP-BiomedBERT-base-uncased-abstract",
+    "microsoft/BiomedNLP-PubMedBERT-base-uncased-abstract",
+)
+"""BiomedCLIP's text tower, under its two names. Knowing it lets a folder open with no network."""
+
+
+def read_checkpoint(sources: Sequence[str]) -> Checkpoint:
+    base = open_clip_base(sources)
+    return Checkpoint(base.info, base.weights(), base.tokenizer())
+
+
+def open_clip_base(sources: Sequence[str]) -> Base:
+    """A hub name, a folder, or files: the weights, and the config if it is not beside them."""
+    files = [path for path in map(absolute, sources) if path.is_file()]
+    if len(sources) > 1 and len(files) < len(sources):
+        raise UserError(f"the base is one folder or hub name, or files; not {', '.join(sources)}.")
+    home = str(files[0].parent) if files else sources[0]
+    described = next((path for path in files if path.name == OPEN_CLIP_CONFIG), None)
+    described = described or hub.fetch(home, [OPEN_CLIP_CONFIG])
+    try:
+        settings, text = _settings(read_json(described), described)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise UnusableFile(
+            described, f"is no open_clip config ({error!r}). Copy it again."
+        ) from None
+
+    tokenizer, pad_id = read_tokenizer(
+        [home, text.get("hf_tokenizer_name") or text["hf_model_name"]]
+    )
+    settings["text_encoder"] = _bert(text["hf_model_name"], described.parent) | {"pad_id": pad_id}
+    file = next((path for path in files if path.suffix not in (".json", ".txt")), None)
+    read = partial(_read_weights, file or hub.fetch(home, WEIGHTS))
+    return Base(Path(home), base_info(settings, "open-clip"), read, tokenizer)
+
+
+def _settings(config: Tree, path: Path) -> tuple[Tree, Tree]:
+    """The model's, but for the text tower's sizes; and the config's part on that tower."""
+    model, colours = config["model_cfg"], config.get("preprocess_cfg", {})
+    image, text = model["vision_cfg"], model["text_cfg"]
+    for part, key in ((image, "timm_model_name"), (text, "hf_model_name")):
+        if not part.get(key):
+            raise UnusableFile(
+                path,
+                f"has no {key}, so it uses open_clip's own towers. "
+                "Give a model with a timm ViT and a BERT, such as BiomedCLIP.",
+            )
+    # With open_clip's defaults. Its older configs name the text tower's two without `hf_`.
+    text_projection = text.get("hf_proj_type", text.get("proj", "mlp"))
+    pooler = text.get("hf_pooler_type", text.get("pooler_type", "mean_pooler"))
+    for key, value, usable in (
+        ("timm_pool", image.get("timm_pool", "avg"), ("token", "")),
+        ("timm_proj", image.get("timm_proj", "linear"), ("linear",)),
+        ("hf_proj_type", text_projection, ("mlp", "linear")),
+        ("hf_pooler_type", pooler, ("cls_last_hidden_state_pooler",)),
+    ):
+        if value not in usable:
+            raise UnusableFile(
+                path,
+                f"has the {key} {value!r}, but ACE-LoRA projects the class token, and needs "
+                f"{usable[0]!r}. Give another base.",
+            )
+    options = image.get("timm_model_kwargs") or {}
+    geometry = {"size": image.get("image_size", 224), "fit": "crop", "resampling": "bicubic"}
+    return {
+        "backbone": {
+            "name": image["timm_model_name"],
+            "options": {key: value for key, value in options.items() if key != "img_size"},
+        },
+        "images": geometry
+        | {"channels": 3, "white": 255}
+        | {key: colours.get(key, usual) for key, usual in COLOURS.items()},
+        "projection": {
+            "width": model["embed_dim"],
+            "text": text_projection,
+            "image_bias": image.get("timm_proj_bias", False),
+        },
+        "text": {"length": text.get("context_length", 77)},
+    }, text
+
+
+def _bert(name: str, folder: Path) -> Tree:
+    """The number of heads cannot be read from the weights, so BERT's own config is needed."""
+    beside = folder / "config.json"
+    if beside.is_file() and "num_attention_heads" in (config := read_json(beside)):
+        return bert_settings(config, shown(beside))
+    if name in BASE_SIZED_BERTS:
+        return {}
+    return bert_settings(read_json(hub.fetch(name, ["config.json"])), name)
+
+
+def _read_weights(file: Path) -> dict[str, Tensor]:
+    weights = keys.renamed(read_state_dict(file), keys.OPEN_CLIP)
+    return {key: own.exp() if key == "scale" else own for key, own in weights.items()}

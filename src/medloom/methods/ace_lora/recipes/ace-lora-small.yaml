@@ -1,0 +1,30 @@
+# ACE-LoRA on DINOv2 and MiniLM, for a laptop CPU
+method: ace_lora
+steps: 450
+batch_size: 32
+base:
+  image: facebook/dinov2-small
+  text: sentence-transformers/all-MiniLM-L6-v2
+  image_blocks: 7
+  width: 64
+  context: 0.95
+  scale: 4
+backbone:
+  name: auto
+images:
+  size: 168
+  resampling: bicubic
+lora:
+  image_blocks: 3
+  text_blocks: 2
+hypergraph:
+  start: identity
+dropout: 0
+shared_findings: 1
+sentence_share: 0.5
+optimizer:
+  lr: 3e-4
+  weight_decay: 0.01
+  groups:
+    encoder: {lr_scale: 6}
+    text_encoder: {lr_scale: 2}

@@ -1,0 +1,110 @@
+"""Settings of `ace-lora`."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from medloom.core.settings import Auto, Count, NonNegative, Positive, Settings, Share
+from medloom.methods.settings import ImageModelSettings, ImageRunConfig
+from medloom.networks.settings import TextEncoderSettings
+from medloom.tasks.settings import TextSettings
+
+BIOMEDCLIP = "microsoft/BiomedCLIP-PubMedBERT_256-vit_base_patch16_224"
+
+Towers = Literal["both", "image", "text", "none"]
+
+
+class LoraSettings(Settings):
+    towers: Towers = "both"
+    """Which towers get low-rank updates."""
+    rank: Count = 4
+    """Of each update."""
+    alpha: Positive = 1
+    """An update is multiplied by this over the root of the rank."""
+    projections: tuple[Literal["q", "k", "v", "o"], ...] = Field(("q", "k", "v"), min_length=1)
+    """Attention's query, key, value and output."""
+    image_blocks: Count | None = None
+    """If set, only so many of the last blocks get updates, which saves their gradient's time."""
+    text_blocks: Count | None = None
+    """Likewise."""
+
+
+class HypergraphSettings(Settings):
+    towers: Towers = "both"
+    """Which towers get a head. A tower without one gives its class token."""
+    width: Annotated[int, Field(ge=2, multiple_of=2)] = 128
+    """Inside its two small networks."""
+    attended: Count = 5
+    """Tokens that the class token's attention picks."""
+    neighbours: Count = 5
+    """Tokens that each of those picks, by their likeness."""
+    start: Literal["random", "identity"] = "random"
+    """`identity` first passes on the tokens' sum, in `width`/2 of their dimensions."""
+
+
+class ProjectionSettings(Settings):
+    width: Count
+    """Of an embedding."""
+    text: Literal["linear", "mlp"] = "linear"
+    """The text tower's kind of projection."""
+    image_bias: bool = False
+    """Whether the image tower's has a bias."""
+    is_new: bool = False
+    """Whether they train, because the base brought none."""
+    context: Share = 0
+    """Share of a tower's mean token that is first mixed into each token."""
+
+
+class PairedBase(Settings):
+    """Two encoders that were trained apart. Each is a name on the Hugging Face Hub, or a folder."""
+
+    image: str
+    """A DINOv2 or a ViT of transformers."""
+    text: str
+    """A BERT of transformers."""
+    image_blocks: Count | None = None
+    """If set, only so many of the first blocks are kept."""
+    width: Count = 128
+    """Of the embeddings, which two new projections give."""
+    context: Share = 0
+    """Share of a tower's mean token in each token. Their own class tokens know little yet."""
+    scale: Positive = 14
+    """The first factor from a cosine to a logit."""
+
+
+class AceModel(ImageModelSettings):
+    text_encoder: TextEncoderSettings | Auto = "auto"
+    """Its sizes; `auto` is the base's."""
+    projection: ProjectionSettings | Auto = "auto"
+    """From each tower to the embeddings; `auto` is the base's."""
+    lora: LoraSettings = LoraSettings()
+    hypergraph: HypergraphSettings = HypergraphSettings()
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """Of LoRA's input, and in the text tower."""
+    text: TextSettings = TextSettings()
+    published_faults: bool = False
+    """What the released adapter needs: pads as neighbours, and prompts averaged token by token."""
+    multi_label: bool | Auto = "auto"
+    """Whether the training table's labels are findings, not rivals; `auto` follows the data."""
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if self.text_encoder != "auto" and self.text.length > self.text_encoder.positions:
+            raise ValueError(f"text.length can be at most {self.text_encoder.positions} here")
+        return self
+
+
+class AceConfig(AceModel, ImageRunConfig):
+    kept_with_model = AceModel
+
+    base: PairedBase | str | None = BIOMEDCLIP
+    """An open_clip model, by hub name or as a folder, or two encoders. `--init` replaces it."""
+    label_guided: bool = True
+    """Whether cases with the same labels are kept from being each other's negatives."""
+    shared_findings: NonNegative = 0
+    """Above 0, guidance makes cases partly each other's positives, by the findings they share."""
+    sentence_share: Annotated[float, Field(gt=0, le=1)] = 1
+    """Below 1, each sample reads only about this share of its report's sentences."""
+
+
+CONFIG = AceConfig

@@ -1,0 +1,67 @@
+"""transformers' BERT, run on a batch's real tokens alone."""
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+from transformers import BertConfig, BertModel
+
+from medloom.networks.settings import TextEncoderSettings
+
+
+class TextEncoder(nn.Module):
+    """Only attention needs a text's tokens in one row. All the rest runs on them packed together,
+    so a batch costs what its words cost, and not what its longest text does.
+    """
+
+    def __init__(self, settings: TextEncoderSettings, dropout: float) -> None:
+        super().__init__()
+        config = BertConfig(
+            vocab_size=settings.vocabulary,
+            hidden_size=settings.width,
+            num_hidden_layers=settings.blocks,
+            num_attention_heads=settings.heads,
+            intermediate_size=settings.mlp_width,
+            max_position_embeddings=settings.positions,
+            type_vocab_size=settings.token_types,
+            layer_norm_eps=settings.norm_eps,
+            hidden_dropout_prob=dropout,
+            pad_token_id=None,
+        )
+        bert = BertModel(config, add_pooling_layer=False)
+        self.embeddings, self.blocks, self.settings = bert.embeddings, bert.encoder.layer, settings
+        for block in self.blocks:
+            # ACE-LoRA's blocks have no dropout in their attention.
+            block.attention.output.dropout = nn.Identity()
+
+    def forward(self, ids: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        """`ids` is (B, N), and `wanted` marks the places to compute: at least all but the pads.
+
+        Returns (B, N, D) states, 0 elsewhere, and the first token's last attention, (B, N).
+        """
+        real, places = ids != self.settings.pad_id, wanted.flatten().nonzero()[:, 0]
+
+        def in_rows(packed: Tensor) -> Tensor:
+            flat = packed.new_zeros(ids.numel(), packed.shape[1]).index_put_((places,), packed)
+            return flat.unflatten(0, ids.shape)
+
+        def in_heads(packed: Tensor) -> Tensor:
+            return rearrange(in_rows(packed), "b n (h d) -> b h n d", h=self.settings.heads)
+
+        own, positions = ids.flatten()[places][None], places[None] % ids.shape[1]
+        x = self.embeddings(own, token_type_ids=torch.zeros_like(own), position_ids=positions)[0]
+        for block in self.blocks:
+            layers = block.attention.self
+            q, k, v = (in_heads(layer(x)) for layer in (layers.query, layers.key, layers.value))
+            mixed = F.scaled_dot_product_attention(q, k, v, real[:, None, None])
+            mixed = rearrange(mixed, "b h n d -> (b n) (h d)").index_select(0, places)
+            x = block.attention.output(mixed, x)
+            x = block.output(block.intermediate(x), x)
+        logits = first_token_logits(q, k).masked_fill(~real[:, None], -torch.inf)
+        return in_rows(x), logits.softmax(-1).mean(1)
+
+
+def first_token_logits(q: Tensor, k: Tensor) -> Tensor:
+    """From two (B, heads, N, d) to (B, heads, N), in at least float32."""
+    dtype = torch.promote_types(q.dtype, torch.float32)
+    return (q[:, :, :1].to(dtype) * k.to(dtype)).sum(-1) / q.shape[-1] ** 0.5

@@ -1,0 +1,45 @@
+"""What a user asks for in words: a name, or `NAME=TEXT`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from medloom.core.errors import UserError
+from medloom.data.labels import label_key
+
+
+@dataclass(frozen=True)
+class Prompt:
+    name: str
+    fills_templates: bool = True
+    typed: tuple[str, ...] = ()
+    """Texts that are used as they are."""
+
+    @property
+    def is_in_words(self) -> bool:
+        """A table's classes may be mere numbers, or yes and no."""
+        mute = ("yes", "no", "true", "false", "positive", "negative")
+        return any(map(str.isalpha, self.name)) and label_key(self.name) not in mute
+
+    def texts(self, templates: Sequence[str]) -> list[str]:
+        words = self.name.replace("_", " ")
+        filled = [template.replace("{}", words) for template in templates if self.fills_templates]
+        return [*filled, *self.typed]
+
+
+def parse_prompts(given: str | Sequence[str] | None) -> list[Prompt]:
+    """One for each name, in the order in which the names first appear."""
+    prompts: dict[str, Prompt] = {}
+    for words in [given] if isinstance(given, str) else given or ():
+        name, equals, text = (part.strip() for part in words.partition("="))
+        if not name:
+            name, equals = words.strip(), ""
+        if not label_key(name) or (equals and not text):
+            raise UserError(
+                f"the prompt {words!r} is empty. Give a name, as in --prompt cardiomegaly, "
+                'or a name and its text, as in --prompt "heart=The heart is enlarged."'
+            )
+        own = prompts.get(label_key(name), Prompt(name, fills_templates=False))
+        prompts[label_key(name)] = (
+            replace(own, typed=(*own.typed, text)) if equals else replace(own, fills_templates=True)
+        )
+    return [*prompts.values()]

@@ -1,0 +1,279 @@
+"""Training ACE-LoRA: what trains, on which negatives, and from which base."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import medloom
+from medloom.engine.hardware import Hardware
+from medloom.engine.learner import Learner
+from medloom.engine.method import ContrastiveMethod
+from medloom.engine.settings import TrainSettings
+from medloom.io.model_folder import ModelFolder
+
+from support.commands import metrics_of, model_bytes, run, weights_of
+from support.phantoms import TINY, flags
+from support.reports import (
+    BASES,
+    base_weights,
+    read_rows,
+    write_adapter,
+    write_open_clip,
+    write_rows,
+)
+
+
+def train(data, out, recipe="ace-lora", **settings):
+    return medloom.train(recipe, data, out, set=TINY[recipe] | {"steps": 2} | settings).run
+
+
+def checkpoint_of(folder):
+    return torch.load(max((folder / "checkpoints").iterdir()))
+
+
+@pytest.fixture(scope="module")
+def adapted(reports, tmp_path_factory):
+    return train(reports, tmp_path_factory.mktemp("adapted"), steps=3)
+
+
+def test_every_adapter_tensor_moves_and_no_base_weight_does(reports, adapted, tmp_path):
+    still = {"optimizer.lr": 1e-30, "optimizer.weight_decay": 0}
+    before, after = weights_of(train(reports, tmp_path / "still", **still)), weights_of(adapted)
+    base = ModelFolder.open(
+        medloom.import_checkpoint("open-clip", BASES / "clip", tmp_path / "base")
+    )
+    frozen = {key: weight for key, weight in base.weights().items() if key != "scale"}
+
+    torch.testing.assert_close({key: after[key] for key in frozen}, frozen, rtol=0, atol=0)
+    moved = {key for key in after if not torch.allclose(after[key], before[key], 0, 1e-5)}
+    assert moved == after.keys() - frozen.keys() == checkpoint_of(adapted)["network"].keys()
+    downs = [weight.flatten()[0].item() for key, weight in before.items() if key.endswith(".down")]
+    assert len(set(downs)) == 18
+
+
+def test_the_model_folder_holds_no_report(adapted):
+    shared = b"".join(path.read_bytes() for path in (adapted / "model").iterdir()).lower()
+    assert not any(
+        words in shared for words in (b"zebedee", b"lung is clear", bytes(BASES).lower())
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "lacking", "having"),
+    [
+        ({"lora.towers": "none"}, "updates", "text_head"),
+        ({"lora.towers": "image"}, "self.query.updates", "qkv.updates"),
+        ({"hypergraph.towers": "none"}, "_head", "updates"),
+        ({"lora.projections": ["v", "o"], "lora.image_blocks": 1}, "1.attn.proj", "2.attn.proj"),
+    ],
+)
+def test_each_part_has_a_switch(reports, tmp_path, settings, lacking, having):
+    trained = " ".join(checkpoint_of(train(reports, tmp_path, steps=1, **settings))["network"])
+    assert lacking not in trained
+    assert having in trained
+
+
+def test_without_labels_the_loss_is_plain_infonce(reports, adapted, tmp_path, capsys):
+    rows = [{key: row[key] for key in ("image", "text", "split")} for row in read_rows(reports)]
+    plain = train(write_rows(tmp_path / "plain.csv", rows), tmp_path / "plain", steps=1)
+    assert "plain InfoNCE" in capsys.readouterr().err
+    unguided = train(reports, tmp_path / "off", steps=1, label_guided=False)
+
+    losses = [metrics_of(own)[0]["loss"] for own in (plain, unguided, adapted)]
+    assert losses[0] == losses[1] > losses[2]
+    result = medloom.evaluate(plain, tmp_path / "plain.csv", out=tmp_path / "scores")
+    assert result.task == "retrieval"
+    assert result.metrics["recall_at_1"] == pytest.approx(metrics_of(plain)[0]["val_recall_at_1"])
+    with pytest.raises(medloom.UserError, match="--prompt"):
+        medloom.predict(plain, rows[0]["image"], tmp_path / "labels")
+
+
+def test_processes_and_micro_batches_give_the_gradient_of_one(reports, tmp_path):
+    def gradient(name, **settings):
+        # From a model whose B is not 0, or A would have no gradient.
+        own = {"optimizer.name": "sgd", "optimizer.weight_decay": 0, "dropout": 0, "steps": 1}
+        folder = medloom.train(
+            "ace-lora", reports, tmp_path / name, init=start, set=usual | own | settings
+        ).run
+        # After one step, SGD's momentum is the gradient.
+        state = checkpoint_of(folder)["optimizer"]["state"].values()
+        return metrics_of(folder)[0], [entry["momentum_buffer"] for entry in state]
+
+    usual = {"device": "cpu", "precision": "fp32", "batch_size": 12}
+    files = [write_adapter(tmp_path / "adapter.pt"), BASES / "clip"]
+    start = medloom.import_checkpoint("ace-lora", files, tmp_path / "start")
+    figures, one = gradient("one")
+    assert len(one) == 53
+    for name, settings in {
+        "quarters": {"micro_batch_size": 3},
+        "both": {"devices": 2, "micro_batch_size": 3},
+        "processes": {"devices": 2},
+    }.items():
+        own_figures, several = gradient(name, **settings)
+        assert own_figures == pytest.approx(figures, rel=1e-4)
+        for found, expected in zip(several, one, strict=True):
+            assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+class Dropped(ContrastiveMethod):
+    """Its loss is linear in the weight, so the gradient of that weight, 1, equals the loss."""
+
+    def build_network(self):
+        return nn.Sequential(nn.PReLU(init=1), nn.Dropout(0.5))
+
+    def sample(self, case, rng):
+        raise NotImplementedError
+
+    def embed(self, network, batch):
+        return {"x": network(batch["x"])}
+
+    def losses(self, network, batch):
+        return {"loss": -batch["x"].sum()}
+
+
+def test_both_runs_of_a_micro_batch_have_the_same_dropout():
+    settings = TrainSettings(steps=1, batch_size=30)
+    learner = Learner(Dropped(), settings, Hardware(torch.device("cpu"), "fp64"))
+    figures = learner.update([{"x": x} for x in (-torch.rand(30, 4)).chunk(3)], 0, 1)
+    assert figures["grad_norm"] == pytest.approx(figures["loss"])
+
+
+@pytest.mark.parametrize("recipe", ["ace-lora", "ace-lora-small"])
+def test_a_stopped_run_ends_with_the_same_bits(reports, tmp_path, monkeypatch, recipe):
+    settings = {"steps": 7, "save_every": 2, "micro_batch_size": 4, "dropout": 0.1}
+    twin, update = train(reports, tmp_path / "twin", recipe, **settings), Learner.update
+
+    def crashing(learner, batches, step, steps):
+        if step == 5:
+            raise MemoryError
+        return update(learner, batches, step, steps)
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(Learner, "update", crashing)
+        train(reports, tmp_path / "run", recipe, **settings)
+    resumed = train(reports, tmp_path / "run", recipe, **settings)
+    assert model_bytes(resumed) == model_bytes(twin)
+    assert metrics_of(resumed) == metrics_of(twin)
+
+
+def test_a_run_goes_on_only_with_its_base_and_its_reports(reports, adapted, tmp_path):
+    folder = shutil.copytree(adapted, tmp_path / "run")
+    (folder / "report.html").unlink()
+    rows = read_rows(reports)
+    rows[0]["text"] += " There is a scar."
+    with pytest.raises(medloom.UserError, match="other training data"):
+        train(write_rows(tmp_path / "other.csv", rows), folder, steps=3)
+
+    other = write_open_clip(tmp_path / "other", state=base_weights("tiny-manifest.json"))
+    with pytest.raises(medloom.UserError, match="another base"):
+        train(reports, folder, steps=3, base=str(other))
+    inputs = (folder / "inputs.json").rename(tmp_path / "inputs.json")
+    with pytest.raises(medloom.UserError, match="other frozen weights"):
+        train(reports, folder, steps=3, base=str(other))
+
+    inputs.replace(folder / "inputs.json")
+    moved = shutil.copytree(BASES / "clip", tmp_path / "moved")
+    assert model_bytes(train(reports, folder, steps=3, base=str(moved))) == model_bytes(adapted)
+
+
+def test_empty_and_long_reports_are_counted(reports, tmp_path, capsys):
+    rows = read_rows(reports)
+    for row, text in zip(rows, ["", " ", "N/A", ".", "cyst " * 40, "mole " * 40_000], strict=False):
+        row["text"] = text
+    train(write_rows(tmp_path / "table.csv", rows), tmp_path / "run", steps=1)
+    said = capsys.readouterr().err
+    assert "Leaving out 4 scans without a report" in said
+    assert said.count("are cut") == 1
+    assert "2 of 32 reports are longer than 32 tokens" in said
+
+
+def test_a_classifier_starts_from_the_adapted_tower(reports, adapted, tmp_path):
+    settings = {"device": "cpu", "precision": "fp32", "freeze": "encoder", "batch_size": 4}
+    probe = medloom.train("classify-small", reports, tmp_path, init=adapted, steps=1, set=settings)
+    images = torch.randn(2, 3, 64, 64)
+    found, expected = (
+        medloom.load(own, precision="fp32").network.encoder(images) for own in (probe.run, adapted)
+    )
+    np.testing.assert_allclose(found.detach(), expected.detach(), atol=1e-6)
+
+
+def narrower(state):
+    return {
+        key: own[:16] if key == "visual.head.proj.weight" else own for key, own in state.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("adapter", "base", "words"),
+    [
+        ({"manifest": "adapter-manifest.json"}, {}, "24 layers, but the base has 3 text blocks"),
+        ({"r": 8}, {}, "updates.q.down is [4, 64], not [8, 64]"),
+        ({"position": "up"}, {}, "position 'up'"),
+        ({}, {"state": narrower}, "image_projection.layers.0.weight is [16, 64], not [32, 64]"),
+        ({}, {"image": {"timm_pool": "avg"}}, "timm_pool 'avg'"),
+        ({}, {"image": {"timm_model_name": None}}, "no timm_model_name"),
+        ({}, {"image": {"timm_model_name": "resnet18", "timm_model_kwargs": {}}}, "class token"),
+        ({}, {"text": {"hf_pooler_type": "mean_pooler"}}, "hf_pooler_type 'mean_pooler'"),
+    ],
+)
+def test_a_base_that_does_not_fit_is_named(tmp_path, capsys, adapter, base, words):
+    if "state" in base:
+        base = {"state": base["state"](base_weights("tiny-manifest.json"))}
+    files = write_adapter(tmp_path / "a.pt", **adapter), write_open_clip(tmp_path / "b", **base)
+    outcome = run(capsys, "import", "ace-lora", *files, "--out", tmp_path / "model")
+    assert outcome.status == 2
+    assert words in outcome.err
+    assert not (tmp_path / "model").exists()
+
+
+def test_a_base_is_the_same_however_it_is_given(reports, tmp_path, monkeypatch):
+    folder, adapter = BASES / "clip", write_adapter(tmp_path / "adapter.pt")
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda name, **_: {"a/b": folder}[name]
+    )
+    bare = medloom.import_checkpoint("open-clip", "a/b", tmp_path / "bare")
+    ways = [[folder], [bare], ["a/b"], sorted(folder.glob("open_clip*"))]
+    models = [
+        medloom.import_checkpoint("ace-lora", [adapter, *way], tmp_path / str(number))
+        for number, way in enumerate(ways)
+    ]
+    assert len({ModelFolder.open(model).digest() for model in models}) == 1
+    assert (
+        json.loads((models[0] / "config.json").read_text())["settings"]["images"]["fit"] == "crop"
+    )
+    assert (models[0] / "tokenizer.json").read_text() == (models[1] / "tokenizer.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"base": "./no/such/folder"}, "is no folder"),
+        ({"base": str(BASES / "bert")}, "has no open_clip_config.json"),
+        ({"images.size": 30}, "multiple of the 8-pixel patch"),
+        ({"text.length": 100}, "at most 64"),
+        ({"text.templates": "[no place]"}, "text.templates"),
+        ({"batch_size": 1}, "--batch-size 2"),
+        ({"data.findings": "[cyst]", "data.train_cases": 1}, "no case has a negative"),
+        ({"data.columns.text": "txt"}, "Did you mean text?"),
+    ],
+)
+def test_a_mistake_is_told(reports, tmp_path, capsys, settings, words):
+    given = flags(TINY["ace-lora"] | settings)
+    outcome = run(capsys, "train", "ace-lora", "--data", reports, "--out", tmp_path, *given)
+    assert outcome.status == 2
+    assert words in outcome.err
+
+
+def test_images_without_reports_and_models_without_text_are_refused(
+    reports, pictures, image_encoder, tmp_path
+):
+    with pytest.raises(medloom.UserError, match="no image has a report"):
+        train(pictures, tmp_path / "a")
+    with pytest.raises(medloom.UserError, match="has no text tower"):
+        medloom.train("ace-lora", reports, tmp_path / "b", init=image_encoder)
+    with pytest.raises(medloom.UserError, match="reads no text"):
+        medloom.load(image_encoder).embed(text="cyst")
