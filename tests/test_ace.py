@@ -92,31 +92,33 @@ def test_without_labels_the_loss_is_plain_infonce(reports, adapted, tmp_path, ca
         medloom.predict(plain, rows[0]["image"], tmp_path / "labels")
 
 
-def test_processes_and_micro_batches_give_the_gradient_of_one(reports, tmp_path):
+@pytest.mark.parametrize(
+    ("recipe", "ways"),
+    [
+        ("ace-lora", [{"micro_batch_size": 3}, {"devices": 2, "micro_batch_size": 3}]),
+        ("ace-lora-small", [{"micro_batch_size": 3}, {"devices": 2}]),
+    ],
+)
+def test_processes_and_micro_batches_give_the_gradient_of_one(reports, tmp_path, recipe, ways):
     def gradient(name, **settings):
-        # From a model whose B is not 0, or A would have no gradient.
         own = {"optimizer.name": "sgd", "optimizer.weight_decay": 0, "dropout": 0, "steps": 1}
-        folder = medloom.train(
-            "ace-lora", reports, tmp_path / name, init=start, set=usual | own | settings
-        ).run
+        folder = medloom.train(recipe, reports, tmp_path / name, set=usual | own | settings).run
         # After one step, SGD's momentum is the gradient.
         state = checkpoint_of(folder)["optimizer"]["state"].values()
         return metrics_of(folder)[0], [entry["momentum_buffer"] for entry in state]
 
     usual = {"device": "cpu", "precision": "fp32", "batch_size": 12}
-    files = [write_adapter(tmp_path / "adapter.pt"), BASES / "clip"]
-    start = medloom.import_checkpoint("ace-lora", files, tmp_path / "start")
+    if recipe == "ace-lora":  # from a model whose B is not 0, so that A has a gradient too
+        files = [write_adapter(tmp_path / "adapter.pt"), BASES / "clip"]
+        usual["init"] = str(medloom.import_checkpoint("ace-lora", files, tmp_path / "start"))
+    else:
+        usual = TINY[recipe] | usual
     figures, one = gradient("one")
-    assert len(one) == 53
-    for name, settings in {
-        "quarters": {"micro_batch_size": 3},
-        "both": {"devices": 2, "micro_batch_size": 3},
-        "processes": {"devices": 2},
-    }.items():
-        own_figures, several = gradient(name, **settings)
+    for number, settings in enumerate(ways):
+        own_figures, several = gradient(str(number), **settings)
         assert own_figures == pytest.approx(figures, rel=1e-4)
         for found, expected in zip(several, one, strict=True):
-            assert (found - expected).norm() < 1e-4 * expected.norm()
+            assert (found - expected).norm() <= 1e-4 * expected.norm()
 
 
 class Dropped(ContrastiveMethod):

@@ -52,8 +52,11 @@ class HypergraphHead(nn.Module):
 
         # A class's averaged prompts are not of length 1.
         directions = F.normalize(tokens, dim=-1)
-        cosines = directions[samples, chosen] @ directions.mT  # (B, k, N)
-        others = candidates[:, None] & (places != chosen[..., None])
+        # The cosines but for a constant in each row, which neither the choice nor the softmax
+        # sees. Taken from differences, those of tokens that are much alike do not round to ties.
+        apart = directions - directions[:, :1]
+        cosines = apart[samples, chosen] @ apart.mT - apart.square().sum(-1)[:, None] / 2
+        others = candidates[:, None] & (places != chosen[..., None])  # (B, k, N)
         nearness, neighbours = strongest(cosines, others, self.settings.neighbours)  # (B, k, k)
 
         first, hubs, weights = tokens[:, :1], tokens[samples, chosen], weights[..., None]

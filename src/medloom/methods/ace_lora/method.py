@@ -1,7 +1,7 @@
 """Draw each image towards its own report, and away from those of other cases."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.methods.ace_lora import start
 from medloom.methods.ace_lora.loss import label_groups, label_guided_loss, shared_findings_loss
 from medloom.methods.ace_lora.network import AceLora
+from medloom.methods.ace_lora.projection import NewImageProjection
 from medloom.methods.ace_lora.settings import AceConfig, AceModel
 from medloom.methods.ace_lora.validation import ReportValidation
 from medloom.methods.image_samples import (
@@ -105,18 +106,17 @@ class AceTraining(Training[AceConfig, PreparedImage], ContrastiveMethod):
 
     def begin(self, network: nn.Module) -> None:
         assert isinstance(network, AceLora) and self.init is not None
-        if not network.image_projection.is_standardised or self.init.info.steps:
+        projection, cases = network.image_projection, self.data.train
+        if not isinstance(projection, NewImageProjection) or self.init.info.steps:
             return
-        embedder, cases = ImageEmbedder(network, self.config.images), self.data.train
+        embedder = ImageEmbedder(network, self.config.images)
 
-        def first_token(case: int) -> Tensor:
+        def by_region(case: int) -> Tensor:
             states = network.encoder.forward_features(embedder.as_batch([cases[case].whole()]))
-            present = torch.ones_like(states[..., 0], dtype=torch.bool)
-            return network.image_projection.mixed(states.to(network.scale), present)[0, 0].cpu()
+            return projection.by_region(states)[0].to("cpu", network.scale.dtype)
 
         chosen = spread_over(len(cases), STANDARDISING_IMAGES)
-        tokens = ranks.shared(lambda own: map(first_token, own), chosen)
-        network.image_projection.standardise(torch.stack(tokens))
+        projection.standardise(torch.stack(ranks.shared(partial(map, by_region), chosen)))
 
     @cached_property
     def _findings(self) -> Tensor:

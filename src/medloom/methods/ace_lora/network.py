@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from medloom.core.settings import resolved
 from medloom.methods.ace_lora.hypergraph import HypergraphHead
 from medloom.methods.ace_lora.lora import add_lora, merge_lora
-from medloom.methods.ace_lora.projection import Projection
+from medloom.methods.ace_lora.projection import projections
 from medloom.methods.ace_lora.settings import AceModel
 from medloom.networks.backbone import build_vision_transformer
 from medloom.networks.text_encoder import TextEncoder, first_token_logits
@@ -49,8 +49,9 @@ class AceLora(ImageTextNetwork):
         self.encoder = build_vision_transformer(settings.backbone, settings.images.size)
         self.text_encoder = TextEncoder(resolved(settings.text_encoder), settings.dropout)
         self.requires_grad_(False)
-        self.image_projection = Projection(self.encoder.embed_dim, projection, "image")
-        self.text_projection = Projection(self.text_encoder.settings.width, projection, "text")
+        self.image_projection, self.text_projection = projections(
+            self.encoder, self.text_encoder.settings.width, projection
+        )
 
         if lora.towers in ("both", "image"):
             blocks = self.encoder.blocks[-(lora.image_blocks or 0) :]
@@ -72,7 +73,7 @@ class AceLora(ImageTextNetwork):
         q, k, _ = rearrange(seen[0], "b n (part h d) -> part b h n d", part=3, h=last.num_heads)
         present = states.new_ones(states.shape[:2], dtype=torch.bool)
         logits = first_token_logits(q, k).mean(1)
-        return Tokens(self.image_projection(states, present), logits, present)
+        return Tokens(_projected(self.image_projection, states, present), logits, present)
 
     def text_tokens(self, ids: Tensor) -> Tokens:
         present = ids != self.text_encoder.settings.pad_id
@@ -81,7 +82,7 @@ class AceLora(ImageTextNetwork):
         longest = int(present.sum(1).max())
         ids, present = ids[:, :longest], present[:, :longest]
         states, attention = self.text_encoder(ids, present)
-        return Tokens(self.text_projection(states, present), attention, present)
+        return Tokens(_projected(self.text_projection, states, present), attention, present)
 
     def forward(self, images: Tensor) -> Tensor:
         return _embedding(self.image_head, self.image_tokens(images))
@@ -116,7 +117,13 @@ class AceLora(ImageTextNetwork):
         merge_lora(self)
 
 
+def _projected(projection: nn.Module, states: Tensor, present: Tensor) -> Tensor:
+    # Rounding would change which tokens are picked, so from here on nothing is in half precision.
+    with torch.autocast(states.device.type, enabled=False):
+        exact = states.to(torch.promote_types(states.dtype, torch.float32))
+        return F.normalize(projection(exact, present), dim=-1)
+
+
 def _embedding(head: HypergraphHead | None, tokens: Tokens) -> Tensor:
-    # Rounding would change which tokens are picked, so a head never runs in half precision.
     with torch.autocast(tokens.projected.device.type, enabled=False):
         return F.normalize(head(*tokens) if head else tokens.projected[:, 0], dim=-1)

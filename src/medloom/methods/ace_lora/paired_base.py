@@ -30,7 +30,7 @@ def paired_base(pair: PairedBase) -> Base:
         "backbone": backbone,
         "images": {"channels": 3, "mean": colours["image_mean"], "std": colours["image_std"]},
         "text_encoder": bert | {"pad_id": pad_id},
-        "projection": {"width": pair.width, "is_new": True, "context": pair.context},
+        "projection": pair.projection.tree(),
         "text": {"length": min(256, bert.get("positions", 256))},
     }
     files = hub.fetch(pair.image, WEIGHTS), hub.fetch(pair.text, WEIGHTS)

@@ -1,59 +1,102 @@
-"""From a tower's tokens to the space that both towers share."""
+"""From a tower's (B, N, D) states to (B, N, E) tokens in the space that both towers share."""
 
-from typing import Literal
+from functools import partial
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from medloom.methods.ace_lora.settings import ProjectionSettings
+from medloom.core.errors import UserError
+from medloom.methods.ace_lora.settings import NewProjectionSettings, ProjectionSettings
 
-NEW_WEIGHTS = 0.01
-"""Of the usual first weights. Only the direction counts, and so little noise is soon outgrown."""
+FIRST_WEIGHTS = 0.01
+"""Of the usual ones. Their noise would otherwise outlast a short run."""
 
 
-class Projection(nn.Module):
+def projections(
+    vit: Any, text_width: int, settings: ProjectionSettings | NewProjectionSettings
+) -> tuple[nn.Module, nn.Module]:
+    """The image tower's, and the text tower's."""
+    if isinstance(settings, NewProjectionSettings):
+        image = NewImageProjection(vit.embed_dim, vit.patch_embed.grid_size[0], settings)
+        return image, NewTextProjection(text_width, settings)
+    linear = partial(nn.Linear, bias=False)
+    width, hidden = settings.width, (text_width + settings.width) // 2
+    text = (
+        BaseProjection(linear(text_width, hidden), nn.GELU(), linear(hidden, width))
+        if settings.text == "mlp"
+        else BaseProjection(linear(text_width, width))
+    )
+    return BaseProjection(nn.Linear(vit.embed_dim, width, settings.image_bias)), text
+
+
+class BaseProjection(nn.Module):
+    """open_clip's, frozen, on every token and not only on the class token."""
+
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*layers).requires_grad_(False)
+
+    def forward(self, states: Tensor, present: Tensor) -> Tensor:
+        return self.layers(states)
+
+
+class NewTextProjection(nn.Module):
+    """A sentence encoder's meaning is in the mean of its tokens, so each is drawn to that."""
+
+    def __init__(self, inputs: int, settings: NewProjectionSettings) -> None:
+        super().__init__()
+        self.weight, self.context = _first_weights(settings.width, inputs), settings.context
+
+    def forward(self, states: Tensor, present: Tensor) -> Tensor:
+        tokens, shares = states @ self.weight.T, present / present.sum(1, keepdim=True)
+        return torch.lerp(tokens, (shares[..., None] * tokens).sum(1, keepdim=True), self.context)
+
+
+class NewImageProjection(nn.Module):
+    """Each region of the image has a matrix of its own, since X-rays are framed alike.
+
+    The patches' mean takes the place of the class token, which a cut tower has not yet filled.
+    """
+
     mean: Tensor
     std: Tensor
 
-    def __init__(
-        self, inputs: int, settings: ProjectionSettings, tower: Literal["image", "text"]
-    ) -> None:
+    def __init__(self, inputs: int, side: int, settings: NewProjectionSettings) -> None:
+        """An image has `side` × `side` patches."""
         super().__init__()
-        self.context, hidden = settings.context, (inputs + settings.width) // 2
-        if tower == "text" and settings.text == "mlp":
-            self.layers = nn.Sequential(
-                nn.Linear(inputs, hidden, bias=False),
-                nn.GELU(),
-                nn.Linear(hidden, settings.width, bias=False),
-            )
-        else:
-            has_bias = tower == "image" and settings.image_bias
-            self.layers = nn.Sequential(nn.Linear(inputs, settings.width, bias=has_bias))
-        self.requires_grad_(False)
-        if settings.is_new:
-            for weight in self.parameters():
-                weight.mul_(NEW_WEIGHTS).requires_grad_()
-        self.is_standardised = settings.is_new and tower == "image"
-        if self.is_standardised:
-            self.register_buffer("mean", torch.zeros(inputs))
-            self.register_buffer("std", torch.ones(inputs))
+        if settings.regions > side:
+            raise UserError(f"base.projection.regions can be at most {side} at this images.size.")
+        self.settings, count = settings, settings.regions**2
+        line = [place * settings.regions // side for place in range(side)]
+        self.region_of = [row * settings.regions + column for row in line for column in line]
+        self.weight = _first_weights(count, settings.width, inputs)
+        self.register_buffer("mean", torch.zeros(count, inputs))
+        self.register_buffer("std", torch.ones(count, inputs))
 
-    def mixed(self, states: Tensor, present: Tensor) -> Tensor:
-        """Each of the (B, N, D) states, moved towards the mean of its sample's `present` ones."""
-        shares = (present / present.sum(1, keepdim=True))[..., None]
-        return torch.lerp(states, (shares * states).sum(1, keepdim=True), self.context)
+    def _members(self, like: Tensor) -> Tensor:
+        """(patches, regions) of 0 and 1. Indexing's gradient adds in an order that varies."""
+        return torch.eye(len(self.weight)).to(like)[self.region_of]
 
-    def standardise(self, first_tokens: Tensor) -> None:
+    def by_region(self, states: Tensor) -> Tensor:
+        """Each region's mean state, (B, regions, D)."""
+        members = self._members(states)
+        return (members / members.sum(0)).T @ states[:, 1:]
+
+    def standardise(self, by_region: Tensor) -> None:
         """One domain's images look much alike to a general encoder; this spreads them out."""
-        std = first_tokens.std(0, correction=0)
-        self.mean.copy_(first_tokens.mean(0))
+        std = by_region.std(0, correction=0)
+        self.mean.copy_(by_region.mean(0))
         self.std.copy_(std + (0.1 * std.mean() or 1))
 
     def forward(self, states: Tensor, present: Tensor) -> Tensor:
-        """From (B, N, D) to (B, N, E) of length 1, in at least float32."""
-        with torch.autocast(states.device.type, enabled=False):
-            x = states.to(torch.promote_types(states.dtype, torch.float32))
-            x = self.mixed(x, present) if self.context else x
-            x = (x - self.mean) / self.std if self.is_standardised else x
-            return F.normalize(self.layers(x), dim=-1)
+        scaled = len(self.weight) * self.weight / self.std[:, None]
+        weights = torch.einsum("nr,red->ned", self._members(states), scaled)
+        patches = torch.einsum("bnd,ned->bne", states[:, 1:] - self.mean[self.region_of], weights)
+        whole = patches.mean(1, keepdim=True)
+        tokens = torch.cat([whole, torch.lerp(patches, whole, self.settings.context)], dim=1)
+        return tokens + self.settings.offset * torch.eye(1, self.settings.width).to(tokens)
+
+
+def _first_weights(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape).uniform_(-1, 1) * FIRST_WEIGHTS / shape[-1] ** 0.5)

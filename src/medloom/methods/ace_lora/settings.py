@@ -43,16 +43,27 @@ class HypergraphSettings(Settings):
 
 
 class ProjectionSettings(Settings):
+    """Those of an open_clip base."""
+
     width: Count
     """Of an embedding."""
-    text: Literal["linear", "mlp"] = "linear"
+    text: Literal["linear", "mlp"]
     """The text tower's kind of projection."""
     image_bias: bool = False
     """Whether the image tower's has a bias."""
-    is_new: bool = False
-    """Whether they train, because the base brought none."""
-    context: Share = 0
-    """Share of a tower's mean token that is first mixed into each token."""
+
+
+class NewProjectionSettings(Settings):
+    """For towers that bring none. They train."""
+
+    width: Count = 64
+    """Of an embedding."""
+    regions: Count = 3
+    """Along each side of an image; each region has a projection of its own."""
+    context: Share = 0.9
+    """Share of a sample's mean token in each of its tokens."""
+    offset: NonNegative = 60
+    """A constant beside an image's features, so that one with little to show commits to little."""
 
 
 class PairedBase(Settings):
@@ -64,10 +75,7 @@ class PairedBase(Settings):
     """A BERT of transformers."""
     image_blocks: Count | None = None
     """If set, only so many of the first blocks are kept."""
-    width: Count = 128
-    """Of the embeddings, which two new projections give."""
-    context: Share = 0
-    """Share of a tower's mean token in each token. Their own class tokens know little yet."""
+    projection: NewProjectionSettings = NewProjectionSettings()
     scale: Positive = 14
     """The first factor from a cosine to a logit."""
 
@@ -75,7 +83,7 @@ class PairedBase(Settings):
 class AceModel(ImageModelSettings):
     text_encoder: TextEncoderSettings | Auto = "auto"
     """Its sizes; `auto` is the base's."""
-    projection: ProjectionSettings | Auto = "auto"
+    projection: ProjectionSettings | NewProjectionSettings | Auto = "auto"
     """From each tower to the embeddings; `auto` is the base's."""
     lora: LoraSettings = LoraSettings()
     hypergraph: HypergraphSettings = HypergraphSettings()

@@ -6,9 +6,6 @@ base:
   image: facebook/dinov2-small
   text: sentence-transformers/all-MiniLM-L6-v2
   image_blocks: 7
-  width: 64
-  context: 0.95
-  scale: 4
 backbone:
   name: auto
 images:
@@ -26,5 +23,7 @@ optimizer:
   lr: 3e-4
   weight_decay: 0.01
   groups:
-    encoder: {lr_scale: 6}
-    text_encoder: {lr_scale: 2}
+    text_encoder: {lr_scale: 6}
+    image_projection: {decay_scale: 2000}
+    image_head: {lr_scale: 0.1}
+    text_head: {lr_scale: 0.1}

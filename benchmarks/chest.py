@@ -1,0 +1,106 @@
+"""Zero-shot accuracy of `ace-lora-small` on a table of X-rays with reports, findings and splits.
+
+python benchmarks/chest.py TABLE OUT ace         the recipe, for 20 minutes
+python benchmarks/chest.py TABLE OUT plain       after `ace`: as long, with LoRA and InfoNCE alone
+python benchmarks/chest.py TABLE OUT published   after `ace`: with the published loss
+python benchmarks/chest.py TABLE OUT scores      of those runs, and of supervised linear probes
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+import yaml
+from timing import timed
+
+import medloom
+from medloom.commands.configuration import Request
+from medloom.commands.training_cases import select_cases
+from medloom.commands.training_config import configure
+from medloom.commands.training_data import fit_to_data
+from medloom.io.volume import Array
+from medloom.tasks.features import ImageEmbedder
+from medloom.tasks.intervals import Estimate, bootstrap, with_interval
+from medloom.tasks.label_metrics import Predictions
+from medloom.tasks.probes import linear_probe
+
+FINDINGS = [
+    *("cardiomegaly", "opacity", "atelectasis", "pleural_effusion", "edema", "emphysema"),
+    *("hypoinflation", "hyperinflation"),
+]
+ABLATIONS = {
+    "plain": ["--set", "hypergraph.towers=none", "--set", "label_guided=false"],
+    "published": ["--set", "shared_findings=0"],
+}
+
+
+@torch.no_grad()
+def scores(table: Path, out: Path) -> None:
+    asked = {"data.sources": [str(table)], "data.findings": FINDINGS}
+    config, base = configure(Request.read("ace-lora-small", asked))
+    training = fit_to_data(config, select_cases(config, None), base)
+    data, network = training.data, training.first_network()[0].eval()
+
+    found: dict[str, Array] = {}
+    for run in (name for name in ("ace", *ABLATIONS) if (out / name / "report.html").exists()):
+        rows = medloom.evaluate(out / run, table, split="val", prompt=FINDINGS).per_case
+        found[run] = np.array([[row[f"probability/{name}"] for name in FINDINGS] for row in rows])
+
+    # The frozen base's features, as the new projection is given them.
+    embedder = ImageEmbedder(network, training.config.images)
+    train, val = (
+        torch.cat(
+            [
+                network.image_projection.by_region(
+                    network.encoder.forward_features(embedder.as_batch([case.whole()]))
+                )
+                for case in part
+            ]
+        )
+        for part in (data.train, data.val)
+    )
+    patients = [own.checked.case.patient_key for own in data.train]
+    for name, pool in {
+        "probe, mean": lambda x: x.mean(1),
+        "probe, regions": lambda x: x.flatten(1),
+    }.items():
+        found[name] = linear_probe(
+            pool(train).numpy(), data.train_truth, patients, pool(val).numpy(), data.classes
+        )
+
+    patients = [own.checked.case.patient_key for own in data.val]
+    draws = {
+        name: bootstrap(Predictions(data.classes, own, data.val_truth).scores, patients)[:, :, 0]
+        for name, own in found.items()
+    }
+    for name, own in draws.items():
+        mean, gap = (Estimate.of(it[:, 0]) for it in (own, own - draws["ace"]))
+        print(
+            f"{name:15} {with_interval(mean)}; less ace {with_interval(gap)}; {own[0, 1:].round(2)}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("what", choices=["ace", *ABLATIONS, "scores"])
+    options = parser.parse_args()
+    data, out, what = options.data, options.out, options.what
+    if what == "scores":
+        return scores(data, out)
+    if what == "ace":
+        words = ["--minutes", 20]
+    else:
+        words = ["--steps", yaml.safe_load((out / "ace/config.yaml").read_text())["steps"]]
+        words += ABLATIONS[what]
+    print(
+        f"{what}: {timed('train', 'ace-lora-small', *words, '--data', data, '--out', out / what)}"
+    )
+
+
+if __name__ == "__main__":
+    main()
