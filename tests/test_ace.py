@@ -62,6 +62,13 @@ def test_the_model_folder_holds_no_report(adapted):
     )
 
 
+@pytest.mark.parametrize("settings", [{}, {"data.columns.text": "diagnosis"}])
+def test_free_text_in_a_label_s_column_stays_out_of_the_model(reports, tmp_path, settings):
+    rows = [row | {"diagnosis": f"cyst of Zebedee{n}"} for n, row in enumerate(read_rows(reports))]
+    folder = train(write_rows(tmp_path / "table.csv", rows), tmp_path / "run", steps=1, **settings)
+    assert not any(b"Zebedee" in path.read_bytes() for path in (folder / "model").iterdir())
+
+
 @pytest.mark.parametrize(
     ("settings", "lacking", "having"),
     [
@@ -75,6 +82,16 @@ def test_each_part_has_a_switch(reports, tmp_path, settings, lacking, having):
     trained = " ".join(checkpoint_of(train(reports, tmp_path, steps=1, **settings))["network"])
     assert lacking not in trained
     assert having in trained
+
+
+def test_the_small_recipe_takes_all_three_switches(reports, tmp_path):
+    off = {"lora.towers": "none", "hypergraph.towers": "none", "label_guided": False}
+    trained = checkpoint_of(train(reports, tmp_path, "ace-lora-small", steps=1, **off))["network"]
+    assert {key.partition(".")[0] for key in trained} == {
+        "image_projection",
+        "text_projection",
+        "scale",
+    }
 
 
 def test_without_labels_the_loss_is_plain_infonce(reports, adapted, tmp_path, capsys):
@@ -157,7 +174,7 @@ def test_a_stopped_run_ends_with_the_same_bits(reports, tmp_path, monkeypatch, r
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(Learner, "update", crashing)
         train(reports, tmp_path / "run", recipe, **settings)
-    resumed = train(reports, tmp_path / "run", recipe, **settings)
+    resumed = medloom.train(tmp_path / "run" / "config.yaml").run
     assert model_bytes(resumed) == model_bytes(twin)
     assert metrics_of(resumed) == metrics_of(twin)
 
@@ -254,7 +271,7 @@ def test_a_base_is_the_same_however_it_is_given(reports, tmp_path, monkeypatch):
     ("settings", "words"),
     [
         ({"base": "./no/such/folder"}, "is no folder"),
-        ({"base": str(BASES / "bert")}, "has no open_clip_config.json"),
+        ({"base": str(BASES / "bert")}, "has no open_clip_config.json. Give a medloom model"),
         ({"images.size": 30}, "multiple of the 8-pixel patch"),
         ({"text.length": 100}, "at most 64"),
         ({"text.templates": "[no place]"}, "text.templates"),

@@ -23,7 +23,7 @@ from medloom.tasks.image_text import report_text
 from medloom.tasks.settings import TextSettings
 
 from support.phantoms import INPUTS
-from support.pictures import picture, save_picture
+from support.pictures import picture, save_picture, write_table
 from support.reports import write_rows
 
 CLEAN = "The heart's size is normal. No finding."
@@ -50,7 +50,7 @@ def cases_of(table, **settings):
 def test_every_export_gives_the_clean_report(tmp_path, cells, columns):
     (tmp_path / "reports").mkdir()
     (tmp_path / "reports" / "s1.txt").write_text(CLEAN.replace(". ", ".\n "), encoding="utf-16")
-    row = {"image": save_picture(tmp_path / "a.png", picture(0)).name} | cells
+    row = {"image": save_picture(tmp_path / "a_x1024_y.png", picture(0)).name} | cells
     book = Workbook()
     book.active.append(list(row))
     book.active.append([cell.replace("\r", "_x000D_") for cell in row.values()])
@@ -60,10 +60,17 @@ def test_every_export_gives_the_clean_report(tmp_path, cells, columns):
         assert report_text(case.report, TextSettings()) == CLEAN
 
 
-def test_a_missing_report_file_is_named(tmp_path):
-    row = {"image": save_picture(tmp_path / "a.png", picture(0)), "report": "gone.txt"}
-    with pytest.raises(medloom.UserError, match=r"gone\.txt"):
+@pytest.mark.parametrize("file", ["gone.txt", "letters/1.pdf"])
+def test_a_report_file_that_cannot_be_read_is_named(tmp_path, file):
+    row = {"image": save_picture(tmp_path / "a.png", picture(0)), "report": file}
+    with pytest.raises(medloom.UserError, match=file):
         cases_of(write_rows(tmp_path / "table.csv", [row]))
+
+
+def test_an_open_quote_does_not_hide_rows(tmp_path):
+    lines = ["image\ttext", 'a.png\t"Ground glass', "b.png\tClear.", "c.png\tClear."]
+    [problem] = medloom.inspect(write_table(tmp_path / "table.tsv", *lines)).problems
+    assert "row 2 that is not closed" in problem["message"]
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,12 @@ ON_CPU = {"device": "cpu", "precision": "fp32"}
 
 @pytest.fixture(scope="module")
 def reader(reports, tmp_path_factory):
-    settings = TINY["ace-lora-small"] | {"optimizer.lr": 1e-3, "validate_every": 120}
+    settings = TINY["ace-lora-small"] | {
+        "optimizer.lr": 2e-3,
+        "validate_every": 120,
+        "sentence_share": 1,
+        "base.projection.offset": 0,
+    }
     out = tmp_path_factory.mktemp("reader")
     return medloom.train("ace-lora-small", reports, out, steps=120, set=settings).run
 
@@ -132,15 +137,22 @@ def test_a_mistake_is_told(reader, reports, tmp_path, capsys, words, said):
     assert said in outcome.err
 
 
-def test_a_map_is_highest_on_what_matches(model):
-    images = model._opened.settings.images
-    mean, std = (torch.tensor(own)[:, None, None] for own in (images.mean, images.std))
-    cyst, none = (model.embed(text=filled(name)).mean(0) for name in ("cyst", "No Finding"))
-    for row, column in [(0, 2), (3, 1)]:
-        image = torch.full((3, 32, 32), 120.0)
-        image[:, 8 * row :, 8 * column :][:, :8, :8] = torch.tensor(COLOURS["cyst"])[:, None, None]
-        found = model.network.match_map((image / 255 - mean) / std, torch.tensor(cyst - none))
-        assert divmod(int(found.argmax()), 4) == (row, column)
+def test_a_map_is_what_each_patch_s_token_adds_to_the_match(reader):
+    network = medloom.load(reader, device="cpu", precision="fp64").network
+    generator = torch.Generator().manual_seed(0)
+    image, direction = (torch.randn(own, generator=generator).double() for own in [(3, 32, 32), 64])
+
+    def match(row, column, step):
+        def towards_the_mean(_, given):
+            tokens = given[0].clone()
+            tokens[0, 1 + 4 * row + column].lerp_(tokens[0, 1:].mean(0), step)
+            return tokens
+
+        with torch.no_grad(), network.encoder.blocks[1].register_forward_pre_hook(towards_the_mean):
+            return (network(image[None]) @ direction).item()
+
+    lost = [[(match(y, x, 0) - match(y, x, 1e-7)) / 1e-7 for x in range(4)] for y in range(4)]
+    np.testing.assert_allclose(network.match_map(image, direction), lost, rtol=1e-3, atol=1e-6)
 
 
 @given(st.lists(st.sampled_from("aAbcde"), min_size=1, max_size=12), st.integers(0, 99))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from medloom.commands.resuming import BASE_KEYS
 from medloom.core.errors import UserError, listing
 from medloom.core.settings import NULLS, Settings, Tree, check, flatten, merge, unflatten
 from medloom.data.settings import DataSettings
@@ -128,8 +129,9 @@ def _read_own_file(path: Path) -> Tree:
         tree["data"]["sources"] = list(
             map(beside, [sources] if isinstance(sources, str) else sources)
         )
-    if isinstance(base := tree.get("base"), str) and base and Path(beside(base)).is_dir():
-        tree["base"] = beside(base)
+    for key, base in flatten(tree).items():
+        if key in BASE_KEYS and base and Path(beside(base)).is_dir():
+            tree = merge(tree, unflatten({key: beside(base)}))
     if tree.get("init") not in NULLS and not str(tree["init"]).startswith(TIMM):
         tree["init"] = beside(tree["init"])
     return tree

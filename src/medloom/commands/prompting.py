@@ -39,7 +39,7 @@ def labeller_for(
         return Labeller(Classes(names, network.multi_label), network.probabilities)
     if not prompts:
         prompts, multi_label = [*map(Prompt, names)], multi_label or model.settings.multi_label
-        if not prompts:
+        if not (prompts and all(own.is_in_words for own in prompts)):
             raise UserError(
                 f"{shown(model.path)} gives labels from words. Say what to look for, as in "
                 '--prompt cardiomegaly --prompt "pleural effusion" --multi-label.'

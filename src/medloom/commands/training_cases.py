@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from medloom.commands.training_labels import check_classes, mask_labels
+from medloom.commands.training_labels import check_classes, mask_labels, names_to_keep
 from medloom.commands.truth import NO_TRUTH, WITH_TRUTH, has_truth
 from medloom.core.console import note
 from medloom.core.errors import UserError, counted
@@ -92,8 +92,9 @@ def select_cases(config: RunConfig, init: ModelInfo | None) -> TrainingCases:
     labels = mask_labels(train) if kind.task == "masks" else {}
     if kind.task == "labels":
         check_classes([case.case for case in train], cases)
-    if kind.task in ("labels", "reports"):
         labels = dict(enumerate(classes.names))
+    elif kind.task == "reports":
+        labels = names_to_keep([case.case for case in train], classes)
     in_use = set(map(id, used))
     rows = [
         {

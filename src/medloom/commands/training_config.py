@@ -91,6 +91,7 @@ def _from_init(init: ModelFolder) -> tuple[Tree, Tree]:
     )
     # A model that saw only 8 bits has no white to hand on.
     keys += ("white",) if images["white"] > 255 else ()
-    keys += tuple({"fit", "resampling"} & images.keys())
+    if init.info.recipe != "open-clip":  # a bare base has no geometry that an adapter learnt
+        keys += tuple({"fit", "resampling"} & images.keys())
     network = {"images": {"size": images["size"]}} if fixed else {}
     return network, {"images": {key: images[key] for key in keys}}

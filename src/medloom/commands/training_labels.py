@@ -1,5 +1,6 @@
 """The labels that a run learns, and whether there is anything to learn."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from medloom.core.console import warn
@@ -9,6 +10,8 @@ from medloom.data.classes import Classes, present_in
 from medloom.data.labels import Labels, label_key, merge_labels
 from medloom.data.survey import CheckedCase
 from medloom.io.files import shown
+
+MOST_WORDS_IN_A_NAME = 5
 
 
 def mask_labels(train: Sequence[CheckedCase]) -> Labels:
@@ -21,6 +24,23 @@ def mask_labels(train: Sequence[CheckedCase]) -> Labels:
     if absent := [name for name in labels.values() if label_key(name) not in present]:
         warn(f"no training mask holds {', '.join(absent)}, so the model cannot learn to find that.")
     return labels
+
+
+def names_to_keep(train: Sequence[Case], classes: Classes) -> Labels:
+    """Those that an image-text model asks for by default. Free text must not reach its folder."""
+    patients: dict[str, set[object]] = defaultdict(set)
+    for case in train:
+        for name in present_in(case):
+            patients[label_key(name)].add(case.patient_key)
+    sizes = [len(patients[label_key(name)]) for name in classes.names]
+    wordy = any(len(name.split()) > MOST_WORDS_IN_A_NAME for name in classes.names)
+    if wordy or 2 * sizes.count(1) > len(sizes):
+        warn(
+            "the labels look like free text: they are long, or mostly one patient's. "
+            "The model will not keep their names, so `predict` will need --prompt."
+        )
+        return {}
+    return dict(enumerate(classes.names))
 
 
 def check_classes(train: Sequence[Case], everything: Sequence[Case]) -> None:

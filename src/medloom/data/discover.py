@@ -45,13 +45,13 @@ def discover(
             elif None not in (first.marks, case.marks) and first.marks != case.marks:
                 message = "is listed twice, with other labels. Keep one row, with all its labels."
                 found.problems.append(Problem(case.images[0], "warning", message))
-            elif first.report != case.report and case.report:
-                message = "is listed twice, with another report; only the first row's counts."
-                found.problems.append(Problem(case.images[0], "warning", message))
             elif first.split != case.split:
                 message = (
                     f"is listed twice, in two splits; it stays in {first.split or 'the first'}."
                 )
+                found.problems.append(Problem(case.images[0], "warning", message))
+            elif first.report != case.report and case.report:
+                message = "is listed twice, with another report; only the first row's counts."
                 found.problems.append(Problem(case.images[0], "warning", message))
     return found
 

@@ -19,6 +19,7 @@ _OTHER = (
 )
 # Only these, so that "Lungs: clear" stays among the findings.
 _HEADING = re.compile(rf"\b(?:((?:{_KEPT})(?: and (?:{_KEPT}))?)|{_OTHER}) ?:", re.IGNORECASE)
+_DOCUMENT = r"[^\n]{1,1000}\.(pdf|docx?|rtf|odt|xml|html?|json|dcm|hl7|md)"
 
 
 def is_blank(text: str) -> bool:
@@ -49,6 +50,8 @@ def with_reports_read(cases: Sequence[Case]) -> list[Case]:
                 case = replace(case, report=None if is_blank(text) else text)
             except UnusableFile as error:
                 faults.append(str(error))
+        elif case.report and re.fullmatch(_DOCUMENT, case.report, re.IGNORECASE):
+            faults.append(f"{case.report} is a document. Save its text as a .txt file.")
         read.append(case)
     if faults:
         raise UserError(

@@ -13,6 +13,8 @@ from zipfile import BadZipFile
 from medloom.io.files import UnusableFile, read_text, write_text
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
+SEPARATORS = ",;\t|"
+_SCAN_NAME = re.compile(r"\.(png|jpe?g|tiff?|bmp|webp|dcm|nii)\b", re.IGNORECASE)
 LONGEST_CELL = 10**7
 MISSING = ("na", "n/a", "#n/a", "nan", "null")
 """What R, pandas and spreadsheets write for no value. `None` may well be a class."""
@@ -51,9 +53,21 @@ def _rows_under(headings: list[str], lines: Iterator[tuple[int, list[str]]], pat
             raise UnusableFile(
                 path, f"has more cells in row {number} than in its header. Quote that row's text."
             )
+        if any(_holds_rows(cell, len(header)) for cell in cells if "\n" in cell):
+            raise UnusableFile(
+                path,
+                f'has a " in row {number} that is not closed, and hides later rows. Remove it.',
+            )
         if any(cells):
             rows[number] = dict(zip(header, cells + [""] * len(header), strict=False))
     return rows
+
+
+def _holds_rows(cell: str, columns: int) -> bool:
+    """Whether a cell's second line is a row of the table: it has the cells, and names a scan."""
+    line = cell.split("\n", 2)[1]
+    is_whole = any(line.count(separator) >= columns - 1 for separator in SEPARATORS)
+    return is_whole and bool(_SCAN_NAME.search(line))
 
 
 def _readings(path: Path) -> Iterator[Iterable[tuple[int, Sequence[Any]]]]:
@@ -62,11 +76,13 @@ def _readings(path: Path) -> Iterator[Iterable[tuple[int, Sequence[Any]]]]:
     try:
         if suffix == ".xlsx":
             from openpyxl import load_workbook
-            from openpyxl.utils.escape import unescape
 
             for sheet in load_workbook(path, data_only=True).worksheets:
-                # Excel stores a report's carriage returns as `_x000D_`.
-                cells = ([unescape(_text(cell)) for cell in row] for row in sheet.values)
+                # Excel stores a carriage return so, and openpyxl leaves it as it is.
+                cells = (
+                    [_text(own).replace("_x000D_", "\r").strip() for own in row]
+                    for row in sheet.values
+                )
                 yield enumerate(cells, start=1)
         elif suffix == ".jsonl":
             lines = enumerate(read_text(path).split("\n"), start=1)
@@ -78,7 +94,7 @@ def _readings(path: Path) -> Iterator[Iterable[tuple[int, Sequence[Any]]]]:
             ]
         else:
             text = read_text(path)
-            for separator in ",;\t|":
+            for separator in SEPARATORS:
                 yield enumerate(_cut_at(separator, text), start=1)
     except (BadZipFile, csv.Error, KeyError, TypeError, ValueError) as error:
         raise UnusableFile(

@@ -38,6 +38,8 @@ def build_backbone(settings: BackboneSettings, channels: int, size: int) -> nn.M
     name, options = NARROWED.get(settings.name, (settings.name, {}))
     if timm_config(settings.name).fixed_input_size:
         options = {"img_size": size}
+    if "global_pool" in settings.options:  # timm would move the last norm, and rename it
+        options = options | {"fc_norm": False}
     try:
         return timm.create_model(
             name, num_classes=0, in_chans=channels, **options, **settings.options
@@ -49,12 +51,13 @@ def build_backbone(settings: BackboneSettings, channels: int, size: int) -> nn.M
 
 
 def build_vision_transformer(settings: BackboneSettings, size: int) -> Any:
-    """One that reads colour images, and whose output is its class token."""
+    """One that reads colour images, and has a class token."""
     from timm.models import VisionTransformer
 
     vit: Any = build_backbone(settings, 3, size)
     is_plain = type(vit) is VisionTransformer and vit.num_prefix_tokens == 1
-    if not (is_plain and vit.global_pool == "token" and not vit.no_embed_class):
+    reads_well = is_plain and vit.global_pool == settings.options.get("global_pool", "token")
+    if not (reads_well and not vit.no_embed_class):
         raise UserError(
             f"{settings.name} is no plain vision transformer with a class token. Give another base."
         )

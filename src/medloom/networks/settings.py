@@ -6,14 +6,14 @@ from pydantic import Field, model_validator
 
 from medloom.core.settings import Count, Positive, Settings
 
-ViTOption = Literal["patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio"]
+ViTOption = Literal["patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio", "global_pool"]
 
 
 class BackboneSettings(Settings):
     name: str = "densenet121"
     """Any model of timm, or `resnet14t_narrow`. `--init timm:NAME` brings one with its weights."""
-    options: dict[ViTOption, int | Positive] = Field(default_factory=dict)
-    """A vision transformer's sizes, in timm's words, where they are not the model's own."""
+    options: dict[ViTOption, int | Positive | Literal["avg"]] = Field(default_factory=dict)
+    """A vision transformer's sizes and pooling, in timm's words, where not the model's own."""
 
 
 class TextEncoderSettings(Settings):

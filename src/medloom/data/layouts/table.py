@@ -68,6 +68,8 @@ class Columns:
             # A column of 0 and 1 under such a name is a finding.
             if (own := self.of[role]) and holds_marks(rows, own):
                 self.of[role] = None
+        if self.of["label"] in (self.of[role] for role in (*WHOLE, *SECTIONS)):
+            self.of["label"] = None
         named = [parts for parts in (WHOLE, SECTIONS) if settings.columns.keys() & parts]
         self._report_parts = named or [WHOLE, SECTIONS]
         channels = [name for name in first if name.startswith("image_") and holds_files(name)]

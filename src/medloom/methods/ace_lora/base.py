@@ -1,7 +1,8 @@
 """What the setting `base` names."""
 
 from medloom.core.errors import UserError
-from medloom.io.model_folder import ModelFolder
+from medloom.io.files import absolute
+from medloom.io.model_folder import OPEN_CLIP_CONFIG, ModelFolder
 from medloom.methods.ace_lora.paired_base import paired_base
 from medloom.methods.ace_lora.published_open_clip import open_clip_base
 from medloom.methods.ace_lora.settings import AceConfig
@@ -10,6 +11,12 @@ from medloom.methods.ace_lora.settings import AceConfig
 def open_base(config: AceConfig) -> ModelFolder:
     if config.base is None:
         raise UserError("there is no model to adapt. Name one with --set base=NAME, or --init.")
-    return (
-        open_clip_base([config.base]) if isinstance(config.base, str) else paired_base(config.base)
-    )
+    if not isinstance(config.base, str):
+        return paired_base(config.base)
+    folder = absolute(config.base)
+    if (folder / "config.json").is_file() and not (folder / OPEN_CLIP_CONFIG).is_file():
+        raise UserError(
+            f"{config.base} has no {OPEN_CLIP_CONFIG}. Give a medloom model to --init, "
+            "and one of transformers to ace-lora-small, as base.image or base.text."
+        )
+    return open_clip_base([config.base])

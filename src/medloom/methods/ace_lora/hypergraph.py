@@ -66,6 +66,11 @@ class HypergraphHead(nn.Module):
         return self.node(first_edge + (weights * hub_edges).sum(1))
 
 
+class NoHead(nn.Module):
+    def forward(self, tokens: Tensor, attention: Tensor, present: Tensor) -> Tensor:
+        return tokens[:, 0]
+
+
 def strongest(scores: Tensor, allowed: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The softmax of the k highest allowed scores, and their places. Any that lack weigh 0."""
     masked = scores.masked_fill(~allowed, torch.finfo(scores.dtype).min)

@@ -13,7 +13,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from medloom.core.settings import resolved
-from medloom.methods.ace_lora.hypergraph import HypergraphHead
+from medloom.methods.ace_lora.hypergraph import HypergraphHead, NoHead
 from medloom.methods.ace_lora.lora import add_lora, merge_lora
 from medloom.methods.ace_lora.projection import projections
 from medloom.methods.ace_lora.settings import AceModel
@@ -60,7 +60,7 @@ class AceLora(ImageTextNetwork):
             blocks = self.text_encoder.blocks[-(lora.text_blocks or 0) :]
             add_lora(blocks, TEXT_LAYERS, lora, settings.dropout)
         self.image_head, self.text_head = (
-            HypergraphHead(projection.width, heads) if heads.towers in ("both", tower) else None
+            HypergraphHead(projection.width, heads) if heads.towers in ("both", tower) else NoHead()
             for tower in ("image", "text")
         )
         # Not a logarithm, as it is in the base: the released adapter trained it so.
@@ -124,6 +124,6 @@ def _projected(projection: nn.Module, states: Tensor, present: Tensor) -> Tensor
         return F.normalize(projection(exact, present), dim=-1)
 
 
-def _embedding(head: HypergraphHead | None, tokens: Tokens) -> Tensor:
+def _embedding(head: nn.Module, tokens: Tokens) -> Tensor:
     with torch.autocast(tokens.projected.device.type, enabled=False):
-        return F.normalize(head(*tokens) if head else tokens.projected[:, 0], dim=-1)
+        return F.normalize(head(*tokens), dim=-1)

@@ -52,6 +52,7 @@ def _backbone(config: Tree, pair: PairedBase) -> Tree:
         "depth": min(depth, pair.image_blocks or depth),
         "num_heads": config["num_attention_heads"],
         "mlp_ratio": config.get("mlp_ratio") or config["intermediate_size"] / width,
+        "global_pool": "avg",  # for `classify` and `compare`, which take this tower alone
     }
     return {"name": TIMM_NAMES[kind], "options": options}
 
@@ -63,4 +64,8 @@ def _read_weights(image: Path, text: Path, depth: int, scale: float) -> dict[str
         for key, weight in vit.items()
         if not (block := re.match(r"encoder\.blocks\.(\d+)", key)) or int(block[1]) < depth
     }
-    return kept | keys.renamed(read_state_dict(text), keys.BERT) | {"scale": torch.tensor(scale)}
+    return (
+        kept
+        | keys.renamed(read_state_dict(text), keys.BERT)
+        | {"scale": torch.tensor(float(scale))}
+    )

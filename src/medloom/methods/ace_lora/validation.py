@@ -86,7 +86,9 @@ class ReportValidation:
 
     def _has_labels(self, cases: Sequence[int]) -> bool:
         in_words = all(Prompt(name).is_in_words for name in self.data.classes.names)
-        return in_words and bool(scorable(self.data.val_truth[cases]).any())
+        return (
+            in_words and bool(self.data.labels) and bool(scorable(self.data.val_truth[cases]).any())
+        )
 
     def _text_embedder(self, network: nn.Module) -> TextEmbedder:
         assert isinstance(network, AceLora)

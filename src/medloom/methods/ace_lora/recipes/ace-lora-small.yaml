@@ -23,6 +23,7 @@ optimizer:
   lr: 3e-4
   weight_decay: 0.01
   groups:
+    encoder: {lr_scale: 6}
     text_encoder: {lr_scale: 6}
     image_projection: {decay_scale: 2000}
     image_head: {lr_scale: 0.1}
