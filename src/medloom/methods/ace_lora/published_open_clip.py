@@ -113,4 +113,6 @@ def _bert(name: str, folder: Path) -> Tree:
 
 def _read_weights(file: Path) -> dict[str, Tensor]:
     weights = keys.renamed(read_state_dict(file), keys.OPEN_CLIP)
-    return {key: own.exp() if key == "scale" else own for key, own in weights.items()}
+    if "scale" in weights:  # in double precision, so that every CPU gives the base one digest
+        weights["scale"] = weights["scale"].double().exp().float()
+    return weights
