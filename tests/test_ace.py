@@ -84,9 +84,15 @@ def test_each_part_has_a_switch(reports, tmp_path, settings, lacking, having):
     assert having in trained
 
 
-def test_the_small_recipe_takes_all_three_switches(reports, tmp_path):
+def test_the_small_recipe_as_printed_takes_all_three_switches(reports, tmp_path):
+    printed = tmp_path / "printed.yaml"
+    printed.write_text(medloom.recipes("ace-lora-small"))
     off = {"lora.towers": "none", "hypergraph.towers": "none", "label_guided": False}
-    trained = checkpoint_of(train(reports, tmp_path, "ace-lora-small", steps=1, **off))["network"]
+    trained = checkpoint_of(
+        medloom.train(
+            printed, reports, tmp_path / "run", steps=1, set=TINY["ace-lora-small"] | off
+        ).run
+    )["network"]
     assert {key.partition(".")[0] for key in trained} == {
         "image_projection",
         "text_projection",
@@ -260,6 +266,7 @@ def test_a_base_is_the_same_however_it_is_given(reports, tmp_path, monkeypatch):
         medloom.import_checkpoint("ace-lora", [adapter, *way], tmp_path / str(number))
         for number, way in enumerate(ways)
     ]
+    assert [ModelFolder.open(own).info.bases for own in models] == [(), ("a/b",), ("a/b",), ()]
     assert len({ModelFolder.open(model).digest() for model in models}) == 1
     assert (
         json.loads((models[0] / "config.json").read_text())["settings"]["images"]["fit"] == "crop"

@@ -30,9 +30,9 @@ CLEAN = "The heart's size is normal. No finding."
 
 
 def cases_of(table, **settings):
-    found = discover(DataSettings(sources=(str(table),), **settings))
+    found = with_reports_read(discover(DataSettings(sources=(str(table),), **settings)))
     assert not [problem for problem in found.problems if problem.severity == "error"]
-    return with_reports_read(found.cases)
+    return found.cases
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,7 @@ def cases_of(table, **settings):
         ({"Report": "The heart\u2019s  size\r\nis normal.\u00a0No &#102;inding."}, {}),
         ({"Impression": "No finding.", "FINDINGS": "The heart's size is normal."}, {}),
         ({"text": "nan", "findings": "", "impression": CLEAN}, {}),
+        ({"Report": "Final", "findings": CLEAN}, {}),
         ({"text": CLEAN, "findings": "Other words."}, {}),
         ({"text": "Other words.", "findings": CLEAN, "impression": "More."}, {"text": "findings"}),
         ({"text": "Other words.", "Befund": CLEAN}, {"findings": "Befund"}),
@@ -63,8 +64,8 @@ def test_every_export_gives_the_clean_report(tmp_path, cells, columns):
 @pytest.mark.parametrize("file", ["gone.txt", "letters/1.pdf"])
 def test_a_report_file_that_cannot_be_read_is_named(tmp_path, file):
     row = {"image": save_picture(tmp_path / "a.png", picture(0)), "report": file}
-    with pytest.raises(medloom.UserError, match=file):
-        cases_of(write_rows(tmp_path / "table.csv", [row]))
+    [problem] = medloom.inspect(write_rows(tmp_path / "table.csv", [row])).problems
+    assert (problem["severity"], problem["path"]) == ("error", str(tmp_path / file))
 
 
 def test_an_open_quote_does_not_hide_rows(tmp_path):

@@ -24,7 +24,9 @@ def stored(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "stored")
 
 
-@pytest.mark.parametrize("name", ["hyspark", "unet", "hybrid", "byol", "classify"])
+@pytest.mark.parametrize(
+    "name", ["hyspark", "unet", "hybrid", "byol", "classify", "ace", "ace-small"]
+)
 def test_a_stopped_run_goes_on_as_it_would_have(stored, name):
     run = medloom.train(stored / name / "config.yaml").run
     expected = {
@@ -56,3 +58,10 @@ def test_2d_models_embed_and_predict_as_they_did(stored):
     )
     assert encoder.embed(image) == pytest.approx(expected["embedding"], abs=1e-4)
     assert classifier.predict(image) == pytest.approx(expected["probabilities"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["ace", "ace-small"])
+def test_an_image_text_model_predicts_as_it_did(stored, name):
+    model = medloom.load(stored / name, device="cpu", precision="fp32")
+    expected = json.loads((stored / "findings.json").read_text())[name]
+    assert model.predict(stored / "reports/images/case6.png") == pytest.approx(expected, abs=1e-4)

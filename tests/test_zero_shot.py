@@ -100,7 +100,7 @@ def test_prompts_choose_and_reword_what_is_scored(reports, reader, tmp_path):
 
     rows = [{"image": row["image"], "label": row["cyst"]} for row in read_rows(reports)[24:]]
     binary = write_rows(tmp_path / "binary.csv", rows)
-    with pytest.raises(medloom.UserError, match="the label 0 says nothing"):
+    with pytest.raises(medloom.UserError, match="nothing of the labels 0, 1"):
         scored(binary)
     words = [
         f"{n}={text}" for n, name in enumerate(["No Finding", "cyst"]) for text in filled(name)
@@ -135,6 +135,12 @@ def test_a_mistake_is_told(reader, reports, tmp_path, capsys, words, said):
     outcome = run(capsys, verb, reader, *rest, "--out", tmp_path / "out.npz")
     assert outcome.status == 2
     assert said in outcome.err
+
+
+@pytest.mark.parametrize("prompt", [{"big": "a large heart"}, [0, 1]])
+def test_prompts_of_another_type_are_refused(model, prompt):
+    with pytest.raises(medloom.UserError, match="list of texts"):
+        model.predict(picture(0), prompt=prompt)
 
 
 def test_a_map_is_what_each_patch_s_token_adds_to_the_match(reader):

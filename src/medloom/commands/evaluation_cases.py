@@ -32,7 +32,8 @@ def select_cases(
     found = of_dimensions(
         found, dimensions, "the model" if model else "--predictions without a predictions.csv"
     )
-    everything = assign_splits(with_reports_read(found.cases) if task == "reports" else found.cases)
+    found = with_reports_read(found) if task == "reports" else found
+    everything = assign_splits(found.cases)
     # Named as `predict` names them when it is given all the data.
     named = [
         replace(case, name=name)

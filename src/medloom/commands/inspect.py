@@ -1,5 +1,6 @@
 """`medloom inspect`"""
 
+import json
 import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from medloom.data.cases import Case
 from medloom.data.classes import Classes, present_in
 from medloom.data.discover import discover
 from medloom.data.labels import label_key, merge_labels
+from medloom.data.reports import with_reports_read
 from medloom.data.splits import SPLITS, assign_splits, patients_in_two_splits
 from medloom.data.survey import CheckedCase, Survey, survey
 from medloom.io.files import PathLike, absolute, shown
@@ -52,7 +54,7 @@ def inspect(
 ) -> Inspection:
     """Read every scan and mask in `data`, and say what is there and what is wrong with it."""
     settings = data_settings(data, set)
-    found = discover(settings)
+    found = with_reports_read(discover(settings))
     checked = survey(found.cases, cached=False)
     cases = checked.cases
     checked.problems[:0] = found.problems
@@ -75,7 +77,7 @@ def inspect(
             {"path": str(problem.path), "severity": problem.severity, "message": str(problem)}
             for problem in checked.problems
         ],
-        summary=_summary(checked, labels, settings.sources),
+        summary=_summary(checked, labels, _flags(settings.sources, set or {})),
     )
 
 
@@ -83,7 +85,17 @@ def _split_sizes(splits: Sequence[str | None]) -> dict[str, int]:
     return {name: splits.count(name) for name in SPLITS if name in splits}
 
 
-def _summary(checked: Survey, labels: Mapping[str, int], sources: Sequence[str]) -> str:
+def _flags(sources: Sequence[str], settings: Mapping[str, Any]) -> str:
+    words = [word for source in sources for word in ("--data", shown(absolute(source)))]
+    for key, value in settings.items():
+        words += [
+            "--set",
+            f"{key}={value if isinstance(value, str) else json.dumps(value, default=str)}",
+        ]
+    return shlex.join(words)
+
+
+def _summary(checked: Survey, labels: Mapping[str, int], flags: str) -> str:
     cases = checked.cases
     masks = sum(case.case.mask is not None for case in cases)
     labelled = sum(case.case.marks is not None for case in cases) if labels and not masks else 0
@@ -111,12 +123,11 @@ def _summary(checked: Survey, labels: Mapping[str, int], sources: Sequence[str])
     if len(checked.problems) > MOST_LISTED:
         lines.append("--json lists every problem.")
     if cases and all(problem.severity != "error" for problem in checked.problems):
-        data = " ".join(f"--data {shlex.quote(shown(absolute(source)))}" for source in sources)
         unlabelled = "byol-small" if cases[0].case.dimensions == 2 else "hyspark-small"
         masks = sum(case.facts.mask_digest is not None for case in cases)
         recipe = "segment-small" if masks else "classify-small" if labelled else unlabelled
         recipe = "ace-lora-small" if reports and cases[0].case.dimensions == 2 else recipe
-        lines.append(f"Next: medloom train {recipe} {data} --out runs/first --minutes 10")
+        lines.append(f"Next: medloom train {recipe} {flags} --out runs/first --minutes 10")
     return "\n".join(lines)
 
 

@@ -11,6 +11,7 @@ from medloom.commands.configuration import data_settings
 from medloom.commands.mask_prediction import predict_masks
 from medloom.commands.open_model import OpenModel
 from medloom.commands.prompting import Labeller, labeller_for, refuse_prompts
+from medloom.commands.wording import text_table
 from medloom.core.errors import UserError, counted
 from medloom.data.cases import Found
 from medloom.data.survey import stop_at_errors
@@ -35,9 +36,16 @@ class PredictResult:
 
     def __repr__(self) -> str:
         filled = "labels, probabilities" if self.labels else "masks, volumes_ml"
-        return f"<{self}; see {filled}>"
+        return f"<{self._summary()}; see {filled}>"
 
     def __str__(self) -> str:
+        if len(self.probabilities) != 1:
+            return self._summary()
+        [own] = self.probabilities.values()
+        rows = [{"Label": name, "Probability": f"{value:.3f}"} for name, value in own.items()]
+        return f"{text_table(rows)}\n{self._summary()}"
+
+    def _summary(self) -> str:
         if self.labels:
             file = shown(PredictionsFile(self.folder).path)
             return f"Wrote the labels of {counted(len(self.labels), 'scan')} to {file}"
@@ -85,7 +93,8 @@ def predict(
         result = _predict_labels(opened, labeller, found, file, modality)
     written = result.masks or result.labels
     stop_at_errors(
-        found.problems, f"{result}, for the other scans." if written else "Nothing was written."
+        found.problems,
+        f"{result._summary()}, for the other scans." if written else "Nothing was written.",
     )
     return result
 

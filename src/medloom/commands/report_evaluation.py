@@ -73,6 +73,8 @@ def _prompts_for(classes: Classes, given: Sequence[Prompt]) -> list[Prompt]:
     """Of findings, those that are asked for or else all; of rivals, always all."""
     asked = {label_key(prompt.name): prompt for prompt in given}
     names = {label_key(name): name for name in classes.names}
+    if given and not names:
+        raise UserError("no scored case has a label, so no prompt can be scored. Leave it out.")
     if unknown := [prompt.name for key, prompt in asked.items() if key not in names]:
         raise UserError(
             f"no scored case has the label {unknown[0]}, so that prompt cannot be scored. "
@@ -86,8 +88,8 @@ def _prompts_for(classes: Classes, given: Sequence[Prompt]) -> list[Prompt]:
     ]
     if mute := [own.name for own in prompts if own.fills_templates and not own.is_in_words]:
         raise UserError(
-            f"the label {mute[0]} says nothing to a model that reads words. "
-            f'Describe each such label, as in --prompt "{mute[0]}=No acute finding."'
+            f"a model that reads words can make nothing of the labels {', '.join(mute[:20])}. "
+            f'Say what each means, with --prompt "{mute[0]}=YOUR WORDS".'
         )
     return prompts
 

@@ -70,7 +70,8 @@ def select_cases(config: RunConfig, init: ModelInfo | None) -> TrainingCases:
         )
     else:
         found = of_dimensions(found, kind.dimensions, config.recipe)
-    cases = assign_splits(with_reports_read(found.cases) if kind.task == "reports" else found.cases)
+    found = with_reports_read(found) if kind.task == "reports" else found
+    cases = assign_splits(found.cases)
     used = _used(cases, config.data, kind.task)
     checked = survey([case if kind.task == "masks" else replace(case, mask=None) for case in used])
     stop_at_errors(

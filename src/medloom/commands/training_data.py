@@ -1,5 +1,6 @@
 """Fitting a run's preparation to its training cases, and saying what came of it."""
 
+from statistics import median
 from typing import Any
 
 from medloom.commands.training_cases import TrainingCases
@@ -54,6 +55,10 @@ def described(training: Training[Any, Any]) -> dict[str, str]:
         lines["findings" if config.multi_label else "classes"] = ", ".join(names)
     elif data.labels:
         lines["labels"] = ", ".join(data.labels.values())
+    if training.task == "reports":
+        reports = [str(own.checked.case.report) for own in data.train]
+        words = median(len(report.split()) for report in reports)
+        lines["reports"] = f"{len(set(reports)):,} different ones, of a median {words:g} words"
     if data.dimensions == 3:
         lines |= {name: _modality(own) for name, own in config.preparation.modalities.items()}
         return lines | {"crop": sides(resolved(config.crop))}

@@ -2,13 +2,11 @@
 
 import html
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from medloom.core.errors import UserError, counted, listing
-from medloom.data.cases import Case
+from medloom.data.cases import Case, Found, Problem
 from medloom.io.files import UnusableFile, absolute, read_text
 from medloom.io.tables import MISSING
 
@@ -19,7 +17,7 @@ _OTHER = (
 )
 # Only these, so that "Lungs: clear" stays among the findings.
 _HEADING = re.compile(rf"\b(?:((?:{_KEPT})(?: and (?:{_KEPT}))?)|{_OTHER}) ?:", re.IGNORECASE)
-_DOCUMENT = r"[^\n]{1,1000}\.(pdf|docx?|rtf|odt|xml|html?|json|dcm|hl7|md)"
+_FILE_NAME = r"[^\n]{1,250}\.(txt|pdf|docx?|rtf|odt|xml|html?|json|dcm|hl7|md)"
 
 
 def is_blank(text: str) -> bool:
@@ -40,25 +38,27 @@ def findings_and_impression(text: str) -> str:
     return " ".join(filter(None, kept)) or text
 
 
-def with_reports_read(cases: Sequence[Case]) -> list[Case]:
+def with_reports_read(found: Found) -> Found:
     """A cell that names a `.txt` file stands for that file's text."""
-    read, faults = [], []
-    for case in cases:
-        if case.report and re.fullmatch(r"[^\n]{1,1000}\.txt", case.report, re.IGNORECASE):
-            try:
-                text = read_text(absolute(case.source.path.parent / case.report.replace("\\", "/")))
-                case = replace(case, report=None if is_blank(text) else text)
-            except UnusableFile as error:
-                faults.append(str(error))
-        elif case.report and re.fullmatch(_DOCUMENT, case.report, re.IGNORECASE):
-            faults.append(f"{case.report} is a document. Save its text as a .txt file.")
-        read.append(case)
-    if faults:
-        raise UserError(
-            f"{counted(len(faults), 'report')} cannot be read\n{listing(faults)}\n"
-            "Correct the paths, or empty those cells."
-        )
+    read = Found(problems=[*found.problems])
+    for case in found.cases:
+        try:
+            read.cases.append(replace(case, report=_text_of(case)))
+        except UnusableFile as error:
+            message = f"{error.reason} Or empty its cell in {case.source.path.name}."
+            read.problems.append(Problem(error.path, "error", message))
     return read
+
+
+def _text_of(case: Case) -> str | None:
+    if not (named := re.fullmatch(_FILE_NAME, case.report or "", re.IGNORECASE)):
+        return case.report
+    path = absolute(case.source.path.parent / named[0].replace("\\", "/"))
+    if path.suffix.lower() != ".txt":
+        raise UnusableFile(path, "is a document. Save its text as a .txt file.")
+    if not path.exists():
+        raise UnusableFile(path, "does not exist. Correct the path.")
+    return None if is_blank(text := read_text(path)) else text
 
 
 def some_sentences(text: str, share: float, rng: np.random.Generator) -> str:

@@ -7,6 +7,10 @@ from medloom.core.errors import UserError
 from medloom.io.files import absolute
 
 
+class NotFetched(UserError):
+    pass
+
+
 def fetch(source: str, names: Sequence[str]) -> Path:
     """The first of these files that the model has."""
     for name in names:
@@ -30,8 +34,8 @@ def folder_of(source: str, names: Sequence[str]) -> Path:
         with disable_progress_bars():
             return Path(snapshot_download(source, allow_patterns=list(names)))
     except OSError as error:
-        raise UserError(
-            f"{source} is no folder, and cannot be fetched from the Hugging Face Hub: "
-            f"{str(error).strip().splitlines()[0]}\nCheck the name and the connection. For a "
-            "machine without one, download the model elsewhere and name its folder."
+        raise NotFetched(
+            f"{source} is no folder, and cannot be fetched from the Hugging Face Hub "
+            f"({str(error).strip().splitlines()[0]})\nCheck the name and the connection, or "
+            "download the model elsewhere and give its folder."
         ) from None

@@ -60,6 +60,8 @@ class ModelInfo(BaseModel):
     """Digests of the scans that it learnt from."""
     init_trained_on: tuple[str, ...] = ()
     """The same for the models that it started from."""
+    bases: tuple[str, ...] = ()
+    """The hub's models whose weights, and so whose licences, it carries."""
 
     @property
     def channels(self) -> int:

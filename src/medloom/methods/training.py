@@ -119,6 +119,7 @@ class Training(Method, Generic[Config, Input]):
             settings=self.config.model_dump(mode="json", include=kept),
             trained_on=tuple(sorted({facts.digest for facts in seen})),
             init_trained_on=tuple(sorted(inherited)),
+            bases=init.info.bases if init else (),
         )
 
     @staticmethod

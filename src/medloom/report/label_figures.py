@@ -51,7 +51,7 @@ def calibration_picture(confidence: Array, right: Array, multi_label: bool) -> P
     caption = (
         f"{'Every label' if multi_label else 'The predicted class'} of each case; a dot's area "
         f"shows how many. Expected calibration error {shares @ abs(said - seen):.3f}. "
-        "Training with balanced classes raises the probabilities of rare ones."
+        "Balanced classes, and prompts, raise the probabilities of rare labels."
     )
     return Picture("Calibration", caption, png_of(plot.figure))
 

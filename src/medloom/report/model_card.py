@@ -29,6 +29,7 @@ def model_card(info: ModelInfo, paper: str) -> str:
     inputs = {
         "modalities": info.modalities,
         "labels": info.labels,
+        "bases": info.bases,
         **(info.settings.get("images") or info.settings["preparation"]["modalities"]),
     }
     details = "\n".join(

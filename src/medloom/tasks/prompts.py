@@ -1,6 +1,6 @@
 """What a user asks for in words: a name, or `NAME=TEXT`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from medloom.core.errors import UserError
@@ -30,6 +30,8 @@ def parse_prompts(given: str | Sequence[str] | None) -> list[Prompt]:
     """One for each name, in the order in which the names first appear."""
     prompts: dict[str, Prompt] = {}
     for words in [given] if isinstance(given, str) else given or ():
+        if isinstance(given, Mapping) or not isinstance(words, str):
+            raise UserError('prompts are a list of texts, such as ["edema", "big=A large heart."].')
         name, equals, text = (part.strip() for part in words.partition("="))
         if not name:
             name, equals = words.strip(), ""

@@ -1,5 +1,6 @@
 """A table with a row a case, and paths relative to itself."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -68,6 +69,10 @@ class Columns:
             # A column of 0 and 1 under such a name is a finding.
             if (own := self.of[role]) and holds_marks(rows, own):
                 self.of[role] = None
+        # A column `Report` of single words holds a status or a number.
+        whole = None if "text" in settings.columns else self.of["text"]
+        if whole and not any(re.search(r"[\s.]|\w{20}", row[whole]) for row in rows.values()):
+            self.of["text"] = None
         if self.of["label"] in (self.of[role] for role in (*WHOLE, *SECTIONS)):
             self.of["label"] = None
         named = [parts for parts in (WHOLE, SECTIONS) if settings.columns.keys() & parts]

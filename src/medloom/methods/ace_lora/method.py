@@ -35,6 +35,7 @@ from medloom.methods.training import Training, TrainingData
 from medloom.report.page import Section
 from medloom.tasks.features import ImageEmbedder, normalised
 from medloom.tasks.image_text import report_text
+from medloom.tasks.prompts import Prompt
 
 STANDARDISING_IMAGES = 128
 
@@ -62,6 +63,10 @@ class AceTraining(Training[AceConfig, PreparedImage], ContrastiveMethod):
         )
         self.tokenizer.warn_of_cuts([*self.texts, *held_out], "reports")
         self.validator = ReportValidation(data, held_out, self.tokenizer, self.config)
+        if not all(Prompt(name).is_in_words for name in data.classes.names):
+            note(
+                "The labels are not words, so the run does not score them. `evaluate --prompt` can."
+            )
         self.is_guided = config.label_guided and bool(data.classes.names)
         self.groups = self._groups()
 

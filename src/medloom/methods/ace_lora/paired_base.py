@@ -35,7 +35,12 @@ def paired_base(pair: PairedBase) -> Base:
     }
     files = hub.fetch(pair.image, WEIGHTS), hub.fetch(pair.text, WEIGHTS)
     read = partial(_read_weights, *files, backbone["options"]["depth"], pair.scale)
-    return Base(Path(f"{pair.image} and {pair.text}"), base_info(settings, "pair"), read, tokenizer)
+    return Base(
+        Path(f"{pair.image} and {pair.text}"),
+        base_info(settings, "pair", [pair.image, pair.text]),
+        read,
+        tokenizer,
+    )
 
 
 def _backbone(config: Tree, pair: PairedBase) -> Tree:

@@ -11,6 +11,7 @@ from torch import Tensor
 from medloom.core.errors import UserError
 from medloom.core.settings import Tree, check
 from medloom.io import hub
+from medloom.io.files import absolute
 from medloom.io.model_folder import COLOUR, ModelFolder, ModelInfo
 from medloom.methods.ace_lora.settings import AceModel
 
@@ -38,14 +39,16 @@ class Base(ModelFolder):
         return super().digest()
 
 
-def base_info(settings: Tree, recipe: str) -> ModelInfo:
+def base_info(settings: Tree, recipe: str, sources: Sequence[str]) -> ModelInfo:
     """Of towers with no adapter yet."""
+    named = [source for source in sources if not absolute(source).exists()]  # a path is private
     bare = settings | {"lora": {"towers": "none"}, "hypergraph": {"towers": "none"}}
     return ModelInfo(
         method="ace_lora",
         recipe=recipe,
         task="reports",
         modalities=(COLOUR,),
+        bases=tuple(named),
         settings=check(AceModel, bare | {"multi_label": False}).tree(),
     )
 

@@ -53,7 +53,7 @@ def open_clip_base(sources: Sequence[str]) -> Base:
     settings["text_encoder"] = _bert(text["hf_model_name"], described.parent) | {"pad_id": pad_id}
     file = next((path for path in files if path.suffix not in (".json", ".txt")), None)
     read = partial(_read_weights, file or hub.fetch(home, WEIGHTS))
-    return Base(Path(home), base_info(settings, "open-clip"), read, tokenizer)
+    return Base(Path(home), base_info(settings, "open-clip", [home]), read, tokenizer)
 
 
 def _settings(config: Tree, path: Path) -> tuple[Tree, Tree]:

@@ -26,7 +26,7 @@ class LoraSettings(Settings):
     image_blocks: Count | None = None
     """If set, only so many of the last blocks get updates, which saves their gradient's time."""
     text_blocks: Count | None = None
-    """Likewise."""
+    """The same for the text tower."""
 
 
 class HypergraphSettings(Settings):
@@ -82,7 +82,7 @@ class PairedBase(Settings):
 
 class AceModel(ImageModelSettings):
     text_encoder: TextEncoderSettings | Auto = "auto"
-    """Its sizes; `auto` is the base's."""
+    """The text tower's sizes; `auto` is the base's."""
     projection: ProjectionSettings | NewProjectionSettings | Auto = "auto"
     """From each tower to the embeddings; `auto` is the base's."""
     lora: LoraSettings = LoraSettings()
