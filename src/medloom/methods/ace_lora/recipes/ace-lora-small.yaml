@@ -11,7 +11,15 @@ backbone:
 images:
   size: 168
   resampling: bicubic
+views:
+  area: [0.85, 1]
+  aspect: 1.1
+  rotation_degrees: 4
+  jitter: 0.8
+  brightness: 0.1
+  contrast: 0.1
 lora:
+  alpha: 4
   image_blocks: 3
   text_blocks: 2
 hypergraph:
@@ -23,8 +31,8 @@ optimizer:
   lr: 3e-4
   weight_decay: 0.01
   groups:
-    encoder: {lr_scale: 6}
+    encoder: {lr_scale: 2.5}
     text_encoder: {lr_scale: 6}
-    image_projection: {decay_scale: 2000}
+    image_projection: {decay_scale: 2000} # it would learn a few thousand images by heart
     image_head: {lr_scale: 0.1}
     text_head: {lr_scale: 0.1}
