@@ -1,9 +1,9 @@
 """Zero-shot accuracy of `ace-lora-small` on a table of X-rays with reports, findings and splits.
 
-python benchmarks/chest.py TABLE OUT ace         the recipe, for 20 minutes
-python benchmarks/chest.py TABLE OUT plain       after `ace`: as long, with LoRA and InfoNCE alone
-python benchmarks/chest.py TABLE OUT published   after `ace`: with the published loss
-python benchmarks/chest.py TABLE OUT scores      of those runs, and of supervised linear probes
+python benchmarks/chest.py TABLE OUT timed     the recipe, with --minutes 20
+python benchmarks/chest.py TABLE OUT ace       the recipe, for 400 steps
+python benchmarks/chest.py TABLE OUT plain     the same without heads, and with the published loss
+python benchmarks/chest.py TABLE OUT scores    of those runs, and of supervised linear probes
 """
 
 import argparse
@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import yaml
 from timing import timed
 
 import medloom
@@ -29,9 +28,10 @@ FINDINGS = [
     *("cardiomegaly", "opacity", "atelectasis", "pleural_effusion", "edema", "emphysema"),
     *("hypoinflation", "hyperinflation"),
 ]
-ABLATIONS = {
-    "plain": ["--set", "hypergraph.towers=none", "--set", "label_guided=false"],
-    "published": ["--set", "shared_findings=0"],
+RUNS = {
+    "timed": ["--minutes", 20],
+    "ace": ["--steps", 400],
+    "plain": ["--steps", 400, "--set", "hypergraph.towers=none", "--set", "shared_findings=0"],
 }
 
 
@@ -43,7 +43,7 @@ def scores(table: Path, out: Path) -> None:
     data, network = training.data, training.first_network()[0].eval()
 
     found: dict[str, Array] = {}
-    for run in (name for name in ("ace", *ABLATIONS) if (out / name / "report.html").exists()):
+    for run in (name for name in RUNS if (out / name / "report.html").exists()):
         rows = medloom.evaluate(out / run, table, split="val", prompt=FINDINGS).per_case
         found[run] = np.array([[row[f"probability/{name}"] for name in FINDINGS] for row in rows])
 
@@ -87,19 +87,13 @@ def main() -> None:
     )
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("what", choices=["ace", *ABLATIONS, "scores"])
+    parser.add_argument("what", choices=[*RUNS, "scores"])
     options = parser.parse_args()
     data, out, what = options.data, options.out, options.what
     if what == "scores":
         return scores(data, out)
-    if what == "ace":
-        words = ["--minutes", 20]
-    else:
-        words = ["--steps", yaml.safe_load((out / "ace/config.yaml").read_text())["steps"]]
-        words += ABLATIONS[what]
-    print(
-        f"{what}: {timed('train', 'ace-lora-small', *words, '--data', data, '--out', out / what)}"
-    )
+    took = timed("train", "ace-lora-small", *RUNS[what], "--data", data, "--out", out / what)
+    print(f"{what}: {took}")
 
 
 if __name__ == "__main__":

@@ -68,6 +68,12 @@ def test_a_report_file_that_cannot_be_read_is_named(tmp_path, file):
     assert (problem["severity"], problem["path"]) == ("error", str(tmp_path / file))
 
 
+def test_a_column_of_marks_is_a_finding_whatever_its_name(tmp_path):
+    row = {"image": save_picture(tmp_path / "a.png", picture(0)), "Findings": 1, "Report": 1}
+    [case] = cases_of(write_rows(tmp_path / "table.csv", [row]))
+    assert (case.report, case.marks) == (None, {"Findings": 1, "Report": 1})
+
+
 def test_an_open_quote_does_not_hide_rows(tmp_path):
     lines = ["image\ttext", 'a.png\t"Ground glass', "b.png\tClear.", "c.png\tClear."]
     [problem] = medloom.inspect(write_table(tmp_path / "table.tsv", *lines)).problems

@@ -17,7 +17,7 @@ _OTHER = (
 )
 # Only these, so that "Lungs: clear" stays among the findings.
 _HEADING = re.compile(rf"\b(?:((?:{_KEPT})(?: and (?:{_KEPT}))?)|{_OTHER}) ?:", re.IGNORECASE)
-_FILE_NAME = r"[^\n]{1,250}\.(txt|pdf|docx?|rtf|odt|xml|html?|json|dcm|hl7|md)"
+_FILE_NAME = r"[^\n]{1,250}\.(txt|pdf|docx?|rtf|odt|xml|html?|json|dcm|hl7)"
 
 
 def is_blank(text: str) -> bool:

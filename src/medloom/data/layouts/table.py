@@ -1,6 +1,5 @@
 """A table with a row a case, and paths relative to itself."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +8,9 @@ from medloom.core.errors import did_you_mean
 from medloom.data.cases import Case, Found, Problem, Source, modality_name, split_channel
 from medloom.data.channels import telling_names
 from medloom.data.labels import read_label_names
-from medloom.data.layouts.class_columns import holds_marks, read_classes
+from medloom.data.layouts.class_columns import read_classes
 from medloom.data.layouts.folder import is_litter, patient_by_path
-from medloom.data.reports import is_blank
+from medloom.data.layouts.report_columns import SECTIONS, WHOLE, ReportColumns
 from medloom.data.settings import DataSettings, Role
 from medloom.data.splits import split_name, unknown_split
 from medloom.io import nifti, tables
@@ -37,8 +36,6 @@ USUAL_NAMES: dict[Role, tuple[str, ...]] = {
     "modality": ("modality",),
     "case": ("case", "case_id"),
 }
-WHOLE: tuple[Role, ...] = ("text",)
-SECTIONS: tuple[Role, ...] = ("findings", "impression")
 
 
 def _names(role: Role, settings: DataSettings) -> tuple[str, ...]:
@@ -65,31 +62,16 @@ class Columns:
 
         if (label := self.of["label"]) and holds_files(label):
             self.of["label"], self.of["mask"] = None, self.of["mask"] or label
-        for role in (*WHOLE, *SECTIONS):
-            # A column of 0 and 1 under such a name is a finding.
-            if (own := self.of[role]) and holds_marks(rows, own):
-                self.of[role] = None
-        # A column `Report` of single words holds a status or a number.
-        whole = None if "text" in settings.columns else self.of["text"]
-        if whole and not any(re.search(r"[\s.]|\w{20}", row[whole]) for row in rows.values()):
-            self.of["text"] = None
-        if self.of["label"] in (self.of[role] for role in (*WHOLE, *SECTIONS)):
+        self.reports = ReportColumns.find(rows, self.of, settings)
+        self.of |= dict.fromkeys((*WHOLE, *SECTIONS))
+        if self.of["label"] in self.reports.taken:
             self.of["label"] = None
-        named = [parts for parts in (WHOLE, SECTIONS) if settings.columns.keys() & parts]
-        self._report_parts = named or [WHOLE, SECTIONS]
         channels = [name for name in first if name.startswith("image_") and holds_files(name)]
         self.images = [image] if (image := self.of["image"]) else channels
 
     def cell(self, row: dict[str, str], role: Role) -> str:
         column = self.of[role]
         return row[column] if column else ""
-
-    def report(self, row: dict[str, str]) -> str | None:
-        """The whole text or, where a row has none, its findings and then its impression."""
-        for parts in self._report_parts:
-            if cells := [cell for role in parts if not is_blank(cell := self.cell(row, role))]:
-                return " ".join(cells)
-        return None
 
 
 def _read(table: Path, settings: DataSettings, role: Role) -> tables.Rows | None:
@@ -143,14 +125,14 @@ def read_case_table(table: Path, settings: DataSettings) -> Found:
     if not columns.images:
         raise UnusableFile(table, "has no column of files. Add one named `image`.")
     found = Found()
-    taken = {*columns.of.values(), *columns.images}
+    taken = {*columns.of.values(), *columns.images, *columns.reports.taken}
     classes = read_classes(table, rows, columns.of["label"], taken, settings, found.problems)
     source = Source(table, read_label_names(table.parent), None, classes.names, classes.multi_label)
     for number, row in rows.items():
         try:
             case = _read_row(row, number, columns, source)
             found.cases.append(
-                replace(case, marks=classes.marks.get(number), report=columns.report(row))
+                replace(case, marks=classes.marks.get(number), report=columns.reports.report(row))
             )
         except UnusableFile as error:
             found.problems.append(Problem(error.path, "error", error.reason))

@@ -76,7 +76,7 @@ class PairedBase(Settings):
     image_blocks: Count | None = None
     """If set, only so many of the first blocks are kept."""
     projection: NewProjectionSettings = NewProjectionSettings()
-    scale: Positive = 14
+    scale: Positive = 14.0
     """The first factor from a cosine to a logit."""
 
 
