@@ -29,6 +29,16 @@ def reader(reports, tmp_path_factory):
         "validate_every": 120,
         "sentence_share": 1,
         "base.projection.offset": 0,
+        "lora.alpha": 1,
+        "optimizer.groups.encoder.lr_scale": 6,
+        "views": {
+            "area": [1, 1],
+            "aspect": 4 / 3,
+            "rotation_degrees": 0,
+            "jitter": 0,
+            "brightness": 0,
+            "contrast": 0,
+        },
     }
     out = tmp_path_factory.mktemp("reader")
     return medloom.train("ace-lora-small", reports, out, steps=120, set=settings).run
