@@ -27,7 +27,7 @@ from medloom.engine.batches import spread_over
 from medloom.io.model_folder import ModelFolder
 from medloom.methods.ace_lora.loss import label_groups, label_guided_loss
 from medloom.methods.ace_lora.method import AceTraining
-from medloom.methods.ace_lora.pretrained import read_tokenizer
+from medloom.methods.pretrained import read_tokenizer
 
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path[:0] = [str(TESTS), str(TESTS / "parity")]

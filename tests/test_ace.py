@@ -11,7 +11,7 @@ from torch import nn
 import medloom
 from medloom.engine.hardware import Hardware
 from medloom.engine.learner import Learner
-from medloom.engine.method import ContrastiveMethod
+from medloom.engine.method import ContrastiveObjective, Method
 from medloom.engine.settings import TrainSettings
 from medloom.io.model_folder import ModelFolder
 
@@ -144,7 +144,7 @@ def test_processes_and_micro_batches_give_the_gradient_of_one(reports, tmp_path,
             assert (found - expected).norm() <= 1e-4 * expected.norm()
 
 
-class Dropped(ContrastiveMethod):
+class Dropped(Method, ContrastiveObjective):
     """Its loss is linear in the weight, so the gradient of that weight, 1, equals the loss."""
 
     def build_network(self):

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from medloom.engine.batches import cases_of_step, passes_of_step
+from medloom.engine.batches import cases_of_update, passes_of
 from medloom.engine.hardware import Hardware
 from medloom.engine.learner import Learner
-from medloom.engine.method import Method
+from medloom.engine.method import Method, Update
 from medloom.engine.schedules import rate_factor
-from medloom.engine.settings import HardwareSettings, ScheduleSettings, TrainSettings
+from medloom.engine.settings import BatchSize, HardwareSettings, ScheduleSettings, TrainSettings
 
 
 def factors(steps, **settings):
@@ -131,7 +131,7 @@ def test_every_epoch_shows_every_case_in_full_batches(size):
         [
             case
             for step in range(length)
-            for case in cases_of_step(method, settings, epoch * length + step)
+            for case in cases_of_update(Update(method, settings.batch), 0, epoch * length + step)
         ]
         for epoch in range(4)
     ]
@@ -143,9 +143,7 @@ def test_every_epoch_shows_every_case_in_full_batches(size):
 
 @given(st.integers(1, 40), st.integers(1, 9))
 def test_micro_batches_hold_each_place_once(batch_size, micro_batch_size):
-    shares = passes_of_step(
-        TrainSettings(steps=1, batch_size=batch_size, micro_batch_size=micro_batch_size)
-    )
+    shares = passes_of(BatchSize(batch_size, micro_batch_size))
     assert [place for share in shares for place in share] == list(range(batch_size))
     assert all(1 <= len(share) <= micro_batch_size for share in shares)
 

@@ -29,7 +29,7 @@ Modality = Annotated[
 ]
 Prompts = Annotated[
     list[str] | None,
-    Option("--prompt", metavar="TEXT", help="A label's name, or NAME=TEXT. May be repeated."),
+    Option("--prompt", metavar="TEXT", help="A label or structure, or NAME=TEXT. May be repeated."),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 SetData = Annotated[
@@ -89,9 +89,9 @@ def inspect(
 ) -> None:
     """Say what is in your data, and what is wrong with it."""
     result = medloom.inspect(data, set=_assignments(settings))
-    if as_json or result.cases:
+    if as_json or result.cases or result.terms:
         _show(result, as_json)
-    if not result.cases:
+    if not (result.cases or result.terms):
         raise medloom.UserError(
             f"nothing there can be used\n{listing([p['message'] for p in result.problems])}"
         )
@@ -300,9 +300,14 @@ def compare(
 
 @app.command("import")
 def import_checkpoint(
-    kind: Annotated[str, Argument(metavar="KIND", help="ace-lora, open-clip, byol or hyspark")],
+    kind: Annotated[
+        str, Argument(metavar="KIND", help="ace-lora, open-clip, sat, byol or hyspark")
+    ],
     files: Annotated[
-        list[str], Argument(metavar="FILE...", help="The checkpoint; for ace-lora, also its base.")
+        list[str],
+        Argument(
+            metavar="FILE...", help="The checkpoint, with ace-lora's base or sat's text encoder."
+        ),
     ],
     out: Annotated[str, Option(metavar="MODEL", help="The new model folder.")],
     settings: Annotated[

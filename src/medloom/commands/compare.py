@@ -66,8 +66,10 @@ def compare(
     }
     contestants = contestants_for(sources, recipe or _recipe_for(first, of_data), chosen)
     task = registry.training_class(contestants[0].config.method).task
-    if task not in ("labels", "masks"):
-        raise UserError(f"{recipe} gives no labels or masks. Name a classify or segment recipe.")
+    if task not in ("labels", "masks") or first.reads_terms:
+        raise UserError(
+            f"{recipe} gives no labels or masks of its own. Name a classify or segment recipe."
+        )
     by_regression = task == "labels" and adapt != "fine-tune" and (probes or steps is None)
     if probes and not by_regression:
         contestants = [own.changed({"freeze": "encoder"}) for own in contestants]

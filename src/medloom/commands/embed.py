@@ -63,7 +63,7 @@ def embed(
     file = _checked_out(absolute(out))
     opened = OpenModel(model, device, precision)
     if texts:
-        vectors = opened.text_features(texts).astype(np.float32)
+        vectors = opened.text_features(texts, modality).astype(np.float32)
         _write(file, vectors, texts)
         return EmbedResult(file, texts, vectors.shape[1])
     found = opened.find_inputs(data_settings(inputs, set))

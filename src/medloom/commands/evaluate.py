@@ -21,8 +21,10 @@ from medloom.commands.label_evaluation import (
 from medloom.commands.mask_sources import FromFiles, FromModel
 from medloom.commands.mask_summary import summarise_masks
 from medloom.commands.open_model import OpenModel
+from medloom.commands.prompted_evaluation import FromPrompts
 from medloom.commands.prompting import refuse_prompts
 from medloom.commands.report_evaluation import score_image_text
+from medloom.commands.term_evaluation import score_terms
 from medloom.core.errors import UserError
 from medloom.io.files import PathLike, UnusableFile, absolute
 from medloom.io.model_folder import Task
@@ -31,9 +33,10 @@ from medloom.io.run_folder import RunFolder
 from medloom.io.tables import write_csv
 from medloom.report.page import Section, write_page
 from medloom.tasks.prompts import parse_prompts
+from medloom.tasks.term_retrieval import ABOUT
 
 _OWN_FILES = {
-    "cases.csv": rb"label,dice,nsd,hd95|true_label,predicted_label|place_of_report",
+    "cases.csv": rb"label,dice,nsd,hd95|true_label,predicted_label|place_of_(report|answer)",
     "report.html": b"<title>Evaluation of",
 }
 """What `--out` gets, each with a mark by which an earlier one is known."""
@@ -56,7 +59,7 @@ def evaluate(
 
     Without `split` it takes `test`, else `val`, else every case that the model was not trained on.
     `tolerance_mm` is that of the surface Dice. `out` gets `cases.csv` and `report.html`.
-    An image-text model is asked for the data's labels; a `prompt` chooses or rewords one.
+    A model that reads text is asked for the data's labels; a `prompt` chooses or rewords one.
     """
     if (model is None) == (predictions is None):
         raise UserError("give either a model, or a folder of predictions with --predictions.")
@@ -67,6 +70,12 @@ def evaluate(
     prompts = parse_prompts(prompt)
     refuse_prompts(opened, prompts, multi_label=False)
     file = PredictionsFile(absolute(predictions or ""))
+    settings = data_settings(data, set)
+    if opened and opened.info.task == "terms":
+        result = score_terms(opened, settings, split)
+        if folder:
+            _write(folder, model, result, [Section("Retrieval", ABOUT, result.retrieval_table)])
+        return result
     if opened:
         opened.refuse_encoder()
     elif not file.folder.is_dir():
@@ -74,15 +83,19 @@ def evaluate(
             file.folder, "is not a folder. Give the one that holds the masks or predictions.csv."
         )
     task: Task = opened.info.task if opened else "labels" if file.path.is_file() else "masks"
-    name, checked = select_cases(
-        data_settings(data, set), split, task, opened.info if opened else None
-    )
+    name, checked = select_cases(settings, split, task, opened.info if opened else None)
     sections: Callable[[], Sequence[Section]]
     if opened and task == "reports":
         result, sections = score_image_text(opened, name, [own.case for own in checked], prompts)
     elif task == "masks":
-        find = FromModel(opened) if opened else FromFiles(file.folder, checked)
-        scored = mask_evaluation.score_masks(checked, find, tolerance_mm)
+        find: mask_evaluation.MaskSource
+        if opened and opened.info.reads_terms:
+            find = FromPrompts(opened, checked, prompts)
+            score = partial(find.score, tolerance_mm=tolerance_mm)
+        else:
+            find = FromModel(opened) if opened else FromFiles(file.folder, checked)
+            score = partial(mask_evaluation.score_label_map, find=find, tolerance_mm=tolerance_mm)
+        scored = mask_evaluation.score_masks(checked, score)
         result = summarise_masks(name, scored)
         sections = partial(mask_evaluation.report_sections, result, scored, find, tolerance_mm)
     else:
@@ -91,12 +104,14 @@ def evaluate(
         result = summarise_labels(name, cases, found)
         sections = partial(report_sections, result, cases, found)
     if folder:
-        facts = {"Split": result.split, "Cases": f"{result.cases:,}"}
-        write_page(
-            folder / "report.html", f"Evaluation of {model or predictions}", facts, sections()
-        )
-        write_csv(folder / "cases.csv", result.per_case, rounded=task == "masks")
+        _write(folder, model or predictions, result, sections())
     return result
+
+
+def _write(folder: Path, scored: object, result: Evaluation, sections: Sequence[Section]) -> None:
+    facts = {"Split": result.split, "Cases": f"{result.cases:,}"}
+    write_page(folder / "report.html", f"Evaluation of {scored}", facts, sections)
+    write_csv(folder / "cases.csv", result.per_case, rounded=result.task == "masks")
 
 
 def _checked_out(folder: Path) -> Path:

@@ -27,12 +27,14 @@ class Evaluation:
     )
     """The intervals of a classifier's `labels`."""
     retrieval_table: list[dict[str, str]] = field(default_factory=list, repr=False)
-    """An image-text model's recalls, as they are printed."""
+    """The recalls of a model that reads text, as they are printed."""
+    data_sets: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+    """For masks of several data sets: each one's `cases`, `metrics`, `intervals` and `labels`."""
 
     def as_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         keys = ["task", "split", "cases", "metrics", "intervals", "labels"]
-        keys += ["label_intervals"] if self.label_intervals else []
+        keys += [key for key in ("label_intervals", "data_sets") if getattr(self, key)]
         return {key: getattr(self, key) for key in keys}
 
     def __str__(self) -> str:

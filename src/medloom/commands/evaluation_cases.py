@@ -19,6 +19,10 @@ NOTHING_DONE = "Nothing was scored. `medloom inspect DATA` checks the data again
 SCORABLE = WITH_TRUTH | {"reports": " with a label or a report"}
 
 
+class NothingUnseen(UserError):
+    pass
+
+
 def select_cases(
     settings: DataSettings,
     split: str | None,
@@ -67,12 +71,18 @@ def select_cases(
         trained_on = set(model.trained_on)
         cases = [case for case in cases if case.facts.digest not in trained_on]
         if not cases:
-            raise UserError(
+            raise NothingUnseen(
                 "the model was trained on every one of these scans. Give it others, "
                 "or pass --split all to see how well it fits them."
             )
     which = {"all": f"all{SCORABLE[task]}", "unseen": "all that the model was not trained on"}
     note(f"Scoring {counted(len(cases), 'case')}: {which.get(name, f'the {name} split')}.")
+    taken = {own.case.source.name for own in cases}
+    if left := sorted(
+        {source.name for source in {id(own.source): own.source for own in labelled}.values()}
+        - taken
+    ):
+        note(f"That has no case of {', '.join(left)}. --split chooses others.")
     if model:
         warn_of_seen(cases, model.trained_on, "the model")
         warn_of_seen(cases, [*{*model.init_trained_on} - {*model.trained_on}], "the model's --init")

@@ -1,6 +1,7 @@
 """`medloom import`"""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,12 +28,13 @@ def import_checkpoint(
     """Convert a published checkpoint into the model folder `out`, and return that folder.
 
     For `ace-lora`, `files` also holds the base: an open_clip folder, or its name on the hub.
+    For `sat` it holds the network's file and its text encoder's, and may hold a list of terms.
     `set` corrects what the file does not record, as in `{"images.size": 256}`.
     """
     read = registry.checkpoint_reader(kind)
     folder = absolute(out)
     # Not made absolute, since one may be a name on the Hugging Face Hub.
-    sources = [*map(str, files if isinstance(files, list | tuple) else [files])]
+    sources = [*map(str, [files] if isinstance(files, str | os.PathLike) else files)]
     if not sources:
         raise UserError("there is nothing to import. Name the checkpoint.")
     if is_occupied(folder):

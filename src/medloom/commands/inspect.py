@@ -12,13 +12,15 @@ import numpy as np
 from medloom.commands.configuration import data_settings
 from medloom.commands.wording import sides
 from medloom.core.errors import MOST_LISTED, counted, listing
-from medloom.data.cases import Case
+from medloom.data.cases import Case, Found
 from medloom.data.classes import Classes, present_in
+from medloom.data.concepts import Statement
 from medloom.data.discover import discover
-from medloom.data.labels import label_key, merge_labels
+from medloom.data.labels import label_key
+from medloom.data.layouts.terms import take_terms
 from medloom.data.reports import with_reports_read
 from medloom.data.splits import SPLITS, assign_splits, patients_in_two_splits
-from medloom.data.survey import CheckedCase, Survey, survey
+from medloom.data.survey import CheckedCase, Survey, labels_of, survey
 from medloom.io.files import PathLike, absolute, shown
 from medloom.io.model_folder import GREY
 
@@ -38,12 +40,13 @@ class Inspection:
     problems: list[dict[str, str]]
     """Each has a `path`, a `severity` and a `message`."""
     summary: str = field(repr=False)
+    terms: int = 0
+    """Those that files of terms say something about."""
 
     def as_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return {
-            key: getattr(self, key) for key in ("cases", "items", "labels", "splits", "problems")
-        }
+        keys = ["cases", "items", "labels", "splits", "problems"] + ["terms"] * bool(self.terms)
+        return {key: getattr(self, key) for key in keys}
 
     def __str__(self) -> str:
         return self.summary
@@ -54,7 +57,8 @@ def inspect(
 ) -> Inspection:
     """Read every scan and mask in `data`, and say what is there and what is wrong with it."""
     settings = data_settings(data, set)
-    found = with_reports_read(discover(settings))
+    statements, of_scans = take_terms(settings)
+    found = with_reports_read(discover(of_scans)) if of_scans.sources or not statements else Found()
     checked = survey(found.cases, cached=False)
     cases = checked.cases
     checked.problems[:0] = found.problems
@@ -64,7 +68,7 @@ def inspect(
     holding = Counter(
         label_key(case.labels[value]) for case in cases for value in case.facts.mask_values
     )
-    names = merge_labels({case.case.source.path: case.labels for case in cases}.values()).values()
+    names = labels_of(cases).values()
     labels = {name: holding[label_key(name)] for name in names} or _class_counts(
         [case.case for case in cases]
     )
@@ -77,7 +81,8 @@ def inspect(
             {"path": str(problem.path), "severity": problem.severity, "message": str(problem)}
             for problem in checked.problems
         ],
-        summary=_summary(checked, labels, _flags(settings.sources, set or {})),
+        summary=_summary(checked, labels, statements, _flags(settings.sources, set or {})),
+        terms=len({own.term for own in statements}),
     )
 
 
@@ -95,7 +100,9 @@ def _flags(sources: Sequence[str], settings: Mapping[str, Any]) -> str:
     return shlex.join(words)
 
 
-def _summary(checked: Survey, labels: Mapping[str, int], flags: str) -> str:
+def _summary(
+    checked: Survey, labels: Mapping[str, int], statements: Sequence[Statement], flags: str
+) -> str:
     cases = checked.cases
     masks = sum(case.case.mask is not None for case in cases)
     labelled = sum(case.case.marks is not None for case in cases) if labels and not masks else 0
@@ -106,6 +113,10 @@ def _summary(checked: Survey, labels: Mapping[str, int], flags: str) -> str:
         + (f"{labelled:,} with a label" if labelled else f"{masks:,} with a mask")
         + (f", {reports:,} with a report" if reports else "")
     ]
+    if statements:
+        kinds = Counter(f"{own.kind}s" for own in statements)
+        terms = counted(len({own.term for own in statements}), "term")
+        lines = [f"{terms}, with {_counts(kinds)}", *(lines if cases else ())]
     if cases:
         lines += (f"  {name:<11}{text}" for name, text in _ranges(cases).items())
     if labels:
@@ -122,13 +133,21 @@ def _summary(checked: Survey, labels: Mapping[str, int], flags: str) -> str:
         lines.append("No problems found")
     if len(checked.problems) > MOST_LISTED:
         lines.append("--json lists every problem.")
-    if cases and all(problem.severity != "error" for problem in checked.problems):
-        unlabelled = "byol-small" if cases[0].case.dimensions == 2 else "hyspark-small"
-        masks = sum(case.facts.mask_digest is not None for case in cases)
-        recipe = "segment-small" if masks else "classify-small" if labelled else unlabelled
-        recipe = "ace-lora-small" if reports and cases[0].case.dimensions == 2 else recipe
+    if (cases or statements) and all(problem.severity != "error" for problem in checked.problems):
+        recipe = "sat-knowledge-small" if statements else _recipe_for(cases, bool(labelled))
         lines.append(f"Next: medloom train {recipe} {flags} --out runs/first --minutes 10")
     return "\n".join(lines)
+
+
+def _recipe_for(cases: Sequence[CheckedCase], labelled: bool) -> str:
+    is_2d = cases[0].case.dimensions == 2
+    if is_2d and any(own.case.report is not None for own in cases):
+        return "ace-lora-small"
+    if any(own.facts.overlaps or own.case.source.data_set for own in cases):
+        return "sat-small"
+    if any(own.facts.mask_digest for own in cases):
+        return "segment-small"
+    return "classify-small" if labelled else "byol-small" if is_2d else "hyspark-small"
 
 
 def _ranges(cases: Sequence[CheckedCase]) -> dict[str, str]:

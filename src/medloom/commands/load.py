@@ -9,11 +9,13 @@ import numpy as np
 from torch import Tensor, nn
 
 from medloom.commands.open_model import OpenModel
+from medloom.commands.prompted_masks import PromptedMasks
 from medloom.commands.prompting import labeller_for, refuse_prompts
 from medloom.core.errors import UserError
 from medloom.data.cases import UNKNOWN, Case, Problem, Source
 from medloom.data.discover import channel_files
 from medloom.data.images.reading import LoadedImage, checked_image, load_image
+from medloom.data.labels import as_values
 from medloom.data.reading import LoadedCase, assemble, load_case
 from medloom.data.survey import stop_at_errors
 from medloom.io.files import PathLike, absolute
@@ -28,6 +30,7 @@ IN_MEMORY = Path("the image")
 class Model(nn.Module):
     """A trained network. Called on prepared (B, C, H, W) or (B, C, X, Y, Z) tensors, it gives the
     logits, an image-text model's embeddings, or an encoder's features, in 3D a map for each level.
+    SAT also takes (B, N, D) prompts, which `embed` makes of a `text` and a `modality`.
 
     `predict` and `embed` also do the preparation. A volume is a path or a nibabel image, or a list
     of either with one for each channel. A 2D image is a path, a Pillow image or an array, (H, W) or
@@ -41,8 +44,8 @@ class Model(nn.Module):
         self.network = opened.network.get_submodule("encoder") if is_encoder else opened.network
         self.labels: dict[int, str] = dict(opened.info.labels)
 
-    def forward(self, volumes: Tensor) -> Any:
-        return self.network(volumes)
+    def forward(self, volumes: Tensor, *more: Tensor) -> Any:
+        return self.network(volumes, *more)
 
     def predict(
         self,
@@ -54,14 +57,19 @@ class Model(nn.Module):
     ) -> Any:
         """Each class's probability by name, or a nibabel label map on the scan's own grid.
 
-        An image-text model takes `prompt` and `multi_label`, as `medloom.predict` does.
+        An image-text model takes `prompt` and `multi_label`, as `medloom.predict` does. SAT
+        takes `prompt`, and numbers the masks 1, 2, ... in that order.
         """
         model, prompts = self._opened, parse_prompts(prompt)
         model.refuse_encoder()
         refuse_prompts(model, prompts, multi_label)
         if model.info.task == "masks":
             case, loaded = self._volume(image, modality)
-            label_map = model.label_map(model.classes(case, loaded))
+            if model.info.reads_terms:
+                masks = PromptedMasks(model, prompts)
+                label_map = as_values(masks.classes(case, loaded, masks.asked(case)), masks.labels)
+            else:
+                label_map = as_values(model.classes(case, loaded), model.info.labels)
             return to_image(loaded.as_stored(label_map), loaded.scans[0].header)
         labeller = labeller_for(model, prompts, multi_label)
         features = self.embed(image, modality=modality)
@@ -85,9 +93,9 @@ class Model(nn.Module):
         if (image is None) == (text is None):
             raise UserError("give either an image or a text to embed.")
         if isinstance(text, str):
-            return model.text_features([text])[0]
+            return model.text_features([text], modality)[0]
         if text is not None:
-            return model.text_features([*text])
+            return model.text_features([*text], modality)
         if model.info.dimensions == 3:
             return model.features([model.prepared_volume(*self._volume(image, modality)).voxels])[0]
         of_paths = isinstance(image, np.ndarray) and image.dtype.kind == "U"

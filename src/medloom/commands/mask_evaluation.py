@@ -7,11 +7,12 @@ import numpy as np
 from medloom.commands.evaluation import Evaluation
 from medloom.commands.mask_sources import FoundMask
 from medloom.commands.mask_summary import ScoredCase
+from medloom.commands.training_labels import refuse_overlaps
 from medloom.core.console import progress, warn
 from medloom.core.errors import UserError
 from medloom.data.labels import IGNORED, pair_labels
 from medloom.data.survey import CheckedCase
-from medloom.io.volume import Array
+from medloom.io.volume import Array, Grid
 from medloom.report.figures import best_median_worst, overlay_picture
 from medloom.report.page import Section
 from medloom.tasks.mask_metrics import diagonal_mm, dice, mask_scores
@@ -20,12 +21,12 @@ MaskSource = Callable[[CheckedCase], FoundMask]
 
 
 def score_masks(
-    cases: Sequence[CheckedCase], find: MaskSource, tolerance_mm: float
+    cases: Sequence[CheckedCase], score: Callable[[CheckedCase], ScoredCase]
 ) -> list[ScoredCase]:
     scored = []
     with progress("Scoring", len(cases)) as advance:
         for case in cases:
-            scored.append(_score(case, find(case), tolerance_mm))
+            scored.append(score(case))
             advance("")
     if unscored := sorted({label for case in scored for label in case.unscored}):
         warn(f"the predictions have no label for {', '.join(unscored)}, which is not scored.")
@@ -43,13 +44,22 @@ def _in_common(case: CheckedCase, found: FoundMask) -> tuple[list[str], Array, A
     pairs = pair_labels(case.labels, found.labels)
     truth, guess = np.zeros((2, *found.mask.shape), np.int16)
     for number, (true_value, found_value) in enumerate(pairs.values(), start=1):
-        truth[found.loaded.mask == true_value] = number
+        truth[found.loaded.region(true_value)] = number
         guess[found.mask == found_value] = number
     guess[found.loaded.mask == IGNORED] = 0
     return list(pairs), truth, guess
 
 
-def _score(case: CheckedCase, found: FoundMask, tolerance_mm: float) -> ScoredCase:
+def label_scores(found: Array, truth: Array, grid: Grid, tolerance_mm: float) -> dict[str, float]:
+    return mask_scores(found, truth, grid.spacing_mm, tolerance_mm) | {
+        "true_ml": np.count_nonzero(truth) * grid.voxel_ml,
+        "found_ml": np.count_nonzero(found) * grid.voxel_ml,
+    }
+
+
+def score_label_map(case: CheckedCase, find: MaskSource, tolerance_mm: float) -> ScoredCase:
+    found = find(case)
+    refuse_overlaps([case], "a label map")
     pairs = pair_labels(case.labels, found.labels)
     if case.labels and not pairs:
         raise UserError(
@@ -59,14 +69,10 @@ def _score(case: CheckedCase, found: FoundMask, tolerance_mm: float) -> ScoredCa
         )
     labels, truth, guess = _in_common(case, found)
     grid = found.loaded.image.grid
-    by_label = {}
-    for number, label in enumerate(labels, start=1):
-        here, there = guess == number, truth == number
-        volumes = {
-            "true_ml": np.count_nonzero(there) * grid.voxel_ml,
-            "found_ml": np.count_nonzero(here) * grid.voxel_ml,
-        }
-        by_label[label] = mask_scores(here, there, grid.spacing_mm, tolerance_mm) | volumes
+    by_label = {
+        label: label_scores(guess == number, truth == number, grid, tolerance_mm)
+        for number, label in enumerate(labels, start=1)
+    }
     paired = {true_value for true_value, _ in pairs.values()}
     unscored = [name for value, name in case.labels.items() if value not in paired]
     return ScoredCase(case, by_label, diagonal_mm(grid.shape, grid.spacing_mm), unscored)

@@ -7,7 +7,7 @@ from pathlib import Path
 from medloom.commands.open_model import OpenModel
 from medloom.core.errors import UserError, counted, listing
 from medloom.data.cases import Source
-from medloom.data.labels import Labels, is_unnamed, read_label_names
+from medloom.data.labels import Labels, as_values, is_unnamed, read_label_names
 from medloom.data.layouts.folder import nifti_files
 from medloom.data.reading import LoadedCase, load_case, read_mask, values_in
 from medloom.data.survey import CheckedCase
@@ -32,9 +32,8 @@ class FromModel:
     def __call__(self, checked: CheckedCase) -> FoundMask:
         case = self.model.expecting(checked.case)
         loaded = load_case(case)
-        return FoundMask(
-            loaded, self.model.label_map(self.model.classes(case, loaded)), self.model.info.labels
-        )
+        labels = self.model.info.labels
+        return FoundMask(loaded, as_values(self.model.classes(case, loaded), labels), labels)
 
 
 class FromFiles:
@@ -70,7 +69,9 @@ class FromFiles:
         loaded = load_case(checked.case)
         labels = self.labels or (None if is_unnamed(checked.labels) else checked.labels)
         source = Source(checked.case.source.path, labels)
-        mask = read_mask(self.files[checked.case.name], loaded.scans[0].volume, source, [])
+        mask = read_mask(
+            self.files[checked.case.name], loaded.scans[0].volume, source, checked.case.orientation
+        )
         return FoundMask(
             loaded,
             mask,

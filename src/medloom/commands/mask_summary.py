@@ -1,8 +1,9 @@
 """From each mask's scores to the result of `evaluate`."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from medloom.commands.evaluation import Evaluation
 from medloom.core.errors import UserError
 from medloom.data.survey import CheckedCase
+from medloom.io.files import shown
 from medloom.tasks.intervals import Estimate, estimate, with_interval
 from medloom.tasks.mask_metrics import mean_of_defined
 
@@ -30,6 +32,43 @@ class ScoredCase:
 
 
 def summarise_masks(split: str, scored: Sequence[ScoredCase]) -> Evaluation:
+    """Of all the cases and, where they come from several data sets, of each."""
+    overall, sources = _summarise(split, scored), [own.checked.case.source for own in scored]
+    names = {(own.path, own.data_set): own.name for own in sources}
+    if len(names) == 1:
+        return overall
+    if len({*names.values()}) < len(names):
+        names = {key: f"{name} ({shown(key[0])})" for key, name in names.items()}
+    groups = defaultdict(list)
+    for case, source in zip(scored, sources, strict=True):
+        groups[names[source.path, source.data_set]].append(case)
+    each = {
+        name: _summarise(split, own)
+        for name, own in groups.items()
+        if not all(math.isnan(case.dice) for case in own)
+    }
+    return replace(
+        overall,
+        data_sets={
+            name: {key: getattr(own, key) for key in ("cases", "metrics", "intervals", "labels")}
+            for name, own in each.items()
+        },
+        per_case=[{"data_set": name} | row for name, own in groups.items() for row in _rows(own)],
+        table=[{"Data set": name} | row for name, own in each.items() for row in own.table]
+        + [{"Data set": "all"} | overall.table[-1]],
+    )
+
+
+def _rows(scored: Sequence[ScoredCase]) -> list[dict[str, Any]]:
+    return [
+        {"case": own.checked.case.name, "patient": own.checked.case.patient, "label": label}
+        | scores
+        for own in scored
+        for label, scores in own.by_label.items()
+    ]
+
+
+def _summarise(split: str, scored: Sequence[ScoredCase]) -> Evaluation:
     labels = list({label: None for case in scored for label in case.by_label})
     patients = [case.checked.case.patient_key for case in scored]
     values = {  # each (cases, labels)
@@ -75,16 +114,7 @@ def summarise_masks(split: str, scored: Sequence[ScoredCase]) -> Evaluation:
             name: mean.interval or (0.0, worst.get(name, 1.0)) for name, mean in overall.items()
         },
         labels=by_label,
-        per_case=[
-            {
-                "case": case.checked.case.name,
-                "patient": case.checked.case.patient,
-                "label": label,
-                **scores,
-            }
-            for case in scored
-            for label, scores in case.by_label.items()
-        ],
+        per_case=_rows(scored),
         table=table,
     )
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from medloom.commands.model_source import open_source
+from medloom.commands.term_modality import known_modality, with_modality
 from medloom.core.console import warn
 from medloom.core.errors import UserError, counted, did_you_mean
 from medloom.core.settings import check, resolved
@@ -17,8 +17,9 @@ from medloom.data.cases import UNKNOWN, Case, Found, Problem, modality_name
 from medloom.data.discover import discover, of_dimensions
 from medloom.data.images.preparation import square
 from medloom.data.images.reading import LoadedImage, load_image
+from medloom.data.labels import label_key
 from medloom.data.preparation import prepare
-from medloom.data.reading import LoadedCase, load_case
+from medloom.data.reading import LoadedCase, load_case, modality_by_values
 from medloom.data.settings import DataSettings
 from medloom.data.tokens import Tokenizer
 from medloom.engine.hardware import Hardware
@@ -34,6 +35,7 @@ from medloom.tasks.image_text import ImageTextNetwork, TextEmbedder, report_text
 from medloom.tasks.masks import Box, MaskPredictor
 from medloom.tasks.segmenter import Segmenter
 from medloom.tasks.settings import WindowSettings
+from medloom.tasks.terms import TermNetwork, TermReader
 
 
 class OpenModel:
@@ -58,8 +60,16 @@ class OpenModel:
             network.finish()
             length, pad_id = self.settings.text.length, self.settings.text_encoder.pad_id
             self._tokenizer = Tokenizer(folder.tokenizer(), length, pad_id)
+        elif isinstance(network, TermNetwork):
+            tokenizer = Tokenizer(folder.tokenizer(), self.settings.text.length, pad_id=0)
+            self.term_reader = TermReader(network, tokenizer)
 
     def refuse_encoder(self) -> None:
+        if self.info.task == "terms":
+            raise UserError(
+                f"{shown(self.path)} is a text encoder, which gives no masks. Train SAT with it: "
+                f"medloom train sat-small --init {shown(self.path)} --data LABELLED --out RUN"
+            )
         if self.info.task != "encoder":
             return
         recipe = "classify-small" if self.info.dimensions == 2 else "segment-small"
@@ -83,7 +93,7 @@ class OpenModel:
         case = self.expecting(case, modality)
         loaded = load_case(case)
         problems += loaded.warnings
-        return self.prepared_volume(case, loaded).voxels
+        return self.prepared_volume(case, loaded).voxels[: self.info.channels]
 
     def prepared_image(self, image: LoadedImage, path: Path, problems: list[Problem]) -> Array:
         problems += (Problem(path, "warning", doubt) for doubt in image.doubts)
@@ -108,16 +118,24 @@ class OpenModel:
     @property
     def text_embedder(self) -> TextEmbedder:
         if not isinstance(self.network, ImageTextNetwork):
-            raise UserError(
-                f"{shown(self.path)} reads no text. Give a model of the recipe ace-lora."
-            )
+            raise UserError(f"{shown(self.path)} reads no text. Give a model of ace-lora or SAT.")
         return TextEmbedder(self.network, self._tokenizer, self.settings.text)
 
-    def text_features(self, texts: Sequence[str]) -> Array:
-        """(texts, E). Each is read as a report is."""
-        embed = self.text_embedder
+    def text_features(self, texts: Sequence[str], modality: str | None = None) -> Array:
+        """(texts, E). Each is read as a report is, or as a term: with a modality, as a prompt."""
         if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
             raise UserError("a text to embed is empty. Give each one some words.")
+        if self.info.reads_terms:
+            reader, terms = self.term_reader, [*map(label_key, texts)]
+            reader.tokenizer.warn_of_cuts(terms, "texts")
+            if modality is None:
+                return reader.unit_vectors(terms)
+            return (
+                reader.queries(reader.pooled(terms), known_modality(self.info, modality))
+                .cpu()
+                .numpy()
+            )
+        embed = self.text_embedder
         texts = [report_text(text, embed.settings) for text in texts]
         embed.tokenizer.warn_of_cuts(texts, "texts")
         with self.hardware.autocast():
@@ -125,6 +143,8 @@ class OpenModel:
 
     def expecting(self, case: Case, modality: str | None = None) -> Case:
         """The case with as many channels as the model takes, in `modality` if that is given."""
+        if self.info.reads_terms:
+            return with_modality(self.info, case, modality)
         channels = self.info.channels
         if modality:
             kinds = {kind[0]: kind for kind in self.info.modalities}
@@ -157,13 +177,13 @@ class OpenModel:
         with self.hardware.autocast():
             return predictor.classes(prepared, loaded.image.grid, on_probabilities)
 
-    def label_map(self, classes: Array) -> Array:
-        """Classes as the labels' own values."""
-        values = np.array([0, *self.info.labels])
-        return values.astype(np.uint8 if values.max() < 256 else np.int16)[classes]
-
     def _modalities(self, case: Case, loaded: LoadedCase) -> tuple[str, ...]:
         known, path = self.info.modalities, case.images[0]
+        if self.info.reads_terms:
+            has_air = modality_by_values(loaded.image.voxels[0]) == "ct"
+            if has_air and case.modalities[0] != "ct":
+                warn(f"{shown(path)} is taken as {case.modalities[0]}, but has the values of CT.")
+            return case.modalities
         if case.modalities in known:
             return case.modalities
         # Values tell CT from the rest, and no more.

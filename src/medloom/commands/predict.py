@@ -8,8 +8,9 @@ from typing import Any
 
 from medloom.commands.case_features import probabilities_by_case
 from medloom.commands.configuration import data_settings
-from medloom.commands.mask_prediction import predict_masks
+from medloom.commands.mask_prediction import MaskWriter
 from medloom.commands.open_model import OpenModel
+from medloom.commands.prompted_masks import PromptedMasks
 from medloom.commands.prompting import Labeller, labeller_for, refuse_prompts
 from medloom.commands.wording import text_table
 from medloom.core.errors import UserError, counted
@@ -39,10 +40,14 @@ class PredictResult:
         return f"<{self._summary()}; see {filled}>"
 
     def __str__(self) -> str:
-        if len(self.probabilities) != 1:
+        if len(self.probabilities) == 1:
+            [own] = self.probabilities.values()
+            rows = [{"Label": name, "Probability": f"{value:.3f}"} for name, value in own.items()]
+        elif len(self.volumes_ml) == 1 and any(self.volumes_ml.values()):
+            [own] = self.volumes_ml.values()
+            rows = [{"Label": name, "mL": f"{value:,.1f}"} for name, value in own.items()]
+        else:
             return self._summary()
-        [own] = self.probabilities.values()
-        rows = [{"Label": name, "Probability": f"{value:.3f}"} for name, value in own.items()]
         return f"{text_table(rows)}\n{self._summary()}"
 
     def _summary(self) -> str:
@@ -72,7 +77,8 @@ def predict(
     the others; it is named in the error at the end.
 
     An image-text model takes each `prompt`, a name or `NAME=TEXT`, as a rival class or, with
-    `multi_label`, as a finding of its own.
+    `multi_label`, as a finding of its own. SAT takes each as a structure; without any, it looks
+    for all that it was trained on in the scan's modality.
     """
     prompts = parse_prompts(prompt)
     opened = OpenModel(model, device, precision)
@@ -81,8 +87,10 @@ def predict(
     settings = data_settings(inputs, set)
     found = opened.find_inputs(settings)
     if opened.info.task == "masks":
-        folder = MaskFolder(absolute(out), opened.info.labels)
-        volumes_ml = predict_masks(opened, found, folder, modality, separate, probabilities)
+        prompted = PromptedMasks(opened, prompts, found.cases) if opened.info.reads_terms else None
+        folder = MaskFolder(absolute(out), (prompted or opened.info).labels)
+        writer = MaskWriter(opened, prompted, folder, separate, probabilities)
+        volumes_ml = writer.write_all(found, modality)
         masks = {name: folder.label_map(name) for name in volumes_ml}
         result = PredictResult(folder.path, masks, volumes_ml)
     elif separate:

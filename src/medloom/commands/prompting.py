@@ -21,12 +21,17 @@ class Labeller:
 
 
 def refuse_prompts(model: OpenModel | None, prompts: Sequence[Prompt], multi_label: bool) -> None:
-    if (prompts or multi_label) and not (model and model.info.task == "reports"):
+    if model and model.info.task == "terms" and prompts:
+        raise UserError(f"{shown(model.path)} is scored on the data's terms. Leave --prompt out.")
+    if model and model.info.reads_terms:
+        if multi_label:
+            raise UserError("--multi-label is for labels. For masks that overlap, use --separate.")
+    elif (prompts or multi_label) and not (model and model.info.task == "reports"):
         who = shown(model.path) if model else "--predictions"
         flag = "--prompt" if prompts else "--multi-label"
         raise UserError(
             f"{who} has labels of its own, and takes no {flag}. Leave that out, "
-            "or give a model of the recipe ace-lora."
+            "or give a model of ace-lora or SAT."
         )
 
 

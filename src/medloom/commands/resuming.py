@@ -9,7 +9,7 @@ from medloom.methods.settings import RunConfig
 BASE_KEYS = ("base", "base.image", "base.text")
 FREE = {
     *("device", "devices", "threads", "workers", "micro_batch_size", "window.batch"),
-    "recompute",
+    *("recompute", "atlas.micro_batch_size"),
     *("save_every", "validate_every", "validation_cases"),
     # Files may move: their content is compared instead. A length is compared in steps.
     *("data.sources", "init", *BASE_KEYS, "epochs", "minutes"),
@@ -48,8 +48,9 @@ def refuse_other_settings(run: RunFolder, config: RunConfig, saved: RunConfig) -
         settled = settled - {"steps"} | ({"minutes"} if config.minutes else set())
     if bool(config.init) != bool(saved.init):
         settled.add("init")
-    # A group or a column that only one side names differs too.
-    settled |= {key for key in before if key.startswith(("optimizer.groups.", "data.columns."))}
+    # A group, a column or a term that only one side names differs too.
+    named = ("optimizer.groups.", "data.columns.", "terms.", "sampling.data_sets.", "ratios.")
+    settled |= {key for key in before if key.startswith(named)}
     differences = [
         f"{key}: {_spelt(before.get(key))} in the run, {_spelt(asked.get(key))} now"
         for key in sorted(settled)

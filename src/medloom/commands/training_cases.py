@@ -4,16 +4,23 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
-from medloom.commands.training_labels import check_classes, mask_labels, names_to_keep
-from medloom.commands.truth import NO_TRUTH, WITH_TRUTH, has_truth
+from medloom.commands.training_labels import (
+    check_classes,
+    mask_labels,
+    names_to_keep,
+    refuse_overlaps,
+)
+from medloom.commands.truth import NO_TERMS, NO_TRUTH, WITH_TRUTH, has_truth
 from medloom.core.console import note
 from medloom.core.errors import UserError, counted
 from medloom.data.cases import Case, unique_names
 from medloom.data.classes import Classes
+from medloom.data.concepts import Statement
 from medloom.data.discover import discover, of_dimensions
 from medloom.data.labels import Labels
+from medloom.data.layouts.terms import take_terms
 from medloom.data.reports import with_reports_read
 from medloom.data.settings import DataSettings
 from medloom.data.splits import (
@@ -27,6 +34,7 @@ from medloom.io.files import shown
 from medloom.io.model_folder import ModelInfo, Task
 from medloom.methods import registry
 from medloom.methods.settings import RunConfig
+from medloom.tasks.intervals import numbered
 
 NOTHING_DONE = "Nothing was trained. `medloom inspect DATA` checks the data again."
 
@@ -40,6 +48,8 @@ class TrainingCases:
     classes: Classes
     split_rows: Sequence[dict[str, str]]
     """The lines of `splits.csv`."""
+    statements: Sequence[Statement] = ()
+    reads_terms: bool = False
 
     def digest(self) -> str:
         """Changes with anything in the data that would change the weights."""
@@ -53,6 +63,15 @@ class TrainingCases:
             )
             for case in self.train
         ]
+        if self.reads_terms:
+            sets = numbered(
+                [(own.case.source.path, own.case.source.data_set) for own in self.train]
+            )
+            cases += [
+                sets,
+                [own.facts.overlaps for own in self.train],
+                *map(astuple, self.statements),
+            ]
         if self.task == "reports":
             cases += [own.case.report for own in self.train]
         if self.task in ("labels", "reports"):
@@ -63,7 +82,12 @@ class TrainingCases:
 def select_cases(config: RunConfig, init: ModelInfo | None) -> TrainingCases:
     """The run keeps the kind of data of `init`, and its order of channels."""
     kind = registry.training_class(config.method)
-    found = discover(config.data, channel_names=init.channel_names if init else ())
+    statements, data = take_terms(config.data) if kind.task == "terms" else ([], config.data)
+    if kind.task == "terms" and not statements:
+        raise UserError(NO_TERMS)
+    if statements and not data.sources:
+        return TrainingCases(kind.task, [], [], {}, Classes.of([]), [], statements, True)
+    found = discover(data, channel_names=init.channel_names if init else ())
     if init:
         found = of_dimensions(
             found, [init.dimensions], "the model of --init" if config.init else config.recipe
@@ -73,7 +97,8 @@ def select_cases(config: RunConfig, init: ModelInfo | None) -> TrainingCases:
     found = with_reports_read(found) if kind.task == "reports" else found
     cases = assign_splits(found.cases)
     used = _used(cases, config.data, kind.task)
-    checked = survey([case if kind.task == "masks" else replace(case, mask=None) for case in used])
+    has_masks = kind.task in ("masks", "terms")
+    checked = survey([case if has_masks else replace(case, mask=None) for case in used])
     stop_at_errors(
         [*found.problems, *checked.problems, *patients_in_two_splits(cases)], NOTHING_DONE
     )
@@ -88,9 +113,11 @@ def select_cases(config: RunConfig, init: ModelInfo | None) -> TrainingCases:
             "Give a table whose `split` column has some."
         )
     if train[0].case.dimensions == 3:
-        _check_alike(train, val)
+        _check_alike(train, val, each_channel_alone=kind.reads_terms)
+    if not kind.reads_terms:
+        refuse_overlaps([*train, *val], config.recipe)
     classes = Classes.of([case.case for case in train])
-    labels = mask_labels(train) if kind.task == "masks" else {}
+    labels = mask_labels(train) if has_masks else {}
     if kind.task == "labels":
         check_classes([case.case for case in train], cases)
         labels = dict(enumerate(classes.names))
@@ -107,7 +134,7 @@ def select_cases(config: RunConfig, init: ModelInfo | None) -> TrainingCases:
         }
         for name, case in zip(unique_names(cases), cases, strict=True)
     ]
-    return TrainingCases(kind.task, train, val, labels, classes, rows)
+    return TrainingCases(kind.task, train, val, labels, classes, rows, statements, kind.reads_terms)
 
 
 def _used(cases: Sequence[Case], settings: DataSettings, task: Task) -> list[Case]:
@@ -128,11 +155,16 @@ def _used(cases: Sequence[Case], settings: DataSettings, task: Task) -> list[Cas
     return train + [case for case in usable if case.split == "val"]
 
 
-def _check_alike(train: Sequence[CheckedCase], val: Sequence[CheckedCase]) -> None:
+def _check_alike(
+    train: Sequence[CheckedCase], val: Sequence[CheckedCase], each_channel_alone: bool
+) -> None:
     first, seen = train[0], {case.facts.modalities for case in train}
+    alone = {name for own in seen for name in own}
     for case in (*train, *val):
         path, modalities = shown(case.case.images[0]), case.facts.modalities
-        if len(modalities) != len(first.facts.modalities):
+        if each_channel_alone and alone.issuperset(modalities):
+            continue
+        if not each_channel_alone and len(modalities) != len(first.facts.modalities):
             raise UserError(
                 f"{path} has {counted(len(modalities), 'channel')}, "
                 f"but {shown(first.case.images[0])} "

@@ -36,14 +36,17 @@ def configure(
                 f"{shown(init.path)} is a model of {KINDS[own]}s, which "
                 f"{request.recipe['recipe']} does not take. Give another model or recipe."
             )
+        if init.info.reads_terms and not kind.reads_terms:
+            raise UserError(
+                f"{shown(init.path)} is a model of SAT's, which {request.recipe['recipe']} cannot "
+                "start from. Go on with sat-small, sat-nano or sat-pro, or give another model."
+            )
         network, inherited = _from_init(init)
         if request.recipe.get("schedule", {}).get("warmup") == "0":
             # Full steps through a new head would spoil what the encoder has learnt.
             inherited["schedule"] = {"warmup": ScheduleSettings().warmup}
-        if kind.task == init.info.task == "reports":
-            network["base"] = None
-            inherited |= {key: init.info.settings[key] for key in ("text", "published_faults")}
-        config = request.config(merge(kind.network_settings(init), network), inherited)
+        network = merge(kind.network_settings(init), network)
+        config = request.config(network, inherited | kind.default_settings(init))
         is_name = str(given).startswith(TIMM)
         config = config.changed({"init": str(given if is_name else absolute(str(given)))})
     return config.changed({"data": {"sources": as_sources(config.data.sources)}}), init
@@ -51,15 +54,11 @@ def configure(
 
 def _on_base(request: Request, base: ModelFolder) -> RunConfig:
     """A base's towers are fixed. Its preparation holds where the recipe has none of its own."""
-    given = base.info.settings
-    offered = {
-        "images": {key: given["images"][key] for key in ("size", "mean", "std")},
-        "text": {"length": given["text"]["length"]},
-    }
+    kind = registry.training_class(request.recipe["method"])
+    offered = kind.default_settings(base)
     own = flatten(request.recipe)
     inherited = unflatten({key: value for key, value in flatten(offered).items() if key not in own})
-    network = registry.training_class(base.info.method).network_settings(base)
-    config = request.config(network, inherited, giver="the base")
+    config = request.config(kind.network_settings(base), inherited, giver="the base")
     # So that `config.yaml` repeats the run from any working folder.
     folders = {
         key: str(absolute(value))

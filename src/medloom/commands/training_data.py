@@ -26,7 +26,7 @@ def fit_to_data(
     """The method with its prepared cases, and with no `auto` left that depends on them."""
     facts = [case.facts for case in cases.train]
     data: TrainingData[Any]
-    if cases.train[0].case.dimensions == 2:
+    if cases.train and cases.train[0].case.dimensions == 2:
         assert isinstance(config, ImageRunConfig)
         images = fit_images(config.images, facts)
         parts = (
@@ -41,19 +41,22 @@ def fit_to_data(
         for name in sorted(config.preparation.modalities.keys() - preparation.modalities.keys()):
             note(f"No training scan is {name}, so the preparation for {name} is not used.")
         train, val = (prepare_cases(part, preparation) for part in (cases.train, cases.val))
-        data = TrainingData(train, val, cases.labels, cases.classes)
+        data = TrainingData(train, val, cases.labels, cases.classes, cases.statements)
         config = config.model_copy(update={"preparation": preparation})
     return registry.training_class(config.method)(config, data, init)
 
 
 def described(training: Training[Any, Any]) -> dict[str, str]:
     data, config = training.data, training.config
-    lines = {"cases": f"{len(data.train):,} train, {len(data.val):,} val"}
-    if training.task != "masks" and data.labels:
+    lines = {"cases": f"{len(data.train):,} train, {len(data.val):,} val"} if data.train else {}
+    lines |= training.describe()
+    if not data.train:
+        return lines
+    if training.task in ("labels", "reports") and data.labels:
         counts = (data.classes.truth([own.checked.case for own in data.train]) == 1).sum(0)
         names = (f"{name} ({n:,})" for name, n in zip(data.classes.names, counts, strict=True))
         lines["findings" if config.multi_label else "classes"] = ", ".join(names)
-    elif data.labels:
+    elif data.labels and not training.reads_terms:
         lines["labels"] = ", ".join(data.labels.values())
     if training.task == "reports":
         reports = [str(own.checked.case.report) for own in data.train]
@@ -79,4 +82,4 @@ def _modality(modality: ModalitySettings) -> str:
     spacing, window = sides(resolved(modality.spacing_mm)), modality.intensity
     if isinstance(window, Window):
         return f"{spacing} mm, clipped to {window.low:g}..{window.high:g}"
-    return f"{spacing} mm, each scan standardised"
+    return f"{spacing} mm, each scan {'clipped and ' * (window == 'clipped')}standardised"

@@ -7,15 +7,15 @@ from medloom.core.console import warn
 from medloom.core.errors import UserError
 from medloom.data.cases import Case
 from medloom.data.classes import Classes, present_in
-from medloom.data.labels import Labels, label_key, merge_labels
-from medloom.data.survey import CheckedCase
+from medloom.data.labels import Labels, label_key
+from medloom.data.survey import CheckedCase, labels_of
 from medloom.io.files import shown
 
 MOST_WORDS_IN_A_NAME = 5
 
 
 def mask_labels(train: Sequence[CheckedCase]) -> Labels:
-    labels = merge_labels({case.case.source.path: case.labels for case in train}.values())
+    labels = labels_of(train)
     present = {label_key(case.labels[value]) for case in train for value in case.facts.mask_values}
     if not present:
         raise UserError(
@@ -24,6 +24,16 @@ def mask_labels(train: Sequence[CheckedCase]) -> Labels:
     if absent := [name for name in labels.values() if label_key(name) not in present]:
         warn(f"no training mask holds {', '.join(absent)}, so the model cannot learn to find that.")
     return labels
+
+
+def refuse_overlaps(cases: Sequence[CheckedCase], recipe: str) -> None:
+    for own in cases:
+        for first, second, *_ in own.facts.overlaps.values():
+            raise UserError(
+                f"in {shown(own.case.mask or own.case.images[0])}, {own.labels[first]} and "
+                f"{own.labels[second]} overlap, but {recipe} gives a voxel one label. "
+                "Give each value its own name, or train sat-small, whose masks may overlap."
+            )
 
 
 def names_to_keep(train: Sequence[Case], classes: Classes) -> Labels:

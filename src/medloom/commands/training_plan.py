@@ -13,7 +13,7 @@ from medloom.commands.training_job import TrainingJob
 from medloom.core.console import note, warn
 from medloom.core.errors import UserError
 from medloom.core.version import __version__
-from medloom.engine.batches import passes_of_step
+from medloom.engine.batches import passes_of
 from medloom.engine.hardware import Hardware
 from medloom.engine.launch import launch
 from medloom.engine.length import fixed_length
@@ -55,15 +55,16 @@ def plan_and_run(
 
     note(f"{config.recipe} on {config.devices} × {config.device}, in {config.precision}")
     note("\n".join(f"  {name}: {text}" for name, text in described(training).items()))
-    _try_network(training, passes_of_step(config))
+    _try_network(training, passes_of(config.batch))
     job = TrainingJob(training, config, hardware, run, inputs, cases.split_rows, started)
     launch(job, config.devices, hardware.device)
 
 
 def _fit_to_machine(config: RunConfig, hardware: Hardware) -> RunConfig:
-    devices = min(config.devices, *map(len, passes_of_step(config)))
+    held = {key: min(map(len, passes_of(size))) for key, size in config.batches().items()}
+    limit = min(held, key=held.__getitem__)
+    devices = min(config.devices, held[limit])
     if devices < config.devices:
-        limit = "micro_batch_size" if config.micro_batch_size else "--batch-size"
         warn(
             f"there are samples for only {devices} of {config.devices} devices at a time. "
             f"Raise {limit} to use them all."

@@ -32,6 +32,7 @@ FORMAT_VERSION = 1
 UNNAMED_DEFAULTS = {
     "images.fit": "squash",
     "images.resampling": "bilinear",
+    "preparation.intensity": None,
     "schedule.ends_after_last_step": False,
 }
 """Left out of a trial's name, or stored trials that lack these settings would not be found."""

@@ -8,6 +8,7 @@ WITH_TRUTH = {
     "masks": " with a mask",
     "labels": " with a label",
     "reports": " with a report",
+    "terms": " with a mask",
 }
 NO_TRUTH = {
     "masks": "no scan has a mask. Give the folder that holds both `images/` and `labels/`, "
@@ -18,8 +19,13 @@ NO_TRUTH = {
     "reports": "no image has a report. Give a table with a `text` column, or with `findings` and "
     "`impression`. --set data.columns.text=NAME names any other column.",
 }
+NO_TRUTH["terms"] = NO_TRUTH["masks"]
+NO_TERMS = (
+    "no source holds terms. Add one with --data: a JSON file such as "
+    '{"liver": {"cleaned_definition": "A gland that makes bile.", "synonyms": ["hepar"]}}.'
+)
 
 
 def has_truth(case: Case, task: Task) -> bool:
     truths = {"encoder": True, "masks": case.mask, "labels": case.marks, "reports": case.report}
-    return truths[task] is not None
+    return truths["masks" if task == "terms" else task] is not None

@@ -28,6 +28,12 @@ class Placement:
     """A 3 × 3 map about the crop's centre, from its voxels to the scan's."""
     flips: tuple[int, ...] = ()
 
+    @classmethod
+    def around(cls, voxel: Array, shape: Shape, size: Shape) -> "Placement":
+        """Centred as far as it fits. A short axis is padded at its high end."""
+        slack = np.maximum(np.subtract(shape, size), 0)
+        return cls(size, np.clip(voxel - np.array(size) // 2, 0, slack))
+
 
 def draw_placement(
     shape: Shape,
@@ -64,9 +70,9 @@ def cut_image(image: Array, placement: Placement) -> Tensor:
     return _cut(image, placement, "bilinear")
 
 
-def cut_mask(mask: Array, placement: Placement) -> Tensor:
-    """The crop of an (X, Y, Z) map of classes, `IGNORED` where it leaves the scan."""
-    return _cut(mask[None], placement, "nearest", outside=IGNORED)[0].long()
+def cut_mask(mask: Array, placement: Placement, outside: int = IGNORED) -> Tensor:
+    """The crop of an (X, Y, Z) map of classes, `outside` where it leaves the scan."""
+    return _cut(mask[None], placement, "nearest", outside)[0].long()
 
 
 def _cut(voxels: Array, placement: Placement, mode: str, outside: int = 0) -> Tensor:

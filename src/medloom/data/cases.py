@@ -11,6 +11,7 @@ from typing import Literal
 from medloom.io import nifti
 from medloom.io.files import shown
 from medloom.io.pictures import is_picture
+from medloom.io.volume import UPRIGHT
 
 UNKNOWN = "auto"
 """The modality of a channel whose source names none."""
@@ -29,6 +30,23 @@ class Source:
     """The labels that whole cases have."""
     multi_label: bool = False
     """Whether a case may have several of them, or none."""
+    regions: dict[int, tuple[int, ...]] | None = None
+    """The stored values that make up each label, where a label is not one value."""
+    data_set: str | None = None
+    """The name that SAT's lines give. One file of them may hold many sources."""
+
+    @property
+    def name(self) -> str:
+        return self.data_set or (self.path.stem if self.path.is_file() else self.path.name)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One label's mask in a file of its own, cut to its box."""
+
+    label: int
+    path: Path
+    start: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,10 @@ class Case:
     """1 for each class that the case has, −1 for an uncertain one. None if it is unlabelled."""
     report: str | None = None
     """Its report as the table has it: a text, or the path of a text file. None if it is empty."""
+    pieces: tuple[Piece, ...] | None = None
+    """What the folder `mask` holds, in SAT's converted form."""
+    orientation: str = UPRIGHT
+    """Where the axes are turned to point."""
 
     @property
     def dimensions(self) -> int:
@@ -85,10 +107,13 @@ def modality_name(text: str) -> str:
         "pet": r"pe?t|suv",
         "mr": r"mr[ia]?|t[12]\w*|flair|dwi|adc|swi|pd|mprage",
     }
-    for name, pattern in spellings.items():
-        if any(re.fullmatch(pattern, word) for word in words):
-            return name
-    return "_".join(words) or UNKNOWN
+    named = [
+        name
+        for name, pattern in spellings.items()
+        if any(re.fullmatch(pattern, word) for word in words)
+    ]
+    # `PET/CT` does not say which of the two a file is.
+    return named[0] if len(named) == 1 else "_".join(words) or UNKNOWN
 
 
 def split_channel(path: Path) -> tuple[str, int | None]:

@@ -14,10 +14,14 @@ from medloom.data.layouts.decathlon import read_decathlon
 from medloom.data.layouts.folder import group_channels, read_folder
 from medloom.data.layouts.patients import add_patients_and_splits
 from medloom.data.layouts.published_tests import read_any_table
+from medloom.data.layouts.sat_lines import holds_sat_lines, read_sat_lines
 from medloom.data.layouts.table import find_tables, is_table
+from medloom.data.layouts.terms import term_files
 from medloom.data.settings import DataSettings
 from medloom.io import nifti
+from medloom.io.converted import is_converted
 from medloom.io.files import UnusableFile, absolute, shown
+from medloom.io.volume import UPRIGHT
 
 KINDS = {2: "2D image", 3: "3D volume"}
 
@@ -41,7 +45,7 @@ def discover(
         for case in source.cases:
             first = seen.setdefault((*case.images, *filter(None, [case.mask])), case)
             if first is case:
-                found.cases.append(_with_modality(case, modality_name(settings.modality)))
+                found.cases.append(_with_defaults(case, settings))
             elif None not in (first.marks, case.marks) and first.marks != case.marks:
                 message = "is listed twice, with other labels. Keep one row, with all its labels."
                 found.problems.append(Problem(case.images[0], "warning", message))
@@ -78,6 +82,10 @@ def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Fo
         raise UnusableFile(
             path, "does not exist. " + (f"Did you mean {near[0]}?" if near else "Check the path.")
         )
+    if term_files(path):
+        raise UnusableFile(path, "holds terms, not scans. Only sat-knowledge learns from them.")
+    if holds_sat_lines(path):
+        return read_sat_lines(path)
     if is_table(path):
         return read_any_table(path, settings)
     if path.is_file() and path.suffix.lower() != ".json":
@@ -116,7 +124,11 @@ def channel_files(path: Path, channels: int) -> Sequence[Path]:
     return sorted({path, *filter(Path.exists, files)})
 
 
-def _with_modality(case: Case, modality: str) -> Case:
+def _with_defaults(case: Case, settings: DataSettings) -> Case:
+    modality = modality_name(settings.modality)
+    keeps = case.orientation != UPRIGHT or is_converted(case.images[0])
     return replace(
-        case, modalities=tuple(modality if own == UNKNOWN else own for own in case.modalities)
+        case,
+        modalities=tuple(modality if own == UNKNOWN else own for own in case.modalities),
+        orientation=case.orientation if keeps else settings.orientation,
     )

@@ -1,12 +1,13 @@
 """What one look at a case tells."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from medloom.data.cases import Case, Problem
 from medloom.data.images.reading import load_image
+from medloom.data.overlaps import Overlaps, labels_at
 from medloom.data.reading import AIR_HU, LoadedCase, array_digest, load_case, values_in
 from medloom.io.model_folder import COLOUR, GREY
 from medloom.io.volume import Volume
@@ -47,6 +48,8 @@ class Facts:
     """Evenly spread quantiles of the labelled voxels or, without a mask, of the body."""
     mask_digest: str | None = None
     mask_values: tuple[int, ...] = ()
+    """The labels that the mask holds."""
+    overlaps: Overlaps = field(default_factory=dict)
     pixels: PixelFacts | None = None
     """Of a 2D image."""
 
@@ -91,7 +94,8 @@ def _of_volume(case: Case) -> Facts:
         spacing_mm=image.grid.spacing_mm,
         ct_quantiles=_ct_quantiles(loaded),
         mask_digest=None if mask is None else array_digest(mask),
-        mask_values=() if mask is None else tuple(values_in(mask)),
+        mask_values=() if mask is None else labels_at(values_in(mask), loaded.overlaps),
+        overlaps=loaded.overlaps,
         warnings=tuple(loaded.warnings),
     )
 

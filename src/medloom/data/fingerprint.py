@@ -25,7 +25,7 @@ def fit_preparation(settings: PreparationSettings, scans: Sequence[Facts]) -> Pr
         if spacing == "auto":
             spacing = _typical_spacing(own, settings.max_voxels)
         if intensity == "auto":
-            intensity = _ct_window(own) if modality == "ct" else "zscore"
+            intensity = settings.intensity or (_ct_window(own) if modality == "ct" else "zscore")
         fitted[modality] = ModalitySettings(spacing_mm=spacing, intensity=intensity)
     return settings.model_copy(update={"modalities": fitted})
 

@@ -24,11 +24,7 @@ def parse_labels(declared: Any, path: Path) -> tuple[Labels | None, int | None]:
         raise UnusableFile(path, 'must give its labels as {"background": 0, "liver": 1}.')
     labels: Labels = {}
     for key, entry in declared.items():
-        if isinstance(entry, list) and len(entry) != 1:
-            raise UnusableFile(
-                path, f"makes {key!r} a region of several values. Give each value its own name."
-            )
-        entry = entry[0] if isinstance(entry, list) else entry
+        entry = entry[0] if isinstance(entry, list) and len(entry) == 1 else entry
         numbered = key.isdecimal() and isinstance(entry, str)
         value, name = (key, entry) if numbered else (str(entry), key)
         if not value.isdecimal() or int(value) > MAX_VALUE:
@@ -39,6 +35,20 @@ def parse_labels(declared: Any, path: Path) -> tuple[Labels | None, int | None]:
     labels.pop(0, None)
     ignore = next((value for value, name in labels.items() if name == "ignore"), None)
     return {value: labels[value] for value in sorted(labels) if value != ignore} or None, ignore
+
+
+def parse_regions(
+    declared: dict[str, Any], path: Path
+) -> tuple[Labels, int | None, dict[int, tuple[int, ...]]]:
+    """nnU-Net's labels of several values each. They are numbered 1, 2, ... in their order."""
+    values = {name: own if isinstance(own, list) else [own] for name, own in declared.items()}
+    for name, own in values.items():
+        if not (own and all(type(value) is int and 0 <= value <= MAX_VALUE for value in own)):
+            raise UnusableFile(path, f"gives {name!r} the values {own}. Use 0 to {MAX_VALUE}.")
+    ignore = values.pop("ignore", [None])[0]
+    names = [name for name, own in values.items() if own != [0]]
+    labels = parse_labels({name: number for number, name in enumerate(names, start=1)}, path)[0]
+    return labels or {}, ignore, {n: tuple(values[name]) for n, name in enumerate(names, start=1)}
 
 
 def read_label_names(*folders: Path) -> Labels | None:
@@ -81,6 +91,12 @@ def merge_labels(sources: Iterable[Labels]) -> Labels:
             if label_key(name) not in names:
                 merged[max(merged) + 1 if value in merged else value] = name
     return dict(sorted(merged.items()))
+
+
+def as_values(classes: Array, labels: Labels) -> Array:
+    """Classes 0, 1, ... as the labels' own values."""
+    values = np.array([0, *labels])
+    return values.astype(np.uint8 if values.max() < 256 else np.int16)[classes]
 
 
 def labelled_in(source: Labels, wanted: Labels) -> list[bool]:

@@ -8,8 +8,12 @@ import numpy as np
 
 from medloom.core.settings import Spacing, resolved
 from medloom.data.settings import PreparationSettings, Window
+from medloom.io.converted import is_converted
 from medloom.io.files import UnusableFile
 from medloom.io.volume import MAX_VOXELS, Array, Grid, Volume
+
+CLIPPED_HU = (-500, 1000)
+CLIPPED_PERCENTILES = (0.5, 99.5)
 
 
 def prepare(
@@ -18,7 +22,13 @@ def prepare(
     """An upright image, ready for the network; `path` names it in messages."""
     channels = [settings.modalities[modality] for modality in modalities]
     intensities = [channel.intensity for channel in channels]
-    windowed = any(isinstance(intensity, Window) for intensity in intensities)
+    if is_converted(path):
+        if any(intensity != "clipped" for intensity in intensities):
+            raise UnusableFile(
+                path, "is already normalised in SAT's way, which this model is not. Give the scan."
+            )
+        return _resampled(image, resolved(channels[0].spacing_mm), path)
+    windowed = any(intensity != "zscore" for intensity in intensities)
     # Zeros go first, or they would blur into the edge. A window's border goes last, as published.
     if settings.trim and not windowed:
         image = _trimmed(image, intensities)
@@ -28,7 +38,10 @@ def prepare(
 
     # A copy in one memory order, so that sums round alike however the file was stored.
     voxels = np.array(image.voxels, order="C")
-    for values, intensity in zip(voxels, intensities, strict=True):
+    for values, intensity, modality in zip(voxels, intensities, modalities, strict=True):
+        if intensity == "clipped":
+            bounds = CLIPPED_HU if modality == "ct" else np.percentile(values, CLIPPED_PERCENTILES)
+            values.clip(*bounds, out=values)
         if isinstance(intensity, Window):
             values.clip(intensity.low, intensity.high, out=values)
             values -= intensity.mean
@@ -42,7 +55,8 @@ def prepare(
 def _trimmed(image: Volume, intensities: Sequence[Window | str]) -> Volume:
     filled = np.zeros(image.grid.shape, bool)
     for values, intensity in zip(image.voxels, intensities, strict=True):
-        filled |= values > intensity.low if isinstance(intensity, Window) else values != 0
+        floor = intensity.low if isinstance(intensity, Window) else 0
+        filled |= values != 0 if intensity == "zscore" else values > floor
     if not filled.any():
         return image
     box, affine = bounding_box(filled), image.affine.copy()
@@ -58,9 +72,14 @@ def _resampled(image: Volume, spacing_mm: Spacing, path: Path) -> Volume:
             f"would have {grid.shape} voxels at a spacing of {spacing_mm} mm, more than "
             f"{MAX_VOXELS:,}. Check the voxel size in its header, or choose a coarser spacing.",
         )
-    for axis, places in enumerate(positions(grid, image.grid), start=1):
-        voxels = _interpolate(voxels, places, axis)
-    return Volume(voxels, grid.affine)
+    return Volume(interpolated(voxels, positions(grid, image.grid)), grid.affine)
+
+
+def interpolated(voxels: Array, places: Sequence[Array]) -> Array:
+    """(C, X, Y, Z) voxels, read at these places along each axis."""
+    for axis, own in enumerate(places, start=1):
+        voxels = _interpolate(voxels, own, axis)
+    return voxels
 
 
 def prepare_mask(mask: Array, grid: Grid, prepared: Grid) -> Array:

@@ -15,6 +15,7 @@ from medloom.data.preparation import prepare, prepare_mask
 from medloom.data.reading import load_case, values_in
 from medloom.data.settings import PreparationSettings
 from medloom.data.survey import READER_THREADS, CheckedCase
+from medloom.io.converted import is_converted
 from medloom.io.files import replacing
 from medloom.io.volume import Array
 
@@ -46,6 +47,14 @@ class PreparedCase:
         group = rng.integers(1, len(centres)) if labelled and len(centres) > 1 else 0
         return np.array(centres[group, rng.integers(CENTRES_PER_LABEL)])
 
+    def sizes(self) -> dict[int, int]:
+        """The voxels of each value that the mask holds."""
+        return dict(_mapped(self.folder, "sizes").tolist())
+
+    def centres(self) -> dict[int, Array]:
+        """For each of those values, evenly drawn voxels: (N, 3)."""
+        return dict(zip(self.sizes(), _mapped(self.folder, "centres")[1:], strict=True))
+
 
 def prepare_cases(
     cases: Sequence[CheckedCase], settings: PreparationSettings
@@ -74,13 +83,14 @@ def prepare_cases(
 
 def _folder(facts: Facts, settings: PreparationSettings) -> Path:
     channels = [settings.modalities[modality].tree() for modality in facts.modalities]
-    key = [facts.digest, facts.mask_digest, facts.spacing_mm, settings.trim, channels]
+    key: list[object] = [facts.digest, facts.mask_digest, facts.spacing_mm, settings.trim, channels]
+    key += [facts.modalities, is_converted(Path(facts.items[0].path))]
     return entry_path("prepared", json.dumps(key))
 
 
 def _is_whole(folder: Path, facts: Facts) -> bool:
     try:
-        for name in ("image", "centres", *(["mask"] if facts.mask_digest else [])):
+        for name in ("image", "centres", *(["mask", "sizes"] if facts.mask_digest else [])):
             _mapped(folder, name)
     except (OSError, ValueError, EOFError):
         return False
@@ -100,6 +110,7 @@ def _build(checked: CheckedCase, settings: PreparationSettings, folder: Path) ->
     if loaded.mask is not None:
         mask = arrays["mask"] = prepare_mask(loaded.mask, loaded.image.grid, image.grid)
         centres += (_some_voxels(mask == value) for value in values_in(mask))
+        arrays["sizes"] = np.column_stack(np.unique(mask[mask > 0], return_counts=True))
     arrays["centres"] = np.stack(centres)
     for name, array in arrays.items():
         with replacing(folder / f"{name}.npy") as file:

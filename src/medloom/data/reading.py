@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,8 @@ import numpy as np
 from medloom.core.errors import counted
 from medloom.data.cases import UNKNOWN, Case, Problem, Source
 from medloom.data.labels import IGNORED, MAX_VALUE
+from medloom.data.overlaps import Overlaps, combined, values_of
+from medloom.io.converted import is_converted, read_converted, read_piece
 from medloom.io.files import UnusableFile
 from medloom.io.nifti import Scan, read_nifti
 from medloom.io.volume import Array, Grid, Volume
@@ -30,6 +32,12 @@ class LoadedCase:
     mask: Array | None
     """(X, Y, Z) on the image's grid, in the source's values."""
     warnings: Sequence[Problem]
+    overlaps: Overlaps
+
+    def region(self, *labels: int) -> Array:
+        """Where any of these labels is."""
+        assert self.mask is not None
+        return np.isin(self.mask, values_of(labels, self.overlaps))
 
     def digest(self) -> str:
         """The same for one scan under any name, compression or axis order."""
@@ -51,16 +59,19 @@ def array_digest(values: Array) -> str:
 
 
 def load_case(case: Case) -> LoadedCase:
+    if is_converted(case.images[0]):
+        return assemble(case, [read_converted(case.images[0])])
     in_one_file = len(case.modalities) if len(case.images) == 1 else 1
     return assemble(case, [read_nifti(path, in_one_file) for path in case.images])
 
 
 def assemble(case: Case, scans: Sequence[Scan]) -> LoadedCase:
     warnings: list[Problem] = []
-    channels = []
+    channels, first = [], scans[0].volume
     for path, scan in zip(case.images, scans, strict=True):
         warnings += (Problem(path, "warning", doubt) for doubt in scan.warnings)
-        channels.append(_finite(on_grid_of(scans[0].volume, scan.volume, path), path, warnings))
+        voxels = on_grid_of(first, scan.volume, path, case.orientation)
+        channels.append(_finite(voxels, path, warnings))
     voxels = channels[0] if len(channels) == 1 else np.concatenate(channels)
     if len(voxels) != len(case.modalities):
         raise UnusableFile(
@@ -72,10 +83,34 @@ def assemble(case: Case, scans: Sequence[Scan]) -> LoadedCase:
         modality_by_values(values) if named == UNKNOWN else named
         for named, values in zip(case.modalities, voxels, strict=True)
     )
-    mask = read_mask(case.mask, scans[0].volume, case.source, warnings) if case.mask else None
-    return LoadedCase(
-        scans, Volume(voxels, scans[0].volume.upright().affine), modalities, mask, warnings
-    )
+    mask, overlaps = _read_labels(case, first, warnings)
+    image = Volume(voxels, first.upright(case.orientation).affine)
+    return LoadedCase(scans, image, modalities, mask, warnings, overlaps)
+
+
+def _read_labels(
+    case: Case, image: Volume, warnings: list[Problem]
+) -> tuple[Array | None, Overlaps]:
+    source, path = case.source, case.mask
+    if path is None:
+        return None, {}
+    labels, shape = source.labels or {}, image.upright(case.orientation).grid.shape
+    if case.pieces is not None:
+        pieces = ((own.label, *read_piece(own.path, own.start, shape)) for own in case.pieces)
+        return combined(pieces, shape, labels, path)
+    channels = len(labels) if source.data_set else 1
+    stored = on_grid_of(image, read_nifti(path, channels).volume, path, case.orientation)
+    if len(stored) > 1:
+        each = zip(labels, stored, strict=True)
+        return combined(((label, (), own > 0.5) for label, own in each), shape, labels, path)
+    if source.regions is None:
+        return _label_map(stored[0], path, source, warnings), {}
+    named = {value: str(value) for values in source.regions.values() for value in values}
+    plain = _label_map(stored[0], path, replace(source, labels=named), warnings)
+    regions = ((label, (), np.isin(plain, values)) for label, values in source.regions.items())
+    mask, overlaps = combined(regions, shape, labels, path)
+    mask[plain == IGNORED] = IGNORED
+    return mask, overlaps
 
 
 def modality_by_values(values: Array) -> str:
@@ -83,7 +118,7 @@ def modality_by_values(values: Array) -> str:
     return "ct" if np.mean(values[::2, ::2, ::2] < AIR_HU) > 0.001 else "mr"
 
 
-def on_grid_of(image: Volume, other: Volume, path: Path) -> Array:
+def on_grid_of(image: Volume, other: Volume, path: Path, orientation: str) -> Array:
     """The upright voxels of `other`, which must be the image's voxels in any axis order."""
     turned = other if other is image else other.turned_like(image.affine)
     if turned.grid.shape != image.grid.shape:
@@ -93,7 +128,7 @@ def on_grid_of(image: Volume, other: Volume, path: Path) -> Array:
     ):
         fault = f"lies {apart:.{0 if apart > 10 else 2}f} mm off its scan"
     else:
-        return Volume(turned.voxels, image.affine).upright().voxels
+        return Volume(turned.voxels, image.affine).upright(orientation).voxels
     raise UnusableFile(path, f"{fault}. Export it again on the scan's grid.")
 
 
@@ -113,9 +148,14 @@ def _finite(voxels: Array, path: Path, warnings: list[Problem]) -> Array:
     return np.where(finite, voxels, voxels[finite].min())
 
 
-def read_mask(path: Path, image: Volume, source: Source, warnings: list[Problem]) -> Array:
-    """An upright int16 label map, with the source's ignore label as `IGNORED`."""
-    stored = on_grid_of(image, read_nifti(path).volume, path)[0]
+def read_mask(path: Path, image: Volume, source: Source, orientation: str) -> Array:
+    """A label map on the grid of `image`, which is as stored."""
+    stored = on_grid_of(image, read_nifti(path).volume, path, orientation)
+    return _label_map(stored[0], path, source, [])
+
+
+def _label_map(stored: Array, path: Path, source: Source, warnings: list[Problem]) -> Array:
+    """As int16, with the source's ignore label as `IGNORED`."""
     whole = np.rint(stored)
     valid = (abs(stored - whole) < 0.01) & (whole >= 0) & (whole <= MAX_VALUE)
     if not valid.all():

@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from medloom.core.settings import Auto, Count, NonNegative, Positive, Settings, Share, Spacing
 from medloom.data.cases import modality_name
+from medloom.io.volume import UPRIGHT, is_orientation
 
 Role = Literal[
     "image",
@@ -30,12 +31,20 @@ class DataSettings(Settings):
     """A table's 0/1 columns to learn. `auto` is all of them, where there is no `label`."""
     modality: str = "auto"
     """Modality of scans whose source names none. `auto` tells CT by its Hounsfield units."""
+    orientation: str = UPRIGHT
+    """Where the axes of volumes are turned to point, such as `ASR`. Predict as you trained."""
     train_cases: Count | None = None
     """Train on only this many cases. A smaller choice lies within every larger one."""
     train_share: Annotated[float, Field(gt=0, le=1)] = 1
     """Train on only this share of the patients, with every class among them. Shares are nested."""
     share_seed: Annotated[int, Field(ge=0)] = 0
     """Which patients that is."""
+
+    @model_validator(mode="after")
+    def _check_orientation(self) -> Self:
+        if not is_orientation(self.orientation):
+            raise ValueError("orientation needs a letter each of R or L, A or P, and S or I")
+        return self
 
 
 class Window(Settings):
@@ -60,8 +69,8 @@ class Window(Settings):
 class ModalitySettings(Settings):
     spacing_mm: Spacing | Auto = "auto"
     """Voxel size along the patient's right, front and top; `auto` is the median scan's."""
-    intensity: Window | Literal["zscore", "auto"] = "auto"
-    """`zscore` standardises each scan by itself. `auto` is that or, for CT, a fitted window."""
+    intensity: Window | Literal["zscore", "clipped", "auto"] = "auto"
+    """`zscore` standardises each scan, `clipped` after SAT's clipping. `auto` fits CT a window."""
 
 
 class PreparationSettings(Settings):
@@ -69,6 +78,8 @@ class PreparationSettings(Settings):
     """Spacing and normalisation by modality (`ct`, `mr`, `pet`, ...)."""
     spacing_mm: Spacing | None = None
     """One spacing for every modality, in place of those above."""
+    intensity: Literal["zscore", "clipped"] | None = None
+    """One normalisation for every modality that is left to `auto` above."""
     max_voxels: Count | None = None
     """An `auto` spacing grows until the median scan has no more voxels than this."""
     trim: bool = True

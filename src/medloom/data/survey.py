@@ -14,7 +14,7 @@ from medloom.core.errors import UserError, counted, listing
 from medloom.data.cache import check_cache, entry_path
 from medloom.data.cases import Case, Problem
 from medloom.data.facts import Facts, facts_of
-from medloom.data.labels import Labels
+from medloom.data.labels import Labels, merge_labels
 from medloom.io.files import UnusableFile, replacing, shown
 
 # Each thread holds a few copies of a scan.
@@ -30,6 +30,11 @@ class CheckedCase:
     @property
     def labels(self) -> Labels:
         return self.case.source.labels or {}
+
+
+def labels_of(cases: Sequence[CheckedCase]) -> Labels:
+    """Those of all their sources, one for each name."""
+    return merge_labels({id(own.case.source): own.labels for own in cases}.values())
 
 
 @dataclass
@@ -79,6 +84,7 @@ def stop_at_errors(problems: Sequence[Problem], consequence: str) -> None:
 
 def _cached_facts(case: Case) -> Facts:
     files = [path for path in (*case.images, case.mask) if path]
+    files += (piece.path for piece in case.pieces or ())
     try:
         stats = [path.stat() for path in files]
     except OSError:
@@ -86,6 +92,7 @@ def _cached_facts(case: Case) -> Facts:
     # The change time also catches a file that was replaced with its dates kept.
     identity = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     key = [list(map(str, files)), identity, case.modalities, case.source.labels, case.source.ignore]
+    key += [case.source.regions, case.orientation, repr(case.pieces)]
     path = entry_path("surveys", json.dumps(key))
     try:
         return _FACTS.validate_json(path.read_bytes())
@@ -99,16 +106,15 @@ def _cached_facts(case: Case) -> Facts:
 def _name_undeclared_labels(cases: list[CheckedCase]) -> list[CheckedCase]:
     """A source that names no labels has those that its masks hold, called "1", "2", ..."""
     values: dict[Path, set[int]] = defaultdict(set)
-    sources = {checked.case.source.path: checked.case.source for checked in cases}
+    sources = {own.case.source.path: own.case.source for own in cases if not own.labels}
     for checked in cases:
         values[checked.case.source.path].update(checked.facts.mask_values)
     for path, source in sources.items():
-        if source.labels is None:
-            sources[path] = replace(
-                source, labels={value: str(value) for value in sorted(values[path])}
-            )
+        sources[path] = replace(source, labels={own: str(own) for own in sorted(values[path])})
     return [
-        replace(checked, case=replace(checked.case, source=sources[checked.case.source.path]))
+        checked
+        if checked.labels
+        else replace(checked, case=replace(checked.case, source=sources[checked.case.source.path]))
         for checked in cases
     ]
 

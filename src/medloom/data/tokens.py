@@ -32,6 +32,17 @@ class Tokenizer:
         # One at a time: the library's threads do not survive the fork of a loader's workers.
         return np.array([self._own.encode(text).ids for text in texts], np.int64)
 
+    def some_of(self, text: str, rng: np.random.Generator) -> Array:
+        """Half of the time, too long a text is cut at a random place, inside its markers."""
+        first = self._own.encode(text)
+        ids = np.array(first.ids, np.int64)
+        if first.overflowing and rng.random() < 0.5:
+            parts = (first, *first.overflowing)
+            pieces = [n for own in parts for n in own.ids[1 : sum(own.attention_mask) - 1]]
+            start = rng.integers(len(pieces) - len(ids) + 2, endpoint=True)
+            ids[1:-1] = pieces[start : start + len(ids) - 2]
+        return ids
+
     def warn_of_cuts(self, texts: Sequence[str], what: str) -> None:
         if cut := sum(bool(self._own.encode(text).overflowing) for text in texts):
             warn(

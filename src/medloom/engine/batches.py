@@ -5,7 +5,7 @@ both follow from this.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -15,21 +15,37 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from medloom.core import ranks
 from medloom.core.seeds import generator
 from medloom.core.settings import resolved
-from medloom.engine.method import Batch, Method
-from medloom.engine.settings import TrainSettings
+from medloom.engine import schedules
+from medloom.engine.method import Batch, Method, Objective, Update
+from medloom.engine.settings import BatchSize, TrainSettings
 from medloom.io.volume import Array
 
+ENDLESS = 10**9
+"""The length of a run that has none yet."""
 
-def steps_per_epoch(method: Method, batch_size: int) -> int:
-    return math.ceil(method.train_size * method.samples_per_case / batch_size)
+
+def steps_per_epoch(objective: Objective, batch_size: int) -> int:
+    return math.ceil(objective.train_size * objective.samples_per_case / batch_size)
 
 
-def cases_of_step(method: Method, settings: TrainSettings, step: int) -> list[int]:
+def updates_of_step(
+    method: Method, settings: TrainSettings, step: int, steps: int
+) -> Sequence[Update]:
+    stage = schedules.stage_of(method.schedule(settings.schedule), step, steps)
+    return method.updates(stage, settings.batch)
+
+
+def cases_of_update(update: Update, seed: int, step: int) -> list[int]:
     """An epoch goes through a fresh permutation, and fills its last batch from the start."""
-    epoch, within = divmod(step, steps_per_epoch(method, settings.batch_size))
-    places = within * settings.batch_size + np.arange(settings.batch_size)
-    order = _permutation(settings.seed, epoch, method.train_size)
-    return order[places // method.samples_per_case % method.train_size].tolist()
+    objective, size = update.objective, update.size.whole
+    if (weights := objective.draw_weights) is not None:
+        rng = generator(seed, f"draw{update.name}", step)
+        drawn = rng.choice(len(weights), size, p=weights / weights.sum())
+        return drawn.repeat(objective.samples_per_case)[:size].tolist()
+    epoch, within = divmod(step, steps_per_epoch(objective, size))
+    places = within * size + np.arange(size)
+    order = _permutation(seed, epoch, objective.train_size)
+    return order[places // objective.samples_per_case % objective.train_size].tolist()
 
 
 @lru_cache(maxsize=2)
@@ -42,34 +58,34 @@ def spread_over(size: int, most: int) -> list[int]:
     return [index * size // min(size, most) for index in range(min(size, most))]
 
 
-def passes_of_step(settings: TrainSettings) -> list[Array]:
+def passes_of(size: BatchSize) -> list[Array]:
     """The places in the global batch that each micro-batch holds.
 
     The devices share every micro-batch, so their number does not change what batch norm sees.
     """
-    size = settings.batch_size
-    return np.array_split(np.arange(size), math.ceil(size / (settings.micro_batch_size or size)))
+    count = math.ceil(size.whole / (size.at_once or size.whole))
+    return np.array_split(np.arange(size.whole), count)
 
 
 class _Steps(Dataset[list[Batch]]):
-    """This process's micro-batches, by step."""
+    """This process's micro-batches, by step: those of one update after those of another."""
 
     def __init__(self, method: Method, settings: TrainSettings) -> None:
         self.method, self.settings = method, settings
-        self.passes = [
-            np.array_split(places, ranks.world_size())[ranks.rank()].tolist()
-            for places in passes_of_step(settings)
-        ]
+        self.rank, self.world_size = ranks.rank(), ranks.world_size()
 
     def __getitem__(self, step: int) -> list[Batch]:
-        cases = cases_of_step(self.method, self.settings, step)
+        updates = updates_of_step(self.method, self.settings, step, self.settings.steps or ENDLESS)
+        return [batch for update in updates for batch in self._micro_batches(update, step)]
 
-        def sample(place: int) -> Batch:
-            return self.method.sample(
-                cases[place], generator(self.settings.seed, "sample", step, place)
+    def _micro_batches(self, update: Update, step: int) -> Iterator[Batch]:
+        seed, purpose = self.settings.seed, f"sample{update.name}"
+        cases = cases_of_update(update, seed, step)
+        for places in passes_of(update.size):
+            own = np.array_split(places, self.world_size)[self.rank].tolist()
+            yield default_collate(
+                [update.objective.sample(cases[n], generator(seed, purpose, step, n)) for n in own]
             )
-
-        return [default_collate([sample(place) for place in places]) for places in self.passes]
 
 
 def load_steps(

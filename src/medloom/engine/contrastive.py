@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from medloom.core import ranks
 from medloom.engine.hardware import Hardware
-from medloom.engine.method import Batch, ContrastiveMethod
+from medloom.engine.method import Batch, ContrastiveObjective
 
 
 def backward_contrastive(
-    method: ContrastiveMethod,
+    objective: ContrastiveObjective,
     network: nn.Module,
     micro_batches: list[Batch],
     batch_size: int,
@@ -27,9 +27,9 @@ def backward_contrastive(
 
     def embed(index: int) -> Batch:
         torch.manual_seed(seeds[index])  # the same dropout in both runs
-        batch = method.augment(micro_batches[index])
+        batch = objective.augment(micro_batches[index])
         with hardware.autocast():
-            return method.embed(network, batch)
+            return objective.embed(network, batch)
 
     # The last one keeps its activations, and so runs once.
     *earlier, last = range(len(micro_batches))
@@ -45,7 +45,7 @@ def backward_contrastive(
 
     # Every process computes the whole loss, and the gradients of all are added.
     divisor = batch_size * ranks.world_size()
-    shares = {name: total / divisor for name, total in method.losses(network, whole).items()}
+    shares = {name: total / divisor for name, total in objective.losses(network, whole).items()}
     scaler.scale(torch.stack([*shares.values()]).sum()).backward()
     for index, part in zip(earlier, cached, strict=True):
         again = {key: rows for key, rows in embed(index).items() if key in learning}

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from medloom.core import ranks
 from medloom.engine.contrastive import backward_contrastive
 from medloom.engine.hardware import Hardware
-from medloom.engine.method import Batch, ContrastiveMethod, Method
+from medloom.engine.method import Batch, ContrastiveObjective, Objective
 
 
 def backward(
-    method: Method,
+    objective: Objective,
     network: nn.Module,
     micro_batches: list[Batch],
     batch_size: int,
@@ -21,17 +21,19 @@ def backward(
     scaler: torch.GradScaler,
 ) -> dict[str, Tensor]:
     """Leaves the gradient in the network, and returns each term's mean over the global batch."""
-    if isinstance(method, ContrastiveMethod):
-        terms = backward_contrastive(method, network, micro_batches, batch_size, hardware, scaler)
+    if isinstance(objective, ContrastiveObjective):
+        terms = backward_contrastive(
+            objective, network, micro_batches, batch_size, hardware, scaler
+        )
     else:
-        terms = _accumulate(method, network, micro_batches, batch_size, hardware, scaler)
+        terms = _accumulate(objective, network, micro_batches, batch_size, hardware, scaler)
     if ranks.world_size() > 1:
         _add_up_gradients([weight for weight in network.parameters() if weight.requires_grad])
     return dict(zip(terms, ranks.sum_over_ranks(torch.stack([*terms.values()])), strict=True))
 
 
 def _accumulate(
-    method: Method,
+    objective: Objective,
     network: nn.Module,
     micro_batches: list[Batch],
     batch_size: int,
@@ -41,14 +43,14 @@ def _accumulate(
     """This process's share of the gradient and of each term."""
     counts: dict[str, Any] = defaultdict(int)
     for batch in micro_batches:
-        for name, count in method.counts(batch).items():
+        for name, count in objective.counts(batch).items():
             counts[name] += count
     counts = {name: ranks.sum_over_ranks(count).clamp(min=1) for name, count in counts.items()}
 
     terms: dict[str, Any] = defaultdict(float)
-    for batch in map(method.augment, micro_batches):
+    for batch in map(objective.augment, micro_batches):
         with hardware.autocast():
-            sums = method.losses(network, batch)
+            sums = objective.losses(network, batch)
         shares = {name: total / counts.get(name, batch_size) for name, total in sums.items()}
         scaler.scale(torch.stack([*shares.values()]).sum()).backward()
         for name, share in shares.items():

@@ -1,15 +1,16 @@
-"""A network with its optimiser: one update, and one validation."""
+"""A network with its optimiser: one step, and one validation."""
 
+from itertools import islice
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from medloom.core import ranks
 from medloom.core.errors import UserError, did_you_mean
 from medloom.core.seeds import torch_seed
 from medloom.engine import schedules
-from medloom.engine.batches import spread_over
+from medloom.engine.batches import passes_of, spread_over, updates_of_step
 from medloom.engine.gradients import backward
 from medloom.engine.hardware import Hardware
 from medloom.engine.method import Batch, Method, Scores, Validation
@@ -29,36 +30,48 @@ class Learner:
 
     def update(self, micro_batches: list[Batch], step: int, steps: int) -> Scores:
         """Step `step` of `steps`, counted from 0. Returns the global batch's figures."""
-        settings = self.settings.optimizer
+        settings, schedule = self.settings.optimizer, self.method.schedule(self.settings.schedule)
         torch.manual_seed(torch_seed(self.settings.seed, "dropout", step, ranks.rank()))
-        self.optimizer.zero_grad()
-        on_device = [self.hardware.move(batch) for batch in micro_batches]
-        terms = backward(
-            self.method,
-            self.network,
-            on_device,
-            self.settings.batch_size,
-            self.hardware,
-            self.scaler,
-        )
+        if self.method.restarts_optimizer and step in schedules.stage_starts(schedule, steps):
+            self.optimizer.state.clear()
+        lr = settings.lr * schedules.rate_factor(schedule, step, steps)
+        decay = schedules.weight_decay(settings, step, steps)
+        set_rates(self.optimizer, lr, decay)
 
+        terms: dict[str, Tensor] = {}
+        further: Scores = {}
+        norms, waiting = [], iter(micro_batches)
+        for update in updates_of_step(self.method, self.settings, step, steps):
+            own = islice(waiting, len(passes_of(update.size)))
+            self.optimizer.zero_grad()
+            terms |= backward(
+                update.objective,
+                self.network,
+                [self.hardware.move(batch) for batch in own],
+                update.size.whole,
+                self.hardware,
+                self.scaler,
+            )
+            norms.append(self._follow_gradient())
+            further |= update.objective.after_update(self.network)
+
+        *values, grad_norm = torch.stack([*terms.values(), torch.stack(norms).max()]).tolist()
+        parts = {f"loss/{name}": value for name, value in zip(terms, values, strict=True)}
+        figures = {"loss": sum(values), "lr": lr, "weight_decay": decay, "grad_norm": grad_norm}
+        return figures | (parts if len(parts) > 1 else {}) | further
+
+    def _follow_gradient(self) -> Tensor:
+        """Returns its norm. A weight without a gradient stays, and so does its optimiser state."""
         self.scaler.unscale_(self.optimizer)
         trained = [weight for weight in self.network.parameters() if weight.grad is not None]
         norm = nn.utils.get_total_norm(
             [weight.grad for weight in trained if weight.grad is not None]
         )
-        if settings.clip:
-            nn.utils.clip_grads_with_norm_(trained, settings.clip, norm)
-        lr = settings.lr * schedules.rate_factor(self.settings.schedule, step, steps)
-        decay = schedules.weight_decay(settings, step, steps)
-        set_rates(self.optimizer, lr, decay)
+        if clip := self.settings.optimizer.clip:
+            nn.utils.clip_grads_with_norm_(trained, clip, norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-
-        *values, grad_norm = torch.stack([*terms.values(), norm]).tolist()
-        parts = {f"loss/{name}": value for name, value in zip(terms, values, strict=True)}
-        figures = {"loss": sum(values), "lr": lr, "weight_decay": decay, "grad_norm": grad_norm}
-        return figures | (parts if len(parts) > 1 else {}) | self.method.after_update(self.network)
+        return norm
 
     @torch.no_grad()
     def begin(self) -> None:

@@ -2,15 +2,16 @@
 
 import math
 import time
-from itertools import count
+from itertools import count, pairwise
 
 from medloom.core import ranks
 from medloom.core.console import note, warn
 from medloom.core.settings import Tree
-from medloom.engine.batches import load_steps, steps_per_epoch
+from medloom.engine.batches import ENDLESS, load_steps, steps_per_epoch
 from medloom.engine.learner import Learner
 from medloom.engine.loop import MOST_TIME_SAVING
 from medloom.engine.method import Method
+from medloom.engine.schedules import stage_starts
 from medloom.engine.settings import TrainSettings
 
 VALIDATIONS = 5
@@ -37,7 +38,7 @@ def timed_length(learner: Learner, deadline: float) -> Tree:
     began = time.perf_counter()
     learner.begin()
     begin_s = time.perf_counter() - began
-    step_s = _time_steps(learner, TIME_FOR_TRIAL * budget_s)
+    step_s = _time_stages(learner, TIME_FOR_TRIAL * budget_s)
     round_s = _time_validation(learner)
     left_s = _agreed(deadline - time.time() - begin_s) - CLOSING_S
     left_s -= 3 * round_s  # the report's pictures
@@ -75,11 +76,20 @@ def _length(settings: TrainSettings, steps: int, validations: int, cases: int) -
     }
 
 
-def _time_steps(learner: Learner, trial_s: float) -> float:
+def _time_stages(learner: Learner, trial_s: float) -> float:
+    """The mean step's seconds. Stages may differ in their updates."""
+    starts = stage_starts(learner.method.schedule(learner.settings.schedule), ENDLESS)
+    shares = {start: (end - start) / ENDLESS for start, end in pairwise(starts)}
+    return sum(
+        share * _time_steps(learner, start, share * trial_s) for start, share in shares.items()
+    )
+
+
+def _time_steps(learner: Learner, first: int, trial_s: float) -> float:
     began = time.perf_counter()
     ends: list[float] = []
-    for micro_batches in load_steps(learner.method, learner.settings, count()):
-        learner.update(micro_batches, len(ends), steps=10**9)
+    for micro_batches in load_steps(learner.method, learner.settings, count(first)):
+        learner.update(micro_batches, first + len(ends), ENDLESS)
         ends.append(_agreed(time.perf_counter() - began))
         if len(ends) >= 3 and ends[-1] - ends[0] > trial_s:
             break

@@ -11,6 +11,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from medloom.core import ranks
+from medloom.engine.settings import BatchSize, ScheduleSettings
+from medloom.io.volume import Array
 
 Batch = dict[str, Tensor]
 Scores = dict[str, float]
@@ -23,27 +25,15 @@ class Validation:
     by_case: dict[int, Scores]
 
 
-class Method(ABC):
-    """Written for one device: processes, precision, micro-batches and saving stay outside it."""
+class Objective(ABC):
+    """What one update learns from."""
 
     train_size: int
     """Training cases."""
-    validation_size: int = 0
-    validation_batch: int = 1
-    """Validation cases that go through the network together."""
-    closing_validations: int = 0
-    """Further validations that the report costs."""
     samples_per_case: int = 1
     """How many samples in a row come from one case."""
-    base_digest: str | None = None
-    """Of the model that the frozen weights come from. Checkpoints then hold it in their place."""
-
-    @abstractmethod
-    def build_network(self) -> nn.Module:
-        """The network with its first weights. torch's generator is already seeded."""
-
-    def begin(self, network: nn.Module) -> None:  # noqa: B027
-        """Called on the device before a run's first step, and not when the run goes on."""
+    draw_weights: Array | None = None
+    """If set, there are no epochs: each sample's case is drawn by itself, with these weights."""
 
     @abstractmethod
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
@@ -69,6 +59,43 @@ class Method(ABC):
         """Moves what no optimiser owns, and returns further figures to log."""
         return {}
 
+
+@dataclass(frozen=True)
+class Update:
+    objective: Objective
+    size: BatchSize
+    name: str = ""
+    """Tells a step's further updates from its main one."""
+
+
+class Method(Objective):
+    """Written for one device: processes, precision, micro-batches and saving stay outside it."""
+
+    validation_size: int = 0
+    validation_batch: int = 1
+    """Validation cases that go through the network together."""
+    closing_validations: int = 0
+    """Further validations that the report costs."""
+    restarts_optimizer: bool = False
+    """Whether each stage of the schedule has an optimiser of its own."""
+    base_digest: str | None = None
+    """Of the model that the frozen weights come from. Checkpoints then hold it in their place."""
+
+    @abstractmethod
+    def build_network(self) -> nn.Module:
+        """The network with its first weights. torch's generator is already seeded."""
+
+    def begin(self, network: nn.Module) -> None:
+        """Called on the device before a run's first step, and not when the run goes on."""
+
+    def schedule(self, given: ScheduleSettings) -> ScheduleSettings:
+        """`given`, less any stage that the data has nothing for."""
+        return given
+
+    def updates(self, stage: int, size: BatchSize) -> Sequence[Update]:
+        """Those of each step in a stage, in order. `size` is the run's batch."""
+        return [Update(self, size)]
+
     def score_case(self, network: nn.Module, case: int) -> Scores:
         """One validation case's scores; NaN where one is undefined."""
         return {}
@@ -85,7 +112,7 @@ class Method(ABC):
         return Validation(means, dict(zip(cases, by_case, strict=True)))
 
 
-class ContrastiveMethod(Method):
+class ContrastiveObjective(Objective):
     """A loss in two parts, so that each sample meets the whole global batch.
 
     `losses` is given what `embed` made of every sample, on every process and in every micro-batch.

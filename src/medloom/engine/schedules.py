@@ -7,11 +7,19 @@ from itertools import accumulate
 from medloom.engine.settings import OptimizerSettings, ScheduleSettings
 
 
+def stage_starts(settings: ScheduleSettings, steps: int) -> list[int]:
+    """Each stage's first step, and then `steps`."""
+    lengths = list(accumulate((stage.length for stage in settings.stages), initial=0.0))
+    return [round(steps * length / lengths[-1]) for length in lengths]
+
+
+def stage_of(settings: ScheduleSettings, step: int, steps: int) -> int:
+    return bisect_right(stage_starts(settings, steps)[:-1], step) - 1
+
+
 def rate_factor(settings: ScheduleSettings, step: int, steps: int) -> float:
     """The learning rate as a share of its peak."""
-    lengths = list(accumulate((stage.length for stage in settings.stages), initial=0.0))
-    starts = [round(steps * length / lengths[-1]) for length in lengths]
-    index = bisect_right(starts, step) - 1
+    starts, index = stage_starts(settings, steps), stage_of(settings, step, steps)
     stage = settings.stages[index]
     step, steps = step - starts[index], starts[index + 1] - starts[index]
 

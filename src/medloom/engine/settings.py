@@ -1,6 +1,6 @@
 """The settings that every method's training shares."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -8,6 +8,11 @@ from medloom.core.settings import Auto, Count, NonNegative, Positive, Settings, 
 
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
+
+
+class BatchSize(NamedTuple):
+    whole: int
+    at_once: int | None = None
 
 
 class GroupSettings(Settings):
@@ -100,6 +105,10 @@ class TrainSettings(HardwareSettings):
     """CPU threads over all processes. The count changes the rounding, so a run keeps it."""
     workers: Annotated[int, Field(ge=0)] | Auto = "auto"
     """Processes that prepare samples, for each device; `auto` is none on a CPU."""
+
+    @property
+    def batch(self) -> BatchSize:
+        return BatchSize(self.batch_size, self.micro_batch_size)
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:

@@ -34,8 +34,9 @@ OPEN_CLIP_CONFIG = "open_clip_config.json"
 TIMM = "timm:"
 """Begins the name of one of timm's pretrained encoders, where a model is asked for."""
 
-Task = Literal["encoder", "masks", "labels", "reports"]
-"""A model of `reports` embeds images and texts alike, and gives labels from prompts."""
+Task = Literal["encoder", "masks", "labels", "reports", "terms"]
+"""A model of `reports` embeds images and texts alike, and gives labels from prompts.
+One of `terms` is the text encoder for a model that gives masks from prompts."""
 
 
 class ModelInfo(BaseModel):
@@ -53,6 +54,8 @@ class ModelInfo(BaseModel):
     """In the network's order, where there are several and the training data named them."""
     labels: dict[int, str] = {}
     """Each class's value and name, in the network's order. A mask's background is not listed."""
+    label_modalities: dict[int, tuple[str, ...]] = {}
+    """Those in which a model that reads terms has seen each."""
     settings: dict[str, Any]
     """The method's settings that rebuild the network and prepare its input."""
     steps: int = 0
@@ -65,7 +68,11 @@ class ModelInfo(BaseModel):
 
     @property
     def channels(self) -> int:
-        return len(self.modalities[0])
+        return 1 if self.reads_terms else len(self.modalities[0])
+
+    @property
+    def reads_terms(self) -> bool:
+        return "terms" in self.settings
 
     @property
     def dimensions(self) -> int:

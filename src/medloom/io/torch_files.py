@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from medloom.core.errors import UserError
 from medloom.io.files import UnusableFile, absolute
 
@@ -13,18 +15,28 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def read_torch_file(path: Path) -> Any:
+_SCALAR = np.float64().__reduce__()[0]
+_NUMPY_NUMBERS: list[Any] = [
+    *(_SCALAR, (_SCALAR, "numpy.core.multiarray.scalar")),  # the second is NumPy 1's name
+    *(np.dtype, np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int64DType),
+]
+"""Training scripts save a learning rate or a loss as one of these."""
+
+
+def read_torch_file(path: Path, mapped: bool = False) -> Any:
+    """A `mapped` file's tensors take memory only when they are used."""
     import torch
 
     if not path.is_file():
         raise UnusableFile(path, "is not a file. Check the path.")
     try:
-        if zipfile.is_zipfile(path):
+        if zipped := zipfile.is_zipfile(path):
             # torch does not check the archive's checksums.
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip() is not None:
                     raise zipfile.BadZipFile
-        return torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(_NUMPY_NUMBERS):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped and zipped)
     except pickle.UnpicklingError:
         reason = "is not a checkpoint of plain tensors; loading anything else could run code."
         raise UnusableFile(path, f"{reason} Save its state dict alone.") from None

@@ -8,8 +8,13 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+UPRIGHT = "RAS"
 MAX_VOXELS = 2**31
 """The largest scan, over all its channels: 8 GiB as float32."""
+
+
+def is_orientation(code: str) -> bool:
+    return len(code) == 3 and all({*pair} & {*code} for pair in ("RL", "AP", "SI"))
 
 
 @dataclass(frozen=True)
@@ -47,9 +52,16 @@ class Volume:
         _, x, y, z = self.voxels.shape
         return Grid((x, y, z), self.affine)
 
-    def upright(self) -> "Volume":
-        """The same voxels, permuted and flipped so that the axes run right, front and up."""
-        return self.turned_like(np.eye(4))
+    def upright(self, orientation: str = UPRIGHT) -> "Volume":
+        """The same voxels, permuted and flipped so that the axes run right, front and up.
+
+        Another `orientation` has a letter for where each axis points.
+        """
+        affine = np.diag([0.0, 0, 0, 1])
+        for column, letter in enumerate(orientation):
+            away, row = divmod("RASLPI".index(letter), 3)
+            affine[row, column] = -1 if away else 1
+        return self.turned_like(affine)
 
     def turned_like(self, affine: Array) -> "Volume":
         """The same voxels, permuted and flipped into the axis order of another affine."""

@@ -30,7 +30,9 @@ def recipe_file(name: str) -> Path:
 
 
 def _methods_with(file: str) -> list[str]:
-    return sorted(path.parent.name for path in _FOLDER.glob(f"*/{file}.py"))
+    """One in another's folder, such as `sat.knowledge`, has a dot in its name."""
+    folders = (path.parent.relative_to(_FOLDER) for path in _FOLDER.glob(f"*/**/{file}.py"))
+    return sorted(".".join(folder.parts) for folder in folders)
 
 
 def config_class(method: str) -> type["RunConfig"]:
@@ -44,7 +46,8 @@ def training_class(method: str) -> type["Training[Any, Any]"]:
 
 def base_reader(method: str) -> Callable[[Any], "ModelFolder"] | None:
     """For a method that adapts a pretrained model, which its settings name."""
-    return _find(method, "base", "open_base") if method in _methods_with("base") else None
+    folder = method.partition(".")[0]
+    return _find(folder, "base", "open_base") if folder in _methods_with("base") else None
 
 
 def checkpoint_reader(kind: str) -> Callable[[Sequence[str]], "Checkpoint"]:

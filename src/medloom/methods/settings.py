@@ -5,7 +5,7 @@ from typing import ClassVar
 from medloom.core.settings import Auto, Count, Settings, Shape
 from medloom.data.images.settings import ImageSettings, ViewSettings
 from medloom.data.settings import AugmentSettings, DataSettings, PreparationSettings
-from medloom.engine.settings import TrainSettings
+from medloom.engine.settings import BatchSize, TrainSettings
 from medloom.io import run_folder
 from medloom.networks.settings import BackboneSettings
 
@@ -28,6 +28,10 @@ class RunConfig(TrainSettings, RunIdentity):
 
     kept_with_model: ClassVar[type[Settings]]
     """The base class that holds the settings which a model folder keeps."""
+
+    def batches(self) -> dict[str, BatchSize]:
+        """Those that the devices share, each under the setting that bounds a pass."""
+        return {"micro_batch_size" if self.micro_batch_size else "--batch-size": self.batch}
 
 
 class VolumeModelSettings(Settings):

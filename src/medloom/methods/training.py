@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from medloom.core.settings import Spacing, Tree
 from medloom.data.classes import Classes
+from medloom.data.concepts import Statement
 from medloom.data.labels import Labels, labelled_in
 from medloom.data.prepared import PreparedCase
 from medloom.engine.method import Method, Validation
@@ -47,10 +48,12 @@ class TrainingData(Generic[Input]):
     """What the model is to give: its masks' labels, or its classes."""
     classes: Classes
     """The labels that the training cases have as wholes, whether or not they are learnt."""
+    statements: Sequence[Statement] = ()
+    """About terms. A method that learns from these may have no scans."""
 
     @property
     def dimensions(self) -> int:
-        return self.train[0].checked.case.dimensions
+        return self.train[0].checked.case.dimensions if self.train else 3
 
     @cached_property
     def partly_labelled(self) -> bool:
@@ -89,6 +92,8 @@ class Training(Method, Generic[Config, Input]):
     """Of what it takes: 2 for images, 3 for volumes."""
     paper: ClassVar[str]
     """The credit on the model card."""
+    reads_terms: ClassVar[bool] = False
+    """Whether it knows each label by its words. Labels may then overlap, and channels differ."""
     tokenizer_json: str | None = None
     """For the model folder of a model that reads text."""
 
@@ -114,7 +119,9 @@ class Training(Method, Generic[Config, Input]):
             recipe=config.recipe,
             task=self.task,
             modalities=tuple(modalities),
-            channel_names=max((case.checked.case.channel_names for case in data.train), key=len),
+            channel_names=max(
+                (own.checked.case.channel_names for own in data.train), key=len, default=()
+            ),
             labels=data.labels,
             settings=self.config.model_dump(mode="json", include=kept),
             trained_on=tuple(sorted({facts.digest for facts in seen})),
@@ -131,6 +138,15 @@ class Training(Method, Generic[Config, Input]):
     @abstractmethod
     def network_settings(init: ModelFolder) -> Tree:
         """The settings that make this method's network fit `init`; an error if none do."""
+
+    @staticmethod
+    def default_settings(init: ModelFolder) -> Tree:
+        """Those that `init`, or a base, hands on unless the user sets them."""
+        return {}
+
+    def describe(self) -> dict[str, str]:
+        """The method's own lines on what it is about to learn."""
+        return {}
 
     @staticmethod
     @abstractmethod

@@ -9,6 +9,7 @@ _KINDS = {
     "masks": "segmentation model",
     "labels": "classifier",
     "reports": "image-text model",
+    "terms": "atlas and text encoder",
 }
 _ADAPTING = {2: "classify-small", 3: "segment-small"}
 
@@ -16,10 +17,12 @@ _ADAPTING = {2: "classify-small", 3: "segment-small"}
 def model_card(info: ModelInfo, paper: str) -> str:
     kind = f"A {info.dimensions}D {_KINDS[info.task]}"
     adapting = _ADAPTING[info.dimensions]
+    asking = " --prompt TERM --modality M" if info.reads_terms else ""
     use = {
         "encoder": f"medloom train {adapting} --data LABELLED --init THIS_FOLDER --out RUN",
         "reports": "medloom predict THIS_FOLDER IMAGE --prompt FINDING --out labels",
-    }.get(info.task, f"medloom predict THIS_FOLDER SCAN --out {info.task}")
+        "terms": "medloom train sat-small --data LABELLED --init THIS_FOLDER --out RUN",
+    }.get(info.task, f"medloom predict THIS_FOLDER SCAN{asking} --out {info.task}")
     origin = (
         f"trained for {info.steps:,} steps on {len(info.trained_on):,} scans."
         if info.steps

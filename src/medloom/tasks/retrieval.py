@@ -37,8 +37,8 @@ class Retrieval:
         reports_own, firsts = np.unique(owners, return_index=True)
         reports = embed([texts[case] for case in firsts])
         places = np.full((len(texts), 2), np.nan)
-        places[:, 0] = _places(images, owners, reports, reports_own)
-        places[firsts, 1] = _places(reports, reports_own, images, owners)
+        places[:, 0] = places_of_answers(images, owners, reports, reports_own)
+        places[firsts, 1] = places_of_answers(reports, reports_own, images, owners)
         return cls(places)
 
     def rows(self) -> list[dict[str, float]]:
@@ -68,7 +68,7 @@ class Retrieval:
         ]
 
 
-def _places(questions: Array, asking: Array, answers: Array, answering: Array) -> Array:
+def places_of_answers(questions: Array, asking: Array, answers: Array, answering: Array) -> Array:
     """An answer is right where its number in `answering` is the question's in `asking`."""
     places, at_once = [], max(1, _COSINES_AT_ONCE // len(answers))
     for start in range(0, len(questions), at_once):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from medloom.core.settings import Count, Settings
+from medloom.core.settings import Count, Settings, Shape
 
 
 class WindowSettings(Settings):
@@ -27,3 +27,15 @@ class TextSettings(Settings):
     """The name that a finding is scored against."""
     abnormal: str = "abnormal findings"
     """The name that `normal` itself is scored against."""
+
+
+class PromptWindowSettings(WindowSettings):
+    size: Shape | None = None
+    """Voxels of a window, if not the training crop's."""
+
+
+class TermSettings(Settings):
+    rename: dict[str, str] = Field(default_factory=dict)
+    """The words for a label, as in `Anterior: anterior hippocampus`. `SET/LABEL` is one set's."""
+    synonyms: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """Other words for a term, which training uses as often as the term itself."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from medloom.data.cases import Case, Found, Problem, Source, modality_name
 from medloom.data.channels import telling_names
-from medloom.data.labels import parse_labels
+from medloom.data.labels import parse_labels, parse_regions
 from medloom.data.layouts.folder import group_channels, nifti_files
 from medloom.data.layouts.table import path_in
 from medloom.io import nifti
@@ -16,7 +16,7 @@ from medloom.io.files import UnusableFile, read_json, read_text
 
 def read_decathlon(description: Path) -> Found:
     folder, content = description.parent, read_json(description)
-    source = Source(folder, *parse_labels(content.get("labels", {}), description))
+    source = _source(content.get("labels", {}), description)
     names = content.get("channel_names") or content.get("modality") or {"0": ""}
     if not isinstance(names, dict) or set(names) != set(map(str, range(len(names)))):
         raise UnusableFile(description, 'must number its channels from 0, as in {"0": "CT"}.')
@@ -38,6 +38,14 @@ def read_decathlon(description: Path) -> Found:
     ]
     _add_first_fold(found, folder / "splits_final.json")
     return found
+
+
+def _source(declared: Any, description: Path) -> Source:
+    entries = declared.values() if isinstance(declared, dict) else ()
+    if not any(isinstance(entry, list) and len(entry) > 1 for entry in entries):
+        return Source(description.parent, *parse_labels(declared, description))
+    labels, ignore, regions = parse_regions(declared, description)
+    return Source(description.parent, labels, ignore, regions=regions)
 
 
 def _listed(entries: Any, on_disk: Found, source: Source, description: Path) -> Found:

@@ -1,12 +1,12 @@
 """medloom's names for the tensors of open_clip, of transformers and of the released adapter."""
 
 import re
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from medloom.methods.ace_lora.network import IMAGE_LAYERS, TEXT_LAYERS
+from medloom.methods.pretrained import own_key
 
 BERT = {
     r"^bert\.": "",
@@ -47,17 +47,6 @@ _ADAPTER = {
     r"^text_(edge|node)_adapter": r"text_head.\1",
     r"^logit_scale$": "scale",
 }
-
-
-def own_key(published: str, renames: Mapping[str, str]) -> str:
-    """Empty for a tensor that has no use here."""
-    for pattern, replacement in renames.items():
-        published = re.sub(pattern, replacement, published, count=1)
-    return published
-
-
-def renamed(state: Mapping[str, Tensor], renames: Mapping[str, str]) -> dict[str, Tensor]:
-    return {key: own.float() for name, own in state.items() if (key := own_key(name, renames))}
 
 
 def with_fused_attention(state: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ from medloom.data.images.settings import ViewSettings
 from medloom.data.reports import some_sentences
 from medloom.data.tokens import Tokenizer
 from medloom.engine.batches import spread_over
-from medloom.engine.method import Batch, ContrastiveMethod, Validation
+from medloom.engine.method import Batch, ContrastiveObjective, Validation
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.methods.ace_lora import start
 from medloom.methods.ace_lora.loss import label_groups, label_guided_loss, shared_findings_loss
@@ -40,7 +40,7 @@ from medloom.tasks.prompts import Prompt
 STANDARDISING_IMAGES = 128
 
 
-class AceTraining(Training[AceConfig, PreparedImage], ContrastiveMethod):
+class AceTraining(Training[AceConfig, PreparedImage], ContrastiveObjective):
     task = "reports"
     dimensions = (2,)
     paper = (
@@ -77,6 +77,10 @@ class AceTraining(Training[AceConfig, PreparedImage], ContrastiveMethod):
     @staticmethod
     def network_settings(init: ModelFolder) -> Tree:
         return start.network_settings(init)
+
+    @staticmethod
+    def default_settings(init: ModelFolder) -> Tree:
+        return start.default_settings(init)
 
     @staticmethod
     def plan(config: AceConfig, data: TrainingData[PreparedImage]) -> Tree:

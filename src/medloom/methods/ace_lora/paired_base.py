@@ -13,10 +13,10 @@ from medloom.io import hub
 from medloom.io.files import read_json
 from medloom.io.torch_files import read_state_dict
 from medloom.methods.ace_lora import keys
-from medloom.methods.ace_lora.pretrained import Base, base_info, bert_settings, read_tokenizer
+from medloom.methods.ace_lora.pretrained import base_info, bert_settings
 from medloom.methods.ace_lora.settings import PairedBase
+from medloom.methods.pretrained import WEIGHTS, Base, read_tokenizer, renamed
 
-WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 TIMM_NAMES = {"dinov2": "vit_small_patch14_dinov2", "vit": "vit_base_patch16_224"}
 """timm's model of the same build as each of transformers' kinds; its sizes are then set."""
 
@@ -63,14 +63,10 @@ def _backbone(config: Tree, pair: PairedBase) -> Tree:
 
 
 def _read_weights(image: Path, text: Path, depth: int, scale: float) -> dict[str, Tensor]:
-    vit = keys.with_fused_attention(keys.renamed(read_state_dict(image), keys.VIT))
+    vit = keys.with_fused_attention(renamed(read_state_dict(image), keys.VIT))
     kept = {
         key: weight
         for key, weight in vit.items()
         if not (block := re.match(r"encoder\.blocks\.(\d+)", key)) or int(block[1]) < depth
     }
-    return (
-        kept
-        | keys.renamed(read_state_dict(text), keys.BERT)
-        | {"scale": torch.tensor(float(scale))}
-    )
+    return kept | renamed(read_state_dict(text), keys.BERT) | {"scale": torch.tensor(float(scale))}

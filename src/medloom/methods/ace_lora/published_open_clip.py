@@ -13,7 +13,8 @@ from medloom.io.files import UnusableFile, absolute, read_json, shown
 from medloom.io.model_folder import OPEN_CLIP_CONFIG, Checkpoint
 from medloom.io.torch_files import read_state_dict
 from medloom.methods.ace_lora import keys
-from medloom.methods.ace_lora.pretrained import Base, base_info, bert_settings, read_tokenizer
+from medloom.methods.ace_lora.pretrained import base_info, bert_settings
+from medloom.methods.pretrained import Base, read_tokenizer, renamed
 
 WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 COLOURS = {
@@ -112,7 +113,7 @@ def _bert(name: str, folder: Path) -> Tree:
 
 
 def _read_weights(file: Path) -> dict[str, Tensor]:
-    weights = keys.renamed(read_state_dict(file), keys.OPEN_CLIP)
+    weights = renamed(read_state_dict(file), keys.OPEN_CLIP)
     if "scale" in weights:  # in double precision, so that every CPU gives the base one digest
         weights["scale"] = weights["scale"].double().exp().float()
     return weights

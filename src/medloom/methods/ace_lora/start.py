@@ -10,6 +10,7 @@ from medloom.io.files import UnusableFile, shown
 from medloom.io.model_folder import ModelFolder
 from medloom.methods.ace_lora.network import AceLora
 from medloom.methods.initial_weights import misfits
+from medloom.methods.pretrained import Base
 
 POSITIONS = "encoder.pos_embed"
 _STATISTICS = ("image_projection.mean", "image_projection.std")
@@ -25,7 +26,18 @@ def network_settings(init: ModelFolder) -> Tree:
         )
     keys = ["backbone", "text_encoder", "projection"]
     keys += [part for part in ("lora", "hypergraph") if given[part]["towers"] != "none"]
-    return {key: given[key] for key in keys} | {"images": {"channels": 3}}
+    no_base = {} if isinstance(init, Base) else {"base": None}
+    return {key: given[key] for key in keys} | {"images": {"channels": 3}} | no_base
+
+
+def default_settings(init: ModelFolder) -> Tree:
+    given = init.info.settings
+    if not isinstance(init, Base):
+        return {key: given[key] for key in ("text", "published_faults")}
+    return {
+        "images": {key: given["images"][key] for key in ("size", "mean", "std")},
+        "text": {"length": given["text"]["length"]},
+    }
 
 
 def load_base(network: AceLora, base: ModelFolder) -> str:

@@ -13,13 +13,13 @@ from medloom.data.prepared import PreparedCase
 from medloom.engine.method import Batch, Scores, Validation
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.volume import Array, Volume
+from medloom.methods.mask_pictures import case_section
 from medloom.methods.segment.hybrid import HybridSegmenter
 from medloom.methods.segment.loss import cross_entropy_and_dice
 from medloom.methods.segment.plan import plan_network
 from medloom.methods.segment.settings import SegmentConfig, SegmentModel
 from medloom.methods.segment.unet import UNet
 from medloom.methods.training import Training, TrainingData
-from medloom.report.figures import best_median_worst, overlay_picture
 from medloom.report.page import Section
 from medloom.tasks.mask_metrics import dice, mean_of_defined
 from medloom.tasks.masks import MaskPredictor
@@ -109,22 +109,12 @@ class SegmentTraining(Training[SegmentConfig, PreparedCase]):
         return truth, np.where(truth == IGNORED, IGNORED, predictor.classes(volume, volume.grid))
 
     def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
-        dices = {case: score["dice"] for case, score in validation.by_case.items()}
-        chosen = [
-            (f"{rank}, Dice {dices[case]:.3f}", self.data.val[case])
-            for rank, case in best_median_worst(dices).items()
-        ] or [("A training case, so a fit and not a test", self.data.train[0])]
-        pictures = [
-            overlay_picture(
-                f"{title}: {scan.checked.case.name}",
-                scan.spacing_mm,
-                scan.image()[0],
-                *self._truth_and_found(network, scan),
-                list(self.data.labels.values()),
+        names = list(self.data.labels.values())
+        return [
+            case_section(
+                self.data, validation, lambda scan: (*self._truth_and_found(network, scan), names)
             )
-            for title, scan in chosen
         ]
-        return [Section("Cases", pictures=pictures)]
 
 
 TRAINING = SegmentTraining

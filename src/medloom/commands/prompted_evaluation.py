@@ -1,0 +1,64 @@
+"""Scoring masks from prompts. Each label has its own mask, whatever else is asked for."""
+
+from collections.abc import Sequence
+
+from medloom.commands.mask_evaluation import label_scores
+from medloom.commands.mask_sources import FoundMask
+from medloom.commands.mask_summary import ScoredCase
+from medloom.commands.open_model import OpenModel
+from medloom.commands.prompted_masks import PromptedMasks
+from medloom.core.errors import UserError, did_you_mean
+from medloom.data.labels import IGNORED, label_key
+from medloom.data.reading import load_case
+from medloom.data.survey import CheckedCase
+from medloom.data.terms import terms_of
+from medloom.tasks.mask_metrics import diagonal_mm
+from medloom.tasks.prompted_masks import THRESHOLD, filled
+from medloom.tasks.prompts import Prompt
+
+
+class FromPrompts:
+    def __init__(
+        self, model: OpenModel, cases: Sequence[CheckedCase], given: Sequence[Prompt]
+    ) -> None:
+        """Without prompts, it asks for the data's labels that the model was trained on."""
+        self.model, self.rename, self._are_given = model, model.settings.terms.rename, bool(given)
+        labelled = {term: None for case in cases for term in terms_of(case, self.rename)}
+        for name in (own.name for own in given if label_key(own.name) not in labelled):
+            raise UserError(
+                f"no scored case has the label {name}, so that prompt cannot be scored. "
+                f"{did_you_mean(name, labelled)}\n"
+                'For other words than a label\'s name, write --prompt "LABEL=your words".'
+            )
+        trained = {*map(label_key, model.info.labels.values())} or labelled
+        if not (prompts := given or [Prompt(term) for term in labelled if term in trained]):
+            raise UserError(
+                f"the model was trained on none of the data's labels ({', '.join(labelled)}). "
+                'Say what each is, with --prompt "LABEL=your words".'
+            )
+        self.masks = PromptedMasks(model, prompts)
+        self.numbers = {label_key(name): number for number, name in self.masks.labels.items()}
+        for case in cases:
+            model.expecting(case.case)
+
+    def score(self, checked: CheckedCase, tolerance_mm: float) -> ScoredCase:
+        case, terms = self.model.expecting(checked.case), terms_of(checked, self.rename)
+        loaded, asked = load_case(case), [term for term in terms if term in self.numbers]
+        grid, by_label = loaded.image.grid, {}
+        results = self.masks.parts(case, loaded, [self.numbers[term] for term in asked])
+        for term, parts in zip(asked, results, strict=True):
+            found = (filled(parts, grid.shape) > THRESHOLD) & (loaded.mask != IGNORED)
+            by_label[term] = label_scores(found, loaded.region(*terms[term]), grid, tolerance_mm)
+        unscored = [] if self._are_given else [term for term in terms if term not in asked]
+        return ScoredCase(checked, by_label, diagonal_mm(grid.shape, grid.spacing_mm), unscored)
+
+    def __call__(self, checked: CheckedCase) -> FoundMask:
+        """As one label map under the data's own names, for a picture."""
+        case, terms = self.model.expecting(checked.case), terms_of(checked, self.rename)
+        loaded = load_case(case)
+        names = {
+            self.numbers[term]: checked.labels[values[0]]
+            for term, values in terms.items()
+            if term in self.numbers
+        }
+        return FoundMask(loaded, self.masks.classes(case, loaded, [*names]), names)

@@ -1,0 +1,126 @@
+"""Asking a model for masks in words: which prompts, in which modality, and what comes back."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from medloom.commands.open_model import OpenModel
+from medloom.core.console import note, warn
+from medloom.core.errors import UserError, listing
+from medloom.core.settings import resolved
+from medloom.data.cases import Case
+from medloom.data.labels import Labels, label_key
+from medloom.data.reading import LoadedCase
+from medloom.io.files import shown
+from medloom.io.volume import Array
+from medloom.tasks.prompted_masks import THRESHOLD, LabelMap, Part, PromptedPredictor, on_grid
+from medloom.tasks.prompts import Prompt
+from medloom.tasks.terms import PromptedSegmenter
+
+FAR = 0.8
+"""The cosine to the nearest trained term, below which a prompt gets a warning."""
+NEAREST_SHOWN = 3
+
+
+class PromptedMasks:
+    """Each prompt is read once, however many scans follow."""
+
+    def __init__(
+        self, model: OpenModel, prompts: Sequence[Prompt], cases: Sequence[Case] = ()
+    ) -> None:
+        """Without prompts: those that SAT's lines list for `cases`, or else all trained terms."""
+        self.model, self._are_given = model, bool(prompts)
+        listed = [own.source.labels or {} for own in cases if own.source.data_set]
+        self._are_listed = not prompts and 0 < len(listed) == len(cases)
+        names = [name for own in listed for name in own.values()] if self._are_listed else None
+        by_key = {label_key(name): Prompt(name) for name in names or model.info.labels.values()}
+        if not (prompts := prompts or [*by_key.values()]):
+            raise UserError(
+                f"{shown(model.path)} does not list its terms. Say what to look for, as in "
+                '--prompt liver --prompt "left kidney".'
+            )
+        self.labels: Labels = {n: own.name for n, own in enumerate(prompts, start=1)}
+        self._wordings = [[*map(label_key, own.texts(["{}"]))] for own in prompts]
+        self._texts = [*dict.fromkeys(text for own in self._wordings for text in own)]
+        model.term_reader.tokenizer.warn_of_cuts(self._texts, "prompts")
+        self._pooled = model.term_reader.pooled(self._texts)
+        self._seen_in = {
+            label_key(model.info.labels[number]): own
+            for number, own in model.info.label_modalities.items()
+        }
+        self._told: set[tuple[str, ...]] = set()
+        self._warn_of_far()
+
+    def _warn_of_far(self) -> None:
+        synonyms = self.model.settings.terms.synonyms.values()
+        trained = [*self.model.info.labels.values(), *(text for own in synonyms for text in own)]
+        trained = [*dict.fromkeys(map(label_key, trained))]
+        if not trained or not (
+            new := [n for n, own in enumerate(self._texts) if own not in trained]
+        ):
+            return
+        known = self.model.term_reader.pooled(trained)
+        cosines = F.normalize(self._pooled[new]) @ F.normalize(known).T
+        nearest = zip(new, *cosines.topk(min(NEAREST_SHOWN, len(trained))), strict=True)
+        if far := [
+            f"{self._texts[row]}: the nearest are {', '.join(trained[n] for n in places)}"
+            for row, values, places in nearest
+            if values[0] < FAR
+        ]:
+            warn(
+                "these prompts are far from every term that the model was trained on, so their "
+                f"masks may show anything\n{listing(far)}"
+            )
+
+    def asked(self, case: Case) -> list[int]:
+        """The labels to look for in a case whose modality is settled."""
+        if self._are_listed:
+            own = {*map(label_key, (case.source.labels or {}).values())}
+            return [number for number, name in self.labels.items() if label_key(name) in own]
+        foreign = {
+            number: name
+            for number, name in self.labels.items()
+            if {*case.modalities}.isdisjoint(self._seen_in.get(label_key(name), case.modalities))
+        }
+        if foreign and case.modalities not in self._told:
+            self._told.add(case.modalities)
+            kind, names = "+".join(case.modalities), listing([*foreign.values()])
+            if self._are_given:
+                warn(f"the model never saw these in {kind}; do not trust their masks\n{names}")
+            else:
+                note(f"In {kind}, only --prompt looks for what the model never saw there\n{names}")
+        return [number for number in self.labels if self._are_given or number not in foreign]
+
+    def parts(
+        self, case: Case, loaded: LoadedCase, numbers: Sequence[int], above: float = THRESHOLD
+    ) -> Iterator[Iterator[Part]]:
+        """For each of these labels, where on the case's upright grid its probability is `above`."""
+        model, settings = self.model, self.model.settings
+        assert isinstance(model.network, PromptedSegmenter)
+        if not numbers:
+            return
+        prepared = model.prepared_volume(case, loaded)
+        queries = torch.stack([self._queries(numbers, modality) for modality in case.modalities])
+        size = settings.window.size or resolved(settings.crop)
+        predictor = PromptedPredictor(model.network, size, settings.window)
+        with model.hardware.autocast():
+            sums = predictor.probabilities(prepared.voxels, queries)
+        for found in sums:
+            yield on_grid(found, prepared.grid, loaded.image.grid, above)
+
+    def _queries(self, numbers: Sequence[int], modality: str) -> Tensor:
+        queries = self.model.term_reader.queries(self._pooled, modality)
+        of_text = dict(zip(self._texts, queries, strict=True))
+        wordings = (self._wordings[number - 1] for number in numbers)
+        return torch.stack(
+            [torch.stack([*map(of_text.__getitem__, own)]).mean(0) for own in wordings]
+        )
+
+    def classes(self, case: Case, loaded: LoadedCase, numbers: Sequence[int]) -> Array:
+        label_map = LabelMap(loaded.image.grid.shape)
+        for number, parts in zip(numbers, self.parts(case, loaded, numbers), strict=True):
+            for part in parts:
+                label_map.add(number, part)
+        return label_map.classes

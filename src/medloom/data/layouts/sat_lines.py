@@ -1,0 +1,118 @@
+"""SAT's JSON Lines: a scan a line, each with its own data set and list of labels."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+
+from medloom.core.console import note
+from medloom.core.errors import counted
+from medloom.data.cases import Case, Found, Piece, Problem, Source, modality_name, split_channel
+from medloom.data.labels import label_key
+from medloom.data.layouts.table import path_in
+from medloom.data.splits import split_name
+from medloom.io.files import UnusableFile, read_text
+from medloom.io.volume import UPRIGHT, is_orientation
+
+Text = Annotated[str, Field(min_length=1)]
+Box = Annotated[list[NonNegativeInt], Field(min_length=6, max_length=6)]
+
+
+class _Line(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
+
+    image: str = ""
+    mask: str | None = None
+    label: Annotated[list[Text], Field(min_length=1)]
+    modality: Text
+    dataset: Text
+    patient_id: str | None = None
+    official_split: str | None = None
+    orientation_code: str = UPRIGHT
+    renorm_image: str | None = None
+    renorm_segmentation_dir: str | None = None
+    renorm_y1x1z1_y2x2z2: list[Box | Literal[False]] = []
+
+
+def holds_sat_lines(path: Path) -> bool:
+    if path.suffix.lower() != ".jsonl" or not path.is_file():
+        return False
+    try:
+        first = json.loads(read_text(path).lstrip().partition("\n")[0])
+    except ValueError:
+        return False
+    return isinstance(first, dict) and "dataset" in first and isinstance(first.get("label"), list)
+
+
+def read_sat_lines(path: Path) -> Found:
+    found = Found()
+    sources: dict[tuple[str, ...], Source] = {}
+    for number, text in enumerate(read_text(path).split("\n"), start=1):
+        if not text.strip():
+            continue
+        try:
+            line = _checked(text)
+            labels = dict(enumerate(line.label, start=1))
+            source = Source(path, labels, data_set=line.dataset)
+            found.cases.append(_case(line, sources.setdefault((line.dataset, *line.label), source)))
+        except ValueError as error:
+            found.problems.append(Problem(path, "error", f"line {number}: {error}. Mend it there."))
+        except UnusableFile as error:
+            message = f"(line {number} of {path.name}) {error.reason}"
+            found.problems.append(Problem(error.path, "error", message))
+    if turned := [case.orientation for case in found.cases if case.orientation != UPRIGHT]:
+        note(
+            f"{path.name} turns {counted(len(turned), 'scan')} from {UPRIGHT}. Outside such a "
+            f"file, scans of that kind need --set data.orientation={turned[0]}."
+        )
+    return found
+
+
+def _checked(text: str) -> _Line:
+    try:
+        line = _Line.model_validate_json(text)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise ValueError(": ".join([*map(str, fault["loc"][:1]), fault["msg"]])) from None
+    if not (line.image or line.renorm_image):
+        raise ValueError("it names no image")
+    if len({*map(label_key, line.label)}) < len(line.label):
+        raise ValueError("it lists a label twice")
+    if not is_orientation(line.orientation_code):
+        raise ValueError(f"{line.orientation_code} is no orientation, such as RAS")
+    if line.renorm_segmentation_dir and len(line.renorm_y1x1z1_y2x2z2) != len(line.label):
+        raise ValueError("renorm_y1x1z1_y2x2z2 needs a box, or false, for each label")
+    return line
+
+
+def _case(line: _Line, source: Source) -> Case:
+    """The converted files are taken where they are named: only they define every label."""
+    image = _file(line.renorm_image or line.image, source.path)
+    name = split_channel(image)[0]
+    case = Case(
+        source,
+        (image,),
+        (modality_name(line.modality),),
+        name,
+        patient=f"{line.dataset}/{line.patient_id or name}",
+        split=split_name(line.official_split or ""),
+    )
+    if not line.renorm_image:
+        mask = _file(line.mask, source.path) if line.mask else None
+        return replace(case, mask=mask, orientation=line.orientation_code)
+    if not line.renorm_segmentation_dir:
+        return case
+    folder = _file(line.renorm_segmentation_dir, source.path)
+    boxes = enumerate(zip(line.label, line.renorm_y1x1z1_y2x2z2, strict=True), start=1)
+    pieces = (Piece(n, folder / f"{own}.npy", tuple(box[:3])) for n, (own, box) in boxes if box)
+    return replace(case, mask=folder, pieces=tuple(pieces))
+
+
+def _file(written: str, lines: Path) -> Path:
+    """Beside the lines or, as the published code has it, from the working folder."""
+    places = [path_in(folder, written) for folder in (lines.parent, Path.cwd())]
+    if path := next(filter(Path.exists, places), None):
+        return path
+    raise UnusableFile(places[0], "does not exist. Correct the path, or remove the line.")

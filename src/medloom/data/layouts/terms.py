@@ -1,0 +1,93 @@
+"""Files of terms, in the layouts of SAT's knowledge pre-training."""
+
+import csv
+import io
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from medloom.data.concepts import Statement
+from medloom.data.layouts.folder import is_litter
+from medloom.data.settings import DataSettings
+from medloom.io.files import UnusableFile, absolute, read_json, read_text
+
+DEFINITIONS, RELATIONS = "umls_def.csv", "umls_kg.csv"
+_MARKS = ('"cleaned_definition"', '"relations"', '"synonyms"')
+
+
+class _Entry(BaseModel):
+    cleaned_definition: str | list[str] | None = None
+    relations: list[tuple[str, str]] | None = None
+    synonyms: list[str] | None = None
+
+
+def term_files(source: Path) -> list[Path]:
+    """The file itself, or those directly in a folder that is no data set of scans."""
+    if not source.is_dir():
+        return [source] if _holds_terms(source) else []
+    if (source / "dataset.json").exists():
+        return []
+    return sorted(path for path in source.iterdir() if _holds_terms(path))
+
+
+def _holds_terms(path: Path) -> bool:
+    is_json = path.suffix.lower() == ".json" and path.name != "dataset.json"
+    if not (is_json or path.name in (DEFINITIONS, RELATIONS)) or is_litter(path.name):
+        return False
+    return path.is_file() and (not is_json or any(map(read_text(path).__contains__, _MARKS)))
+
+
+def take_terms(settings: DataSettings) -> tuple[list[Statement], DataSettings]:
+    """All that the sources of terms state, and the settings without those sources."""
+    files = {source: term_files(absolute(source)) for source in settings.sources}
+    paths = dict.fromkeys(path for own in files.values() for path in own)
+    others = tuple(source for source, own in files.items() if not own)
+    statements = [own for path in paths for own in _read(path)]
+    return statements, settings.model_copy(update={"sources": others})
+
+
+def _read(path: Path) -> Sequence[Statement]:
+    found = _of_json(path) if path.suffix.lower() == ".json" else _of_table(path)
+    if usable := [*dict.fromkeys(own for own in found if own.term and own.text)]:
+        return usable
+    raise UnusableFile(path, "has no term with a definition, a synonym or a relation. Add some.")
+
+
+def _term(written: str) -> str:
+    return written.strip().lower()
+
+
+def _of_json(path: Path) -> Iterator[Statement]:
+    for name, written in read_json(path).items():
+        try:
+            entry = _Entry.model_validate(written)
+        except ValidationError:
+            raise UnusableFile(
+                path,
+                f'must give {name!r} as {{"cleaned_definition": TEXT, "synonyms": [TEXT], '
+                '"relations": [[RELATION, TERM]]}. Mend it there.',
+            ) from None
+        term, defined = _term(name), entry.cleaned_definition or ()
+        for text in [defined] if isinstance(defined, str) else defined:
+            yield Statement("definition", term, text.strip(), file=path.name)
+        for text in entry.synonyms or ():
+            yield Statement("synonym", term, text.strip(), file=path.name)
+        for relation, target in entry.relations or ():
+            yield Statement("relation", term, _term(target), relation.strip(), path.name)
+
+
+def _of_table(path: Path) -> Iterator[Statement]:
+    """The columns go by their place, under a header."""
+    rows = csv.reader(io.StringIO(read_text(path), newline=""))
+    try:
+        next(rows, None)
+        for first, second, third, *_ in filter(any, rows):
+            if path.name == DEFINITIONS:
+                yield Statement("definition", _term(second), third.strip(), file=path.name)
+            else:
+                yield Statement("relation", _term(first), _term(second), third.strip(), path.name)
+    except (ValueError, csv.Error):
+        raise UnusableFile(
+            path, f"needs three cells in line {rows.line_num}, with commas between. Mend it there."
+        ) from None

@@ -1,0 +1,179 @@
+"""Learn masks from many data sets at once, each structure by its name."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from medloom.core.settings import Tree, resolved
+from medloom.data.augment import cut_image, cut_mask, draw_placement, vary_intensity
+from medloom.data.labels import IGNORED
+from medloom.data.prepared import PreparedCase
+from medloom.engine.method import Batch, Scores, Validation
+from medloom.io.files import UnusableFile
+from medloom.io.model_folder import ModelFolder, ModelInfo
+from medloom.io.volume import Array
+from medloom.methods.mask_pictures import case_section
+from medloom.methods.sat.loss import level_weights, mask_losses
+from medloom.methods.sat.network import Sat
+from medloom.methods.sat.sampling import draw_centre, draw_prompts, scan_weights
+from medloom.methods.sat.settings import SatConfig, SatModel
+from medloom.methods.sat.term_training import IMAGE_PARTS, TermTraining, check_window
+from medloom.methods.sat.variation import varied
+from medloom.methods.sat.vocabulary import masks_of, present
+from medloom.methods.training import TrainingData
+from medloom.report.page import Section
+from medloom.tasks.mask_metrics import dice, mean_of_defined
+from medloom.tasks.prompted_masks import THRESHOLD, LabelMap, PromptedPredictor
+
+TERMS = ("dice", "dice_of_absent", "bce")
+"""An absent structure's Dice loss stays near 1 whatever is predicted, so it is logged apart."""
+
+
+class SatTraining(TermTraining[SatConfig]):
+    task = "masks"
+
+    def __init__(
+        self, config: SatConfig, data: TrainingData[PreparedCase], init: ModelFolder | None
+    ) -> None:
+        assert init is not None
+        has_atlas = init.info.method == "sat" or init.info.settings["atlas_stage"]
+        if config.text.train_projection == "auto":
+            config = config.changed(
+                {"text": {"train_projection": not (has_atlas or init.info.steps)}}
+            )
+        if config.inherit_encoder and not has_atlas:
+            raise UnusableFile(
+                init.path, "has no trained image encoder to give. Set inherit_encoder=false."
+            )
+        super().__init__(config, data, init)
+        crop = resolved(self.config.crop)
+        self.draw_weights = scan_weights(data.train, self.vocabulary, crop, config.sampling)
+        self.most_prompts = min(config.sampling.prompts, len(self.vocabulary.terms))
+        self.has_ignored = any(own.checked.case.source.ignore is not None for own in data.train)
+        self._frozen_texts: Tensor | None = None
+
+    @staticmethod
+    def network_for(info: ModelInfo) -> Sat:
+        return Sat(SatModel.model_validate(info.settings))
+
+    @staticmethod
+    def network_settings(init: ModelFolder) -> Tree:
+        text, given = TermTraining.text_settings(init), init.info.settings
+        if init.info.method != "sat":
+            return text
+        sizes = {key: own for key, own in given["decoder"].items() if key != "dropout"}
+        return text | {"unet": given["unet"], "decoder": sizes}
+
+    @staticmethod
+    def plan(config: SatConfig, data: TrainingData[PreparedCase]) -> Tree:
+        if config.window.size:
+            check_window("window.size", config.window.size, config.unet.step)
+        return TermTraining.plan_crop(config, data)
+
+    def inherited_parts(self, network: nn.Module) -> tuple[str, ...]:
+        image = IMAGE_PARTS if self.config.inherit_encoder else ()
+        return tuple(dict.fromkeys((*super().inherited_parts(network), *image)))
+
+    def begin(self, network: nn.Module) -> None:
+        assert isinstance(network, Sat)
+        text = self.config.text
+        if text.standardise and text.train_projection and self.init.info.method != "sat":
+            network.text_projection.standardise(self.reader(network).pooled(self.vocabulary.texts))
+
+    def sample(self, case: int, rng: np.random.Generator) -> Batch:
+        config, scan = self.config, self.data.train[case]
+        structures, crop = self.vocabulary.structures(scan), resolved(config.crop)
+        centre = draw_centre(scan, structures, config.sampling, rng)
+        padded = np.maximum(scan.shape, crop).tolist()  # at the high ends, as in a prediction
+        placement = draw_placement(padded, crop, scan.spacing_mm, centre, config.augment, rng)
+        channel = rng.integers(len(scan.checked.facts.modalities))
+        image = cut_image(scan.image()[channel : channel + 1], placement)
+        mask = cut_mask(scan.mask(), placement, outside=0).short().numpy()
+        values, mask = varied(
+            vary_intensity(image, config.augment, rng)[0].numpy(), mask, config.variation, rng
+        )
+        terms = draw_prompts(structures, present(structures, np.unique(mask)), config.sampling, rng)
+        texts = [self.vocabulary.draw_text(term, rng) for term in terms]
+        return {
+            "image": torch.from_numpy(values)[None],
+            "targets": torch.from_numpy(masks_of(mask, structures, terms, self.most_prompts)),
+            "counted": torch.from_numpy(mask != IGNORED),
+            "texts": torch.tensor(texts + [-1] * (self.most_prompts - len(texts))),
+            "modality": torch.tensor(
+                [config.modalities.index(scan.checked.facts.modalities[channel])]
+            ),
+        }
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        return dict.fromkeys(TERMS, (batch["texts"] >= 0).sum())
+
+    def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        assert isinstance(network, Sat)
+        queries = network.queries(self._pooled(network, batch["texts"]), batch["modality"])
+        levels = network.vectors_and_features(batch["image"], queries, len(network.mask_heads))
+        counts, parts = (batch["texts"] >= 0).sum(1).tolist(), []
+        for level, weight in enumerate(level_weights(len(levels))):
+            coarse = (..., *[slice(None, None, 2**level)] * 3)
+            samples = zip(*levels[level], batch["targets"], batch["counted"], counts, strict=True)
+            for vectors, features, targets, counted, count in samples:
+                own = counted[coarse] if self.has_ignored else None
+                targets = targets[:count][coarse]
+                dices, bces = weight * mask_losses(vectors[:count], features, targets, own)
+                there = targets.flatten(1).any(1)
+                parts.append(
+                    torch.stack([dices * there, dices * ~there, self.config.bce_weight * bces]).sum(
+                        1
+                    )
+                )
+        return dict(zip(TERMS, torch.stack(parts).sum(0), strict=True))
+
+    def _pooled(self, network: Sat, texts: Tensor) -> Tensor:
+        """Of places in the vocabulary. A frozen encoder reads each text once in a run."""
+        if self.config.text.trained_layers:
+            used, places = texts.clamp(min=0).unique(return_inverse=True)
+            return network.pooled(self.ids.to(used.device)[used])[places]
+        if self._frozen_texts is None:
+            self._frozen_texts = self.reader(network).pooled(self.vocabulary.texts)
+        return self._frozen_texts[texts]
+
+    def _found_and_true(
+        self, network: nn.Module, scan: PreparedCase
+    ) -> Iterator[tuple[int, Array, Array]]:
+        """Each annotated term's probabilities and mask, on the prepared grid."""
+        assert isinstance(network, Sat)
+        if not (structures := self.vocabulary.structures(scan)):
+            return
+        reader, window, mask = self.reader(network), self.config.window, np.array(scan.mask())
+        pooled = self._pooled(
+            network, torch.tensor([*structures], device=next(network.parameters()).device)
+        )
+        queries = torch.stack(
+            [reader.queries(pooled, own) for own in scan.checked.facts.modalities]
+        )
+        predictor = PromptedPredictor(network, window.size or resolved(self.config.crop), window)
+        found = predictor.probabilities(scan.image(), queries)
+        for (term, values), own in zip(structures.items(), found, strict=True):
+            yield term, own * (mask != IGNORED), np.isin(mask, values)
+
+    def score_case(self, network: nn.Module, case: int) -> Scores:
+        by_term = {
+            f"dice/{self.vocabulary.terms[term]}": dice(found > THRESHOLD, truth)
+            for term, found, truth in self._found_and_true(network, self.data.val[case])
+        }
+        return {"dice": mean_of_defined(by_term.values()), **by_term}
+
+    def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
+        def label_maps(scan: PreparedCase) -> tuple[Array, Array, list[str]]:
+            true, found, names = LabelMap(scan.shape), LabelMap(scan.shape), []
+            for term, probabilities, truth in self._found_and_true(network, scan):
+                names.append(self.vocabulary.terms[term])
+                true.add(len(names), ((), truth))
+                found.add(len(names), ((), probabilities))
+            return true.classes, found.classes, names
+
+        return [case_section(self.data, validation, label_maps)]
+
+
+TRAINING = SatTraining

@@ -1,0 +1,28 @@
+# A text encoder for SAT, from terms, definitions and masks, for a laptop CPU
+method: sat.knowledge
+steps: 600
+batch_size: 32
+base: sentence-transformers/all-MiniLM-L6-v2
+crop_voxels: 50000
+preparation:
+  max_voxels: 260000
+  intensity: clipped
+unet:
+  widths: [8, 16, 32, 64, 128]
+  finest_blocks: 1
+  copies: 1
+  projection_width: 128
+width: 128
+text:
+  length: 64
+  trained_layers: 3
+  standardise: true
+atlas:
+  crops: 2
+optimizer:
+  lr: 1e-3
+  groups:
+    text_encoder: {lr_scale: 0.1}
+schedule:
+  warmup: 0.1
+  stages: [{length: 1}, {length: 1}]

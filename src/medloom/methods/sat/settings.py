@@ -1,0 +1,140 @@
+"""Settings of `sat`, and those that its knowledge pre-training shares."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from medloom.core.settings import Auto, Count, NonNegative, Positive, Settings, Share
+from medloom.methods.settings import VolumeModelSettings, VolumeRunConfig
+from medloom.networks.settings import TextEncoderSettings
+from medloom.tasks.settings import PromptWindowSettings, TermSettings
+
+BIOLORD = "FremyCompany/BioLORD-2023-C"
+Dropout = Annotated[float, Field(ge=0, lt=1)]
+
+
+class UNetSettings(Settings):
+    widths: tuple[Count, ...] = Field((64, 64, 128, 256, 512, 768), min_length=2)
+    """Channels at each level, fine to coarse. Each level halves the grid."""
+    blocks: Count = 2
+    """Convolutions at each level, in the encoder and in the decoder."""
+    finest_blocks: Count | None = None
+    """The same at the finest level, where they cost the most, if it has another number."""
+    copies: Count = 3
+    """How many times the scan is repeated as the input's channels."""
+    projection_width: Count = 768
+    """Hidden width of the layers that make a token of all levels' features."""
+
+    @property
+    def step(self) -> int:
+        """The side, in voxels, that one token stands for."""
+        return 2 ** (len(self.widths) - 1)
+
+    def blocks_at(self, level: int) -> int:
+        return self.blocks if level else self.finest_blocks or self.blocks
+
+
+class DecoderSettings(Settings):
+    layers: Count = 6
+    """Rounds in which a prompt looks at the scan's tokens."""
+    heads: Count = 8
+    """Attention heads."""
+    mlp_width: Count = 2048
+    """Hidden width of a layer."""
+    dropout: Dropout = 0.1
+    """In the attention, and after each part of a layer."""
+    mask_heads: tuple[Count, ...] = Field((256, 256, 384, 512), min_length=1)
+    """Hidden width of the head of each level that gets a loss, fine to coarse."""
+    last_gelu: bool = True
+    """Whether a head ends in GELU, as published. A small model then ignores its prompts."""
+
+
+class TowerSettings(TextEncoderSettings):
+    kind: Literal["bert", "mpnet"] = "mpnet"
+
+
+class TextSettings(Settings):
+    length: Annotated[int, Field(ge=3)] = 256
+    """Most tokens of a text."""
+    trained_layers: Annotated[int, Field(ge=0)] = 0
+    """How many of the text encoder's last layers learn."""
+    train_projection: bool | Auto = "auto"
+    """Whether the projection after it learns; `auto` is yes, unless --init brings one."""
+    dropout: Dropout = 0.0
+    """In all its layers, while any of them learn."""
+    standardise: bool = False
+    """Spreads the training terms' vectors around 0, and starts the modalities' vectors at 0."""
+
+
+class SharedModel(VolumeModelSettings):
+    unet: UNetSettings = UNetSettings()
+    width: Count = 768
+    """Of a token, and of a prompt's vector."""
+    text_encoder: TowerSettings | Auto = "auto"
+    """The text encoder's sizes, which are the base's."""
+    text: TextSettings = TextSettings()
+    modalities: tuple[str, ...] = Field(("ct", "mr", "us", "pet"), min_length=1)
+    """Each has a vector that is added to the prompts."""
+    terms: TermSettings = TermSettings()
+
+
+class SharedConfig(VolumeRunConfig):
+    base: str | None = BIOLORD
+    """The text encoder, unless --init brings one: a BERT or MPNet on the hub, or its folder."""
+
+    @model_validator(mode="after")
+    def _keep_sides(self) -> Self:
+        if any(self.augment.flip):
+            raise ValueError("augment.flip must stay 0: prompts say left, front and upper")
+        return self
+
+
+class SatModel(SharedModel):
+    decoder: DecoderSettings = DecoderSettings()
+    window: PromptWindowSettings = PromptWindowSettings()
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if self.width % self.decoder.heads:
+            raise ValueError(f"width must be a multiple of the {self.decoder.heads} decoder.heads")
+        if len(self.decoder.mask_heads) >= len(self.unet.widths):
+            raise ValueError("decoder.mask_heads needs fewer values than unet.widths")
+        return self
+
+
+class SamplingSettings(Settings):
+    data_sets: dict[str, Positive] = Field(default_factory=dict)
+    """A factor on how often a data set's scans are drawn, by its name."""
+    foreground: Share = 1.0
+    """Share of the crops that is centred on a labelled voxel. The published code never does."""
+    prompts: Count = 32
+    """Most prompts for a crop."""
+    absent_prompts: NonNegative = 0.5
+    """Prompts for what is not in the crop, for each one that is."""
+
+
+class VariationSettings(Settings):
+    zoom: Share = 0.2
+    """Chance of a zoom by 0.7 to 1.4."""
+    noise: Share = 0.1
+    """Chance of Gaussian noise."""
+    sharpen: Share = 0.2
+    """Chance of sharpening."""
+    scale: Share = 0.15
+    """Chance of a factor of 0.75 to 1.25."""
+    gamma: tuple[Share, ...] = (0.1, 0.3)
+    """Chances of an exponent of 0.7 to 1.5, one after the other."""
+
+
+class SatConfig(SatModel, SharedConfig):
+    kept_with_model = SatModel
+
+    inherit_encoder: bool = False
+    """Whether a knowledge model of --init also gives its image encoder."""
+    bce_weight: NonNegative = 1.0
+    """Factor on the cross-entropy, which alone teaches that a structure is absent."""
+    sampling: SamplingSettings = SamplingSettings()
+    variation: VariationSettings = VariationSettings()
+
+
+CONFIG = SatConfig
