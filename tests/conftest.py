@@ -9,6 +9,7 @@ import medloom
 
 from support import pictures as images
 from support import reports as texts
+from support import terms as words
 from support.phantoms import TINY, write_data_set
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
@@ -73,12 +74,36 @@ def reports(tmp_path_factory):
     return texts.write_reports(tmp_path_factory.mktemp("reports"))
 
 
+@pytest.fixture(scope="session")
+def term_base():
+    """The folder of the tiny text encoder that SAT's recipes start from."""
+    words.write_base()
+    return words.BASE
+
+
+@pytest.fixture(scope="session")
+def terms(term_base, tmp_path_factory):
+    return words.write_terms(tmp_path_factory.mktemp("terms"))
+
+
 @pytest.fixture
 def data_for(request):
     """The small data set that a recipe takes."""
-    return lambda recipe: request.getfixturevalue(
-        "reports" if recipe in texts.TINY else "pictures" if recipe in images.TINY else "phantoms"
-    )
+
+    def data_for(recipe):
+        get = request.getfixturevalue
+        if recipe in words.TINY:
+            both = [get("terms"), get("phantoms")]
+            return both if "knowledge" in recipe else both[1]
+        return get(
+            "reports"
+            if recipe in texts.TINY
+            else "pictures"
+            if recipe in images.TINY
+            else "phantoms"
+        )
+
+    return data_for
 
 
 @pytest.fixture

@@ -12,6 +12,9 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import medloom
+from medloom.data.concepts import split_statements
+from medloom.data.layouts.terms import take_terms
+from medloom.data.settings import DataSettings
 from medloom.methods import registry
 
 from support.commands import metrics_of, model_bytes, weights_of
@@ -46,11 +49,13 @@ def test_every_recipe_writes_a_whole_run_that_repeats(data_for, tmp_path, recipe
     run = medloom.train(recipe, data, tmp_path / "run", epochs=1, set=TINY[recipe]).run
 
     config, metrics = config_of(run), metrics_of(run)
-    assert (
-        len(metrics)
-        == config["steps"]
-        == math.ceil(sizes[0] * config.get("crops_per_scan", 1) / config["batch_size"])
-    )
+    samples = sizes[0] * config.get("crops_per_scan", 1)
+    if "knowledge" in recipe:  # its epoch is a pass over the pairs of texts
+        samples, data = (
+            len(split_statements(take_terms(DataSettings(sources=[str(data[0])]))[0], ())[0]),
+            data[1],
+        )
+    assert len(metrics) == config["steps"] == math.ceil(samples / config["batch_size"])
     splits = [row["split"] for row in csv.DictReader((run / "splits.csv").read_text().splitlines())]
     assert (splits.count("train"), splits.count("val")) == sizes
     logged = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
@@ -66,7 +71,17 @@ def test_every_recipe_writes_a_whole_run_that_repeats(data_for, tmp_path, recipe
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize(
-    "recipe", ["hyspark-small", "segment", "segment-small", "byol", "classify-small", "ace-lora"]
+    "recipe",
+    [
+        "hyspark-small",
+        "segment",
+        "segment-small",
+        "byol",
+        "classify-small",
+        "ace-lora",
+        "sat-nano",
+        "sat-knowledge",
+    ],
 )
 def test_mixed_precision_follows_float32(data_for, tmp_path, recipe, precision, device):
     def losses(name, **hardware):

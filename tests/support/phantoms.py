@@ -6,7 +6,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 
-from support import pictures, reports
+from support import pictures, reports, terms
 
 INPUTS = Path(__file__).parents[1] / "inputs"
 LABELS = {"background": 0, "left box": 1, "right box": 2}
@@ -21,7 +21,7 @@ _ENCODER = {
         "transformer_blocks": 1,
     }
 }
-TINY = {**pictures.TINY, **reports.TINY} | {
+TINY = {**pictures.TINY, **reports.TINY, **terms.TINY} | {
     "hyspark": _COMMON | _ENCODER | {"decoder_width": 16, "batch_size": 4},
     "hyspark-small": _COMMON | _ENCODER | {"decoder_width": 16},
     "segment": _COMMON | _ENCODER,

@@ -19,8 +19,11 @@ from medloom.tasks.prompted_masks import THRESHOLD, LabelMap, Part, PromptedPred
 from medloom.tasks.prompts import Prompt
 from medloom.tasks.terms import PromptedSegmenter
 
-FAR = 0.8
-"""The cosine to the nearest trained term, below which a prompt gets a warning."""
+FAR = 0.4
+"""A prompt is far from a term at this share of the usual cosine distance between trained terms.
+
+A fixed cosine would not do: one text encoder's vectors lie much closer together than another's.
+"""
 NEAREST_SHOWN = 3
 
 
@@ -61,13 +64,14 @@ class PromptedMasks:
             new := [n for n, own in enumerate(self._texts) if own not in trained]
         ):
             return
-        known = self.model.term_reader.pooled(trained)
-        cosines = F.normalize(self._pooled[new]) @ F.normalize(known).T
+        known = F.normalize(self.model.term_reader.pooled(trained))
+        usual = F.pdist(known.cpu()).median() ** 2 / 2 if len(known) > 1 else 0
+        cosines = F.normalize(self._pooled[new]) @ known.T
         nearest = zip(new, *cosines.topk(min(NEAREST_SHOWN, len(trained))), strict=True)
         if far := [
             f"{self._texts[row]}: the nearest are {', '.join(trained[n] for n in places)}"
             for row, values, places in nearest
-            if values[0] < FAR
+            if 1 - values[0].item() > FAR * usual
         ]:
             warn(
                 "these prompts are far from every term that the model was trained on, so their "

@@ -33,6 +33,7 @@ UNNAMED_DEFAULTS = {
     "images.fit": "squash",
     "images.resampling": "bilinear",
     "preparation.intensity": None,
+    "schedule.counts_from_one": False,
     "schedule.ends_after_last_step": False,
 }
 """Left out of a trial's name, or stored trials that lack these settings would not be found."""

@@ -24,9 +24,12 @@ def rate_factor(settings: ScheduleSettings, step: int, steps: int) -> float:
     step, steps = step - starts[index], starts[index + 1] - starts[index]
 
     warmup = round(steps * (settings.warmup if stage.warmup is None else stage.warmup))
+    step += settings.counts_from_one
     if step < warmup:
         return stage.peak * (settings.start + (1 - settings.start) * step / warmup)
     last = steps if settings.ends_after_last_step else steps - 1
+    if settings.counts_from_one:
+        last = steps + (step == steps)
     done = (step - warmup) / max(last - warmup, 1)
     left = {"cosine": _cosine(done), "polynomial": (1 - done) ** settings.power, "constant": 1}
     return stage.peak * (settings.end + (1 - settings.end) * left[settings.shape])

@@ -63,6 +63,8 @@ class ScheduleSettings(Settings):
     """The last step's rate, as a share of the peak."""
     ends_after_last_step: bool = False
     """Whether the rate reaches `end` one step later, so that the last step still learns."""
+    counts_from_one: bool = False
+    """SAT's way: the first step is already one step up, and the last is not quite at `end`."""
     power: Positive = 0.9
     """Exponent of the polynomial."""
     stages: tuple[StageSettings, ...] = Field((StageSettings(),), min_length=1)

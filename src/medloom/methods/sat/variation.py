@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import correlate1d
+from scipy.special import ndtr
 
 from medloom.io.volume import Array
 from medloom.methods.sat.settings import VariationSettings
@@ -34,13 +35,22 @@ def zoomed(volume: Array, factor: float, mode: str) -> Array:
     """Resized about its centre, then cut back or padded with its edge."""
     size = [max(1, int(side * factor)) for side in volume.shape]
     resized = F.interpolate(torch.from_numpy(volume).float()[None, None], size, mode=mode)[0, 0]
-    places = [
-        (np.arange(side) + int((new - side) / 2)).clip(0, new - 1)
-        for side, new in zip(volume.shape, size, strict=True)
-    ]
+    places = []
+    for side, new in zip(volume.shape, size, strict=True):
+        start = new // 2 - side // 2 if new > side else -((side - new) // 2)
+        places.append((start + np.arange(side)).clip(0, new - 1))
     return resized.numpy()[np.ix_(*places)].astype(volume.dtype)
 
 
 def sharpened(image: Array, wide: Array, narrow: Array, strength: float) -> Array:
-    blurred = gaussian_filter(image, wide, mode="constant")
-    return blurred + strength * (blurred - gaussian_filter(blurred, narrow, mode="constant"))
+    blurred = _blurred(image, wide)
+    return blurred + strength * (blurred - _blurred(blurred, narrow))
+
+
+def _blurred(image: Array, sigmas: Array) -> Array:
+    """Each tap is the Gaussian's mass over its voxel: at these widths, samples blur much less."""
+    for axis, sigma in enumerate(sigmas):
+        reach = round(4 * sigma)
+        taps = np.diff(ndtr((np.arange(-reach, reach + 2) - 0.5) / sigma))
+        image = correlate1d(image, taps, axis, mode="constant")
+    return image

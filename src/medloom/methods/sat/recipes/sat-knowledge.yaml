@@ -20,5 +20,5 @@ schedule:
   warmup: 0.1
   start: 0
   end: 0
-  ends_after_last_step: true
+  counts_from_one: true
   stages: [{length: 1}, {length: 1}]

@@ -15,4 +15,4 @@ schedule:
   warmup: 0.1
   start: 0
   end: 0
-  ends_after_last_step: true
+  counts_from_one: true

@@ -15,7 +15,7 @@ schedule:
   warmup: 0.1
   start: 0
   end: 0
-  ends_after_last_step: true
+  counts_from_one: true
 unet:
   widths: [128, 128, 256, 512, 1024, 1536]
   blocks: 3

@@ -1,0 +1,339 @@
+"""SAT and its knowledge stage, through the public functions."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+
+import medloom
+from medloom.engine.learner import Learner
+from medloom.methods.pretrained import own_key
+from medloom.methods.sat import keys
+from medloom.methods.sat.network import Sat
+from medloom.methods.sat.text_encoder import TextTower
+from medloom.tasks.mask_metrics import dice
+
+from support.commands import metrics_of, model_bytes, run, weights_of
+from support.phantoms import TINY, phantom, voxels_of, write_data_set
+from support.pictures import save_picture
+from support.terms import write_base
+
+LEARNS = {"steps": 200, "optimizer.lr": 1e-2, "validate_every": 200, "batch_size": 3}
+"""With `sat-nano`, whose numbers are published and so stay."""
+LEARNS |= {"decoder.last_gelu": False, "decoder.dropout": 0, "text.standardise": True}
+LEARNS |= {"unet.blocks": 1, "preparation.spacing_mm": [1.25, 1.25, 2], "variation.sharpen": 0}
+LEARNS |= {"sampling.absent_prompts": 2, "sampling.foreground": 0.5}
+
+
+def train(recipe, data, out, **settings):
+    own = TINY[recipe] | ({"base": None} if "init" in settings else {})
+    return medloom.train(recipe, data, out, set=own | settings).run
+
+
+@pytest.fixture(scope="module")
+def sets(tmp_path_factory):
+    """MR with both boxes, and CT in which only one is labelled, under a name of its own."""
+    folder = tmp_path_factory.mktemp("sets")
+    ct = write_data_set(folder / "ct", 4, 2, labels={"left box": 1}, first_seed=20, modality="CT")
+    description = ct / "dataset.json"
+    description.write_text(description.read_text().replace("left box", "L"))
+    return [write_data_set(folder / "mr", 4, 2), ct]
+
+
+@pytest.fixture(scope="module")
+def model(sets, term_base, tmp_path_factory):
+    words = {"terms.rename.ct/L": "left box", "terms.synonyms.right box": ["dark box"]}
+    return train("sat-nano", sets, tmp_path_factory.mktemp("sat"), **LEARNS, **words)
+
+
+@pytest.fixture(scope="module")
+def knowledge(terms, phantoms, tmp_path_factory):
+    settings = {"steps": 120, "optimizer.lr": 5e-3, "text.dropout": 0, "batch_size": 16}
+    settings |= {"unet.blocks": 1, "atlas.crops": 2, "preparation.spacing_mm": None}
+    return train("sat-knowledge", [terms, phantoms], tmp_path_factory.mktemp("terms"), **settings)
+
+
+@pytest.fixture
+def scan(tmp_path):
+    """A new phantom, stored in another axis order, and its mask."""
+    image, mask, affine = phantom(99)
+    turn = [[2, -1], [0, 1], [1, -1]]
+    turned = [nib.Nifti1Image(own, affine).as_reoriented(turn) for own in (image, mask)]
+    nib.save(turned[0], tmp_path / "scan.nii.gz")
+    return tmp_path / "scan.nii.gz", np.asarray(turned[1].dataobj)
+
+
+def test_the_words_decide_the_masks_which_lie_on_the_scan(model, scan, tmp_path, capsys):
+    (path, truth), out = scan, tmp_path / "out"
+    prompts = ["Right_Box", "a/b=left box", "dark box"]
+    result = medloom.predict(
+        model, path, out, prompt=prompts, modality="MRI", separate=True, probabilities=True
+    )
+
+    assert "warning" not in capsys.readouterr().err
+    assert json.loads((out / "labels.json").read_text()) == {
+        "1": "Right_Box",
+        "2": "a/b",
+        "3": "dark box",
+    }
+    assert np.array_equal(nib.load(result.masks["scan"]).affine, nib.load(path).affine)
+    files = ["Right_Box", "a%2Fb", "dark box"]
+    masks = [voxels_of(out / f"scan/{name}.nii.gz") > 0 for name in files]
+    assert all(dice(own, truth == n) > 0.8 for own, n in zip(masks, (2, 1, 2), strict=True))
+    assert [*result.volumes_ml["scan"].values()] == pytest.approx(
+        [own.sum() * 0.00375 for own in masks]
+    )
+    found = [voxels_of(out / f"scan/{name}.probability.nii.gz") for name in files]
+    expected = np.argmax([np.full(truth.shape, 0.5), *found], axis=0)
+    assert np.array_equal(voxels_of(result.masks["scan"]), expected)
+
+    loaded = medloom.load(model, precision="fp32")
+    assert np.array_equal(loaded.predict(path, prompt=prompts, modality="mr").dataobj, expected)
+    assert np.array_equal(loaded.predict(path, prompt="left box", modality="mr").dataobj, masks[1])
+    queries = torch.from_numpy(loaded.embed(text=prompts[::2], modality="mr"))
+    assert loaded(torch.randn(1, 1, 8, 4, 12), queries[None]).shape == (1, 2, 8, 4, 12)
+
+
+def test_windows_and_prompts_are_encoded_once(model, scan, tmp_path, monkeypatch):
+    def calls(prompts, scans):
+        seen = {Sat: 0, TextTower: 0}
+        with monkeypatch.context() as patch:
+            for kind, name in ((Sat, "vectors_and_features"), (TextTower, "forward")):
+                plain = getattr(kind, name)
+
+                def counting(self, rows, *rest, plain=plain, kind=kind):
+                    seen[kind] += len(rows)
+                    return plain(self, rows, *rest)
+
+                patch.setattr(kind, name, counting)
+            medloom.predict(
+                model, scans, tmp_path / f"{len(prompts)}", prompt=prompts, modality="mr"
+            )
+        return seen[Sat], seen[TextTower]
+
+    windows, _ = calls(["left box"], scan[0])
+    twin = shutil.copy(scan[0], tmp_path / "twin.nii.gz")
+    assert calls(["left box", "right box", "dark box"], [scan[0], twin]) == (2 * windows, 3)
+
+
+def test_without_prompts_it_finds_what_it_learnt_in_that_modality(model, sets, scan, tmp_path):
+    assert {*medloom.predict(model, sets[1], tmp_path / "ct").volumes_ml["case0"]} == {"left box"}
+    scan[0].with_name("scan.json").write_text('{"Modality": "MR"}')
+    found = voxels_of(medloom.predict(model, scan[0], tmp_path / "mr").masks["scan"])
+    assert min(dice(found == n, scan[1] == n) for n in (1, 2)) > 0.8
+
+    line = {"image": "scan.nii.gz", "label": ["right box"], "modality": "MRI", "dataset": "new"}
+    (tmp_path / "asked.jsonl").write_text(json.dumps(line))
+    result = medloom.predict(model, tmp_path / "asked.jsonl", tmp_path / "lines")
+    assert dice(voxels_of(result.masks["scan"]) == 1, scan[1] == 2) > 0.8
+
+
+def test_a_strange_prompt_is_warned_of(model, scan, capsys):
+    medloom.load(model).predict(scan[0], prompt=["the vein of a gland", "right box"], modality="ct")
+    said = capsys.readouterr().err
+    assert "the vein of a gland: the nearest are" in said
+    assert "never saw these in ct; do not trust their masks\n  right box" in said
+
+
+def test_mistakes_exit_2_with_their_cause(model, knowledge, scan, sets, terms, tmp_path, capsys):
+    flat = save_picture(tmp_path / "flat.png", np.zeros((8, 8), np.uint8))
+    predict, fit = ("predict", model, scan[0]), ("train", "sat-small", "--init", model, "--data")
+    for words, cause in [
+        ((*predict, "--modality=mr", "--prompt", " "), "is empty"),
+        ((*predict, "--modality=xray"), "not trained on the modality xray"),
+        ((*predict, "--modality=PET/CT"), "not trained on the modality PET/CT"),
+        (predict, "does not say whether it is ct or mr"),
+        (("predict", model, flat, "--modality=ct"), "is a 2D image"),
+        (("predict", knowledge, scan[0]), "is a text encoder"),
+        (("evaluate", model, "--data", sets[0], "--prompt=lung"), "no scored case has the label"),
+        ((*fit, sets[0], "--set=terms.rename.lft box=a"), "Did you mean left box?"),
+        ((*fit, sets[0], "--set=terms.synonyms.lung=[a]"), "which no training mask holds"),
+        ((*fit, sets[0], "--set=crop=[16,16,6]"), "multiples of 4"),
+        ((*fit, sets[0], "--set=augment.flip=[0,1,0]"), "prompts say left"),
+        ((*fit, write_data_set(tmp_path / "a", 1, 0, modality="SPECT")), "modality spect"),
+        (("train", "segment-small", "--init", model, "--data", sets[0]), "cannot start from"),
+        (("train", "sat-knowledge", "--init", knowledge, "--data", sets[0]), "holds terms"),
+    ]:
+        outcome = run(capsys, *words, "--out", tmp_path / "out")
+        assert outcome.status == 2
+        assert cause in outcome.err
+    assert not list((tmp_path / "out").rglob("*.nii.gz"))
+
+
+def test_evaluate_scores_each_data_set_on_its_own_labels(model, sets, tmp_path):
+    result = medloom.evaluate(model, sets, out=tmp_path / "scores")
+    each = result.as_dict()["data_sets"]
+    assert {name: [*own["labels"]] for name, own in each.items()} == {
+        "mr": ["left box", "right box"],
+        "ct": ["left box"],
+    }
+    assert result.metrics["dice"] > 0.8
+    medloom.predict(model, sets[1], tmp_path / "masks", prompt="left box")
+    pair = (
+        voxels_of(own / "case4.nii.gz") > 0 for own in (tmp_path / "masks", sets[1] / "labelsTr")
+    )
+    [row, _] = (
+        row
+        for row in csv.DictReader((tmp_path / "scores/cases.csv").read_text().splitlines())
+        if row["data_set"] == "ct"
+    )
+    assert float(row["dice"]) == pytest.approx(dice(*pair), abs=1e-5)
+
+    swapped = medloom.evaluate(model, sets[0], prompt="left box=right box")
+    assert [*swapped.labels] == ["left box"]
+    assert swapped.metrics["dice"] < 0.05
+
+
+def test_each_channel_is_a_scan_of_its_own(sets, term_base, tmp_path):
+    two = write_data_set(tmp_path / "two", 2, 1, channels=2, first_seed=50)
+    model = train("sat-small", [two, sets[0]], tmp_path / "run", steps=2)
+
+    def probabilities(scans, name):
+        medloom.predict(model, scans, tmp_path / name, probabilities=True, precision="fp32")
+        return voxels_of(next((tmp_path / name).glob("case2*/left box.probability.nii.gz")))
+
+    alone = [probabilities(two / f"imagesTr/case2_000{n}.nii.gz", str(n)) for n in (0, 1)]
+    assert np.allclose(probabilities(two, "both"), np.mean(alone, axis=0), atol=1e-5)
+
+
+def test_knowledge_is_scored_on_unseen_terms_and_masks(
+    knowledge, terms, phantoms, tmp_path, capsys
+):
+    result = medloom.evaluate(knowledge, [terms, phantoms], out=tmp_path, precision="fp32")
+    assert "warning" not in capsys.readouterr().err
+    held = [row["term"] for row in result.per_case if row["search"] == "recall"]
+    entries, loaded = json.loads((terms / "anatomy.json").read_text()), medloom.load(knowledge)
+    cosines = (
+        loaded.embed(text=held)
+        @ loaded.embed(text=[entries[own]["cleaned_definition"] for own in held]).T
+    )
+    assert result.metrics["recall_at_1"] == np.mean(cosines.argmax(1) == range(len(held))) > 0.6
+    assert result.metrics["mask_to_term_recall_at_1"] == 1
+    assert metrics_of(knowledge)[-1]["val_recall_at_1"] == result.metrics["recall_at_1"]
+    assert "before training" in (knowledge / "report.html").read_text()
+
+
+def test_each_stage_moves_only_its_own_weights(terms, phantoms, tmp_path):
+    def updates_by_part(data, name):
+        folder = train("sat-knowledge", data, tmp_path / name, steps=6, save_every=3)
+        stages = []
+        for path in sorted((folder / "checkpoints").iterdir()):
+            saved = torch.load(path)
+            names = [key for key in saved["network"] if not key.endswith(("mean", "std"))]
+            state = saved["optimizer"]["state"]
+            stages.append({names[n].split(".")[0]: int(own["step"]) for n, own in state.items()})
+        return stages
+
+    text = ("log_scale", "text_encoder", "text_projection")
+    first, second = updates_by_part([terms, phantoms], "both")
+    assert first == dict.fromkeys(text[:2], 3)
+    assert second == dict.fromkeys(text, 6) | dict.fromkeys(
+        ("modalities", "encoder", "token_projection"), 3
+    )
+    assert updates_by_part(terms, "alone")[-1] == dict.fromkeys(text, 6)
+    assert medloom.evaluate(tmp_path / "alone", terms).cases > 1
+
+
+@pytest.mark.parametrize(
+    ("own", "kept"),
+    [
+        ({}, {"text_encoder", "text_projection"}),
+        ({"text.trained_layers": 1}, {"text_projection"}),
+        (
+            {"inherit_encoder": True, "freeze": "encoder", "text.train_projection": True},
+            {"text_encoder", "encoder"},
+        ),
+    ],
+)
+def test_sat_keeps_what_it_inherits_and_does_not_train(knowledge, phantoms, tmp_path, own, kept):
+    folder = train(
+        "sat-nano", phantoms, tmp_path, init=str(knowledge), steps=2, **{"unet.blocks": 1}, **own
+    )
+    before, after = weights_of(knowledge), weights_of(folder)
+    moved = {
+        key.split(".")[0]
+        for key in before.keys() & after.keys()
+        if not after[key].equal(before[key])
+    }
+    assert {key.split(".")[0] for key in before.keys() & after.keys()} - moved == kept
+
+
+@pytest.mark.parametrize("recipe", ["sat-nano", "sat-knowledge"])
+def test_a_stopped_run_ends_with_the_same_bits(data_for, tmp_path, monkeypatch, recipe):
+    settings, update = {"steps": 8, "save_every": 1, "validate_every": 8}, Learner.update
+    twin = train(recipe, data_for(recipe), tmp_path / "twin", **settings)
+    for stop in (2, 4, 6):  # the knowledge stages meet at 4
+
+        def crashing(learner, batches, step, steps, stop=stop):
+            return update(learner, batches, step, steps) if step < stop else 1 / 0
+
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(Learner, "update", crashing)
+            train(recipe, data_for(recipe), tmp_path / "run", **settings)
+    resumed = medloom.train(tmp_path / "run/config.yaml").run
+    assert model_bytes(resumed) == model_bytes(twin)
+    assert metrics_of(resumed) == metrics_of(twin)
+
+
+@pytest.mark.parametrize("recipe", ["sat-small", "sat-knowledge-small"])
+def test_two_processes_in_micro_batches_end_with_the_weights_of_one(sets, terms, tmp_path, recipe):
+    settings = {"steps": 6, "precision": "fp64", "batch_size": 5, "validate_every": 6}
+    data, split = sets, {"devices": 2, "micro_batch_size": 3}
+    if "knowledge" in recipe:
+        data, split = [terms, *sets], split | {"atlas.micro_batch_size": 3}
+        settings["atlas.crops"] = 5
+    one = train(recipe, data, tmp_path / "one", **settings)
+    two = train(recipe, data, tmp_path / "two", **settings, **split)
+    torch.testing.assert_close(weights_of(two), weights_of(one), rtol=0, atol=1e-7)
+    for line, expected in zip(metrics_of(two), metrics_of(one), strict=True):
+        assert line == pytest.approx(expected, rel=1e-6)
+
+
+class RunsCode:
+    def __reduce__(self):
+        return print, ("this must not run",)
+
+
+def test_released_files_import_strictly_and_run_no_code(phantoms, tmp_path, capsys):
+    write_base(tmp_path / "mpnet", "mpnet")
+    sizes = {"unet.widths": [4] * 6, "crop": [64, 32, 32], "base": str(tmp_path / "mpnet")}
+    source = train("sat-nano", phantoms, tmp_path / "run", steps=1, validation_cases=1, **sizes)
+    own, files = weights_of(source), {}
+    parity = Path(__file__).parent / "parity/sat"
+    for name, renames in {"manifest": keys.NETWORK, "manifest_text": keys.TEXT}.items():
+        published = json.loads((parity / f"{name}.json").read_text())
+        state = {key: own[ours] for key in published if (ours := own_key(key, renames)) in own}
+        rate = {"param_groups": [{"lr": np.float64(1e-4)}]}
+        files[name] = {"step": 9, "model_state_dict": state, "optimizer_state_dict": rate}
+    files["cut"] = {"model_state_dict": dict([*files["manifest"]["model_state_dict"].items()][:-1])}
+    for name, content in (files | {"code": {"step": RunsCode()}}).items():
+        torch.save(content, tmp_path / name)
+    (tmp_path / "terms.json").write_text('{"terms": {"Left box": {"modalities": ["mri"]}}}')
+
+    def convert(*names):
+        paths = [tmp_path / name for name in (*names, "mpnet")]
+        return medloom.import_checkpoint(
+            "sat", paths, tmp_path / "model", set={"crop": [64, 32, 32], "text.length": 12}
+        )
+
+    for names, cause in [
+        (["manifest"], "text encoder's file is missing"),
+        (["manifest_text"], "network's file is missing"),
+        (["cut", "manifest_text"], "is missing"),
+        (["code", "manifest_text"], "could run code"),
+    ]:
+        with pytest.raises(medloom.UserError, match=cause):
+            convert(*names)
+    assert "must not run" not in capsys.readouterr().out
+
+    imported = medloom.load(convert("manifest_text", "terms.json", "manifest"))
+    assert imported.labels == {1: "left box"}
+    scan = phantoms / "imagesTr/case0_0000.nii.gz"
+    expected = medloom.load(source).predict(scan, prompt="left box")
+    assert np.array_equal(imported.predict(scan, modality="mr").dataobj, expected.dataobj)
+    assert 0 < np.mean(expected.dataobj) < 1

@@ -1,0 +1,175 @@
+"""SAT's JSON Lines, labels that overlap, and files of terms."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import medloom
+from medloom.data.cases import modality_name
+from medloom.data.concepts import Statement, is_held_out, split_statements
+from medloom.data.discover import discover
+from medloom.data.layouts.terms import take_terms
+from medloom.data.overlaps import combined, values_of
+from medloom.data.preparation import bounding_box
+from medloom.data.reading import load_case
+from medloom.data.settings import DataSettings
+
+from support.phantoms import TINY, phantom, save, write_data_set
+
+NAMES = ["left box", "right box", "both box"]
+
+
+def write_lines(path, lines):
+    path.write_text("\n".join(map(json.dumps, lines)) + "\n")
+    return path
+
+
+def three_masks(mask):
+    return np.stack([mask == 1, mask == 2, mask > 0])
+
+
+def line_of(folder, form, seed=0):
+    """One phantom whose third label is the union of the others."""
+    image, mask, affine = phantom(seed)
+    line = {"label": NAMES, "modality": "MRI T1", "dataset": form, "patient_id": seed}
+    if form == "channels":
+        save(folder / f"{seed}.nii.gz", image, affine)
+        save(
+            folder / f"{seed}-mask.nii.gz",
+            np.moveaxis(three_masks(mask), 0, -1).astype("u1"),
+            affine,
+        )
+        return line | {"image": f"{seed}.nii.gz", "mask": f"{seed}-mask.nii.gz"}
+    np.save(folder / f"{seed}.npy", (image[None] - image.mean()) / image.std())
+    (folder / str(seed)).mkdir()
+    boxes = [bounding_box(own) for own in three_masks(mask)]
+    for name, own, box in zip(NAMES, three_masks(mask), boxes, strict=True):
+        np.save(folder / str(seed) / f"{name}.npy", own[*box])
+    return line | {
+        "image": "/raw/data/that/is/gone.nii.gz",
+        "renorm_image": f"{seed}.npy",
+        "renorm_segmentation_dir": str(seed),
+        "renorm_y1x1z1_y2x2z2": [[s.start for s in box] + [s.stop for s in box] for box in boxes],
+    }
+
+
+@pytest.mark.parametrize("form", ["channels", "converted", "regions"])
+def test_labels_that_overlap_are_read_whole_and_only_sat_takes_them(tmp_path, term_base, form):
+    if form == "regions":
+        data = write_data_set(tmp_path / "data", train=1, val=0)
+        labels = {"background": 0, "left box": 1, "right box": [2], "both box": [1, 2]}
+        (data / "dataset.json").write_text(
+            json.dumps({"channel_names": {"0": "T1"}, "labels": labels})
+        )
+    else:
+        data = write_lines(tmp_path / "lines.jsonl", [line_of(tmp_path, form)])
+
+    [case] = discover(DataSettings(sources=[str(data)])).cases
+    loaded = load_case(case)
+    assert np.array_equal([loaded.region(n) for n in (1, 2, 3)], three_masks(phantom(0)[1]))
+    assert medloom.inspect(data).labels == dict.fromkeys(NAMES, 1)
+    with pytest.raises(medloom.UserError, match="both box overlap"):
+        medloom.train("segment-small", data, tmp_path / "refused", steps=1)
+
+    run = medloom.train("sat-small", data, tmp_path / "run", steps=1, set=TINY["sat-small"]).run
+    left, right, both = (
+        row["true_ml"] for row in medloom.evaluate(run, data, split="all").per_case
+    )
+    assert both == pytest.approx(left + right) == 560 * (0.003 if form == "converted" else 0.00375)
+
+
+@given(st.integers(0, 1000), st.integers(1, 6))
+def test_any_masks_come_back_out_of_one_label_map(seed, count):
+    masks = np.random.default_rng(seed).random((count, 5, 4, 3)) < 0.4
+    labels = {2 * n + 1: "" for n in range(count)}
+    each = ((label, (), own) for label, own in zip(labels, masks, strict=True))
+    whole, overlaps = combined(each, (5, 4, 3), labels, Path())
+    assert np.array_equal([np.isin(whole, values_of([n], overlaps)) for n in labels], masks)
+
+
+def test_each_line_has_its_own_labels_split_and_orientation(tmp_path, monkeypatch):
+    image, mask, affine = phantom(0)
+    save(tmp_path / "a.nii.gz", image, affine)
+    save(tmp_path / "b.nii.gz", image + 1, affine)
+    save(tmp_path / "mask.nii.gz", mask, affine)
+    line = {"image": "a.nii.gz", "mask": "mask.nii.gz", "modality": "CT", "dataset": "one"}
+    lines = [line | {"label": ["liver", "spleen"], "official_split": "test"}]
+    lines += [line | {"label": ["spleen", "L1"], "image": "b.nii.gz", "orientation_code": "ASR"}]
+    (tmp_path / "lists").mkdir()
+    monkeypatch.chdir(tmp_path)  # the published paths are from the working folder
+    data = write_lines(tmp_path / "lists/all.jsonl", lines)
+
+    assert medloom.inspect(data).labels == {"liver": 1, "spleen": 2, "L1": 1}
+    first, second = discover(DataSettings(sources=[str(data)])).cases
+    assert (first.split, first.modalities, second.split) == ("test", ("ct",), None)
+    turned = load_case(second)
+    assert np.array_equal(turned.mask, mask.transpose(1, 2, 0))
+    assert np.array_equal(turned.as_stored(turned.mask), mask)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"modality": None}, "line 2: modality"),
+        ({"label": ["a", "A", "b"]}, "a label twice"),
+        ({"orientation_code": "RRS"}, "no orientation"),
+        ({"renorm_image": "gone.npy"}, "(line 2 of lines.jsonl) does not exist"),
+        ({"renorm_y1x1z1_y2x2z2": [False]}, "for each label"),
+        ({"renorm_y1x1z1_y2x2z2": [[20] * 6, False, False]}, "does not fit its scan"),
+    ],
+)
+def test_a_broken_line_is_named(tmp_path, change, cause):
+    lines = [line_of(tmp_path, "converted"), line_of(tmp_path, "converted", 1) | change]
+    result = medloom.inspect(write_lines(tmp_path / "lines.jsonl", lines))
+    assert result.cases == 1
+    assert cause in result.problems[0]["message"]
+
+
+def test_a_modality_is_a_whole_word_and_one_only():
+    names = ["CECT", "MR", "ADC", "MRI T2", "SPECT", "structural", "PET/CT"]
+    assert [*map(modality_name, names)] == ["ct", "mr", "mr", "mr", "spect", "structural", "pet_ct"]
+
+
+def test_the_published_files_of_terms_are_read(tmp_path):
+    (tmp_path / "umls_def.csv").write_text(
+        'id,name,def\nC1,Liver,"Big, red."\nC1,Liver,"Big, red."\n'
+    )
+    (tmp_path / "umls_kg.csv").write_text("a,b,c\nLiver,Abdomen,lies in\n")
+    entry = {"cleaned_definition": ["One.", "Two."], "synonyms": ["Hepar"], "citations": [1]}
+    (tmp_path / "web.json").write_text(json.dumps({"LIVER": entry, "bare": {}}), "utf-16")
+
+    statements, others = take_terms(DataSettings(sources=[str(tmp_path), "scans"]))
+
+    assert others.sources == ("scans",)
+    assert statements == [
+        Statement("definition", "liver", "Big, red.", file="umls_def.csv"),
+        Statement("relation", "liver", "abdomen", "lies in", "umls_kg.csv"),
+        Statement("definition", "liver", "One.", file="web.json"),
+        Statement("definition", "liver", "Two.", file="web.json"),
+        Statement("synonym", "liver", "Hepar", file="web.json"),
+    ]
+    assert medloom.inspect(tmp_path).terms == 1
+    with pytest.raises(medloom.UserError, match="holds terms, not scans"):
+        medloom.train("hyspark-small", tmp_path, tmp_path / "run")
+    (tmp_path / "web.json").write_text('{"liver": {"synonyms": "hepar"}}')
+    with pytest.raises(medloom.UserError, match="must give 'liver' as"):
+        medloom.inspect(tmp_path)
+
+
+def test_a_held_out_term_is_in_no_training_row():
+    held, kept = (
+        next(f"t{n}" for n in range(99) if is_held_out(f"t{n}", ()) == own) for own in (1, 0)
+    )
+    own, plain = Statement("definition", held, "x"), Statement("definition", kept, "x")
+    rows = [
+        own,
+        plain,
+        Statement("relation", kept, held, "in"),
+        Statement("synonym", kept, held.upper()),
+    ]
+    assert split_statements(rows, ()) == ([plain], [own])
+    assert split_statements(rows, [held.upper()]) == (rows, [])  # masks teach that name anyway

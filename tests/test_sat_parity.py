@@ -1,0 +1,250 @@
+"""SAT and its knowledge pre-training against the published code, from files in its layout."""
+
+import json
+import math
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from medloom.commands.configuration import Request
+from medloom.data.preparation import prepare
+from medloom.data.settings import PreparationSettings
+from medloom.data.tokens import Tokenizer
+from medloom.engine.schedules import rate_factor
+from medloom.io.hub import NotFetched
+from medloom.io.volume import Volume
+from medloom.methods import registry
+from medloom.methods.pretrained import own_key
+from medloom.methods.sat import keys, published
+from medloom.methods.sat.base import marked_tokenizer
+from medloom.methods.sat.knowledge.loss import atlas_loss, text_loss
+from medloom.methods.sat.knowledge.network import region_means
+from medloom.methods.sat.loss import dice_and_bce, level_weights, mask_losses
+from medloom.methods.sat.query_decoder import position_table
+from medloom.tasks.mask_metrics import mask_scores
+from medloom.tasks.prompted_masks import PromptedPredictor, axis_weights
+from medloom.tasks.settings import WindowSettings
+
+import vectors
+import weights
+from support.terms import write_vocabulary
+
+SAT, KNOWLEDGE = (Path(__file__).parent / "parity" / name for name in ("sat", "sat-knowledge"))
+PIPELINE, TRAIN = (dict(np.load(SAT / f"{name}.npz")) for name in ("pipeline", "nano_train"))
+QUERIES = weights.tensor("sat/queries", (6, 768)) * math.sqrt(768)
+TARGETS = torch.from_numpy(np.unpackbits(TRAIN["target_bits"]).reshape(2, 3, 64, 64, 32) > 0)
+REAL = torch.from_numpy(TRAIN["query_mask"] > 0)
+MPNET = {"model_type": "mpnet", "vocab_size": 30527, "max_position_embeddings": 514}
+MPNET |= {"layer_norm_eps": 1e-5}
+
+
+def close(vector, tolerance=1e-4, **found):
+    errors = {name: vectors.error(vector, name, value) for name, value in found.items()}
+    assert max(errors.values()) < tolerance, errors
+
+
+def gradients_close(vector, network, renames, tolerance, convolutions):
+    own = dict(network.named_parameters())
+    found = {str(key): own[own_key(str(key), renames)].grad for key in vector["grad.keys"]}
+    for key, error in vectors.gradient_errors(vector, found).items():
+        assert error < (1e-2 if convolutions in key else tolerance), key
+
+
+def imported(folder, states, recipe):
+    """The recipe's own network, with the weights and the sizes that `import` reads."""
+    (folder / "config.json").write_text(json.dumps(MPNET))
+    write_vocabulary(folder)
+    with pytest.MonkeyPatch.context() as patch:  # gigabytes need not go through the disk
+        patch.setattr(published, "read_torch_file", lambda path, mapped: states[path.name])
+        info, state, _ = published.read_checkpoint([*states, str(folder)])
+    config = Request.read(recipe, {"text_encoder": info.settings["text_encoder"]}).config()
+    read = config.kept_with_model.model_validate(info.settings)
+    assert (info.recipe, read.unet, read.modalities) == (recipe, config.unet, config.modalities)
+    assert getattr(read, "decoder", None) == getattr(config, "decoder", None)
+    settings = config.model_dump(mode="json", include={*config.kept_with_model.model_fields})
+    network = registry.training_class(info.method).network_for(
+        info.model_copy(update={"settings": settings})
+    )
+    network.load_state_dict(state, assign=True)
+    return network.eval()
+
+
+def sat(folder, manifest, recipe):
+    files = {"network": manifest, "text": "manifest_text.json"}
+    states = {
+        name: {"model_state_dict": weights.state_dict(SAT / own)} for name, own in files.items()
+    }
+    return imported(folder, states, recipe)
+
+
+def unet_weights(network):
+    parts = ("text_encoder", "text_projection", "modalities")
+    return sum(own.numel() for key, own in network.named_parameters() if not key.startswith(parts))
+
+
+def check_inference(network, name, shape):
+    vector, image = np.load(SAT / f"{name}.npz"), weights.sample_input(f"sat/{name}", shape)
+    seen = {}
+    network.token_projection.register_forward_hook(lambda _, __, out: seen.update(tokens=out))
+    with torch.no_grad():  # large enough for the paths that spare memory
+        [(masks, features)] = network.vectors_and_features(image, QUERIES[None])
+    close(
+        vector,
+        tokens=seen["tokens"].flatten(1, 3),
+        position=position_table(seen["tokens"].shape[1:4], 768, image),
+        decoder0=features,
+        logits0=torch.einsum("bnc,bcxyz->bnxyz", masks, features),
+    )
+
+
+def test_nano_and_its_text_encoder_give_the_published_numbers(tmp_path):
+    network = sat(tmp_path, "manifest.json", "sat-nano")
+    assert unet_weights(network) == 110_277_568 - 6 * 2 * 768  # less the norms that are never used
+
+    text = np.load(SAT / "text.npz")
+    with torch.no_grad():
+        pooled = network.pooled(torch.from_numpy(text["input_ids"]))
+        close(
+            text,
+            pooled=pooled,
+            queries=network.queries(pooled.view(2, 3, -1), torch.tensor([[0], [3]])),
+        )
+
+    seen, queries = {}, QUERIES.view(2, 3, 768).clone().requires_grad_()
+    watched = {f"encoder{n}": own for n, own in enumerate(network.encoder.levels)}
+    watched |= {f"decoder{n}": own for n, own in enumerate(network.decoder.levels)}
+    watched |= {"layer0": network.query_decoder.layers[0], "decoded": network.query_decoder}
+    watched |= {"tokens": network.token_projection, "mask_embedding": network.mask_heads[0]}
+    for name, module in watched.items():
+        module.register_forward_hook(lambda _, __, out, name=name: seen.update({name: out}))
+    image = weights.sample_input("sat/image", (2, 1, 64, 64, 32))
+    parts = []
+    for level, (masks, features) in enumerate(network.vectors_and_features(image, queries, 4)):
+        seen[f"logits{level}"] = torch.einsum("bnc,bcxyz->bnxyz", masks, features)
+        targets = TARGETS[..., :: 2**level, :: 2**level, :: 2**level]
+        each = [mask_losses(masks[b, REAL[b]], features[b], targets[b, REAL[b]]) for b in (0, 1)]
+        parts.append(torch.cat(each, dim=1).mean(1))
+    loss = torch.stack(parts).sum(1) @ torch.tensor(level_weights(4))
+    loss.backward()
+
+    seen["tokens"] = seen["tokens"].flatten(1, 3)
+    close(TRAIN, **seen, dice_bce=torch.stack(parts), loss=loss, queries_grad=queries.grad)
+    gradients_close(TRAIN, network, keys.NETWORK, 1e-4, "backbone")
+    check_inference(network, "nano_infer", (1, 1, 96, 64, 64))
+
+
+def test_pro_gives_the_published_numbers(tmp_path):
+    network = sat(tmp_path, "manifest_pro.json", "sat-pro")
+    assert unet_weights(network) == 477_087_360 - 6 * 2 * 768
+    check_inference(network, "pro_infer", (1, 1, 64, 32, 64))
+
+
+def test_both_knowledge_stages_give_the_published_numbers(tmp_path):
+    state = weights.state_dict(KNOWLEDGE / "manifest.json")
+    state["module.temperature"] = torch.tensor(math.log(1 / 0.07))
+    network = imported(tmp_path, {"step.pth": {"model_state_dict": state}}, "sat-knowledge")
+
+    def trained():
+        return {key for key, own in network.named_parameters() if own.grad is not None}
+
+    def numbers(terms):
+        return torch.from_numpy(np.unique(terms, return_inverse=True)[1])
+
+    vector = np.load(KNOWLEDGE / "text.npz")
+    pooled = torch.cat(
+        [network.pooled(torch.from_numpy(vector[own])) for own in ("term_ids", "text_ids")]
+    )
+    projected = network.text_projection(pooled)
+    logits = [network.logits(*own.chunk(2)) for own in (pooled, projected)]
+    losses = [text_loss(own, numbers(vector["terms"])) for own in logits]
+    sum(losses).backward()
+    close(vector, pooled=pooled, projected=projected, logits=logits[0])
+    close(vector, loss_pooled=losses[0], loss_projected=losses[1])
+    gradients_close(vector, network, keys.TEXT, 1e-3, "atlas_tower")
+    assert trained() == {own_key(str(key), keys.TEXT) for key in vector["grad.keys"]}
+
+    network.zero_grad()
+    vector = np.load(KNOWLEDGE / "atlas.npz")
+    masks, owners = torch.zeros(2, 5, 64, 64, 32), vector["boxes"][:, 0]
+    for number, (image, *box) in enumerate(vector["boxes"]):
+        masks[image, number, *map(slice, box[:3], box[3:])] = 1
+    levels = network.encoder(weights.sample_input("sat-knowledge/image", (2, 1, 64, 64, 32)))
+    roi = region_means(levels, masks)[owners, range(5)]
+    atlas, modality = network.token_projection(roi), torch.from_numpy(vector["modality"][owners])
+    text = network.queries(network.pooled(torch.from_numpy(vector["term_ids"])), modality)
+    loss = atlas_loss(logits := network.logits(atlas, text), numbers(vector["terms"]))
+    loss.backward()
+    close(vector, stage0=levels[0], stage2=levels[2], stage5=levels[5], roi=roi, atlas=atlas)
+    close(vector, text=F.normalize(text), logits=logits, loss=loss)
+    gradients_close(vector, network, keys.TEXT, 1e-3, "atlas_tower.encoder")
+    assert trained() == {own_key(str(key), keys.TEXT) for key in vector["grad.keys"]}
+
+
+def test_terms_get_the_published_tokens():
+    try:
+        tokenizer = marked_tokenizer(published.MPNET)
+    except NotFetched:
+        pytest.skip("MPNet's vocabulary cannot be downloaded here")
+    vector = np.load(SAT / "text.npz")
+    expected = vector["input_ids"]
+    assert np.array_equal(Tokenizer(tokenizer, 27, 0)(vector["texts"].tolist()), expected)
+    assert Tokenizer(tokenizer, 5, 0)([str(vector["texts"][4])]).tolist() == [
+        [*expected[4, :4], 106]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "modality"), [("ct_ras", "ct"), ("mri_ras", "mr"), ("mri_asr", "mr")]
+)
+def test_scans_are_prepared_as_published(name, modality):
+    scan, box = np.full((1, 60, 50, 40), -1000, np.float32), np.s_[0, 7:52, 4:45, 5:33]
+    scan[box] = 500 * weights.sample_input("sat/scan", (1, 1, 60, 50, 40))[0].numpy()[box]
+    settings = PreparationSettings(
+        modalities={modality: {"spacing_mm": (1, 1, 3), "intensity": "clipped"}}
+    )
+    turned = Volume(scan, PIPELINE["affine"]).upright(name[-3:].upper())
+    prepared = prepare(turned, [modality], settings, Path("scan.nii"))
+    close(PIPELINE, **{name: torch.from_numpy(prepared.voxels[0])})
+
+
+def test_windows_are_placed_and_blended_as_published():
+    def stand_in(windows, queries):
+        ramps = torch.linspace(-2, 2, 288)[:, None, None] + torch.linspace(1, -1, 96)
+        return [(queries, windows + ramps)]
+
+    size, volume = (288, 288, 96), weights.sample_input("sat/volume", (1, 1, 330, 150, 110))[0]
+    predictor = PromptedPredictor(
+        SimpleNamespace(vectors_and_features=stand_in), size, WindowSettings()
+    )
+    [stitched] = predictor.probabilities(volume.numpy(), torch.ones(1, 1, 1))
+    close(PIPELINE, stitched=torch.from_numpy(stitched))
+    for axis, (side, window) in enumerate(zip(volume.shape[1:], size, strict=True)):
+        assert {*axis_weights(side, window, 0.5)} == {*PIPELINE["windows"][:, 2 * axis]}
+
+
+def test_the_loss_the_positions_and_the_scores_are_the_published_ones():
+    loss, logits = 0, []
+    for level, weight in enumerate(level_weights(4)):
+        targets = TARGETS[..., :: 2**level, :: 2**level, :: 2**level]
+        own = weights.sample_input(f"sat/logits{level}", targets.shape) + 3 * targets - 2
+        logits.append(own.requires_grad_())
+        loss += weight * dice_and_bce(own[REAL].flatten(1), targets[REAL].flatten(1)).sum(0).mean()
+    loss.backward()
+    close(PIPELINE, loss=loss, logits0_grad=logits[0].grad, logits3_grad=logits[3].grad)
+    close(PIPELINE, position_9x9x3=position_table((9, 9, 3), 768, loss))
+    close(PIPELINE, position_3x2x4_100=position_table((3, 2, 4), 100, loss))
+
+    truth, found = np.unpackbits(PIPELINE["metric_bits"]).reshape(2, 40, 40, 16) > 0
+    scores = mask_scores(found, truth, (1, 1, 3), 1)
+    assert [scores["dice"], scores["nsd"]] == pytest.approx(PIPELINE["dice_nsd"], rel=1e-4)
+
+
+def test_the_schedule_is_the_published_one():
+    stages = [{"length": 10, "warmup": 0.3}, {"length": 6, "warmup": 1 / 3, "peak": 0.5}]
+    config = Request.read("sat-nano", {"schedule.stages": stages}).config()
+    rates = [config.optimizer.lr * rate_factor(config.schedule, step, 16) for step in range(16)]
+    assert rates == pytest.approx(PIPELINE["lr"], rel=1e-9)
