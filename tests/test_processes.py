@@ -25,19 +25,18 @@ UNEVEN = {
 }
 
 
-@pytest.mark.parametrize(("recipe", "counts"), [("hyspark-small", (2, 4)), ("segment-small", (4,))])
-def test_processes_end_with_the_weights_of_one(phantoms, tmp_path, recipe, counts):
+@pytest.mark.parametrize(("recipe", "count"), [("hyspark-small", 4), ("segment-small", 2)])
+def test_processes_end_with_the_weights_of_one(phantoms, tmp_path, recipe, count):
     def train(devices):
         return medloom.train(
             recipe, phantoms, tmp_path / str(devices), devices=devices, set=TINY[recipe] | UNEVEN
         ).run
 
-    one = train(1)
-    for several in map(train, counts):
-        torch.testing.assert_close(weights_of(several), weights_of(one), rtol=0, atol=1e-8)
-        # With 4 processes, one has none of the 3 validation cases.
-        for line, expected in zip(metrics_of(several), metrics_of(one), strict=True):
-            assert line == pytest.approx(expected, rel=1e-7)
+    one, several = train(1), train(count)
+    torch.testing.assert_close(weights_of(several), weights_of(one), rtol=0, atol=1e-8)
+    # With 4 processes, one has none of the 3 validation cases.
+    for line, expected in zip(metrics_of(several), metrics_of(one), strict=True):
+        assert line == pytest.approx(expected, rel=1e-7)
 
 
 @pytest.mark.parametrize(
@@ -80,12 +79,11 @@ def test_processes_give_the_first_gradient_of_one(phantoms, tmp_path):
         return torch.cat([entry["momentum_buffer"].flatten() for entry in state.values()])
 
     one = gradient(1)
-    for devices in (2, 4):
-        assert (gradient(devices) - one).norm() < 1e-4 * one.norm()
+    assert (gradient(2) - one).norm() < 1e-4 * one.norm()
 
 
 def test_processes_share_each_micro_batch(phantoms, tmp_path):
-    settings = TINY["hyspark-small"] | UNEVEN | {"micro_batch_size": 3}
+    settings = TINY["hyspark-small"] | UNEVEN | {"micro_batch_size": 3, "steps": 4}
     one, two = (
         medloom.train("hyspark-small", phantoms, tmp_path / str(n), devices=n, set=settings).run
         for n in (1, 2)

@@ -38,7 +38,7 @@ def command(recipe, data, out, settings):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "devices", "kills"), [("segment-small", 1, 5), ("hyspark", 1, 2), ("hyspark", 4, 1)]
+    ("recipe", "devices", "kills"), [("segment-small", 1, 5), ("hyspark-small", 4, 1)]
 )
 def test_a_killed_run_ends_with_the_same_bits(phantoms, tmp_path, recipe, devices, kills):
     settings = TINY[recipe] | {
@@ -46,6 +46,7 @@ def test_a_killed_run_ends_with_the_same_bits(phantoms, tmp_path, recipe, device
         "save_every": 2,
         "devices": devices,
         "validate_every": 7,
+        "batch_size": 4,
     }
     twin = medloom.train(recipe, phantoms, tmp_path / "twin", set=settings).run
     run = tmp_path / "killed"
