@@ -131,12 +131,16 @@ def test_without_prompts_it_finds_what_it_learnt_in_that_modality(model, sets, s
     (tmp_path / "asked.jsonl").write_text(json.dumps(line))
     result = medloom.predict(model, tmp_path / "asked.jsonl", tmp_path / "lines")
     assert dice(voxels_of(result.masks["scan"]) == 1, scan[1] == 2) > 0.8
+    (tmp_path / "asked.jsonl").write_text(json.dumps(line | {"label": ["L"], "dataset": "ct"}))
+    result = medloom.predict(model, tmp_path / "asked.jsonl", tmp_path / "renamed")
+    assert [*result.volumes_ml["scan"]] == ["left box"]
 
 
 def test_a_strange_prompt_is_warned_of(model, scan, capsys):
     medloom.load(model).predict(scan[0], prompt=["the vein of a gland", "right box"], modality="ct")
     said = capsys.readouterr().err
     assert "the vein of a gland: the nearest are" in said
+    assert "is taken as ct, but has no air" in said
     assert "never saw these in ct; do not trust their masks\n  right box" in said
 
 
@@ -337,3 +341,33 @@ def test_released_files_import_strictly_and_run_no_code(phantoms, tmp_path, caps
     expected = medloom.load(source).predict(scan, prompt="left box")
     assert np.array_equal(imported.predict(scan, modality="mr").dataobj, expected.dataobj)
     assert 0 < np.mean(expected.dataobj) < 1
+
+
+def test_a_model_keeps_its_orientation_and_sources_keep_their_channels(term_base, tmp_path):
+    sources = [write_data_set(tmp_path / str(n), 1, 0, channels=2, first_seed=n) for n in (0, 1)]
+    for folder, names in zip(sources, (["T2", "ADC"], ["LGE", "T2"]), strict=True):
+        content = json.loads((folder / "dataset.json").read_text())
+        content["channel_names"] = dict(enumerate(names))
+        (folder / "dataset.json").write_text(json.dumps(content))
+    words = {"data.modalities.LGE": "MRI"}
+    model = train(
+        "sat-nano", sources, tmp_path / "run", steps=1, **words, **{"data.orientation": "LSA"}
+    )
+    scan = sources[0] / "imagesTr/case0_0000.nii.gz"
+
+    def mask(name, **settings):
+        [path] = medloom.predict(model, scan, tmp_path / name, set=settings).masks.values()
+        return voxels_of(path)
+
+    turned = mask("turned", **{"data.orientation": "LSA"})
+    assert np.array_equal(mask("plain"), turned)
+    assert np.array_equal(medloom.load(model).predict(scan).dataobj, turned)
+    assert not np.array_equal(mask("upright", **{"data.orientation": "RAS"}), turned)
+
+
+def test_a_label_that_is_listed_but_never_drawn_is_not_scored(model, tmp_path, capsys):
+    data = write_data_set(tmp_path, 0, 1, labels={"left box": 1})
+    description = data / "dataset.json"
+    description.write_text(description.read_text().replace('box": 1', 'box": 1, "right box": 2'))
+    assert [*medloom.evaluate(model, data).labels] == ["left box"]
+    assert "holds right box. There that is taken as not annotated" in capsys.readouterr().err

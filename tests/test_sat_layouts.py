@@ -17,6 +17,8 @@ from medloom.data.overlaps import combined, values_of
 from medloom.data.preparation import bounding_box
 from medloom.data.reading import load_case
 from medloom.data.settings import DataSettings
+from medloom.data.splits import assign_splits
+from medloom.io.files import file_name
 
 from support.phantoms import TINY, phantom, save, write_data_set
 
@@ -130,8 +132,17 @@ def test_a_broken_line_is_named(tmp_path, change, cause):
 
 
 def test_a_modality_is_a_whole_word_and_one_only():
-    names = ["CECT", "MR", "ADC", "MRI T2", "SPECT", "structural", "PET/CT"]
-    assert [*map(modality_name, names)] == ["ct", "mr", "mr", "mr", "spect", "structural", "pet_ct"]
+    names = ["CECT", "MR", "ADC", "MRI T2", "SPECT", "structural", "PET/CT", "CT (PET/CT)"]
+    assert [*map(modality_name, names)] == [
+        "ct",
+        "mr",
+        "mr",
+        "mr",
+        "spect",
+        "structural",
+        "pet_ct",
+        "ct",
+    ]
 
 
 def test_the_published_files_of_terms_are_read(tmp_path):
@@ -173,3 +184,34 @@ def test_a_held_out_term_is_in_no_training_row():
     ]
     assert split_statements(rows, ()) == ([plain], [own])
     assert split_statements(rows, [held.upper()]) == (rows, [])  # masks teach that name anyway
+
+
+def test_other_json_beside_scans_or_alone_is_no_file_of_terms(tmp_path):
+    save(tmp_path / "scans/a.nii.gz", phantom(0)[0])
+    (tmp_path / "scans/notes.json").write_text('{"a": {"relations": 3}}')
+    (tmp_path / "coco.json").write_text('{"categories": [{"synonyms": ["a"]}]}')
+    assert medloom.inspect(tmp_path / "scans").cases == 1
+    assert take_terms(DataSettings(sources=[str(tmp_path / "coco.json")]))[0] == []
+
+
+def test_each_data_set_of_the_lines_is_split_by_itself(tmp_path):
+    lines = []
+    for n in range(22):
+        (tmp_path / f"s{n}").mkdir()
+        (tmp_path / f"s{n}/ct.nii.gz").touch()
+        own = {"dataset": "given", "split": ["train", "test"][n]} if n < 2 else {"dataset": "free"}
+        lines.append({"image": f"s{n}/ct.nii.gz", "label": ["a"], "modality": "CT"} | own)
+    lines.append(lines[0] | {"label": ["b"]})
+    found = discover(DataSettings(sources=[str(write_lines(tmp_path / "all.jsonl", lines))]))
+    splits = [case.split for case in assign_splits(found.cases)]
+    assert (splits[:2], {*splits[2:22]}, splits[22]) == (
+        ["train", "test"],
+        {"train", "val"},
+        "train",
+    )
+
+
+def test_a_long_prompt_still_names_a_file_of_its_own(tmp_path):
+    for last in "ab":
+        (tmp_path / f"{file_name('é/' * 200 + last)}.probability.nii.gz").touch()
+    assert len([*tmp_path.iterdir()]) == 2

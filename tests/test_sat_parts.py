@@ -62,7 +62,7 @@ def test_a_data_set_is_drawn_by_the_root_of_its_size_and_asks_only_what_it_label
 
 def test_a_mask_is_drawn_by_the_root_of_its_term_s_scans(two_sets, terms):
     atlas = training_of("sat-knowledge", [terms, *two_sets]).atlas
-    assert atlas.draw_weights == pytest.approx([3 / 9] * 9 + [1])
+    assert np.diff(atlas.summed_weights, prepend=0) == pytest.approx([3 / 9] * 9 + [1])
 
 
 def test_statements_are_drawn_by_their_file_s_ratios():

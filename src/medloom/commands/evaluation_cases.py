@@ -7,7 +7,7 @@ from medloom.commands.truth import NO_TRUTH, WITH_TRUTH, has_truth
 from medloom.core.console import note, warn
 from medloom.core.errors import UserError, counted, did_you_mean, listing
 from medloom.data.cases import Case, unique_names
-from medloom.data.discover import discover, of_dimensions
+from medloom.data.discover import as_trained, discover, of_dimensions
 from medloom.data.reports import with_reports_read
 from medloom.data.settings import DataSettings
 from medloom.data.splits import SPLITS, assign_splits, patients_in_two_splits, split_name
@@ -31,7 +31,11 @@ def select_cases(
     held_out: bool = False,
 ) -> tuple[str, list[CheckedCase]]:
     """The name of the choice, and its cases. `held_out` takes what training holds out."""
-    found = discover(settings, model.channels, model.channel_names) if model else discover(settings)
+    found = (
+        discover(as_trained(settings, model), model.channels, model.channel_order)
+        if model
+        else discover(settings)
+    )
     dimensions = [model.dimensions] if model else [3] if task == "masks" else [2, 3]
     found = of_dimensions(
         found, dimensions, "the model" if model else "--predictions without a predictions.csv"

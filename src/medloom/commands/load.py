@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -121,16 +122,20 @@ class Model(nn.Module):
             )
         if all(hasattr(channel, "affine") for channel in channels):
             names = tuple(IN_MEMORY for _ in channels)
-            case = model.expecting(
+            case = self._expected(
                 Case(Source(Path()), names, (UNKNOWN,) * len(names), "", ""), modality
             )
             in_one = model.info.channels if len(channels) == 1 else 1
             loaded = assemble(case, [from_image(channel, names[0], in_one) for channel in channels])
         else:
-            case = model.expecting(_case_of(channels, model.info.channels), modality)
+            case = self._expected(_case_of(channels, model.info.channels), modality)
             loaded = load_case(case)
         stop_at_errors(loaded.warnings, "")
         return case, loaded
+
+    def _expected(self, case: Case, modality: str | None) -> Case:
+        turned = replace(case, orientation=self._opened.info.orientation)
+        return self._opened.expecting(turned, modality)
 
 
 def _image(image: Any) -> tuple[LoadedImage, Path]:

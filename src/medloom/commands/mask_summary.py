@@ -34,14 +34,14 @@ class ScoredCase:
 def summarise_masks(split: str, scored: Sequence[ScoredCase]) -> Evaluation:
     """Of all the cases and, where they come from several data sets, of each."""
     overall, sources = _summarise(split, scored), [own.checked.case.source for own in scored]
-    names = {(own.path, own.data_set): own.name for own in sources}
+    names = {own.key: own.name for own in sources}
     if len(names) == 1:
         return overall
     if len({*names.values()}) < len(names):
         names = {key: f"{name} ({shown(key[0])})" for key, name in names.items()}
     groups = defaultdict(list)
     for case, source in zip(scored, sources, strict=True):
-        groups[names[source.path, source.data_set]].append(case)
+        groups[names[source.key]].append(case)
     each = {
         name: _summarise(split, own)
         for name, own in groups.items()

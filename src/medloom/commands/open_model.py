@@ -14,7 +14,7 @@ from medloom.core.console import warn
 from medloom.core.errors import UserError, counted, did_you_mean
 from medloom.core.settings import check, resolved
 from medloom.data.cases import UNKNOWN, Case, Found, Problem, modality_name
-from medloom.data.discover import discover, of_dimensions
+from medloom.data.discover import as_trained, discover, of_dimensions
 from medloom.data.images.preparation import square
 from medloom.data.images.reading import LoadedImage, load_image
 from medloom.data.labels import label_key
@@ -24,6 +24,7 @@ from medloom.data.settings import DataSettings
 from medloom.data.tokens import Tokenizer
 from medloom.engine.hardware import Hardware
 from medloom.engine.settings import HardwareSettings
+from medloom.io.converted import is_converted
 from medloom.io.files import PathLike, UnusableFile, shown
 from medloom.io.model_folder import ModelFolder
 from medloom.io.volume import Array, Volume
@@ -81,9 +82,14 @@ class OpenModel:
 
     def find_inputs(self, settings: DataSettings) -> Found:
         """Each scan once, without its mask."""
-        found = discover(settings, self.info.channels, self.info.channel_names)
+        found = discover(
+            as_trained(settings, self.info), self.info.channels, self.info.channel_order
+        )
         found = of_dimensions(found, [self.info.dimensions], shown(self.path))
-        cases = {case.images: replace(case, mask=None) for case in found.cases}
+        cases = {
+            (case.images, case.source.data_set and id(case.source)): replace(case, mask=None)
+            for case in found.cases
+        }
         return Found([*cases.values()], found.problems)
 
     def read_input(self, case: Case, problems: list[Problem], modality: str | None = None) -> Array:
@@ -181,8 +187,9 @@ class OpenModel:
         known, path = self.info.modalities, case.images[0]
         if self.info.reads_terms:
             has_air = modality_by_values(loaded.image.voxels[0]) == "ct"
-            if has_air and case.modalities[0] != "ct":
-                warn(f"{shown(path)} is taken as {case.modalities[0]}, but has the values of CT.")
+            if has_air != (case.modalities[0] == "ct") and not is_converted(path):
+                values = "has the values of CT" if has_air else "has no air, as most CT has"
+                warn(f"{shown(path)} is taken as {case.modalities[0]}, but {values}.")
             return case.modalities
         if case.modalities in known:
             return case.modalities

@@ -1,12 +1,14 @@
 """Scoring masks from prompts. Each label has its own mask, whatever else is asked for."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 
 from medloom.commands.mask_evaluation import label_scores
 from medloom.commands.mask_sources import FoundMask
 from medloom.commands.mask_summary import ScoredCase
 from medloom.commands.open_model import OpenModel
 from medloom.commands.prompted_masks import PromptedMasks
+from medloom.core.console import warn
 from medloom.core.errors import UserError, did_you_mean
 from medloom.data.labels import IGNORED, label_key
 from medloom.data.reading import load_case
@@ -23,7 +25,9 @@ class FromPrompts:
     ) -> None:
         """Without prompts, it asks for the data's labels that the model was trained on."""
         self.model, self.rename, self._are_given = model, model.settings.terms.rename, bool(given)
-        labelled = {term: None for case in cases for term in terms_of(case, self.rename)}
+        labelled = {
+            term: None for case in cases for term in terms_of(case.case.source, self.rename)
+        }
         for name in (own.name for own in given if label_key(own.name) not in labelled):
             raise UserError(
                 f"no scored case has the label {name}, so that prompt cannot be scored. "
@@ -38,11 +42,28 @@ class FromPrompts:
             )
         self.masks = PromptedMasks(model, prompts)
         self.numbers = {label_key(name): number for number, name in self.masks.labels.items()}
+        self._held: dict[object, set[str]] = defaultdict(set)
+        listed: dict[Hashable, tuple[str, set[str]]] = {}
         for case in cases:
             model.expecting(case.case)
+            source, present = case.case.source, {*case.facts.mask_values}
+            terms = terms_of(source, self.rename)
+            self._held[source.key] |= {term for term, own in terms.items() if present & {*own}}
+            listed.setdefault(source.key, (source.name, set()))[1].update(terms)
+        for key, (name, terms_listed) in listed.items():
+            if unheld := sorted(terms_listed & self.numbers.keys() - self._held[key]):
+                warn(
+                    f"no scored mask of {name} holds {', '.join(unheld)}. There that is taken as "
+                    "not annotated, and is not scored."
+                )
+
+    def _annotated(self, checked: CheckedCase) -> dict[str, list[int]]:
+        source = checked.case.source
+        terms = terms_of(source, self.rename).items()
+        return {term: own for term, own in terms if term in self._held[source.key]}
 
     def score(self, checked: CheckedCase, tolerance_mm: float) -> ScoredCase:
-        case, terms = self.model.expecting(checked.case), terms_of(checked, self.rename)
+        case, terms = self.model.expecting(checked.case), self._annotated(checked)
         loaded, asked = load_case(case), [term for term in terms if term in self.numbers]
         grid, by_label = loaded.image.grid, {}
         results = self.masks.parts(case, loaded, [self.numbers[term] for term in asked])
@@ -54,7 +75,7 @@ class FromPrompts:
 
     def __call__(self, checked: CheckedCase) -> FoundMask:
         """As one label map under the data's own names, for a picture."""
-        case, terms = self.model.expecting(checked.case), terms_of(checked, self.rename)
+        case, terms = self.model.expecting(checked.case), self._annotated(checked)
         loaded = load_case(case)
         names = {
             self.numbers[term]: checked.labels[values[0]]

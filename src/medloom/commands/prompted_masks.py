@@ -13,6 +13,7 @@ from medloom.core.settings import resolved
 from medloom.data.cases import Case
 from medloom.data.labels import Labels, label_key
 from medloom.data.reading import LoadedCase
+from medloom.data.terms import terms_of
 from medloom.io.files import shown
 from medloom.io.volume import Array
 from medloom.tasks.prompted_masks import THRESHOLD, LabelMap, Part, PromptedPredictor, on_grid
@@ -35,10 +36,12 @@ class PromptedMasks:
     ) -> None:
         """Without prompts: those that SAT's lines list for `cases`, or else all trained terms."""
         self.model, self._are_given = model, bool(prompts)
-        listed = [own.source.labels or {} for own in cases if own.source.data_set]
-        self._are_listed = not prompts and 0 < len(listed) == len(cases)
-        names = [name for own in listed for name in own.values()] if self._are_listed else None
-        by_key = {label_key(name): Prompt(name) for name in names or model.info.labels.values()}
+        self._are_listed = bool(cases and not prompts) and all(own.source.data_set for own in cases)
+        names = [*model.info.labels.values()]
+        if self._are_listed:
+            sources = {id(own.source): own.source for own in cases}.values()
+            names = [term for own in sources for term in terms_of(own, model.settings.terms.rename)]
+        by_key = {label_key(name): Prompt(name) for name in names}
         if not (prompts := prompts or [*by_key.values()]):
             raise UserError(
                 f"{shown(model.path)} does not list its terms. Say what to look for, as in "
@@ -80,22 +83,23 @@ class PromptedMasks:
 
     def asked(self, case: Case) -> list[int]:
         """The labels to look for in a case whose modality is settled."""
+        wanted, insists = self.labels, self._are_given or self._are_listed
         if self._are_listed:
-            own = {*map(label_key, (case.source.labels or {}).values())}
-            return [number for number, name in self.labels.items() if label_key(name) in own]
+            own = terms_of(case.source, self.model.settings.terms.rename)
+            wanted = {number: name for number, name in wanted.items() if name in own}
         foreign = {
             number: name
-            for number, name in self.labels.items()
+            for number, name in wanted.items()
             if {*case.modalities}.isdisjoint(self._seen_in.get(label_key(name), case.modalities))
         }
         if foreign and case.modalities not in self._told:
             self._told.add(case.modalities)
             kind, names = "+".join(case.modalities), listing([*foreign.values()])
-            if self._are_given:
+            if insists:
                 warn(f"the model never saw these in {kind}; do not trust their masks\n{names}")
             else:
                 note(f"In {kind}, only --prompt looks for what the model never saw there\n{names}")
-        return [number for number in self.labels if self._are_given or number not in foreign]
+        return [number for number in wanted if insists or number not in foreign]
 
     def parts(
         self, case: Case, loaded: LoadedCase, numbers: Sequence[int], above: float = THRESHOLD

@@ -49,7 +49,14 @@ def refuse_other_settings(run: RunFolder, config: RunConfig, saved: RunConfig) -
     if bool(config.init) != bool(saved.init):
         settled.add("init")
     # A group, a column or a term that only one side names differs too.
-    named = ("optimizer.groups.", "data.columns.", "terms.", "sampling.data_sets.", "ratios.")
+    named = (
+        "optimizer.groups.",
+        "data.columns.",
+        "data.modalities.",
+        "terms.",
+        "sampling.data_sets.",
+        "ratios.",
+    )
     settled |= {key for key in before if key.startswith(named)}
     differences = [
         f"{key}: {_spelt(before.get(key))} in the run, {_spelt(asked.get(key))} now"

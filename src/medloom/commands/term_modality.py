@@ -38,4 +38,7 @@ def with_modality(info: ModelInfo, case: Case, given: str | None) -> Case:
     try:
         return replace(case, modalities=tuple(known_modality(info, name) for name in names))
     except UserError as error:
-        raise UnusableFile(path, f"cannot be used: {error}") from None
+        raise UnusableFile(
+            path,
+            f"cannot be used: {error} --modality, or --set data.modalities.OLD=NEW, renames it.",
+        ) from None

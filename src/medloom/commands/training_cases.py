@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 from medloom.commands.training_labels import (
     check_classes,
@@ -64,13 +64,11 @@ class TrainingCases:
             for case in self.train
         ]
         if self.reads_terms:
-            sets = numbered(
-                [(own.case.source.path, own.case.source.data_set) for own in self.train]
-            )
+            sets = numbered([own.case.source.key for own in self.train])
             cases += [
                 sets,
                 [own.facts.overlaps for own in self.train],
-                *map(astuple, self.statements),
+                *map(repr, self.statements),
             ]
         if self.task == "reports":
             cases += [own.case.report for own in self.train]
@@ -87,7 +85,7 @@ def select_cases(config: RunConfig, init: ModelInfo | None) -> TrainingCases:
         raise UserError(NO_TERMS)
     if statements and not data.sources:
         return TrainingCases(kind.task, [], [], {}, Classes.of([]), [], statements, True)
-    found = discover(data, channel_names=init.channel_names if init else ())
+    found = discover(data, channel_names=init.channel_order if init else ())
     if init:
         found = of_dimensions(
             found, [init.dimensions], "the model of --init" if config.init else config.recipe

@@ -79,7 +79,10 @@ def _from_init(init: ModelFolder) -> tuple[Tree, Tree]:
     """The preparation that its network cannot do without, and that which a user may overrule."""
     settings = init.info.settings
     if init.info.dimensions == 3:
-        return {}, {"preparation": {"modalities": settings["preparation"]["modalities"]}}
+        return {}, {
+            "preparation": {"modalities": settings["preparation"]["modalities"]},
+            "data": {"orientation": init.info.orientation},
+        }
     from medloom.networks.backbone import timm_config
 
     images = settings["images"]

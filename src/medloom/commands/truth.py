@@ -21,7 +21,7 @@ NO_TRUTH = {
 }
 NO_TRUTH["terms"] = NO_TRUTH["masks"]
 NO_TERMS = (
-    "no source holds terms. Add one with --data: a JSON file such as "
+    "no source holds terms. Name one with a --data of its own: a JSON file such as "
     '{"liver": {"cleaned_definition": "A gland that makes bile.", "synonyms": ["hepar"]}}.'
 )
 

@@ -36,6 +36,11 @@ class Source:
     """The name that SAT's lines give. One file of them may hold many sources."""
 
     @property
+    def key(self) -> tuple[Path, str | None]:
+        """The same for the sources of one data set."""
+        return self.path, self.data_set
+
+    @property
     def name(self) -> str:
         return self.data_set or (self.path.stem if self.path.is_file() else self.path.name)
 
@@ -113,7 +118,8 @@ def modality_name(text: str) -> str:
         if any(re.fullmatch(pattern, word) for word in words)
     ]
     # `PET/CT` does not say which of the two a file is.
-    return named[0] if len(named) == 1 else "_".join(words) or UNKNOWN
+    is_hybrid = len(words) == len(named) == 2 and "pet" in named
+    return named[0] if named and not is_hybrid else "_".join(words) or UNKNOWN
 
 
 def split_channel(path: Path) -> tuple[str, int | None]:

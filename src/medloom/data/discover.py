@@ -21,29 +21,36 @@ from medloom.data.settings import DataSettings
 from medloom.io import nifti
 from medloom.io.converted import is_converted
 from medloom.io.files import UnusableFile, absolute, shown
+from medloom.io.model_folder import ModelInfo
 from medloom.io.volume import UPRIGHT
 
 KINDS = {2: "2D image", 3: "3D volume"}
 
 
 def discover(
-    settings: DataSettings, channels: int | None = None, channel_names: Sequence[str] = ()
+    settings: DataSettings, channels: int | None = None, channel_names: Sequence[str] | None = ()
 ) -> Found:
-    """The cases of every source, each once. The channels are a model's, where there is one."""
+    """The cases of every source, each once. The channels are a model's, where there is one.
+
+    With None for their names, the channels stay in each source's own order.
+    """
     if not settings.sources:
         raise UserError("no data was given. Name a folder of scans or a table with --data.")
     found = Found()
-    seen: dict[tuple[Path, ...], Case] = {}
+    seen: dict[object, Case] = {}
     for path in dict.fromkeys(map(absolute, settings.sources)):
         try:
             source = _read_source(path, settings, channels)
-            channel_names = channel_names or next((c.channel_names for c in source.cases), ())
-            source.cases = [in_channel_order(case, channel_names) for case in source.cases]
+            if channel_names is not None:
+                channel_names = channel_names or next((c.channel_names for c in source.cases), ())
+                source.cases = [in_channel_order(case, channel_names) for case in source.cases]
         except UnusableFile as error:
             source = Found(problems=[Problem(error.path, "error", error.reason)])
         found.problems += source.problems
         for case in source.cases:
-            first = seen.setdefault((*case.images, *filter(None, [case.mask])), case)
+            # Two of SAT's lines may ask one scan for other labels.
+            asked = (*(case.source.labels or {}).values(),) if case.source.data_set else ()
+            first = seen.setdefault((case.images, case.mask, asked), case)
             if first is case:
                 found.cases.append(_with_defaults(case, settings))
             elif None not in (first.marks, case.marks) and first.marks != case.marks:
@@ -58,6 +65,13 @@ def discover(
                 message = "is listed twice, with another report; only the first row's counts."
                 found.problems.append(Problem(case.images[0], "warning", message))
     return found
+
+
+def as_trained(settings: DataSettings, model: ModelInfo) -> DataSettings:
+    """Scans are turned as the model's training scans were, unless the user says otherwise."""
+    if "orientation" in settings.model_fields_set:
+        return settings
+    return settings.model_copy(update={"orientation": model.orientation})
 
 
 def of_dimensions(found: Found, dimensions: Sequence[int], taker: str) -> Found:
@@ -126,9 +140,12 @@ def channel_files(path: Path, channels: int) -> Sequence[Path]:
 
 def _with_defaults(case: Case, settings: DataSettings) -> Case:
     modality = modality_name(settings.modality)
+    renamed = {modality_name(old): modality_name(new) for old, new in settings.modalities.items()}
     keeps = case.orientation != UPRIGHT or is_converted(case.images[0])
     return replace(
         case,
-        modalities=tuple(modality if own == UNKNOWN else own for own in case.modalities),
+        modalities=tuple(
+            renamed.get(own, modality if own == UNKNOWN else own) for own in case.modalities
+        ),
         orientation=case.orientation if keeps else settings.orientation,
     )

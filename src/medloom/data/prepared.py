@@ -11,7 +11,7 @@ from medloom.core.console import map_in_threads
 from medloom.core.settings import Shape, Spacing, resolved
 from medloom.data.cache import entry_path
 from medloom.data.facts import Facts
-from medloom.data.preparation import prepare, prepare_mask
+from medloom.data.preparation import bounding_box, prepare, prepare_mask
 from medloom.data.reading import load_case, values_in
 from medloom.data.settings import PreparationSettings
 from medloom.data.survey import READER_THREADS, CheckedCase
@@ -51,8 +51,12 @@ class PreparedCase:
         """The voxels of each value that the mask holds."""
         return dict(_mapped(self.folder, "sizes").tolist())
 
+    def labelled_sides(self) -> Array:
+        """Of the box around all labels; 0 without any."""
+        return np.array(_mapped(self.folder, "sides"))
+
     def centres(self) -> dict[int, Array]:
-        """For each of those values, evenly drawn voxels: (N, 3)."""
+        """For each value that the mask holds, evenly drawn voxels: (N, 3)."""
         return dict(zip(self.sizes(), _mapped(self.folder, "centres")[1:], strict=True))
 
 
@@ -90,7 +94,11 @@ def _folder(facts: Facts, settings: PreparationSettings) -> Path:
 
 def _is_whole(folder: Path, facts: Facts) -> bool:
     try:
-        for name in ("image", "centres", *(["mask", "sizes"] if facts.mask_digest else [])):
+        for name in (
+            "image",
+            "centres",
+            *(["mask", "sizes", "sides"] if facts.mask_digest else []),
+        ):
             _mapped(folder, name)
     except (OSError, ValueError, EOFError):
         return False
@@ -111,6 +119,8 @@ def _build(checked: CheckedCase, settings: PreparationSettings, folder: Path) ->
         mask = arrays["mask"] = prepare_mask(loaded.mask, loaded.image.grid, image.grid)
         centres += (_some_voxels(mask == value) for value in values_in(mask))
         arrays["sizes"] = np.column_stack(np.unique(mask[mask > 0], return_counts=True))
+        box = bounding_box(mask > 0) if len(arrays["sizes"]) else [slice(0, 0)] * 3
+        arrays["sides"] = np.array([side.stop - side.start for side in box])
     arrays["centres"] = np.stack(centres)
     for name, array in arrays.items():
         with replacing(folder / f"{name}.npy") as file:

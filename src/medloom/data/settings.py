@@ -31,8 +31,10 @@ class DataSettings(Settings):
     """A table's 0/1 columns to learn. `auto` is all of them, where there is no `label`."""
     modality: str = "auto"
     """Modality of scans whose source names none. `auto` tells CT by its Hounsfield units."""
+    modalities: dict[str, str] = Field(default_factory=dict)
+    """The modality that a source's own word stands for, such as `LGE: mr`."""
     orientation: str = UPRIGHT
-    """Where the axes of volumes are turned to point, such as `ASR`. Predict as you trained."""
+    """Where the axes of volumes are turned to point, such as `ASR`. The model keeps it."""
     train_cases: Count | None = None
     """Train on only this many cases. A smaller choice lies within every larger one."""
     train_share: Annotated[float, Field(gt=0, le=1)] = 1

@@ -32,12 +32,12 @@ def assign_splits(cases: Sequence[Case]) -> list[Case]:
     The hash makes the split the same for every recipe, and keeps it when scans are added.
     """
     given = {case.patient_key: case.split for case in cases if case.split}
-    already_split = {case.source.path for case in cases if case.split in ("train", "val")}
-    patients: dict[Path, set[str]] = defaultdict(set)
+    already_split = {case.source.key for case in cases if case.split in ("train", "val")}
+    patients: dict[tuple[Path, str | None], set[str]] = defaultdict(set)
     for case in cases:
-        if case.source.path not in already_split and case.patient_key not in given:
-            patients[case.source.path].add(case.patient)
-    for source, names in patients.items():
+        if case.source.key not in already_split and case.patient_key not in given:
+            patients[case.source.key].add(case.patient)
+    for (source, _), names in patients.items():
         given |= {(source, patient): "val" for patient in _val_patients(names)}
     return [
         replace(case, split=case.split or given.get(case.patient_key, "train")) for case in cases

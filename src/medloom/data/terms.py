@@ -4,17 +4,18 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from medloom.core.errors import UserError, did_you_mean
+from medloom.data.cases import Source
 from medloom.data.labels import label_key
 from medloom.data.survey import CheckedCase
 from medloom.io.files import shown
 
 
-def terms_of(checked: CheckedCase, rename: Mapping[str, str]) -> dict[str, list[int]]:
-    """The case's labels under each term. Several that are renamed alike make one structure."""
+def terms_of(source: Source, rename: Mapping[str, str]) -> dict[str, list[int]]:
+    """The source's labels under each term. Several that are renamed alike make one structure."""
     words = {label_key(label): term for label, term in rename.items()}
     terms = defaultdict(list)
-    for value, label in checked.labels.items():
-        in_set = label_key(f"{checked.case.source.name}/{label}")
+    for value, label in (source.labels or {}).items():
+        in_set = label_key(f"{source.name}/{label}")
         terms[label_key(words.get(in_set) or words.get(label_key(label)) or label)].append(value)
     return terms
 
@@ -28,7 +29,7 @@ def check_terms(
         source = own.case.source
         for label in own.labels.values():
             labels |= {label_key(label), label_key(f"{source.name}/{label}")}
-        if mute := [term for term in terms_of(own, rename) if not any(map(str.isalpha, term))]:
+        if mute := [term for term in terms_of(source, rename) if not any(map(str.isalpha, term))]:
             raise UserError(
                 f"{shown(source.path)} has the label {mute[0]}, which is no words for a prompt. "
                 f'Say what it is, as in --set "terms.rename.{mute[0]}=liver".'

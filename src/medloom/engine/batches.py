@@ -38,9 +38,9 @@ def updates_of_step(
 def cases_of_update(update: Update, seed: int, step: int) -> list[int]:
     """An epoch goes through a fresh permutation, and fills its last batch from the start."""
     objective, size = update.objective, update.size.whole
-    if (weights := objective.draw_weights) is not None:
+    if (sums := objective.summed_weights) is not None:
         rng = generator(seed, f"draw{update.name}", step)
-        drawn = rng.choice(len(weights), size, p=weights / weights.sum())
+        drawn = np.searchsorted(sums, sums[-1] * rng.random(size), side="right")
         return drawn.repeat(objective.samples_per_case)[:size].tolist()
     epoch, within = divmod(step, steps_per_epoch(objective, size))
     places = within * size + np.arange(size)

@@ -32,8 +32,8 @@ class Objective(ABC):
     """Training cases."""
     samples_per_case: int = 1
     """How many samples in a row come from one case."""
-    draw_weights: Array | None = None
-    """If set, there are no epochs: each sample's case is drawn by itself, with these weights."""
+    summed_weights: Array | None = None
+    """The running sum of the cases' weights. If set, each sample's case is drawn by itself."""
 
     @abstractmethod
     def sample(self, case: int, rng: np.random.Generator) -> Batch:

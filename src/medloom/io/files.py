@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from medloom.core.errors import UserError
+from medloom.core.seeds import stable_hash
 
 PARTIAL = ".partial-"
+
+LONGEST_NAME = 255 - len(".probability.nii.gz")
 
 PathLike = str | os.PathLike[str]
 
@@ -101,4 +104,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def file_name(text: str) -> str:
     """A label as one file name. What a file system would act on is written as %XX."""
     unsafe = r'[\x00-\x1f%/\\:*?"<>|]|^\.|[. ]$'
-    return re.sub(unsafe, lambda found: f"%{ord(found[0]):02X}", text)
+    name = re.sub(unsafe, lambda found: f"%{ord(found[0]):02X}", text)
+    if len(encoded := os.fsencode(name)) <= LONGEST_NAME:
+        return name
+    return f"{encoded[:200].decode(errors='ignore')}-{stable_hash(text):016x}"

@@ -39,7 +39,7 @@ class MaskFolder:
         targets = [self._labels_file, self._volumes_file]
         for case in cases:
             targets.append(self.label_map(case))
-            for label in self._labels.values():
+            for label in self._labels.values() if (self.path / case).exists() else ():
                 targets += (self.separate(case, label), self.probability(case, label))
         for target in targets:
             if target.exists() and (target in inputs or not self._is_ours):
@@ -49,7 +49,7 @@ class MaskFolder:
 
     def begin(self, case: str) -> None:
         """An earlier prediction's files for each label go: they would not match the new mask."""
-        for label in self._labels.values():
+        for label in self._labels.values() if (self.path / case).exists() else ():
             self.separate(case, label).unlink(missing_ok=True)
             self.probability(case, label).unlink(missing_ok=True)
         if not self._is_ours:

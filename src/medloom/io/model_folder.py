@@ -19,6 +19,7 @@ from medloom.io.files import (
     write_text,
 )
 from medloom.io.torch_files import read_safetensors
+from medloom.io.volume import UPRIGHT
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,6 +53,8 @@ class ModelInfo(BaseModel):
     """The kinds of scan that it was trained on, each with a modality a channel."""
     channel_names: tuple[str, ...] = ()
     """In the network's order, where there are several and the training data named them."""
+    orientation: str = UPRIGHT
+    """Where the axes of its scans are turned to point."""
     labels: dict[int, str] = {}
     """Each class's value and name, in the network's order. A mask's background is not listed."""
     label_modalities: dict[int, tuple[str, ...]] = {}
@@ -69,6 +72,11 @@ class ModelInfo(BaseModel):
     @property
     def channels(self) -> int:
         return 1 if self.reads_terms else len(self.modalities[0])
+
+    @property
+    def channel_order(self) -> tuple[str, ...] | None:
+        """None where each channel is taken as a scan of its own."""
+        return None if self.reads_terms else self.channel_names
 
     @property
     def reads_terms(self) -> bool:

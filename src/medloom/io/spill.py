@@ -1,6 +1,7 @@
 """Probabilities arrive by place and leave by label. In between, they may wait on the disk."""
 
 import math
+import shutil
 import tempfile
 import weakref
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import IO, Self
 
 import numpy as np
 
+from medloom.core.errors import UserError
 from medloom.io.files import make_folder
 from medloom.io.volume import Array
 
@@ -46,27 +48,29 @@ class Sums:
     MOST_BYTES = 2**30
 
     def __init__(self, count: int, shape: tuple[int, ...], folder: Path) -> None:
-        self._shape, self._plane_bytes = shape, 4 * math.prod(shape[1:])
+        self._shape, size = shape, 4 * count * math.prod(shape)
         self._file: IO[bytes] | None = None
-        if count * shape[0] * self._plane_bytes <= self.MOST_BYTES:
+        if size <= self.MOST_BYTES:
             self._held = np.zeros((count, *shape), np.float32)
-        else:
-            make_folder(folder)
-            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
+            return
+        make_folder(folder)
+        # A mapped file on a full disk would end the process without a word.
+        if shutil.disk_usage(folder).free < size:
+            raise UserError(
+                f"{count:,} prompts on this scan need {size / 1e9:.1f} GB in {folder}, which lacks "
+                "the room. Give fewer prompts, or set MEDLOOM_CACHE to a larger disk."
+            )
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._file.truncate(size)
+        weakref.finalize(self, self._file.close)
 
     def add(self, number: int, box: tuple[slice, ...], values: Array) -> None:
-        planes = self.read(number, box[0])
-        planes[:, *box[1:]] += values
-        if self._file:
-            self._file.seek((number * self._shape[0] + box[0].start) * self._plane_bytes)
-            self._file.write(planes.data)
+        self.read(number)[box] += values
 
-    def read(self, number: int, planes: slice = slice(None)) -> Array:
+    def read(self, number: int) -> Array:
+        """Mapped anew each time, so that the pages that it touches do not stay in the process."""
         if not self._file:
-            return self._held[number, planes]
-        start, stop, _ = planes.indices(self._shape[0])
-        values = np.zeros((stop - start, *self._shape[1:]), np.float32)
-        self._file.seek((number * self._shape[0] + start) * self._plane_bytes)
-        self._file.readinto(values.data)  # type: ignore[attr-defined]
-        return values
+            return self._held[number]
+        return np.memmap(
+            self._file, np.float32, "r+", 4 * number * math.prod(self._shape), self._shape
+        )

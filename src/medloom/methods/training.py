@@ -122,6 +122,7 @@ class Training(Method, Generic[Config, Input]):
             channel_names=max(
                 (own.checked.case.channel_names for own in data.train), key=len, default=()
             ),
+            orientation=config.data.orientation,
             labels=data.labels,
             settings=self.config.model_dump(mode="json", include=kept),
             trained_on=tuple(sorted({facts.digest for facts in seen})),

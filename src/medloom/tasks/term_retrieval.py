@@ -81,7 +81,7 @@ def search_masks(
     like, owners, regions = next(network.parameters()), [], []
     for scan in scans:
         centres, facts = scan.centres(), scan.checked.facts
-        for term, labels in terms_of(scan.checked, rename).items():
+        for term, labels in terms_of(scan.checked.case.source, rename).items():
             if values := [own for own in values_of(labels, facts.overlaps) if own in centres]:
                 placement = Placement.around(centres[values[0]][0], scan.shape, crop)
                 image = cut_image(scan.image()[:1], placement)

@@ -5,12 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
 from medloom.core.console import note
 from medloom.core.errors import counted
 from medloom.data.cases import Case, Found, Piece, Problem, Source, modality_name, split_channel
 from medloom.data.labels import label_key
+from medloom.data.layouts.folder import patient_by_path
 from medloom.data.layouts.table import path_in
 from medloom.data.splits import split_name
 from medloom.io.files import UnusableFile, read_text
@@ -28,8 +29,10 @@ class _Line(BaseModel):
     label: Annotated[list[Text], Field(min_length=1)]
     modality: Text
     dataset: Text
-    patient_id: str | None = None
-    official_split: str | None = None
+    patient_id: str | None = Field(None, validation_alias=AliasChoices("patient_id", "patient"))
+    official_split: str | None = Field(
+        None, validation_alias=AliasChoices("split", "official_split")
+    )
     orientation_code: str = UPRIGHT
     renorm_image: str | None = None
     renorm_segmentation_dir: str | None = None
@@ -96,7 +99,7 @@ def _case(line: _Line, source: Source) -> Case:
         (image,),
         (modality_name(line.modality),),
         name,
-        patient=f"{line.dataset}/{line.patient_id or name}",
+        patient=f"{line.dataset}/{line.patient_id or _patient(image, name, source.path)}",
         split=split_name(line.official_split or ""),
     )
     if not line.renorm_image:
@@ -108,6 +111,11 @@ def _case(line: _Line, source: Source) -> Case:
     boxes = enumerate(zip(line.label, line.renorm_y1x1z1_y2x2z2, strict=True), start=1)
     pieces = (Piece(n, folder / f"{own}.npy", tuple(box[:3])) for n, (own, box) in boxes if box)
     return replace(case, mask=folder, pieces=tuple(pieces))
+
+
+def _patient(image: Path, name: str, lines: Path) -> str:
+    folders = [folder.name for folder in reversed(image.parents) if folder not in lines.parents]
+    return patient_by_path(folders, name)
 
 
 def _file(written: str, lines: Path) -> Path:

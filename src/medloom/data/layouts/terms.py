@@ -11,6 +11,8 @@ from medloom.data.concepts import Statement
 from medloom.data.layouts.folder import is_litter
 from medloom.data.settings import DataSettings
 from medloom.io.files import UnusableFile, absolute, read_json, read_text
+from medloom.io.nifti import is_nifti
+from medloom.io.pictures import is_picture
 
 DEFINITIONS, RELATIONS = "umls_def.csv", "umls_kg.csv"
 _MARKS = ('"cleaned_definition"', '"relations"', '"synonyms"')
@@ -23,19 +25,23 @@ class _Entry(BaseModel):
 
 
 def term_files(source: Path) -> list[Path]:
-    """The file itself, or those directly in a folder that is no data set of scans."""
+    """The file itself, or those directly in a folder that holds no volumes or pictures."""
     if not source.is_dir():
         return [source] if _holds_terms(source) else []
-    if (source / "dataset.json").exists():
+    is_data_set = (source / "dataset.json").exists() or any(source.glob("*.jsonl"))
+    if is_data_set or any(is_nifti(path) or is_picture(path) for path in source.rglob("*")):
         return []
     return sorted(path for path in source.iterdir() if _holds_terms(path))
 
 
 def _holds_terms(path: Path) -> bool:
-    is_json = path.suffix.lower() == ".json" and path.name != "dataset.json"
-    if not (is_json or path.name in (DEFINITIONS, RELATIONS)) or is_litter(path.name):
+    if is_litter(path.name) or not path.is_file():
         return False
-    return path.is_file() and (not is_json or any(map(read_text(path).__contains__, _MARKS)))
+    if path.suffix.lower() != ".json" or path.name == "dataset.json":
+        return path.name in (DEFINITIONS, RELATIONS)
+    if not any(map(read_text(path).__contains__, _MARKS)):
+        return False
+    return all(isinstance(entry, dict) for entry in read_json(path).values())
 
 
 def take_terms(settings: DataSettings) -> tuple[list[Statement], DataSettings]:

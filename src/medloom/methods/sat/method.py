@@ -49,7 +49,9 @@ class SatTraining(TermTraining[SatConfig]):
             )
         super().__init__(config, data, init)
         crop = resolved(self.config.crop)
-        self.draw_weights = scan_weights(data.train, self.vocabulary, crop, config.sampling)
+        self.summed_weights = scan_weights(
+            data.train, self.vocabulary, crop, config.sampling
+        ).cumsum()
         self.most_prompts = min(config.sampling.prompts, len(self.vocabulary.terms))
         self.has_ignored = any(own.checked.case.source.ignore is not None for own in data.train)
         self._frozen_texts: Tensor | None = None
@@ -79,7 +81,12 @@ class SatTraining(TermTraining[SatConfig]):
     def begin(self, network: nn.Module) -> None:
         assert isinstance(network, Sat)
         text = self.config.text
-        if text.standardise and text.train_projection and self.init.info.method != "sat":
+        if (
+            self.config.restandardise
+            and text.standardise
+            and text.train_projection
+            and self.init.info.method != "sat"
+        ):
             network.text_projection.standardise(self.reader(network).pooled(self.vocabulary.texts))
 
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
@@ -120,7 +127,9 @@ class SatTraining(TermTraining[SatConfig]):
             for vectors, features, targets, counted, count in samples:
                 own = counted[coarse] if self.has_ignored else None
                 targets = targets[:count][coarse]
-                dices, bces = weight * mask_losses(vectors[:count], features, targets, own)
+                dices, bces = weight * mask_losses(
+                    vectors[:count], features, targets, own, self.config.dice_smooth
+                )
                 there = targets.flatten(1).any(1)
                 parts.append(
                     torch.stack([dices * there, dices * ~there, self.config.bce_weight * bces]).sum(

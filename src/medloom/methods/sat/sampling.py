@@ -28,10 +28,9 @@ def scan_weights(
     factors = {label_key(name): factor for name, factor in settings.data_sets.items()}
     weights = []
     for scan, name in zip(scans, names, strict=True):
-        terms, repeats = len(vocabulary.structures(scan)), 1.0
-        if centres := [*scan.centres().values()]:
-            repeats = np.maximum(1, (np.ptp(np.concatenate(centres), axis=0) + 1) / crop).prod()
-        repeats = round(max(1, terms / settings.prompts) * repeats) if terms else 0
+        terms = len(vocabulary.structures(scan))
+        repeats = np.maximum(1, scan.labelled_sides() / crop).prod()
+        repeats = round(max(1, terms / settings.labels_per_draw) * repeats) if terms else 0
         size = vocabulary.set_sizes[data_set_of(scan)]
         weights.append(factors.get(name, 1) * repeats / math.sqrt(size))
     return np.array(weights)
@@ -44,7 +43,7 @@ def draw_centre(
     values = [*scan.sizes()]
     terms = present(structures, values)
     if not terms or rng.random() >= settings.foreground:
-        return None
+        return rng.integers(scan.shape) if settings.edges else None
     return draw_voxel(scan, structures[rng.choice(terms)] if rng.random() < 0.5 else values, rng)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from medloom.core.errors import UserError, did_you_mean, listing
+from medloom.core.errors import UserError, listing
 from medloom.core.settings import Shape, Tree
 from medloom.data.fingerprint import fit_crop
 from medloom.data.prepared import PreparedCase
@@ -69,8 +69,8 @@ class TermTraining(Training[Config, PreparedCase]):
             for name in {*own.facts.modalities} - {*config.modalities}:
                 raise UnusableFile(
                     own.case.images[0],
-                    f"has the modality {name}, which {config.recipe} does not know. "
-                    + did_you_mean(name, config.modalities),
+                    f"has the modality {name}, which {config.recipe} does not know. Say which of "
+                    f"{', '.join(config.modalities)} it is: --set data.modalities.{name}=NAME.",
                 )
         self.vocabulary = Vocabulary(data.train, config.terms)
         self.vocabulary.check(data.train, inherited)

@@ -19,7 +19,7 @@ Structures = dict[int, list[int]]
 
 
 def data_set_of(scan: PreparedCase) -> Hashable:
-    return scan.checked.case.source.path, scan.checked.case.source.data_set
+    return scan.checked.case.source.key
 
 
 class Vocabulary:
@@ -30,7 +30,7 @@ class Vocabulary:
         seen_in: dict[str, set[str]] = {}
         for scan in scans:
             facts = scan.checked.facts
-            for term, labels in terms_of(scan.checked, settings.rename).items():
+            for term, labels in terms_of(scan.checked.case.source, settings.rename).items():
                 seen_in.setdefault(term, set())
                 if not {*labels}.isdisjoint(facts.mask_values):
                     self._shown[data_set_of(scan)].add(term)
@@ -54,7 +54,7 @@ class Vocabulary:
                     + did_you_mean(term, self.terms)
                 )
         for scan in {id(own.checked.case.source): own for own in scans}.values():
-            listed = terms_of(scan.checked, self.settings.rename).keys() & self.terms
+            listed = terms_of(scan.checked.case.source, self.settings.rename).keys() & self.terms
             if unshown := sorted(listed - self._shown[data_set_of(scan)]):
                 warn(
                     f"no training mask of {scan.checked.case.source.name} holds "
@@ -66,7 +66,7 @@ class Vocabulary:
         shown = self._shown.get(data_set_of(scan), self._numbers)
         return {
             self._numbers[term]: values_of(labels, scan.checked.facts.overlaps)
-            for term, labels in terms_of(scan.checked, self.settings.rename).items()
+            for term, labels in terms_of(scan.checked.case.source, self.settings.rename).items()
             if term in shown
         }
 

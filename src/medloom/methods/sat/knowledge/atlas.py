@@ -46,7 +46,7 @@ class AtlasObjective(ContrastiveObjective):
         terms = np.array([term for term, _ in self.cases])
         shares = np.array([vocabulary.set_sizes[data_set_of(own)] for _, own in self.cases]) ** -0.5
         roots = [round(math.sqrt(counts[term])) for term, _ in self.cases]
-        self.draw_weights = roots * shares / np.bincount(terms, shares)[terms]
+        self.summed_weights = np.cumsum(roots * shares / np.bincount(terms, shares)[terms])
 
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
         (term, scan), most = self.cases[case], self.config.atlas.masks

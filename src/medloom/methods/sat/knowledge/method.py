@@ -56,7 +56,7 @@ class KnowledgeTraining(TermTraining[KnowledgeConfig], ContrastiveObjective):
         self.held_out = [own for own in held_out if own.term in scored]
         # Retrieval ranks all candidates, so a validation is one piece of work.
         self.train_size, self.validation_size = len(self.statements), 1
-        self.draw_weights = statement_weights(self.statements, config.ratios)
+        self.summed_weights = statement_weights(self.statements, config.ratios).cumsum()
         self.atlas = None
         if self.config.atlas_stage:
             self.atlas = AtlasObjective(data.train, self.vocabulary, self.ids, self.config)
