@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from medloom.methods.sat.settings import SMOOTH
 from medloom.networks.norms import at_least_float32
 
 LOGITS_AT_ONCE = 2**24
+SMOOTH = 1e-7
 
 
 def level_weights(levels: int) -> list[float]:
@@ -16,9 +16,7 @@ def level_weights(levels: int) -> list[float]:
     return [2 ** (levels - 1 - level) / (2**levels - 1) for level in range(levels)]
 
 
-def dice_and_bce(
-    logits: Tensor, targets: Tensor, counted: Tensor | None = None, smooth: float = SMOOTH
-) -> Tensor:
+def dice_and_bce(logits: Tensor, targets: Tensor, counted: Tensor | None = None) -> Tensor:
     """(2, N), from (N, voxels) logits and masks. `counted` marks the voxels that were labelled."""
     logits = at_least_float32(logits)
     targets = targets.to(logits.dtype)
@@ -26,15 +24,11 @@ def dice_and_bce(
     if counted is not None:
         p, bce = p * counted, bce * counted * (len(counted) / counted.sum().clamp(min=1))
     overlap, sizes = (p * targets).sum(1), p.square().sum(1) + targets.sum(1)
-    return torch.stack([1 - (2 * overlap + smooth) / (sizes + smooth), bce.mean(1)])
+    return torch.stack([1 - (2 * overlap + SMOOTH) / (sizes + SMOOTH), bce.mean(1)])
 
 
 def mask_losses(
-    vectors: Tensor,
-    features: Tensor,
-    targets: Tensor,
-    counted: Tensor | None = None,
-    smooth: float = SMOOTH,
+    vectors: Tensor, features: Tensor, targets: Tensor, counted: Tensor | None = None
 ) -> Tensor:
     """`dice_and_bce` of one crop: (N, C) vectors, (C, X, Y, Z) features, (N, X, Y, Z) targets.
 
@@ -43,7 +37,7 @@ def mask_losses(
     voxels, counted = features.flatten(1), None if counted is None else counted.flatten()
 
     def losses(some: Tensor, wanted: Tensor) -> Tensor:
-        return dice_and_bce(some @ voxels, wanted.flatten(1), counted, smooth)
+        return dice_and_bce(some @ voxels, wanted.flatten(1), counted)
 
     if (at_once := max(1, LOGITS_AT_ONCE // voxels.shape[1])) >= len(vectors):
         return losses(vectors, targets)

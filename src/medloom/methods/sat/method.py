@@ -81,12 +81,8 @@ class SatTraining(TermTraining[SatConfig]):
     def begin(self, network: nn.Module) -> None:
         assert isinstance(network, Sat)
         text = self.config.text
-        if (
-            self.config.restandardise
-            and text.standardise
-            and text.train_projection
-            and self.init.info.method != "sat"
-        ):
+        # A knowledge model's spread is that of all anatomy, in which these few terms lie close.
+        if text.standardise and text.train_projection and self.init.info.method != "sat":
             network.text_projection.standardise(self.reader(network).pooled(self.vocabulary.texts))
 
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
@@ -127,9 +123,7 @@ class SatTraining(TermTraining[SatConfig]):
             for vectors, features, targets, counted, count in samples:
                 own = counted[coarse] if self.has_ignored else None
                 targets = targets[:count][coarse]
-                dices, bces = weight * mask_losses(
-                    vectors[:count], features, targets, own, self.config.dice_smooth
-                )
+                dices, bces = weight * mask_losses(vectors[:count], features, targets, own)
                 there = targets.flatten(1).any(1)
                 parts.append(
                     torch.stack([dices * there, dices * ~there, self.config.bce_weight * bces]).sum(

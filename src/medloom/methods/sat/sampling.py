@@ -43,7 +43,7 @@ def draw_centre(
     values = [*scan.sizes()]
     terms = present(structures, values)
     if not terms or rng.random() >= settings.foreground:
-        return rng.integers(scan.shape) if settings.edges else None
+        return None
     return draw_voxel(scan, structures[rng.choice(terms)] if rng.random() < 0.5 else values, rng)
 
 

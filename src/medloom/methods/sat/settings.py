@@ -10,7 +10,6 @@ from medloom.networks.settings import TextEncoderSettings
 from medloom.tasks.settings import PromptWindowSettings, TermSettings
 
 BIOLORD = "FremyCompany/BioLORD-2023-C"
-SMOOTH = 1e-7
 Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -110,8 +109,6 @@ class SamplingSettings(Settings):
     """A scan with more labels than this is drawn so much more often."""
     foreground: Share = 1.0
     """Share of the crops that is centred on a labelled voxel. The published code never does."""
-    edges: bool = False
-    """Centres the other crops on any voxel, so that many lie at the scan's edge, as windows do."""
     prompts: Count = 32
     """Most prompts for a crop."""
     absent_prompts: NonNegative = 0.5
@@ -138,9 +135,6 @@ class SatConfig(SatModel, SharedConfig):
     """Whether a knowledge model of --init also gives its image encoder."""
     bce_weight: NonNegative = 1.0
     """Factor on the cross-entropy."""
-    dice_smooth: Positive = SMOOTH
-    """Added to both sides of the Dice. From about 1 on, a few falsely found voxels cost much."""
-    restandardise: bool = True
     sampling: SamplingSettings = SamplingSettings()
     variation: VariationSettings = VariationSettings()
 

@@ -25,6 +25,7 @@ text:
   train_projection: true
   standardise: true
 sampling:
+  labels_per_draw: 5
   foreground: 0.67
   absent_prompts: 32
 bce_weight: 5
