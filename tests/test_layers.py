@@ -1,5 +1,7 @@
 """medloom's faster layers against PyTorch's plain ones."""
 
+from itertools import product
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ from torch import nn
 
 from medloom.methods.hyspark.folding import upsample_and_convolve
 from medloom.networks.convolutions import Conv
+from medloom.networks.matrix_convolutions import use_matrix_products
 from medloom.networks.norms import BatchNorm, InstanceNorm
 from medloom.networks.visible import VisiblePatches, to_voxels
 
@@ -87,3 +90,21 @@ def test_convolving_visible_blocks_equals_masking_a_dense_convolution(side, grid
 
     plain = F.conv3d(x * mask, conv.weight, conv.bias, padding=1) * mask
     assert_same_with_gradients(visible.paste(blocks, torch.zeros(3)), plain, [x, conv.weight])
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("kernel", [(3, 3, 3), (3, 3, 1), (3, 3)])
+def test_weight_gradients_in_bf16_are_those_of_fp32_on_the_smallest_maps(kernel, stride):
+    torch.manual_seed(0)
+    if len(kernel) == 3:
+        conv = Conv(24, 32, kernel, tuple(stride if side > 1 else 1 for side in kernel))
+    else:
+        use_matrix_products(conv := torch.nn.Conv2d(24, 32, kernel, stride, padding=1))
+    for batch, *sides in product((1, 2), *[(1, 2, 3, 4)] * len(kernel)):
+        x = torch.randn(batch, 24, *sides)
+        for_y = torch.randn_like(plain := conv(x))
+        [wanted] = torch.autograd.grad(plain, conv.weight, for_y)
+        with torch.autocast("cpu", torch.bfloat16):
+            y = conv(x)
+        [found] = torch.autograd.grad(y, conv.weight, for_y.bfloat16())
+        assert (found - wanted).abs().max() < 0.03 * wanted.abs().max(), (batch, sides)

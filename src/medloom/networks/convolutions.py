@@ -1,5 +1,6 @@
 """3D convolutions that give PyTorch's numbers but avoid its slow paths on a CPU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,12 @@ def channels_last(volumes: Tensor) -> Tensor:
 def _channels_first(tensor: Tensor) -> Tensor:
     # With one channel both layouts hold the same bytes, and only the strides tell them apart.
     return tensor.flatten().view(tensor.shape)
+
+
+def needs_float32(x: Tensor, kernel: Sequence[int]) -> bool:
+    """In bf16, oneDNN's weight gradient reads stray memory on a map narrower than the kernel."""
+    is_narrow = any(side < size for side, size in zip(x.shape[2:], kernel, strict=True))
+    return is_narrow and x.is_cpu and torch.is_autocast_enabled("cpu")
 
 
 class Conv(nn.Conv3d):
@@ -43,6 +50,9 @@ class Conv(nn.Conv3d):
         if self.groups > 1:
             assert self.groups == self.in_channels == self.out_channels and max(self.stride) == 1
             return _Depthwise.apply(channels_last(x), self.weight, self.bias, padding)
+        if needs_float32(x, self.kernel_size):
+            with torch.autocast("cpu", enabled=False):
+                return self.forward(x.float(), pad).to(torch.get_autocast_dtype("cpu"))
         # PyTorch takes a slow general kernel for a small batch of one, but never for two.
         if (
             pad

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from medloom.networks.convolutions import needs_float32
+
 MOST_POSITIONS = 16
 LEAST_CHANNELS = 64
 
@@ -36,6 +38,9 @@ def _forward(conv: nn.Conv2d, x: Tensor) -> Tensor:
     if x.is_cpu and pointwise and (small or down * across > 1):
         pixels = x.movedim(1, -1)[:, ::down, ::across]
         return F.linear(pixels, conv.weight.flatten(1), conv.bias).movedim(-1, 1)
+    if needs_float32(x, conv.kernel_size):
+        with torch.autocast("cpu", enabled=False):
+            return _forward(conv, x.float()).to(torch.get_autocast_dtype("cpu"))
     suits = x.is_cpu and small and conv.in_channels >= LEAST_CHANNELS
     if not suits or torch.is_autocast_enabled("cpu"):
         return nn.Conv2d.forward(conv, x)
