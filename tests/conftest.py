@@ -68,6 +68,18 @@ def image_encoder(pictures, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def outlined(tmp_path_factory):
+    """A folder of 10 train and 4 val pictures with masks. Tests must not change it."""
+    return images.write_outlined(tmp_path_factory.mktemp("outlined"))
+
+
+@pytest.fixture(scope="session")
+def image_segmenter(outlined, tmp_path_factory):
+    out = tmp_path_factory.mktemp("flat")
+    return medloom.train("segment-small", outlined, out, steps=120, set=images.FLAT).run
+
+
+@pytest.fixture(scope="session")
 def reports(tmp_path_factory):
     """A table of 24 train and 12 val pictures with reports, and the tiny bases."""
     texts.write_bases()

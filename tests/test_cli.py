@@ -42,7 +42,7 @@ def test_an_empty_folder(capsys, tmp_path):
         ("inspect", tmp_path / "empty"),
     ):
         assert_refused(
-            capsys, tmp_path, words, "empty holds no scans", "Give a folder of NIfTI files"
+            capsys, tmp_path, words, "empty holds no scans", "Give a folder of NIfTI"
         )
     assert not (tmp_path / "run").exists()
 

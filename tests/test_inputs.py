@@ -1,4 +1,4 @@
-"""The awkward inputs in `inputs/` that are NIfTI or pictures, against their right results."""
+"""The awkward inputs in `inputs/`, against their right results."""
 
 import json
 import re
@@ -7,22 +7,25 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
+import torch
 
 import medloom
+from medloom.data.reports import with_reports_read
+from medloom.methods.segment.unet import UNet
 
 from support.commands import contents, run
-from support.phantoms import INPUTS, save
+from support.geometry import found_in
+from support.phantoms import INPUTS, TINY, save
 
 EXPECTED = json.loads((INPUTS / "expected.json").read_text())
-NAMES = [
-    *(name for name in EXPECTED if name.startswith(("nifti-", "mask-", "png-", "table-"))),
-    *("decathlon", "nnunet-channels", "macos-litter", "nothing-usable"),
-    *("truncated-volumes", "enormous-header", "truncated-pictures"),
-    *("jpeg-exif", "tiff-compressed", "picture-misnamed", "class-folders", "chexpert"),
-]
 
 
-@pytest.mark.parametrize("name", NAMES)
+def is_at(entry, path):
+    """A series is given by one of its files."""
+    return path in (Path(entry["path"]), Path(entry["path"]).parent)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
 def test_inspect_gives_the_right_result(capsys, name):
     expected, before = EXPECTED[name], contents(INPUTS / name)
 
@@ -30,30 +33,55 @@ def test_inspect_gives_the_right_result(capsys, name):
 
     found = json.loads(outcome.out)
     assert outcome.status == expected["exit"]
-    for key in expected.keys() & {"cases", "labels", "splits"}:
-        assert found[key] == expected[key]
-    items = {Path(item["path"]): item for item in found["items"]}
+    assert found["cases"] == expected.get("cases", 0)
+    for key in expected.keys() & {"labels", "splits"}:
+        assert {name: count for name, count in found[key].items() if count} == expected[key]
+    tolerances = {"shape": 0, "spacing": 0.002, "intensity": 0.01, "center": 0.05}
+    tolerances |= expected.get("tolerance", {})
+    items = list(found["items"])
     for wanted in expected.get("items", []):
-        for key in wanted.keys() - {"path"}:
-            assert items[INPUTS / name / wanted["path"]][key] == pytest.approx(
-                wanted[key], abs=expected.get("tolerance", {}).get(key, 0.002)
+        items.remove(
+            next(
+                item
+                for item in items
+                if is_at(item, INPUTS / name / wanted["path"])
+                and all(
+                    item[key] == pytest.approx(wanted[key], abs=tolerances[key])
+                    for key in wanted.keys() - {"path"}
+                )
             )
-    listed = [
-        own for own in expected["problems"] if not own["paths"][0].endswith((".mha", ".nrrd"))
-    ]
-    for wanted in listed:
+        )
+    assert not items or "items" not in expected
+    for wanted in expected["problems"]:
         assert any(
             problem["severity"] == wanted["severity"]
-            and problem["path"].endswith(tuple(wanted["paths"]))
+            and any(is_at(problem, INPUTS / name / path) for path in wanted["paths"])
             and re.search(wanted.get("says", ""), problem["message"], re.IGNORECASE)
             for problem in found["problems"]
         )
     errors = [
         [problem for problem in problems if problem["severity"] == "error"]
-        for problems in (found["problems"], listed)
+        for problems in (found["problems"], expected["problems"])
     ]
     assert len(errors[0]) == len(errors[1])
     assert contents(INPUTS / name) == before
+
+
+@pytest.fixture
+def threshold(phantoms, tmp_path_factory, monkeypatch):
+    """A model that trims a scan of its air, and marks what is brighter than −900 HU."""
+    window = {
+        "spacing_mm": [1, 1.5, 3],
+        "intensity": {"low": -950, "high": 0, "mean": -900, "std": 1},
+    }
+    settings = TINY["segment-small"] | {
+        "data.modalities.mr": "ct",
+        "preparation.modalities.ct": window,
+    }
+    out = tmp_path_factory.mktemp("threshold")
+    run = medloom.train("segment-small", phantoms, out, steps=1, set=settings).run
+    monkeypatch.setattr(UNet, "forward", lambda _, x: torch.cat([0 * x, x, 0 * x - 1], dim=1))
+    return run
 
 
 def test_a_mask_in_another_orientation_lies_on_its_box(tmp_path):
@@ -82,6 +110,52 @@ def test_a_mask_keeps_its_scan_s_geometry(segmenter, tmp_path, name):
     for form in ("get_qform", "get_sform"):
         np.testing.assert_equal(*(getattr(image, form)(coded=True) for image in (mask, given)))
     assert np.isfinite(nib.load(tmp_path / "a" / "left box.probability.nii.gz").get_fdata()).all()
+
+
+@pytest.mark.parametrize(
+    "name", ["nifti-orientations", "dicom-orientations", "mha-oblique", "nrrd-spaces"]
+)
+def test_every_written_mask_has_the_box_in_place(threshold, tmp_path, name):
+    masks = medloom.predict(threshold, INPUTS / name, tmp_path).masks
+
+    assert len(masks) == EXPECTED[name]["cases"]
+    for wanted in EXPECTED[name]["items"]:
+        mask = nib.load(masks[re.sub(r"\.(nii\.gz|mha|nrrd)$", "", wanted["path"])])
+        box = np.argwhere(mask.get_fdata())
+        assert (list(mask.shape), len(box)) == (wanted["shape"], 32)
+        centre = nib.affines.apply_affine(mask.affine, box.mean(0))
+        assert centre == pytest.approx(wanted["center"], abs=0.05)
+
+
+def test_an_x_ray_has_one_embedding_whichever_value_is_white(image_encoder, tmp_path):
+    first, second = medloom.embed(
+        image_encoder, INPUTS / "xray-monochrome1", tmp_path / "e.npz", precision="fp32"
+    ).embeddings
+    np.testing.assert_allclose(first, second, atol=1e-5)
+
+
+def test_pictures_of_one_name_get_a_mask_each(image_segmenter, tmp_path):
+    medloom.predict(image_segmenter, INPUTS / "class-folders", tmp_path)
+    written = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.png")}
+    assert written == {"no finding/1.png", "œdème/1.png", "scan [2].png"}
+
+
+@pytest.mark.parametrize(
+    ("data", "patients"),
+    [
+        ("chexpert/CheXpert-v1.0-small/train.csv", ["patient00001"] * 2 + ["patient00002"]),
+        ("mimic", ["p10000001"] * 3 + ["p11000002"]),
+    ],
+)
+def test_the_published_layouts_know_their_patients(data, patients):
+    assert [case.patient for case in found_in(INPUTS / data).cases] == patients
+
+
+def test_each_image_of_mimic_has_its_study_s_report():
+    cases = with_reports_read(found_in(INPUTS / "mimic")).cases
+    assert [case.report for case in cases] == [
+        Path(f"{case.images[0].parent}.txt").read_text() for case in cases
+    ]
 
 
 def test_a_flipped_bit_in_a_packed_file_is_found(tmp_path):

@@ -1,11 +1,11 @@
 """Pictures of every depth, and the labels that tables and folders give them."""
 
-import struct
-import zlib
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -154,20 +154,54 @@ def test_predictions_among_the_data_are_not_its_truth(tmp_path):
     assert [case.marks for case in cases_in(tmp_path)] == [{"a": 1}]
 
 
-def test_16_bit_colour_is_read_unless_its_upper_byte_is_empty(tmp_path):
-    def chunk(kind, body):
-        return len(body).to_bytes(4) + kind + body + zlib.crc32(kind + body).to_bytes(4)
+DEEP = picture(0) * np.uint16(16) + np.uint16(3)
 
-    for factor in (257, 16):
-        rows = b"".join(
-            b"\0" + row.tobytes() for row in (picture(0) * np.uint16(factor)).astype(">u2")
-        )
-        header = chunk(b"IHDR", struct.pack(">IIBBBBB", 40, 30, 16, 2, 0, 0, 0))
-        body = chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
-        (tmp_path / f"{factor}.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + body)
-    np.testing.assert_array_equal(load_image(tmp_path / "257.png").pixels, picture(0))
-    with pytest.raises(medloom.UserError, match="only its low bits"):
-        load_image(tmp_path / "16.png")
+
+@pytest.mark.parametrize(
+    ("name", "write", "wanted"),
+    [
+        ("colour.png", lambda path: path.write_bytes(imagecodecs.png_encode(DEEP)), DEEP),
+        (
+            "alpha.png",
+            lambda path: path.write_bytes(imagecodecs.png_encode(DEEP[..., :2].copy())),
+            DEEP[..., :1],
+        ),
+        ("lzw.tif", lambda path: tifffile.imwrite(path, DEEP, compression="lzw"), DEEP),
+        (
+            "planes.tif",
+            lambda path: tifffile.imwrite(
+                path, np.moveaxis(DEEP, 2, 0), photometric="rgb", planarconfig="separate"
+            ),
+            DEEP,
+        ),
+        (
+            "signed.tif",
+            lambda path: tifffile.imwrite(path, -DEEP[..., 0].astype(np.int16)),
+            -DEEP[..., :1].astype(int),
+        ),
+        (
+            "double.tif",
+            lambda path: tifffile.imwrite(path, DEEP[..., 0] / 4096),
+            DEEP[..., :1] / 4096,
+        ),
+        (
+            "inverted.tif",
+            lambda path: tifffile.imwrite(path, ~DEEP[..., 0], photometric="miniswhite"),
+            DEEP[..., :1],
+        ),
+    ],
+)
+def test_deep_pictures_keep_every_bit(tmp_path, name, write, wanted):
+    write(tmp_path / name)
+    np.testing.assert_array_equal(load_image(tmp_path / name).pixels, wanted)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_deep_tiff_is_turned_as_pillow_turns_one_of_8_bits(tmp_path, orientation):
+    tags = [(274, "H", 1, orientation)]
+    for kind in (np.uint8, np.uint16):
+        tifffile.imwrite(tmp_path / f"{kind.__name__}.tif", GREY.astype(kind), extratags=tags)
+    np.testing.assert_array_equal(*(load_image(path).pixels for path in tmp_path.iterdir()))
 
 
 def test_a_guessed_bit_depth_is_told(image_encoder, capsys):

@@ -3,6 +3,8 @@
 import csv
 import json
 import shutil
+import subprocess
+import sys
 from itertools import permutations, product
 
 import nibabel as nib
@@ -262,3 +264,27 @@ def test_many_classes_get_full_precision_probabilities_in_bf16():
         )
     expected = network(torch.from_numpy(volume.voxels)[None])[0].softmax(0).movedim(0, -1)
     torch.testing.assert_close(torch.from_numpy(np.stack(planes)), expected)
+
+
+MANY_CLASSES = """
+import re, numpy as np, torch
+from medloom.io.volume import Grid, Volume
+from medloom.methods.segment.settings import UNetSettings
+from medloom.methods.segment.unet import UNet
+from medloom.tasks.masks import MaskPredictor
+from medloom.tasks.settings import WindowSettings
+
+sizes = UNetSettings(widths=(8, 8), strides=[(2, 2, 2)], kernels=[(3, 3, 3)] * 2)
+predictor = MaskPredictor(UNet(1, 100, sizes, 1), (32, 32, 32), WindowSettings())
+small = Volume(torch.randn(1, 32, 32, 32).numpy(), np.diag([191 / 31] * 3 + [1]))
+for grid in (small.grid, Grid((192, 192, 192), np.eye(4))):
+    predictor.classes(small, grid)
+    print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")
+def test_100_classes_never_become_dense_floats():
+    peaks = subprocess.check_output([sys.executable, "-c", MANY_CLASSES])
+    before_kb, after_kb = map(int, peaks.split())
+    assert after_kb - before_kb < 300_000

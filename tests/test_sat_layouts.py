@@ -60,7 +60,7 @@ def line_of(folder, form, seed=0):
 
 
 @pytest.mark.parametrize("form", ["channels", "converted", "regions"])
-def test_labels_that_overlap_are_read_whole_and_only_sat_takes_them(tmp_path, term_base, form):
+def test_labels_that_overlap_are_read_whole(tmp_path, term_base, form):
     if form == "regions":
         data = write_data_set(tmp_path / "data", train=1, val=0)
         labels = {"background": 0, "left box": 1, "right box": [2], "both box": [1, 2]}
@@ -74,8 +74,6 @@ def test_labels_that_overlap_are_read_whole_and_only_sat_takes_them(tmp_path, te
     loaded = load_case(case)
     assert np.array_equal([loaded.region(n) for n in (1, 2, 3)], three_masks(phantom(0)[1]))
     assert medloom.inspect(data).labels == dict.fromkeys(NAMES, 1)
-    with pytest.raises(medloom.UserError, match="both box overlap"):
-        medloom.train("segment-small", data, tmp_path / "refused", steps=1)
 
     run = medloom.train("sat-small", data, tmp_path / "run", steps=1, set=TINY["sat-small"]).run
     left, right, both = (

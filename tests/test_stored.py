@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import medloom
 
@@ -25,7 +26,8 @@ def stored(request, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["hyspark", "unet", "hybrid", "byol", "classify", "ace", "ace-small"]
+    "name",
+    ["hyspark", "unet", "hybrid", "byol", "classify", "ace", "ace-small", "terms", "sat", "flat"],
 )
 def test_a_stopped_run_goes_on_as_it_would_have(stored, name):
     run = medloom.train(stored / name / "config.yaml").run
@@ -65,3 +67,13 @@ def test_an_image_text_model_predicts_as_it_did(stored, name):
     model = medloom.load(stored / name, device="cpu", precision="fp32")
     expected = json.loads((stored / "findings.json").read_text())[name]
     assert model.predict(stored / "reports/images/case6.png") == pytest.approx(expected, abs=1e-4)
+
+
+def test_sat_and_a_2d_segmenter_predict_as_they_did(stored):
+    sat, flat = (
+        medloom.load(stored / own, device="cpu", precision="fp32") for own in ("sat", "flat")
+    )
+    mask = np.asarray(sat.predict(stored / "data/imagesTr/case2_0000.nii.gz").dataobj)
+    assert np.mean(mask != voxels_of(stored / "sat.nii.gz")) < 0.002 < np.mean(mask > 0)
+    mask = flat.predict(stored / "outlined/val/images/case2.png")
+    assert np.mean(mask != np.asarray(Image.open(stored / "flat.png"))) < 0.002 < np.mean(mask > 0)

@@ -250,3 +250,30 @@ def test_a_diverging_run_stops_with_finite_weights(phantoms, tmp_path):
     with pytest.raises(medloom.RunStopped, match="not finite"):
         medloom.train("hyspark-small", phantoms, tmp_path, steps=20, set=settings)
     assert all(weight.isfinite().all() for weight in weights_of(tmp_path).values())
+
+
+@pytest.mark.parametrize("recipe", ["hyspark-small", "byol-small"])
+def test_one_nan_loss_costs_its_update_and_many_stop_the_run(
+    data_for, tmp_path, monkeypatch, capsys, recipe
+):
+    from medloom.engine.learner import Learner
+
+    update, states = Learner.update, []
+
+    def spoiling(learner, batches, step, steps):
+        first = next(own for own in learner.network.modules() if getattr(own, "in_channels", 0))
+        factor = torch.nan if step == 2 or step > 60 else 1
+        with first.register_forward_hook(lambda _, __, output: output * factor):
+            figures = update(learner, batches, step, steps)
+        weights = learner.network.state_dict().values()
+        states.append(torch.cat([own.flatten() for own in weights if own.is_floating_point()]))
+        return figures
+
+    monkeypatch.setattr(Learner, "update", spoiling)
+    settings = TINY[recipe] | {"save_every": 31, "validate_every": 99}
+    with pytest.raises(medloom.RunStopped, match=r"(?s)not finite at step 66.*case\d+"):
+        medloom.train(recipe, data_for(recipe), tmp_path, steps=99, set=settings)
+
+    assert "not finite at step 3, so that update is skipped" in capsys.readouterr().err
+    assert states[1].equal(states[2]) and not states[2].equal(states[3])
+    assert all(weight.isfinite().all() for weight in (states[-1], *weights_of(tmp_path).values()))

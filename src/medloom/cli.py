@@ -85,10 +85,13 @@ def recipes(name: Annotated[str | None, Argument(metavar="[NAME]")] = None) -> N
 def inspect(
     data: Annotated[list[str], Argument(metavar="DATA...", help="Folders of scans, or tables.")],
     as_json: Json = False,
+    out: Annotated[
+        str | None, Option(metavar="PAGE.html", help="Also write a page, with a contact sheet.")
+    ] = None,
     settings: SetData = None,
 ) -> None:
     """Say what is in your data, and what is wrong with it."""
-    result = medloom.inspect(data, set=_assignments(settings))
+    result = medloom.inspect(data, out=out, set=_assignments(settings))
     if as_json or result.cases or result.terms:
         _show(result, as_json)
     if not (result.cases or result.terms):
@@ -205,11 +208,14 @@ def predict(
     probabilities: Annotated[
         bool, Option("--probabilities", help="Also write each label's probability.")
     ] = False,
+    format: Annotated[
+        str, Option(metavar="NAME", help="nifti, which is PNG for a 2D image, or dicom-seg.")
+    ] = "nifti",
     device: Device = "auto",
     precision: Precision = "auto",
     settings: SetData = None,
 ) -> None:
-    """Write a mask or a label for each scan."""
+    """Write a mask or a label for each scan. Run again, it does only what is missing."""
     result = medloom.predict(
         model,
         inputs,
@@ -219,6 +225,7 @@ def predict(
         modality=modality,
         separate=separate,
         probabilities=probabilities,
+        format=format,
         device=device,
         precision=precision,
         set=_assignments(settings),

@@ -49,3 +49,28 @@ def write_pictures(folder, train=24, val=12, draw=None):
         split = "train" if index < train else "val"
         lines.append(f"images/case{index}.png,{name},person{index // 2},{split}")
     return write_table(folder / "table.csv", *lines)
+
+
+FLAT = {"device": "cpu", "precision": "fp32", "unet.widths": [8, 16, 16]}
+"""For `segment-small` on pictures."""
+
+
+def outline(seed):
+    """A picture with a red square above a blue one, each off the middle, and its mask."""
+    rng = np.random.default_rng(seed)
+    mask = np.zeros((30 + seed % 3, 41 + seed % 4), np.uint8)
+    for value, corner in ((1, (2, 3)), (2, (16, 22))):
+        top, left = corner + rng.integers(0, 4, 2)
+        mask[top : top + 9, left : left + 13] = value
+    colours = np.array([(120, 120, 120), (220, 140, 140), (30, 30, 160)])
+    return (colours[mask] + rng.integers(-20, 20, (*mask.shape, 3))).astype(np.uint8), mask
+
+
+def write_outlined(folder, train=10, val=4):
+    for index in range(train + val):
+        pixels, mask = outline(index)
+        split = folder / ("train" if index < train else "val")
+        save_picture(split / "images" / f"case{index}.png", pixels)
+        save_picture(split / "masks" / f"case{index}.png", mask)
+    (folder / "labels.json").write_text('{"1": "red", "2": "blue"}')
+    return folder

@@ -13,7 +13,7 @@ from medloom.data.survey import READER_THREADS
 from medloom.io.files import UnusableFile
 from medloom.io.volume import Array
 
-CASES_AT_ONCE = {2: 64, 3: 1}
+IMAGES_READ_AT_ONCE = 64
 
 
 def features_by_case(
@@ -30,9 +30,9 @@ def features_by_case(
         try:
             return model.read_input(case, own, modality), own
         except UnusableFile as error:
-            return None, [Problem(error.path, "error", error.reason)]
+            return None, [Problem.of(error)]
 
-    at_once = CASES_AT_ONCE[model.info.dimensions]
+    at_once = IMAGES_READ_AT_ONCE if model.info.has_backbone else 1
     with ThreadPoolExecutor(READER_THREADS) as pool, progress(title, len(cases)) as advance:
         for start in range(0, len(cases), at_once):
             chunk, usable, inputs = cases[start : start + at_once], [], []

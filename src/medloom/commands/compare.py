@@ -138,5 +138,5 @@ def _check_channels(models: Mapping[str, ModelFolder], data: DataSettings) -> No
 
 
 def _recipe_for(model: ModelInfo, data: DataSettings) -> str:
-    has_masks = model.dimensions == 3 and any(case.mask for case in discover(data).cases)
+    has_masks = not model.has_backbone and any(case.mask for case in discover(data).cases)
     return "segment-small" if has_masks else "classify-small"

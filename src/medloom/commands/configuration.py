@@ -55,8 +55,8 @@ class Request:
 
     recipe: Tree
     chosen: Tree
-    for_volumes: Tree
-    """What a recipe that takes both kinds of data changes for volumes."""
+    by_dimensions: dict[int, Tree]
+    """What a recipe that takes both kinds of data changes for one of them."""
 
     @classmethod
     def read(cls, recipe: PathLike, overrides: Mapping[str, Any]) -> "Request":
@@ -77,8 +77,8 @@ class Request:
                     f"{key} is {base[key]} in the recipe {name}, and cannot be set. "
                     "Name another recipe."
                 )
-        for_volumes = base.pop("for_volumes", {})
-        return cls(base, chosen, for_volumes)
+        changes = {2: base.pop("for_images", {}), 3: base.pop("for_volumes", {})}
+        return cls(base, chosen, {kind: own for kind, own in changes.items() if own})
 
     def config(
         self, network: Tree | None = None, defaults: Tree | None = None, giver: str = "--init"

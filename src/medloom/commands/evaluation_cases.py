@@ -36,10 +36,8 @@ def select_cases(
         if model
         else discover(settings)
     )
-    dimensions = [model.dimensions] if model else [3] if task == "masks" else [2, 3]
-    found = of_dimensions(
-        found, dimensions, "the model" if model else "--predictions without a predictions.csv"
-    )
+    dimensions = [model.dimensions] if model else [3, 2] if task == "masks" else [2, 3]
+    found = of_dimensions(found, dimensions, "the model", task == "masks")
     found = with_reports_read(found) if task == "reports" else found
     everything = assign_splits(found.cases)
     # Named as `predict` names them when it is given all the data.

@@ -4,12 +4,13 @@ import json
 import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from medloom.commands.configuration import data_settings
+from medloom.commands.inspection_page import checked_page, write_inspection
 from medloom.commands.wording import sides
 from medloom.core.errors import MOST_LISTED, counted, listing
 from medloom.data.cases import Case, Found
@@ -53,9 +54,16 @@ class Inspection:
 
 
 def inspect(
-    data: PathLike | Sequence[PathLike], *, set: Mapping[str, Any] | None = None
+    data: PathLike | Sequence[PathLike],
+    *,
+    out: PathLike | None = None,
+    set: Mapping[str, Any] | None = None,
 ) -> Inspection:
-    """Read every scan and mask in `data`, and say what is there and what is wrong with it."""
+    """Read every scan and mask in `data`, and say what is there and what is wrong with it.
+
+    `out` gets an HTML page of that, with a contact sheet of the scans under their masks.
+    """
+    page = None if out is None else checked_page(absolute(out))
     settings = data_settings(data, set)
     statements, of_scans = take_terms(settings)
     found = with_reports_read(discover(of_scans)) if of_scans.sources or not statements else Found()
@@ -69,19 +77,29 @@ def inspect(
         label_key(case.labels[value]) for case in cases for value in case.facts.mask_values
     )
     names = labels_of(cases).values()
-    labels = {name: holding[label_key(name)] for name in names} or _class_counts(
-        [case.case for case in cases]
-    )
+    classes = _class_counts([case.case for case in cases])
+    labels = {name: holding[label_key(name)] for name in names} or classes
+    lines = {"cases": _overview(cases, labels), **(_ranges(cases) if cases else {})}
+    command = _next_command(checked, labels, statements, _flags(settings.sources, set or {}))
+    summary = _summary(checked, lines, labels, statements, command)
+    if page:
+        facts = {name.capitalize(): text for name, text in lines.items()}
+        write_inspection(page, settings.sources, checked, facts, labels, command)
+        summary += f"\nPage: {shown(page)}"
     return Inspection(
         cases=len(cases),
-        items=[asdict(item) for case in cases for item in case.facts.items],
+        items=[
+            {key: getattr(item, key) for key in item.__slots__}
+            for case in cases
+            for item in case.facts.items
+        ],
         labels=labels,
         splits=_split_sizes([case.case.split for case in cases]),
         problems=[
             {"path": str(problem.path), "severity": problem.severity, "message": str(problem)}
             for problem in checked.problems
         ],
-        summary=_summary(checked, labels, statements, _flags(settings.sources, set or {})),
+        summary=summary,
         terms=len({own.term for own in statements}),
     )
 
@@ -100,29 +118,38 @@ def _flags(sources: Sequence[str], settings: Mapping[str, Any]) -> str:
     return shlex.join(words)
 
 
-def _summary(
-    checked: Survey, labels: Mapping[str, int], statements: Sequence[Statement], flags: str
-) -> str:
-    cases = checked.cases
+def _overview(cases: Sequence[CheckedCase], labels: Mapping[str, int]) -> str:
     masks = sum(case.case.mask is not None for case in cases)
     labelled = sum(case.case.marks is not None for case in cases) if labels and not masks else 0
     reports = sum(case.case.report is not None for case in cases)
     patients = len({case.case.patient_key for case in cases})
-    lines = [
+    return (
         f"{counted(len(cases), 'usable case')} of {counted(patients, 'patient')}, "
         + (f"{labelled:,} with a label" if labelled else f"{masks:,} with a mask")
         + (f", {reports:,} with a report" if reports else "")
-    ]
+    )
+
+
+def _summary(
+    checked: Survey,
+    facts: Mapping[str, str],
+    labels: Mapping[str, int],
+    statements: Sequence[Statement],
+    command: str,
+) -> str:
+    cases, lines = checked.cases, [facts["cases"]]
     if statements:
         kinds = Counter(f"{own.kind}s" for own in statements)
         terms = counted(len({own.term for own in statements}), "term")
         lines = [f"{terms}, with {_counts(kinds)}", *(lines if cases else ())]
-    if cases:
-        lines += (f"  {name:<11}{text}" for name, text in _ranges(cases).items())
+    lines += (f"  {name:<11}{text}" for name, text in facts.items() if name != "cases")
     if labels:
         lines += [
             "Labels",
-            *(f"  {name}: in {counted(count, 'case')}" for name, count in labels.items()),
+            *(
+                f"  {name}: in {counted(count, 'case')} ({count / len(cases):.0%})"
+                for name, count in labels.items()
+            ),
         ]
     for severity in ("error", "warning"):
         if problems := [
@@ -133,17 +160,26 @@ def _summary(
         lines.append("No problems found")
     if len(checked.problems) > MOST_LISTED:
         lines.append("--json lists every problem.")
-    if (cases or statements) and all(problem.severity != "error" for problem in checked.problems):
-        recipe = "sat-knowledge-small" if statements else _recipe_for(cases, bool(labelled))
-        lines.append(f"Next: medloom train {recipe} {flags} --out runs/first --minutes 10")
+    if command:
+        is_blocked = any(problem.severity == "error" for problem in checked.problems)
+        lines.append(f"{'Once the errors are mended' if is_blocked else 'Next'}: {command}")
     return "\n".join(lines)
 
 
+def _next_command(
+    checked: Survey, labels: Mapping[str, int], statements: Sequence[Statement], flags: str
+) -> str:
+    if not (checked.cases or statements):
+        return ""
+    recipe = "sat-knowledge-small" if statements else _recipe_for(checked.cases, bool(labels))
+    return f"medloom train {recipe} {flags} --out runs/first --minutes 10"
+
+
 def _recipe_for(cases: Sequence[CheckedCase], labelled: bool) -> str:
-    is_2d = cases[0].case.dimensions == 2
+    is_2d = 2 * sum(own.case.dimensions == 2 for own in cases) > len(cases)
     if is_2d and any(own.case.report is not None for own in cases):
         return "ace-lora-small"
-    if any(own.facts.overlaps or own.case.source.data_set for own in cases):
+    if any(own.case.source.data_set for own in cases):
         return "sat-small"
     if any(own.facts.mask_digest for own in cases):
         return "segment-small"

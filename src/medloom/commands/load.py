@@ -14,12 +14,13 @@ from medloom.commands.prompted_masks import PromptedMasks
 from medloom.commands.prompting import labeller_for, refuse_prompts
 from medloom.core.errors import UserError
 from medloom.data.cases import UNKNOWN, Case, Problem, Source
-from medloom.data.discover import channel_files
 from medloom.data.images.reading import LoadedImage, checked_image, load_image
 from medloom.data.labels import as_values
-from medloom.data.reading import LoadedCase, assemble, load_case
+from medloom.data.layouts.channel_files import channel_files
+from medloom.data.layouts.dicom import SeriesFinder, with_series
+from medloom.data.reading import LoadedCase, assemble, load_case, picture_as_volume
 from medloom.data.survey import stop_at_errors
-from medloom.io.files import PathLike, absolute
+from medloom.io.files import PathLike, UnusableFile, absolute
 from medloom.io.nifti import from_image, to_image
 from medloom.io.pictures import pixels_of
 from medloom.io.volume import Array
@@ -56,7 +57,9 @@ class Model(nn.Module):
         multi_label: bool = False,
         modality: str | None = None,
     ) -> Any:
-        """Each class's probability by name, or a nibabel label map on the scan's own grid.
+        """Each class's probability by name, or a label map on the scan's own grid.
+
+        That of a volume is a nibabel image, and that of a 2D image an (H, W) array.
 
         An image-text model takes `prompt` and `multi_label`, as `medloom.predict` does. SAT
         takes `prompt`, and numbers the masks 1, 2, ... in that order.
@@ -64,6 +67,8 @@ class Model(nn.Module):
         model, prompts = self._opened, parse_prompts(prompt)
         model.refuse_encoder()
         refuse_prompts(model, prompts, multi_label)
+        if model.info.flat and isinstance(image, list | tuple):
+            return [self.predict(own) for own in image]
         if model.info.task == "masks":
             case, loaded = self._volume(image, modality)
             if model.info.reads_terms:
@@ -71,7 +76,8 @@ class Model(nn.Module):
                 label_map = as_values(masks.classes(case, loaded, masks.asked(case)), masks.labels)
             else:
                 label_map = as_values(model.classes(case, loaded), model.info.labels)
-            return to_image(loaded.as_stored(label_map), loaded.scans[0].header)
+            stored = loaded.as_stored(label_map)
+            return stored[..., 0].T if model.info.flat else to_image(stored, loaded.scans[0].header)
         labeller = labeller_for(model, prompts, multi_label)
         features = self.embed(image, modality=modality)
         rows = [
@@ -97,7 +103,7 @@ class Model(nn.Module):
             return model.text_features([text], modality)[0]
         if text is not None:
             return model.text_features([*text], modality)
-        if model.info.dimensions == 3:
+        if not model.info.has_backbone:
             return model.features([model.prepared_volume(*self._volume(image, modality)).voxels])[0]
         of_paths = isinstance(image, np.ndarray) and image.dtype.kind == "U"
         several = of_paths or isinstance(image, list | tuple | Iterator)
@@ -114,6 +120,10 @@ class Model(nn.Module):
 
     def _volume(self, image: Any, modality: str | None) -> tuple[Case, LoadedCase]:
         model = self._opened
+        if model.info.flat:
+            picture, path = _image(image)
+            case = Case(Source(Path()), (path,), model.info.modalities[0], "", "")
+            return case, picture_as_volume(case, picture)
         channels = list(image) if isinstance(image, list | tuple) else [image]
         if len(channels) not in (1, model.info.channels):
             raise UserError(
@@ -161,7 +171,11 @@ def _case_of(paths: Sequence[Any], channels: int) -> Case:
     files = tuple(map(absolute, paths))
     if len(files) == 1:
         files = tuple(channel_files(files[0], channels))
-    return Case(Source(files[0].parent), files, (UNKNOWN,) * len(files), "", "")
+    case = Case(Source(files[0].parent), files, (UNKNOWN,) * len(files), "", "")
+    case = with_series(case, [SeriesFinder().at(own, as_volume=True) for own in files])
+    if case.dimensions == 2:
+        raise UnusableFile(files[0], "is a 2D image, and the model takes volumes. Give a volume.")
+    return case
 
 
 def load(model: PathLike, *, device: str = "auto", precision: str = "auto") -> Model:

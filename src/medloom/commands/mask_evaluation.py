@@ -1,13 +1,12 @@
 """Scoring masks, each on its scan's own grid."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from medloom.commands.evaluation import Evaluation
 from medloom.commands.mask_sources import FoundMask
 from medloom.commands.mask_summary import ScoredCase
-from medloom.commands.training_labels import refuse_overlaps
 from medloom.core.console import progress, warn
 from medloom.core.errors import UserError
 from medloom.data.labels import IGNORED, pair_labels
@@ -34,32 +33,40 @@ def score_masks(
 
 
 def dice_by_label(case: CheckedCase, found: FoundMask) -> dict[str, float]:
-    labels, truth, guess = _in_common(case, found)
-    return {label: dice(guess == n, truth == n) for n, label in enumerate(labels, start=1)}
+    return {label: dice(guess, truth) for label, truth, guess in _regions(case, found)}
+
+
+def _regions(case: CheckedCase, found: FoundMask) -> Iterator[tuple[str, Array, Array]]:
+    """Each label that both masks know, with where it is and where it was found."""
+    counted = found.loaded.mask != IGNORED
+    for label, (true_value, value) in pair_labels(case.labels, found.labels).items():
+        guess = np.isin(found.mask, [value, *found.also.get(value, ())])
+        yield label, found.loaded.region(true_value), guess & counted
 
 
 def _in_common(case: CheckedCase, found: FoundMask) -> tuple[list[str], Array, Array]:
-    """The labels that both masks know, and both masks as classes 1, 2, ... in that order."""
-    assert found.loaded.mask is not None
-    pairs = pair_labels(case.labels, found.labels)
-    truth, guess = np.zeros((2, *found.mask.shape), np.int16)
-    for number, (true_value, found_value) in enumerate(pairs.values(), start=1):
-        truth[found.loaded.region(true_value)] = number
-        guess[found.mask == found_value] = number
-    guess[found.loaded.mask == IGNORED] = 0
-    return list(pairs), truth, guess
+    """Those labels, and both masks as classes 1, 2, ... for a picture: the smaller on top."""
+    labels, sizes = [], [found.mask.size + 1]
+    truth, guess = both = np.zeros((2, *found.mask.shape), np.int16)
+    for number, (label, *regions) in enumerate(_regions(case, found), start=1):
+        labels.append(label)
+        sizes.append(sum(map(np.count_nonzero, regions)) // 2)
+        for classes, region in zip(both, regions, strict=True):
+            under = classes[region]
+            classes[region] = np.where(np.array(sizes)[under] < sizes[-1], under, number)
+    return labels, truth, guess
 
 
 def label_scores(found: Array, truth: Array, grid: Grid, tolerance_mm: float) -> dict[str, float]:
+    unit, size = ("pixels", 1) if grid.is_flat else ("ml", grid.voxel_ml)
     return mask_scores(found, truth, grid.spacing_mm, tolerance_mm) | {
-        "true_ml": np.count_nonzero(truth) * grid.voxel_ml,
-        "found_ml": np.count_nonzero(found) * grid.voxel_ml,
+        f"true_{unit}": np.count_nonzero(truth) * size,
+        f"found_{unit}": np.count_nonzero(found) * size,
     }
 
 
 def score_label_map(case: CheckedCase, find: MaskSource, tolerance_mm: float) -> ScoredCase:
     found = find(case)
-    refuse_overlaps([case], "a label map")
     pairs = pair_labels(case.labels, found.labels)
     if case.labels and not pairs:
         raise UserError(
@@ -67,11 +74,10 @@ def score_label_map(case: CheckedCase, find: MaskSource, tolerance_mm: float) ->
             f"({', '.join(found.labels.values())}) have no name in common. "
             "Give them the same names."
         )
-    labels, truth, guess = _in_common(case, found)
     grid = found.loaded.image.grid
     by_label = {
-        label: label_scores(guess == number, truth == number, grid, tolerance_mm)
-        for number, label in enumerate(labels, start=1)
+        label: label_scores(guess, truth, grid, tolerance_mm)
+        for label, truth, guess in _regions(case, found)
     }
     paired = {true_value for true_value, _ in pairs.values()}
     unscored = [name for value, name in case.labels.items() if value not in paired]
@@ -96,9 +102,10 @@ def report_sections(
         pictures.append(
             overlay_picture(title, image.grid.spacing_mm, image.voxels[0], truth, guess, labels)
         )
+    unit = "pixels" if scored[0].checked.case.dimensions == 2 else "mm"
     about = (
         "Means on each scan's own grid, with 95% intervals from a bootstrap over patients. "
-        f"The surface Dice allows {tolerance_mm:g} mm. "
+        f"The surface Dice allows {tolerance_mm:g} {unit}. "
         "A label that is missed or falsely found gets the "
         "worst scores; one that is rightly absent is not counted."
     )

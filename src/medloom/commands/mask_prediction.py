@@ -1,83 +1,130 @@
 """Writing the masks of many scans."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from functools import reduce
 
 import numpy as np
 
+from medloom.commands.mask_files import MaskFiles, check_source
 from medloom.commands.open_model import OpenModel
 from medloom.commands.prompted_masks import PromptedMasks
-from medloom.core.console import progress
+from medloom.core.console import note, progress
+from medloom.core.errors import listing
+from medloom.data.cache import file_states
 from medloom.data.cases import Case, Found, Problem, unique_names
-from medloom.data.labels import as_values
-from medloom.data.reading import LoadedCase, load_case
-from medloom.io.files import UnusableFile
+from medloom.data.overlaps import with_nested
+from medloom.data.reading import load_case
+from medloom.io.files import UnusableFile, shown
+from medloom.io.ledger import Entry, digest_of
 from medloom.io.mask_folder import MaskFolder
-from medloom.io.nifti import write_nifti
 from medloom.io.spill import SpilledProbabilities
-from medloom.io.volume import Array
+from medloom.io.volume import Array, Grid
 from medloom.tasks.prompted_masks import THRESHOLD, LabelMap, filled
 
-Volumes = dict[str, float]
-"""In mL, by label."""
+Sizes = dict[str, float]
+"""By label: in mL, or for a 2D image in pixels."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class MaskWriter:
     model: OpenModel
     prompted: PromptedMasks | None
     folder: MaskFolder
     separate: bool
     probabilities: bool
+    request: str
+    """A digest of all that decides the masks, but for the scans."""
+    kept: int = field(default=0, init=False)
+    """The cases that an earlier call had finished."""
 
-    def write_all(self, found: Found, modality: str | None) -> dict[str, Volumes]:
-        """Each written case's volumes. What goes wrong joins `found.problems`."""
-        named = dict(zip(unique_names(found.cases), found.cases, strict=True))
+    def write_all(self, found: Found, modality: str | None) -> dict[str, Sizes]:
+        """Of each case that is now there. What goes wrong joins `found.problems`."""
+        named = dict(zip(self._names(found.cases), found.cases, strict=True))
         self.folder.refuse_to_overwrite(
             named, {path for case in found.cases for path in case.images}
         )
-        volumes_ml: dict[str, Volumes] = {}
-        write = self._write_prompted if self.prompted else self._write_classes
+        sizes: dict[str, Sizes] = {}
         try:
             with progress("Predicting", len(named)) as advance:
                 for name, case in named.items():
                     try:
-                        case = self.model.expecting(case, modality)
-                        loaded = load_case(case)
-                        found.problems += loaded.warnings
-                        self.folder.begin(name)
-                        volumes_ml[name] = write(case, loaded, name)
+                        expected = self.model.expecting(case, modality)
+                        sizes[name] = self._write(name, expected, found.problems)
                     except UnusableFile as error:
-                        found.problems.append(Problem(error.path, "error", error.reason))
+                        found.problems.append(Problem.of(error))
                     advance("")
         finally:
-            if volumes_ml:
-                self.folder.add_volumes(volumes_ml)
-        return volumes_ml
+            if sizes:
+                self.folder.add_sizes(sizes, "pixels" if self.model.info.flat else "volume_ml")
+        return sizes
 
-    def _write_classes(self, case: Case, loaded: LoadedCase, name: str) -> Volumes:
-        folder, labels = self.folder, self.model.info.labels
+    def _names(self, cases: Sequence[Case]) -> list[str]:
+        """A scan keeps the name that an earlier call gave it, and no other scan gets that."""
+        earlier = {scan: entry.name for scan, entry in self.folder.ledger.entries.items()}
+        new = [case for case in cases if _key(case) not in earlier]
+        names = dict(zip(map(_key, new), unique_names(new, earlier.values()), strict=True))
+        if moved := [
+            f"{shown(case.place)} as {names[_key(case)]}"
+            for case, usual in zip(new, unique_names(new), strict=True)
+            if names[_key(case)] != usual
+        ]:
+            note(f"Other scans' masks there have these names, so writing\n{listing(moved)}")
+        names |= earlier
+        return [names[_key(case)] for case in cases]
+
+    def _write(self, name: str, case: Case, problems: list[Problem]) -> Sizes:
+        folder, scan = self.folder, _key(case)
+        check_source(case, folder)
+        state = digest_of(file_states(case), case.modalities, case.orientation)
+        sizes = folder.ledger.result(scan, self.request, state)
+        if sizes is not None and self._is_there(name, [*sizes]):
+            self.kept += 1
+            return sizes
+        loaded = load_case(case)
+        problems += loaded.warnings
+        folder.begin(name)
+        folder.ledger.add(Entry(scan, name))
+        files = MaskFiles(folder, name, case, loaded, problems)
+        sizes = self._write_prompted(files) if self.prompted else self._write_classes(files)
+        folder.ledger.add(Entry(scan, name, self.request, state, sizes))
+        return sizes
+
+    def _is_there(self, name: str, labels: Sequence[str]) -> bool:
+        paths = [self.folder.label_map(name)]
+        paths += (self.folder.separate(name, own) for own in labels if self.separate)
+        paths += (self.folder.probability(name, own) for own in labels if self.probabilities)
+        return all(path.is_file() and path.stat().st_size for path in paths)
+
+    def _write_classes(self, files: MaskFiles) -> Sizes:
+        """A label's own files and its size take in the labels nested within it."""
+        info, grid = self.model.info, files.loaded.image.grid
+        numbers = {value: number for number, value in enumerate(info.labels, start=1)}
+        parts = {
+            label: [numbers[own] for own in with_nested(value, info.nesting)]
+            for value, label in info.labels.items()
+        }
         with ExitStack() as stack:
             spilled = None
             if self.probabilities:
-                spilled = stack.enter_context(
-                    SpilledProbabilities(folder.path, loaded.image.grid.shape)
-                )
-            classes = self.model.classes(case, loaded, spilled.add if spilled else None)
-            for number, label in enumerate(labels.values(), start=1):
+                spilled = stack.enter_context(SpilledProbabilities(self.folder.path, grid.shape))
+            classes = self.model.classes(files.case, files.loaded, spilled.add if spilled else None)
+            for label, own in parts.items():
                 if spilled:
-                    _write(folder.probability(name, label), spilled.read(number), loaded)
+                    files.probability(label, reduce(np.add, map(spilled.read, own)))
                 if self.separate:
-                    _write(folder.separate(name, label), (classes == number).view(np.uint8), loaded)
-        _write(folder.label_map(name), as_values(classes, labels), loaded)
-        return dict(zip(labels.values(), _volumes(classes, len(labels), loaded), strict=True))
+                    files.separate(label, reduce(np.logical_or, (classes == n for n in own)))
+        files.label_map(classes, info.labels)
+        sizes = _sizes(classes, len(parts), grid)
+        return {label: sum(sizes[number] for number in own) for label, own in parts.items()}
 
-    def _write_prompted(self, case: Case, loaded: LoadedCase, name: str) -> Volumes:
+    def _write_prompted(self, files: MaskFiles) -> Sizes:
         """Separate masks may overlap, and the volumes are then theirs."""
         assert self.prompted
+        case, loaded = files.case, files.loaded
         labels, numbers, grid = self.prompted.labels, self.prompted.asked(case), loaded.image.grid
-        own: Volumes = {}
+        own: Sizes = {}
         if not (self.separate or self.probabilities):
             classes = self.prompted.classes(case, loaded, numbers)
         else:
@@ -89,22 +136,24 @@ class MaskWriter:
                 label, found = labels[number], filled(parts, grid.shape)
                 label_map.add(number, ((), found))
                 if self.probabilities:
-                    _write(self.folder.probability(name, label), found, loaded)
+                    files.probability(label, found)
                 if self.separate:
-                    mask = (found > THRESHOLD).view(np.uint8)
-                    _write(self.folder.separate(name, label), mask, loaded)
+                    files.separate(label, mask := found > THRESHOLD)
                     own[label] = float(np.count_nonzero(mask)) * grid.voxel_ml
             classes = label_map.classes
-        _write(self.folder.label_map(name), as_values(classes, labels), loaded)
-        volumes = _volumes(classes, len(labels), loaded)
-        return own or {labels[number]: volumes[number - 1] for number in numbers}
+        files.label_map(classes, labels)
+        sizes = _sizes(classes, len(labels), grid)
+        return own or {labels[number]: sizes[number] for number in numbers}
 
 
-def _write(path: Path, upright: Array, loaded: LoadedCase) -> None:
-    write_nifti(path, loaded.as_stored(upright), loaded.scans[0].header)
+def _key(case: Case) -> str:
+    # Two of SAT's lines may ask one scan for other labels.
+    asked = case.source.data_set and [*(case.source.labels or {}).values()]
+    return digest_of(case.scan_key, asked)
 
 
-def _volumes(classes: Array, count: int, loaded: LoadedCase) -> list[float]:
+def _sizes(classes: Array, count: int, grid: Grid) -> list[float]:
+    """Of each class, from 0."""
     # By plane: bincount copies its input as 64-bit integers.
     voxels = np.sum([np.bincount(plane.ravel(), minlength=count + 1) for plane in classes], axis=0)
-    return (voxels[1:] * loaded.image.grid.voxel_ml).tolist()
+    return (voxels if grid.is_flat else voxels * grid.voxel_ml).tolist()

@@ -1,17 +1,20 @@
 """Where the masks that `evaluate` scores come from: a model, or any tool's files."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from medloom.commands.open_model import OpenModel
 from medloom.core.errors import UserError, counted, listing
 from medloom.data.cases import Source
-from medloom.data.labels import Labels, as_values, is_unnamed, read_label_names
-from medloom.data.layouts.folder import nifti_files
-from medloom.data.reading import LoadedCase, load_case, read_mask, values_in
-from medloom.data.survey import CheckedCase
-from medloom.io import nifti
+from medloom.data.labels import Labels, as_values, is_unnamed, label_key, read_label_names
+from medloom.data.layouts.structures import names_in, with_mask
+from medloom.data.layouts.walking import files_under
+from medloom.data.masks import read_labels, values_in
+from medloom.data.overlaps import Nesting, values_of
+from medloom.data.reading import LoadedCase, load_case
+from medloom.data.survey import CheckedCase, labels_of, nesting_in
+from medloom.io import names
 from medloom.io.files import shown
 from medloom.io.volume import Array
 
@@ -23,6 +26,8 @@ class FoundMask:
     """Upright."""
     labels: Labels
     """The names of its values."""
+    also: Nesting = field(default_factory=dict)
+    """The other values that belong to each label."""
 
 
 class FromModel:
@@ -32,16 +37,26 @@ class FromModel:
     def __call__(self, checked: CheckedCase) -> FoundMask:
         case = self.model.expecting(checked.case)
         loaded = load_case(case)
-        labels = self.model.info.labels
-        return FoundMask(loaded, as_values(self.model.classes(case, loaded), labels), labels)
+        info = self.model.info
+        mask = as_values(self.model.classes(case, loaded), info.labels)
+        return FoundMask(loaded, mask, info.labels, info.nesting)
 
 
 class FromFiles:
     def __init__(self, folder: Path, cases: Sequence[CheckedCase]) -> None:
         self.labels = read_label_names(folder)
+        truths = labels_of(cases)
+        # A label map shows only the innermost of nested labels.
+        self.within = {
+            label_key(truths[outer]): [label_key(truths[own]) for own in inner]
+            for outer, inner in nesting_in(cases, truths).items()
+        }
+        is_flat = cases[0].case.dimensions == 2
+        suffixes = (*names.DICOM, *(names.PICTURES if is_flat else names.VOLUMES))
         files = {
-            path.with_name(nifti.stem(path)).relative_to(folder).as_posix(): path
-            for path in nifti_files(folder)
+            path.with_name(names.stem(path)).relative_to(folder).as_posix(): path
+            for path in files_under(folder)
+            if names.has_suffix(path, suffixes)
         }
         self.files: dict[str, Path] = {}
         for case in (checked.case for checked in cases):
@@ -49,12 +64,12 @@ class FromFiles:
             others = (
                 []
                 if "/" in case.name
-                else [nifti.stem(path) for path in (case.images[0], case.mask) if path]
+                else [names.stem(path) for path in (case.place, case.mask) if path]
             )
             if name := next((name for name in (case.name, *others) if name in files), None):
                 self.files[case.name] = files[name]
         if missing := [
-            f"{checked.case.name}.nii.gz"
+            checked.case.name + (".png" if is_flat else ".nii.gz")
             for checked in cases
             if checked.case.name not in self.files
         ]:
@@ -67,13 +82,24 @@ class FromFiles:
 
     def __call__(self, checked: CheckedCase) -> FoundMask:
         loaded = load_case(checked.case)
-        labels = self.labels or (None if is_unnamed(checked.labels) else checked.labels)
-        source = Source(checked.case.source.path, labels)
-        mask = read_mask(
-            self.files[checked.case.name], loaded.scans[0].volume, source, checked.case.orientation
-        )
-        return FoundMask(
-            loaded,
-            mask,
-            labels or checked.labels | {value: str(value) for value in values_in(mask)},
-        )
+        case = with_mask(replace(checked.case, pieces=None), self.files[checked.case.name])
+        labels, regions = self.labels, None
+        if case.structures:
+            labels = dict(enumerate(names_in(case.structures[0]), start=1))
+        elif labels is None and not is_unnamed(checked.labels):
+            labels, regions = checked.labels, case.source.regions
+        case = replace(case, source=Source(case.source.path, labels, regions=regions))
+        mask, overlaps = read_labels(case, loaded.scans[0].volume, [])
+        assert mask is not None
+        labels = labels or checked.labels | {value: str(value) for value in values_in(mask)}
+        values = {label_key(name): value for value, name in labels.items()}
+        also = {
+            value: tuple(
+                values_of(
+                    [value, *(values[own] for own in self.within.get(key, ()) if own in values)],
+                    overlaps,
+                )
+            )
+            for key, value in values.items()
+        }
+        return FoundMask(loaded, mask, labels, also)

@@ -71,6 +71,8 @@ def _rows(scored: Sequence[ScoredCase]) -> list[dict[str, Any]]:
 def _summarise(split: str, scored: Sequence[ScoredCase]) -> Evaluation:
     labels = list({label: None for case in scored for label in case.by_label})
     patients = [case.checked.case.patient_key for case in scored]
+    is_flat = scored[0].checked.case.dimensions == 2
+    true_size, found_size = (f"{own}_{'pixels' if is_flat else 'ml'}" for own in ("true", "found"))
     values = {  # each (cases, labels)
         name: np.array(
             [
@@ -78,12 +80,12 @@ def _summarise(split: str, scored: Sequence[ScoredCase]) -> Evaluation:
                 for case in scored
             ]
         )
-        for name in (*HEADINGS, "true_ml", "found_ml")
+        for name in (*HEADINGS, true_size, found_size)
     }
     counts = {
         "cases": np.isfinite(values["dice"]),
-        "missed": (values["true_ml"] > 0) & (values["found_ml"] == 0),
-        "falsely_found": (values["true_ml"] == 0) & (values["found_ml"] > 0),
+        "missed": (values[true_size] > 0) & (values[found_size] == 0),
+        "falsely_found": (values[true_size] == 0) & (values[found_size] > 0),
     }
     if not counts["cases"].any():
         raise UserError(
@@ -104,6 +106,10 @@ def _summarise(split: str, scored: Sequence[ScoredCase]) -> Evaluation:
         table.append(_table_row(label, own, cases))
     overall = means(slice(None))
     table.append(_table_row("mean", overall, totals(slice(None))))
+    if is_flat:
+        table = [
+            {key.replace(", mm", ", pixels"): own for key, own in row.items()} for row in table
+        ]
     worst = {"hd95": max(case.diagonal_mm for case in scored)}
     return Evaluation(
         task="masks",

@@ -44,7 +44,7 @@ class OpenModel:
 
     def __init__(self, model: PathLike, device: str, precision: str) -> None:
         folder = open_source(model)
-        self.path, self.info = folder.path, folder.info
+        self._folder, self.path, self.info = folder, folder.path, folder.info
         self.hardware = Hardware.choose(
             check(HardwareSettings, {"device": device, "precision": precision})
         )
@@ -64,6 +64,10 @@ class OpenModel:
         elif isinstance(network, TermNetwork):
             tokenizer = Tokenizer(folder.tokenizer(), self.settings.text.length, pad_id=0)
             self.term_reader = TermReader(network, tokenizer)
+
+    def digest(self) -> str:
+        """Changes with anything that changes its results, but for the device."""
+        return f"{self._folder.file_digest()} {self.hardware.precision}"
 
     def refuse_encoder(self) -> None:
         if self.info.task == "terms":
@@ -87,14 +91,14 @@ class OpenModel:
         )
         found = of_dimensions(found, [self.info.dimensions], shown(self.path))
         cases = {
-            (case.images, case.source.data_set and id(case.source)): replace(case, mask=None)
+            (case.scan_key, case.source.data_set and id(case.source)): replace(case, mask=None)
             for case in found.cases
         }
         return Found([*cases.values()], found.problems)
 
     def read_input(self, case: Case, problems: list[Problem], modality: str | None = None) -> Array:
         """A case's file as the network takes it. Doubts about it go to `problems`."""
-        if self.info.dimensions == 2:
+        if self.info.has_backbone:
             return self.prepared_image(load_image(case.images[0]), case.images[0], problems)
         case = self.expecting(case, modality)
         loaded = load_case(case)
@@ -151,6 +155,8 @@ class OpenModel:
         """The case with as many channels as the model takes, in `modality` if that is given."""
         if self.info.reads_terms:
             return with_modality(self.info, case, modality)
+        if self.info.flat:
+            return replace(case, modalities=self.info.modalities[0])
         channels = self.info.channels
         if modality:
             kinds = {kind[0]: kind for kind in self.info.modalities}

@@ -6,17 +6,22 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from medloom.commands.case_features import probabilities_by_case
+import numpy as np
+
+from medloom.commands.case_features import features_by_case
 from medloom.commands.configuration import data_settings
+from medloom.commands.mask_files import suffix_for
 from medloom.commands.mask_prediction import MaskWriter
 from medloom.commands.open_model import OpenModel
 from medloom.commands.prompted_masks import PromptedMasks
 from medloom.commands.prompting import Labeller, labeller_for, refuse_prompts
 from medloom.commands.wording import text_table
 from medloom.core.errors import UserError, counted
-from medloom.data.cases import Found
+from medloom.data.cache import file_states
+from medloom.data.cases import Case, Found
 from medloom.data.survey import stop_at_errors
 from medloom.io.files import PathLike, absolute, shown
+from medloom.io.ledger import Entry, Ledger, digest_of
 from medloom.io.mask_folder import MaskFolder
 from medloom.io.predictions_file import PredictionsFile
 from medloom.tasks.label_metrics import chosen_classes
@@ -34,9 +39,17 @@ class PredictResult:
     """A classifier's label for each file; several are joined with `;`."""
     probabilities: dict[str, dict[str, float]] = field(default_factory=dict, repr=False)
     """By file, then by class."""
+    pixels: dict[str, dict[str, float]] = field(default_factory=dict, repr=False)
+    """For 2D images, in the place of `volumes_ml`."""
+    kept: int = 0
+    """The scans among those that an earlier call had finished."""
 
     def __repr__(self) -> str:
-        filled = "labels, probabilities" if self.labels else "masks, volumes_ml"
+        filled = (
+            "labels, probabilities"
+            if self.labels
+            else f"masks, {'pixels' if self.pixels else 'volumes_ml'}"
+        )
         return f"<{self._summary()}; see {filled}>"
 
     def __str__(self) -> str:
@@ -51,10 +64,12 @@ class PredictResult:
         return f"{text_table(rows)}\n{self._summary()}"
 
     def _summary(self) -> str:
+        kept = f", and kept {self.kept:,} from before" if self.kept else ""
+        new = len(self.labels or self.masks) - self.kept
         if self.labels:
             file = shown(PredictionsFile(self.folder).path)
-            return f"Wrote the labels of {counted(len(self.labels), 'scan')} to {file}"
-        return f"Wrote {counted(len(self.masks), 'mask')} to {shown(self.folder)}"
+            return f"Wrote the labels of {counted(new, 'scan')} to {file}{kept}"
+        return f"Wrote {counted(new, 'mask')} to {shown(self.folder)}{kept}"
 
 
 def predict(
@@ -67,6 +82,7 @@ def predict(
     modality: str | None = None,
     separate: bool = False,
     probabilities: bool = False,
+    format: str = "nifti",
     device: str = "auto",
     precision: str = "auto",
     set: Mapping[str, Any] | None = None,
@@ -74,7 +90,8 @@ def predict(
     """Write a mask or a label for each scan in `inputs`: files, folders or tables.
 
     Masks lie on their scan's own grid; labels go to `predictions.csv`. A broken scan does not stop
-    the others; it is named in the error at the end.
+    the others; it is named in the error at the end, and a second call does only what is missing.
+    With the `format` "dicom-seg", the mask of a DICOM series is a segmentation that refers to it.
 
     An image-text model takes each `prompt`, a name or `NAME=TEXT`, as a rival class or, with
     `multi_label`, as a finding of its own. SAT takes each as a structure; without any, it looks
@@ -86,19 +103,24 @@ def predict(
     refuse_prompts(opened, prompts, multi_label)
     settings = data_settings(inputs, set)
     found = opened.find_inputs(settings)
+    suffix = suffix_for(format, opened.info.flat)
+    asked = [opened.digest(), repr(prompts), multi_label, modality]
     if opened.info.task == "masks":
         prompted = PromptedMasks(opened, prompts, found.cases) if opened.info.reads_terms else None
-        folder = MaskFolder(absolute(out), (prompted or opened.info).labels)
-        writer = MaskWriter(opened, prompted, folder, separate, probabilities)
-        volumes_ml = writer.write_all(found, modality)
-        masks = {name: folder.label_map(name) for name in volumes_ml}
-        result = PredictResult(folder.path, masks, volumes_ml)
-    elif separate:
-        raise UserError("--separate is for masks, and this model gives labels. Leave it out.")
+        folder = MaskFolder(absolute(out), (prompted or opened.info).labels, suffix)
+        request = digest_of(asked, separate, probabilities, format)
+        writer = MaskWriter(opened, prompted, folder, separate, probabilities, request)
+        sizes = writer.write_all(found, modality)
+        masks = {name: folder.label_map(name) for name in sizes}
+        volumes_ml, pixels = ({}, sizes) if opened.info.flat else (sizes, {})
+        result = PredictResult(folder.path, masks, volumes_ml, pixels=pixels, kept=writer.kept)
+    elif separate or format != "nifti":
+        flag = "--separate" if separate else "--format"
+        raise UserError(f"{flag} is for masks, and this model gives labels. Leave it out.")
     else:
         file, labeller = PredictionsFile(absolute(out)), labeller_for(opened, prompts, multi_label)
         file.refuse_to_overwrite(labeller.classes.names, map(Path, settings.sources))
-        result = _predict_labels(opened, labeller, found, file, modality)
+        result = _predict_labels(opened, labeller, found, file, modality, digest_of(asked))
     written = result.masks or result.labels
     stop_at_errors(
         found.problems,
@@ -108,22 +130,44 @@ def predict(
 
 
 def _predict_labels(
-    model: OpenModel, labeller: Labeller, found: Found, file: PredictionsFile, modality: str | None
+    model: OpenModel,
+    labeller: Labeller,
+    found: Found,
+    file: PredictionsFile,
+    modality: str | None,
+    request: str,
 ) -> PredictResult:
-    names = labeller.classes.names
-    cases, probabilities = probabilities_by_case(
-        model, labeller, found.cases, found.problems, modality
-    )
-    images = [str(case.images[0]) for case in cases]
+    """The file also keeps the rows of other scans, from earlier calls that asked the same."""
+    ledger, names = Ledger(file.folder, "labels", is_valid=True), labeller.classes.names
+
+    def keys(case: Case) -> tuple[str, str, str]:
+        state = digest_of(file_states(case), case.modalities, case.orientation)
+        return digest_of(case.scan_key), request, state
+
+    missing = [case for case in found.cases if ledger.result(*keys(case)) is None]
+    failed = {digest_of(case.scan_key) for case in missing}
+    for case, features in features_by_case(model, missing, found.problems, "Predicting", modality):
+        scan, _, state = keys(case)
+        row = labeller.probabilities([features])[0].tolist()
+        ledger.add(Entry(scan, str(case.images[0]), request, state, row))
+        failed.discard(scan)
+    asked = {digest_of(case.scan_key): None for case in found.cases}
+    earlier = [own for own in ledger.entries if own not in asked and file.path.exists()]
+    entries = [ledger.entries[scan] for scan in (*earlier, *asked) if scan not in failed]
+    entries = [own for own in entries if own.request == request]
+    probabilities = np.reshape([own.result for own in entries], (-1, len(names)))
     chosen = chosen_classes(probabilities, labeller.classes.multi_label)
     labels = [";".join(compress(names, row)) for row in chosen]
-    if cases:
-        file.write(images, labels, names, probabilities)
-    rows = [dict(zip(names, row, strict=True)) for row in probabilities.tolist()]
+    if len(asked) > len(failed):
+        file.write([own.name for own in entries], labels, names, probabilities)
+    own_rows = [
+        (own, label) for own, label in zip(entries, labels, strict=True) if own.scan in asked
+    ]
     return PredictResult(
         file.folder,
         masks={},
         volumes_ml={},
-        labels=dict(zip(images, labels, strict=True)),
-        probabilities=dict(zip(images, rows, strict=True)),
+        labels={own.name: label for own, label in own_rows},
+        probabilities={own.name: dict(zip(names, own.result, strict=True)) for own, _ in own_rows},
+        kept=len(found.cases) - len(missing),
     )

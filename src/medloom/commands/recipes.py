@@ -14,9 +14,9 @@ def recipes(name: str | None = None) -> str:
     if name is not None:
         request = Request.read(name, {})
         lines = list(_explained(request.config()))
-        if request.for_volumes:
-            changes = (f"{key}={value}" for key, value in flatten(request.for_volumes).items())
-            lines.append(f"# For volumes the recipe has: {', '.join(changes)}")
+        for kind, own in request.by_dimensions.items():
+            changes = ", ".join(f"{key}={value}" for key, value in flatten(own).items())
+            lines.append(f"# For {'images' if kind == 2 else 'volumes'} the recipe has: {changes}")
         return "\n".join(lines)
     # A recipe's first line is a comment that says what it is for.
     files = registry.recipe_files().items()

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from medloom.core.errors import UserError, did_you_mean
 from medloom.data.cases import UNKNOWN, Case, modality_name
-from medloom.io import nifti
 from medloom.io.files import UnusableFile, read_json
 from medloom.io.model_folder import ModelInfo
+from medloom.io.names import stem
 
 
 def known_modality(info: ModelInfo, given: str) -> str:
@@ -26,7 +26,7 @@ def with_modality(info: ModelInfo, case: Case, given: str | None) -> Case:
         return replace(case, modalities=(known_modality(info, given),) * len(case.modalities))
     names = case.modalities
     if UNKNOWN in names:
-        sidecar = path.with_name(f"{nifti.stem(path)}.json")
+        sidecar = path.with_name(f"{stem(path)}.json")
         stated = read_json(sidecar).get("Modality") if sidecar.is_file() else None
         if not stated and len(known) > 1:
             raise UnusableFile(

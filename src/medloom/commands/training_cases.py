@@ -10,7 +10,7 @@ from medloom.commands.training_labels import (
     check_classes,
     mask_labels,
     names_to_keep,
-    refuse_overlaps,
+    warn_of_overlaps,
 )
 from medloom.commands.truth import NO_TERMS, NO_TRUTH, WITH_TRUTH, has_truth
 from medloom.core.console import note
@@ -91,7 +91,7 @@ def select_cases(config: RunConfig, init: ModelInfo | None) -> TrainingCases:
             found, [init.dimensions], "the model of --init" if config.init else config.recipe
         )
     else:
-        found = of_dimensions(found, kind.dimensions, config.recipe)
+        found = of_dimensions(found, kind.dimensions, config.recipe, kind.task == "masks")
     found = with_reports_read(found) if kind.task == "reports" else found
     cases = assign_splits(found.cases)
     used = _used(cases, config.data, kind.task)
@@ -112,10 +112,10 @@ def select_cases(config: RunConfig, init: ModelInfo | None) -> TrainingCases:
         )
     if train[0].case.dimensions == 3:
         _check_alike(train, val, each_channel_alone=kind.reads_terms)
-    if not kind.reads_terms:
-        refuse_overlaps([*train, *val], config.recipe)
     classes = Classes.of([case.case for case in train])
     labels = mask_labels(train) if has_masks else {}
+    if not kind.reads_terms:
+        warn_of_overlaps(train, labels, config.recipe)
     if kind.task == "labels":
         check_classes([case.case for case in train], cases)
         labels = dict(enumerate(classes.names))

@@ -7,12 +7,12 @@ from medloom.commands.model_source import open_source
 from medloom.commands.resuming import BASE_KEYS
 from medloom.core.errors import UserError
 from medloom.core.settings import NULLS, Tree, flatten, merge, unflatten
-from medloom.data.discover import KINDS, discover
+from medloom.data.discover import KINDS, commonest_kind, discover
 from medloom.engine.settings import ScheduleSettings
 from medloom.io.files import absolute, shown
 from medloom.io.model_folder import TIMM, ModelFolder
 from medloom.methods import registry
-from medloom.methods.settings import RunConfig
+from medloom.methods.settings import ImageRunConfig, RunConfig
 
 
 def configure(
@@ -22,8 +22,9 @@ def configure(
     given = request.chosen.get("init")
     if init is None and given not in NULLS:
         init = open_source(str(given))
-    if request.for_volumes and _dimensions(request, init) == 3:
-        request = replace(request, recipe=merge(request.recipe, request.for_volumes))
+    if request.by_dimensions:
+        changes = request.by_dimensions.get(_dimensions(request, init), {})
+        request = replace(request, recipe=merge(request.recipe, changes))
     if init is None:
         config = request.config()
         if open_base := registry.base_reader(config.method):
@@ -35,6 +36,12 @@ def configure(
             raise UserError(
                 f"{shown(init.path)} is a model of {KINDS[own]}s, which "
                 f"{request.recipe['recipe']} does not take. Give another model or recipe."
+            )
+        takes_backbone = issubclass(registry.config_class(request.recipe["method"]), ImageRunConfig)
+        if own == 2 and init.info.has_backbone != takes_backbone:
+            raise UserError(
+                f"{shown(init.path)} is another kind of 2D network than {request.recipe['recipe']} "
+                "trains. A 2D segmenter starts only from another, or from nothing."
             )
         if init.info.reads_terms and not kind.reads_terms:
             raise UserError(
@@ -71,14 +78,17 @@ def _on_base(request: Request, base: ModelFolder) -> RunConfig:
 def _dimensions(request: Request, init: ModelFolder | None) -> int:
     if init:
         return init.info.dimensions
-    found = [case.dimensions for case in discover(request.config().data).cases]
-    return max((2, 3), key=found.count)
+    # `segment` is the recipe that changes for images, and it learns from masks alone.
+    with_masks = 2 in request.by_dimensions
+    return commonest_kind(
+        discover(request.config().data), (3, 2) if with_masks else (2, 3), with_masks
+    )
 
 
 def _from_init(init: ModelFolder) -> tuple[Tree, Tree]:
     """The preparation that its network cannot do without, and that which a user may overrule."""
     settings = init.info.settings
-    if init.info.dimensions == 3:
+    if not init.info.has_backbone:
         return {}, {
             "preparation": {"modalities": settings["preparation"]["modalities"]},
             "data": {"orientation": init.info.orientation},

@@ -1,5 +1,6 @@
 """Fitting a run's preparation to its training cases, and saying what came of it."""
 
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -14,6 +15,7 @@ from medloom.data.images.prepared import prepare_images
 from medloom.data.images.settings import ViewSettings
 from medloom.data.prepared import prepare_cases
 from medloom.data.settings import ModalitySettings, Window
+from medloom.data.survey import CheckedCase
 from medloom.io.model_folder import ModelFolder
 from medloom.methods import registry
 from medloom.methods.settings import ImageRunConfig, RunConfig, VolumeRunConfig
@@ -26,8 +28,8 @@ def fit_to_data(
     """The method with its prepared cases, and with no `auto` left that depends on them."""
     facts = [case.facts for case in cases.train]
     data: TrainingData[Any]
-    if cases.train and cases.train[0].case.dimensions == 2:
-        assert isinstance(config, ImageRunConfig)
+    is_2d = bool(cases.train) and cases.train[0].case.dimensions == 2
+    if is_2d and isinstance(config, ImageRunConfig):
         images = fit_images(config.images, facts)
         parts = (
             prepare_images(cases.train, images, config.views),
@@ -37,6 +39,9 @@ def fit_to_data(
         config = config.model_copy(update={"images": images})
     else:
         assert isinstance(config, VolumeRunConfig)
+        if is_2d:
+            cases = _in_one_colour(cases, init)
+            facts = [case.facts for case in cases.train]
         preparation = fit_preparation(config.preparation, facts)
         for name in sorted(config.preparation.modalities.keys() - preparation.modalities.keys()):
             note(f"No training scan is {name}, so the preparation for {name} is not used.")
@@ -44,6 +49,23 @@ def fit_to_data(
         data = TrainingData(train, val, cases.labels, cases.classes, cases.statements)
         config = config.model_copy(update={"preparation": preparation})
     return registry.training_class(config.method)(config, data, init)
+
+
+def _in_one_colour(cases: TrainingCases, init: ModelFolder | None) -> TrainingCases:
+    """That of `init`; else colour, if any training image has it."""
+    kind = (
+        init.info.modalities[0]
+        if init
+        else max((own.facts.modalities for own in cases.train), key=len)
+    )
+    train, val = (
+        [
+            CheckedCase(replace(own.case, modalities=kind), replace(own.facts, modalities=kind))
+            for own in part
+        ]
+        for part in (cases.train, cases.val)
+    )
+    return replace(cases, train=train, val=val)
 
 
 def described(training: Training[Any, Any]) -> dict[str, str]:
@@ -58,10 +80,22 @@ def described(training: Training[Any, Any]) -> dict[str, str]:
         lines["findings" if config.multi_label else "classes"] = ", ".join(names)
     elif data.labels and not training.reads_terms:
         lines["labels"] = ", ".join(data.labels.values())
+        if nesting := training.info.nesting:
+            lines["nested"] = "; ".join(
+                f"{data.labels[outer]} holds {', '.join(data.labels[own] for own in within)}"
+                for outer, within in nesting.items()
+            )
     if training.task == "reports":
         reports = [str(own.checked.case.report) for own in data.train]
         words = median(len(report.split()) for report in reports)
         lines["reports"] = f"{len(set(reports)):,} different ones, of a median {words:g} words"
+    if training.info.flat:
+        [first, *_] = config.preparation.modalities.values()
+        reduced = resolved(first.spacing_mm)[0]
+        lines["images"] = counted(
+            training.info.channels, "channel"
+        ) + f", reduced {reduced:.3g} times" * (reduced != 1)
+        return lines | {"crop": sides(resolved(config.crop)[:2])}
     if data.dimensions == 3:
         lines |= {name: _modality(own) for name, own in config.preparation.modalities.items()}
         return lines | {"crop": sides(resolved(config.crop))}

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import combinations
 
 from medloom.core.console import warn
 from medloom.core.errors import UserError
 from medloom.data.cases import Case
 from medloom.data.classes import Classes, present_in
 from medloom.data.labels import Labels, label_key
-from medloom.data.survey import CheckedCase, labels_of
+from medloom.data.survey import CheckedCase, labels_of, nesting_in
 from medloom.io.files import shown
 
 MOST_WORDS_IN_A_NAME = 5
@@ -26,14 +27,22 @@ def mask_labels(train: Sequence[CheckedCase]) -> Labels:
     return labels
 
 
-def refuse_overlaps(cases: Sequence[CheckedCase], recipe: str) -> None:
+def warn_of_overlaps(cases: Sequence[CheckedCase], labels: Labels, recipe: str) -> None:
+    """A label map can hold one label within another, but not two that cross."""
+    nested = {
+        frozenset(label_key(labels[own]) for own in (outer, inner))
+        for outer, within in nesting_in(cases, labels).items()
+        for inner in within
+    }
     for own in cases:
-        for first, second, *_ in own.facts.overlaps.values():
-            raise UserError(
-                f"in {shown(own.case.mask or own.case.images[0])}, {own.labels[first]} and "
-                f"{own.labels[second]} overlap, but {recipe} gives a voxel one label. "
-                "Give each value its own name, or train sat-small, whose masks may overlap."
-            )
+        for pair in (pair for values in own.facts.label_sets for pair in combinations(values, 2)):
+            first, second = (own.labels[value] for value in pair)
+            if {label_key(first), label_key(second)} not in nested:
+                return warn(
+                    f"in {shown(own.case.mask or own.case.images[0])}, {first} and {second} "
+                    f"overlap in part, and {recipe} gives such voxels to one of them. "
+                    "The masks of sat-small may overlap."
+                )
 
 
 def names_to_keep(train: Sequence[Case], classes: Classes) -> Labels:

@@ -84,7 +84,7 @@ def _try_network(training: Training[Any, Any], passes: Sequence[Array]) -> None:
     """Builds it once here, so that what there is to say of it is said once, and early."""
     with torch.random.fork_rng([]):
         network, loaded = training.first_network()
-    is_2d = training.data.dimensions == 2
+    is_2d = training.info.has_backbone
     name = training.config.backbone.name if is_2d else type(network).__name__
     note(f"  network: {name}, {sum(weight.numel() for weight in network.parameters()):,} weights")
     if is_2d:

@@ -2,10 +2,12 @@
 
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import islice
 from typing import TypeVar
 
 from rich.console import Console
@@ -75,7 +77,11 @@ def map_in_threads(title: str, work: Callable[[T], R], items: Sequence[T], threa
     """`work` done on every item, in order, under a progress bar."""
     results = []
     with ThreadPoolExecutor(threads) as pool, progress(title, len(items)) as advance:
-        for result in pool.map(work, items):
-            results.append(result)
+        # A few at a time: each waiting item would hold a kilobyte or two, and delay Ctrl-C.
+        upcoming = (pool.submit(work, item) for item in items)
+        waiting = deque(islice(upcoming, 8 * threads))
+        while waiting:
+            results.append(waiting.popleft().result())
+            waiting.extend(islice(upcoming, 1))
             advance("")
     return results

@@ -9,12 +9,14 @@ from typing import Literal, get_args
 from platformdirs import user_cache_path
 
 from medloom.core.errors import UserError
+from medloom.data.cases import Case
 from medloom.io.files import absolute
+from medloom.io.itk import data_file, is_itk
 
 Kind = Literal["surveys", "prepared", "images"]
 
 # Raise it whenever reading or preparing a scan gives another result, so that old entries miss.
-_REVISION = 1
+_REVISION = 2
 
 
 def cache_folder() -> Path:
@@ -25,6 +27,22 @@ def entry_path(kind: Kind, key: str) -> Path:
     """`key` spells out everything that the entry depends on."""
     name = hashlib.sha256(f"{_REVISION}/{key}".encode()).hexdigest()[:32]
     return cache_folder() / f"medloom-{kind}" / name
+
+
+def file_states(case: Case) -> list[object] | None:
+    """Changes when any of the case's files does. None if one cannot be reached."""
+    masks = [case.mask, *(own.path for own in case.structures)]
+    masks += (own.path for own in case.pieces or ())
+    paths = [*case.images, *filter(None, masks if case.mask else ())]
+    try:
+        files = [*map(str, paths), *(str(data_file(own)) for own in paths if is_itk(own))]
+        files += (file for series in case.series for file in series.files)
+        stats = {file: os.stat(file) for file in files}  # noqa: PTH116
+    except (OSError, UserError):
+        return None
+    # The change time also catches a file that was replaced with its dates kept.
+    states = [(file, own.st_size, own.st_mtime_ns, own.st_ctime_ns) for file, own in stats.items()]
+    return [*states, *(own.frames for own in case.series)]
 
 
 def check_cache() -> None:

@@ -2,15 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Literal
 
-from medloom.io import nifti
-from medloom.io.files import shown
-from medloom.io.pictures import is_picture
+from medloom.io import names
+from medloom.io.dicom.series import Series
+from medloom.io.files import UnusableFile, shown
 from medloom.io.volume import UPRIGHT
 
 UNKNOWN = "auto"
@@ -55,10 +55,19 @@ class Piece:
 
 
 @dataclass(frozen=True)
+class Structure:
+    """A mask file that is not a numbered label map."""
+
+    path: Path
+    name: str | None = None
+    """None where the file names its own segments."""
+
+
+@dataclass(frozen=True, slots=True)
 class Case:
     source: Source
     images: tuple[Path, ...]
-    """A file a channel, or one 4D file."""
+    """A file a channel, or one 4D file. A DICOM series has its first file here."""
     modalities: tuple[str, ...]
     """One a channel."""
     name: str
@@ -75,10 +84,30 @@ class Case:
     """What the folder `mask` holds, in SAT's converted form."""
     orientation: str = UPRIGHT
     """Where the axes are turned to point."""
+    series: tuple[Series, ...] = ()
+    """What its DICOM files stand for."""
+    structures: tuple[Structure, ...] = ()
+    """In the place of a label map; `mask` is then their folder, or the first."""
+
+    def series_of(self, path: Path) -> Series | None:
+        return next((own for own in self.series if own.files[0] == str(path)), None)
 
     @property
     def dimensions(self) -> int:
-        return 2 if is_picture(self.images[0]) else 3
+        if self.series:
+            return 3 if self.series[0].affine else 2
+        return 2 if names.has_suffix(self.images[0], names.PICTURES + names.DICOM) else 3
+
+    @property
+    def place(self) -> Path:
+        """Where it lies among other scans."""
+        series = self.series_of(self.images[0])
+        return series.place if series else self.images[0]
+
+    @property
+    def scan_key(self) -> tuple[object, ...]:
+        """The same for one scan, however it was found. One DICOM file may hold several."""
+        return *map(str, self.images), *(own.frames[0] for own in self.series if own.frames[0])
 
     @property
     def patient_key(self) -> tuple[Path, str]:
@@ -93,6 +122,10 @@ class Problem:
     """An error makes a case unusable; a warning does not."""
     message: str
     """Words that follow the path."""
+
+    @classmethod
+    def of(cls, error: UnusableFile) -> "Problem":
+        return cls(error.path, "error", error.reason)
 
     def __str__(self) -> str:
         return f"{shown(self.path)} {self.message}"
@@ -124,27 +157,34 @@ def modality_name(text: str) -> str:
 
 def split_channel(path: Path) -> tuple[str, int | None]:
     """nnU-Net's `NAME_0001.nii.gz` as its name and its channel."""
-    name = nifti.stem(path)
-    found = None if is_picture(path) else re.fullmatch(r"(.+)_(\d{4})", name)
+    name = names.stem(path)
+    is_2d = names.has_suffix(path, names.PICTURES + names.DICOM)
+    found = None if is_2d else re.fullmatch(r"(.+)_(\d{4})", name)
     return (found[1], int(found[2])) if found else (name, None)
 
 
-def unique_names(cases: Sequence[Case]) -> list[str]:
+def unique_names(cases: Sequence[Case], taken: Collection[str] = ()) -> list[str]:
     """Each case's name, with as much of its folder as makes it unique, in any letter case."""
+
+    def counts(chosen: Sequence[str]) -> Counter[str]:
+        return Counter(name.casefold() for name in (*chosen, *taken))
+
     # A name of dots alone would lead out of the results' folder.
-    names = [case.name if case.name.strip(".") else "scan" for case in cases]
-    longer = list(names)
-    for depth in range(max((len(case.images[0].parents) for case in cases), default=1) - 1):
-        seen = Counter(name.casefold() for name in longer)
-        for index, case in enumerate(cases):
-            folders = case.images[0].parents
-            if seen[longer[index].casefold()] > 1 and depth < len(folders) - 1:
-                longer[index] = f"{folders[depth].name}/{longer[index]}"
+    short = [case.name if case.name.strip(".") else "scan" for case in cases]
+    longer = list(short)
+    for depth in count():
+        seen = counts(longer)
+        alike = [index for index, name in enumerate(longer) if seen[name.casefold()] > 1]
+        folders = {
+            n: parts[-2 - depth] for n in alike if len(parts := cases[n].place.parts) > depth + 2
+        }
+        if not folders:
+            break
+        for index, folder in folders.items():
+            longer[index] = f"{folder}/{longer[index]}"
     # What is still alike lies in one folder, like a.nii and a.nii.gz.
-    seen = Counter(name.casefold() for name in longer)
-    for index, name in enumerate(names):
-        if seen[longer[index].casefold()] > 1:
-            numbered = (f"{name}-{number}" for number in count(1))
-            longer[index] = next(other for other in numbered if not seen[other.casefold()])
-            seen[longer[index].casefold()] = 1
+    for index in alike:
+        numbered = (f"{short[index]}-{number}" for number in count(1))
+        longer[index] = next(other for other in numbered if not seen[other.casefold()])
+        seen[longer[index].casefold()] = 1
     return longer

@@ -8,20 +8,25 @@ from pathlib import Path
 
 from medloom.core.console import note
 from medloom.core.errors import UserError, counted
-from medloom.data.cases import UNKNOWN, Case, Found, Problem, Source, modality_name, split_channel
+from medloom.data.cases import UNKNOWN, Case, Found, Problem, Source, modality_name
 from medloom.data.channels import in_channel_order
+from medloom.data.layouts.channel_files import channel_files, group_channels, picture_cases
+from medloom.data.layouts.columns import find_tables, is_table
 from medloom.data.layouts.decathlon import read_decathlon
-from medloom.data.layouts.folder import group_channels, read_folder
+from medloom.data.layouts.dicom import SeriesFinder, as_volumes, with_series
+from medloom.data.layouts.folder import read_folder
+from medloom.data.layouts.mimic import mimic_tables, read_mimic
 from medloom.data.layouts.patients import add_patients_and_splits
-from medloom.data.layouts.published_tests import read_any_table
 from medloom.data.layouts.sat_lines import holds_sat_lines, read_sat_lines
-from medloom.data.layouts.table import find_tables, is_table
+from medloom.data.layouts.several_tables import read_tables
+from medloom.data.layouts.structures import with_structures_as_labels
 from medloom.data.layouts.terms import term_files
 from medloom.data.settings import DataSettings
-from medloom.io import nifti
+from medloom.io import names
 from medloom.io.converted import is_converted
 from medloom.io.files import UnusableFile, absolute, shown
 from medloom.io.model_folder import ModelInfo
+from medloom.io.scans import FORMATS
 from medloom.io.volume import UPRIGHT
 
 KINDS = {2: "2D image", 3: "3D volume"}
@@ -40,17 +45,17 @@ def discover(
     seen: dict[object, Case] = {}
     for path in dict.fromkeys(map(absolute, settings.sources)):
         try:
-            source = _read_source(path, settings, channels)
+            source = with_structures_as_labels(_read_source(path, settings, channels))
             if channel_names is not None:
                 channel_names = channel_names or next((c.channel_names for c in source.cases), ())
                 source.cases = [in_channel_order(case, channel_names) for case in source.cases]
         except UnusableFile as error:
-            source = Found(problems=[Problem(error.path, "error", error.reason)])
+            source = Found(problems=[Problem.of(error)])
         found.problems += source.problems
         for case in source.cases:
             # Two of SAT's lines may ask one scan for other labels.
             asked = (*(case.source.labels or {}).values(),) if case.source.data_set else ()
-            first = seen.setdefault((case.images, case.mask, asked), case)
+            first = seen.setdefault((case.scan_key, case.mask, asked), case)
             if first is case:
                 found.cases.append(_with_defaults(case, settings))
             elif None not in (first.marks, case.marks) and first.marks != case.marks:
@@ -74,10 +79,21 @@ def as_trained(settings: DataSettings, model: ModelInfo) -> DataSettings:
     return settings.model_copy(update={"orientation": model.orientation})
 
 
-def of_dimensions(found: Found, dimensions: Sequence[int], taker: str) -> Found:
+def commonest_kind(found: Found, dimensions: Sequence[int], with_masks: bool = False) -> int:
+    counts = Counter(case.dimensions for case in found.cases if case.mask or not with_masks)
+    if with_masks and not counts:
+        return commonest_kind(found, dimensions)
+    return max(dimensions, key=counts.__getitem__)
+
+
+def of_dimensions(
+    found: Found, dimensions: Sequence[int], taker: str, with_masks: bool = False
+) -> Found:
     """The cases of the kind that `taker` takes; if it takes both, of the more common one."""
+    chosen = commonest_kind(found, dimensions, with_masks)
+    if chosen == 3 and any(case.series and case.dimensions == 2 for case in found.cases):
+        found = as_volumes(found)
     counts = Counter(case.dimensions for case in found.cases)
-    chosen = max(dimensions, key=counts.__getitem__)
     other = 5 - chosen
     if counts[other] and not counts[chosen]:
         raise UserError(
@@ -100,45 +116,45 @@ def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Fo
         raise UnusableFile(path, "holds terms, not scans. Only sat-knowledge learns from them.")
     if holds_sat_lines(path):
         return read_sat_lines(path)
+    if tables_by_kind := mimic_tables(path):
+        return read_mimic(tables_by_kind, settings)
     if is_table(path):
-        return read_any_table(path, settings)
+        return read_tables([path], settings)
     if path.is_file() and path.suffix.lower() != ".json":
-        return group_channels(channel_files(path, channels or 1), Source(path.parent), channels)
+        return _read_file(path, channels)
     description = path if path.is_file() else path / "dataset.json"
     if description.is_file():
         found = read_decathlon(description)
     elif tables := find_tables(path, settings, "image"):
-        if len(tables) > 1:
-            names = ", ".join(table.name for table in tables)
-            raise UnusableFile(
-                path, f"holds several tables of scans ({names}). Name the one to use."
-            )
-        return _read_source(tables[0], settings, channels)
+        if len(tables) == 1 and holds_sat_lines(tables[0]):
+            return read_sat_lines(tables[0])
+        return read_tables(tables, settings)
     else:
         found = read_folder(path, channels)
     if not (found.cases or found.problems):
         raise UnusableFile(
             path,
-            "holds no scans. Give a folder of NIfTI files or of pictures (PNG, JPEG, TIFF), "
-            "a Decathlon or nnU-Net folder, or a table with an `image` column. "
-            "Convert other formats, such as DICOM, first.",
+            f"holds no scans. Give a folder of {FORMATS} files, a Decathlon or nnU-Net folder, "
+            "or a table with an `image` column. Unpack any archive first.",
         )
     for table in find_tables(description.parent, settings, "case"):
         add_patients_and_splits(found, table, settings)
     return found
 
 
-def channel_files(path: Path, channels: int) -> Sequence[Path]:
-    """One channel's file stands for its whole case."""
-    name, channel = split_channel(path)
-    if channels == 1 or channel is None:
-        return [path]
-    suffix = path.name.removeprefix(nifti.stem(path))
-    files = (path.with_name(f"{name}_{number:04d}{suffix}") for number in range(channels))
-    return sorted({path, *filter(Path.exists, files)})
+def _read_file(path: Path, channels: int | None) -> Found:
+    source = Source(path.parent)
+    if series := SeriesFinder().at(path):
+        name = names.stem(path)
+        return Found([with_series(Case(source, (path,), (UNKNOWN,), name, name), [series])])
+    if names.is_picture(path):
+        return picture_cases([path], source)
+    return group_channels(channel_files(path, channels or 1), source, channels)
 
 
 def _with_defaults(case: Case, settings: DataSettings) -> Case:
+    if case.dimensions == 2:
+        return case
     modality = modality_name(settings.modality)
     renamed = {modality_name(old): modality_name(new) for old, new in settings.modalities.items()}
     keeps = case.orientation != UPRIGHT or is_converted(case.images[0])

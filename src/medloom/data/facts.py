@@ -1,32 +1,33 @@
 """What one look at a case tells."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from medloom.data.cases import Case, Problem
 from medloom.data.images.reading import load_image
+from medloom.data.masks import values_in
 from medloom.data.overlaps import Overlaps, labels_at
-from medloom.data.reading import AIR_HU, LoadedCase, array_digest, load_case, values_in
+from medloom.data.reading import AIR_HU, LoadedCase, array_digest, load_case, picture_as_volume
 from medloom.io.model_folder import COLOUR, GREY
 from medloom.io.volume import Volume
 
 MOST_PIXELS_AVERAGED = 64**2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Item:
-    """One image file, in its own voxel order. A picture has no spacing and no centre."""
+    """One image file, in its own voxel order. A picture has no centre, and seldom a spacing."""
 
     path: str
     shape: tuple[int, ...]
-    spacing: tuple[float, float, float] | None
+    spacing: tuple[float, ...] | None
     intensity: tuple[float, float]
     center: tuple[float, float, float] | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class PixelFacts:
     is_deep: bool
     own_white: int | None
@@ -35,7 +36,7 @@ class PixelFacts:
     stds: tuple[float, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Facts:
     items: tuple[Item, ...]
     digest: str
@@ -50,24 +51,27 @@ class Facts:
     mask_values: tuple[int, ...] = ()
     """The labels that the mask holds."""
     overlaps: Overlaps = field(default_factory=dict)
+    label_sets: tuple[tuple[int, ...], ...] = ()
+    """Where labels overlap: each set of them that some voxel has."""
     pixels: PixelFacts | None = None
     """Of a 2D image."""
 
 
 def facts_of(case: Case) -> Facts:
-    return _of_image(case.images[0]) if case.dimensions == 2 else _of_volume(case)
+    return _of_image(case) if case.dimensions == 2 else _of_volume(case)
 
 
-def _of_image(path: Path) -> Facts:
+def _of_image(case: Case) -> Facts:
+    path = case.images[0]
     image = load_image(path)
     pixels, (black, white) = image.pixels, image.value_range(0)
     height, width, channels = pixels.shape
     stride = max(1, round((width * height / MOST_PIXELS_AVERAGED) ** 0.5))
     some = np.moveaxis(pixels[::stride, ::stride], 2, 0).reshape(channels, -1)
     values = (some.astype(np.float64, order="C") - black) / (white - black)
-    intensity = float(pixels.min()), float(pixels.max())
-    return Facts(
-        items=(Item(str(path), (width, height), None, intensity, None),),
+    intensity = image.hounsfield or (float(pixels.min()), float(pixels.max()))
+    facts = Facts(
+        items=(Item(str(path), (width, height), image.spacing_mm, intensity, None),),
         digest=array_digest(pixels),
         modalities=GREY if channels == 1 else COLOUR,
         shape=(width, height, 1),
@@ -79,24 +83,35 @@ def _of_image(path: Path) -> Facts:
             tuple(values.std(1).tolist()),
         ),
     )
+    return _with_mask(facts, picture_as_volume(case, image)) if case.mask else facts
 
 
 def _of_volume(case: Case) -> Facts:
     loaded = load_case(case)
-    image, mask = loaded.image, loaded.mask
-    return Facts(
+    facts = Facts(
         items=tuple(
             _item(path, scan.volume) for path, scan in zip(case.images, loaded.scans, strict=True)
         ),
         digest=loaded.digest(),
         modalities=loaded.modalities,
-        shape=image.grid.shape,
-        spacing_mm=image.grid.spacing_mm,
+        shape=loaded.image.grid.shape,
         ct_quantiles=_ct_quantiles(loaded),
+        warnings=(),
+    )
+    return _with_mask(facts, loaded)
+
+
+def _with_mask(facts: Facts, loaded: LoadedCase) -> Facts:
+    mask, overlaps = loaded.mask, loaded.overlaps
+    values = [] if mask is None else values_in(mask)
+    return replace(
+        facts,
+        spacing_mm=loaded.image.grid.spacing_mm,
         mask_digest=None if mask is None else array_digest(mask),
-        mask_values=() if mask is None else labels_at(values_in(mask), loaded.overlaps),
-        overlaps=loaded.overlaps,
-        warnings=tuple(loaded.warnings),
+        mask_values=labels_at(values, overlaps),
+        overlaps=overlaps,
+        label_sets=tuple(overlaps.get(own, (own,)) for own in values if overlaps),
+        warnings=(*facts.warnings, *loaded.warnings),
     )
 
 

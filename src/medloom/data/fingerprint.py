@@ -7,6 +7,7 @@ import numpy as np
 from medloom.core.settings import Shape, Spacing
 from medloom.data.facts import Facts
 from medloom.data.settings import ModalitySettings, PreparationSettings, Window
+from medloom.io.volume import FLAT_MM, is_flat
 
 THICK_SLICES = 3
 """From this ratio of spacings on, a scan is a stack of slices."""
@@ -24,6 +25,8 @@ def fit_preparation(settings: PreparationSettings, scans: Sequence[Facts]) -> Pr
         spacing, intensity = settings.spacing_mm or given.spacing_mm, given.intensity
         if spacing == "auto":
             spacing = _typical_spacing(own, settings.max_voxels)
+        if is_flat(own[0].spacing_mm):
+            spacing = (spacing[0], spacing[1], FLAT_MM)
         if intensity == "auto":
             intensity = settings.intensity or (_ct_window(own) if modality == "ct" else "zscore")
         fitted[modality] = ModalitySettings(spacing_mm=spacing, intensity=intensity)

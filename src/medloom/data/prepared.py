@@ -11,8 +11,9 @@ from medloom.core.console import map_in_threads
 from medloom.core.settings import Shape, Spacing, resolved
 from medloom.data.cache import entry_path
 from medloom.data.facts import Facts
+from medloom.data.masks import values_in
 from medloom.data.preparation import bounding_box, prepare, prepare_mask
-from medloom.data.reading import load_case, values_in
+from medloom.data.reading import load_case
 from medloom.data.settings import PreparationSettings
 from medloom.data.survey import READER_THREADS, CheckedCase
 from medloom.io.converted import is_converted

@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from medloom.core.errors import counted
-from medloom.data.cases import UNKNOWN, Case, Problem, Source
-from medloom.data.labels import IGNORED, MAX_VALUE
-from medloom.data.overlaps import Overlaps, combined, values_of
-from medloom.io.converted import is_converted, read_converted, read_piece
+from medloom.data.alignment import on_grid_of
+from medloom.data.cases import UNKNOWN, Case, Problem
+from medloom.data.images.reading import LoadedImage, in_channels, load_image
+from medloom.data.masks import read_labels
+from medloom.data.overlaps import Overlaps, values_of
 from medloom.io.files import UnusableFile
-from medloom.io.nifti import Scan, read_nifti
-from medloom.io.volume import Array, Grid, Volume
-
-OFF_GRID_VOXELS = 0.25
-"""Tools round affines differently; beyond this share of a voxel, two files do not lie together."""
+from medloom.io.model_folder import COLOUR, GREY
+from medloom.io.nifti import Scan
+from medloom.io.scans import flat_scan, read_scan
+from medloom.io.volume import UPRIGHT, Array, Volume
 
 AIR_HU = -800
 
@@ -59,10 +59,18 @@ def array_digest(values: Array) -> str:
 
 
 def load_case(case: Case) -> LoadedCase:
-    if is_converted(case.images[0]):
-        return assemble(case, [read_converted(case.images[0])])
+    if case.dimensions == 2:
+        return picture_as_volume(case, load_image(case.images[0]))
     in_one_file = len(case.modalities) if len(case.images) == 1 else 1
-    return assemble(case, [read_nifti(path, in_one_file) for path in case.images])
+    return assemble(case, [read_scan(own, in_one_file, case.series_of(own)) for own in case.images])
+
+
+def picture_as_volume(case: Case, image: LoadedImage) -> LoadedCase:
+    """One slice, in grey or in colour as the case's modalities ask, or else as it is."""
+    own = GREY if image.pixels.shape[2] == 1 else COLOUR
+    kind = case.modalities if case.modalities in (GREY, COLOUR) else own
+    scan = flat_scan(in_channels(image.pixels, len(kind)))
+    return assemble(replace(case, modalities=kind, orientation=UPRIGHT), [scan])
 
 
 def assemble(case: Case, scans: Sequence[Scan]) -> LoadedCase:
@@ -83,57 +91,14 @@ def assemble(case: Case, scans: Sequence[Scan]) -> LoadedCase:
         modality_by_values(values) if named == UNKNOWN else named
         for named, values in zip(case.modalities, voxels, strict=True)
     )
-    mask, overlaps = _read_labels(case, first, warnings)
+    mask, overlaps = read_labels(case, first, warnings)
     image = Volume(voxels, first.upright(case.orientation).affine)
     return LoadedCase(scans, image, modalities, mask, warnings, overlaps)
-
-
-def _read_labels(
-    case: Case, image: Volume, warnings: list[Problem]
-) -> tuple[Array | None, Overlaps]:
-    source, path = case.source, case.mask
-    if path is None:
-        return None, {}
-    labels, shape = source.labels or {}, image.upright(case.orientation).grid.shape
-    if case.pieces is not None:
-        pieces = ((own.label, *read_piece(own.path, own.start, shape)) for own in case.pieces)
-        return combined(pieces, shape, labels, path)
-    channels = len(labels) if source.data_set else 1
-    stored = on_grid_of(image, read_nifti(path, channels).volume, path, case.orientation)
-    if len(stored) > 1:
-        each = zip(labels, stored, strict=True)
-        return combined(((label, (), own > 0.5) for label, own in each), shape, labels, path)
-    if source.regions is None:
-        return _label_map(stored[0], path, source, warnings), {}
-    named = {value: str(value) for values in source.regions.values() for value in values}
-    plain = _label_map(stored[0], path, replace(source, labels=named), warnings)
-    regions = ((label, (), np.isin(plain, values)) for label, values in source.regions.items())
-    mask, overlaps = combined(regions, shape, labels, path)
-    mask[plain == IGNORED] = IGNORED
-    return mask, overlaps
 
 
 def modality_by_values(values: Array) -> str:
     """Only CT has air, far below 0, around or inside the patient."""
     return "ct" if np.mean(values[::2, ::2, ::2] < AIR_HU) > 0.001 else "mr"
-
-
-def on_grid_of(image: Volume, other: Volume, path: Path, orientation: str) -> Array:
-    """The upright voxels of `other`, which must be the image's voxels in any axis order."""
-    turned = other if other is image else other.turned_like(image.affine)
-    if turned.grid.shape != image.grid.shape:
-        fault = f"is {_size(turned.grid)} voxels, but its scan is {_size(image.grid)}"
-    elif (apart := turned.grid.distance_mm(image.grid)) > OFF_GRID_VOXELS * min(
-        image.grid.spacing_mm
-    ):
-        fault = f"lies {apart:.{0 if apart > 10 else 2}f} mm off its scan"
-    else:
-        return Volume(turned.voxels, image.affine).upright(orientation).voxels
-    raise UnusableFile(path, f"{fault}. Export it again on the scan's grid.")
-
-
-def _size(grid: Grid) -> str:
-    return "x".join(map(str, grid.shape))
 
 
 def _finite(voxels: Array, path: Path, warnings: list[Problem]) -> Array:
@@ -146,41 +111,3 @@ def _finite(voxels: Array, path: Path, warnings: list[Problem]) -> Array:
     message = f"has {count} of NaN or infinity, read as the scan's lowest value."
     warnings.append(Problem(path, "warning", message))
     return np.where(finite, voxels, voxels[finite].min())
-
-
-def read_mask(path: Path, image: Volume, source: Source, orientation: str) -> Array:
-    """A label map on the grid of `image`, which is as stored."""
-    stored = on_grid_of(image, read_nifti(path).volume, path, orientation)
-    return _label_map(stored[0], path, source, [])
-
-
-def _label_map(stored: Array, path: Path, source: Source, warnings: list[Problem]) -> Array:
-    """As int16, with the source's ignore label as `IGNORED`."""
-    whole = np.rint(stored)
-    valid = (abs(stored - whole) < 0.01) & (whole >= 0) & (whole <= MAX_VALUE)
-    if not valid.all():
-        raise UnusableFile(
-            path,
-            f"holds the value {stored[~valid][0]:.4g}, but labels are whole numbers from 0 to "
-            f"{MAX_VALUE}. Export it again, with nearest-neighbour resampling.",
-        )
-    mask = whole.astype(np.int16)
-    if source.ignore is not None:
-        mask[mask == source.ignore] = IGNORED
-    if source.labels is None:
-        return mask
-    present = values_in(mask)
-    undeclared = [value for value in present if value not in source.labels]
-    if present == undeclared == [255] and len(source.labels) == 1:
-        [(value, name)] = source.labels.items()
-        warnings.append(Problem(path, "warning", f"holds 0 and 255; 255 is read as {name!r}."))
-        mask[mask == 255] = value
-    elif undeclared:
-        raise UnusableFile(
-            path, f"holds the value {undeclared[0]}, which no label has. Declare it, or remove it."
-        )
-    return mask
-
-
-def values_in(mask: Array) -> list[int]:
-    return np.flatnonzero(np.bincount(mask[mask > 0])).tolist()

@@ -11,17 +11,18 @@ from pydantic import TypeAdapter
 
 from medloom.core.console import map_in_threads, warn
 from medloom.core.errors import UserError, counted, listing
-from medloom.data.cache import check_cache, entry_path
+from medloom.data.cache import check_cache, entry_path, file_states
 from medloom.data.cases import Case, Problem
 from medloom.data.facts import Facts, facts_of
 from medloom.data.labels import Labels, merge_labels
+from medloom.data.overlaps import Nesting, nested_labels
 from medloom.io.files import UnusableFile, replacing, shown
 
 # Each thread holds a few copies of a scan.
 READER_THREADS = min(4, os.cpu_count() or 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class CheckedCase:
     case: Case
     """Its source's labels are always named."""
@@ -35,6 +36,17 @@ class CheckedCase:
 def labels_of(cases: Sequence[CheckedCase]) -> Labels:
     """Those of all their sources, one for each name."""
     return merge_labels({id(own.case.source): own.labels for own in cases}.values())
+
+
+def nesting_in(cases: Sequence[CheckedCase], labels: Labels) -> Nesting:
+    if not any(own.facts.overlaps for own in cases):
+        return {}
+    sets = (
+        [own.labels[value] for value in values]
+        for own in cases
+        for values in own.facts.label_sets or zip(own.facts.mask_values)
+    )
+    return nested_labels(sets, labels)
 
 
 @dataclass
@@ -51,7 +63,7 @@ def survey(cases: Sequence[Case], cached: bool = True) -> Survey:
         try:
             return _cached_facts(case) if cached else facts_of(case)
         except UnusableFile as error:
-            return Problem(error.path, "error", error.reason)
+            return Problem.of(error)
 
     if cached:
         check_cache()
@@ -64,6 +76,7 @@ def survey(cases: Sequence[Case], cached: bool = True) -> Survey:
         else:
             result.cases.append(CheckedCase(case, facts))
             result.problems += facts.warnings
+    result.problems += _mixed_binary_masks(result.cases)
     result.cases = _name_undeclared_labels(result.cases)
     result.problems += _duplicates(result.cases)
     return result
@@ -83,16 +96,10 @@ def stop_at_errors(problems: Sequence[Problem], consequence: str) -> None:
 
 
 def _cached_facts(case: Case) -> Facts:
-    files = [path for path in (*case.images, case.mask) if path]
-    files += (piece.path for piece in case.pieces or ())
-    try:
-        stats = [path.stat() for path in files]
-    except OSError:
+    if (states := file_states(case)) is None:
         return facts_of(case)  # whose reader says what is wrong
-    # The change time also catches a file that was replaced with its dates kept.
-    identity = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-    key = [list(map(str, files)), identity, case.modalities, case.source.labels, case.source.ignore]
-    key += [case.source.regions, case.orientation, repr(case.pieces)]
+    key: list[object] = [states, case.modalities, case.source.labels, case.source.ignore]
+    key += [case.source.regions, case.orientation, repr(case.pieces), repr(case.structures)]
     path = entry_path("surveys", json.dumps(key))
     try:
         return _FACTS.validate_json(path.read_bytes())
@@ -117,6 +124,17 @@ def _name_undeclared_labels(cases: list[CheckedCase]) -> list[CheckedCase]:
         else replace(checked, case=replace(checked.case, source=sources[checked.case.source.path]))
         for checked in cases
     ]
+
+
+def _mixed_binary_masks(cases: Sequence[CheckedCase]) -> list[Problem]:
+    unnamed = {own.facts.mask_values: own.case.mask for own in cases if not own.labels}
+    if unnamed.keys() - {()} != {(1,), (255,)}:
+        return []
+    message = (
+        "holds 255 where other masks hold 1, and those are read as two labels. "
+        'If they are one, name it in a labels.json: {"1": "lesion"}.'
+    )
+    return [Problem(unnamed[(255,)] or Path(), "warning", message)]
 
 
 def _duplicates(cases: Sequence[CheckedCase]) -> list[Problem]:

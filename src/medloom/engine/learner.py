@@ -1,5 +1,6 @@
 """A network with its optimiser: one step, and one validation."""
 
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -13,7 +14,7 @@ from medloom.engine import schedules
 from medloom.engine.batches import passes_of, spread_over, updates_of_step
 from medloom.engine.gradients import backward
 from medloom.engine.hardware import Hardware
-from medloom.engine.method import Batch, Method, Scores, Validation
+from medloom.engine.method import Batch, Method, Scores, Update, Validation
 from medloom.engine.optimizers import build_optimizer, set_rates
 from medloom.engine.settings import TrainSettings
 
@@ -26,7 +27,13 @@ class Learner:
         self._frozen = _freeze(self.network, settings.freeze)
         self.optimizer = build_optimizer(self.network, settings.optimizer)
         self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
+        self.skipped: list[Update] = []
+        """Those of the last step whose loss or gradient was not finite."""
         self._set_training()
+
+    @cached_property
+    def _running_statistics(self) -> list[Tensor]:
+        return [own for name, own in self.network.named_buffers() if ".running_" in name]
 
     def update(self, micro_batches: list[Batch], step: int, steps: int) -> Scores:
         """Step `step` of `steps`, counted from 0. Returns the global batch's figures."""
@@ -41,10 +48,12 @@ class Learner:
         terms: dict[str, Tensor] = {}
         further: Scores = {}
         norms, waiting = [], iter(micro_batches)
+        self.skipped = []
         for update in updates_of_step(self.method, self.settings, step, steps):
             own = islice(waiting, len(passes_of(update.size)))
             self.optimizer.zero_grad()
-            terms |= backward(
+            buffers = [(own, own.clone()) for own in self._running_statistics]
+            own_terms = backward(
                 update.objective,
                 self.network,
                 [self.hardware.move(batch) for batch in own],
@@ -52,16 +61,27 @@ class Learner:
                 self.hardware,
                 self.scaler,
             )
-            norms.append(self._follow_gradient())
-            further |= update.objective.after_update(self.network)
+            terms |= own_terms
+            norms.append(norm := self._clipped_norm())
+            # Both are those of the global batch, so every process decides alike. In fp16 an
+            # overflowing gradient is routine, and the scaler sees to it.
+            watched = [*own_terms.values(), *([] if self.scaler.is_enabled() else [norm])]
+            if torch.stack(watched).isfinite().all():
+                self.scaler.step(self.optimizer)
+                further |= update.objective.after_update(self.network)
+            else:
+                self.skipped.append(update)
+                for buffer, before in buffers:
+                    buffer.copy_(before)
+            self.scaler.update()
 
         *values, grad_norm = torch.stack([*terms.values(), torch.stack(norms).max()]).tolist()
         parts = {f"loss/{name}": value for name, value in zip(terms, values, strict=True)}
         figures = {"loss": sum(values), "lr": lr, "weight_decay": decay, "grad_norm": grad_norm}
         return figures | (parts if len(parts) > 1 else {}) | further
 
-    def _follow_gradient(self) -> Tensor:
-        """Returns its norm. A weight without a gradient stays, and so does its optimiser state."""
+    def _clipped_norm(self) -> Tensor:
+        """The gradient's, before it is clipped. A weight without one stays as it is."""
         self.scaler.unscale_(self.optimizer)
         trained = [weight for weight in self.network.parameters() if weight.grad is not None]
         norm = nn.utils.get_total_norm(
@@ -69,8 +89,6 @@ class Learner:
         )
         if clip := self.settings.optimizer.clip:
             nn.utils.clip_grads_with_norm_(trained, clip, norm)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
         return norm
 
     @torch.no_grad()

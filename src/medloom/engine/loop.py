@@ -1,18 +1,18 @@
 """The training loop."""
 
-import math
 import threading
 import time
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 import torch
 
 from medloom.core import ranks
-from medloom.core.console import note, progress
-from medloom.core.errors import RunStopped
+from medloom.core.console import note, progress, warn
+from medloom.core.errors import RunStopped, listing
 from medloom.core.settings import resolved
-from medloom.engine.batches import load_steps
+from medloom.engine.batches import cases_of_update, load_steps
 from medloom.engine.checkpoints import load_checkpoint, save_checkpoint
 from medloom.engine.learner import Learner
 from medloom.engine.logs import Logs
@@ -22,6 +22,7 @@ from medloom.io.run_folder import RunFolder
 
 SAVE_EVERY_S = 30
 MOST_TIME_SAVING = 0.02
+MOST_SKIPS, AMONG_STEPS = 5, 50
 
 
 def train(learner: Learner, run: RunFolder, save_model: Callable[[int], None]) -> Validation:
@@ -41,10 +42,10 @@ def train(learner: Learner, run: RunFolder, save_model: Callable[[int], None]) -
         recorder = _Recorder(learner, run, done, save_model) if ranks.is_first() else None
         if recorder:
             stack.enter_context(closing(recorder.logs))
-        validated = ""
+        validated, skips = "", _Skips(learner)
         for step, micro_batches in enumerate(batches, start=done + 1):
             figures = learner.update(micro_batches, step - 1, steps)
-            _check_finite(figures, step, learner)
+            skips.check(step)
             if step % resolved(settings.validate_every) == 0 or step == steps:
                 last = learner.validate(resolved(settings.validation_cases))
                 means = last.scores
@@ -102,11 +103,32 @@ def _any_process(flag: bool, learner: Learner) -> bool:
     return bool(ranks.sum_over_ranks(torch.tensor(int(flag), device=learner.hardware.device)))
 
 
-def _check_finite(figures: Scores, step: int, learner: Learner) -> None:
-    # In fp16 an overflowing gradient is routine: the scaler skips that update.
-    watched = ("loss",) if learner.scaler.is_enabled() else ("loss", "grad_norm")
-    if not all(math.isfinite(figures[name]) for name in watched):
-        raise RunStopped(
-            f"the loss or its gradient is not finite at step {step}; the last checkpoint is kept. "
-            "Start a new run with a lower optimizer.lr, or with --precision fp32."
-        )
+class _Skips:
+    """A loss that is not finite costs its update. Several close together end the run."""
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner = learner
+        self.latest: deque[tuple[int, list[str]]] = deque(maxlen=MOST_SKIPS)
+
+    def check(self, step: int) -> None:
+        if not (skipped := self.learner.skipped):
+            return
+        settings = self.learner.settings
+        names = {
+            update.objective.case_name(case): None
+            for update in skipped
+            for case in cases_of_update(update, settings.seed, step - 1)
+        }
+        self.latest.append((step, [*names]))
+        fault = f"the loss or its gradient is not finite at step {step}"
+        repeats = len(self.latest) == MOST_SKIPS and step - self.latest[0][0] < AMONG_STEPS
+        if repeats or len(self.latest) == step == settings.steps:  # or no step was sound
+            counts = Counter(name for _, own in self.latest for name in own)
+            cases = [f"{name} (in {count} of them)" for name, count in counts.most_common()]
+            raise RunStopped(
+                f"{fault}, as in {len(self.latest) - 1} steps shortly before; the last checkpoint "
+                f"is kept. Those steps held\n{listing(cases)}\nCheck those cases, or start a new "
+                "run with a lower optimizer.lr, or with --precision fp32."
+            )
+        if ranks.is_first():
+            warn(f"{fault}, so that update is skipped. It held\n{listing([*names])}")

@@ -39,6 +39,9 @@ class Objective(ABC):
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
         """One sample, which may depend on nothing but the two arguments."""
 
+    def case_name(self, case: int) -> str:
+        return f"training case {case + 1}"
+
     def augment(self, batch: Batch) -> Batch:
         """Work on a whole batch, on its device and in full precision. It draws nothing."""
         return batch

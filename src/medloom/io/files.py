@@ -1,9 +1,11 @@
 """Writing files so that a crash leaves the old one whole, and naming them safely."""
 
+import gzip
 import json
 import os
 import re
 import secrets
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +18,8 @@ PARTIAL = ".partial-"
 
 LONGEST_NAME = 255 - len(".probability.nii.gz")
 
+LARGEST_TEXT = 2**30
+
 PathLike = str | os.PathLike[str]
 
 
@@ -26,6 +30,16 @@ class UnusableFile(UserError):
         super().__init__(f"{shown(path)} {reason}")
         self.path = path
         self.reason = reason
+
+
+def damaged(path: Path, cause: object) -> UnusableFile:
+    """For whatever a reader raised on this file."""
+    if isinstance(cause, FileNotFoundError):
+        return UnusableFile(path, "does not exist. Restore it, or correct the path.")
+    if isinstance(cause, OSError) and cause.strerror:
+        return UnusableFile(path, f"cannot be read: {cause.strerror}.")
+    words = " ".join(str(cause).split())[:200].rstrip(".")
+    return UnusableFile(path, f"is truncated or damaged: {words}. Copy or export it again.")
 
 
 def absolute(path: PathLike) -> Path:
@@ -81,14 +95,18 @@ def write_json(path: Path, value: Any) -> None:
 
 def read_text(path: Path) -> str:
     """A text file in one of the encodings that editors and spreadsheets save."""
-    from charset_normalizer import from_path
+    from charset_normalizer import from_bytes
 
     try:
-        # Left to itself, the library takes a short table with a few accents for Chinese.
-        readings = from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10)
-        return str(readings.best() or "")
-    except OSError as error:
-        raise UnusableFile(path, f"cannot be read: {error.strerror}.") from None
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            content = file.read(LARGEST_TEXT + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise damaged(path, error) from None
+    if len(content) > LARGEST_TEXT:
+        raise UnusableFile(path, f"is too large: it holds over {LARGEST_TEXT:,} bytes. Divide it.")
+    # Left to itself, the library takes a short table with a few accents for Chinese.
+    readings = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10)
+    return str(readings.best() or "")
 
 
 def read_json(path: Path) -> dict[str, Any]:

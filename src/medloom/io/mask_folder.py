@@ -4,10 +4,12 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from medloom.io.files import UnusableFile, file_name, read_json, write_json, write_text
-from medloom.io.nifti import is_nifti
-from medloom.io.tables import read_table, write_csv
+from medloom.io.ledger import Ledger
+from medloom.io.names import NIFTI, has_suffix
+from medloom.io.tables import read_table, unquoted, write_csv
 
 _VOLUME_COLUMNS = ("case", "label", "volume_ml")
+SUFFIXES = (".nii.gz", ".png", ".dcm")
 
 
 def holds_predictions(folder: Path) -> bool:
@@ -15,32 +17,35 @@ def holds_predictions(folder: Path) -> bool:
 
 
 class MaskFolder:
-    def __init__(self, path: Path, labels: Mapping[int, str]) -> None:
-        self.path = path
+    def __init__(self, path: Path, labels: Mapping[int, str], suffix: str) -> None:
+        self.path, self.suffix = path, suffix
         self._labels = {str(value): name for value, name in labels.items()}
         self._labels_file, self._volumes_file = path / "labels.json", path / "volumes.csv"
         self._is_ours = holds_predictions(path)
+        self.ledger = Ledger(path, "masks", self._is_ours)
 
     def label_map(self, case: str) -> Path:
-        return self.path / f"{case}.nii.gz"
+        return self.path / f"{case}{self.suffix}"
 
     def separate(self, case: str, label: str) -> Path:
-        return self.path / case / f"{file_name(label)}.nii.gz"
+        return self.path / case / f"{file_name(label)}{self.suffix}"
 
     def probability(self, case: str, label: str) -> Path:
-        return self.path / case / f"{file_name(label)}.probability.nii.gz"
+        return self.path / case / f"{file_name(label)}.probability{self.suffix}"
+
+    def _by_label(self, case: str) -> list[Path]:
+        labels = self._labels.values() if (self.path / case).exists() else ()
+        return [own(case, label) for label in labels for own in (self.separate, self.probability)]
 
     def refuse_to_overwrite(self, cases: Iterable[str], inputs: Collection[Path]) -> None:
         """Only an earlier prediction of the same labels may be replaced."""
-        if self.path.is_file() or is_nifti(self.path):
+        if self.path.is_file() or has_suffix(self.path, (*NIFTI, *SUFFIXES)):
             raise UnusableFile(self.path, "names a file. Choose a folder for --out.")
         if self._is_ours and read_json(self._labels_file) != self._labels:
             raise UnusableFile(self.path, "holds masks of other labels. Choose another --out.")
         targets = [self._labels_file, self._volumes_file]
         for case in cases:
-            targets.append(self.label_map(case))
-            for label in self._labels.values() if (self.path / case).exists() else ():
-                targets += (self.separate(case, label), self.probability(case, label))
+            targets += (self.label_map(case), *self._by_label(case))
         for target in targets:
             if target.exists() and (target in inputs or not self._is_ours):
                 raise UnusableFile(
@@ -49,23 +54,23 @@ class MaskFolder:
 
     def begin(self, case: str) -> None:
         """An earlier prediction's files for each label go: they would not match the new mask."""
-        for label in self._labels.values() if (self.path / case).exists() else ():
-            self.separate(case, label).unlink(missing_ok=True)
-            self.probability(case, label).unlink(missing_ok=True)
+        for path in self._by_label(case):
+            path.unlink(missing_ok=True)
         if not self._is_ours:
             write_json(self._labels_file, self._labels)
             write_text(self._volumes_file, ",".join(_VOLUME_COLUMNS) + "\n")
             self._is_ours = True
 
-    def add_volumes(self, volumes_ml: Mapping[str, Mapping[str, float]]) -> None:
-        """The rows of other cases, from earlier calls, stay."""
+    def add_sizes(self, sizes: Mapping[str, Mapping[str, float]], unit: str) -> None:
+        """`unit` is the column: `volume_ml`, or `pixels`. The rows of other cases stay."""
         earlier = read_table(self._volumes_file, lambda cells: "case" in cells)
-        # An apostrophe keeps a name such as `=a` from being a formula.
-        rows = earlier.values() if earlier else ()
-        kept = [row for row in rows if row["case"].removeprefix("'") not in volumes_ml]
+        rows = (
+            {key: unquoted(own) for key, own in row.items()} for row in (earlier or {}).values()
+        )
+        kept = [row for row in rows if row["case"] not in sizes]
         new = [
-            dict(zip(_VOLUME_COLUMNS, (case, label, volume), strict=True))
-            for case, by_label in volumes_ml.items()
-            for label, volume in by_label.items()
+            {"case": case, "label": label, "volume_ml": ""} | {unit: size}
+            for case, by_label in sizes.items()
+            for label, size in by_label.items()
         ]
         write_csv(self._volumes_file, [*kept, *new])

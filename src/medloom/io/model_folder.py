@@ -59,6 +59,10 @@ class ModelInfo(BaseModel):
     """Each class's value and name, in the network's order. A mask's background is not listed."""
     label_modalities: dict[int, tuple[str, ...]] = {}
     """Those in which a model that reads terms has seen each."""
+    nesting: dict[int, tuple[int, ...]] = {}
+    """The labels that lie within each label. A label map shows the innermost."""
+    flat: bool = False
+    """Whether it takes 2D images as volumes of one slice, as `segment` does."""
     settings: dict[str, Any]
     """The method's settings that rebuild the network and prepare its input."""
     steps: int = 0
@@ -83,8 +87,13 @@ class ModelInfo(BaseModel):
         return "terms" in self.settings
 
     @property
+    def has_backbone(self) -> bool:
+        """Whether it takes squares of 2D images, through one of timm's networks."""
+        return "images" in self.settings
+
+    @property
     def dimensions(self) -> int:
-        return 2 if "images" in self.settings else 3
+        return 2 if self.has_backbone or self.flat else 3
 
 
 class Checkpoint(NamedTuple):
@@ -140,6 +149,13 @@ class ModelFolder:
         digest = hashlib.sha256()
         for key, weight in sorted(self.weights().items()):
             digest.update(key.encode() + weight.numpy().tobytes())
+        return digest.hexdigest()
+
+    def file_digest(self) -> str:
+        """Of the settings and the stored weights, which it does not load."""
+        with (self.path / "model.safetensors").open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+        digest.update(self.info.model_dump_json().encode())
         return digest.hexdigest()
 
     def write(self, weights: dict[str, "Tensor"], card: str, tokenizer: str | None = None) -> None:

@@ -3,24 +3,24 @@
 import gzip
 import math
 import zlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from medloom.core.errors import counted
-from medloom.io.files import UnusableFile, replacing
-from medloom.io.volume import MAX_VOXELS, Array, Grid, Volume
+from medloom.io.files import UnusableFile, damaged, replacing
+from medloom.io.limits import check_voxels, size_text
+from medloom.io.volume import Array, Grid, Volume
 
-SUFFIXES = (".nii.gz", ".nii")
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and micrometres
 _DEFLATE_BEST_RATIO = 1032
 _GEOMETRY_FIELDS = (
     *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
     *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
 )
-_CUT_SHORT = "is truncated or damaged: {}. Copy or export it again."
 
 
 @dataclass(frozen=True)
@@ -29,18 +29,6 @@ class Scan:
     """In the file's own voxel order, as float32."""
     header: Any
     warnings: tuple[str, ...]
-
-
-def is_nifti(path: Path) -> bool:
-    return path.name.lower().endswith(SUFFIXES)
-
-
-def stem(path: Path) -> str:
-    """The name without its extensions; other dots belong to the name."""
-    for suffix in SUFFIXES:
-        if path.name.lower().endswith(suffix):
-            return path.name[: -len(suffix)]
-    return path.stem
 
 
 def read_nifti(path: Path, channels: int = 1) -> Scan:
@@ -58,9 +46,7 @@ def read_nifti(path: Path, channels: int = 1) -> Scan:
                 Nifti1Header.may_contain_header(start) or Nifti2Header.may_contain_header(start)
             ):
                 what = "is empty" if not start else "is not a NIfTI file, or its header is damaged"
-                raise UnusableFile(
-                    path, f"{what}. medloom reads .nii and .nii.gz; export it as that."
-                )
+                raise UnusableFile(path, f"{what}. Copy or export it again.")
             stream.seek(0)
             kind = Nifti1Image if Nifti1Header.may_contain_header(start) else Nifti2Image
             image = kind.from_stream(stream)
@@ -68,38 +54,50 @@ def read_nifti(path: Path, channels: int = 1) -> Scan:
             needed = math.prod(image.shape) * image.get_data_dtype().itemsize
             if needed > room:
                 claim = f"its header claims {needed:,} bytes, more than the file holds"
-                raise UnusableFile(path, _CUT_SHORT.format(claim))
+                raise damaged(path, claim)
             scan = from_image(image, path, channels)
             stream.read(1)  # reaching the end makes gzip verify its checksum
             return scan
-    except FileNotFoundError:
-        raise UnusableFile(path, "does not exist. Restore it, or correct the path.") from None
     except (OSError, EOFError, zlib.error, HeaderDataError, ValueError) as error:
-        if isinstance(error, OSError) and error.strerror:
-            raise UnusableFile(path, f"cannot be read: {error.strerror}.") from None
-        raise UnusableFile(path, _CUT_SHORT.format(str(error).partition("\n")[0])) from None
+        raise damaged(path, error) from None
+
+
+def from_array(
+    voxels: Array, affine: Array, path: Path, channels: int = 1, doubts: Sequence[str] = ()
+) -> Scan:
+    """(X, Y, Z) or (X, Y, Z, C) voxels of any format, with the header that their masks get."""
+    from nibabel import Nifti1Image
+
+    _check_affine(affine, path)
+    image = Nifti1Image(voxels.astype(np.float32, copy=False), affine)
+    image.set_sform(affine, "scanner")
+    axes = affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0)
+    # A qform cannot hold the shear of a tilted gantry.
+    image.set_qform(affine, "scanner" if np.allclose(axes.T @ axes, np.eye(3), atol=1e-3) else 0)
+    image.header.set_xyzt_units("mm")
+    return replace(from_image(image, path, channels), warnings=tuple(doubts))
+
+
+def _check_affine(affine: Array, path: Path) -> None:
+    if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
+        raise UnusableFile(path, "has an affine that gives its voxels no size. Export it again.")
 
 
 def from_image(image: Any, path: Path, channels: int = 1) -> Scan:
     """The scan in a nibabel image; `path` names it in messages."""
     shape = (*image.shape, 1, 1)[: max(3, len(image.shape))]
-    size = " × ".join(f"{side:,}" for side in image.shape)
-    if not 0 < math.prod(shape) <= MAX_VOXELS:
-        raise UnusableFile(
-            path, f"has {size} voxels; a scan may have 1 to {MAX_VOXELS:,}. Crop it."
-        )
+    check_voxels(path, image.shape)
     if math.prod(shape[3:]) not in (1, channels):
         raise UnusableFile(
             path,
-            f"is 4D ({size}), where {counted(channels, 'channel')} should be. "
+            f"is 4D ({size_text(image.shape)}), where {counted(channels, 'channel')} should be. "
             "Save each frame as a 3D file, or name the channels in a dataset.json.",
         )
     if image.get_data_dtype().kind not in "biuf":
         raise UnusableFile(path, "holds colour or complex voxels. Save one real value a voxel.")
     affine = np.array(image.affine, dtype=np.float64)
     affine[:3] *= _MM_PER_UNIT.get(int(image.header["xyzt_units"]) % 8, 1.0)
-    if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
-        raise UnusableFile(path, "has an affine that gives its voxels no size. Export it again.")
+    _check_affine(affine, path)
     voxels = image.get_fdata(caching="unchanged", dtype=np.float32).reshape(*shape[:3], -1)
     volume = Volume(np.moveaxis(voxels, -1, 0), affine)
     return Scan(volume, image.header, _doubts_about_geometry(image.header, volume.grid))

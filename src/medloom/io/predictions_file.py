@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from medloom.io.files import UnusableFile
-from medloom.io.tables import Rows, column_key, read_table, write_csv
+from medloom.io.tables import Rows, column_key, read_table, unquoted, write_csv
 from medloom.io.volume import Array
 
 _FIRST = ("image", "label")
@@ -31,7 +31,7 @@ class PredictionsFile:
             raise UnusableFile(self.folder, "names a file. Choose a folder for --out.")
         if self.path.exists():
             rows = self._rows()
-            earlier = [_unquoted(text) for text in rows.headings.values()] if rows else []
+            earlier = [unquoted(text) for text in rows.headings.values()] if rows else []
             if self.path in inputs or earlier != [*_FIRST, *map(_heading, classes)]:
                 raise UnusableFile(
                     self.path,
@@ -61,17 +61,12 @@ class PredictionsFile:
                 f"has {rows[number][key]!r} in row {number} of the column {rows.headings[key]}. "
                 "Write a probability, from 0 to 1.",
             )
-        classes = [_unquoted(rows.headings[key]).removesuffix(" (class)") for key in columns]
+        classes = [unquoted(rows.headings[key]).removesuffix(" (class)") for key in columns]
         return [row["image"] for row in rows.values()], classes, values
 
 
 def _heading(name: str) -> str:
     return f"{name} (class)" if column_key(name) in _FIRST else name
-
-
-def _unquoted(text: str) -> str:
-    """An apostrophe keeps a name such as `=a` from being a formula."""
-    return text[1:] if text.startswith(("'=", "'+", "'-", "'@")) else text
 
 
 def _number(cell: str) -> float:

@@ -12,9 +12,9 @@ from zipfile import BadZipFile
 
 from medloom.io.files import UnusableFile, read_text, write_text
 
-SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
+SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".jsonl", ".csv.gz", ".tsv.gz")
 SEPARATORS = ",;\t|"
-_SCAN_NAME = re.compile(r"\.(png|jpe?g|tiff?|bmp|webp|dcm|nii)\b", re.IGNORECASE)
+_SCAN_NAME = re.compile(r"\.(png|jpe?g|tiff?|bmp|webp|dcm|nii|nrrd|mha|mhd)\b", re.IGNORECASE)
 LONGEST_CELL = 10**7
 MISSING = ("na", "n/a", "#n/a", "nan", "null")
 """What R, pandas and spreadsheets write for no value. `None` may well be a class."""
@@ -74,7 +74,7 @@ def _readings(path: Path) -> Iterator[Iterable[tuple[int, Sequence[Any]]]]:
     """Each way in which the file may hold the table: a sheet, or a separator."""
     suffix = path.suffix.lower()
     try:
-        if suffix == ".xlsx":
+        if suffix in (".xlsx", ".xlsm"):
             from openpyxl import load_workbook
 
             for sheet in load_workbook(path, data_only=True).worksheets:
@@ -128,7 +128,14 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], rounded: bool = Tru
 def _cell(value: Any, rounded: bool = True) -> Any:
     if isinstance(value, float):
         return (round(value, 6) if rounded else value) if math.isfinite(value) else ""
-    # A spreadsheet would run such text as a formula.
-    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
-        return f"'{value}"
-    return value
+    return f"'{value}" if isinstance(value, str) and _is_formula(value) else value
+
+
+def _is_formula(text: str) -> bool:
+    """A spreadsheet would run it. Behind apostrophes it gets one more, so that it reads back."""
+    return text.lstrip("'").startswith(("=", "+", "-", "@", "\t", "\r"))
+
+
+def unquoted(cell: str) -> str:
+    """A text as it was before `write_csv`."""
+    return cell.removeprefix("'") if _is_formula(cell) else cell

@@ -13,6 +13,20 @@ MAX_VOXELS = 2**31
 """The largest scan, over all its channels: 8 GiB as float32."""
 
 
+MAX_PIXELS = 178_956_970
+"""The largest 2D image; Pillow's own limit."""
+
+FLAT_MM = 999.0
+"""As a volume, a 2D image is one slice this thick, so that nothing turns or pools across it."""
+
+LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+"""Between the world of DICOM and ITK and that of NIfTI, either way."""
+
+
+def is_flat(spacing_mm: tuple[float, float, float]) -> bool:
+    return spacing_mm[2] == FLAT_MM
+
+
 def is_orientation(code: str) -> bool:
     return len(code) == 3 and all({*pair} & {*code} for pair in ("RL", "AP", "SI"))
 
@@ -29,6 +43,11 @@ class Grid:
     def spacing_mm(self) -> tuple[float, float, float]:
         x, y, z = np.linalg.norm(self.affine[:3, :3], axis=0).tolist()
         return x, y, z
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether this is a 2D image, whose spacing is then in pixels."""
+        return is_flat(self.spacing_mm)
 
     @property
     def voxel_ml(self) -> float:

@@ -33,7 +33,7 @@ def backbone_for(info: ModelInfo) -> nn.Module:
 def embedder_for(network: nn.Module, info: ModelInfo) -> Embedder:
     is_joint = isinstance(network, ImageTextNetwork)
     encoder = network if is_joint else network.get_submodule("encoder")
-    if info.dimensions == 2:
+    if info.has_backbone:
         return ImageEmbedder(encoder, check(ImageSettings, info.settings["images"]))
     return VolumeEmbedder(encoder, resolved(info.settings["crop"]))
 

@@ -17,7 +17,9 @@ from medloom.data.classes import Classes
 from medloom.data.concepts import Statement
 from medloom.data.labels import Labels, labelled_in
 from medloom.data.prepared import PreparedCase
+from medloom.data.survey import nesting_in
 from medloom.engine.method import Method, Validation
+from medloom.io.files import shown
 from medloom.io.model_folder import COLOUR, GREY, ModelFolder, ModelInfo, Task
 from medloom.io.volume import Array
 from medloom.methods import registry
@@ -103,7 +105,8 @@ class Training(Method, Generic[Config, Input]):
         self.train_size, self.validation_size = len(data.train), len(data.val)
         seen = [case.checked.facts for case in data.train]
         kept = set(config.kept_with_model.model_fields)
-        if data.dimensions == 2:
+        has_backbone = data.dimensions == 2 and isinstance(config, ImageRunConfig)
+        if has_backbone:
             assert isinstance(config, ImageRunConfig)
             self.validation_batch = IMAGES_AT_ONCE
             modalities: list[tuple[str, ...]] = [GREY if config.images.channels == 1 else COLOUR]
@@ -124,6 +127,10 @@ class Training(Method, Generic[Config, Input]):
             ),
             orientation=config.data.orientation,
             labels=data.labels,
+            nesting={}
+            if self.reads_terms
+            else nesting_in([own.checked for own in data.train], data.labels),
+            flat=data.dimensions == 2 and not has_backbone,
             settings=self.config.model_dump(mode="json", include=kept),
             trained_on=tuple(sorted({facts.digest for facts in seen})),
             init_trained_on=tuple(sorted(inherited)),
@@ -144,6 +151,11 @@ class Training(Method, Generic[Config, Input]):
     def default_settings(init: ModelFolder) -> Tree:
         """Those that `init`, or a base, hands on unless the user sets them."""
         return {}
+
+    def case_name(self, case: int) -> str:
+        cases = self.data.train
+        is_scan = self.train_size == len(cases) and case < len(cases)
+        return shown(cases[case].checked.case.images[0]) if is_scan else super().case_name(case)
 
     def describe(self) -> dict[str, str]:
         """The method's own lines on what it is about to learn."""

@@ -45,6 +45,14 @@ class Conv(nn.Conv3d):
     def forward(self, x: Tensor, pad: bool = True) -> Tensor:
         """Without `pad`, the input brings its own margin and the output is smaller by it."""
         padding = self.margin if pad else (0, 0, 0)
+        if (
+            x.shape[-1] == self.kernel_size[-1] == 1
+            and self.groups == 1
+            and not needs_float32(x, self.kernel_size)
+        ):
+            # A 2D image. The 3D kernels run along the last axis, and would idle.
+            flat = F.conv2d(x[..., 0], self.weight[..., 0], self.bias, self.stride[:2], padding[:2])
+            return channels_last(flat[..., None])
         if not x.is_cpu:
             return F.conv3d(x, self.weight, self.bias, self.stride, padding, groups=self.groups)
         if self.groups > 1:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from medloom.core.settings import Spacing
-from medloom.io.volume import Array
+from medloom.io.volume import Array, is_flat
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -112,16 +112,15 @@ def _slices(
     from matplotlib.colors import ListedColormap
 
     first = next(iter(columns.values()))[0]
-    cuts = [(slice(None),) * axis + (through[axis],) for _, axis, _ in _VIEWS]
+    views = (("", 2, "  "),) if is_flat(spacing_mm) else _VIEWS
+    cuts = [(slice(None),) * axis + (through[axis],) for _, axis, _ in views]
     low, high = np.percentile(np.concatenate([first[cut].ravel() for cut in cuts]), (0.5, 99.5))
-    extents = [np.delete(np.multiply(first.shape, spacing_mm), axis) for _, axis, _ in _VIEWS]
+    extents = [np.delete(np.multiply(first.shape, spacing_mm), axis) for _, axis, _ in views]
     heights = np.clip([height / width for width, height in extents], 0.4, 1.5)
     figure = new_figure(1.6 * len(columns) + 0.3, 1.6 * heights.sum() + 0.9)
-    grid = figure.subplots(len(_VIEWS), len(columns), height_ratios=heights)
+    grid = figure.subplots(len(views), len(columns), height_ratios=heights, squeeze=False)
     grey = colormaps["gray"].with_extremes(bad="#27476e")
-    for row, (view, _, sides), cut, (width, height) in zip(
-        grid, _VIEWS, cuts, extents, strict=True
-    ):
+    for row, (view, _, sides), cut, (width, height) in zip(grid, views, cuts, extents, strict=True):
         for plot, (image, classes) in zip(row, columns.values(), strict=True):
             style = {"origin": "lower", "extent": (0, width, 0, height), "interpolation": "nearest"}
             plot.imshow(image[cut].T, cmap=grey, vmin=low, vmax=high, **style)

@@ -17,6 +17,8 @@ class Section:
     pictures: Sequence[Picture] = ()
     code: str = ""
     folded: bool = False
+    wraps: bool = False
+    """Whether the table holds sentences."""
     picture_rem: int = 21
     """The least width of a picture."""
 

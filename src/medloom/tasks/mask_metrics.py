@@ -10,7 +10,7 @@ import torch
 
 from medloom.core.settings import Spacing
 from medloom.data.preparation import bounding_box
-from medloom.io.volume import Array
+from medloom.io.volume import Array, is_flat
 
 
 def dice(found: Array, truth: Array) -> float:
@@ -24,7 +24,7 @@ def mean_of_defined(scores: Iterable[float]) -> float:
 
 
 def diagonal_mm(shape: tuple[int, ...], spacing_mm: Spacing) -> float:
-    return float(np.linalg.norm(np.multiply(shape, spacing_mm)))
+    return float(np.linalg.norm(np.multiply(shape, spacing_mm)[: 2 if is_flat(spacing_mm) else 3]))
 
 
 def mask_scores(
@@ -42,12 +42,14 @@ def mask_scores(
 
     from monai.metrics import compute_hausdorff_distance, compute_surface_dice
 
-    box = tuple(bounding_box(found | truth))
+    box: tuple[slice | int, ...] = tuple(bounding_box(found | truth))
+    spacing = spacing_mm[:2] if is_flat(spacing_mm) else spacing_mm
+    box = (*box[:2], 0) if is_flat(spacing_mm) else box
     # The margin keeps MONAI from taking a structure one slice thick for a 2D one.
     pair = [torch.from_numpy(np.pad(mask[box], 1))[None, None] for mask in (found, truth)]
     # Spacings are stored in float32, so a neighbour at exactly the tolerance may read just past it.
     within = [tolerance_mm * (1 + 1e-5)]
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # MONAI's, about itself
-        nsd = compute_surface_dice(*pair, within, True, spacing=spacing_mm, use_subvoxels=True)
-        hd95 = compute_hausdorff_distance(*pair, True, percentile=95, spacing=spacing_mm)
+        nsd = compute_surface_dice(*pair, within, True, spacing=spacing, use_subvoxels=True)
+        hd95 = compute_hausdorff_distance(*pair, True, percentile=95, spacing=spacing)
     return {"dice": dice(found[box], truth[box]), "nsd": float(nsd), "hd95": float(hd95)}

@@ -6,11 +6,10 @@ import numpy as np
 
 from medloom.core.settings import resolved
 from medloom.data.facts import Facts
-from medloom.data.images.reading import LoadedImage
+from medloom.data.images.reading import LoadedImage, in_channels
 from medloom.data.images.settings import ImageSettings
 from medloom.io.volume import Array
 
-GREY_WEIGHTS = (0.2989, 0.587, 0.114)
 LEAST_STD = 0.01
 
 
@@ -24,8 +23,8 @@ def fit_images(settings: ImageSettings, images: Sequence[Facts]) -> ImageSetting
     if white == "auto":
         white = max(own.own_white or 255 for own in pixels)
     dimming = np.array([[min(1, (own.own_white or white) / white)] for own in pixels])
-    means = np.array([_in_channels(own.means, channels) for own in pixels]) * dimming
-    stds = np.array([_in_channels(own.stds, channels) for own in pixels]) * dimming
+    means = np.array([in_channels(own.means, channels) for own in pixels]) * dimming
+    stds = np.array([in_channels(own.stds, channels) for own in pixels]) * dimming
     found = {
         "mean": means.mean(0),
         "std": np.sqrt((stds**2).mean(0) + means.var(0)).clip(min=LEAST_STD),
@@ -34,16 +33,8 @@ def fit_images(settings: ImageSettings, images: Sequence[Facts]) -> ImageSetting
         name: values.round(4) if (own := getattr(settings, name)) == "auto" else own
         for name, values in found.items()
     }
-    numbers = {name: _in_channels(values, channels).tolist() for name, values in fitted.items()}
+    numbers = {name: in_channels(values, channels).tolist() for name, values in fitted.items()}
     return settings.changed({"channels": channels, "white": white, **numbers})
-
-
-def _in_channels(values: Sequence[float] | Array, channels: int) -> Array:
-    """Along the last axis, colour as grey or grey as colour."""
-    array = np.asarray(values)
-    if array.shape[-1] > channels:
-        return (array @ np.array(GREY_WEIGHTS, np.float32))[..., None]
-    return np.broadcast_to(array, (*array.shape[:-1], channels))
 
 
 def square(image: LoadedImage, side: int, settings: ImageSettings) -> Array:
@@ -68,7 +59,7 @@ def square(image: LoadedImage, side: int, settings: ImageSettings) -> Array:
         small = (np.stack(planes, axis=2) - np.float32(black)) / np.float32(white - black)
         if settings.resampling == "bicubic":  # which overshoots at edges
             small = small.clip(0, 1)
-    return np.array(np.moveaxis(_in_channels(small, channels), 2, 0), order="C")
+    return np.array(np.moveaxis(in_channels(small, channels), 2, 0), order="C")
 
 
 def from_0_to_1(pixels: Array) -> Array:

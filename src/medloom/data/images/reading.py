@@ -1,6 +1,7 @@
 """One image's pixels, checked, and what its values mean."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ from medloom.io.pictures import read_picture
 from medloom.io.volume import Array
 
 BIT_DEPTHS = (8, 10, 12, 14, 16, 24, 32)
+GREY_WEIGHTS = (0.2989, 0.587, 0.114)
+LOWEST_HU, HIGHEST_HU = -1024, 3071
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,9 @@ class LoadedImage:
     pixels: Array
     """(H, W, 1 or 3), finite. Colour whose channels are all alike is grey."""
     doubts: tuple[str, ...]
+    spacing_mm: tuple[float, float] | None = None
+    hounsfield: tuple[float, float] | None = None
+    """The lowest and highest value of a slice of CT, whose pixels count from air."""
 
     @property
     def is_deep(self) -> bool:
@@ -41,7 +47,21 @@ class LoadedImage:
 
 
 def load_image(path: Path) -> LoadedImage:
-    return checked_image(read_picture(path), path)
+    picture = read_picture(path)
+    if not picture.is_ct:
+        return replace(checked_image(picture.pixels, path), spacing_mm=picture.spacing_mm)
+    # One scale for all slices of CT, whatever their intercept: 12 bits, from air up.
+    counts = (np.rint(picture.pixels).clip(LOWEST_HU, HIGHEST_HU) - LOWEST_HU).astype(np.uint16)
+    hounsfield = float(picture.pixels.min()), float(picture.pixels.max())
+    return LoadedImage(counts, (), picture.spacing_mm, hounsfield)
+
+
+def in_channels(values: Sequence[float] | Array, channels: int) -> Array:
+    """Along the last axis, colour as grey or grey as colour."""
+    array = np.asarray(values)
+    if array.shape[-1] > channels:
+        return (array @ np.array(GREY_WEIGHTS, np.float32))[..., None]
+    return np.broadcast_to(array, (*array.shape[:-1], channels))
 
 
 def checked_image(pixels: Array, path: Path) -> LoadedImage:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from medloom.data.images.preparation import GREY_WEIGHTS
+from medloom.data.images.reading import GREY_WEIGHTS
 from medloom.data.images.variation import Variation
 from medloom.io.volume import Array
 

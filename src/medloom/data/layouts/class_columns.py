@@ -69,10 +69,11 @@ def _read_names(table: Path, rows: Rows, column: str, problems: list[Problem]) -
             f"{counted(len(unknown), 'row')}, are read as no label; rename it if it is a class."
         )
         problems.append(Problem(table, "warning", message))
+    separator = "|" if column == "finding_labels" else ";"  # as in ChestX-ray14
     spellings: dict[str, str] = {}
     marks = {}
     for number, row in rows.items():
-        names = [_plain(name.strip()) for name in row[column].split(";") if name.strip()]
+        names = [_plain(name.strip()) for name in row[column].split(separator) if name.strip()]
         if names and cells[number] not in missing:
             marks[number] = {spellings.setdefault(label_key(name), name): 1 for name in names}
     several = any(len(own) > 1 for own in marks.values())

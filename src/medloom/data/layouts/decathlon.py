@@ -5,13 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from medloom.data.cases import Case, Found, Problem, Source, modality_name
+from medloom.data.cases import UNKNOWN, Case, Found, Problem, Source, modality_name
 from medloom.data.channels import telling_names
 from medloom.data.labels import parse_labels, parse_regions
-from medloom.data.layouts.folder import group_channels, nifti_files
-from medloom.data.layouts.table import path_in
-from medloom.io import nifti
+from medloom.data.layouts.channel_files import group_channels, picture_cases
+from medloom.data.layouts.paths import path_in
+from medloom.data.layouts.structures import with_mask
+from medloom.data.layouts.walking import files_under
 from medloom.io.files import UnusableFile, read_json, read_text
+from medloom.io.names import is_picture, is_volume, stem
 
 
 def read_decathlon(description: Path) -> Found:
@@ -23,21 +25,39 @@ def read_decathlon(description: Path) -> Found:
     in_order = [str(names[str(number)]) for number in range(len(names))]
     modalities, channel_names = tuple(map(modality_name, in_order)), telling_names(in_order)
 
-    found = group_channels(nifti_files(folder / "imagesTr"), source, len(modalities))
+    scans = files_under(folder / "imagesTr")
+    is_scan = is_volume if any(map(is_volume, scans)) else is_picture
+    if is_scan is is_volume:
+        found = group_channels([*filter(is_scan, scans)], source, len(modalities))
+    else:
+        found = _pictures([*filter(is_scan, scans)], source)
     if content.get("training"):
         found = _listed(content["training"], found, source, description)
     else:
-        masks = {nifti.stem(path): path for path in nifti_files(folder / "labelsTr")}
-        found.cases = [replace(case, mask=masks.pop(case.name, None)) for case in found.cases]
+        masks = {stem(path): path for path in filter(is_scan, files_under(folder / "labelsTr"))}
+        found.cases = [with_mask(case, masks.pop(case.name, None)) for case in found.cases]
         for path in masks.values():
             found.problems.append(
                 Problem(path, "warning", "has no scan in imagesTr, and is left out.")
             )
     found.cases = [
-        replace(case, modalities=modalities, channel_names=channel_names) for case in found.cases
+        replace(case, modalities=modalities, channel_names=channel_names)
+        if case.dimensions == 3
+        else case
+        for case in found.cases
     ]
     _add_first_fold(found, folder / "splits_final.json")
     return found
+
+
+def _pictures(files: list[Path], source: Source) -> Found:
+    if [stem(own)[-5:] for own in files[:2]] == ["_0000", "_0001"] and any(
+        stem(own).endswith("_0000") for own in files[2:]
+    ):
+        raise UnusableFile(
+            files[1], "is a picture's second channel. Save up to three as one RGB picture."
+        )
+    return picture_cases(files, source)
 
 
 def _source(declared: Any, description: Path) -> Source:
@@ -56,10 +76,10 @@ def _listed(entries: Any, on_disk: Found, source: Source, description: Path) -> 
         if not isinstance(entry, dict) or "image" not in entry:
             raise UnusableFile(description, 'must list "training" as {"image": ..., "label": ...}.')
         image = path_in(source.path, str(entry["image"]))
-        name = nifti.stem(image).removesuffix("_0000")
+        name = stem(image).removesuffix("_0000")
         images = (image,) if image.exists() else channel_files.get(name, (image,))
         mask = path_in(source.path, str(entry["label"])) if entry.get("label") else None
-        found.cases.append(Case(source, images, (), name, patient=name, mask=mask))
+        found.cases.append(with_mask(Case(source, images, (UNKNOWN,), name, patient=name), mask))
     return found
 
 

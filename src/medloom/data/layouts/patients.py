@@ -5,11 +5,11 @@ from pathlib import Path
 
 from medloom.data.cases import Found, Problem
 from medloom.data.layouts.class_columns import read_classes
-from medloom.data.layouts.table import Columns, read_rows
+from medloom.data.layouts.columns import Columns, read_rows
 from medloom.data.settings import DataSettings
 from medloom.data.splits import split_name, unknown_split
-from medloom.io import nifti
 from medloom.io.files import UnusableFile
+from medloom.io.names import stem
 
 
 def add_patients_and_splits(found: Found, table: Path, settings: DataSettings) -> None:
@@ -28,7 +28,7 @@ def add_patients_and_splits(found: Found, table: Path, settings: DataSettings) -
         found.cases = [replace(case, source=source, marks=None) for case in found.cases]
     for number, row in rows.items():
         name, split = columns.cell(row, "case"), columns.cell(row, "split")
-        index = places.get(name, places.get(nifti.stem(Path(name))))
+        index = places.get(name, places.get(stem(Path(name))))
         if index is None:
             message = f"names the case {name!r} in row {number}, but there is no such scan."
             found.problems.append(Problem(table, "warning", message))

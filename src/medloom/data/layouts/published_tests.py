@@ -12,8 +12,8 @@ from medloom.data.cases import Case, Found, Problem, Source, modality_name
 from medloom.data.labels import label_key
 from medloom.data.layouts.table import read_case_table
 from medloom.data.settings import DataSettings
-from medloom.io.dicom import is_dicom
 from medloom.io.files import UnusableFile
+from medloom.io.names import DICOM, has_suffix
 from medloom.io.tables import Rows, read_table
 
 NO_FINDING = "No Finding"
@@ -53,7 +53,7 @@ def _siim(table: Path, rows: Rows) -> Found:
 def _cases(
     table: Path, ids: Sequence[str], finding: str, ill: Collection[str], test: Collection[str]
 ) -> Found:
-    files = {path.stem: path for path in sorted(table.parent.rglob("*")) if is_dicom(path)}
+    files = {path.stem: path for path in sorted(table.parent.rglob("*")) if has_suffix(path, DICOM)}
     found, source = Found(), Source(table, classes=(NO_FINDING, finding))
     for name in ids:
         if name in files:

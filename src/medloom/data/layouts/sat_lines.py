@@ -11,8 +11,9 @@ from medloom.core.console import note
 from medloom.core.errors import counted
 from medloom.data.cases import Case, Found, Piece, Problem, Source, modality_name, split_channel
 from medloom.data.labels import label_key
-from medloom.data.layouts.folder import patient_by_path
-from medloom.data.layouts.table import path_in
+from medloom.data.layouts.dicom import SeriesFinder, with_series
+from medloom.data.layouts.folder_names import patient_by_path
+from medloom.data.layouts.paths import path_in
 from medloom.data.splits import split_name
 from medloom.io.files import UnusableFile, read_text
 from medloom.io.volume import UPRIGHT, is_orientation
@@ -104,6 +105,7 @@ def _case(line: _Line, source: Source) -> Case:
     )
     if not line.renorm_image:
         mask = _file(line.mask, source.path) if line.mask else None
+        case = with_series(case, [SeriesFinder().at(image, as_volume=True)], keep_patient=True)
         return replace(case, mask=mask, orientation=line.orientation_code)
     if not line.renorm_segmentation_dir:
         return case

@@ -1,122 +1,23 @@
 """A table with a row a case, and paths relative to itself."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from medloom.core.errors import did_you_mean
-from medloom.data.cases import Case, Found, Problem, Source, modality_name, split_channel
+from medloom.core.console import progress
+from medloom.data.cases import Case, Found, Problem, Source, Structure, modality_name, split_channel
 from medloom.data.channels import telling_names
 from medloom.data.labels import read_label_names
 from medloom.data.layouts.class_columns import read_classes
-from medloom.data.layouts.folder import is_litter, patient_by_path
-from medloom.data.layouts.report_columns import SECTIONS, WHOLE, ReportColumns
-from medloom.data.settings import DataSettings, Role
+from medloom.data.layouts.columns import Columns, read_rows
+from medloom.data.layouts.dicom import SeriesFinder, with_series
+from medloom.data.layouts.folder_names import patient_by_path
+from medloom.data.layouts.paths import TablePaths
+from medloom.data.layouts.structures import with_mask
+from medloom.data.settings import DataSettings
 from medloom.data.splits import split_name, unknown_split
-from medloom.io import nifti, tables
-from medloom.io.files import UnusableFile, absolute
-from medloom.io.pictures import SUFFIXES, is_picture
-from medloom.io.predictions_file import PredictionsFile
-
-USUAL_NAMES: dict[Role, tuple[str, ...]] = {
-    "image": ("image", "image_path", "image_file", "img", "scan", "path", "file", "filename"),
-    "mask": ("mask", "mask_path", "mask_file", "label_path", "segmentation", "seg"),
-    "label": ("label", "dx", "diagnosis", "class", "class_name", "category", "target", "labels"),
-    "text": ("text", "report", "report_text", "radiology_report", "caption", "report_path"),
-    "findings": ("findings", "report_findings", "section_findings"),
-    "impression": (
-        *("impression", "impressions", "report_impression", "section_impression"),
-        "conclusion",
-    ),
-    "patient": (
-        *("patient", "patient_id", "patientid", "subject", "subject_id", "participant_id"),
-        "lesion_id",
-    ),
-    "split": ("split", "subset", "partition"),
-    "modality": ("modality",),
-    "case": ("case", "case_id"),
-}
-
-
-def _names(role: Role, settings: DataSettings) -> tuple[str, ...]:
-    chosen = settings.columns.get(role)
-    return (tables.column_key(chosen),) if chosen else USUAL_NAMES[role]
-
-
-class Columns:
-    """Which of a table's columns plays which role."""
-
-    def __init__(self, table: Path, rows: tables.Rows, settings: DataSettings) -> None:
-        first = next(iter(rows.values()))
-        self.of = {
-            role: next((name for name in _names(role, settings) if name in first), None)
-            for role in USUAL_NAMES
-        }
-        for role, name in settings.columns.items():
-            if self.of[role] is None:
-                raise UnusableFile(table, f"has no column {name}. {did_you_mean(name, first)}")
-
-        def holds_files(column: str) -> bool:
-            paths = (Path(row[column]) for row in rows.values())
-            return any(nifti.is_nifti(path) or is_picture(path) for path in paths)
-
-        if (label := self.of["label"]) and holds_files(label):
-            self.of["label"], self.of["mask"] = None, self.of["mask"] or label
-        self.reports = ReportColumns.find(rows, self.of, settings)
-        self.of |= dict.fromkeys((*WHOLE, *SECTIONS))
-        if self.of["label"] in self.reports.taken:
-            self.of["label"] = None
-        channels = [name for name in first if name.startswith("image_") and holds_files(name)]
-        self.images = [image] if (image := self.of["image"]) else channels
-
-    def cell(self, row: dict[str, str], role: Role) -> str:
-        column = self.of[role]
-        return row[column] if column else ""
-
-
-def _read(table: Path, settings: DataSettings, role: Role) -> tables.Rows | None:
-    names = _names(role, settings)
-
-    def is_header(cells: Sequence[str]) -> bool:
-        # A line cut at the wrong separator leaves that separator in its cells.
-        words = [cell for cell in cells if cell.replace("_", "").isalnum()]
-        channels = [word for word in words if word.startswith("image_")]
-        return any(cell in names for cell in cells) or (role == "image" and len(channels) > 1)
-
-    return tables.read_table(table, is_header)
-
-
-def read_rows(table: Path, settings: DataSettings, role: Role) -> tables.Rows:
-    """The rows of a table that must have a column for `role`."""
-    rows = _read(table, settings, role)
-    if rows is None:
-        raise UnusableFile(
-            table,
-            f"has no column `{_names(role, settings)[0]}`. "
-            f"Add one, or name it with --set data.columns.{role}=NAME.",
-        )
-    if not rows:
-        raise UnusableFile(table, "has a header but no rows. Add a row for each case.")
-    return rows
-
-
-def find_tables(folder: Path, settings: DataSettings, role: Role) -> list[Path]:
-    """The tables directly in a folder that have a column for `role`."""
-    files = sorted(path for path in folder.iterdir() if not is_litter(path.name))
-    # What `predict` wrote among the data is not its truth.
-    files = [path for path in files if path != PredictionsFile(folder).path]
-    return [path for path in files if is_table(path) and _read(path, settings, role)]
-
-
-def is_table(path: Path) -> bool:
-    return path.suffix.lower() in tables.SUFFIXES and path.is_file()
-
-
-def path_in(folder: Path, written: str) -> Path:
-    path = Path(written.replace("\\", "/"))
-    # CheXpert's paths begin with the name of the table's own folder.
-    from_above = path.parts[:1] == (folder.name,) and not (folder / folder.name).exists()
-    return absolute((folder.parent if from_above else folder) / path)
+from medloom.io import names
+from medloom.io.files import UnusableFile
+from medloom.io.tables import Rows
 
 
 def read_case_table(table: Path, settings: DataSettings) -> Found:
@@ -125,62 +26,81 @@ def read_case_table(table: Path, settings: DataSettings) -> Found:
     if not columns.images:
         raise UnusableFile(table, "has no column of files. Add one named `image`.")
     found = Found()
-    taken = {*columns.of.values(), *columns.images, *columns.reports.taken}
+    taken = {*columns.of.values(), *columns.images, *columns.structures, *columns.reports.taken}
     classes = read_classes(table, rows, columns.of["label"], taken, settings, found.problems)
     source = Source(table, read_label_names(table.parent), None, classes.names, classes.multi_label)
-    for number, row in rows.items():
-        try:
-            case = _read_row(row, number, columns, source)
-            found.cases.append(
-                replace(case, marks=classes.marks.get(number), report=columns.reports.report(row))
-            )
-        except UnusableFile as error:
-            found.problems.append(Problem(error.path, "error", error.reason))
+    read_row = _RowReader(source, rows, columns)
+    with progress("Finding", len(rows)) as advance:
+        for number, row in rows.items():
+            try:
+                marks, report = classes.marks.get(number), columns.reports.report(row)
+                found.cases.append(replace(read_row(row, number), marks=marks, report=report))
+            except UnusableFile as error:
+                found.problems.append(Problem.of(error))
+            advance("")
     return found
 
 
-def _read_row(row: dict[str, str], number: int, columns: Columns, source: Source) -> Case:
-    table = source.path
-    if blank := [column for column in columns.images if not row[column]]:
-        raise UnusableFile(
-            table, f"has no {blank[0]} in row {number}. Fill it in, or remove the row."
-        )
-    split = columns.cell(row, "split")
-    if split and not split_name(split):
-        raise UnusableFile(table, unknown_split(split, number))
-    images = tuple(path_in(table.parent, row[column]) for column in columns.images)
-    mask = path_in(table.parent, written) if (written := columns.cell(row, "mask")) else None
-    for path in filter(None, (*images, mask)):
-        if not path.exists():
+class _RowReader:
+    def __init__(self, source: Source, rows: Rows, columns: Columns) -> None:
+        self._source, self._columns = source, columns
+        self._paths, self._finder = TablePaths(source.path), SeriesFinder()
+        self._ids = {
+            column
+            for column in (*columns.images, *columns.structures, columns.of["mask"])
+            if column and self._paths.holds_ids(row[column] for row in rows.values())
+        }
+        named = [column.removeprefix("image_") for column in columns.images]
+        self._channel_names = telling_names(named)
+        self._modalities = [
+            own if own in ("ct", "mr", "pet") else None for own in map(modality_name, named)
+        ]
+
+    def __call__(self, row: dict[str, str], number: int) -> Case:
+        table, columns = self._source.path, self._columns
+        if blank := [column for column in columns.images if not row[column]]:
             raise UnusableFile(
-                path, f"(row {number} of {table.name}) does not exist. {_remedy(path)}"
+                table, f"has no {blank[0]} in row {number}. Fill it in, or remove the row."
             )
-    modality = modality_name(columns.cell(row, "modality"))
-    by_column = [modality_name(column.removeprefix("image")) for column in columns.images]
-    # Whichever channel comes first, `NAME_0001` belongs to the case NAME.
-    name, channel = split_channel(images[0])
-    if is_picture(images[0]) and len(images) > 1:
-        raise UnusableFile(table, f"has several pictures in row {number}. Give each its own row.")
-    if channel and len(images) == 1:
-        name = nifti.stem(images[0])
-    # From the table's folder on, however the path is spelt, so that the data can move.
-    in_common = set(table.parents)
-    parents = [folder.name for folder in reversed(images[0].parents) if folder not in in_common]
-    return Case(
-        source,
-        images,
-        tuple(own if own in ("ct", "mr", "pet") else modality for own in by_column),
-        name,
-        patient=columns.cell(row, "patient") or patient_by_path(parents, name),
-        mask=mask,
-        split=split_name(split),
-        channel_names=telling_names([column.removeprefix("image_") for column in columns.images]),
-    )
+        split = columns.cell(row, "split")
+        if split and not split_name(split):
+            raise UnusableFile(table, unknown_split(split, number))
 
+        def file(column: str) -> Path:
+            is_mask = column not in columns.images
+            return self._paths.find(row[column], number, column in self._ids, is_mask)
 
-def _remedy(missing: Path) -> str:
-    # Only a few likely names: comparing each missing file with a whole folder takes n² time.
-    likely = [nifti.stem(missing) + suffix for suffix in (*nifti.SUFFIXES, *SUFFIXES)]
-    likely += [f"images/{name}" for name in likely]
-    present = [name for name in likely if (missing.parent / name).exists()]
-    return f"Did you mean {present[0]}?" if present else "Correct the path, or remove the row."
+        images = tuple(map(file, columns.images))
+        if names.is_picture(images[0]) and len(images) > 1:
+            raise UnusableFile(
+                table, f"has several pictures in row {number}. Give each its own row."
+            )
+        modality = modality_name(columns.cell(row, "modality"))
+        modalities = tuple(own or modality for own in self._modalities)
+        case = Case(
+            self._source, images, modalities, "", "", None, split_name(split), self._channel_names
+        )
+        if (column := columns.of["mask"]) and row[column]:
+            case = with_mask(case, file(column))
+        elif own := [
+            Structure(file(key), name) for key, name in columns.structures.items() if row[key]
+        ]:
+            case = replace(case, mask=own[0].path, structures=tuple(own))
+        return self._named(case, columns.cell(row, "patient"))
+
+    def _named(self, case: Case, patient: str) -> Case:
+        mask = case.structures[0].path if case.structures else case.mask
+        as_volume = len(case.images) > 1 or bool(mask and not names.is_picture(mask))
+        series = [self._finder.at(path, as_volume) for path in case.images]
+        place = series[0].place if series[0] else case.images[0]
+        # Whichever channel comes first, `NAME_0001` belongs to the case NAME.
+        name, channel = split_channel(place)
+        if series[0] or (channel and len(series) == 1):
+            name = names.stem(place)
+        if not (given := patient):
+            # From the table's folder on, however the path is spelt, so that the data can move.
+            ours, theirs = self._source.path.parts[:-1], place.parts[:-1]
+            pairs = enumerate(zip(ours, theirs, strict=False))
+            shared = next((n for n, (one, other) in pairs if one != other), len(ours))
+            patient = patient_by_path(theirs[shared:], name)
+        return with_series(replace(case, name=name, patient=patient), series, bool(given))

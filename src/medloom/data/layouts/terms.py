@@ -8,11 +8,9 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from medloom.data.concepts import Statement
-from medloom.data.layouts.folder import is_litter
 from medloom.data.settings import DataSettings
 from medloom.io.files import UnusableFile, absolute, read_json, read_text
-from medloom.io.nifti import is_nifti
-from medloom.io.pictures import is_picture
+from medloom.io.names import SCANS, has_suffix, is_litter
 
 DEFINITIONS, RELATIONS = "umls_def.csv", "umls_kg.csv"
 _MARKS = ('"cleaned_definition"', '"relations"', '"synonyms"')
@@ -29,7 +27,7 @@ def term_files(source: Path) -> list[Path]:
     if not source.is_dir():
         return [source] if _holds_terms(source) else []
     is_data_set = (source / "dataset.json").exists() or any(source.glob("*.jsonl"))
-    if is_data_set or any(is_nifti(path) or is_picture(path) for path in source.rglob("*")):
+    if is_data_set or any(has_suffix(path, SCANS) for path in source.rglob("*")):
         return []
     return sorted(path for path in source.iterdir() if _holds_terms(path))
 

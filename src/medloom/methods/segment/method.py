@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from medloom.core.settings import Tree, resolved
 from medloom.data.augment import cut_image, cut_mask, draw_placement, vary_intensity
 from medloom.data.labels import IGNORED, class_numbers, labelled_in
+from medloom.data.overlaps import classes_of_overlaps, with_nested
 from medloom.data.prepared import PreparedCase
 from medloom.engine.method import Batch, Scores, Validation
 from medloom.io.model_folder import ModelFolder, ModelInfo
@@ -28,7 +29,7 @@ from medloom.tasks.segmenter import Segmenter
 
 class SegmentTraining(Training[SegmentConfig, PreparedCase]):
     task = "masks"
-    dimensions = (3,)
+    dimensions = (3, 2)
     paper = (
         'The hybrid network: Tang et al., "HySparK", MICCAI 2024, arXiv:2408.05815. '
         'The U-Net and its planning: Isensee et al., "nnU-Net", Nature Methods 18, 2021.'
@@ -64,12 +65,18 @@ class SegmentTraining(Training[SegmentConfig, PreparedCase]):
         placement = draw_placement(
             scan.shape, resolved(config.crop), scan.spacing_mm, centre, config.augment, rng
         )
-        classes = torch.from_numpy(class_numbers(scan.checked.labels, self.data.labels)).long()
+        classes = torch.from_numpy(self._classes(scan)).long()
         return {
             "image": vary_intensity(cut_image(scan.image(), placement), config.augment, rng),
             "mask": classes[cut_mask(scan.mask(), placement)],
             "known": torch.tensor([True, *labelled_in(scan.checked.labels, self.data.labels)]),
         }
+
+    def _classes(self, scan: PreparedCase) -> Array:
+        """The class of each value of the scan's mask."""
+        table = class_numbers(scan.checked.labels, self.data.labels)
+        overlaps = scan.checked.facts.overlaps
+        return classes_of_overlaps(table, overlaps, self.data.labels, self.info.nesting)
 
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
         assert isinstance(network, Segmenter)
@@ -92,12 +99,10 @@ class SegmentTraining(Training[SegmentConfig, PreparedCase]):
         scan, labels = self.data.val[case], self.data.labels
         truth, found = self._truth_and_found(network, scan)
         known = labelled_in(scan.checked.labels, labels)
-        by_label = {
-            f"dice/{name}": dice(found == number, truth == number)
-            if known[number - 1]
-            else math.nan
-            for number, name in enumerate(labels.values(), start=1)
-        }
+        by_label = {}
+        for (value, name), is_known in zip(labels.items(), known, strict=True):
+            is_own = np.isin([0, *labels, IGNORED], with_nested(value, self.info.nesting))
+            by_label[f"dice/{name}"] = dice(is_own[found], is_own[truth]) if is_known else math.nan
         return {"dice": mean_of_defined(by_label.values()), **by_label}
 
     def _truth_and_found(self, network: nn.Module, scan: PreparedCase) -> tuple[Array, Array]:
@@ -105,7 +110,7 @@ class SegmentTraining(Training[SegmentConfig, PreparedCase]):
         assert isinstance(network, Segmenter)
         volume = Volume(np.array(scan.image()), np.eye(4))
         predictor = MaskPredictor(network, resolved(self.config.crop), self.config.window)
-        truth = class_numbers(scan.checked.labels, self.data.labels)[scan.mask()]
+        truth = self._classes(scan)[scan.mask()]
         return truth, np.where(truth == IGNORED, IGNORED, predictor.classes(volume, volume.grid))
 
     def sections(self, network: nn.Module, validation: Validation) -> list[Section]:

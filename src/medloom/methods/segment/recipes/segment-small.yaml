@@ -1,4 +1,4 @@
-# Masks from labelled volumes, for a laptop CPU: a U-Net that configures itself
+# Masks from labelled volumes or images, for a laptop CPU: a U-Net that configures itself
 method: segment
 steps: 4000
 batch_size: 2
@@ -33,3 +33,11 @@ schedule:
   warmup: 0.04
 window:
   batch: 4
+for_images:
+  batch_size: 4
+  crop_voxels: 36864
+  preparation:
+    max_voxels: 65536
+    trim: false
+  unet:
+    widths: [16, 24, 48, 96, 128, 128]

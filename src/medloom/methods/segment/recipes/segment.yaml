@@ -1,4 +1,4 @@
-# Masks from labelled volumes, with HySparK's published fine-tuning network
+# Masks from labelled volumes or images, with HySparK's published fine-tuning network
 method: segment
 epochs: 5000
 batch_size: 4
@@ -19,3 +19,20 @@ schedule:
   warmup: 0.01
 window:
   batch: 2
+for_images: # nnU-Net's 2D sizes
+  network: unet
+  epochs: 1000
+  batch_size: 12
+  crops_per_scan: 1
+  crop: auto
+  crop_voxels: 262144
+  preparation:
+    trim: false
+  unet:
+    widths: [32, 64, 128, 256, 512, 512, 512, 512]
+  supervised_scales: 3
+  augment:
+    flip: [0, 0, 0]
+    warp: 0.3
+  optimizer:
+    lr: 1e-3

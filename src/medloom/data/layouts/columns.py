@@ -1,0 +1,132 @@
+"""Finding a table's header, and the role of each of its columns."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from medloom.core.errors import did_you_mean
+from medloom.data.layouts.paths import path_in
+from medloom.data.layouts.report_columns import SECTIONS, WHOLE, ReportColumns
+from medloom.data.settings import DataSettings, Role
+from medloom.io import names, tables
+from medloom.io.files import UnusableFile
+from medloom.io.predictions_file import PredictionsFile
+
+_IDS = ("image_id", "image_name", "image_index", "isic_id")
+"""They give the image only where no column has its path."""
+USUAL_NAMES: dict[Role, tuple[str, ...]] = {
+    "image": (
+        *("image", "image_path", "image_file", "img", "scan", "path", "file", "filename"),
+        *("file_name", "file_path", "filepath", *_IDS),
+    ),
+    "mask": ("mask", "mask_path", "mask_file", "label_path", "segmentation", "seg"),
+    "label": (
+        "label",
+        "dx",
+        "diagnosis",
+        "class",
+        "class_name",
+        "category",
+        "target",
+        "labels",
+        "finding_labels",
+    ),
+    "text": ("text", "report", "report_text", "radiology_report", "caption", "report_path"),
+    "findings": ("findings", "report_findings", "section_findings"),
+    "impression": (
+        *("impression", "impressions", "report_impression", "section_impression"),
+        "conclusion",
+    ),
+    "patient": (
+        *("patient", "patient_id", "patientid", "subject", "subject_id", "participant_id"),
+        *("lesion_id", "mrn"),
+    ),
+    "split": ("split", "subset", "partition"),
+    "modality": ("modality",),
+    "case": ("case", "case_id"),
+}
+
+
+def _names(role: Role, settings: DataSettings) -> tuple[str, ...]:
+    chosen = settings.columns.get(role)
+    return (tables.column_key(chosen),) if chosen else USUAL_NAMES[role]
+
+
+class Columns:
+    """Which of a table's columns plays which role."""
+
+    def __init__(self, table: Path, rows: tables.Rows, settings: DataSettings) -> None:
+        first = next(iter(rows.values()))
+        self.of = {
+            role: next((name for name in _names(role, settings) if name in first), None)
+            for role in USUAL_NAMES
+        }
+        for role, name in settings.columns.items():
+            if self.of[role] is None:
+                raise UnusableFile(table, f"has no column {name}. {did_you_mean(name, first)}")
+
+        def holds_files(column: str) -> bool:
+            cells = [row[column] for row in rows.values() if row[column]]
+            is_named = any(own.lower().endswith(names.SCANS) for own in cells)
+            return is_named or any(
+                ("/" in own or "\\" in own) and path_in(table.parent, own).is_dir()
+                for own in cells[:1]
+            )
+
+        if (label := self.of["label"]) and holds_files(label):
+            self.of["label"], self.of["mask"] = None, self.of["mask"] or label
+        self.reports = ReportColumns.find(rows, self.of, settings)
+        self.of |= dict.fromkeys((*WHOLE, *SECTIONS))
+        if self.of["label"] in self.reports.taken:
+            self.of["label"] = None
+        channels = [name for name in first if name.startswith("image_") and holds_files(name)]
+        image, channels = self.of["image"], [name for name in channels if name not in _IDS]
+        is_overruled = channels and image in _IDS and "image" not in settings.columns
+        self.images = [image] if image and not is_overruled else channels
+        self.structures = {
+            name: rows.headings[name][len("mask_") :].strip()
+            for name in first
+            if name.startswith("mask_") and not self.of["mask"] and holds_files(name)
+        }
+        """The structure of each column such as `mask_liver`."""
+
+    def cell(self, row: dict[str, str], role: Role) -> str:
+        column = self.of[role]
+        return row[column] if column else ""
+
+
+def _read(table: Path, settings: DataSettings, role: Role) -> tables.Rows | None:
+    usual = _names(role, settings)
+
+    def is_header(cells: Sequence[str]) -> bool:
+        # A line cut at the wrong separator leaves that separator in its cells.
+        words = [cell for cell in cells if cell.replace("_", "").isalnum()]
+        channels = [word for word in words if word.startswith("image_")]
+        return any(cell in usual for cell in cells) or (role == "image" and len(channels) > 1)
+
+    return tables.read_table(table, is_header)
+
+
+def read_rows(table: Path, settings: DataSettings, role: Role) -> tables.Rows:
+    """The rows of a table that must have a column for `role`."""
+    rows = _read(table, settings, role)
+    if rows is None:
+        raise UnusableFile(
+            table,
+            f"has no column `{_names(role, settings)[0]}`. "
+            f"Add one, or name it with --set data.columns.{role}=NAME.",
+        )
+    if not rows:
+        raise UnusableFile(table, "has a header but no rows. Add a row for each case.")
+    return rows
+
+
+def find_tables(folder: Path, settings: DataSettings, role: Role) -> list[Path]:
+    """The tables directly in a folder that have a column for `role`."""
+    files = sorted(path for path in folder.iterdir() if not names.is_litter(path.name))
+    # What `predict` wrote among the data is not its truth.
+    files = [path for path in files if path != PredictionsFile(folder).path]
+    return [path for path in files if is_table(path) and _read(path, settings, role)]
+
+
+def is_table(path: Path) -> bool:
+    return names.has_suffix(path, tables.SUFFIXES) and path.is_file()

@@ -1,0 +1,148 @@
+"""DICOM files as cases: an export's folder, a series' folder, or one file."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from medloom.core.console import progress
+from medloom.core.errors import counted
+from medloom.data.cases import UNKNOWN, Case, Found, Problem, modality_name
+from medloom.data.layouts.walking import files_under
+from medloom.io import names
+from medloom.io.dicom.files import is_dicom
+from medloom.io.dicom.headers import read_header
+from medloom.io.dicom.series import Series, as_image, sort_images
+from medloom.io.files import UnusableFile
+
+_NO_ONE = re.compile(r"anon(ymous|ymi[sz]ed)?|unknown|none|removed|0*|[x*_-]+", re.IGNORECASE)
+
+
+@dataclass
+class Export:
+    series: list[Series] = field(default_factory=list)
+    segmentations: list[Path] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+
+
+def read_export(files: Sequence[Path], shown: bool = True) -> Export:
+    """Of those among `files` that are DICOM."""
+    others = [own for own in files if not names.has_suffix(own, names.VOLUMES + names.PICTURES)]
+    headers, stumps = [], []
+    with progress("Sorting", len(others), shown=shown) as advance:
+        for path in others:
+            if path.name.upper() != "DICOMDIR" and is_dicom(path):
+                headers.append(read_header(path))
+            elif (
+                re.fullmatch(r"[A-Za-z_]*[\d.]+", path.name)
+                and path.is_file()
+                and path.stat().st_size < 132
+            ):
+                stumps.append(path)
+            advance("")
+    # Among slices, a numbered file too short to show its format is one that failed to copy.
+    folders = {own.path.parent for own in headers}
+    headers += (read_header(path) for path in stumps if path.parent in folders)
+    images = sort_images(headers)
+    problems = [*map(Problem.of, images.errors)]
+    problems += (Problem(path, "warning", message) for path, message in images.left_out)
+    if contours := [own.path for own in headers if own.kind == "contours"]:
+        message = (
+            f"holds radiotherapy contours, which are not read ({counted(len(contours), 'file')}). "
+            "Convert them to DICOM SEG or NIfTI."
+        )
+        problems.append(Problem(contours[0], "warning", message))
+    drawn = [own.path for own in headers if own.kind == "segmentation"]
+    return Export(images.series, drawn, problems)
+
+
+def with_series(case: Case, series: Sequence[Series | None], keep_patient: bool = False) -> Case:
+    """`series` is what each of the case's images stands for, if that is DICOM."""
+    if not (given := tuple(filter(None, series))):
+        return case
+    modalities = case.modalities
+    if len(modalities) == len(series):
+        modalities = tuple(
+            modality_name(own.modality)
+            if named == UNKNOWN and own and own.affine and own.modality != "OT"
+            else named
+            for named, own in zip(modalities, series, strict=True)
+        )
+    first = given[0]
+    # Without a name, the series of one study at least stay together.
+    patient = first.study if _NO_ONE.fullmatch(first.patient) else first.patient
+    return replace(
+        case,
+        images=tuple(
+            own.path if own else path for path, own in zip(case.images, series, strict=True)
+        ),
+        modalities=modalities,
+        patient=case.patient if keep_patient or not patient else patient,
+        series=given,
+    )
+
+
+class SeriesFinder:
+    """For paths that a table or a command names. It sorts each folder once."""
+
+    def __init__(self) -> None:
+        self._by_file: dict[Path, dict[str, list[Series]]] = {}
+        self._errors: dict[Path, list[Problem]] = {}
+
+    def at(self, path: Path, as_volume: bool = False) -> Series | None:
+        """None for another format. A slice is a 2D image, unless a volume is asked for."""
+        if names.has_suffix(path, names.VOLUMES + names.PICTURES):
+            return None
+        if path.is_dir():
+            export = read_export(files_under(path), shown=False)
+            return _only(export.series, export.problems, path)
+        if not (path.exists() and is_dicom(path)):
+            return None
+        header = read_header(path)
+        if header.fault:
+            raise header.fault
+        if header.kind != "image":
+            raise UnusableFile(path, f"is DICOM {header.modality}, and no scan. Give its images.")
+        if not all(header.planes) or (len(header.planes) == 1 and not as_volume):
+            return as_image(header)
+        if len(header.planes) > 1:
+            export = read_export([path], shown=False)
+            return _only(export.series, export.problems, path)
+        if (folder := path.parent) not in self._by_file:
+            export = read_export(
+                sorted(own for own in folder.iterdir() if not names.is_litter(own.name))
+            )
+            self._errors[folder], self._by_file[folder] = export.problems, defaultdict(list)
+            for series in export.series:
+                for file in {*series.files}:
+                    self._by_file[folder][file].append(series)
+        holding = self._by_file[folder][str(path)]
+        return _only(holding, [] if holding else self._errors[folder], path)
+
+
+def _only(series: Sequence[Series], problems: Sequence[Problem], path: Path) -> Series:
+    for problem in problems:
+        if problem.severity == "error":
+            raise UnusableFile(problem.path, problem.message)
+    if not series:
+        raise UnusableFile(path, "holds no DICOM series. Name a scan's file, or a series' folder.")
+    if len(series) > 1:
+        raise UnusableFile(
+            path, f"holds {len(series)} scans, where one should be. Name one of that one's files."
+        )
+    return series[0]
+
+
+def as_volumes(found: Found) -> Found:
+    """Where volumes are needed, a slice stands for its series."""
+    finder, result = SeriesFinder(), Found(problems=[*found.problems])
+    cases: dict[object, Case] = {}
+    for case in found.cases:
+        try:
+            if case.series and case.dimensions == 2 and (whole := finder.at(case.images[0], True)):
+                case = with_series(replace(case, name=names.stem(whole.place)), [whole], True)
+            cases.setdefault((case.scan_key, case.mask), case)
+        except UnusableFile as error:
+            result.problems.append(Problem.of(error))
+    return Found([*cases.values()], [*dict.fromkeys(result.problems)])

@@ -1,0 +1,108 @@
+"""From what a table's cell says to the file that it means."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+
+from medloom.data.layouts.folder_names import MASK_FOLDERS
+from medloom.data.layouts.walking import files_under
+from medloom.io import names
+from medloom.io.files import UnusableFile, absolute, shown
+
+
+def path_in(folder: Path, written: str) -> Path:
+    path = Path(written.replace("\\", "/"))
+    # CheXpert's paths begin with the name of the table's own folder.
+    from_above = path.parts[:1] == (folder.name,) and not (folder / folder.name).exists()
+    return absolute((folder.parent if from_above else folder) / path)
+
+
+def _key(name: str) -> str:
+    """Windows ignores letter case, and macOS stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+class TablePaths:
+    def __init__(self, table: Path) -> None:
+        self._table = table
+        self._listings: dict[Path, dict[str, list[Path]]] = {}
+
+    def holds_ids(self, cells: Iterable[str]) -> bool:
+        """Whether a column has bare names, of files that lie in some folder below the table."""
+        folder = self._table.parent
+        return not any(
+            "/" in own or "\\" in own or self._spelt(folder, [own]) for own in cells if own
+        )
+
+    def find(self, written: str, row: int, is_id: bool = False, is_mask: bool = False) -> Path:
+        folder, where = self._table.parent, f"(row {row} of {self._table.name})"
+        path = path_in(folder, written)
+        if not is_id and path.exists():
+            return path
+        if is_id:
+            found = self._by_name.get(_key(written), [])
+            fitting = [own for own in found if self._is_among_masks(own) == is_mask]
+            found = fitting or (found if is_mask else [])
+        elif (foreign := PureWindowsPath(written)).drive:
+            # The folder has moved from the machine that the table was made on.
+            tails = (foreign.parts[start:] for start in range(1, len(foreign.parts)))
+            found = next(filter(None, (self._spelt(folder, own) for own in tails)), [])
+        else:
+            below = path.is_relative_to(folder)
+            found = self._spelt(folder, path.relative_to(folder).parts) if below else []
+            found = found or [
+                own
+                for end in names.SCANS
+                if (own := Path(f"{path}{end}")).exists()
+                and not names.has_suffix(path, names.SCANS)
+            ]
+        if len(found) > 1:
+            both = " or ".join(map(shown, found[:2]))
+            raise UnusableFile(path, f"{where} could be {both}. Write its whole path.")
+        if not found:
+            raise UnusableFile(path, f"{where} does not exist. {_remedy(path)}")
+        return found[0]
+
+    def _spelt(self, folder: Path, parts: Iterable[str]) -> list[Path]:
+        found = [folder]
+        for part in parts:
+            found = [own for parent in found for own in self._listing(parent).get(_key(part), [])]
+        return found
+
+    def _listing(self, folder: Path) -> dict[str, list[Path]]:
+        if folder not in self._listings:
+            listing = self._listings[folder] = defaultdict(list)
+            for path in sorted(folder.glob("*")):
+                listing[_key(path.name)].append(path)
+        return self._listings[folder]
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        index = defaultdict(list)
+        scans = [
+            own
+            for own in files_under(self._table.parent)
+            if not own.suffix or names.has_suffix(own, names.SCANS)
+        ]
+        for path in scans:
+            for name in {path.name, names.stem(path)}:
+                index[_key(name)].append(path)
+        # An id may also name the folder of a DICOM series.
+        for folder in {
+            own.parent for own in scans if not (names.is_volume(own) or names.is_picture(own))
+        }:
+            index.setdefault(_key(folder.name), []).append(folder)
+        return index
+
+    def _is_among_masks(self, path: Path) -> bool:
+        return any(map(MASK_FOLDERS.fullmatch, path.parts[len(self._table.parent.parts) : -1]))
+
+
+def _remedy(missing: Path) -> str:
+    # Only a few likely names: comparing each missing file with a whole folder takes n² time.
+    likely = [names.stem(missing) + suffix for suffix in names.SCANS]
+    likely += [f"images/{name}" for name in likely]
+    present = [name for name in likely if (missing.parent / name).exists()]
+    return f"Did you mean {present[0]}?" if present else "Correct the path, or remove the row."

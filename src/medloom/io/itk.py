@@ -1,0 +1,127 @@
+"""NRRD and MetaImage, through SimpleITK, with the checks that it leaves out."""
+
+import re
+import threading
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from medloom.io import names
+from medloom.io.files import UnusableFile, damaged
+from medloom.io.limits import check_voxels
+from medloom.io.nifti import Scan, from_array
+from medloom.io.volume import LPS, Array
+
+_HEADER_BYTES = 2**20
+_DATA_FILE = re.compile(rb"^(?:ElementDataFile *=|data ?file:) *([^\r\n]*?) *\r?\n", re.MULTILINE)
+_ONE_READER = threading.Lock()
+"""Both of ITK's readers keep state in global variables."""
+
+
+def is_itk(path: Path) -> bool:
+    return names.has_suffix(path, (*names.NRRD, *names.METAIMAGE))
+
+
+def read_itk(path: Path, channels: int = 1) -> Scan:
+    voxels, affine, fields = read_voxels(path)
+    is_placed = "NRRD_space" in fields or not names.has_suffix(path, names.NRRD)
+    doubts = () if is_placed else ("names no `space`, so its orientation is unknown.",)
+    return from_array(voxels, affine, path, channels, doubts)
+
+
+def read_fields(path: Path) -> dict[str, str]:
+    """The header's own keys and values."""
+    with _ONE_READER:
+        return _fields(_open(path))
+
+
+def read_voxels(path: Path) -> tuple[Array, Array, dict[str, str]]:
+    """(X, Y, Z, C) voxels, their affine, and the header's fields."""
+    import SimpleITK
+
+    with _ONE_READER:
+        reader = _open(path)
+        size = reader.GetSize()
+        check_voxels(
+            path, (*size, *[count for count in [reader.GetNumberOfComponents()] if count > 1])
+        )
+        _check_data(path)
+        try:
+            image = reader.Execute()
+        except RuntimeError:
+            raise damaged(path, "its voxels are not all there") from None
+    stored = SimpleITK.GetArrayFromImage(image)
+    if stored.dtype.kind == "c":
+        raise UnusableFile(path, "holds complex voxels. Save one real value a voxel.")
+    by_axis = np.moveaxis(stored.reshape(*size[::-1], -1), -1, 0).T
+    axes, affine = min(len(size), 3), np.eye(4)
+    directions = np.reshape(image.GetDirection(), (len(size), -1)) * image.GetSpacing()
+    affine[:axes, :axes], affine[:axes, 3] = directions[:axes, :axes], image.GetOrigin()[:axes]
+    return by_axis.reshape(*(*size, 1, 1)[:3], -1), LPS @ affine, _fields(reader)
+
+
+def data_file(path: Path) -> Path:
+    """Where the voxels are: beside a detached header, or in the file itself."""
+    return _data_place(path)[0] if is_itk(path) else path
+
+
+def _data_place(path: Path) -> tuple[Path, int, bytes]:
+    """The file, the offset of a MetaImage's voxels in it, and the header."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(_HEADER_BYTES)
+    except OSError as error:
+        raise damaged(path, error) from None
+    if not (line := _DATA_FILE.search(start)):
+        return path, 0, b""
+    name, header = line[1].decode(errors="surrogateescape"), start[: line.end()]
+    # A list or a pattern names a file for each slice; those are left to ITK.
+    if name.upper().startswith("LIST") or re.search(r"%\d*d", name):
+        return path, 0, b""
+    return (
+        (path, line.end(), header) if name.upper() == "LOCAL" else (path.parent / name, 0, header)
+    )
+
+
+def _check_data(path: Path) -> None:
+    data, offset, header = _data_place(path)
+    if not any(Path(f"{data}{suffix}").is_file() for suffix in ("", ".gz")):
+        raise UnusableFile(
+            path, f"has its voxels in {data.name}, which does not exist. Put it beside the header."
+        )
+    if re.search(rb"^CompressedData *= *[Tt1]", header, re.MULTILINE):
+        # Where the checksum fails, ITK gives wrong voxels and no error.
+        stream = zlib.decompressobj(32 + zlib.MAX_WBITS)
+        try:
+            with data.open("rb") as file:
+                file.seek(offset)
+                while not stream.eof and (block := file.read(2**16)):
+                    stream.decompress(block)
+        except (OSError, zlib.error) as error:
+            raise damaged(path, error) from None
+        if not stream.eof:
+            raise damaged(path, "its voxels end early")
+
+
+def _open(path: Path) -> Any:
+    import SimpleITK
+
+    _data_place(path)  # which names a missing or locked file
+    reader = SimpleITK.ImageFileReader()
+    reader.SetImageIO("NrrdImageIO" if names.has_suffix(path, names.NRRD) else "MetaImageIO")
+    try:
+        str(path).encode()
+        reader.SetFileName(str(path))
+        reader.ReadImageInformation()
+    except UnicodeEncodeError:
+        raise UnusableFile(path, "has a name that is not UTF-8. Rename it.") from None
+    except RuntimeError:
+        _check_data(path)
+        raise damaged(path, "its header cannot be read") from None
+    return reader
+
+
+def _fields(reader: Any) -> dict[str, str]:
+    return {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}

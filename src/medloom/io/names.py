@@ -1,0 +1,36 @@
+"""What a file's name says of its format."""
+
+from pathlib import Path
+
+NIFTI = (".nii.gz", ".nii")
+NRRD = (".nrrd", ".nhdr")
+METAIMAGE = (".mha", ".mhd")
+VOLUMES = (*NIFTI, *NRRD, *METAIMAGE)
+SLICER = (".seg.nrrd",)
+PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
+DICOM = (".dcm", ".dicom", ".ima")
+"""Many DICOM files have no extension; their content tells."""
+SCANS = (*VOLUMES, *PICTURES, *DICOM)
+
+
+def has_suffix(path: Path, suffixes: tuple[str, ...]) -> bool:
+    return path.name.lower().endswith(suffixes)
+
+
+def is_volume(path: Path) -> bool:
+    return has_suffix(path, VOLUMES)
+
+
+def is_picture(path: Path) -> bool:
+    return has_suffix(path, PICTURES)
+
+
+def stem(path: Path) -> str:
+    """The name without a scan's extensions; other dots belong to the name."""
+    name = path.name
+    suffixes = (*SLICER, *SCANS, ".npy")
+    return next((name[: -len(own)] for own in suffixes if name.lower().endswith(own)), name)
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name == "__MACOSX"

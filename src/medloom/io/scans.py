@@ -1,0 +1,48 @@
+"""Any file as a scan: voxels, and where they lie."""
+
+from pathlib import Path
+
+import numpy as np
+
+from medloom.io import itk, names
+from medloom.io.converted import is_converted, read_converted
+from medloom.io.dicom.pixels import read_series
+from medloom.io.dicom.series import Series
+from medloom.io.files import UnusableFile
+from medloom.io.nifti import Scan, read_nifti
+from medloom.io.picture_masks import read_picture_mask
+from medloom.io.volume import FLAT_MM, Array, Grid, Volume
+
+FORMATS = "NIfTI, NRRD, MetaImage, DICOM, PNG, JPEG and TIFF"
+
+
+def read_scan(path: Path, channels: int = 1, series: Series | None = None) -> Scan:
+    if series:
+        return read_series(series)
+    if is_converted(path):
+        return read_converted(path)
+    if itk.is_itk(path):
+        return itk.read_itk(path, channels)
+    if path.exists() and not names.is_volume(path):
+        raise UnusableFile(
+            path, f"is no volume. medloom reads {FORMATS}; export it as one of those."
+        )
+    return read_nifti(path, channels)
+
+
+def flat_scan(pixels: Array) -> Scan:
+    """(H, W, C) pixels as one slice, whose top is to the front."""
+    affine = np.diag([1, -1, FLAT_MM, 1])
+    return Scan(Volume(pixels.T[..., None].astype(np.float32), affine), None, ())
+
+
+def read_label_file(path: Path, scan: Grid, channels: int = 1) -> Volume:
+    """The values that a mask stores. One of a 2D image lies on it pixel for pixel."""
+    if names.is_picture(path):
+        if not scan.is_flat:
+            raise UnusableFile(path, "is a picture, but its scan is a volume. Give a 3D mask.")
+        return flat_scan(read_picture_mask(path)[..., None]).volume
+    volume = read_scan(path, channels).volume
+    if scan.is_flat:
+        raise UnusableFile(path, "is a volume, but its scan is a 2D image. Give a PNG mask.")
+    return volume

@@ -1,0 +1,126 @@
+"""DICOM files of a volume, written by the standard's formulas and by pydicom alone."""
+
+import numpy as np
+import pydicom
+from pydicom import uid
+from pydicom.dataset import Dataset, FileMetaDataset
+
+LPS = np.diag([-1, -1, 1, 1])
+
+
+def numbers(values):
+    return [f"{value:.9g}" for value in values]
+
+
+def item(**values):
+    dataset = Dataset()
+    dataset.update(values)
+    return dataset
+
+
+def image(pixels, **values):
+    """A data set of (rows, columns) or (frames, rows, columns) integers."""
+    dataset = item(
+        SOPClassUID=uid.MRImageStorage,
+        SOPInstanceUID=uid.generate_uid(),
+        Modality="MR",
+        PatientID="P1",
+        StudyInstanceUID="1.2.3",
+        SeriesInstanceUID="1.2.3.4",
+        FrameOfReferenceUID="1.2.3.5",
+    )
+    dataset.file_meta = FileMetaDataset()
+    dataset.set_pixel_data(np.ascontiguousarray(pixels), "MONOCHROME2", 8 * pixels.itemsize)
+    dataset.update(values)
+    return dataset
+
+
+def geometry(affine, index):
+    across, down = (LPS @ affine)[:3, :2].T
+    lengths = np.linalg.norm([across, down], axis=1)
+    return {
+        "ImagePositionPatient": numbers((LPS @ affine @ [0, 0, index, 1])[:3]),
+        "ImageOrientationPatient": numbers([*across / lengths[0], *down / lengths[1]]),
+        "PixelSpacing": numbers(lengths[::-1]),
+    }
+
+
+def save_dicom(path, dataset):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    dataset.save_as(path, enforce_file_format=True)
+    return path
+
+
+def write_series(folder, voxels, affine, prefix="IM", **values):
+    """A file a slice, under shuffled names. Returns them in the voxels' order."""
+    values = {"SeriesInstanceUID": uid.generate_uid()} | values
+    names = np.random.default_rng(0).permutation(voxels.shape[2])
+    return [
+        save_dicom(
+            folder / f"{prefix}{name}",
+            image(plane.astype(np.int16), **geometry(affine, index) | values),
+        )
+        for index, (name, plane) in enumerate(zip(names, voxels.T, strict=True))
+    ]
+
+
+def write_enhanced(path, volumes, affine):
+    """One file of shuffled frames, each with an intercept of its own, and an echo a volume."""
+    frames = [(echo, index) for echo, own in enumerate(volumes) for index in range(own.shape[2])]
+    frames = [frames[n] for n in np.random.default_rng(0).permutation(len(frames))]
+    pixels = np.stack([volumes[echo].T[index] + index for echo, index in frames])
+    dataset = image(pixels.astype(np.int16), SOPClassUID=uid.EnhancedMRImageStorage)
+    first = geometry(affine, 0)
+    dataset.SharedFunctionalGroupsSequence = [
+        item(
+            PlaneOrientationSequence=[
+                item(ImageOrientationPatient=first["ImageOrientationPatient"])
+            ],
+            PixelMeasuresSequence=[item(PixelSpacing=first["PixelSpacing"], SliceThickness=9)],
+        )
+    ]
+    dataset.PerFrameFunctionalGroupsSequence = [
+        item(
+            PlanePositionSequence=[
+                item(ImagePositionPatient=geometry(affine, index)["ImagePositionPatient"])
+            ],
+            PixelValueTransformationSequence=[item(RescaleSlope=1, RescaleIntercept=-index)],
+            MREchoSequence=[item(EffectiveEchoTime=10.0 + echo)],
+        )
+        for echo, index in frames
+    ]
+    return save_dicom(path, dataset)
+
+
+def change(path, **values):
+    """None removes an attribute."""
+    dataset = pydicom.dcmread(path)
+    for keyword, value in values.items():
+        if value is None:
+            dataset.pop(keyword, None)
+        else:
+            setattr(dataset, keyword, value)
+    dataset.save_as(path)
+
+
+def write_segmentation(path, files, masks, kind="BINARY"):
+    """Through highdicom, from (columns, rows, slices) masks by name."""
+    import highdicom as hd
+    from pydicom.sr.codedict import codes
+
+    sources = [pydicom.dcmread(file) for file in files]
+    for source in sources:
+        source.update(dict.fromkeys(["PatientName", "PatientBirthDate", "PatientSex", "StudyID"]))
+        source.update(
+            dict.fromkeys(["AccessionNumber", "StudyDate", "StudyTime"]) | {"SliceThickness": 1}
+        )
+    segments = [
+        hd.seg.SegmentDescription(number, name, codes.SCT.Tissue, codes.SCT.Tissue, "MANUAL")
+        for number, name in enumerate(masks, start=1)
+    ]
+    stack = np.stack([mask.T for mask in masks.values()], axis=-1)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    hd.seg.Segmentation(sources, stack, kind, segments, hd.UID(), 9, hd.UID(), 1, *"abcd").save_as(
+        path
+    )
+    return path

@@ -1,0 +1,223 @@
+"""DICOM as hospitals export it."""
+
+import shutil
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import pydicom
+import pytest
+import SimpleITK as sitk
+from pydicom import uid
+from pydicom.data import get_testdata_file
+from pydicom.encaps import encapsulate
+
+import medloom
+from medloom.data.images.reading import load_image
+from medloom.io.pictures import read_picture
+
+from support.dicom import change, geometry, image, save_dicom, write_enhanced, write_series
+from support.geometry import assert_read_as, found_in, only_case
+from support.phantoms import phantom, save, voxels_of
+from support.pictures import write_table
+
+VOXELS = np.random.default_rng(0).integers(-900, 900, (9, 7, 5)).astype(np.int16)
+AFFINE = np.array([[-1, 0, 0, 5], [0, -1.5, 0, 7], [0, 0, 3, -20], [0, 0, 0, 1]])
+
+
+def messages(source, severity):
+    problems = medloom.inspect(source).problems
+    return " ".join(own["message"] for own in problems if own["severity"] == severity)
+
+
+def test_each_slice_has_its_own_slope_and_intercept(tmp_path):
+    for index, file in enumerate(write_series(tmp_path, VOXELS, AFFINE, Modality="PT")):
+        change(file, RescaleSlope=0.5 + index, RescaleIntercept=-index)
+    assert_read_as(tmp_path, VOXELS * (0.5 + np.arange(5)) - np.arange(5), AFFINE)
+    assert found_in(tmp_path).cases[0].modalities == ("pet",)
+
+
+def test_a_tilted_gantry_is_kept_as_a_shear(tmp_path):
+    tilted = AFFINE + np.diag([1.0, 0, 0], k=1)[[1, 0, 2, 3]][:, [0, 2, 1, 3]]
+    write_series(tmp_path, VOXELS, tilted)
+    assert_read_as(tmp_path, VOXELS, tilted)
+    assert "tilt of 18°" in messages(tmp_path, "warning")
+
+
+@pytest.mark.parametrize("missing", [1, 2, 3])
+def test_any_missing_slice_is_an_error(tmp_path, missing):
+    write_series(tmp_path, VOXELS, AFFINE)[missing].unlink()
+    assert "gap of 6 mm" in messages(tmp_path, "error")
+
+
+@pytest.mark.parametrize("kept", [0, 100, 200, 500, -60])
+def test_a_last_slice_cut_anywhere_costs_its_series_and_no_other(tmp_path, kept):
+    write_series(tmp_path / "sound", VOXELS + 1, AFFINE)
+    last = write_series(tmp_path / "cut", VOXELS, AFFINE)[-1]
+    last.write_bytes(last.read_bytes()[:kept])
+    found = medloom.inspect(tmp_path)
+    assert [Path(item["path"]).parent.name for item in found.items] == ["sound"]
+    assert [own["path"] for own in found.problems if own["severity"] == "error"] == [str(last)]
+
+
+def test_a_series_spread_over_folders_is_one_and_its_copy_is_a_duplicate(tmp_path):
+    for index, file in enumerate(write_series(tmp_path, VOXELS, AFFINE)):
+        (folder := tmp_path / "a" / f"part{index % 2}").mkdir(parents=True, exist_ok=True)
+        file.rename(folder / file.name)
+    assert_read_as(tmp_path, VOXELS, AFFINE)
+
+    shutil.rmtree(tmp_path / "a")
+    write_series(tmp_path / "a", VOXELS, AFFINE)
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    assert "duplicate" in messages(tmp_path, "warning")
+
+
+@pytest.mark.parametrize("series_uid", ["", "1.2.3.4"])
+def test_anonymised_series_stay_apart(tmp_path, series_uid):
+    for number, name in enumerate("ab"):
+        values = {"SeriesInstanceUID": series_uid, "StudyInstanceUID": "", "PatientID": "ANON"}
+        write_series(tmp_path / name, VOXELS + number, AFFINE, **values)
+    assert [(case.name, case.patient) for case in found_in(tmp_path).cases] == [
+        *zip("ab", "ab", strict=True)
+    ]
+
+
+def test_echoes_become_volumes_and_unexplained_repeats_an_error(tmp_path):
+    for echo in (1, 2):
+        values = {"SeriesInstanceUID": "1.2", "SeriesNumber": 7, "EchoNumbers": echo}
+        write_series(tmp_path / "t2", VOXELS * echo, AFFINE, f"E{echo}-", **values)
+    assert [item["intensity"][1] for item in medloom.inspect(tmp_path).items] == [
+        VOXELS.max() * echo for echo in (1, 2)
+    ]
+    assert [case.name for case in found_in(tmp_path).cases] == ["t2-7", "t2-7-2"]
+
+    for file in (tmp_path / "t2").iterdir():
+        change(file, EchoNumbers=None)
+    assert "2 different images at one position" in messages(tmp_path, "error")
+
+
+def test_two_volumes_in_one_file_get_a_mask_each(segmenter, tmp_path):
+    scan, _, affine = phantom(0)
+    write_enhanced(tmp_path / "in" / "a.dcm", [scan, scan[::-1]], affine)
+    first, second = map(
+        voxels_of, medloom.predict(segmenter, tmp_path / "in", tmp_path / "out").masks.values()
+    )
+    assert np.nonzero(first == 1)[0].mean() < 10 < np.nonzero(second == 1)[0].mean()
+
+
+def test_scouts_screenshots_and_reports_are_left_out_and_x_rays_are_not(tmp_path):
+    write_series(tmp_path, VOXELS, AFFINE)
+    write_series(tmp_path, VOXELS[..., :3], AFFINE, "SCOUT", SeriesDescription="3-plane Localizer")
+    save_dicom(tmp_path / "DOSE1", image(VOXELS[..., 0], SeriesInstanceUID="1.9", Modality="CT"))
+    save_dicom(
+        tmp_path / "XRAY1", image(VOXELS[..., 1] + 900, SeriesInstanceUID="1.8", Modality="DX")
+    )
+    shutil.copy(get_testdata_file("test-SR.dcm", download=False), tmp_path)
+    shutil.copy(get_testdata_file("DICOMDIR", download=False), tmp_path)
+    found = medloom.inspect(tmp_path)
+    assert [item["shape"] for item in found.items] == [(9, 7, 5), (7, 9)]
+    assert [own["severity"] for own in found.problems] == ["warning"] * 2
+
+
+def test_a_patient_s_id_is_followed_across_splits(tmp_path):
+    for number, name in enumerate(["train/a", "train/b", "test/c"]):
+        write_series(tmp_path / name, VOXELS + number, AFFINE, PatientID=f"P{number % 2}")
+    assert "its patient P0 is also in" in messages(tmp_path, "warning")
+
+
+def test_a_series_is_named_by_its_folder_or_by_any_slice(segmenter, tmp_path):
+    scan, mask, affine = phantom(0)
+    files = write_series(tmp_path / "scans" / "a", scan, affine)
+    save(tmp_path / "a.nii", mask, affine)
+    for cell in ("scans/a", "a", files[3].relative_to(tmp_path)):
+        table = write_table(
+            tmp_path / "scans" / "t.csv",
+            "image,mask",
+            f"{'../' * ('/' in str(cell))}{cell},../a.nii",
+        )
+        np.testing.assert_array_equal(only_case(table).mask, mask)
+    assert [*medloom.predict(segmenter, files, tmp_path / "out").masks] == ["a"]
+    for given in (files[2], files[2].parent):
+        found = medloom.load(segmenter).predict(given)
+        np.testing.assert_array_equal(found.dataobj, voxels_of(tmp_path / "out" / "a.nii.gz"))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["RLE", "bigendian", "implicit", "jp2klossless", "jpeg_ls_lossless", "padded"],
+)
+def test_each_transfer_syntax_gives_the_plain_file_s_pixels(name):
+    found, plain = (
+        read_picture(Path(get_testdata_file(own, download=False))).pixels
+        for own in (f"MR_small_{name}.dcm", "MR_small.dcm")
+    )
+    np.testing.assert_array_equal(found, plain)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "JPGExtended",
+        "SC_rgb_jpeg_gdcm",
+        "SC_rgb_jpeg_dcmtk",
+        "SC_ybr_full_422_uncompressed",
+        "JPEG2000",
+    ],
+)
+def test_compressed_and_colour_images_are_read_as_itk_reads_them(name):
+    path = Path(get_testdata_file(f"{name}.dcm", download=False))
+    theirs = np.atleast_3d(sitk.GetArrayFromImage(sitk.ReadImage(path))[0]).astype(int)
+    assert np.abs(read_picture(path).pixels - theirs).mean() < 1
+
+
+def test_signed_12_bit_lossless_jpeg_is_exact_and_half_of_it_an_error(tmp_path):
+    pixels = VOXELS[..., 0]
+    stream = imagecodecs.ljpeg_encode((pixels & 0xFFF).astype(np.uint16), bitspersample=12)
+    dataset = image(pixels, BitsStored=12, HighBit=11)
+    dataset.file_meta.TransferSyntaxUID = uid.JPEGLossless
+    for name, own in (("whole", stream), ("half", stream[: len(stream) // 2])):
+        dataset.PixelData = encapsulate([own])
+        save_dicom(tmp_path / name, dataset)
+    np.testing.assert_array_equal(read_picture(tmp_path / "whole").pixels[..., 0], pixels)
+    assert "half is truncated" in messages(tmp_path, "error")
+
+
+def test_a_file_without_its_preamble_is_read(tmp_path):
+    for file in write_series(tmp_path, VOXELS, AFFINE):
+        dataset = pydicom.Dataset(pydicom.dcmread(file))
+        dataset.save_as(file, implicit_vr=True, little_endian=True)
+        assert b"DICM" not in file.read_bytes()
+    assert_read_as(tmp_path, VOXELS, AFFINE)
+
+
+def test_slices_of_ct_share_one_scale_whatever_their_intercept(tmp_path):
+    first, second = (
+        load_image(
+            save_dicom(
+                tmp_path / f"{shift}.dcm",
+                image(
+                    VOXELS[..., 0] + shift, Modality="CT", RescaleSlope=1, RescaleIntercept=-shift
+                ),
+            )
+        )
+        for shift in (0, 1000)
+    )
+    np.testing.assert_array_equal(first.pixels, second.pixels)
+    assert not first.doubts
+
+
+def test_a_film_and_an_enormous_claim_are_named(tmp_path):
+    save_dicom(tmp_path / "film.dcm", image(VOXELS, Modality="US"))
+    claim = {"Rows": 60000, "Columns": 60000} | geometry(AFFINE, 0)
+    save_dicom(tmp_path / "huge.dcm", image(VOXELS[..., 0], **claim))
+    errors = messages(tmp_path, "error")
+    assert "9 frames with no positions" in errors and "60,000 × 60,000" in errors
+
+
+def test_the_real_series_is_as_its_documentation_says(real_data):
+    loaded = only_case(real_data / "abdomen" / "dicom")
+    volume = loaded.scans[0].volume
+    assert volume.grid.shape == (512, 512, 20)
+    assert volume.grid.spacing_mm == pytest.approx((0.9765625, 0.9765625, 2))
+    assert volume.affine[:3, 3] == pytest.approx((249.51, 437.51, -804.5), abs=0.01)
+    assert 30 < np.median(loaded.image.voxels[0][loaded.mask == 1]) < 150  # a liver, in HU

@@ -1,0 +1,195 @@
+"""DICOM SEG, as a mask and as a result. dcmqi, which is built on DCMTK, reads it back."""
+
+import json
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pydicom
+import pytest
+import SimpleITK as sitk
+from hypothesis import given, settings
+
+import medloom
+from medloom.io.dicom.segmentation import SegmentationWriter
+
+from support.commands import run
+from support.dicom import (
+    change,
+    image,
+    save_dicom,
+    write_enhanced,
+    write_segmentation,
+    write_series,
+)
+from support.geometry import affines, found_in, only_case
+from support.phantoms import TINY, phantom, save, voxels_of
+from support.pictures import outline, write_table
+
+SCAN, MASK, AFFINE = phantom(99)
+BOXES = {"left box": MASK == 1, "right box": MASK == 2}
+
+
+def read_by_dcmqi(path, like):
+    """The segments' numbers on the grid of the nibabel image `like`, and their names."""
+    out = path.with_suffix("")
+    out.mkdir(exist_ok=True)
+    program = Path(sysconfig.get_path("scripts")) / "segimage2itkimage"
+    words = ["--inputDICOM", path, "--outputDirectory", out, "--outputType", "nii"]
+    subprocess.run([program, *words], check=True, capture_output=True)
+    numbers = np.zeros(like.shape, int)
+    for part in map(nib.load, out.glob("*.nii.gz")):
+        marked = np.argwhere(values := np.asarray(part.dataobj))
+        places = nib.affines.apply_affine(np.linalg.inv(like.affine) @ part.affine, marked)
+        np.testing.assert_allclose(places, np.rint(places).clip(0), atol=0.02)
+        numbers[*np.rint(places).astype(int).T] = values[*marked.T]
+    segments = json.loads((out / "meta.json").read_text())["segmentAttributes"]
+    return numbers, [own["SegmentLabel"] for layer in segments for own in layer]
+
+
+@pytest.mark.parametrize("enhanced", [False, True])
+@given(affine=affines())
+@settings(max_examples=6)
+def test_a_written_segmentation_lies_on_its_series(tmp_path_factory, enhanced, affine):
+    folder = tmp_path_factory.mktemp("seg")
+    if enhanced:
+        write_enhanced(folder / "a.dcm", [MASK], affine)
+    else:
+        write_series(folder / "a", MASK, affine)
+    [case], stored = found_in(folder).cases, only_case(folder).scans[0].volume
+    SegmentationWriter(case.series[0]).write(
+        folder / "b.dcm", stored.voxels[0].astype(int), [*BOXES]
+    )
+
+    loaded = only_case(folder)
+    np.testing.assert_array_equal(loaded.mask, loaded.image.voxels[0])
+    numbers, names = read_by_dcmqi(folder / "b.dcm", nib.Nifti1Image(MASK, affine))
+    np.testing.assert_array_equal(numbers, MASK)
+    assert names == [*BOXES]
+
+
+def test_predict_writes_one_that_refers_to_each_slice_and_scores_as_the_nifti(
+    segmenter, tmp_path, capsys
+):
+    files = write_series(
+        tmp_path / "data" / "a",
+        SCAN,
+        AFFINE,
+        PatientName="Müller^Jörg",
+        SpecificCharacterSet="ISO_IR 100",
+    )
+    save(tmp_path / "data" / "a_seg.nii", MASK, AFFINE)
+    (tmp_path / "data" / "labels.json").write_text('{"1": "left box", "2": "right box"}')
+    words = ("predict", segmenter, tmp_path / "data", "--separate", "--probabilities", "--out")
+    for name in ("nifti", "dicom-seg"):
+        outcome = run(capsys, *words, tmp_path / name, "--format", name)
+        assert outcome.status == 0 and "warning" not in outcome.err
+
+    written, sources = pydicom.dcmread(tmp_path / "dicom-seg/a.dcm"), [*map(pydicom.dcmread, files)]
+    for keyword in ("PatientName", "PatientID", "StudyInstanceUID", "FrameOfReferenceUID"):
+        assert written.get(keyword) == sources[0].get(keyword)
+    assert written.ReferencedSeriesSequence[0].SeriesInstanceUID == sources[0].SeriesInstanceUID
+    positions = {own.SOPInstanceUID: own.ImagePositionPatient for own in sources}
+    for frame in written.PerFrameFunctionalGroupsSequence:
+        source = frame.DerivationImageSequence[0].SourceImageSequence[0].ReferencedSOPInstanceUID
+        assert frame.PlanePositionSequence[0].ImagePositionPatient == positions[source]
+    assert (
+        pydicom.dcmread(tmp_path / "dicom-seg/a/left box.probability.dcm").SegmentationType
+        == "FRACTIONAL"
+    )
+    first, second = (
+        medloom.evaluate(predictions=tmp_path / name, data=tmp_path / "data").metrics
+        for name in ("nifti", "dicom-seg")
+    )
+    assert first == second and first["dice"] > 0.8
+
+
+def test_an_empty_mask_and_any_label_can_be_written(tmp_path):
+    write_series(tmp_path / "a", SCAN, AFFINE)
+    labels = ["œdème\\" + "x" * 80, "=1+1"]
+    SegmentationWriter(found_in(tmp_path).cases[0].series[0]).write(
+        tmp_path / "b.dcm", 0 * MASK, labels
+    )
+    assert medloom.inspect(tmp_path).labels == {"=1+1": 0, "œdème/" + "x" * 58: 0}
+
+
+def test_an_x_ray_gets_one_too(image_segmenter, tmp_path):
+    pixels, _ = outline(99)
+    scan = save_dicom(
+        tmp_path / "a.dcm",
+        image(
+            pixels[..., 0],
+            Modality="DX",
+            SOPClassUID=pydicom.uid.DigitalXRayImageStorageForPresentation,
+        ),
+    )
+    change(scan, FrameOfReferenceUID=None)
+    medloom.predict(image_segmenter, scan, tmp_path / "out", format="dicom-seg")
+    wanted = medloom.load(image_segmenter).predict(scan)
+    frames = pydicom.dcmread(tmp_path / "out" / "a.dcm").pixel_array.reshape(-1, *wanted.shape)
+    np.testing.assert_array_equal(frames.any(0), wanted > 0)
+    assert wanted.any()
+
+
+def test_a_nifti_scan_gets_none_and_stops_no_series(segmenter, tmp_path):
+    write_series(tmp_path / "in" / "a", SCAN, AFFINE)
+    save(tmp_path / "in" / "b.nii", SCAN, AFFINE)
+    with pytest.raises(medloom.UserError, match=r"(?s)b\.nii is not DICOM.*Wrote 1 mask"):
+        medloom.predict(segmenter, tmp_path / "in", tmp_path / "out", format="dicom-seg")
+    with pytest.raises(medloom.UserError, match="Did you mean dicom-seg"):
+        medloom.predict(segmenter, tmp_path / "in", tmp_path / "out", format="dicomseg")
+
+
+@pytest.mark.parametrize("kind", ["BINARY", "FRACTIONAL", "LABELMAP"])
+def test_a_segmentation_finds_its_series_among_others(tmp_path, kind):
+    write_series(tmp_path / "export" / "a", SCAN + 1, AFFINE)
+    files = write_series(tmp_path / "export" / "b", SCAN, AFFINE)
+    masks = {name: own * 0.7 + 0.1 if kind == "FRACTIONAL" else own for name, own in BOXES.items()}
+    drawn = write_segmentation(tmp_path / "export" / "c" / "1", files, masks, kind)
+    save(
+        tmp_path / "b.nii",
+        SCAN[::-1],
+        AFFINE @ nib.orientations.inv_ornt_aff([[0, -1], [1, 1], [2, 1]], SCAN.shape),
+    )
+
+    assert [case.mask for case in found_in(tmp_path / "export").cases] == [None, drawn]
+    for scan in ("export/b", "b.nii"):
+        table = write_table(tmp_path / "t.csv", "image,mask", f"{scan},export/c/1")
+        np.testing.assert_array_equal(only_case(table).mask, MASK)
+        assert medloom.inspect(table).labels == dict.fromkeys(BOXES, 1)
+
+
+def test_one_of_another_scan_is_an_error_and_two_readers_are_not_chosen_between(tmp_path):
+    files = write_series(tmp_path / "a", SCAN, AFFINE)
+    for name in "bc":
+        write_segmentation(tmp_path / f"{name}.dcm", files, BOXES)
+    assert "both mark" in medloom.inspect(tmp_path).problems[0]["message"]
+    assert found_in(tmp_path).cases[0].mask is None
+
+    for shift, cause in ((0.5, "off its scan"), (100, "outside its scan")):
+        save(tmp_path / "moved.nii", SCAN, AFFINE + shift * np.eye(4, k=3))
+        table = write_table(tmp_path / "t.csv", "image,mask", "moved.nii,b.dcm")
+        assert cause in medloom.inspect(table).problems[0]["message"]
+
+
+def test_the_real_series_gets_the_mask_of_its_nifti_and_a_segmentation_on_it(real_data, tmp_path):
+    series = real_data / "abdomen" / "dicom" / "series"
+    files = sorted(series.iterdir(), key=lambda own: pydicom.dcmread(own).ImagePositionPatient[2])
+    sitk.WriteImage(sitk.DICOMOrient(sitk.ReadImage(files), "RAI"), tmp_path / "converted.nii")
+    settings = TINY["segment-small"] | {"crop": [32, 32, 8], "preparation.spacing_mm": [6, 6, 4]}
+    model = medloom.train(
+        "segment-small", series.parent, tmp_path / "run", steps=60, set=settings
+    ).run
+
+    masks = medloom.predict(model, [series, tmp_path / "converted.nii"], tmp_path / "nifti").masks
+    medloom.predict(model, series, tmp_path / "seg", format="dicom-seg")
+
+    direct, converted = (nib.as_closest_canonical(nib.load(own)) for own in masks.values())
+    np.testing.assert_allclose(direct.affine, converted.affine, atol=1e-3)
+    np.testing.assert_array_equal(direct.dataobj, converted.dataobj)
+    numbers, _ = read_by_dcmqi(tmp_path / "seg" / "series.dcm", nib.load(masks["converted"]))
+    values = np.array([0, *medloom.load(model).labels])
+    np.testing.assert_array_equal(values[numbers], voxels_of(masks["converted"]))
+    assert np.count_nonzero(numbers) > 10_000

@@ -1,0 +1,130 @@
+"""Masks by name, and labels within labels."""
+
+import json
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+
+import medloom
+from medloom.data.reading import load_case
+
+from support.geometry import found_in, only_case
+from support.phantoms import TINY, phantom, save, voxels_of, write_data_set
+from support.pictures import write_table
+
+SCAN, MASK, AFFINE = phantom(0)
+
+
+def regions(case):
+    loaded = load_case(case)
+    return {name: loaded.region(value) for value, name in case.source.labels.items()}
+
+
+@pytest.mark.parametrize(
+    ("scan", "folder", "table"),
+    [
+        ("s1/ct.nii.gz", "s1/segmentations", None),
+        ("images/s1.nii.gz", "labels/s1", None),
+        ("a.nii", "b", ["image,mask", "a.nii,b"]),
+        (
+            "a.nii",
+            "b",
+            ["image,mask_Liver,mask_left kidney", "a.nii,b/Liver.nii,b/left kidney.nii"],
+        ),
+    ],
+)
+def test_a_file_for_each_structure(tmp_path, scan, folder, table):
+    save(tmp_path / scan, SCAN, AFFINE)
+    save(tmp_path / folder / "Liver.nii", (MASK == 1) * np.uint8(255), AFFINE)
+    turned = (MASK == 2).transpose(1, 2, 0) * np.float32(0.99999)
+    save(tmp_path / folder / "left kidney.nii", turned, AFFINE[:, [1, 2, 0, 3]])
+    if table:
+        write_table(tmp_path / "t.csv", *table)
+    [case] = found_in(tmp_path).cases
+    np.testing.assert_equal(regions(case), {"Liver": MASK == 1, "left kidney": MASK == 2})
+
+
+@pytest.mark.parametrize(
+    ("scan", "mask"),
+    [
+        ("a.nii", "a_seg.nii"),
+        ("case_1/imaging.nii", "case_1/segmentation.nii"),
+        ("images/a.nii", "masks/a_mask.nii"),
+        ("a.nii", "masks/a.nii"),
+        ("Task_Input/a.nii", "Task_GroundTruth/a_segmentation.nii"),
+    ],
+)
+def test_usual_places_of_a_label_map(tmp_path, scan, mask):
+    for path in (scan, mask, "other/b.nii"):
+        save(tmp_path / path, MASK)
+    assert {case.images[0]: case.mask for case in found_in(tmp_path).cases} == {
+        tmp_path / scan: tmp_path / mask,
+        tmp_path / "other/b.nii": None,
+    }
+
+
+def test_a_structure_without_a_file_is_not_scored_and_a_label_map_among_them_is_named(
+    segmenter, tmp_path
+):
+    for number, names in enumerate([("left box", "right box"), ("left box",)]):
+        scan, mask, affine = phantom(50 + number)
+        save(tmp_path / "images" / f"{number}.nii", scan, affine)
+        for value, name in enumerate(names, start=1):
+            save(tmp_path / "labels" / str(number) / f"{name}.nii", np.uint8(mask == value), affine)
+    assert "has no mask of right box" in medloom.inspect(tmp_path).problems[0]["message"]
+    labels = medloom.evaluate(segmenter, tmp_path).labels
+    assert [(own["cases"], own["falsely_found"]) for own in labels.values()] == [(2, 0), (1, 0)]
+
+    save(tmp_path / "labels" / "1" / "all.nii", mask, affine)
+    assert "holds the values 1 and 2" in medloom.inspect(tmp_path).problems[0]["message"]
+
+
+def test_slicer_s_segments_have_names_layers_and_a_box_of_their_own(tmp_path):
+    save(tmp_path / "a.nii", SCAN, np.diag([-1, -1, 1, 1]))
+    layers = (MASK[2:, 3:], np.uint8(MASK[2:, 3:] > 0))
+    drawn = sitk.Compose([sitk.GetImageFromArray(own.T.copy()) for own in layers])
+    drawn.SetOrigin((2, 3, 0))
+    for number, fields in enumerate([("left", 0, 1), ("right", 0, 2), ("both", 1, 1)]):
+        for key, value in zip(("Name", "Layer", "LabelValue"), fields, strict=True):
+            drawn.SetMetaData(f"Segment{number}_{key}", str(value))
+    sitk.WriteImage(drawn, tmp_path / "a.seg.nrrd")
+    [case], upright = found_in(tmp_path).cases, MASK[::-1, ::-1]
+    wanted = {"left": upright == 1, "right": upright == 2, "both": upright > 0}
+    np.testing.assert_equal(regions(case), wanted)
+
+
+def test_nnu_net_s_regions_are_learnt_written_and_scored_whole(tmp_path, capsys):
+    data = write_data_set(tmp_path / "data")
+    labels = {"background": 0, "both": [1, 2], "right": 2, "ignore": 3}
+    (data / "dataset.json").write_text(json.dumps({"channel_names": {"0": "MR"}, "labels": labels}))
+    run = medloom.train(
+        "segment-small", data, tmp_path / "run", steps=150, set=TINY["segment-small"]
+    )
+    assert "both holds right" in (told := capsys.readouterr().err) and "overlap" not in told
+
+    result = medloom.predict(run.model, data, tmp_path / "out", separate=True, probabilities=True)
+
+    found, truth = voxels_of(result.masks["case9"]), voxels_of(data / "labelsTr/case9.nii.gz")
+    assert np.mean(found == truth) > 0.97
+    np.testing.assert_array_equal(voxels_of(tmp_path / "out/case9/both.nii.gz"), found > 0)
+    assert voxels_of(tmp_path / "out/case9/both.probability.nii.gz")[found == 2].min() > 0.5
+    assert result.volumes_ml["case9"]["both"] == pytest.approx(np.sum(found > 0) * 3.75 / 1000)
+    scores = medloom.evaluate(run.model, data)
+    by_hand = 2 * np.sum((found > 0) & (truth > 0)) / (np.sum(found > 0) + np.sum(truth > 0))
+    [row] = [own for own in scores.per_case if (own["case"], own["label"]) == ("case9", "both")]
+    assert row["dice"] == pytest.approx(by_hand)
+    assert run.metrics["val_dice"] == pytest.approx(scores.metrics["dice"], abs=0.01)
+    assert medloom.evaluate(predictions=tmp_path / "out", data=data).metrics == scores.metrics
+    assert medloom.evaluate(predictions=data / "labelsTr", data=data).metrics["dice"] == 1
+
+
+def test_masks_of_1_beside_masks_of_255_are_pointed_out(tmp_path):
+    for value in (1, 255):
+        save(tmp_path / "images" / f"{value}.nii", SCAN + value)
+        save(tmp_path / "labels" / f"{value}.nii", (MASK > 0) * np.uint8(value))
+    assert "labels.json" in medloom.inspect(tmp_path).problems[0]["message"]
+    (tmp_path / "labels.json").write_text('{"1": "box"}')
+    assert medloom.inspect(tmp_path).labels == {"box": 2}
+    (tmp_path / "images" / "1.nii").unlink()
+    np.testing.assert_array_equal(only_case(tmp_path).mask, MASK > 0)

@@ -1,0 +1,103 @@
+"""A second `predict` does what is missing, and never replaces another scan's result."""
+
+import csv
+import shutil
+
+import numpy as np
+import pytest
+
+import medloom
+
+from support.commands import run
+from support.phantoms import phantom, save, voxels_of
+from support.pictures import TINY, outline, picture, save_picture
+
+
+def written_at(folder, pattern):
+    return {path.name: path.stat().st_mtime_ns for path in folder.glob(pattern)}
+
+
+def test_one_broken_file_among_a_hundred(image_segmenter, tmp_path, capsys):
+    for number in range(100):
+        save_picture(tmp_path / "in" / f"{number}.png", outline(number)[0])
+    whole = (broken := tmp_path / "in" / "41.png").read_bytes()
+    broken.write_bytes(whole[:200])
+    command = ("predict", image_segmenter, tmp_path / "in", "--out", out := tmp_path / "out")
+
+    outcome = run(capsys, *command)
+    assert outcome.status == 2 and "41.png is truncated" in outcome.err
+    assert len(before := written_at(out, "*.png")) == 99
+
+    broken.write_bytes(whole)
+    (out / "7.png").unlink()
+    outcome = run(capsys, *command)
+    assert outcome.status == 0 and "Wrote 2 masks" in outcome.out
+    assert {*dict(written_at(out, "*.png").items() - before.items())} == {"7.png", "41.png"}
+    assert len((out / "volumes.csv").read_text().splitlines()) == 1 + 2 * 100
+
+
+def test_a_changed_scan_model_or_request_is_predicted_anew(segmenter, phantoms, tmp_path):
+    scan, out = save(tmp_path / "a.nii", *phantom(0)[::2]), tmp_path / "out"
+    first = medloom.predict(segmenter, scan, out)
+    again = medloom.predict(shutil.copytree(segmenter / "model", tmp_path / "copy"), scan, out)
+    assert (first.kept, again.kept, again.volumes_ml) == (0, 1, first.volumes_ml)
+
+    save(scan, *phantom(1)[::2])
+    assert not medloom.predict(segmenter, scan, out).kept
+    assert not medloom.predict(segmenter, scan, out, separate=True).kept
+    other = medloom.train("segment-small", phantoms, tmp_path / "run", init=segmenter, steps=1)
+    assert not medloom.predict(other.model, scan, out, separate=True).kept
+
+
+def test_a_call_that_was_cut_off_keeps_what_it_finished(segmenter, phantoms, tmp_path, monkeypatch):
+    from medloom.commands import mask_files
+
+    def write_three(path, *given, write=mask_files.write_nifti):
+        if len([*tmp_path.glob("*.gz")]) == 3:
+            raise KeyboardInterrupt
+        write(path, *given)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(mask_files, "write_nifti", write_three)
+        medloom.predict(segmenter, phantoms, tmp_path)
+    with next(tmp_path.glob(".medloom*")).open("a") as ledger:
+        ledger.write('\n{"scan": "cut sh')
+    assert [medloom.predict(segmenter, phantoms, tmp_path).kept for _ in range(2)] == [3, 11]
+
+
+def test_scans_of_one_name_in_separate_calls_keep_a_mask_each(segmenter, tmp_path):
+    scans = [save(tmp_path / f"p{n}" / "t1.nii", *phantom(n)[::2]) for n in range(2)]
+    names = [[*medloom.predict(segmenter, own, tmp_path / "out").masks] for own in (*scans, scans)]
+    assert names == [["t1"], ["p1/t1"], ["t1", "p1/t1"]]
+    wanted = medloom.load(segmenter).predict(scans[0]).dataobj
+    np.testing.assert_array_equal(voxels_of(tmp_path / "out" / "t1.nii.gz"), wanted)
+
+
+@pytest.mark.parametrize("name", ["=1+1", "'=a", "..", "-x"])
+def test_a_scan_s_name_stays_text_and_inside_the_folder(segmenter, tmp_path, name):
+    scan = save(tmp_path / "a.nii", *phantom(0)[::2]).rename(tmp_path / f"{name}.nii")
+    for _ in range(2):
+        [mask] = medloom.predict(segmenter, scan, tmp_path / "out", separate=True).masks.values()
+    assert mask.parent == tmp_path / "out" and {*tmp_path.iterdir()} == {scan, mask.parent}
+    _, *rows = csv.reader((tmp_path / "out" / "volumes.csv").read_text().splitlines())
+    assert len(rows) == 2 and not rows[0][0].startswith(("=", "-"))
+
+
+def test_labels_are_added_to_those_of_earlier_calls(pictures, tmp_path):
+    model = medloom.train(
+        "classify-small", pictures, tmp_path / "run", steps=1, set=TINY["classify-small"]
+    ).run
+    scans = [save_picture(tmp_path / "in" / f"{n}.png", picture(n)) for n in range(3)]
+    scans[1].write_bytes(b"")
+    with pytest.raises(medloom.UserError, match="labels of 2 scans"):
+        medloom.predict(model, tmp_path / "in", tmp_path / "out")
+    save_picture(scans[1], picture(1))
+    medloom.predict(model, scans[1], tmp_path / "out")
+    assert len((tmp_path / "out" / "predictions.csv").read_text().splitlines()) == 4
+
+    again, fresh = (
+        medloom.predict(model, tmp_path / "in", tmp_path / own) for own in ("out", "new")
+    )
+    assert (again.kept, [*again.labels]) == (3, [*map(str, scans)])
+    for scan, row in fresh.probabilities.items():
+        assert again.probabilities[scan] == pytest.approx(row, abs=0.02)

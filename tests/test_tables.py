@@ -1,0 +1,124 @@
+"""From a table's cells to its files, and tables that belong together."""
+
+import csv
+import gzip
+import io
+import json
+import shutil
+import unicodedata
+
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support.geometry import found_in
+from support.phantoms import INPUTS
+from support.pictures import write_table
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+
+
+@given(
+    cells=st.lists(
+        st.text("ab1é ,;\"'|<=", max_size=6).map(lambda text: f"x{text}x"), min_size=1, max_size=4
+    ),
+    kind=st.sampled_from(["csv", "csv.gz", "xlsx", "jsonl"]),
+    separator=st.sampled_from(",;\t|"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    newline=st.sampled_from(["\n", "\r\n", "\r"]),
+    spelling=st.sampled_from([str.lower, str.upper, " {} ".format]),
+    above=st.sampled_from([[], [["A study"], []], [["sep=;"]]]),
+    slash=st.sampled_from("/\\"),
+    order=st.permutations(range(3)),
+)
+def test_a_table_saved_in_any_way_gives_the_same_cases(
+    tmp_path_factory, cells, kind, separator, encoding, newline, spelling, above, slash, order
+):
+    folder = tmp_path_factory.mktemp("table")
+    touch(folder, *(f"my scans/{n}.png" for n in range(len(cells))))
+    rows = [["Image", "Patient ID", "Split"]]
+    rows = [[*map(spelling, rows[0])]]
+    rows += ([f"my scans{slash}{n}.png", cell, spelling("train")] for n, cell in enumerate(cells))
+    header, *body = ([row[column] for column in order] for row in rows)
+    lines, path = [*above, header, *body[:1], ["", "", ""], *body[1:]], folder / f"t.{kind}"
+    if kind == "xlsx":
+        book = openpyxl.Workbook()
+        for line in lines:
+            book.active.append(line)
+        book.save(path)
+    elif kind == "jsonl":
+        path.write_text(
+            "\n".join(json.dumps(dict(zip(header, row, strict=True))) for row in body), encoding
+        )
+    else:
+        csv.writer(text := io.StringIO(), delimiter=separator, lineterminator=newline).writerows(
+            lines
+        )
+        content = text.getvalue().encode(encoding)
+        path.write_bytes(gzip.compress(content) if kind.endswith("gz") else content)
+
+    found = found_in(folder)
+
+    assert not found.problems
+    assert [(case.images[0], case.patient, case.split) for case in found.cases] == [
+        (folder / "my scans" / f"{n}.png", cell, "train") for n, cell in enumerate(cells)
+    ]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "D:\\Studies\\2024\\scans\\é1.png",
+        "\\\\server\\share\\Scans\\é1.png",
+        "SCANS/É1.PNG",
+        unicodedata.normalize("NFD", "scans/é1.png"),
+        "scans/é1",
+        "é1.png",
+        "é1",
+    ],
+)
+def test_a_cell_finds_its_file(tmp_path, cell):
+    touch(tmp_path, "scans/é1.png", "masks/é1.png")
+    [case] = found_in(write_table(tmp_path / "t.csv", "image,mask", f"{cell},masks/é1.png")).cases
+    assert case.images[0].samefile(tmp_path / "scans/é1.png")
+
+
+def test_a_file_is_never_guessed(tmp_path):
+    touch(tmp_path, "a/1.png", "b/1.png", "a/2.png", "3.png")
+    [problem] = found_in(write_table(tmp_path / "t.csv", "image_id", "1", "2")).problems
+    assert "could be" in problem.message
+    # Where other rows name files beside the table, one that is missing is not looked for below.
+    [problem] = found_in(write_table(tmp_path / "t.csv", "image", "2.png", "3.png")).problems
+    assert "does not exist" in problem.message
+
+
+def test_chexpert_s_folder_has_a_table_for_each_split(tmp_path):
+    data = shutil.copytree(
+        INPUTS / "chexpert/CheXpert-v1.0-small", tmp_path / "CheXpert-v1.0-small"
+    )
+    header, *rows = (data / "train.csv").read_text().splitlines()
+    write_table(data / "train.csv", header, *rows[:2])
+    write_table(data / "valid.csv", header, rows[2])
+    assert [case.split for case in found_in(data).cases] == ["train", "train", "val"]
+
+
+def test_isic_s_metadata_keeps_a_lesion_s_images_together(tmp_path):
+    data = shutil.copytree(INPUTS / "isic", tmp_path / "isic")
+    rows = ("ISIC_0000001,55,HAM_1", "ISIC_0000002,60,", "ISIC_0000003_downsampled,55,HAM_1")
+    write_table(data / "ISIC_2019_Training_Metadata.csv", "image,age_approx,lesion_id", *rows)
+    first, second, third = found_in(data).cases
+    assert first.patient == third.patient != second.patient
+    assert second.marks == {"MEL": 1}
+
+
+def test_a_part_of_mimic_is_read_with_one_warning(tmp_path):
+    data = shutil.copytree(INPUTS / "mimic", tmp_path / "mimic")
+    shutil.rmtree(data / "files" / "p10")
+    found = found_in(data / "mimic-cxr-2.0.0-chexpert.csv.gz")
+    assert len(found.cases) == 1
+    assert "lists 3 images that do not exist" in found.problems[-1].message
