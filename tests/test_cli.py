@@ -41,9 +41,7 @@ def test_an_empty_folder(capsys, tmp_path):
         training("hyspark-small", tmp_path / "empty", tmp_path / "run"),
         ("inspect", tmp_path / "empty"),
     ):
-        assert_refused(
-            capsys, tmp_path, words, "empty holds no scans", "Give a folder of NIfTI"
-        )
+        assert_refused(capsys, tmp_path, words, "empty holds no scans", "Give a folder of NIfTI")
     assert not (tmp_path / "run").exists()
 
 

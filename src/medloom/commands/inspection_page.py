@@ -6,6 +6,7 @@ from pathlib import Path
 from medloom.commands.wording import sides
 from medloom.core.console import map_in_threads
 from medloom.core.errors import counted
+from medloom.data.cases import unique_names
 from medloom.data.classes import present_in
 from medloom.data.labels import Labels, class_numbers, label_key
 from medloom.data.overlaps import classes_of_overlaps
@@ -72,16 +73,22 @@ def _contact_sheet(checked: Survey) -> Section:
     labels = labels_of(cases)
     nesting = nesting_in(cases, labels)
 
-    def picture(own: CheckedCase) -> Picture:
+    def picture(named: tuple[str, CheckedCase]) -> Picture:
+        name, own = named
         loaded, table = load_case(own.case), class_numbers(own.labels, labels)
         table = classes_of_overlaps(table, loaded.overlaps, labels, nesting)
-        png = thumbnail(loaded.image, None if loaded.mask is None else table[loaded.mask])
-        about = [_size(own), *present_in(own.case), own.case.split]
-        return Picture(
-            shown(own.case.place), " · ".join(filter(None, about)), png, _legend(own, labels)
+        png = thumbnail(
+            loaded.image,
+            None if loaded.mask is None else table[loaded.mask],
+            loaded.modalities[0] == "ct",
         )
+        about = [_size(own), *present_in(own.case), own.case.split]
+        return Picture(name, " · ".join(filter(None, about)), png, _legend(own, labels))
 
-    pictures = map_in_threads("Drawing", picture, [cases[n] for n in chosen], READER_THREADS)
+    names = unique_names([own.case for own in cases])
+    pictures = map_in_threads(
+        "Drawing", picture, [(names[n], cases[n]) for n in chosen], READER_THREADS
+    )
     has_volumes = any(cases[n].case.dimensions == 3 for n in chosen)
     about = f"{len(pictures):,} of {counted(len(cases), 'case')}, as medloom reads them." + (
         " A volume is shown axial, coronal and sagittal, with the patient's right, or front, on "

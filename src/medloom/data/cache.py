@@ -16,7 +16,7 @@ from medloom.io.itk import data_file, is_itk
 Kind = Literal["surveys", "prepared", "images"]
 
 # Raise it whenever reading or preparing a scan gives another result, so that old entries miss.
-_REVISION = 2
+_REVISION = 3
 
 
 def cache_folder() -> Path:

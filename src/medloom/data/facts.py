@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+from pydantic import ConfigDict
 
 from medloom.data.cases import Case, Problem
 from medloom.data.images.reading import load_image
@@ -11,7 +12,7 @@ from medloom.data.masks import values_in
 from medloom.data.overlaps import Overlaps, labels_at
 from medloom.data.reading import AIR_HU, LoadedCase, array_digest, load_case, picture_as_volume
 from medloom.io.model_folder import COLOUR, GREY
-from medloom.io.volume import Volume
+from medloom.io.volume import Array, Volume
 
 MOST_PIXELS_AVERAGED = 64**2
 
@@ -38,6 +39,8 @@ class PixelFacts:
 
 @dataclass(frozen=True, slots=True)
 class Facts:
+    __pydantic_config__ = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
     items: tuple[Item, ...]
     digest: str
     modalities: tuple[str, ...]
@@ -45,8 +48,8 @@ class Facts:
     """Upright, as is the spacing. A 2D image is its width, its height and 1."""
     warnings: tuple[Problem, ...]
     spacing_mm: tuple[float, float, float] = (1.0, 1.0, 1.0)
-    ct_quantiles: tuple[float, ...] = ()
-    """Evenly spread quantiles of the labelled voxels or, without a mask, of the body."""
+    packed_quantiles: bytes = b""
+    """`ct_quantiles` in tenths, as 32-bit integers: as floats they would be most of a case."""
     mask_digest: str | None = None
     mask_values: tuple[int, ...] = ()
     """The labels that the mask holds."""
@@ -55,6 +58,11 @@ class Facts:
     """Where labels overlap: each set of them that some voxel has."""
     pixels: PixelFacts | None = None
     """Of a 2D image."""
+
+    @property
+    def ct_quantiles(self) -> Array:
+        """Evenly spread quantiles of the labelled voxels or, without a mask, of the body."""
+        return np.frombuffer(self.packed_quantiles, "<i4") / 10
 
 
 def facts_of(case: Case) -> Facts:
@@ -95,7 +103,7 @@ def _of_volume(case: Case) -> Facts:
         digest=loaded.digest(),
         modalities=loaded.modalities,
         shape=loaded.image.grid.shape,
-        ct_quantiles=_ct_quantiles(loaded),
+        packed_quantiles=_packed_quantiles(loaded),
         warnings=(),
     )
     return _with_mask(facts, loaded)
@@ -130,12 +138,13 @@ def _item(path: Path, volume: Volume) -> Item:
     return Item(str(path), volume.grid.shape, volume.grid.spacing_mm, (low, high), (x, y, z))
 
 
-def _ct_quantiles(loaded: LoadedCase) -> tuple[float, ...]:
+def _packed_quantiles(loaded: LoadedCase) -> bytes:
     if "ct" not in loaded.modalities:
-        return ()
+        return b""
     values = loaded.image.voxels[loaded.modalities.index("ct")]
     chosen = values[values > AIR_HU if loaded.mask is None else loaded.mask > 0]
     if not chosen.size:
-        return ()
-    sample = chosen[:: max(1, chosen.size // 100_000)]
-    return tuple(np.quantile(sample, np.arange(0.001, 1, 0.002)).round(1).tolist())
+        return b""
+    sample = np.sort(chosen[:: max(1, chosen.size // 100_000)])
+    quantiles = np.quantile(sample, np.arange(0.001, 1, 0.002))
+    return np.rint(quantiles.clip(-1e8, 1e8) * 10).astype("<i4").tobytes()

@@ -50,7 +50,8 @@ def _typical_spacing(scans: Sequence[Facts], max_voxels: int | None) -> Spacing:
 
 
 def _ct_window(scans: Sequence[Facts]) -> Window:
-    values = [value for facts in scans for value in facts.ct_quantiles] or [-1000.0, 1000.0]
+    values = np.concatenate([facts.ct_quantiles for facts in scans])
+    values = values if values.size else np.array([-1000.0, 1000.0])
     low, high = np.percentile(values, (0.5, 99.5)).round().tolist()
     kept = np.clip(values, low, high)
     return Window(

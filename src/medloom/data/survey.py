@@ -25,7 +25,7 @@ READER_THREADS = min(4, os.cpu_count() or 1)
 @dataclass(frozen=True, slots=True)
 class CheckedCase:
     case: Case
-    """Its source's labels are always named."""
+    """If it has a mask, its source's labels are named."""
     facts: Facts
 
     @property
@@ -113,6 +113,8 @@ def _cached_facts(case: Case) -> Facts:
 def _name_undeclared_labels(cases: list[CheckedCase]) -> list[CheckedCase]:
     """A source that names no labels has those that its masks hold, called "1", "2", ..."""
     values: dict[Path, set[int]] = defaultdict(set)
+    if not any(own.case.mask and not own.labels for own in cases):
+        return cases
     sources = {own.case.source.path: own.case.source for own in cases if not own.labels}
     for checked in cases:
         values[checked.case.source.path].update(checked.facts.mask_values)

@@ -8,6 +8,7 @@ import secrets
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +100,8 @@ def read_text(path: Path) -> str:
 
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            content = file.read(LARGEST_TEXT + 1)
+            blocks = iter(lambda: file.read(2**20), b"")
+            content = b"".join(islice(blocks, LARGEST_TEXT // 2**20 + 1))
     except (OSError, EOFError, zlib.error) as error:
         raise damaged(path, error) from None
     if len(content) > LARGEST_TEXT:

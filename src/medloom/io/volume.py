@@ -1,6 +1,7 @@
 """A volume is voxels plus an affine: geometry travels with the array."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -86,7 +87,16 @@ class Volume:
         """The same voxels, permuted and flipped into the axis order of another affine."""
         from nibabel import orientations
 
-        turn = orientations.ornt_transform(*map(orientations.io_orientation, (self.affine, affine)))
+        turn = _turn(*(np.float64(own[:3, :3]).tobytes() for own in (self.affine, affine)))
         voxels = orientations.apply_orientation(np.moveaxis(self.voxels, 0, -1), turn)
         moved = self.affine @ orientations.inv_ornt_aff(turn, self.grid.shape)
         return Volume(np.moveaxis(voxels, -1, 0), moved)
+
+
+@lru_cache(maxsize=64)
+def _turn(*axes: bytes) -> Array:
+    """From one 3 × 3 matrix to another. Finding it takes longer than reading a small scan."""
+    from nibabel import affines, orientations
+
+    both = (affines.from_matvec(np.frombuffer(own).reshape(3, 3)) for own in axes)
+    return orientations.ornt_transform(*map(orientations.io_orientation, both))

@@ -9,9 +9,10 @@ from medloom.report.figures import COLOURS
 
 SIDE = 200
 TINT = 0.3
+SHOWN_HU = (-400, 500)
 
 
-def thumbnail(image: Volume, classes: Array | None) -> bytes:
+def thumbnail(image: Volume, classes: Array | None, is_ct: bool) -> bytes:
     """A PNG of an upright scan: axial, coronal and sagittal through its labels, or its middle."""
     from PIL import Image
 
@@ -26,7 +27,11 @@ def thumbnail(image: Volume, classes: Array | None) -> bytes:
     ]
     planes = [voxels.take(place, axis + 1) for axis, place in zip(axes, through, strict=True)]
     low, high = np.percentile(np.concatenate([own.ravel() for own in planes]), (0.5, 99.5))
-    if high <= low:
+    if is_ct:
+        low, high = SHOWN_HU
+    elif len(voxels) == 3:  # stretched from its darkest, a photograph would change colour
+        low, high = 0, voxels.max()
+    elif high <= low:
         low, high = voxels.min(), voxels.max()
     sheet = Image.new("RGB", (SIDE * len(axes), SIDE))
     for column, (axis, place, plane) in enumerate(zip(axes, through, planes, strict=True)):

@@ -71,11 +71,13 @@ def _read_names(table: Path, rows: Rows, column: str, problems: list[Problem]) -
         problems.append(Problem(table, "warning", message))
     separator = "|" if column == "finding_labels" else ";"  # as in ChestX-ray14
     spellings: dict[str, str] = {}
+    shared: dict[tuple[str, ...], dict[str, int]] = {}  # one for all the rows that are alike
     marks = {}
     for number, row in rows.items():
         names = [_plain(name.strip()) for name in row[column].split(separator) if name.strip()]
         if names and cells[number] not in missing:
-            marks[number] = {spellings.setdefault(label_key(name), name): 1 for name in names}
+            own = tuple(spellings.setdefault(label_key(name), name) for name in names)
+            marks[number] = shared.setdefault(own, dict.fromkeys(own, 1))
     several = any(len(own) > 1 for own in marks.values())
     return TableClasses(tuple(sorted(spellings.values())), several, marks)
 
