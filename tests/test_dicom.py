@@ -19,7 +19,7 @@ from medloom.io.pictures import read_picture
 from support.dicom import change, geometry, image, save_dicom, write_enhanced, write_series
 from support.geometry import assert_read_as, found_in, only_case
 from support.phantoms import phantom, save, voxels_of
-from support.pictures import write_table
+from support.pictures import save_picture, write_table
 
 VOXELS = np.random.default_rng(0).integers(-900, 900, (9, 7, 5)).astype(np.int16)
 AFFINE = np.array([[-1, 0, 0, 5], [0, -1.5, 0, 7], [0, 0, 3, -20], [0, 0, 0, 1]])
@@ -221,3 +221,58 @@ def test_the_real_series_is_as_its_documentation_says(real_data):
     assert volume.grid.spacing_mm == pytest.approx((0.9765625, 0.9765625, 2))
     assert volume.affine[:3, 3] == pytest.approx((249.51, 437.51, -804.5), abs=0.01)
     assert 30 < np.median(loaded.image.voxels[0][loaded.mask == 1]) < 150  # a liver, in HU
+
+
+@pytest.mark.parametrize("content", [b"", bytes(900)])
+def test_a_slice_that_failed_to_copy_costs_any_series_that_it_may_belong_to(tmp_path, content):
+    write_series(tmp_path, VOXELS + 1, AFFINE, "I1_")
+    write_series(tmp_path, VOXELS, AFFINE, "I2_")[-1].write_bytes(content)
+    assert not medloom.inspect(tmp_path).cases and "I2_" in messages(tmp_path, "error")
+
+
+def test_a_copy_in_another_folder_and_syntax_is_read_once(tmp_path):
+    files = write_series(tmp_path / "disc1", VOXELS, AFFINE)
+    (tmp_path / "disc2").mkdir()
+    for file in files[3:]:
+        file.rename(tmp_path / "disc2" / file.name)
+    copy = pydicom.dcmread(files[2])
+    copy.compress(uid.RLELossless)
+    copy.save_as(tmp_path / "disc2" / "copy")
+    assert_read_as(tmp_path, VOXELS, AFFINE)
+
+
+def test_a_long_survey_is_a_scan_and_two_key_slices_are_images(tmp_path):
+    write_series(tmp_path / "a", np.tile(VOXELS, 3), AFFINE, SeriesDescription="Skeletal survey")
+    write_series(tmp_path / "b", VOXELS[..., :2], AFFINE * [1, 1, 20, 1])
+    assert [[case.dimensions for case in found_in(tmp_path / own).cases] for own in "ab"] == [
+        [3],
+        [2, 2],
+    ]
+
+
+def test_slices_are_images_for_their_own_masks_and_for_a_2d_model(image_segmenter, tmp_path):
+    for file in write_series(tmp_path / "images", VOXELS, AFFINE):
+        save_picture(tmp_path / "masks" / f"{file.name}.png", np.uint8(VOXELS[..., 0].T > 0))
+    assert medloom.inspect(tmp_path).labels == {"1": 5}
+    masks = medloom.predict(image_segmenter, tmp_path / "images", tmp_path / "out").masks
+    assert sorted(masks) == [f"IM{number}" for number in range(5)]
+
+
+def test_folders_that_name_patients_and_splits_outweigh_an_anonymiser(tmp_path):
+    for number, name in enumerate(["train/patient01", "train/patient02", "test"]):
+        write_series(tmp_path / name, VOXELS + number, AFFINE, PatientID="Anonymous1")
+    assert {(case.patient, case.split) for case in found_in(tmp_path).cases} == {
+        ("patient01", "train"),
+        ("patient02", "train"),
+        ("Anonymous1", "test"),
+    }
+
+
+@pytest.mark.parametrize("kind", [np.uint16, np.int16])
+def test_a_rescaled_x_ray_with_white_lowest_is_its_plain_twin(tmp_path, kind):
+    plain = VOXELS[..., 0] + (900 if kind is np.uint16 else 0)
+    inverse = (4095 if kind is np.uint16 else -1) - plain
+    shared = {"BitsStored": 12, "HighBit": 11, "RescaleSlope": 2, "RescaleIntercept": 5}
+    dataset = image(inverse.astype(kind), PhotometricInterpretation="MONOCHROME1", **shared)
+    found = read_picture(save_dicom(tmp_path / "a.dcm", dataset)).pixels[..., 0]
+    np.testing.assert_array_equal(found, 2 * plain + 5)

@@ -193,3 +193,18 @@ def test_the_real_series_gets_the_mask_of_its_nifti_and_a_segmentation_on_it(rea
     values = np.array([0, *medloom.load(model).labels])
     np.testing.assert_array_equal(values[numbers], voxels_of(masks["converted"]))
     assert np.count_nonzero(numbers) > 10_000
+
+
+def test_one_of_an_absent_series_is_not_given_to_its_neighbour(tmp_path):
+    write_series(tmp_path / "p" / "venous", SCAN, AFFINE)
+    write_segmentation(
+        tmp_path / "p" / "seg.dcm", write_series(tmp_path / "arterial", SCAN, AFFINE), BOXES
+    )
+    assert found_in(tmp_path / "p").cases[0].mask is None
+
+
+def test_a_thick_slice_a_little_out_of_step_keeps_its_segmentation(tmp_path):
+    files = write_series(tmp_path / "a", SCAN, np.diag([0.4, 0.4, 5, 1]))
+    change(files[3], ImagePositionPatient=[0, 0, 15.15])
+    write_segmentation(tmp_path / "b.dcm", files, BOXES)
+    np.testing.assert_array_equal(only_case(tmp_path).mask, MASK)

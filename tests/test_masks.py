@@ -52,6 +52,7 @@ def test_a_file_for_each_structure(tmp_path, scan, folder, table):
         ("case_1/imaging.nii", "case_1/segmentation.nii"),
         ("images/a.nii", "masks/a_mask.nii"),
         ("a.nii", "masks/a.nii"),
+        ("volume-7.nii", "segmentation-7.nii"),
         ("Task_Input/a.nii", "Task_GroundTruth/a_segmentation.nii"),
     ],
 )
@@ -128,3 +129,30 @@ def test_masks_of_1_beside_masks_of_255_are_pointed_out(tmp_path):
     assert medloom.inspect(tmp_path).labels == {"box": 2}
     (tmp_path / "images" / "1.nii").unlink()
     np.testing.assert_array_equal(only_case(tmp_path).mask, MASK > 0)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["p1/ct.nii", "p2/ct_seg.nii", "p2/mr.nii", "p2/pet.nii"],
+        ["case10.nii", "case1_seg.nii"],
+        ["a.nii", "labels/b.nii"],
+        ["a.nii", "a_mask_1.nii"],
+    ],
+)
+def test_a_mask_that_may_be_another_scan_s_is_left_out(tmp_path, files):
+    for name in files:
+        save(tmp_path / name, MASK)
+    found = found_in(tmp_path)
+    assert [case.mask for case in found.cases] == [None] * (len(files) - 1)
+    assert "seems to be a mask" in found.problems[0].message
+
+
+def test_a_folder_for_each_structure_and_a_mask_of_no_usual_name(tmp_path):
+    save(tmp_path / "images" / "a.nii", SCAN)
+    for value, name in enumerate(["left", "right"], start=1):
+        save(tmp_path / "masks" / name / "a.nii", np.uint8(value == MASK))
+    save(tmp_path / "GTV.nii", MASK)
+    found = medloom.inspect(tmp_path)
+    assert found.labels == {"left": 1, "right": 1}
+    assert "GTV.nii is taken as a scan" in found.problems[0]["message"]

@@ -9,6 +9,7 @@ import pytest
 import medloom
 
 from support.commands import run
+from support.dicom import write_series
 from support.phantoms import phantom, save, voxels_of
 from support.pictures import TINY, outline, picture, save_picture
 
@@ -101,3 +102,27 @@ def test_labels_are_added_to_those_of_earlier_calls(pictures, tmp_path):
     assert (again.kept, [*again.labels]) == (3, [*map(str, scans)])
     for scan, row in fresh.probabilities.items():
         assert again.probabilities[scan] == pytest.approx(row, abs=0.02)
+
+
+def test_evaluate_finds_each_scan_s_own_mask_and_a_user_s_file_stays(segmenter, tmp_path):
+    for number in range(2):
+        image, mask, affine = phantom(number)
+        save(tmp_path / f"p{number}/images/a.nii", image, affine)
+        save(tmp_path / f"p{number}/labels/a.nii", mask, affine)
+        medloom.predict(segmenter, tmp_path / f"p{number}", tmp_path / "out")
+    assert (
+        medloom.evaluate(predictions=tmp_path / "out", data=tmp_path / "p1").metrics["dice"] > 0.8
+    )
+
+    save(tmp_path / "out" / "b.nii.gz", mask, affine)
+    with pytest.raises(medloom.UserError, match="no earlier prediction"):
+        medloom.predict(segmenter, save(tmp_path / "b.nii", image, affine), tmp_path / "out")
+
+
+def test_a_series_that_gains_a_slice_replaces_its_own_mask(segmenter, tmp_path):
+    first = write_series(tmp_path / "a", *phantom(0)[::2])[0]
+    away = first.rename(tmp_path / "away")
+    medloom.predict(segmenter, tmp_path / "a", tmp_path / "out")
+    away.rename(first)
+    masks = medloom.predict(segmenter, tmp_path / "a", tmp_path / "out").masks
+    assert voxels_of(masks["a"]).shape == phantom(0)[0].shape

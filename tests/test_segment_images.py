@@ -102,6 +102,8 @@ SOME = np.uint8(MASK > 0)
         ("greys.png", with_palette(MASK, [(0,) * 3, (128,) * 3, (255,) * 3]), MASK),
         ("optimised.png", with_palette(SOME, [(0,) * 3, (2,) * 3]), 2 * SOME),
         ("white first.png", with_palette(1 - SOME, [(255,) * 3, (0,) * 3]), 255 * SOME),
+        ("red first.png", with_palette(1 - SOME, [(255, 0, 0), (0, 0, 0)]), 255 * SOME),
+        ("white.png", Image.fromarray(SOME * np.uint16(65535)), 255 * SOME),
         ("bits.png", Image.fromarray(MASK > 0), 255 * SOME),
         ("deep.png", Image.fromarray(MASK * np.uint16(300)), MASK * np.uint16(300)),
         ("float.tif", Image.fromarray(np.float32(MASK)), MASK),
@@ -120,6 +122,7 @@ def test_a_mask_as_people_save_it(tmp_path, name, picture, wanted):
     ("suffix", "mask", "cause"),
     [
         (".png", np.dstack([255 * SOME, 100 * MASK, 0 * MASK]), "several colours"),
+        (".png", np.asarray(Image.fromarray(255 * SOME).resize((97, 71))), "blurred edges"),
         (".jpg", MASK, "blurred its labels"),
         (".png", MASK[1:], "44x29 pixels, but its scan is 44x30"),
     ],

@@ -122,3 +122,45 @@ def test_a_part_of_mimic_is_read_with_one_warning(tmp_path):
     found = found_in(data / "mimic-cxr-2.0.0-chexpert.csv.gz")
     assert len(found.cases) == 1
     assert "lists 3 images that do not exist" in found.problems[-1].message
+
+
+def test_a_missing_file_is_not_replaced_by_another_of_its_name(tmp_path):
+    touch(tmp_path, "p1/images/1.png", "images/1.png", "images/2.png", "masks/1.png")
+    rows = (f"D:\\study\\{patient}\\images\\1.png" for patient in ("p1", "p2"))
+    assert len(found_in(write_table(tmp_path / "t.csv", "image", *rows)).cases) == 1
+    [problem] = found_in(write_table(tmp_path / "t.csv", "image,mask", "2.png,2.png")).problems
+    assert "no mask but itself" in problem.message
+
+
+def test_merged_cells_hold_for_each_row_and_a_split_is_known_by_its_words(tmp_path):
+    touch(tmp_path, "1.png", "2.png")
+    book = openpyxl.Workbook()
+    for row in (
+        ["image", "Patient No", "Data Set"],
+        ["1.png", 4, "Train"],
+        ["2.png", None, "Test"],
+    ):
+        book.active.append(row)
+    book.save(tmp_path / "t.xlsx")
+    assert "no Patient No in 1 row" in found_in(tmp_path).problems[0].message
+    book.active.merge_cells("B2:B3")
+    book.save(tmp_path / "t.xlsx")
+    assert [(own.patient, own.split) for own in found_in(tmp_path).cases] == [
+        ("4", "train"),
+        ("4", "test"),
+    ]
+
+
+def test_a_column_that_may_name_patients_is_pointed_out(tmp_path):
+    touch(tmp_path, "1.png", "2.png")
+    [problem] = found_in(
+        write_table(tmp_path / "t.txt", "image\tStudy ID", "1.png\t7", "2.png\t7")
+    ).problems
+    assert "--set 'data.columns.patient=Study ID'" in problem.message
+
+
+def test_a_finding_that_one_split_s_table_lacks_is_unknown_there(tmp_path):
+    touch(tmp_path, "1.png", "2.png")
+    write_table(tmp_path / "train.csv", "image,edema,nodule", "1.png,1,1")
+    write_table(tmp_path / "valid.csv", "image,edema", "2.png,1")
+    assert found_in(tmp_path).cases[1].marks == {"edema": 1, "nodule": -1}

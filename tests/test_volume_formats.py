@@ -112,3 +112,16 @@ def test_a_nrrd_of_channels_is_read_where_they_are_named(tmp_path):
         '{"modality": {"0": "T1", "1": "T2"}, "training": [{"image": "imagesTr/a.nrrd"}]}'
     )
     np.testing.assert_array_equal(only_case(tmp_path).scans[0].volume.voxels, [VOXELS, -VOXELS])
+
+
+def test_centimetres_and_a_slicer_file_with_few_fields(tmp_path):
+    scan = write_nrrd(tmp_path / "a.nrrd", VOXELS, np.diag([0.1, 0.2, 0.3, 1]))
+    scan.write_bytes(
+        scan.read_bytes().replace(b"endian", b'space units: "cm" "cm" "cm"\nendian', 1)
+    )
+    drawn = write_nrrd(tmp_path / "a.seg.nrrd", VOXELS % 3, np.diag([1, 2, 3, 1]))
+    assert medloom.inspect(tmp_path).labels == {"1": 1, "2": 1}
+
+    fields = "".join(f"Segment{n}_Name:=s{n}\nSegment{n}_LabelValue:={n + 1}\n" for n in range(2))
+    drawn.write_bytes(drawn.read_bytes().replace(b"endian", f"{fields}endian".encode(), 1))
+    np.testing.assert_array_equal(only_case(tmp_path).mask, VOXELS % 3)

@@ -63,19 +63,19 @@ class MaskWriter:
     def _names(self, cases: Sequence[Case]) -> list[str]:
         """A scan keeps the name that an earlier call gave it, and no other scan gets that."""
         earlier = {scan: entry.name for scan, entry in self.folder.ledger.entries.items()}
-        new = [case for case in cases if _key(case) not in earlier]
-        names = dict(zip(map(_key, new), unique_names(new, earlier.values()), strict=True))
+        new = [case for case in cases if ledger_key(case) not in earlier]
+        names = dict(zip(map(ledger_key, new), unique_names(new, earlier.values()), strict=True))
         if moved := [
-            f"{shown(case.place)} as {names[_key(case)]}"
+            f"{shown(case.place)} as {names[ledger_key(case)]}"
             for case, usual in zip(new, unique_names(new), strict=True)
-            if names[_key(case)] != usual
+            if names[ledger_key(case)] != usual
         ]:
             note(f"Other scans' masks there have these names, so writing\n{listing(moved)}")
         names |= earlier
-        return [names[_key(case)] for case in cases]
+        return [names[ledger_key(case)] for case in cases]
 
     def _write(self, name: str, case: Case, problems: list[Problem]) -> Sizes:
-        folder, scan = self.folder, _key(case)
+        folder, scan = self.folder, ledger_key(case)
         check_source(case, folder)
         state = digest_of(file_states(case), case.modalities, case.orientation)
         sizes = folder.ledger.result(scan, self.request, state)
@@ -88,7 +88,7 @@ class MaskWriter:
         folder.ledger.add(Entry(scan, name))
         files = MaskFiles(folder, name, case, loaded, problems)
         sizes = self._write_prompted(files) if self.prompted else self._write_classes(files)
-        folder.ledger.add(Entry(scan, name, self.request, state, sizes))
+        folder.ledger.add(Entry(scan, name, self.request, state, sizes, folder.suffix))
         return sizes
 
     def _is_there(self, name: str, labels: Sequence[str]) -> bool:
@@ -146,7 +146,7 @@ class MaskWriter:
         return own or {labels[number]: sizes[number] for number in numbers}
 
 
-def _key(case: Case) -> str:
+def ledger_key(case: Case) -> str:
     # Two of SAT's lines may ask one scan for other labels.
     asked = case.source.data_set and [*(case.source.labels or {}).values()]
     return digest_of(case.scan_key, asked)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from medloom.commands.mask_prediction import ledger_key
 from medloom.commands.open_model import OpenModel
 from medloom.core.errors import UserError, counted, listing
 from medloom.data.cases import Source
@@ -16,6 +17,7 @@ from medloom.data.reading import LoadedCase, load_case
 from medloom.data.survey import CheckedCase, labels_of, nesting_in
 from medloom.io import names
 from medloom.io.files import shown
+from medloom.io.ledger import Ledger
 from medloom.io.volume import Array
 
 
@@ -59,7 +61,13 @@ class FromFiles:
             if names.has_suffix(path, suffixes)
         }
         self.files: dict[str, Path] = {}
+        entries = Ledger(folder, "masks", is_valid=True).entries
         for case in (checked.case for checked in cases):
+            # Where `predict` recorded the scan, that counts: another may have its plain name.
+            entry = entries.get(ledger_key(case))
+            if entry and (path := folder / f"{entry.name}{entry.suffix}").is_file():
+                self.files[case.name] = path
+                continue
             # A name with its folder in it is ambiguous without.
             others = (
                 []

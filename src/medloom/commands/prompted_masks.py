@@ -71,11 +71,16 @@ class PromptedMasks:
         usual = F.pdist(known.cpu()).median() ** 2 / 2 if len(known) > 1 else 0
         cosines = F.normalize(self._pooled[new]) @ known.T
         nearest = zip(new, *cosines.topk(min(NEAREST_SHOWN, len(trained))), strict=True)
-        if far := [
-            f"{self._texts[row]}: the nearest are {', '.join(trained[n] for n in places)}"
-            for row, values, places in nearest
-            if 1 - values[0].item() > FAR * usual
-        ]:
+        far, near = [], []
+        for row, values, places in nearest:
+            text, terms = self._texts[row], [trained[n] for n in places]
+            if 1 - values[0].item() > FAR * usual:
+                far.append(f"{text}: the nearest are {', '.join(terms)}")
+            else:
+                near.append(f"{text}: much like {terms[0]}")
+        if near:
+            note(f"These are no trained terms, and may get a like one's mask\n{listing(near)}")
+        if far:
             warn(
                 "these prompts are far from every term that the model was trained on, so their "
                 f"masks may show anything\n{listing(far)}"

@@ -37,7 +37,9 @@ def box_in(scan: Grid, part: Volume, path: Path) -> tuple[tuple[slice, ...], Arr
 
 
 def _check_distance(grid: Grid, scan: Grid, path: Path) -> None:
-    if (apart := grid.distance_mm(scan)) > OFF_GRID_VOXELS * min(scan.spacing_mm):
+    in_voxels = Grid(grid.shape, np.linalg.solve(scan.affine, grid.affine))
+    if in_voxels.distance_mm(Grid(grid.shape, np.eye(4))) > OFF_GRID_VOXELS:
+        apart = grid.distance_mm(scan)
         raise _misfit(path, f"lies {apart:.{0 if apart > 10 else 2}f} mm off its scan")
 
 

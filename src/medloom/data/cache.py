@@ -11,12 +11,12 @@ from platformdirs import user_cache_path
 from medloom.core.errors import UserError
 from medloom.data.cases import Case
 from medloom.io.files import absolute
-from medloom.io.itk import data_file, is_itk
+from medloom.io.itk import data_files, is_itk
 
 Kind = Literal["surveys", "prepared", "images"]
 
 # Raise it whenever reading or preparing a scan gives another result, so that old entries miss.
-_REVISION = 3
+_REVISION = 4
 
 
 def cache_folder() -> Path:
@@ -35,7 +35,10 @@ def file_states(case: Case) -> list[object] | None:
     masks += (own.path for own in case.pieces or ())
     paths = [*case.images, *filter(None, masks if case.mask else ())]
     try:
-        files = [*map(str, paths), *(str(data_file(own)) for own in paths if is_itk(own))]
+        files = [
+            *map(str, paths),
+            *(str(data) for own in filter(is_itk, paths) for data in data_files(own)),
+        ]
         files += (file for series in case.series for file in series.files)
         stats = {file: os.stat(file) for file in files}  # noqa: PTH116
     except (OSError, UserError):

@@ -105,9 +105,11 @@ class Case:
         return series.place if series else self.images[0]
 
     @property
-    def scan_key(self) -> tuple[object, ...]:
-        """The same for one scan, however it was found. One DICOM file may hold several."""
-        return *map(str, self.images), *(own.frames[0] for own in self.series if own.frames[0])
+    def scan_key(self) -> tuple[str, ...]:
+        """The same for one scan, however it was found, and whichever slices it has."""
+        return tuple(
+            str(own.place if (own := self.series_of(path)) else path) for path in self.images
+        )
 
     @property
     def patient_key(self) -> tuple[Path, str]:

@@ -13,7 +13,7 @@ from medloom.data.channels import in_channel_order
 from medloom.data.layouts.channel_files import channel_files, group_channels, picture_cases
 from medloom.data.layouts.columns import find_tables, is_table
 from medloom.data.layouts.decathlon import read_decathlon
-from medloom.data.layouts.dicom import SeriesFinder, as_volumes, with_series
+from medloom.data.layouts.dicom import SeriesFinder, as_slices, as_volumes, with_series
 from medloom.data.layouts.folder import read_folder
 from medloom.data.layouts.mimic import mimic_tables, read_mimic
 from medloom.data.layouts.patients import add_patients_and_splits
@@ -93,6 +93,10 @@ def of_dimensions(
     chosen = commonest_kind(found, dimensions, with_masks)
     if chosen == 3 and any(case.series and case.dimensions == 2 for case in found.cases):
         found = as_volumes(found)
+    elif chosen == 2 and all(case.dimensions == 3 for case in found.cases):
+        found, stacked = as_slices(found), len(found.cases)
+        if len(found.cases) > stacked:
+            note(f"Taking each of {len(found.cases):,} DICOM slices as a 2D image.")
     counts = Counter(case.dimensions for case in found.cases)
     other = 5 - chosen
     if counts[other] and not counts[chosen]:
@@ -118,7 +122,7 @@ def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Fo
         return read_sat_lines(path)
     if tables_by_kind := mimic_tables(path):
         return read_mimic(tables_by_kind, settings)
-    if is_table(path):
+    if is_table(path) or (path.suffix.lower() == ".txt" and path.is_file()):
         return read_tables([path], settings)
     if path.is_file() and path.suffix.lower() != ".json":
         return _read_file(path, channels)

@@ -15,6 +15,7 @@ from medloom.io.model_folder import COLOUR, GREY
 from medloom.io.volume import Array, Volume
 
 MOST_PIXELS_AVERAGED = 64**2
+MOST_VALUES_OF_A_MASK = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,7 @@ class Facts:
     overlaps: Overlaps = field(default_factory=dict)
     label_sets: tuple[tuple[int, ...], ...] = ()
     """Where labels overlap: each set of them that some voxel has."""
+    looks_like_mask: bool = False
     pixels: PixelFacts | None = None
     """Of a 2D image."""
 
@@ -84,6 +86,7 @@ def _of_image(case: Case) -> Facts:
         modalities=GREY if channels == 1 else COLOUR,
         shape=(width, height, 1),
         warnings=tuple(Problem(path, "warning", doubt) for doubt in image.doubts),
+        looks_like_mask=intensity[0] == 0 and _has_few_values(some),
         pixels=PixelFacts(
             image.is_deep,
             image.own_white,
@@ -96,15 +99,16 @@ def _of_image(case: Case) -> Facts:
 
 def _of_volume(case: Case) -> Facts:
     loaded = load_case(case)
+    items = [_item(path, scan.volume) for path, scan in zip(case.images, loaded.scans, strict=True)]
     facts = Facts(
-        items=tuple(
-            _item(path, scan.volume) for path, scan in zip(case.images, loaded.scans, strict=True)
-        ),
+        items=tuple(items),
         digest=loaded.digest(),
         modalities=loaded.modalities,
         shape=loaded.image.grid.shape,
         packed_quantiles=_packed_quantiles(loaded),
         warnings=(),
+        looks_like_mask=items[0].intensity[0] == 0
+        and _has_few_values(loaded.image.voxels[0, ::3, ::3]),
     )
     return _with_mask(facts, loaded)
 
@@ -121,6 +125,10 @@ def _with_mask(facts: Facts, loaded: LoadedCase) -> Facts:
         label_sets=tuple(overlaps.get(own, (own,)) for own in values if overlaps),
         warnings=(*facts.warnings, *loaded.warnings),
     )
+
+
+def _has_few_values(sample: Array) -> bool:
+    return len(np.unique(sample)) <= MOST_VALUES_OF_A_MASK
 
 
 def _item(path: Path, volume: Volume) -> Item:

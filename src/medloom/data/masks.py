@@ -73,7 +73,7 @@ def _label_map(stored: Array, path: Path, source: Source, warnings: list[Problem
     if not valid.all():
         raise UnusableFile(
             path,
-            f"holds the value {stored[~valid][0]:.4g}, but labels are whole numbers from 0 to "
+            f"holds the value {stored[~valid][0]:.6g}, but labels are whole numbers from 0 to "
             f"{MAX_VALUE}. Export it again, with nearest-neighbour resampling.",
         )
     mask = whole.astype(np.int16)

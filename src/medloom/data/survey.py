@@ -76,6 +76,7 @@ def survey(cases: Sequence[Case], cached: bool = True) -> Survey:
         else:
             result.cases.append(CheckedCase(case, facts))
             result.problems += facts.warnings
+    result.problems += _masks_among_scans(result.cases)
     result.problems += _mixed_binary_masks(result.cases)
     result.cases = _name_undeclared_labels(result.cases)
     result.problems += _duplicates(result.cases)
@@ -126,6 +127,15 @@ def _name_undeclared_labels(cases: list[CheckedCase]) -> list[CheckedCase]:
         else replace(checked, case=replace(checked.case, source=sources[checked.case.source.path]))
         for checked in cases
     ]
+
+
+def _masks_among_scans(cases: Sequence[CheckedCase]) -> list[Problem]:
+    odd = [own.case for own in cases if own.facts.looks_like_mask]
+    message = (
+        f"is taken as a scan, but has 0 and few other values, like a mask ({len(odd):,} such in "
+        "all). If it is one, pair it with its scan in a table of `image` and `mask`."
+    )
+    return [Problem(own.images[0], "warning", message) for own in odd[:1]]
 
 
 def _mixed_binary_masks(cases: Sequence[CheckedCase]) -> list[Problem]:

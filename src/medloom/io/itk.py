@@ -16,6 +16,7 @@ from medloom.io.volume import LPS, Array
 
 _HEADER_BYTES = 2**20
 _DATA_FILE = re.compile(rb"^(?:ElementDataFile *=|data ?file:) *([^\r\n]*?) *\r?\n", re.MULTILINE)
+_MM_PER_UNIT = {b"m": 1000, b"cm": 10, b"um": 0.001, b"micron": 0.001, b"microns": 0.001}
 _ONE_READER = threading.Lock()
 """Both of ITK's readers keep state in global variables."""
 
@@ -59,12 +60,28 @@ def read_voxels(path: Path) -> tuple[Array, Array, dict[str, str]]:
     axes, affine = min(len(size), 3), np.eye(4)
     directions = np.reshape(image.GetDirection(), (len(size), -1)) * image.GetSpacing()
     affine[:axes, :axes], affine[:axes, 3] = directions[:axes, :axes], image.GetOrigin()[:axes]
+    affine[:3] *= _mm_per_unit(path)
     return by_axis.reshape(*(*size, 1, 1)[:3], -1), LPS @ affine, _fields(reader)
 
 
-def data_file(path: Path) -> Path:
-    """Where the voxels are: beside a detached header, or in the file itself."""
-    return _data_place(path)[0] if is_itk(path) else path
+def _mm_per_unit(path: Path) -> float:
+    """ITK overlooks a NRRD's `space units`."""
+    with path.open("rb") as file:
+        header = re.split(rb"\r?\n\r?\n", file.read(_HEADER_BYTES), maxsplit=1)[0]
+    unit = re.search(rb'^space units: *"(\w+)"', header, re.MULTILINE)
+    return _MM_PER_UNIT.get(unit[1].lower(), 1) if unit else 1
+
+
+def data_files(path: Path) -> list[Path]:
+    """Those that a detached header's voxels are in; for a list or a pattern, all beside it."""
+    data, offset, _ = _data_place(path)
+    if data != path:
+        return [own for own in (data, Path(f"{data}.gz")) if own.exists()]
+    return (
+        []
+        if offset or not names.has_suffix(path, (".mhd", ".nhdr"))
+        else sorted(path.parent.iterdir())
+    )
 
 
 def _data_place(path: Path) -> tuple[Path, int, bytes]:

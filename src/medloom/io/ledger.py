@@ -25,6 +25,8 @@ class Entry:
     state: str = ""
     """A digest of the input's sizes and dates."""
     result: Any = None
+    suffix: str = ""
+    """Of its mask."""
 
 
 class Ledger:

@@ -43,11 +43,13 @@ class MaskFolder:
             raise UnusableFile(self.path, "names a file. Choose a folder for --out.")
         if self._is_ours and read_json(self._labels_file) != self._labels:
             raise UnusableFile(self.path, "holds masks of other labels. Choose another --out.")
-        targets = [self._labels_file, self._volumes_file]
+        known = {own.name for own in self.ledger.entries.values()}
+        known |= {row["case"] for row in self._rows()} if self._is_ours else set()
+        targets = dict.fromkeys([self._labels_file, self._volumes_file], self._is_ours)
         for case in cases:
-            targets += (self.label_map(case), *self._by_label(case))
-        for target in targets:
-            if target.exists() and (target in inputs or not self._is_ours):
+            targets |= dict.fromkeys([self.label_map(case), *self._by_label(case)], case in known)
+        for target, is_ours in targets.items():
+            if target.exists() and (target in inputs or not is_ours):
                 raise UnusableFile(
                     target, "exists, and is no earlier prediction. Choose another --out."
                 )
@@ -63,14 +65,15 @@ class MaskFolder:
 
     def add_sizes(self, sizes: Mapping[str, Mapping[str, float]], unit: str) -> None:
         """`unit` is the column: `volume_ml`, or `pixels`. The rows of other cases stay."""
-        earlier = read_table(self._volumes_file, lambda cells: "case" in cells)
-        rows = (
-            {key: unquoted(own) for key, own in row.items()} for row in (earlier or {}).values()
-        )
-        kept = [row for row in rows if row["case"] not in sizes]
+        kept = [row for row in self._rows() if row["case"] not in sizes]
         new = [
             {"case": case, "label": label, "volume_ml": ""} | {unit: size}
             for case, by_label in sizes.items()
             for label, size in by_label.items()
         ]
         write_csv(self._volumes_file, [*kept, *new])
+
+    def _rows(self) -> list[dict[str, str]]:
+        rows = read_table(self._volumes_file, lambda cells: "case" in cells)
+        cells = rows.values() if rows else ()
+        return [{key: unquoted(own) for key, own in row.items()} for row in cells]

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 NEARLY_BLACK = 32
+MOST_GREYS = 8
 
 
 def read_picture_mask(path: Path) -> Array:
@@ -25,7 +26,7 @@ def read_picture_mask(path: Path) -> Array:
                 return _without_ringing(pixels_of(picture).max(2), path)
             values = _numbers(ImageOps.exif_transpose(picture))
     if (values == values[..., :1]).all():
-        return values[..., 0]
+        return _checked_greys(values[..., 0], path)
     marked = values.any(2)
     if (values[marked] != values[marked][0]).any():
         raise UnusableFile(
@@ -36,16 +37,25 @@ def read_picture_mask(path: Path) -> Array:
     return np.where(marked, 255, 0)
 
 
+def _checked_greys(values: Array, path: Path) -> Array:
+    greys, counts = np.unique(values[values > 0], return_counts=True)
+    if len(greys) > MOST_GREYS and greys[counts.argmax()] == 255:
+        raise UnusableFile(
+            path,
+            f"is white with blurred edges, of {len(greys)} greys. "
+            "Export it again, with nearest-neighbour resampling.",
+        )
+    return values // 257 if greys.tolist() == [2**16 - 1] else values
+
+
 def _numbers(picture: "Image") -> Array:
     pixels = pixels_of(picture)
     if picture.mode == "P":
         indices = np.atleast_3d(np.asarray(picture))
-        # A palette's indices are the labels, unless an optimiser made it from grey values.
-        is_grey = (pixels == pixels[..., :1]).all()
-        was_grey = is_grey and (
-            0 < pixels.max() < NEARLY_BLACK or pixels[indices[..., 0] == 0].any()
-        )
-        return pixels if was_grey else indices
+        # A palette's indices are the labels, unless an optimiser has made or reordered it.
+        was_grey = (pixels == pixels[..., :1]).all() and 0 < pixels.max() < NEARLY_BLACK
+        is_black = ~pixels.any(2)
+        return pixels if was_grey or indices[is_black].any() else indices
     if "A" in picture.getbands() and np.ptp(alpha := np.asarray(picture.getchannel("A"))):
         painted = alpha[..., None] > 0
         return pixels * painted if (pixels * painted).any() else painted * 255

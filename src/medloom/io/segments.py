@@ -6,6 +6,7 @@ Those are DICOM SEG (PS3.3 C.8.20) and 3D Slicer's `.seg.nrrd`.
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from medloom.io import itk, names
+from medloom.io.dicom.decoding import stored_frames
 from medloom.io.dicom.files import frame_count, group_of, is_dicom, number, opened, text
 from medloom.io.dicom.headers import plane_of, read_header
-from medloom.io.dicom.pixels import stored_frames
-from medloom.io.files import UnusableFile
+from medloom.io.files import UnusableFile, damaged
 from medloom.io.limits import check_pixels
 from medloom.io.volume import LPS, Array, Grid, Volume
 
@@ -24,7 +25,9 @@ from medloom.io.volume import LPS, Array, Grid, Volume
 def holds_segments(path: Path) -> bool:
     if is_dicom(path):
         return read_header(path).kind == "segmentation"
-    return names.has_suffix(path, names.SLICER)
+    with suppress(UnusableFile):  # the mask's reader will say what is wrong
+        return names.has_suffix(path, names.SLICER) and bool(segment_names(path))
+    return False
 
 
 def segment_names(path: Path) -> list[str]:
@@ -46,12 +49,10 @@ def read_segments(path: Path, scan: Grid) -> Iterator[tuple[str, Volume]]:
     if itk.is_itk(path):
         voxels, affine, fields = itk.read_voxels(path)
         for name, layer, value in _slicer_segments(fields):
-            yield (
-                name,
-                Volume(
-                    (voxels[..., layer] == value if value else voxels[..., layer] > 0)[None], affine
-                ),
-            )
+            if layer >= voxels.shape[3]:
+                raise damaged(path, f"it has no layer for the segment {name}")
+            inside = voxels[..., layer] == value if value else voxels[..., layer] > 0
+            yield name, Volume(inside[None], affine)
         return
     with opened(path) as dataset:
         check_pixels(path, dataset.Columns, dataset.Rows)
@@ -105,6 +106,10 @@ def _slicer_segments(fields: dict[str, str]) -> list[tuple[str, int, int]]:
         if found and (found[2] == "Name" or value.isdecimal()):
             segments[int(found[1])][found[2]] = value
     return [
-        (own.get("Name") or str(n + 1), int(own.get("Layer", n)), int(own.get("LabelValue", 0)))
+        (
+            own.get("Name") or str(n + 1),
+            int(own.get("Layer", 0 if "LabelValue" in own else n)),
+            int(own.get("LabelValue", 0)),
+        )
         for n, own in sorted(segments.items())
     ]

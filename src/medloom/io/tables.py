@@ -78,6 +78,7 @@ def _readings(path: Path) -> Iterator[Iterable[tuple[int, Sequence[Any]]]]:
             from openpyxl import load_workbook
 
             for sheet in load_workbook(path, data_only=True).worksheets:
+                _fill_merged_cells(sheet)
                 # Excel stores a carriage return so, and openpyxl leaves it as it is.
                 cells = (
                     [_text(own).replace("_x000D_", "\r").strip() for own in row]
@@ -100,6 +101,16 @@ def _readings(path: Path) -> Iterator[Iterable[tuple[int, Sequence[Any]]]]:
         raise UnusableFile(
             path, f"is not a readable {suffix} table ({error}). Save it again."
         ) from None
+
+
+def _fill_merged_cells(sheet: Any) -> None:
+    """A cell that spans rows holds for each. One that spans columns is a title, and stays one."""
+    for merged in [*sheet.merged_cells.ranges]:
+        if merged.min_col == merged.max_col:
+            value = sheet.cell(merged.min_row, merged.min_col).value
+            sheet.unmerge_cells(merged.coord)
+            for row, column in merged.cells:
+                sheet.cell(row, column, value)
 
 
 def _cut_at(separator: str, text: str) -> list[list[str]]:

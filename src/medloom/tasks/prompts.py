@@ -37,7 +37,7 @@ def parse_prompts(given: str | Sequence[str] | None) -> list[Prompt]:
             name, equals = words.strip(), ""
         if not label_key(name) or (equals and not text):
             raise UserError(
-                f"the prompt {words!r} is empty. Give a name, as in --prompt cardiomegaly, "
+                f"the prompt {words!r} is empty. Give a name, as in --prompt liver, "
                 'or a name and its text, as in --prompt "heart=The heart is enlarged."'
             )
         own = prompts.get(label_key(name), Prompt(name, fills_templates=False))

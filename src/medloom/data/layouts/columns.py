@@ -1,16 +1,21 @@
 """Finding a table's header, and the role of each of its columns."""
 
+import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from medloom.core.errors import did_you_mean
+from medloom.core.errors import counted, did_you_mean
+from medloom.data.cases import Problem
 from medloom.data.layouts.paths import path_in
 from medloom.data.layouts.report_columns import SECTIONS, WHOLE, ReportColumns
 from medloom.data.settings import DataSettings, Role
+from medloom.data.splits import split_name
 from medloom.io import names, tables
 from medloom.io.files import UnusableFile
 from medloom.io.predictions_file import PredictionsFile
 
+_ID_NAMES = re.compile(r"(?!class|label|image)(.*_)?(id|uid|no|nr|number|code)|case|study|person")
 _IDS = ("image_id", "image_name", "image_index", "isic_id")
 """They give the image only where no column has its path."""
 USUAL_NAMES: dict[Role, tuple[str, ...]] = {
@@ -38,7 +43,7 @@ USUAL_NAMES: dict[Role, tuple[str, ...]] = {
     ),
     "patient": (
         *("patient", "patient_id", "patientid", "subject", "subject_id", "participant_id"),
-        *("lesion_id", "mrn"),
+        *("lesion_id", "mrn", "patient_no", "patient_number", "patient_name", "pid", "pt_id"),
     ),
     "split": ("split", "subset", "partition"),
     "modality": ("modality",),
@@ -63,6 +68,12 @@ class Columns:
         for role, name in settings.columns.items():
             if self.of[role] is None:
                 raise UnusableFile(table, f"has no column {name}. {did_you_mean(name, first)}")
+
+        def holds_splits(column: str) -> bool:
+            cells = {row[column] for row in rows.values()} - {""}
+            return len(cells) > 1 and all(map(split_name, cells))
+
+        self.of["split"] = self.of["split"] or next(filter(holds_splits, rows.headings), None)
 
         def holds_files(column: str) -> bool:
             cells = [row[column] for row in rows.values() if row[column]]
@@ -92,6 +103,26 @@ class Columns:
     def cell(self, row: dict[str, str], role: Role) -> str:
         column = self.of[role]
         return row[column] if column else ""
+
+
+def doubts_about_patients(table: Path, rows: tables.Rows, columns: Columns) -> list[Problem]:
+    """A row without a patient counts as one, and may then be in another split than their others."""
+    if column := columns.of["patient"]:
+        blank = [number for number, row in rows.items() if not row[column]]
+        message = (
+            f"has no {rows.headings[column]} in {counted(len(blank), 'row')}, such as row "
+            f"{min(blank, default=0)}. Each of those counts as a patient of its own."
+        )
+        return [Problem(table, "warning", message)] if blank else []
+    for column, heading in rows.headings.items():
+        is_id = _ID_NAMES.fullmatch(column) and column not in columns.images
+        if is_id and len(rows) / 50 < len({row[column] for row in rows.values()}) < len(rows):
+            message = (
+                f"names no patients, but its column {heading} repeats. If rows that share it must "
+                f"stay in one split, add --set {shlex.quote(f'data.columns.patient={heading}')}."
+            )
+            return [Problem(table, "warning", message)]
+    return []
 
 
 def _read(table: Path, settings: DataSettings, role: Role) -> tables.Rows | None:

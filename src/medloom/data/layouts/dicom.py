@@ -2,13 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from medloom.core.console import progress
 from medloom.core.errors import counted
 from medloom.data.cases import UNKNOWN, Case, Found, Problem, modality_name
+from medloom.data.layouts.folder_names import PATIENT_NAMES
 from medloom.data.layouts.walking import files_under
 from medloom.io import names
 from medloom.io.dicom.files import is_dicom
@@ -26,25 +27,23 @@ class Export:
     problems: list[Problem] = field(default_factory=list)
 
 
-def read_export(files: Sequence[Path], shown: bool = True) -> Export:
-    """Of those among `files` that are DICOM."""
+def read_export(files: Sequence[Path], shown: bool = True, apart: Collection[str] = ()) -> Export:
+    """Of those among `files` that are DICOM. Slices named in `apart` stay 2D images."""
     others = [own for own in files if not names.has_suffix(own, names.VOLUMES + names.PICTURES)]
-    headers, stumps = [], []
+    headers, strays = [], []
     with progress("Sorting", len(others), shown=shown) as advance:
         for path in others:
             if path.name.upper() != "DICOMDIR" and is_dicom(path):
                 headers.append(read_header(path))
-            elif (
-                re.fullmatch(r"[A-Za-z_]*[\d.]+", path.name)
-                and path.is_file()
-                and path.stat().st_size < 132
-            ):
-                stumps.append(path)
+            elif not path.suffix[1:].isalpha() and re.search(r"\d", path.name):
+                strays.append(path)
             advance("")
-    # Among slices, a numbered file too short to show its format is one that failed to copy.
-    folders = {own.path.parent for own in headers}
-    headers += (read_header(path) for path in stumps if path.parent in folders)
-    images = sort_images(headers)
+    # A file that is named like the slices beside it, but is no DICOM, has failed to copy.
+    patterns = {_pattern(own.path) for own in headers} if strays else ()
+    headers += (
+        read_header(path) for path in strays if _pattern(path) in patterns and path.is_file()
+    )
+    images = sort_images(headers, apart)
     problems = [*map(Problem.of, images.errors)]
     problems += (Problem(path, "warning", message) for path, message in images.left_out)
     if contours := [own.path for own in headers if own.kind == "contours"]:
@@ -55,6 +54,10 @@ def read_export(files: Sequence[Path], shown: bool = True) -> Export:
         problems.append(Problem(contours[0], "warning", message))
     drawn = [own.path for own in headers if own.kind == "segmentation"]
     return Export(images.series, drawn, problems)
+
+
+def _pattern(path: Path) -> tuple[Path, str]:
+    return path.parent, re.sub(r"[0-9A-Fa-f]*\d[0-9A-Fa-f]*", "#", path.name)
 
 
 def with_series(case: Case, series: Sequence[Series | None], keep_patient: bool = False) -> Case:
@@ -72,6 +75,8 @@ def with_series(case: Case, series: Sequence[Series | None], keep_patient: bool 
     first = given[0]
     # Without a name, the series of one study at least stay together.
     patient = first.study if _NO_ONE.fullmatch(first.patient) else first.patient
+    # Anonymisers give everyone one ID, or each study its own; a folder's name is then the truth.
+    keep_patient = keep_patient or bool(PATIENT_NAMES.fullmatch(case.patient))
     return replace(
         case,
         images=tuple(
@@ -146,3 +151,18 @@ def as_volumes(found: Found) -> Found:
         except UnusableFile as error:
             result.problems.append(Problem.of(error))
     return Found([*cases.values()], [*dict.fromkeys(result.problems)])
+
+
+def as_slices(found: Found) -> Found:
+    """Where 2D images are needed, each file of a series is one."""
+    cases = []
+    for case in found.cases:
+        if len(case.images) > 1 or not case.series or any(case.series[0].frames):
+            cases.append(case)
+            continue
+        for file in case.series[0].files:
+            path = Path(file)
+            one = replace(case.series[0], place=path, files=(file,), frames=(0,), affine=None)
+            own = replace(case, images=(path,), name=names.stem(path), mask=None, structures=())
+            cases.append(replace(own, series=(one,), modalities=(UNKNOWN,)))
+    return Found(cases, found.problems)

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from medloom.data.cases import UNKNOWN, Case, Found, Source
+from medloom.data.cases import UNKNOWN, Case, Found, Problem, Source
 from medloom.data.labels import read_label_names
 from medloom.data.layouts.channel_files import group_channels, picture_cases
 from medloom.data.layouts.dicom import read_export, with_series
-from medloom.data.layouts.folder_masks import add_masks, masks_among
+from medloom.data.layouts.folder_masks import add_masks, masks_among, scans_named_by
 from medloom.data.layouts.folder_names import (
     PATIENT_NAMES,
+    is_among_masks,
     own_folders,
     patient_by_path,
     split_of_folder,
@@ -22,9 +23,13 @@ from medloom.io.dicom.series import Series
 
 def read_folder(folder: Path, channels: int | None = None) -> Found:
     files = files_under(folder)
-    export = read_export(files)
-    found = Found(problems=export.problems)
     volumes, pictures = ([*filter(own, files)] for own in (names.is_volume, names.is_picture))
+    export = read_export(files, apart=scans_named_by(masks_among(pictures, folder, True)))
+    found = Found(problems=export.problems)
+    for stray in (own for own in export.series if is_among_masks(own.path, folder)):
+        message = "is a DICOM image among masks, and is left out. Save it as DICOM SEG or NIfTI."
+        found.problems.append(Problem(stray.place, "warning", message))
+    export.series = [own for own in export.series if not is_among_masks(own.path, folder)]
     stacks, images = (
         [own for own in export.series if bool(own.affine) == n] for n in (True, False)
     )
@@ -55,7 +60,9 @@ def _in_folder(case: Case, classes: dict[Path, str]) -> Case:
     return replace(
         case,
         patient=patient_by_path(parents, names.stem(path) if names.is_picture(path) else case.name),
-        split=next(filter(None, map(split_of_folder, parents)), None),
+        split=next(
+            filter(None, map(split_of_folder, path.parts[len(case.source.path.parts) :])), None
+        ),
         marks={classes[path]: 1} if path in classes else None,
     )
 

@@ -1,35 +1,58 @@
 """Which files in a folder are masks, and whose."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from medloom.data.cases import Case, Found, Problem, Structure
-from medloom.data.layouts.folder_names import IMAGE_FOLDERS, MASK_FOLDERS
+from medloom.data.layouts.folder_names import IMAGE_FOLDERS, MASK_FOLDERS, is_among_masks
 from medloom.data.layouts.structures import with_mask
 from medloom.io.files import UnusableFile, shown
 from medloom.io.names import SLICER, has_suffix, stem
 from medloom.io.segments import sources_of
 
 MASK_NAMES = re.compile(r"(?:(.*)[_.-])?(mask|seg|segmentation|labels?|gt)", re.IGNORECASE)
+FURTHER_MASKS = re.compile(r".*[_.-](mask|seg|segmentation)[_.-]v?\d", re.IGNORECASE)
+MASK_PREFIX = re.compile(r"(?:mask|seg|segmentation|label)([_-].+)", re.IGNORECASE)
+SCAN_PREFIXES = ("volume", "image", "img", "scan")
 
 
 def masks_among(files: Sequence[Path], root: Path, beside_series: bool = False) -> set[Path]:
     """With no scans beside them, they are the scans."""
-    depth = len(root.parts)
-    in_folders = {own for own in files if any(map(MASK_FOLDERS.fullmatch, own.parts[depth:-1]))}
-    by_name = {own for own in files if MASK_NAMES.fullmatch(stem(own)) or has_suffix(own, SLICER)}
+    stems = {*map(stem, files)}
+    in_folders = {own for own in files if is_among_masks(own, root)}
+    by_name = {
+        own
+        for own in files
+        if MASK_NAMES.fullmatch(name := stem(own))
+        or FURTHER_MASKS.fullmatch(name)
+        or has_suffix(own, SLICER)
+        or not stems.isdisjoint(_with_scan_prefixes(name))
+    }
     choices = (in_folders | by_name, in_folders, by_name)
     return next((own for own in choices if beside_series or len(own) < len(files)), set())
+
+
+def _with_scan_prefixes(name: str) -> list[str]:
+    """`volume-7` and its like, for `segmentation-7`."""
+    found = MASK_PREFIX.fullmatch(name)
+    return [prefix + found[1] for prefix in SCAN_PREFIXES] if found else []
+
+
+def scans_named_by(masks: Collection[Path]) -> set[str]:
+    return {
+        (named[1] or "") if (named := MASK_NAMES.fullmatch(own)) else own
+        for own in map(stem, masks)
+    }
 
 
 def add_masks(found: Found, masks: Collection[Path], drawn: Collection[Path], root: Path) -> None:
     """`drawn` are DICOM SEG files, which say themselves whose they are."""
     if not (masks or drawn):
         return
-    owners = _Owners(found.cases, root)
+    owners = _Owners(found.cases, masks, root)
     maps: dict[int, Path] = {}
     structures = defaultdict(list)
     for path in sorted([*masks, *drawn]):
@@ -41,14 +64,14 @@ def add_masks(found: Found, masks: Collection[Path], drawn: Collection[Path], ro
                 raise UnusableFile(
                     path, f"and {shown(other)} are masks of one scan. Move one, or give a table."
                 )
-        elif (index := owners.of_structure(path)) is not None:
-            structures[index].append(Structure(path, stem(path)))
+        elif owner := owners.of_structure(path):
+            index, name = owner
+            structures[index].append(Structure(path, name))
         if index is None:
             message = "seems to be a mask, but of no scan here. It is left out; a table pairs them."
             found.problems.append(Problem(path, "warning", message))
     for index, own in structures.items():
-        mask = own[0].path.parent if own[0].name else own[0].path
-        found.cases[index] = replace(found.cases[index], mask=mask, structures=tuple(own))
+        found.cases[index] = replace(found.cases[index], mask=own[0].path, structures=tuple(own))
     for index, path in maps.items():
         found.cases[index] = with_mask(found.cases[index], path)
 
@@ -56,8 +79,9 @@ def add_masks(found: Found, masks: Collection[Path], drawn: Collection[Path], ro
 class _Owners:
     """Each method gives the place in `cases` of a mask's scan, if only one can be meant."""
 
-    def __init__(self, cases: Sequence[Case], root: Path) -> None:
-        self._cases, self._depth = cases, len(root.parts)
+    def __init__(self, cases: Sequence[Case], masks: Collection[Path], root: Path) -> None:
+        self._cases, self._root = cases, root
+        self._masks_in = Counter(own.parent for own in masks)
         self._by_path = self._index(
             lambda case: {(self._folders(case.place), own) for own in (case.name, stem(case.place))}
         )
@@ -74,7 +98,7 @@ class _Owners:
 
     def _folders(self, path: Path) -> tuple[str, ...]:
         """What a scan's folders and its mask's have in common."""
-        parts = path.parts[self._depth : -1]
+        parts = path.parts[len(self._root.parts) : -1]
         return tuple(
             part
             for part in parts
@@ -84,33 +108,43 @@ class _Owners:
     def of_label_map(self, path: Path) -> int | None:
         named, folders = MASK_NAMES.fullmatch(stem(path)), self._folders(path)
         base = (named[1] or "") if named else stem(path)
-        choices = [self._by_path.get((folders, own), []) for own in (stem(path), base)]
-        if named:
-            beside = self._by_folder.get(path.parent, [])
-            is_its = len(beside) == 1 and self._cases[beside[0]].name.startswith(base)
+        names = (stem(path), base, *_with_scan_prefixes(stem(path)))
+        choices = [self._by_path.get((folders, own), []) for own in names]
+        if named and (beside := self._by_folder.get(path.parent)):
+            name = self._cases[beside[0]].name
+            is_its = not base or (name.startswith(base) and not name[len(base) :][:1].isalnum())
             choices.append(beside if is_its else [])
-            if not any(map(MASK_FOLDERS.fullmatch, path.parts[self._depth : -1])):
-                choices.append(self._by_name.get(base, []))
+        elif named and not is_among_masks(path, self._root):
+            choices.append(self._by_name.get(base, []))
         return _only(choices)
 
-    def of_structure(self, path: Path) -> int | None:
-        """`labels/CASE/liver.nii.gz`, or `CASE/segmentations/liver.nii.gz` beside one scan."""
+    def of_structure(self, path: Path) -> tuple[int, str] | None:
+        """Also its name. `CASE/segmentations/NAME`, `labels/CASE/NAME` or `labels/NAME/CASE`."""
         folder = path.parent
         if MASK_FOLDERS.fullmatch(folder.name):
-            return _only([self._by_folder.get(folder.parent, [])])
-        is_among_masks = any(map(MASK_FOLDERS.fullmatch, folder.parts[self._depth :]))
-        key = self._folders(folder), folder.name
-        return _only([self._by_path.get(key, [])]) if is_among_masks else None
+            # Directly in the data, one such file is more likely the mask of an absent scan.
+            is_lone = folder.parent == self._root and self._masks_in[folder] == 1
+            tries = [] if is_lone else [(self._by_folder.get(folder.parent, []), stem(path))]
+        elif is_among_masks(path, self._root):
+            pairs = ((folder.name, stem(path)), (stem(path), folder.name))
+            tries = [
+                (self._by_path.get((self._folders(folder), scan), []), own) for scan, own in pairs
+            ]
+        else:
+            return None
+        return next(((own[0], name) for own, name in tries if len(own) == 1), None)
 
     def of_segmentation(self, path: Path) -> int | None:
         sources = sources_of(path)
         index = _only([[own for uid in sources for own in self._by_series.get(uid, [])]])
-        if index is None:
-            index = self.of_label_map(path)
-        if index is None and len(self._cases) == 1:
-            # One whose source is named, but absent, was not drawn on this series.
-            index = None if sources and any(own.uid for own in self._cases[0].series) else 0
-        return index
+        if index is not None:
+            return index
+        index = 0 if len(self._cases) == 1 else self.of_label_map(path)
+        # One that names its source was not drawn on a series of another UID.
+        is_other = (
+            index is not None and sources and any(own.uid for own in self._cases[index].series)
+        )
+        return None if is_other else index
 
 
 def _only(choices: Sequence[Sequence[int]]) -> int | None:

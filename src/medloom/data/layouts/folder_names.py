@@ -3,12 +3,14 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from pathlib import Path
 
 from medloom.data.splits import split_name
 
 IMAGE_FOLDERS = re.compile(r"(images?|imgs?|scans?|volumes?)(tr|ts|val?)?", re.IGNORECASE)
 MASK_FOLDERS = re.compile(
-    r"(labels?|masks?|segs?|segmentations?|gt|ground[ _-]?truth)(tr|ts|val?)?", re.IGNORECASE
+    r"(labels?|masks?|segs?|segmentations?|annotations?|gt|ground[ _-]?truth)(tr|ts|val?)?",
+    re.IGNORECASE,
 )
 PATIENT_NAMES = re.compile(r"\bsub-[a-zA-Z0-9]+|\b[Pp]atient[_-]?\d+(?![\d-])|\bp1\d{7}\b")
 """As in BIDS, CheXpert and MIMIC-CXR."""
@@ -20,6 +22,10 @@ def own_folders(parents: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(
         part for part in parents if not (split_name(part) or IMAGE_FOLDERS.fullmatch(part))
     )
+
+
+def is_among_masks(path: Path, root: Path) -> bool:
+    return any(map(MASK_FOLDERS.fullmatch, path.parts[len(root.parts) : -1]))
 
 
 def split_of_folder(name: str) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
-from medloom.data.layouts.folder_names import MASK_FOLDERS
+from medloom.data.layouts.folder_names import is_among_masks
 from medloom.data.layouts.walking import files_under
 from medloom.io import names
 from medloom.io.files import UnusableFile, absolute, shown
@@ -25,9 +25,16 @@ def _key(name: str) -> str:
 
 
 class TablePaths:
-    def __init__(self, table: Path) -> None:
+    def __init__(self, table: Path, cells: Iterable[str]) -> None:
         self._table = table
         self._listings: dict[Path, dict[str, list[Path]]] = {}
+        self._left_behind: dict[tuple[str, ...], int] = {}
+        """How many parts of a drive's paths lie above the table: as few as any row needs."""
+        for cell in (own for own in cells if own[1:2] == ":" or own.startswith("\\\\")):
+            parts = PureWindowsPath(cell).parts
+            starts = range(1, self._left_behind.get(parts[:2], len(parts)))
+            if start := next((n for n in starts if self._spelt(table.parent, parts[n:])), None):
+                self._left_behind[parts[:2]] = start
 
     def holds_ids(self, cells: Iterable[str]) -> bool:
         """Whether a column has bare names, of files that lie in some folder below the table."""
@@ -43,12 +50,13 @@ class TablePaths:
             return path
         if is_id:
             found = self._by_name.get(_key(written), [])
-            fitting = [own for own in found if self._is_among_masks(own) == is_mask]
+            fitting = [own for own in found if is_among_masks(own, folder) == is_mask]
             found = fitting or (found if is_mask else [])
         elif (foreign := PureWindowsPath(written)).drive:
             # The folder has moved from the machine that the table was made on.
-            tails = (foreign.parts[start:] for start in range(1, len(foreign.parts)))
-            found = next(filter(None, (self._spelt(folder, own) for own in tails)), [])
+            found = self._spelt(
+                folder, foreign.parts[self._left_behind.get(foreign.parts[:2], 0) :]
+            )
         else:
             below = path.is_relative_to(folder)
             found = self._spelt(folder, path.relative_to(folder).parts) if below else []
@@ -95,9 +103,6 @@ class TablePaths:
         }:
             index.setdefault(_key(folder.name), []).append(folder)
         return index
-
-    def _is_among_masks(self, path: Path) -> bool:
-        return any(map(MASK_FOLDERS.fullmatch, path.parts[len(self._table.parent.parts) : -1]))
 
 
 def _remedy(missing: Path) -> str:

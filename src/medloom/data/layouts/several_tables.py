@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from medloom.data.cases import Found
+from medloom.data.classes import UNCERTAIN
 from medloom.data.layouts.columns import Columns, read_rows
 from medloom.data.layouts.published_tests import read_any_table
 from medloom.data.settings import DataSettings
@@ -31,7 +32,13 @@ def read_tables(tables: Sequence[Path], settings: DataSettings) -> Found:
         several = any(own.multi_label for own in sources)
         source = replace(sources[0], classes=classes, multi_label=several)
     for part, split in zip(parts, splits, strict=True):
-        found.cases += (replace(own, source=source, split=own.split or split) for own in part.cases)
+        for case in part.cases:
+            # A finding that this table has no column for is unknown there.
+            lacking = {*source.classes} - {*case.source.classes} if source.multi_label else ()
+            marks = (
+                case.marks if case.marks is None else dict.fromkeys(lacking, UNCERTAIN) | case.marks
+            )
+            found.cases.append(replace(case, source=source, split=case.split or split, marks=marks))
         found.problems += part.problems
     return found
 

@@ -8,7 +8,7 @@ from medloom.data.cases import Case, Found, Problem, Source, Structure, modality
 from medloom.data.channels import telling_names
 from medloom.data.labels import read_label_names
 from medloom.data.layouts.class_columns import read_classes
-from medloom.data.layouts.columns import Columns, read_rows
+from medloom.data.layouts.columns import Columns, doubts_about_patients, read_rows
 from medloom.data.layouts.dicom import SeriesFinder, with_series
 from medloom.data.layouts.folder_names import patient_by_path
 from medloom.data.layouts.paths import TablePaths
@@ -29,6 +29,7 @@ def read_case_table(table: Path, settings: DataSettings) -> Found:
     taken = {*columns.of.values(), *columns.images, *columns.structures, *columns.reports.taken}
     classes = read_classes(table, rows, columns.of["label"], taken, settings, found.problems)
     source = Source(table, read_label_names(table.parent), None, classes.names, classes.multi_label)
+    found.problems += doubts_about_patients(table, rows, columns)
     read_row = _RowReader(source, rows, columns)
     with progress("Finding", len(rows)) as advance:
         for number, row in rows.items():
@@ -44,11 +45,13 @@ def read_case_table(table: Path, settings: DataSettings) -> Found:
 class _RowReader:
     def __init__(self, source: Source, rows: Rows, columns: Columns) -> None:
         self._source, self._columns = source, columns
-        self._paths, self._finder = TablePaths(source.path), SeriesFinder()
+        of_files = [*filter(None, (*columns.images, *columns.structures, columns.of["mask"]))]
+        cells = (row[column] for row in rows.values() for column in of_files)
+        self._paths, self._finder = TablePaths(source.path, cells), SeriesFinder()
         self._ids = {
             column
-            for column in (*columns.images, *columns.structures, columns.of["mask"])
-            if column and self._paths.holds_ids(row[column] for row in rows.values())
+            for column in of_files
+            if self._paths.holds_ids(row[column] for row in rows.values())
         }
         named = [column.removeprefix("image_") for column in columns.images]
         self._channel_names = telling_names(named)
@@ -86,6 +89,10 @@ class _RowReader:
             Structure(file(key), name) for key, name in columns.structures.items() if row[key]
         ]:
             case = replace(case, mask=own[0].path, structures=tuple(own))
+        if case.mask in images:
+            raise UnusableFile(
+                images[0], f"(row {number} of {table.name}) has no mask but itself. Give its mask."
+            )
         return self._named(case, columns.cell(row, "patient"))
 
     def _named(self, case: Case, patient: str) -> Case:

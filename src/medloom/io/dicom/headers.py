@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from sys import intern
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +55,7 @@ class Header:
     is_colour: bool = False
     planes: tuple[Plane | None, ...] = ()
     """One for each frame."""
+    syntax: str = ""
     fault: UnusableFile | None = None
 
 
@@ -93,7 +95,11 @@ def _header(path: Path, dataset: Any, series: tuple[str, ...]) -> Header:
         size,
         dataset.get("SamplesPerPixel") == 3
         or "PALETTE" in text(dataset, "PhotometricInterpretation"),
-        tuple(None if modality in PROJECTIONS else plane_of(dataset, n) for n in range(frames)),
+        # Tomosynthesis is the one volume among the projections' modalities.
+        (None,)
+        if modality in PROJECTIONS and frames == 1
+        else tuple(plane_of(dataset, n) for n in range(frames)),
+        intern(str(dataset.file_meta.TransferSyntaxUID)),
     )
 
 

@@ -2,25 +2,23 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from medloom.core.errors import counted
 from medloom.io import names
-from medloom.io.dicom.files import opened
-from medloom.io.dicom.headers import PROJECTIONS, Header, Plane, variants_of
+from medloom.io.dicom.headers import PROJECTIONS, Header
+from medloom.io.dicom.stacks import Slice, normal_of, path_of, stacks_of, without_repeats
 from medloom.io.files import UnusableFile, file_name
 from medloom.io.limits import check_voxels
-from medloom.io.volume import LPS, Array
+from medloom.io.volume import LPS
 
-SAME_PLACE_MM = 0.01
 MOST_OFF_STEPS = 0.2
 """How far a slice may lie from an even stack. One that is missing moves another by a third."""
+MOST_SCOUT_SLICES = 10
 _SCOUT = re.compile(r"LOCALI[SZ]ER|SCOUT|TOPOGRAM|SURVIEW|\bSURVEY\b")
 
 
@@ -54,12 +52,6 @@ class Sorted:
     left_out: list[tuple[Path, str]] = field(default_factory=list)
 
 
-class _Slice(NamedTuple):
-    header: Header
-    frame: int
-    plane: Plane
-
-
 def as_image(header: Header) -> Series:
     if len(header.planes) > 1:
         raise UnusableFile(
@@ -82,32 +74,31 @@ def _series(
     return Series(place, files, frames, affine, *about, tuple(doubts))
 
 
-def sort_images(headers: Sequence[Header]) -> Sorted:
+def sort_images(headers: Sequence[Header], apart: Collection[str] = ()) -> Sorted:
+    """The slices whose names are among `apart` stay 2D images."""
     result = Sorted(errors=[own.fault for own in headers if own.fault])
     images = [own for own in headers if own.kind == "image"]
+    chosen = {own.path for own in images if len(own.planes) == 1 and names.stem(own.path) in apart}
+    result.series += (as_image(own) for own in images if own.path in chosen)
+    images = [own for own in images if own.path not in chosen]
     placed = [own for own in images if all(own.planes) and not own.is_colour]
-    scouts = {own.path for own in placed if _SCOUT.search(own.description)}
-    stacks = [own for own in _stacks(h for h in placed if h.path not in scouts) if len(own) > 1]
-    volumes: list[tuple[list[_Slice], list[str]]] = []
+    stacks = [own for own in stacks_of(placed) if not _is_scout(own)]
+    volumes: list[tuple[list[Slice], list[str]]] = []
     single: set[Path] = set()
     for stack in stacks:
         try:
-            parts = _without_repeats(stack)
+            parts = without_repeats(stack)
         except UnusableFile as error:
             result.errors.append(error)
             continue
         single.update(part[0].header.path for part, _ in parts if len(part) == 1)
         volumes += (own for own in parts if len(own[0]) > 1)
     places = _places([stack for stack, _ in volumes])
-    spoilt = defaultdict(list)
-    for header in (own for own in headers if own.fault):
-        spoilt[header.path.parent].append(header.series[0] if header.series else "")
+    spoilt = _spoilt_series(headers)
     for (stack, doubts), place in zip(volumes, places, strict=True):
-        header = stack[0].header
-        # Where a slice at either end is damaged, no gap would show it. Its UID may be cut too.
-        uids = spoilt.get(header.path.parent, []) if len(header.planes) == 1 else []
-        if any(header.series[0].startswith(own) and (own or place in spoilt) for own in uids):
-            result.left_out.append((place, "is left out: one of its slices cannot be read."))
+        # Where a slice at either end is damaged, no gap would show it.
+        if any((own.header.path.parent, own.header.series[0]) in spoilt for own in stack):
+            result.left_out.append((place, "is left out: a file that may be its slice is damaged."))
             continue
         try:
             result.series.append(_volume(stack, place, doubts))
@@ -116,6 +107,30 @@ def sort_images(headers: Sequence[Header]) -> Sorted:
     stacked = {own.header.path for stack in stacks for own in stack} - single
     _add_images([own for own in images if own.path not in stacked], bool(stacked), result)
     return result
+
+
+def _is_scout(stack: Sequence[Slice]) -> bool:
+    """By its image type or, if it is short, by its description: a skeletal survey is a scan."""
+    description = stack[0].header.description
+    return "'LOCALIZER'" in description or (
+        len(stack) <= MOST_SCOUT_SLICES and bool(_SCOUT.search(description))
+    )
+
+
+def _spoilt_series(headers: Sequence[Header]) -> set[tuple[Path, str]]:
+    """The folder and UID of each series that a damaged file may belong to."""
+    sound = defaultdict(set)
+    for header in (own for own in headers if len(own.planes) == 1):
+        sound[header.path.parent].add(header.series[0])
+    spoilt = set()
+    for header in (own for own in headers if own.fault):
+        folder, uid = header.path.parent, header.series[0] if header.series else ""
+        # The UID itself may be cut short, or lost.
+        is_whole = uid and uid in sound[folder]
+        spoilt |= {
+            (folder, own) for own in ([uid] if is_whole else sound[folder]) if own.startswith(uid)
+        }
+    return spoilt
 
 
 def _add_images(headers: Sequence[Header], beside_volumes: bool, result: Sorted) -> None:
@@ -135,80 +150,9 @@ def _add_images(headers: Sequence[Header], beside_volumes: bool, result: Sorted)
         result.left_out.append((first.path, f"is {what}, and is left out{more}."))
 
 
-def _stacks(headers: Iterable[Header]) -> Iterator[list[_Slice]]:
-    """The parallel slices of each series, in order along their normal."""
-    groups: dict[object, dict[tuple[float, ...], list[_Slice]]] = defaultdict(dict)
-    for header in headers:
-        where = None if header.series[0] else (header.path.parent, header.description)
-        alike = groups[header.series, header.patient, header.study, header.size, where]
-        for frame, plane in enumerate(header.planes):
-            assert plane
-            near = (
-                own
-                for own in alike
-                if own == plane.steps or np.allclose(own, plane.steps, atol=1e-3)
-            )
-            alike.setdefault(next(near, plane.steps), []).append(_Slice(header, frame, plane))
-    for stack in (stack for alike in groups.values() for stack in alike.values()):
-        stack = [stack[index] for index in np.argsort(_heights(stack), kind="stable")]
-        # A series may be spread over folders. If it repeats there, each holds a scan or a copy.
-        by_folder = defaultdict(list)
-        for own in stack:
-            by_folder[own.header.path.parent].append(own)
-        repeats = (np.diff(_heights(stack)) < SAME_PLACE_MM).any()
-        yield from by_folder.values() if repeats and len(by_folder) < len(stack) else [stack]
-
-
-def _normal(plane: Plane) -> Array:
-    normal = np.cross(plane.steps[:3], plane.steps[3:])
-    return normal / (np.linalg.norm(normal) or 1)
-
-
-def _heights(stack: Sequence[_Slice]) -> Array:
-    return np.array([own.plane.position for own in stack]) @ _normal(stack[0].plane)
-
-
-def _without_repeats(stack: list[_Slice]) -> list[tuple[list[_Slice], list[str]]]:
-    """Copies of a file go. Echoes, time points and their like become a volume each."""
-    levels = np.cumsum([0, *(np.diff(_heights(stack)) >= SAME_PLACE_MM)]).tolist()
-    if levels[-1] == len(stack) - 1:
-        return [(stack, [])]
-    facts: dict[tuple[Path, int], tuple[dict[str, str], int]] = {}
-    for path, own in groupby(sorted(stack, key=_path), _path):
-        with opened(path) as dataset:
-            content = hash(dataset.get("PixelData"))
-            facts |= {(path, n): (variants_of(dataset, n), content) for _, n, _ in own}
-    distinct: dict[object, tuple[int, dict[str, str], _Slice]] = {}
-    for level, image in zip(levels, stack, strict=True):
-        variants, content = facts[image.header.path, image.frame]
-        distinct.setdefault(
-            (level, content, image.frame, *variants.values()), (level, variants, image)
-        )
-    kept = [*distinct.values()]
-    if len(kept) == levels[-1] + 1:
-        return [([image for *_, image in kept], [])]
-    for keyword in kept[0][1]:
-        parts = defaultdict(list)
-        for level, variants, image in kept:
-            parts[variants[keyword]].append((level, image))
-        if all(len(dict(own)) == len(own) > 1 for own in parts.values()):
-            doubt = f"is one of {len(parts)} volumes in its series; its {keyword} is"
-            return [([*dict(parts[key]).values()], [f"{doubt} {key}."]) for key in sorted(parts)]
-    most = max(Counter(level for level, *_ in kept).values())
-    raise UnusableFile(
-        stack[0].header.path,
-        f"is of a series with {most} different images at one position, such as time points. "
-        "Export one volume to a folder of its own.",
-    )
-
-
-def _path(image: _Slice) -> Path:
-    return image.header.path
-
-
-def _places(stacks: Sequence[list[_Slice]]) -> list[Path]:
-    def home(stack: list[_Slice]) -> Path:
-        paths = {*map(_path, stack)}
+def _places(stacks: Sequence[list[Slice]]) -> list[Path]:
+    def home(stack: list[Slice]) -> Path:
+        paths = {*map(path_of, stack)}
         if len(paths) == 1:
             return paths.pop()
         folders = {path.parent for path in paths}
@@ -232,7 +176,7 @@ def _places(stacks: Sequence[list[_Slice]]) -> list[Path]:
     return places
 
 
-def _volume(stack: list[_Slice], place: Path, doubts: list[str]) -> Series:
+def _volume(stack: list[Slice], place: Path, doubts: list[str]) -> Series:
     header, _, plane = stack[0]
     if "MOSAIC" in header.description:
         raise UnusableFile(header.path, "is a mosaic of slices. Convert it first, with dcm2niix.")
@@ -249,7 +193,7 @@ def _volume(stack: list[_Slice], place: Path, doubts: list[str]) -> Series:
             f"{gaps.min():.3g} mm apart: a slice is missing, or the spacing changes. "
             "Export the series whole, with one spacing.",
         )
-    tilt = np.degrees(np.arccos(min(1, step @ _normal(plane) / np.linalg.norm(step))))
+    tilt = np.degrees(np.arccos(min(1, step @ normal_of(plane) / np.linalg.norm(step))))
     if tilt > 0.5:
         doubts = [
             *doubts,
