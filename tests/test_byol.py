@@ -145,7 +145,7 @@ def test_pictures_and_volumes_are_not_mixed_up(
     for recipe, data, init, cause in [
         ("byol-small", phantoms, None, "takes 2D images"),
         ("hyspark-small", pictures, None, "takes 3D volumes"),
-        ("segment-small", phantoms, image_encoder, "is a model of 2D images"),
+        ("segment-small", phantoms, image_encoder, "is another kind of 2D network"),
         ("classify-small", pictures, encoder, "--init takes 3D volumes"),
     ]:
         with pytest.raises(medloom.UserError, match=cause):

@@ -82,6 +82,7 @@ def test_updates_equal_a_plain_loop_on_the_whole_batch(name, parts):
     settings = TrainSettings(
         steps=3,
         batch_size=6,
+        micro_batch_size=6 // parts,
         optimizer={
             "name": name,
             "lr": 0.1,

@@ -92,7 +92,7 @@ def test_the_words_decide_the_masks_which_lie_on_the_scan(model, scan, tmp_path,
     expected = np.argmax([np.full(truth.shape, 0.5), *found], axis=0)
     assert np.array_equal(voxels_of(result.masks["scan"]), expected)
 
-    loaded = medloom.load(model, precision="fp32")
+    loaded = medloom.load(model)
     assert np.array_equal(loaded.predict(path, prompt=prompts, modality="mr").dataobj, expected)
     assert np.array_equal(loaded.predict(path, prompt="left box", modality="mr").dataobj, masks[1])
     queries = torch.from_numpy(loaded.embed(text=prompts[::2], modality="mr"))
