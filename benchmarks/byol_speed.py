@@ -45,14 +45,15 @@ def medloom_step(learner: Learner, folder: Path) -> Step:
 
     def step() -> None:
         number, batch = next(batches)
-        logs.write(number + 1, learner.update(batch, number, 10**6))
+        logs.write(number + 1, time.time(), learner.update(batch, number, 10**6))
 
     return step
 
 
 def bare_step(learner: Any) -> Step:
     [batch] = next(load_steps(learner.method, learner.settings, count()))
-    views = list(learner.method.augment(learner.hardware.move(batch)).values())
+    batch = learner.hardware.move(batch, learner.method.on_host)
+    views = list(learner.method.augment(batch).values())
 
     def step() -> None:
         learner.optimizer.zero_grad()

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 import shutil
 
 import numpy as np
@@ -258,18 +259,20 @@ def test_one_nan_loss_costs_its_update_and_many_stop_the_run(
 ):
     from medloom.engine.learner import Learner
 
-    update, states = Learner.update, []
+    update, states = Learner.take_step, []
 
     def spoiling(learner, batches, step, steps):
         first = next(own for own in learner.network.modules() if getattr(own, "in_channels", 0))
         factor = torch.nan if step == 2 or step > 60 else 1
         with first.register_forward_hook(lambda _, __, output: output * factor):
             figures = update(learner, batches, step, steps)
-        weights = learner.network.state_dict().values()
+        state = learner.network.state_dict().items()
+        # A target network still follows the online weights, which have not moved.
+        weights = (own for key, own in state if not re.match(r"target\..*\.(weight|bias)", key))
         states.append(torch.cat([own.flatten() for own in weights if own.is_floating_point()]))
         return figures
 
-    monkeypatch.setattr(Learner, "update", spoiling)
+    monkeypatch.setattr(Learner, "take_step", spoiling)
     settings = TINY[recipe] | {"save_every": 31, "validate_every": 99}
     with pytest.raises(medloom.RunStopped, match=r"(?s)not finite at step 66.*case\d+"):
         medloom.train(recipe, data_for(recipe), tmp_path, steps=99, set=settings)

@@ -9,7 +9,7 @@ from medloom.methods.settings import RunConfig
 BASE_KEYS = ("base", "base.image", "base.text")
 FREE = {
     *("device", "devices", "threads", "workers", "micro_batch_size", "window.batch"),
-    *("recompute", "atlas.micro_batch_size"),
+    *("recompute", "tf32", "atlas.micro_batch_size"),
     *("save_every", "validate_every", "validation_cases"),
     # Files may move: their content is compared instead. A length is compared in steps.
     *("data.sources", "init", *BASE_KEYS, "epochs", "minutes"),

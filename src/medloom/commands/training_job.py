@@ -39,7 +39,8 @@ class TrainingJob:
 
     def __call__(self) -> None:
         config, hardware = self.config, self.hardware.for_this_rank()
-        with hardware.claimed(threads=max(1, resolved(config.threads) // ranks.world_size())):
+        threads = max(1, resolved(config.threads) // ranks.world_size())
+        with hardware.claimed(threads, config.tf32):
             if config.steps is None:
                 deadline = self.started + 60 * (config.minutes or 0)
                 config = config.changed(

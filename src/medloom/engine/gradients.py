@@ -63,10 +63,10 @@ def _add_up_gradients(weights: list[nn.Parameter]) -> None:
 
     DDP regroups its buckets after the first step, which changes the bits of a resumed run.
     """
-    present = weights[0].new_tensor([weight.grad is not None for weight in weights])
+    present = ranks.sum_over_ranks(torch.tensor([int(own.grad is not None) for own in weights]))
     own = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
-    summed = ranks.sum_over_ranks(torch.cat([*map(torch.flatten, own), present]))
-    *totals, present = summed.split([*map(torch.numel, own), len(weights)])
+    summed = ranks.sum_over_ranks(torch.cat([*map(torch.flatten, own)]))
+    totals = summed.split([*map(torch.numel, own)])
     for weight, gradient, total, anywhere in zip(
         weights, own, totals, present.tolist(), strict=True
     ):

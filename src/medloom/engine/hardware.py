@@ -1,15 +1,17 @@
 """Which device computes, and in which precision."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from medloom.core import ranks
 from medloom.core.errors import UserError, counted
+from medloom.core.transfer import sent
 from medloom.engine.heap import keeping_freed_memory
 from medloom.engine.settings import HardwareSettings, Precision
 
@@ -62,20 +64,34 @@ class Hardware:
                     weight.data = weight.data.contiguous(memory_format=layouts[weight.ndim])
         return network
 
-    def move(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {
-            key: value.to(
-                self.device, self.dtype if value.is_floating_point() else None, non_blocking=True
-            )
-            for key, value in batch.items()
-        }
+    @property
+    def steps_read_together(self) -> int:
+        """While the host reads a step's figures, an accelerator runs out of queued work."""
+        return 1 if self.device.type == "cpu" else 10
+
+    def move(self, batch: dict[str, Tensor], on_host: Container[str] = ()) -> dict[str, Tensor]:
+        def moved(key: str, value: Tensor) -> Tensor:
+            dtype = self.dtype if value.is_floating_point() else None
+            return sent(value, value.device if key in on_host else self.device, dtype)
+
+        if self.device.type != "cuda":
+            return {key: moved(key, value) for key, value in batch.items()}
+        # On a stream of its own, the copy runs beside the step before.
+        computing, copying = torch.cuda.current_stream(self.device), _copy_stream(self.device)
+        with torch.cuda.stream(copying):
+            batch = {key: moved(key, value) for key, value in batch.items()}
+        computing.wait_stream(copying)
+        for value in batch.values():
+            if value.is_cuda:
+                value.record_stream(computing)
+        return batch
 
     def autocast(self) -> AbstractContextManager[object]:
         half = _HALF.get(self.precision)
         return torch.autocast(self.device.type, half, enabled=half is not None)
 
     @contextmanager
-    def claimed(self, threads: int) -> Iterator[None]:
+    def claimed(self, threads: int, tf32: bool) -> Iterator[None]:
         """Sets up this process for training, and afterwards leaves a notebook as it was."""
         before = torch.get_num_threads()
         torch.set_num_threads(threads)
@@ -86,10 +102,31 @@ class Hardware:
                 torch.cuda.device(gpus[0] if gpus else -1),
                 torch.enable_grad(),
                 keeping_freed_memory(),
+                # What a half-precision run keeps in float32 needs all of its bits.
+                _cuda_kernels(tf32 and self.precision == "fp32"),
             ):
                 yield
         finally:
             torch.set_num_threads(before)
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _cuda_kernels(tf32: bool) -> Iterator[None]:
+    """A run's shapes repeat, so it pays to time cuDNN's kernels once."""
+    cudnn: Any = torch.backends.cudnn
+    products = torch.backends.cuda.matmul
+    before = cudnn.benchmark, cudnn.conv.fp32_precision, products.fp32_precision
+    cudnn.benchmark = True
+    cudnn.conv.fp32_precision = products.fp32_precision = "tf32" if tf32 else "ieee"
+    try:
+        yield
+    finally:
+        cudnn.benchmark, cudnn.conv.fp32_precision, products.fp32_precision = before
 
 
 def _best_device(devices: int) -> str:

@@ -91,7 +91,8 @@ def _serve(meeting: Path, rank: int) -> None:
     work, processes, device = pickle.loads((meeting / "work").read_bytes())
     if device.type == "cuda":
         torch.cuda.set_device((device.index or 0) + rank)
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    # Flags and counts go between the hosts, so that no GPU is waited for.
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(
         backend,
         init_method=f"file://{(meeting / 'store').as_posix()}",

@@ -1,5 +1,7 @@
 """A network with its optimiser: one step, and one validation."""
 
+import time
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -14,9 +16,11 @@ from medloom.engine import schedules
 from medloom.engine.batches import passes_of, spread_over, updates_of_step
 from medloom.engine.gradients import backward
 from medloom.engine.hardware import Hardware
+from medloom.engine.memory import advising_on_memory
 from medloom.engine.method import Batch, Method, Scores, Update, Validation
-from medloom.engine.optimizers import build_optimizer, set_rates
+from medloom.engine.optimizers import build_optimizer, set_rates, step_if
 from medloom.engine.settings import TrainSettings
+from medloom.engine.taken_step import TakenStep, TakenUpdate
 
 
 class Learner:
@@ -27,8 +31,6 @@ class Learner:
         self._frozen = _freeze(self.network, settings.freeze)
         self.optimizer = build_optimizer(self.network, settings.optimizer)
         self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
-        self.skipped: list[Update] = []
-        """Those of the last step whose loss or gradient was not finite."""
         self._set_training()
 
     @cached_property
@@ -36,7 +38,11 @@ class Learner:
         return [own for name, own in self.network.named_buffers() if ".running_" in name]
 
     def update(self, micro_batches: list[Batch], step: int, steps: int) -> Scores:
-        """Step `step` of `steps`, counted from 0. Returns the global batch's figures."""
+        """Takes a step, and waits for its figures."""
+        return self.take_step(micro_batches, step, steps).figures()
+
+    def take_step(self, micro_batches: list[Batch], step: int, steps: int) -> TakenStep:
+        """Step `step` of `steps`, counted from 0. It never waits for the device."""
         settings, schedule = self.settings.optimizer, self.method.schedule(self.settings.schedule)
         torch.manual_seed(torch_seed(self.settings.seed, "dropout", step, ranks.rank()))
         if self.method.restarts_optimizer and step in schedules.stage_starts(schedule, steps):
@@ -45,40 +51,33 @@ class Learner:
         decay = schedules.weight_decay(settings, step, steps)
         set_rates(self.optimizer, lr, decay)
 
-        terms: dict[str, Tensor] = {}
-        further: Scores = {}
-        norms, waiting = [], iter(micro_batches)
-        self.skipped = []
+        taken, waiting = [], iter(micro_batches)
         for update in updates_of_step(self.method, self.settings, step, steps):
-            own = islice(waiting, len(passes_of(update.size)))
-            self.optimizer.zero_grad()
-            buffers = [(own, own.clone()) for own in self._running_statistics]
-            own_terms = backward(
-                update.objective,
-                self.network,
-                [self.hardware.move(batch) for batch in own],
-                update.size.whole,
-                self.hardware,
-                self.scaler,
-            )
-            terms |= own_terms
-            norms.append(norm := self._clipped_norm())
-            # Both are those of the global batch, so every process decides alike. In fp16 an
-            # overflowing gradient is routine, and the scaler sees to it.
-            watched = [*own_terms.values(), *([] if self.scaler.is_enabled() else [norm])]
-            if torch.stack(watched).isfinite().all():
-                self.scaler.step(self.optimizer)
-                further |= update.objective.after_update(self.network)
-            else:
-                self.skipped.append(update)
-                for buffer, before in buffers:
-                    buffer.copy_(before)
-            self.scaler.update()
+            with advising_on_memory(update, self.hardware.device):
+                taken.append(self._take(update, islice(waiting, len(passes_of(update.size)))))
+        return TakenStep(step + 1, time.time(), {"lr": lr, "weight_decay": decay}, taken)
 
-        *values, grad_norm = torch.stack([*terms.values(), torch.stack(norms).max()]).tolist()
-        parts = {f"loss/{name}": value for name, value in zip(terms, values, strict=True)}
-        figures = {"loss": sum(values), "lr": lr, "weight_decay": decay, "grad_norm": grad_norm}
-        return figures | (parts if len(parts) > 1 else {}) | further
+    def _take(self, update: Update, micro_batches: Iterable[Batch]) -> TakenUpdate:
+        objective, statistics = update.objective, self._running_statistics
+        self.optimizer.zero_grad()
+        before = torch.cat(statistics) if statistics else None
+        moved = [self.hardware.move(batch, objective.on_host) for batch in micro_batches]
+        terms = backward(
+            objective, self.network, moved, update.size.whole, self.hardware, self.scaler
+        )
+        norm = self._clipped_norm()
+        # Both are those of the global batch, so every process decides alike.
+        if self.scaler.is_enabled():  # an overflowing gradient is routine, and the scaler skips it
+            is_sound = torch.stack([*terms.values()]).isfinite().all()
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        else:
+            is_sound = torch.stack([*terms.values(), norm]).isfinite().all()
+            step_if(is_sound, self.optimizer)
+        if before is not None:
+            kept = torch.cat(statistics).where(is_sound, before)
+            torch.split_with_sizes_copy(kept, [*map(len, statistics)], out=statistics)
+        return TakenUpdate(update, terms, norm, is_sound, objective.after_update(self.network))
 
     def _clipped_norm(self) -> Tensor:
         """The gradient's, before it is clipped. A weight without one stays as it is."""

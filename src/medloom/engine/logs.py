@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import time
 from itertools import islice
 
 from medloom.engine.method import Scores
@@ -20,11 +19,9 @@ class Logs:
         self._lines.truncate(sum(map(len, islice(self._lines, steps_done))))
         self._board = SummaryWriter(str(run.tensorboard), purge_step=steps_done + 1)
 
-    def write(self, step: int, figures: Scores) -> None:
+    def write(self, step: int, unix_time: float, figures: Scores) -> None:
         finite = {name: value for name, value in figures.items() if math.isfinite(value)}
-        self._lines.write(
-            json.dumps({"step": step, "time": time.time(), **finite}).encode() + b"\n"
-        )
+        self._lines.write(json.dumps({"step": step, "time": unix_time, **finite}).encode() + b"\n")
         self._lines.flush()
         for name, value in finite.items():
             self._board.add_scalar(name, value, step)

@@ -34,6 +34,8 @@ class Objective(ABC):
     """How many samples in a row come from one case."""
     summed_weights: Array | None = None
     """The running sum of the cases' weights. If set, each sample's case is drawn by itself."""
+    on_host: tuple[str, ...] = ()
+    """Entries of a batch that decide shapes or branches. A step never reads from its device."""
 
     @abstractmethod
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
@@ -58,8 +60,12 @@ class Objective(ABC):
         """
         return {}
 
-    def after_update(self, network: nn.Module) -> Scores:
-        """Moves what no optimiser owns, and returns further figures to log."""
+    def after_update(self, network: nn.Module) -> Batch:
+        """Moves what no optimiser owns, and returns what `figures` is to be shown."""
+        return {}
+
+    def figures(self, watched: Batch) -> Scores:
+        """Further ones to log. This runs on the host, perhaps some steps later."""
         return {}
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from torch import nn, optim
+from torch import Tensor, nn, optim
 
 from medloom.core.errors import UserError, did_you_mean
 from medloom.engine.settings import OptimizerSettings
@@ -39,3 +39,12 @@ def set_rates(optimizer: optim.Optimizer, lr: float, weight_decay: float) -> Non
     for group in optimizer.param_groups:
         group["lr"] = lr * group["lr_scale"]
         group["weight_decay"] = weight_decay * group["decay_scale"]
+
+
+def step_if(is_sound: Tensor, optimizer: optim.Optimizer) -> None:
+    """A fused optimiser decides on its device, by the flag that `GradScaler` would hand it."""
+    if optimizer.defaults["fused"]:
+        optimizer.found_inf = (~is_sound).float()  # type: ignore[attr-defined]
+        optimizer.step()
+    elif is_sound:
+        optimizer.step()

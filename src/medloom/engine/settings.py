@@ -91,6 +91,10 @@ class TrainSettings(HardwareSettings):
     """Samples in an update, over all devices."""
     micro_batch_size: Count | None = None
     """Samples held at once, over all devices. Batch norm then sees only these."""
+    recompute: bool = False
+    """Saves memory by computing the network's activations again for the gradient."""
+    tf32: bool = True
+    """In fp32 on CUDA, whether products round their inputs to TF32, which is much faster."""
     freeze: str | None = None
     """A part of the network that does not train, such as `encoder`."""
     optimizer: OptimizerSettings = OptimizerSettings()

@@ -21,6 +21,8 @@ from medloom.networks.shared_batch_norm import share_batch_norms
 
 ROTATION_DEGREES: dict[tuple[str, ...], float] = {GREY: 10, COLOUR: 180}
 """An X-ray has an up, while skin and tissue have none."""
+VIEW_DRAWS = ("draws", "aspect")
+"""The entries of a sample that stay on the host."""
 
 
 def plan_views(config: ImageRunConfig, images: Sequence[PreparedImage]) -> Tree:
@@ -43,7 +45,7 @@ def random_views(batch: Batch, config: ImageRunConfig) -> list[Tensor]:
     """Each is (B, C, size, size), from 0 to 1."""
     pixels, settings = batch["pixels"], config.views
     images = pixels if pixels.is_floating_point() else pixels.to(batch["draws"].dtype).div_(255)
-    draws, aspects = (batch[key].cpu().numpy() for key in ("draws", "aspect"))
+    draws, aspects = (batch[key].numpy() for key in VIEW_DRAWS)
     variations = (
         choose_variation(draws[:, view], aspects, settings, view) for view in range(draws.shape[1])
     )

@@ -59,5 +59,3 @@ class ImageModelSettings(Settings):
 
 class ImageRunConfig(ImageModelSettings, RunConfig):
     views: ViewSettings = ViewSettings()
-    recompute: bool = False
-    """Saves memory by computing the backbone's activations again for the gradient."""

@@ -32,6 +32,7 @@ from medloom.methods.settings import (
     VolumeModelSettings,
     VolumeRunConfig,
 )
+from medloom.networks.recomputing import recompute_parts
 from medloom.report.page import Section
 from medloom.tasks.features import IMAGES_AT_ONCE
 from medloom.tasks.image_text import ImageTextNetwork
@@ -208,7 +209,10 @@ class Training(Method, Generic[Config, Input]):
         return network.state_dict()
 
     def build_network(self) -> nn.Module:
-        return self.first_network()[0]
+        network, _ = self.first_network()
+        if self.config.recompute:
+            recompute_parts(network)
+        return network
 
     def first_network(self) -> tuple[nn.Module, str | None]:
         """The model before training, and a sentence on what `--init` gave it."""

@@ -5,6 +5,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from medloom.networks.convolutions import Conv
+from medloom.networks.recomputing import Recomputable
 from medloom.networks.settings import HybridEncoderSettings
 from medloom.networks.transformer import Transformer, position_table
 from medloom.networks.visible import VisiblePatches
@@ -28,7 +29,7 @@ class ChannelMixer(nn.Module):
         return self.narrow(F.gelu(self.widen(self.norm(x.movedim(1, -1))))).movedim(-1, 1)
 
 
-class Block(nn.Module):
+class Block(Recomputable):
     def __init__(self, width: int, expansion: int) -> None:
         super().__init__()
         self.depthwise = Conv(width, width, groups=width)

@@ -7,10 +7,12 @@ batch norm adds up a whole volume in one float32 sum, which is 3e-4 off at 96³.
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medloom.core import ranks
 from medloom.networks.convolutions import channels_last
+from medloom.networks.recomputing import is_second_pass
 
 
 def at_least_float32(values: Tensor) -> Tensor:
@@ -22,12 +24,15 @@ class BatchNorm(nn.BatchNorm3d):
     """Batch norm whose statistics span all processes."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.training or (ranks.world_size() == 1 and not x.is_cpu):
+        if not self.training:
             return super().forward(x)
         assert self.momentum is not None and self.num_batches_tracked is not None
-        self.num_batches_tracked += 1
-        running = self.running_mean, self.running_var
-        return shared_batch_norm(x, *running, self.weight, self.bias, self.momentum, self.eps)
+        momentum = 0.0 if is_second_pass() else self.momentum
+        self.num_batches_tracked += not is_second_pass()
+        state = self.running_mean, self.running_var, self.weight, self.bias
+        if ranks.world_size() == 1 and not x.is_cpu:
+            return F.batch_norm(x, *state, True, momentum, self.eps)
+        return shared_batch_norm(x, *state, momentum, self.eps)
 
 
 def shared_batch_norm(

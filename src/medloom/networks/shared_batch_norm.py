@@ -11,10 +11,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.module_tracker import ModuleTracker
 
 from medloom.core import ranks
 from medloom.networks.norms import shared_batch_norm
+from medloom.networks.recomputing import is_second_pass
 
 
 def batch_norms(network: nn.Module) -> list[nn.BatchNorm1d | nn.BatchNorm2d]:
@@ -48,8 +48,8 @@ def _batch_norm(
     momentum: float,
     eps: float,
 ) -> Tensor:
-    if ModuleTracker().is_bw:
-        momentum = 0.0  # a pass that is recomputed for the gradient has been counted already
+    if is_second_pass():
+        momentum = 0.0
     if not training or ranks.world_size() == 1:
         return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
     volumes = x.view(*x.shape[:2], *[1] * (5 - x.ndim), *x.shape[2:])

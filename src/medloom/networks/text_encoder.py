@@ -6,6 +6,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from transformers import BertConfig, BertModel
 
+from medloom.core.transfer import sent
 from medloom.networks.settings import TextEncoderSettings
 
 
@@ -36,10 +37,14 @@ class TextEncoder(nn.Module):
 
     def forward(self, ids: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
         """`ids` is (B, N), and `wanted` marks the places to compute: at least all but the pads.
+        Both may be on the host, which spares it a wait for the number of places.
 
         Returns (B, N, D) states, 0 elsewhere, and the first token's last attention, (B, N).
         """
-        real, places = ids != self.settings.pad_id, wanted.flatten().nonzero()[:, 0]
+        device = self.embeddings.word_embeddings.weight.device
+        places = sent(wanted.flatten().nonzero()[:, 0], device)
+        ids = sent(ids, device)
+        real = ids != self.settings.pad_id
 
         def in_rows(packed: Tensor) -> Tensor:
             flat = packed.new_zeros(ids.numel(), packed.shape[1]).index_put_((places,), packed)

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from medloom.networks.recomputing import Recomputable
+
 
 def position_table(grid: Sequence[int], width: int, like: Tensor) -> Tensor:
     """Fixed sine and cosine codes of a grid's places, in row-major order: (places, width)."""
@@ -17,7 +19,7 @@ def position_table(grid: Sequence[int], width: int, like: Tensor) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()], dim=-1).flatten(1)
 
 
-class TransformerBlock(nn.Module):
+class TransformerBlock(Recomputable):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medloom.core.settings import Shape, resolved
+from medloom.core.transfer import sent_like
 from medloom.data.images.preparation import from_0_to_1
 from medloom.data.images.settings import ImageSettings
 from medloom.io.volume import Array
@@ -24,7 +25,7 @@ LEAST_VARIETY = 1e-4
 def normalised(images: Tensor, settings: ImageSettings) -> Tensor:
     """(B, C, H, W) from 0 to 1, as a network takes them."""
     mean, std = (
-        images.new_tensor(resolved(values)).view(-1, 1, 1)
+        sent_like(resolved(values), images).view(-1, 1, 1)
         for values in (settings.mean, settings.std)
     )
     return (images - mean).div_(std).contiguous(memory_format=torch.channels_last)

@@ -62,7 +62,7 @@ class TextEmbedder:
         return self.network.embed_class(self._tokens([*map(cleaned, prompts)])).cpu().numpy()
 
     def _tokens(self, texts: Sequence[str]) -> Tensor:
-        return torch.from_numpy(self.tokenizer(texts)).to(self.network.scale.device)
+        return torch.from_numpy(self.tokenizer(texts))
 
 
 def report_text(report: str, settings: TextSettings) -> str:

@@ -19,7 +19,7 @@ class TermNetwork(nn.Module, ABC):
 
     @abstractmethod
     def pooled(self, ids: Tensor) -> Tensor:
-        """(N, W): what the text encoder makes of (N, L) tokens."""
+        """(N, W): what the text encoder makes of (N, L) tokens, which may be on the host."""
 
     @abstractmethod
     def queries(self, pooled: Tensor, modality: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ class TermReader:
     def pooled(self, texts: Sequence[str]) -> Tensor:
         like = next(self.network.parameters())
         parts = torch.from_numpy(self.tokenizer(texts)).split(TEXTS_AT_ONCE)
-        return torch.cat([self.network.pooled(ids.to(like.device)) for ids in parts]).to(like)
+        return torch.cat([self.network.pooled(ids) for ids in parts]).to(like)
 
     @torch.no_grad()
     def queries(self, pooled: Tensor, modality: str) -> Tensor:

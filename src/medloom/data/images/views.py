@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from medloom.core.transfer import sent, sent_like
 from medloom.data.images.reading import GREY_WEIGHTS
 from medloom.data.images.variation import Variation
 from medloom.io.volume import Array
@@ -14,7 +15,7 @@ from medloom.io.volume import Array
 
 def make_views(images: Tensor, variation: Variation, size: int, blur_kernel: int) -> Tensor:
     """Each step works on only the images that drew it."""
-    views = _cut(images, images.new_tensor(variation.placement), size)
+    views = _cut(images, sent_like(variation.placement, images), size)
     for chosen in variation.jitter_order.T:
         for column, change in enumerate((_brighten, _contrast, _saturate, _turn_hue)):
             _apply(views, chosen == column, change, variation.jitter[:, column])
@@ -27,8 +28,8 @@ def make_views(images: Tensor, variation: Variation, size: int, blur_kernel: int
 
 def _apply(views: Tensor, chosen: Array, change: Callable[..., Tensor], *amounts: Array) -> None:
     if chosen.any():
-        rows = torch.from_numpy(np.flatnonzero(chosen)).to(views.device)
-        own = (views.new_tensor(amount[chosen]).view(-1, 1, 1, 1) for amount in amounts)
+        rows = sent(np.flatnonzero(chosen), views.device)
+        own = (sent_like(amount[chosen], views).view(-1, 1, 1, 1) for amount in amounts)
         views.index_copy_(0, rows, change(views.index_select(0, rows), *own))
 
 
@@ -73,7 +74,7 @@ def _turn_hue(x: Tensor, turns: Tensor) -> Tensor:
     if_not_red = torch.where(highest == green, blue - red + 2 * chroma, red - green + 4 * chroma)
     hue = torch.where(highest == red, green - blue, if_not_red) / chroma.clamp(min=1e-12)
     # A channel is full within a sixth of its own hue, and gone from two sixths on.
-    away = hue + (6 * turns - x.new_tensor([0, 2, 4]).view(3, 1, 1))
+    away = hue + (6 * turns - sent_like([0, 2, 4], x).view(3, 1, 1))
     away = away.sub_((away / 6).round_(), alpha=6).abs_()
     return highest - chroma * away.sub_(1).clamp_(0, 1)
 

@@ -24,7 +24,7 @@ def shared_findings_loss(logits: Tensor, findings: Tensor, weight: float) -> Ten
 
     A report counts for an image by `weight` times the cosine of their `findings`; its own, 1 more.
     """
-    targets = weight * findings @ findings.T + torch.eye(len(logits)).to(logits)
+    targets = weight * findings @ findings.T + torch.eye(len(logits), device=logits.device)
     return _both_ways(logits, targets / targets.sum(1, keepdim=True))
 
 

@@ -26,6 +26,7 @@ from medloom.methods.ace_lora.projection import NewImageProjection
 from medloom.methods.ace_lora.settings import AceConfig, AceModel
 from medloom.methods.ace_lora.validation import ReportValidation
 from medloom.methods.image_samples import (
+    VIEW_DRAWS,
     image_sample,
     plan_views,
     random_views,
@@ -43,6 +44,7 @@ STANDARDISING_IMAGES = 128
 class AceTraining(Training[AceConfig, PreparedImage], ContrastiveObjective):
     task = "reports"
     dimensions = (2,)
+    on_host = (*VIEW_DRAWS, "ids")
     paper = (
         'Aydın, Yılmaz, Koç and Çukur, "ACE-LoRA: Graph-Attentive Context Enhancement for '
         'Parameter-Efficient Adaptation of Medical Vision-Language Models", 2026, '

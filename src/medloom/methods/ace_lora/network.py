@@ -13,6 +13,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from medloom.core.settings import resolved
+from medloom.core.transfer import sent
 from medloom.methods.ace_lora.hypergraph import HypergraphHead, NoHead
 from medloom.methods.ace_lora.lora import add_lora, merge_lora
 from medloom.methods.ace_lora.projection import projections
@@ -82,6 +83,7 @@ class AceLora(ImageTextNetwork):
         longest = int(present.sum(1).max())
         ids, present = ids[:, :longest], present[:, :longest]
         states, attention = self.text_encoder(ids, present)
+        present = sent(present, states.device)
         return Tokens(_projected(self.text_projection, states, present), attention, present)
 
     def forward(self, images: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from medloom.core.errors import UserError
+from medloom.core.transfer import sent, sent_like
 from medloom.methods.ace_lora.settings import NewProjectionSettings, ProjectionSettings
 
 FIRST_WEIGHTS = 0.01
@@ -76,7 +77,7 @@ class NewImageProjection(nn.Module):
 
     def _members(self, like: Tensor) -> Tensor:
         """(patches, regions) of 0 and 1. Indexing's gradient adds in an order that varies."""
-        return torch.eye(len(self.weight)).to(like)[self.region_of]
+        return sent_like(torch.eye(len(self.weight))[self.region_of], like)
 
     def by_region(self, states: Tensor) -> Tensor:
         """Each region's mean state, (B, regions, D)."""
@@ -92,10 +93,11 @@ class NewImageProjection(nn.Module):
     def forward(self, states: Tensor, present: Tensor) -> Tensor:
         scaled = len(self.weight) * self.weight / self.std[:, None]
         weights = torch.einsum("nr,red->ned", self._members(states), scaled)
-        patches = torch.einsum("bnd,ned->bne", states[:, 1:] - self.mean[self.region_of], weights)
+        centred = states[:, 1:] - self.mean[sent(self.region_of, states.device)]
+        patches = torch.einsum("bnd,ned->bne", centred, weights)
         whole = patches.mean(1, keepdim=True)
         tokens = torch.cat([whole, torch.lerp(patches, whole, self.settings.context)], dim=1)
-        return tokens + self.settings.offset * torch.eye(1, self.settings.width).to(tokens)
+        return tokens + self.settings.offset * sent_like(torch.eye(1, self.settings.width), tokens)
 
 
 def _first_weights(*shape: int) -> nn.Parameter:

@@ -22,12 +22,14 @@ from medloom.methods.byol.neighbours import Neighbours
 from medloom.methods.byol.network import Byol, view_loss
 from medloom.methods.byol.settings import ByolConfig
 from medloom.methods.image_samples import (
+    VIEW_DRAWS,
     image_sample,
     plan_views,
     random_views,
     set_up_for_training,
 )
 from medloom.methods.training import Training, TrainingData
+from medloom.networks.norms import at_least_float32
 from medloom.report.label_figures import case_picture
 from medloom.report.page import Section
 from medloom.tasks.features import are_alike, normalised
@@ -38,6 +40,7 @@ SHOWN_IMAGES = 6
 class ByolTraining(Training[ByolConfig, PreparedImage]):
     task = "encoder"
     dimensions = (2,)
+    on_host = VIEW_DRAWS
     closing_validations = 1  # of the encoder as it began
     paper = (
         'Grill et al., "Bootstrap Your Own Latent", NeurIPS 2020, arXiv:2006.07733. Chen and He, '
@@ -92,12 +95,16 @@ class ByolTraining(Training[ByolConfig, PreparedImage]):
         self._first_views.append(z.detach()[: len(views[0])])
         return {"loss": view_loss(p, t)}
 
-    def after_update(self, network: nn.Module) -> Scores:
+    def after_update(self, network: nn.Module) -> Batch:
         assert isinstance(network, Byol)
         if self.config.target_momentum is not None:
             network.move_target(self.config.target_momentum)
-        figures = collapse_figures(torch.cat(ranks.gather(torch.cat(self._first_views).cpu())))
+        own = at_least_float32(torch.cat(self._first_views))
         self._first_views.clear()
+        return {"projections": ranks.concatenated(own, ranks.gather(len(own)))}
+
+    def figures(self, watched: Batch) -> Scores:
+        figures = collapse_figures(watched["projections"])
         self._watch.see_spread(figures.get("spread", 1))
         return figures
 

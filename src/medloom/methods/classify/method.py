@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from medloom.core.console import warn
 from medloom.core.errors import UserError
 from medloom.core.settings import Tree, resolved
+from medloom.core.transfer import sent_like
 from medloom.data.augment import cut_image, draw_placement, vary_intensity
 from medloom.data.classes import UNCERTAIN
 from medloom.data.fingerprint import fit_crop
@@ -26,6 +27,7 @@ from medloom.methods import encoders
 from medloom.methods.classify.loss import label_loss, log_shares
 from medloom.methods.classify.settings import ClassifyConfig, ClassifyModel
 from medloom.methods.image_samples import (
+    VIEW_DRAWS,
     image_sample,
     plan_views,
     random_views,
@@ -47,6 +49,7 @@ LEAST_COVERED = 0.5
 
 class ClassifyTraining(Training[ClassifyConfig, Any]):
     task = "labels"
+    on_host = VIEW_DRAWS
     dimensions = (2, 3)
     paper = (
         'The loss: Menon et al., "Long-tail learning via logit adjustment", ICLR 2021, '
@@ -140,7 +143,7 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
 
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
         logits = network(batch["image"])
-        adjusted = logits + logits.new_tensor(self._offsets)
+        adjusted = logits + sent_like(self._offsets, logits)
         return {"loss": label_loss(adjusted, batch["truth"], self.data.classes.multi_label)}
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from medloom.methods.hyspark.folding import upsample_and_convolve
 from medloom.networks.convolutions import Conv, Pointwise
 from medloom.networks.hybrid_encoder import HybridEncoder
 from medloom.networks.norms import BatchNorm
+from medloom.networks.recomputing import Recomputable
 from medloom.networks.settings import HybridEncoderSettings
 from medloom.networks.visible import VisiblePatches
 
@@ -54,7 +55,7 @@ class Skip(nn.Module):
         return self.project(visible.paste(blocks, self.mask_token))
 
 
-class DoubleConv(nn.Module):
+class DoubleConv(Recomputable):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.first = _small_normal(Conv(inputs, outputs))

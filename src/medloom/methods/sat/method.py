@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from medloom.core.settings import Tree, resolved
+from medloom.core.transfer import sent
 from medloom.data.augment import cut_image, cut_mask, draw_placement, vary_intensity
 from medloom.data.labels import IGNORED
 from medloom.data.prepared import PreparedCase
@@ -33,6 +34,7 @@ TERMS = ("dice", "dice_of_absent", "bce")
 
 class SatTraining(TermTraining[SatConfig]):
     task = "masks"
+    on_host = ("texts",)
 
     def __init__(
         self, config: SatConfig, data: TrainingData[PreparedCase], init: ModelFolder | None
@@ -136,10 +138,11 @@ class SatTraining(TermTraining[SatConfig]):
         """Of places in the vocabulary. A frozen encoder reads each text once in a run."""
         if self.config.text.trained_layers:
             used, places = texts.clamp(min=0).unique(return_inverse=True)
-            return network.pooled(self.ids.to(used.device)[used])[places]
+            pooled = network.pooled(self.ids[used])
+            return pooled[sent(places, pooled.device)]
         if self._frozen_texts is None:
             self._frozen_texts = self.reader(network).pooled(self.vocabulary.texts)
-        return self._frozen_texts[texts]
+        return self._frozen_texts[sent(texts, self._frozen_texts.device)]
 
     def _found_and_true(
         self, network: nn.Module, scan: PreparedCase
@@ -149,9 +152,7 @@ class SatTraining(TermTraining[SatConfig]):
         if not (structures := self.vocabulary.structures(scan)):
             return
         reader, window, mask = self.reader(network), self.config.window, np.array(scan.mask())
-        pooled = self._pooled(
-            network, torch.tensor([*structures], device=next(network.parameters()).device)
-        )
+        pooled = self._pooled(network, torch.tensor([*structures]))
         queries = torch.stack(
             [reader.queries(pooled, own) for own in scan.checked.facts.modalities]
         )

@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoModel
 
 from medloom.core.errors import UserError
 from medloom.core.settings import resolved
+from medloom.core.transfer import sent
 from medloom.methods.sat.settings import SharedModel, TextSettings, TowerSettings
 from medloom.methods.sat.unet import mlp
 from medloom.tasks.terms import TermNetwork
@@ -41,12 +42,15 @@ class TextTower(nn.Module):
         """Texts of like length go together, or one long definition would pad them all."""
         groups = (ids > 0).sum(1).float().log2().mul(2).ceil()
         rows = [(groups == group).nonzero()[:, 0] for group in groups.unique()]
-        return torch.cat([self._mean(ids[own]) for own in rows])[torch.cat(rows).argsort()]
+        means = torch.cat([self._mean(ids[own]) for own in rows])
+        return means[sent(torch.cat(rows).argsort(), means.device)]
 
     def _mean(self, ids: Tensor) -> Tensor:
-        ids = ids[:, (ids > 0).any(0)]
+        ids = sent(ids[:, (ids > 0).any(0)], self.model.device)
         real = ids > 0
-        states = self.model(input_ids=ids, attention_mask=real.long()).last_hidden_state
+        # Of a plain mask, transformers would ask the device whether it hides anything.
+        added = torch.where(real, 0.0, -torch.inf)[:, None, None].to(self.model.dtype)
+        states = self.model(input_ids=ids, attention_mask=added).last_hidden_state
         return (states * real[..., None]).sum(1) / real.sum(1, keepdim=True)
 
 

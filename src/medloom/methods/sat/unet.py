@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from medloom.methods.sat.settings import UNetSettings
 from medloom.networks.convolutions import Conv, channels_last
 from medloom.networks.norms import InstanceNorm, at_least_float32
+from medloom.networks.recomputing import Recomputable
 
 LARGE = 2**24
 """From this many values on, a prediction avoids copies: one published level takes 2 GB."""
@@ -26,7 +27,7 @@ def _initialised(layer: nn.Conv3d | nn.ConvTranspose3d) -> nn.Module:
     return layer
 
 
-class Block(nn.Module):
+class Block(Recomputable):
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         super().__init__()
         self.conv = _initialised(Conv(inputs, outputs, stride=(stride, stride, stride)))

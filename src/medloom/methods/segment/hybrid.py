@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from medloom.networks.convolutions import Conv, Pointwise, channels_last
 from medloom.networks.hybrid_encoder import Block, ChannelMixer, HybridEncoder
 from medloom.networks.norms import InstanceNorm
+from medloom.networks.recomputing import Recomputable
 from medloom.networks.settings import HybridEncoderSettings
 from medloom.tasks.segmenter import Segmenter
 
@@ -28,7 +29,7 @@ class HybridSegmenter(Segmenter):
         return [x := stage(x, skip) for stage, skip in reversed(pairs)][::-1]
 
 
-class Stage(nn.Module):
+class Stage(Recomputable):
     def __init__(self, inputs: int, outputs: int, expansion: int) -> None:
         super().__init__()
         self.refine = Block(inputs, expansion)

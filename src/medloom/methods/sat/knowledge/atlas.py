@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from medloom.core.errors import UserError
 from medloom.core.settings import resolved
+from medloom.core.transfer import sent
 from medloom.data.augment import Placement, cut_image, cut_mask
 from medloom.data.prepared import PreparedCase
-from medloom.engine.method import Batch, ContrastiveObjective, Scores
+from medloom.engine.method import Batch, ContrastiveObjective
 from medloom.methods.sat.knowledge.loss import atlas_loss
 from medloom.methods.sat.knowledge.network import Knowledge
 from medloom.methods.sat.knowledge.settings import KnowledgeConfig
@@ -21,6 +22,8 @@ from medloom.methods.sat.vocabulary import Vocabulary, data_set_of, draw_voxel, 
 
 class AtlasObjective(ContrastiveObjective):
     """A case is one structure of one scan."""
+
+    on_host = ("ids", "terms")
 
     def __init__(
         self,
@@ -70,7 +73,8 @@ class AtlasObjective(ContrastiveObjective):
         assert isinstance(network, Knowledge)
         real = batch["terms"] >= 0
         pooled = network.pooled(batch["ids"][real])
-        names = pooled.new_zeros(*real.shape, pooled.shape[1]).index_put((real,), pooled)
+        names = pooled.new_zeros(*real.shape, pooled.shape[1])
+        names = names.index_put(_places(real, pooled.device), pooled)
         return {
             "regions": network(batch["image"], batch["masks"]),
             "names": network.queries(names, batch["modality"]),
@@ -79,11 +83,17 @@ class AtlasObjective(ContrastiveObjective):
 
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
         assert isinstance(network, Knowledge)
-        real = batch["terms"] >= 0
-        logits = network.logits(batch["regions"][real], batch["names"][real])
-        return {"atlas": len(real) * atlas_loss(logits, batch["terms"][real])}
+        real, device = batch["terms"] >= 0, batch["regions"].device
+        logits = network.logits(
+            *(batch[key][_places(real, device)] for key in ("regions", "names"))
+        )
+        return {"atlas": len(real) * atlas_loss(logits, sent(batch["terms"][real], device))}
 
-    def after_update(self, network: nn.Module) -> Scores:
+    def after_update(self, network: nn.Module) -> Batch:
         assert isinstance(network, Knowledge)
         network.bound_scale()
         return {}
+
+
+def _places(chosen: Tensor, device: torch.device) -> tuple[Tensor, ...]:
+    return sent(chosen.nonzero(), device).unbind(1)

@@ -16,7 +16,7 @@ from medloom.core.settings import Tree, resolved
 from medloom.data.concepts import Statement, split_statements
 from medloom.data.prepared import PreparedCase
 from medloom.engine.batches import spread_over
-from medloom.engine.method import Batch, ContrastiveObjective, Scores, Update, Validation
+from medloom.engine.method import Batch, ContrastiveObjective, Update, Validation
 from medloom.engine.settings import BatchSize, ScheduleSettings
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.volume import Array
@@ -38,6 +38,7 @@ class KnowledgeTraining(TermTraining[KnowledgeConfig], ContrastiveObjective):
     """A case is one statement about a term."""
 
     task = "terms"
+    on_host = ("ids",)
     restarts_optimizer = True
     closing_validations = 2
     projects = True
@@ -137,7 +138,7 @@ class KnowledgeTraining(TermTraining[KnowledgeConfig], ContrastiveObjective):
             if name != "term"
         }
 
-    def after_update(self, network: nn.Module) -> Scores:
+    def after_update(self, network: nn.Module) -> Batch:
         assert isinstance(network, Knowledge)
         network.bound_scale()
         return {}

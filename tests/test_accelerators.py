@@ -1,0 +1,137 @@
+"""What a step must do for a GPU, checked without one."""
+
+from contextlib import nullcontext
+from importlib import import_module
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import medloom
+from medloom.engine.batches import load_steps
+from medloom.engine.hardware import Hardware
+from medloom.engine.learner import Learner
+
+from support.commands import metrics_of, model_bytes, run
+from support.phantoms import TINY, flags
+from support.runs import training_of
+
+META = torch.device("meta")
+"""Its tensors have no values, so reading one fails. It also takes the code paths of a GPU."""
+
+
+class NoWaitingCopies(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        tensors = [own for own in tree_leaves((args, kwargs, result)) if torch.is_tensor(own)]
+        is_copy = func is torch.ops.aten._to_copy.default
+        # A kernel takes one number from the host as an argument.
+        mixed = {own.device.type for own in tensors if own.ndim or is_copy} == {"cpu", "meta"}
+        assert not mixed or kwargs.get("non_blocking"), f"{func} waits for the device"
+        return result
+
+
+class NoTensorsFromLists(TorchFunctionMode):
+    """Those copy below the dispatcher."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        makes = func in (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
+        if func is torch.Tensor.__getitem__:
+            indices = args[1] if isinstance(args[1], tuple) else [args[1]]
+            makes = any(isinstance(own, list) for own in indices)
+        assert not (makes and result.is_meta and result is not args[0]), f"{func} waits"
+        return result
+
+
+@pytest.mark.parametrize(
+    "waits",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x[x > 0],
+        lambda x: x[[0, 1]],
+        lambda x: x + torch.ones(2).to(x),
+        lambda x: x.new_tensor([1, 2]),
+    ],
+)
+def test_the_guards_notice_a_wait(waits):
+    with pytest.raises((AssertionError, RuntimeError)), NoWaitingCopies(), NoTensorsFromLists():
+        waits(torch.ones(2, device=META))
+
+
+@pytest.mark.parametrize("recipe", TINY)
+def test_no_step_waits_for_its_device(data_for, monkeypatch, recipe):
+    training = training_of(recipe, data_for(recipe), TINY[recipe] | {"steps": 3})
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+    monkeypatch.setattr(import_module("torch.optim.adam"), "_device_dtype_check_for_fused", id)
+    learner = Learner(training, training.config, Hardware(META, "fp32"))
+
+    with NoWaitingCopies(), NoTensorsFromLists():
+        steps = enumerate(load_steps(training, training.config, range(3)))
+        taken = [learner.take_step(batches, step, 3) for step, batches in steps]
+
+    assert all(own.is_sound.is_meta for step in taken for own in step.updates)
+
+
+def test_reading_steps_together_changes_no_record(pictures, tmp_path, monkeypatch):
+    def records(name):
+        settings = TINY["byol-small"] | {"validate_every": 6, "save_every": 7}
+        folder = medloom.train("byol-small", pictures, tmp_path / name, steps=11, set=settings).run
+        return metrics_of(folder), model_bytes(folder)
+
+    one_by_one = records("each")
+    monkeypatch.setattr(Hardware, "steps_read_together", 4)
+    assert records("together") == one_by_one
+
+
+@pytest.mark.parametrize("recipe", ["hyspark", "segment", "segment-small", "sat-nano"])
+def test_recomputing_keeps_less_and_changes_no_weight(data_for, recipe):
+    def step(recompute):
+        settings = TINY[recipe] | {"steps": 1, "recompute": recompute, "schedule.warmup": 0}
+        training = training_of(recipe, data_for(recipe), settings)
+        learner = Learner(training, training.config, Hardware(torch.device("cpu"), "fp32"))
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda own: kept.append(own.numel()) or own, lambda own: own
+        ):
+            learner.update(next(load_steps(training, training.config, [0])), 0, 1)
+        return sum(kept), learner.network.state_dict()
+
+    (plain, expected), (less, found) = step(False), step(True)
+    assert less < 0.9 * plain
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "remedy"),
+    [
+        ({"batch_size": 6}, "with 6 samples at a time. Add --set micro_batch_size=3 "),
+        ({"batch_size": 6, "micro_batch_size": 3}, "Add --set micro_batch_size=1 "),
+        ({"batch_size": 1}, "with 1 sample at a time. Add --set recompute=true"),
+    ],
+)
+def test_out_of_memory_says_what_to_try(phantoms, tmp_path, monkeypatch, capsys, settings, remedy):
+    def too_large(*_):
+        return torch.empty(2**60, dtype=torch.uint8)
+
+    monkeypatch.setattr("medloom.methods.segment.method.cross_entropy_and_dice", too_large)
+    words = flags(TINY["segment-small"] | settings)
+    outcome = run(capsys, "train", "segment-small", "--data", phantoms, "--out", tmp_path, *words)
+    assert (outcome.status, remedy in outcome.err) == (2, True), outcome.err
+
+
+@pytest.mark.parametrize(
+    ("precision", "allowed", "used"),
+    [("fp32", True, "tf32"), ("fp32", False, "ieee"), ("bf16", True, "ieee")],
+)
+def test_tf32_is_for_float32_runs_and_ends_with_them(precision, allowed, used):
+    def state():
+        return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
+
+    before = state()
+    with Hardware(torch.device("cpu"), precision).claimed(1, allowed):
+        assert state() == (used, used)
+    assert state() == before and torch.backends.cudnn.allow_tf32
