@@ -18,4 +18,5 @@ def timed(*words: object) -> str:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"medloom {words[0]} failed")
-    return f"{time.perf_counter() - began:.0f} s, {peak_bytes(usage) / 1e9:.2f} GB"
+    seconds = time.perf_counter() - began
+    return f"{seconds:.0f} s ({usage.ru_utime:.0f} s of user time), {peak_bytes(usage) / 1e9:.2f} GB"
