@@ -19,4 +19,4 @@ def timed(*words: object) -> str:
     if status:
         sys.exit(f"medloom {words[0]} failed")
     seconds = time.perf_counter() - began
-    return f"{seconds:.0f} s ({usage.ru_utime:.0f} s of user time), {peak_bytes(usage) / 1e9:.2f} GB"
+    return f"{seconds:.0f} s ({usage.ru_utime:.0f} s user time), {peak_bytes(usage) / 1e9:.2f} GB"

@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 import medloom
+from medloom.engine.hardware import Hardware
 
 from support import pictures as images
 from support import reports as texts
@@ -16,6 +17,18 @@ settings.register_profile("quick", max_examples=30, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="for the tests marked on_device")
+
+
+@pytest.fixture
+def device(request):
+    hardware = Hardware(torch.device(request.config.getoption("device")), "fp32")
+    with hardware.claimed(threads=1, tf32=False):
+        torch.backends.cudnn.benchmark = False  # each shape occurs once
+        yield hardware.device
 
 
 @pytest.fixture(scope="session", autouse=True)

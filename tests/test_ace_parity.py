@@ -1,6 +1,7 @@
 """ACE-LoRA against the published code's numbers, open_clip, transformers and a plain version."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -24,8 +25,8 @@ from medloom.methods.ace_lora.paired_base import paired_base
 from medloom.methods.ace_lora.settings import PairedBase
 from medloom.methods.ace_lora.start import load_base
 
-import vectors
 import weights
+from support import distances
 from support.pictures import picture, save_picture
 from support.plain_ace import PlainAce
 from support.reports import PARITY, base_weights, write_adapter, write_open_clip, write_transformer
@@ -33,12 +34,13 @@ from support.reports import PARITY, base_weights, write_adapter, write_open_clip
 RELEASED = Path(__file__).parents[2] / "shared" / "parity" / "ace-lora" / "ACE_LoRA.pt"
 
 
-def network_of(model):
+def network_of(model, device="cpu"):
     """With its LoRA not merged."""
     folder = ModelFolder.open(model)
     with torch.device("meta"):
         network = AceTraining.network_for(folder.info)
-    network.load_state_dict(folder.weights(), assign=True)
+    state = {key: own.to(device) for key, own in folder.weights().items()}
+    network.load_state_dict(state, assign=True)
     return network.eval()
 
 
@@ -75,8 +77,9 @@ def groups_of(labels):
 
 def loss_of(network, vector, size):
     images, ids = inputs_of(vector, size)
+    images, groups = (own.to(network.scale.device) for own in (images, groups_of(vector["labels"])))
     logits = network.scale * network(images) @ network.embed_texts(ids).T
-    return label_guided_loss(logits, groups_of(vector["labels"])) / len(ids), logits
+    return label_guided_loss(logits, groups) / len(ids), logits
 
 
 def check_vector(network, name, size):
@@ -107,11 +110,11 @@ def check_vector(network, name, size):
 
     for stage, value in found.items():
         assert (
-            vectors.error(vector, stage, value.reshape(tuple(vector[f"{stage}.shape"]))) < 1e-4
+            distances.error(vector, stage, value.reshape(tuple(vector[f"{stage}.shape"]))) < 1e-4
         ), stage
     picked = ("image.chosen", "image.neighbours", "text.chosen", "text.neighbours")
     for key, (_, places) in zip(picked, picks, strict=True):
-        np.testing.assert_array_equal(np.sort(places), np.sort(vector[key]))
+        np.testing.assert_array_equal(np.sort(places.cpu()), np.sort(vector[key]))
     if "grad.keys" in vector:
         found["loss"].backward()
         own = {
@@ -122,18 +125,19 @@ def check_vector(network, name, size):
             str(key): own.pop(adapter_key(str(key), blocks)) for key in vector["grad.keys"]
         }
         assert not own
-        assert max(vectors.gradient_errors(vector, gradients).values()) < 1e-3
+        assert max(distances.gradient_errors(vector, gradients).values()) < 1e-3
     if "prompt_ids" in vector:
         with torch.no_grad():
             prompts = torch.from_numpy(vector["prompt_ids"]).long()
             classes = torch.stack([network.embed_class(ids) for ids in prompts])
             probabilities = (network.scale * found["image.embedding"] @ classes.T).softmax(1)
-        assert vectors.error(vector, "class_embeddings", classes) < 1e-4
-        assert vectors.error(vector, "probabilities", probabilities) < 1e-4
+        assert distances.error(vector, "class_embeddings", classes) < 1e-4
+        assert distances.error(vector, "probabilities", probabilities) < 1e-4
 
 
-def test_the_tiny_vector(tiny):
-    check_vector(network_of(tiny), "tiny", 64)
+@pytest.mark.on_device
+def test_the_tiny_vector(tiny, device):
+    check_vector(network_of(tiny, device), "tiny", 64)
 
 
 @pytest.mark.parametrize(
@@ -143,13 +147,13 @@ def test_the_tiny_vector(tiny):
 def test_a_tower_without_a_head(tmp_path, variant, without):
     vector = np.load(PARITY / "tiny.npz")
     loss, _ = loss_of(network_of(imported(tmp_path, without)), vector, 64)
-    assert vectors.error(vector, f"loss.{variant}", loss) < 1e-4
+    assert distances.error(vector, f"loss.{variant}", loss) < 1e-4
 
 
 def test_with_pads_masked_a_text_is_as_if_alone(unpadded):
     vector = np.load(PARITY / "tiny.npz")
     found = unpadded.embed_texts(inputs_of(vector, 64)[1])
-    assert vectors.error(vector, "text.embedding_unpadded", found) < 1e-4
+    assert distances.error(vector, "text.embedding_unpadded", found) < 1e-4
 
 
 @given(st.lists(st.integers(2, 32), min_size=1, max_size=4), st.integers(0, 99))
@@ -168,7 +172,7 @@ def test_the_plain_version_gives_the_published_loss():
     )
     plain = PlainAce(base_weights("tiny-manifest.json"), adapter | {"logit_scale": 20}, 4, False)
     loss = plain.loss(*inputs_of(vector, 64), torch.from_numpy(vector["labels"]))
-    assert vectors.error(vector, "loss", loss) < 1e-4
+    assert distances.error(vector, "loss", loss) < 1e-4
 
 
 def test_merging_changes_no_output(tiny):
@@ -213,15 +217,24 @@ def test_the_published_schedule():
     assert found == pytest.approx(np.where(steps < epoch, steps / epoch, falling))
 
 
-def test_the_full_size_vector_and_open_clip_itself(tmp_path):
-    import open_clip
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return write_open_clip(tmp_path_factory.mktemp("full") / "base", tiny=False)
 
-    base = write_open_clip(tmp_path / "base", tiny=False)
+
+@pytest.mark.on_device
+def test_the_full_size_vector(base, tmp_path, device):
     adapter = write_adapter(tmp_path / "adapter.pt", "adapter-manifest.json")
-    network = network_of(medloom.import_checkpoint("ace-lora", [base, adapter], tmp_path / "model"))
+    model = medloom.import_checkpoint("ace-lora", [base, adapter], tmp_path / "model")
+    network = network_of(model, device)
     assert sum(own.numel() for own in network.parameters() if own.requires_grad) == 969_217
     check_vector(network, "train", 224)
 
+
+def test_the_full_size_base_against_open_clip_itself(base, tmp_path):
+    import open_clip
+
+    base = shutil.copytree(base, tmp_path / "base")
     # open_clip would fetch BERT's config by its name, so it is given the same as a folder.
     config = json.loads((base / "open_clip_config.json").read_text())
     model = medloom.import_checkpoint("open-clip", base, tmp_path / "bare")
@@ -244,8 +257,7 @@ def test_the_full_size_vector_and_open_clip_itself(tmp_path):
 
 
 @pytest.mark.skipif(not RELEASED.exists(), reason="the released adapter is not part of the project")
-def test_the_released_adapter(tmp_path):
-    base = write_open_clip(tmp_path / "base", tiny=False)
+def test_the_released_adapter(base, tmp_path):
     model = medloom.import_checkpoint("ace-lora", [RELEASED, base], tmp_path / "model")
     network = medloom.load(model, device="cpu", precision="fp32").network
     check_vector(network, "released", 224)

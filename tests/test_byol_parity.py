@@ -18,8 +18,8 @@ from medloom.methods.image_samples import set_up_for_training
 from medloom.networks.backbone import build_backbone
 from medloom.networks.settings import BackboneSettings
 
-import vectors
 import weights
+from support import distances
 from support.pictures import picture, save_picture
 
 FOLDER = Path(__file__).parent / "parity" / "byol"
@@ -35,7 +35,7 @@ def published(manifest):
     return weights.state_dict(FOLDER / manifest)
 
 
-def run_pass(variant, precision):
+def run_pass(variant, precision, device):
     """The network, set up as for training, and what the vector records of one pass."""
     manifest, heads = VARIANTS[variant]
     network = Byol(build_backbone(BackboneSettings(), 3, 64), heads, variant == "byol")
@@ -44,7 +44,7 @@ def run_pass(variant, precision):
         {own: published(manifest)[key] for key in kept if (own := own_key(key))}
     )
     set_up_for_training(network, ByolConfig(recipe="byol", method="byol", steps=1))
-    hardware = Hardware(torch.device("cpu"), precision)
+    hardware = Hardware(device, precision)
     hardware.place(network)
 
     features = network.encoder.features
@@ -53,37 +53,40 @@ def run_pass(variant, precision):
     for name, part in parts.items():
         part.register_forward_hook(lambda _, __, output, name=name: seen[name].append(output))
     views = [
-        weights.sample_input(f"byol/view{n}", (8, 3, 64, 64)).to(hardware.dtype) for n in (1, 2)
+        weights.sample_input(f"byol/view{n}", (8, 3, 64, 64)).to(device, hardware.dtype)
+        for n in (1, 2)
     ]
     z, p, t = network([torch.cat(views)] if variant == "simsiam-library" else views)
     outputs = {"projection": z, "prediction": p, "target": t, "loss": view_loss(p, t) / 8}
     return network, outputs | {name: torch.cat(own) for name, own in seen.items()}
 
 
+@pytest.mark.on_device
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_outputs_match(variant):
+def test_outputs_match(variant, device):
     vector = np.load(FOLDER / f"{variant}.npz")
     with torch.no_grad():
-        network, outputs = run_pass(variant, "fp32")
+        network, outputs = run_pass(variant, "fp32", device)
     if variant == "byol":
         network.move_target(0.99)
         after = [key for key in vector if key.startswith("after.") and f"{key}.step" in vector]
         outputs |= {key: network.state_dict()[own_key(key.removeprefix("after."))] for key in after}
         assert len(after) == 6
-    errors = {name: vectors.error(vector, name, value) for name, value in outputs.items()}
+    errors = {name: distances.error(vector, name, value) for name, value in outputs.items()}
     assert max(errors.values()) < 1e-4, errors
 
 
+@pytest.mark.on_device
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_gradients_match_in_float64(variant):
+def test_gradients_match_in_float64(variant, device):
     vector = np.load(FOLDER / f"{variant}.npz")
-    network, outputs = run_pass(variant, "fp64")
+    network, outputs = run_pass(variant, "fp64", device)
     outputs["loss"].backward()
     own = {
         key: weight.grad for key, weight in network.named_parameters() if weight.grad is not None
     }
     gradients = {str(key): own.pop(own_key(str(key))) for key in vector["grad.keys"]}
-    assert max(vectors.gradient_errors(vector, gradients).values()) < 1e-6
+    assert max(distances.gradient_errors(vector, gradients).values()) < 1e-6
     assert not own
 
 
@@ -97,7 +100,7 @@ def test_the_published_checkpoint_imports_and_embeds(tmp_path, capsys):
     assert "densenet121" in (said := capsys.readouterr().err) and "0.5444" in said
     with torch.no_grad():
         features = model(10 * weights.sample_input("byol/embed", (2, 3, 224, 224)))
-    assert vectors.error(np.load(FOLDER / "embed.npz"), "features", features) < 1e-4
+    assert distances.error(np.load(FOLDER / "embed.npz"), "features", features) < 1e-4
 
     # The script's own pre-processing.
     from PIL import Image

@@ -22,15 +22,15 @@ from medloom.networks.settings import HybridEncoderSettings
 from medloom.networks.transformer import position_table
 from medloom.networks.visible import VisiblePatches, to_voxels
 
-import vectors
 import weights
+from support import distances
 from support.dense_hyspark import DenseHySparK
 
 PARITY = Path(__file__).parent / "parity" / "hyspark"
 
 
 @pytest.fixture
-def imported(tmp_path, monkeypatch):
+def imported(tmp_path, monkeypatch, device):
     def network(manifest, precision="fp32", wrap=lambda state: state):
         # The tiny vectors were made with 2 heads, which no file records.
         monkeypatch.setattr(published, "HEADS", 2 if "tiny" in manifest else 12)
@@ -39,7 +39,7 @@ def imported(tmp_path, monkeypatch):
             "hyspark", tmp_path / "published.pth", tmp_path / manifest
         )
         (tmp_path / "published.pth").unlink()
-        return OpenModel(folder, "cpu", precision).network.train()
+        return OpenModel(folder, str(device), precision).network.train()
 
     return network
 
@@ -53,8 +53,8 @@ def as_pretraining_saves(state):
     }
 
 
-def patches_of(mask):
-    mask = torch.as_tensor(mask)
+def patches_of(mask, device="cpu"):
+    mask = torch.as_tensor(mask, device=device)
     return VisiblePatches(
         mask.flatten(1).nonzero()[:, 1].view(len(mask), -1), tuple(mask.shape[1:])
     )
@@ -89,7 +89,7 @@ def encoder_outputs(seen):
 
 
 def assert_tensors_match(vector, tensors):
-    errors = {name: vectors.error(vector, name, value) for name, value in tensors.items()}
+    errors = {name: distances.error(vector, name, value) for name, value in tensors.items()}
     assert max(errors.values()) < 1e-4, errors
     recorded = {key.removesuffix(".shape") for key in vector if key.endswith(".shape")}
     assert set(tensors) == recorded
@@ -99,11 +99,12 @@ def assert_gradients_match(vector, network):
     own = dict(network.named_parameters())
     keys = {str(key): published.own_key(str(key)) for key in vector["grad.keys"]}
     assert set(keys.values()) == set(own)
-    errors = vectors.gradient_errors(vector, {key: own[name].grad for key, name in keys.items()})
+    errors = distances.gradient_errors(vector, {key: own[name].grad for key, name in keys.items()})
     assert max(errors.values()) < 0.1
     assert statistics.median(errors.values()) < 1e-2
 
 
+@pytest.mark.on_device
 @pytest.mark.parametrize(
     ("name", "manifest", "batch", "side"),
     [
@@ -112,7 +113,7 @@ def assert_gradients_match(vector, network):
         ("pretrain96", "manifest.json", 1, 96),
     ],
 )
-def test_pretraining_gives_the_published_numbers(imported, name, manifest, batch, side):
+def test_pretraining_gives_the_published_numbers(imported, device, name, manifest, batch, side):
     vector = np.load(PARITY / f"{name}.npz")
     network = imported(manifest, wrap=as_pretraining_saves)
     decoder = {f"skip{i}": f"skips.{i}" for i in range(4)} | {
@@ -121,14 +122,15 @@ def test_pretraining_gives_the_published_numbers(imported, name, manifest, batch
     seen = watch(
         network, ENCODER_PARTS | decoder | {"fuse1": "fusions.0", "reconstruction": "to_voxels"}
     )
-    volumes = weights.sample_input(f"hyspark/{name}", (batch, 1, side, side, side))
-    visible = patches_of(vector["visible"])
+    volumes = weights.sample_input(f"hyspark/{name}", (batch, 1, side, side, side)).to(device)
+    visible = patches_of(vector["visible"], device)
 
     with torch.set_grad_enabled("grad.keys" in vector):
         loss = pretraining_loss(network, volumes, visible)
 
     dense = {
-        key: visible.paste(blocks, torch.zeros(1)) for key, blocks in encoder_outputs(seen).items()
+        key: visible.paste(blocks, volumes.new_zeros(1))
+        for key, blocks in encoder_outputs(seen).items()
     }
     norm = network.stages[3].second_norm
     table = position_table(visible.grid, dense["f5"].shape[1], volumes)[None]
@@ -140,15 +142,17 @@ def test_pretraining_gives_the_published_numbers(imported, name, manifest, batch
         assert_gradients_match(vector, network)
 
 
+@pytest.mark.on_device
 @pytest.mark.parametrize(("name", "batch", "side"), [("segment_tiny", 2, 32), ("segment", 1, 48)])
-def test_segmentation_gives_the_published_numbers(imported, name, batch, side):
+def test_segmentation_gives_the_published_numbers(imported, device, name, batch, side):
     vector = np.load(PARITY / f"{name}.npz")
     network = imported(f"manifest.{name}.json")
     stages = {f"d{level}": f"decoder.{level - 1}" for level in range(1, 5)}
     seen = watch(network, ENCODER_PARTS | stages | {"up4": "decoder.3.up", "logits": "heads.0"})
-    labels = to_voxels(torch.as_tensor(vector["labels"]), 8)[:, 0].long()
+    labels = to_voxels(torch.as_tensor(vector["labels"], device=device), 8)[:, 0].long()
 
-    logits = network(weights.sample_input(f"hyspark/{name}", (batch, 1, side, side, side)))
+    volumes = weights.sample_input(f"hyspark/{name}", (batch, 1, side, side, side))
+    logits = network(volumes.to(device))
     cross_entropy, dice = (term.mean() for term in cross_entropy_and_dice(logits, labels))
     (cross_entropy + dice).backward()
 
@@ -156,6 +160,12 @@ def test_segmentation_gives_the_published_numbers(imported, name, batch, side):
     assert cross_entropy.item() == pytest.approx(vector["loss.ce"], rel=1e-4)
     assert (cross_entropy + dice).item() == pytest.approx(vector["loss"], rel=1e-4)
     assert_gradients_match(vector, network)
+
+
+def test_the_plain_segmenter_gives_the_published_logits():
+    plain = DenseHySparK(weights.state_dict(PARITY / "manifest.segment_tiny.json"), heads=2)
+    logits = plain.segment(weights.sample_input("hyspark/segment_tiny", (2, 1, 32, 32, 32)))
+    assert distances.error(np.load(PARITY / "segment_tiny.npz"), "logits", logits) < 1e-4
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod."])
@@ -171,7 +181,7 @@ def test_the_released_encoder_layout_gives_the_published_features(tmp_path, pref
 
     vector = np.load(PARITY / "segment.npz")
     assert (
-        max(vectors.error(vector, f"f{n}", value) for n, value in enumerate(features, start=1))
+        max(distances.error(vector, f"f{n}", value) for n, value in enumerate(features, start=1))
         < 1e-4
     )
     ct = ModelFolder.open(model).info.settings["preparation"]["modalities"]["ct"]

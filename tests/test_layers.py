@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from medloom.methods.hyspark.folding import upsample_and_convolve
 from medloom.networks.convolutions import Conv
+from medloom.networks.folding import upsample_and_convolve
 from medloom.networks.matrix_convolutions import use_matrix_products
 from medloom.networks.norms import BatchNorm, InstanceNorm
 from medloom.networks.visible import VisiblePatches, to_voxels
@@ -40,6 +40,13 @@ def test_convolution(batch, channels, shape, kernel, stride):
     assert_same_with_gradients(conv(x), plain, [x, *conv.parameters()])
 
 
+@given(st.integers(1, 2), triples([3, 4]), triples([1, 2]), st.booleans())
+def test_convolution_whose_weights_outnumber_its_input(batch, shape, stride, pad):
+    x, conv = volumes(batch, 2, *shape), Conv(2, 40, stride=stride).double()
+    plain = F.conv3d(x, conv.weight, conv.bias, stride, int(pad))
+    assert_same_with_gradients(conv(x, pad=pad), plain, [x, *conv.parameters()])
+
+
 @given(st.integers(1, 2), triples([3, 4, 7]), st.booleans())
 def test_depthwise_convolution(batch, shape, pad):
     x, conv = volumes(batch, 4, *shape), Conv(4, 4, groups=4).double()
@@ -55,7 +62,8 @@ def test_folded_upsampling(shape):
         nn.Conv3d(2, 3, 3, padding=1).double(),
     )
     inputs = [x, *up.parameters(), *conv.parameters()]
-    assert_same_with_gradients(upsample_and_convolve(x, up, conv), conv(up(x)), inputs)
+    folded = upsample_and_convolve(x, up, conv.weight, conv.bias)
+    assert_same_with_gradients(folded, conv(up(x)), inputs)
 
 
 def test_batch_norm():
@@ -76,6 +84,20 @@ def test_instance_norm():
     nn.init.normal_(norm.weight)
     plain = F.instance_norm(x, weight=norm.weight, bias=norm.bias)
     assert_same_with_gradients(norm(x), plain, [x, *norm.parameters()])
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_instance_norm_in_half_precision_is_off_by_its_rounding_alone(batch, half):
+    x = (volumes(batch, 20, 30, 7, 3).movedim(-1, 1) + 4).to(half)
+    direction = torch.randn_like(x)
+    found, wanted = InstanceNorm(3)(x), F.instance_norm(x.double().contiguous())
+    gradients = [
+        torch.autograd.grad(y, x, direction.to(y).contiguous())[0] for y in (found, wanted)
+    ]
+    for own, plain in [(found, wanted), gradients]:
+        assert own.dtype == half
+        assert (own - plain).double().norm() < torch.finfo(half).eps * plain.double().norm()
 
 
 @pytest.mark.parametrize("side", [1, 2, 4])

@@ -32,7 +32,9 @@ class DenseHySparK:
         return F.layer_norm(x, x.shape[-1:], *self.layer(name), eps=eps)
 
     def branch(self, name, x):
-        x = self.conv(f"{name}.conv1", x, groups=x.shape[1])
+        return self.mix(name, self.conv(f"{name}.conv1", x, groups=x.shape[1]))
+
+    def mix(self, name, x):
         x = self.norm(f"{name}.norm", x.movedim(1, -1), 1e-6).movedim(-1, 1).contiguous()
         return self.conv(f"{name}.conv3", F.gelu(self.conv(f"{name}.conv2", x)))
 
@@ -52,21 +54,23 @@ class DenseHySparK:
             tokens = tokens + F.linear(F.gelu(wide), *self.layer(f"{name}.mlp.fc2"))
         return self.norm("mae.norm", tokens, 1e-5)
 
-    def encode(self, volumes, visible):
-        x = self.conv("embeddings.stem", volumes * spread(visible, volumes))
-        x = x * spread(visible, x)
+    def encode(self, volumes, visible=None):
+        def masked(x):
+            return x if visible is None else x * spread(visible, x)
+
+        x = masked(self.conv("embeddings.stem", masked(volumes)))
         features = []
         for level in range(1, 6):
-            mask = spread(visible, x)
             for name in self.members(f"embeddings.layer{level}"):
-                x = x + self.branch(name, x) * mask
+                x = x + masked(self.branch(name, x))
             if level < 5:
-                features.append(self.conv(f"embeddings.expend{level}", x) * mask)
+                features.append(masked(self.conv(f"embeddings.expend{level}", x)))
                 x = F.max_pool3d(features[-1], 2)
         tokens = x.movedim(1, -1) + positions(x.shape[2:], x.shape[1]).to(x)
         attended = torch.zeros_like(tokens)
-        for sample, shown in enumerate(visible):
-            attended[sample][shown] = self.attend(tokens[sample][shown])
+        everywhere = torch.ones(tokens.shape[:4], dtype=torch.bool, device=tokens.device)
+        for sample, shown in enumerate(everywhere if visible is None else visible):
+            attended[sample][shown] = self.attend(tokens[sample][shown]).to(tokens.dtype)
         return [*features, attended.movedim(-1, 1).contiguous()]
 
     def double(self, name, x):
@@ -92,6 +96,20 @@ class DenseHySparK:
             h = F.conv_transpose3d(h, *self.layer(f"dense_decoder.dec.{index}.up_sample"), stride=2)
             h = self.double(f"dense_decoder.dec.{index}", h)
         return self.conv("dense_decoder.proj", h)
+
+    def segment(self, volumes):
+        """The logits of the fine-tuning network, whose state dict this must then be."""
+        *skips, x = self.encode(volumes)
+        for level, skip in reversed([*enumerate(skips, start=1)]):
+            name = f"decoder.decoder{level}"
+            up = f"{name}.up_block"
+            wide = F.conv_transpose3d(x, *self.layer(f"{up}.conv1"), 2, 1, groups=x.shape[1])
+            x = self.mix(up, wide) + F.conv_transpose3d(x, *self.layer(f"{up}.res_conv"), 2)
+            x = torch.cat([skip + self.branch(f"{name}.layer", skip), F.pad(x, (1, 0) * 3)], 1)
+            y = F.leaky_relu(F.instance_norm(self.conv(f"{name}.fusion.conv1", x)))
+            y = F.instance_norm(self.conv(f"{name}.fusion.conv2", y))
+            x = F.leaky_relu(y + F.instance_norm(self.conv(f"{name}.fusion.conv3", x)))
+        return self.conv("decoder.out.conv", x)
 
     def loss(self, volumes, visible):
         """`visible` is (B, x, y, z), true where a patch is shown."""

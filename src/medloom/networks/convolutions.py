@@ -1,6 +1,9 @@
 """3D convolutions that give PyTorch's numbers but avoid its slow paths on a CPU."""
 
+import math
 from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -10,6 +13,9 @@ from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
 _SMALL = 20480  # the bound in PyTorch's `use_mkldnn`
+_FEW = 64
+
+Sides = tuple[int, ...]
 
 
 def channels_last(volumes: Tensor) -> Tensor:
@@ -58,6 +64,8 @@ class Conv(nn.Conv3d):
         if self.groups > 1:
             assert self.groups == self.in_channels == self.out_channels and max(self.stride) == 1
             return _Depthwise.apply(channels_last(x), self.weight, self.bias, padding)
+        if self.weight.numel() > 8 * x.numel():
+            return _as_matrix_product(x, self.weight, self.bias, self.stride, padding)
         if needs_float32(x, self.kernel_size):
             with torch.autocast("cpu", enabled=False):
                 return self.forward(x.float(), pad).to(torch.get_autocast_dtype("cpu"))
@@ -72,9 +80,8 @@ class Conv(nn.Conv3d):
         return self._in_fastest_layout(x, padding)
 
     def _in_fastest_layout(self, x: Tensor, padding: tuple[int, int, int]) -> Tensor:
-        # Channels last is the faster layout, except on a scan's few channels (5 times slower)
-        # and where the weights outnumber the activations (2 times).
-        if self.in_channels < 4 or self.weight.numel() > 8 * x.numel():
+        # Channels last is the faster layout, except on a scan's few channels (5 times slower).
+        if self.in_channels < 4:
             x, weight = _channels_first(x), _channels_first(self.weight)
         else:
             x, weight = channels_last(x), self.weight
@@ -87,6 +94,34 @@ class Conv(nn.Conv3d):
         halves = torch.cat([halves[:, :, : half + 2 * margin], halves[:, :, half:]])
         both = self._in_fastest_layout(halves, (0, *self.margin[1:]))
         return rearrange(both, "half c x y z -> 1 (half x) y z c").movedim(-1, 1)
+
+
+def _as_matrix_product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]
+) -> Tensor:
+    """Where the weights outnumber the activations, oneDNN spends its time rearranging them.
+
+    With channels last they already are the matrix that is needed.
+    """
+    taps = _taps((len(x), *x.shape[2:]), weight.shape[2:], (*stride,), (*padding,))
+    rows = F.pad(x.movedim(1, -1).flatten(0, 3).to(weight.dtype), (0, 0, 0, 1))
+    patches = rows.index_select(0, taps.flatten()).view(*taps.shape[:4], -1)
+    # Rounding the weights takes longer than multiplying them with a few rows.
+    with torch.autocast("cpu", enabled=False) if taps[..., 0].numel() < _FEW else nullcontext():
+        y = F.linear(patches, weight.movedim(1, -1).flatten(1), bias)
+    is_half = torch.is_autocast_enabled("cpu")
+    return (y.to(torch.get_autocast_dtype("cpu")) if is_half else y).movedim(-1, 1)
+
+
+@lru_cache(maxsize=64)
+def _taps(shape: Sides, kernel: Sides, stride: Sides, padding: Sides) -> Tensor:
+    """(B, X, Y, Z, taps): the voxel under each, row-major. Padding is one past the last."""
+    count = math.prod(shape)
+    margins = [own for own in padding[::-1] for _ in range(2)]
+    numbers = F.pad(torch.arange(count).view(shape), margins, value=count)
+    for axis, (size, step) in enumerate(zip(kernel, stride, strict=True), start=1):
+        numbers = numbers.unfold(axis, size, step)
+    return numbers.flatten(4).contiguous()
 
 
 class Pointwise(nn.Linear):

@@ -4,6 +4,7 @@ PyTorch's own do not serve on a CPU: `nn.SyncBatchNorm` refuses one, and with ch
 batch norm adds up a whole volume in one float32 sum, which is 3e-4 off at 96³.
 """
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -65,34 +66,48 @@ class InstanceNorm(nn.InstanceNorm3d):
 
 
 class _Rows:
-    """Volumes as (B, X·Y, Z·C). Rows this long are fast even where the channels are few."""
+    """Volumes as (G, rows, Z·C), for G groups that are each normalised by themselves.
+
+    PyTorch's batch norm then takes each of the Z·C columns for a channel. That keeps its sums short
+    and its vectors full, and it reads half precision without a copy.
+    """
 
     def __init__(self, like: Tensor, over_batch: bool) -> None:
         self.like = like.new_empty(0)
         self.shape, self.over_batch = like.shape, over_batch
+        self.dtype = at_least_float32(self.like).dtype
+        self.groups = 1 if over_batch else len(like)
+        self.length = like.shape[1] * like.shape[-1]
 
     def of(self, volumes: Tensor) -> Tensor:
-        return channels_last(volumes).movedim(1, -1).flatten(3).flatten(1, 2)
+        return channels_last(volumes).movedim(1, -1).view(self.groups, -1, self.length)
 
-    def new_volumes(self) -> Tensor:
+    def by_channel(self, pairs: Iterable[Sequence[Tensor]]) -> Tensor:
+        """Two values for each group and column, as (2, G, Z, C) in float64."""
+        values = torch.stack([own for part in zip(*pairs, strict=True) for own in part])
+        return values.double().view(2, self.groups, self.shape[-1], -1)
+
+    def means(self, sums: Tensor) -> tuple[Tensor, Tensor | int]:
+        """Of (2, G, C) sums, and the count. Processes may hold unequal shares of a batch."""
+        count = self.shape.numel() // (self.groups * self.shape[1])
+        if not self.over_batch or ranks.world_size() == 1:
+            return sums / count, count
+        totals = ranks.sum_over_ranks(torch.cat([sums, torch.full_like(sums[:1], count)]))
+        return totals[:2] / totals[2], totals[2]
+
+    def spread(self, *values: Tensor) -> Tensor:
+        """Each (G, C), along a row: (values, G, Z·C)."""
+        return torch.stack(values).to(self.dtype).repeat(1, 1, self.shape[-1])
+
+    def scaled(self, rows: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        """New volumes, `rows * scale + shift`, in one pass and rounded once."""
         like, layout = self.like, torch.channels_last_3d
-        return torch.empty(self.shape, dtype=like.dtype, device=like.device, memory_format=layout)
-
-    def sums(self, rows: Tensor) -> Tensor:
-        """Of each sample and channel: (B, C) in float64."""
-        return rows.sum(1).double().unflatten(1, (self.shape[-1], -1)).sum(1)
-
-    def means(self, *sums: Tensor) -> tuple[Tensor, ...]:
-        """Sums as means, then the count. Processes may hold unequal shares of a batch."""
-        totals = torch.stack([*sums, torch.full_like(sums[0], self.shape[2:].numel())])
-        if self.over_batch:
-            totals = ranks.sum_over_ranks(totals.sum(1, keepdim=True))
-        return *(totals[:-1] / totals[-1]), totals[-1]
-
-    def spread(self, values: Tensor) -> Tensor:
-        """A value a channel, (B or 1, C), along a row."""
-        dtype = at_least_float32(self.like).dtype
-        return values.to(dtype).repeat(1, self.shape[-1])[:, None]
+        y = torch.empty(self.shape, dtype=like.dtype, device=like.device, memory_format=layout)
+        mean, variance = scale.new_zeros(self.length), scale.new_ones(self.length)
+        for x, a, b, out in zip(rows, scale, shift, self.of(y), strict=True):
+            unused = scale.new_empty(0), scale.new_empty(0)
+            torch.native_batch_norm(x, a, b, mean, variance, False, 0, 0, out=(out, *unused))
+        return y
 
 
 class _Normalise(torch.autograd.Function):
@@ -103,27 +118,36 @@ class _Normalise(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float, over_batch: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         rows = ctx.rows = _Rows(x, over_batch)
-        values = at_least_float32(rows.of(x))
-        mean, count = rows.means(rows.sums(values))
-        centred = values - rows.spread(mean)
-        variance, _ = rows.means(rows.sums(centred * centred))
+        values = rows.of(x)
+        # Unused running statistics set the precision of the results.
+        a, b = x.new_zeros(2, rows.length, dtype=rows.dtype)
+        moments = rows.by_channel(torch.batch_norm_update_stats(own, a, b, 0) for own in values)
+        moments[1] += moments[0].square()
+        (mean, square), count = rows.means(moments.sum(2) * values.shape[1])
+        variance = (square - mean.square()).clamp_(min=0)
         inverse_std = (variance + eps).rsqrt()
         scale = weight * inverse_std
-        y = rows.new_volumes()
-        torch.addcmul(rows.spread(bias[None]), centred, rows.spread(scale), out=rows.of(y))
-        ctx.save_for_backward(centred.to(x.dtype), inverse_std, scale)
+        ctx.save_for_backward(values, mean, inverse_std, scale)
         unbiased = variance * count / (count - 1)
         ctx.mark_non_differentiable(mean, unbiased)
-        return y, mean, unbiased
+        return rows.scaled(values, *rows.spread(scale, bias - mean * scale)), mean, unbiased
 
     @staticmethod
     def backward(ctx: Any, for_y: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        rows, (centred, inverse_std, scale) = ctx.rows, ctx.saved_tensors
-        gradient = at_least_float32(rows.of(for_y))
-        for_bias, for_weight = rows.sums(gradient), rows.sums(gradient * centred) * inverse_std
+        rows, (values, mean, inverse_std, scale) = ctx.rows, ctx.saved_tensors
+        gradient, wanted = rows.of(for_y), [False, True, True]
+        groups = zip(gradient, values, *rows.spread(scale, mean, inverse_std), strict=True)
+        sums = rows.by_channel(
+            torch.ops.aten.native_batch_norm_backward(
+                own, x, weight, None, None, *statistics, True, 0, wanted
+            )[1:]
+            for own, x, weight, *statistics in groups
+        ).sum(2)
         # What moves the mean or the variance is taken out of the input's gradient.
-        shifting, stretching, _count = rows.means(for_bias, for_weight)
-        for_x = torch.addcmul(rows.spread(-scale * shifting), gradient, rows.spread(scale))
-        for_x.addcmul_(centred, rows.spread(-scale * stretching * inverse_std))
-        for_x = for_x.view(len(for_y), *for_y.shape[2:], -1).movedim(-1, 1)
-        return for_x, for_weight.sum(0), for_bias.sum(0), None, None
+        (stretching, shifting), _count = rows.means(sums)
+        scale = scale.to(gradient.dtype).double()  # as it is in the last product
+        slope = -scale * stretching * inverse_std
+        slope, shift, scale = rows.spread(slope, -scale * shifting - slope * mean, scale)
+        for_x = rows.scaled(values, slope, shift)
+        rows.of(for_x).addcmul_(gradient, scale.to(gradient.dtype)[:, None])
+        return for_x, *sums.sum(1), None, None

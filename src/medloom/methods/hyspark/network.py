@@ -5,8 +5,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from medloom.methods.hyspark.folding import upsample_and_convolve
 from medloom.networks.convolutions import Conv, Pointwise
+from medloom.networks.folding import folding_pays, upsample_and_convolve
 from medloom.networks.hybrid_encoder import HybridEncoder
 from medloom.networks.norms import BatchNorm
 from medloom.networks.recomputing import Recomputable
@@ -81,7 +81,11 @@ class UpStage(DoubleConv):
         nn.init.zeros_(self.up.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.after_first(upsample_and_convolve(x, self.up, self.first))
+        if not folding_pays(x, self.up):
+            return super().forward(self.up(x))
+        return self.after_first(
+            upsample_and_convolve(x, self.up, self.first.weight, self.first.bias)
+        )
 
 
 Layer = TypeVar("Layer", Conv, Pointwise)

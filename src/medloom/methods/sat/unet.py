@@ -1,6 +1,7 @@
 """SAT's U-Net: plain convolutions, with nnU-Net's layout."""
 
 from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from medloom.methods.sat.settings import UNetSettings
 from medloom.networks.convolutions import Conv, channels_last
+from medloom.networks.folding import folding_pays, upsample_and_convolve
 from medloom.networks.norms import InstanceNorm, at_least_float32
 from medloom.networks.recomputing import Recomputable
 
@@ -15,12 +17,14 @@ LARGE = 2**24
 """From this many values on, a prediction avoids copies: one published level takes 2 GB."""
 SLAB = 32
 
+Layer = TypeVar("Layer", Conv, nn.ConvTranspose3d)
+
 
 def _spares_memory(features: Tensor) -> bool:
     return not torch.is_grad_enabled() and features.numel() >= LARGE
 
 
-def _initialised(layer: nn.Conv3d | nn.ConvTranspose3d) -> nn.Module:
+def _initialised(layer: Layer) -> Layer:
     assert layer.bias is not None
     nn.init.kaiming_normal_(layer.weight, a=0.01)
     nn.init.zeros_(layer.bias)
@@ -88,8 +92,12 @@ class UpStage(nn.Module):
         return x
 
     def _mix(self, x: Tensor, skip: Tensor) -> Tensor:
-        both = torch.cat([channels_last(self.up(x)), channels_last(skip)], dim=1)
-        return self.blocks.get_submodule("0.conv")(both)
+        conv: Any = self.blocks.get_submodule("0.conv")
+        if not folding_pays(x, self.up):
+            return conv(torch.cat([channels_last(self.up(x)), channels_last(skip)], dim=1))
+        for_x, for_skip = conv.weight.chunk(2, dim=1)
+        mixed = upsample_and_convolve(x, self.up, for_x, conv.bias)
+        return mixed.add_(F.conv3d(channels_last(skip), channels_last(for_skip), padding=1))
 
     def _mix_in_slabs(self, x: Tensor, skip: Tensor) -> Tensor:
         mixed = torch.empty_like(skip)

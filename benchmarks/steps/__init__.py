@@ -1,0 +1,1 @@
+"""One training step of each published recipe, against its plain version."""

@@ -1,0 +1,94 @@
+"""Each published recipe on made-up data and a random base, which cost what real ones do."""
+
+import json
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from support import phantoms, reports, terms
+from support.runs import training_of
+
+SAT = {"decoder.dropout": 0}
+BYOL = {"batch_size": 4}, {"batch_size": 128}
+SIZES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "hyspark": ({"batch_size": 1, "crop": [48] * 3}, {"batch_size": 4, "crop": [96] * 3}),
+    "ace-lora": ({"batch_size": 4, "dropout": 0}, {"batch_size": 64, "dropout": 0}),
+    "sat-nano": (
+        SAT | {"batch_size": 1, "crop": [64, 64, 32], "sampling.prompts": 8},
+        SAT | {"batch_size": 2, "crop": [288, 288, 64]},
+    ),
+    "sat-pro": (
+        SAT | {"batch_size": 1, "crop": [64, 32, 32], "sampling.prompts": 8},
+        SAT | {"batch_size": 1, "crop": [288, 288, 64]},
+    ),
+    "sat-knowledge": (
+        {"batch_size": 8, "atlas.crops": 1, "crop": [64, 64, 32], "text.dropout": 0},
+        {"batch_size": 32, "atlas.crops": 1, "crop": [288, 288, 96], "text.dropout": 0},
+    ),
+    "simsiam": BYOL,
+    "byol": BYOL,
+    "segment": ({"batch_size": 1, "crop": [48] * 3}, {"batch_size": 4, "crop": [96] * 3}),
+    "classify": ({"batch_size": 4}, {"batch_size": 32}),
+}
+"""On a CPU, and on a GPU. The plain versions have no dropout."""
+
+REPORT_TOKENS = 60
+STRUCTURES = {"segment": 13}
+"""As in the published network's last layer. The others get 32."""
+
+
+def made_up_training(recipe: str, on_gpu: bool, folder: Path) -> Any:
+    settings = SIZES[recipe][on_gpu] | {"steps": 10**6}
+    if "crop" in settings:
+        data = [_volumes(folder / recipe, settings["crop"], STRUCTURES.get(recipe, 32))]
+        settings["preparation.spacing_mm"] = [1, 1, 1]
+    else:
+        data = [_pictures(folder / recipe, settings["batch_size"])]
+    if recipe == "ace-lora":
+        settings["base"] = str(reports.write_open_clip(folder / "clip", tiny=False))
+    if recipe.startswith("sat"):
+        settings["base"] = str(_mpnet(folder / "mpnet"))
+    if recipe == "sat-knowledge":
+        data.append(terms.write_terms(folder / "terms"))
+    return training_of(recipe, data, settings)
+
+
+def _volumes(folder: Path, shape: list[int], structures: int) -> Path:
+    rng = np.random.default_rng(0)
+    for name in ("a", "b"):
+        blocks = rng.integers(0, structures + 1, [side // 4 for side in shape], np.uint8)
+        mask = np.kron(blocks, np.ones((4, 4, 4), np.uint8))
+        phantoms.save(folder / f"labelsTr/{name}.nii", mask)
+        phantoms.save(folder / f"imagesTr/{name}_0000.nii", rng.integers(1, 500, shape, np.int16))
+    names = ["background", *map(" ".join, product(terms.SIDES, terms.THINGS))][: structures + 1]
+    labels = {name: value for value, name in enumerate(names)}
+    (folder / "dataset.json").write_text(
+        json.dumps({"channel_names": {0: "MRI"}, "labels": labels})
+    )
+    return folder
+
+
+def _pictures(folder: Path, count: int) -> Path:
+    rng, rows = np.random.default_rng(0), []
+    folder.mkdir()
+    for number in range(count):
+        coarse = Image.fromarray(rng.integers(0, 256, (16, 16, 3), np.uint8))
+        coarse.resize((256, 256)).save(folder / f"{number}.jpg")
+        words = rng.choice(reports.WORDS, REPORT_TOKENS - 2 + rng.integers(-20, 21))
+        row = {"image": f"{number}.jpg", "text": " ".join(words), "split": "train"}
+        rows.append(row | {"label": terms.THINGS[number % 7]})
+    return reports.write_rows(folder / "table.csv", rows)
+
+
+def _mpnet(folder: Path) -> Path:
+    from transformers import AutoModel, MPNetConfig, logging
+
+    if not folder.exists():
+        config = MPNetConfig(max_position_embeddings=514, layer_norm_eps=1e-5)
+        logging.disable_progress_bar()
+        AutoModel.from_config(config).save_pretrained(folder)
+        terms.write_vocabulary(folder)
+    return folder

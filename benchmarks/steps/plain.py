@@ -1,0 +1,164 @@
+"""The plain versions: what the published code does, in PyTorch's own layers and default layout.
+
+Each takes the weights of medloom's network, and gives the weights that it trains and a loss for
+each update of a step. The batches that it gets are augmented, and on the device.
+"""
+
+import json
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from medloom.methods.ace_lora import keys as ace_keys
+from medloom.methods.byol.network import Byol, view_loss
+from medloom.methods.encoders import backbone_for
+from medloom.methods.hyspark.published import own_key as hyspark_key
+from medloom.methods.pretrained import own_key
+from medloom.methods.sat import keys as sat_keys
+from medloom.methods.sat.knowledge.loss import atlas_loss, text_loss
+
+import weights
+from support.dense_hyspark import DenseHySparK
+from support.plain_ace import PlainAce
+from support.plain_sat import PlainSat
+
+Batch = dict[str, Tensor]
+Plain = tuple[Iterable[Tensor], list[Callable[[Batch], Tensor]]]
+
+
+def _published(network: Any, manifest: str, key_of: Callable[[str], str | None]) -> Batch:
+    """Copies of the network's weights under their published names, with any that it leaves out."""
+    own, copies = dict(network.named_parameters()), {}
+    device = next(network.parameters()).device
+    for key, shape in json.loads((Path(weights.__file__).parent / manifest).read_text()).items():
+        if (name := key_of(key)) in own:
+            copy = own[name].detach().flatten().clone().view(shape)
+            copies[key] = copy.requires_grad_(own[name].requires_grad)
+        elif isinstance(shape, list):
+            copies[key] = weights.tensor(key, shape).to(device)
+    return copies
+
+
+def hyspark(training: Any, network: Any) -> Plain:
+    state = _published(network, "hyspark/manifest.json", hyspark_key)
+    dense = DenseHySparK(state, heads=12)
+    return state.values(), [
+        lambda batch: dense.loss(batch["image"], ~batch["scored"][:, 0, ::16, ::16, ::16])
+    ]
+
+
+def segment(training: Any, network: Any) -> Plain:
+    state = _published(network, "hyspark/manifest.segment.json", hyspark_key)
+    dense = DenseHySparK(state, heads=12)
+
+    def loss(batch: Batch) -> Tensor:
+        logits = dense.segment(batch["image"]).float()
+        p, t = logits.softmax(1).flatten(2), F.one_hot(batch["mask"].flatten(1), 14).mT.float()
+        dice = 1 - 2 * (p * t).sum(2) / ((p * p).sum(2) + t.sum(2) + 1e-6)
+        return F.cross_entropy(logits, batch["mask"]) + dice.mean()
+
+    return state.values(), [loss]
+
+
+def ace_lora(training: Any, network: Any) -> Plain:
+    base = _published(
+        network, "ace-lora/manifest.json", partial(own_key, renames=ace_keys.OPEN_CLIP)
+    )
+    adapter = _published(
+        network, "ace-lora/adapter-manifest.json", lambda key: ace_keys.adapter_key(key, 12)
+    )
+    adapter["logit_scale"] = network.scale.detach().clone().requires_grad_()
+    plain = PlainAce(base, adapter, heads=12, masks_pads=True)
+    return adapter.values(), [
+        lambda batch: plain.loss(batch["image"], batch["ids"], batch["group"][:, None])
+    ]
+
+
+def sat(manifest: str, training: Any, network: Any) -> Plain:
+    """It is spared the text encoder, which the published code runs in every step."""
+    state = _published(network, manifest, partial(own_key, renames=sat_keys.NETWORK))
+    plain, pooled = PlainSat(state), training.reader(network).pooled(training.vocabulary.texts)
+
+    def loss(batch: Batch) -> Tensor:
+        with torch.no_grad():
+            queries = network.queries(pooled[batch["texts"]], batch["modality"])
+        return plain.loss(batch["image"], queries, batch["targets"], batch["texts"] >= 0)
+
+    return state.values(), [loss]
+
+
+def sat_knowledge(training: Any, network: Any) -> Plain:
+    """Both updates of the last stage. Texts are padded only to the batch's longest."""
+    state = _published(
+        network, "sat-knowledge/manifest.json", partial(own_key, renames=sat_keys.TEXT)
+    )
+    state = {key: own for key, own in state.items() if "atlas_tower" in key}
+    plain, texts = PlainSat(state), deepcopy(network)
+    del texts.encoder, texts.token_projection
+
+    def pooled(ids: Tensor) -> Tensor:
+        real = ids[:, (ids > 0).any(0)] > 0
+        states = texts.text_encoder.model(ids[:, : real.shape[1]], real.long()).last_hidden_state
+        return (states * real[..., None]).sum(1) / real.sum(1, keepdim=True)
+
+    def of_masks(batch: Batch) -> Tensor:
+        real = batch["terms"] >= 0
+        names = texts.queries(pooled(batch["ids"][real]), batch["modality"].expand_as(real)[real])
+        regions = plain.regions(batch["image"], batch["masks"])[real]
+        return atlas_loss(texts.logits(regions, names), batch["terms"][real])
+
+    def of_texts(batch: Batch) -> Tensor:
+        pair = [pooled(ids) for ids in batch["ids"].unbind(1)]
+        both = (pair, [*map(texts.text_projection, pair)])
+        return sum(text_loss(texts.logits(*own), batch["term"]) for own in both)
+
+    return [*state.values(), *texts.parameters()], [of_masks, of_texts]
+
+
+def byol(training: Any, network: Any) -> Plain:
+    """As published, SimSiam runs its own network again for the targets."""
+    plain = Byol(backbone_for(training.info), training.config.heads, network.target is not None)
+    plain.to(next(network.parameters()).device).load_state_dict(network.state_dict())
+    online = torch.nn.Sequential(plain.encoder, plain.projector)
+
+    def loss(batch: Batch) -> Tensor:
+        views = [batch[key].contiguous() for key in ("first", "second")]
+        with torch.no_grad():
+            if plain.target:
+                for own, new in zip(plain.target.parameters(), online.parameters(), strict=True):
+                    own.data = own * 0.99 + new * 0.01
+            targets = torch.cat([(plain.target or online)(own) for own in views])
+        predictions = torch.cat([plain.predictor(online(own)) for own in views])
+        return view_loss(predictions, targets) / len(views[0])
+
+    return plain.parameters(), [loss]
+
+
+def classify(training: Any, network: Any) -> Plain:
+    plain = training.network_for(training.info).to(network.head.weight.device)
+    plain.load_state_dict(network.state_dict())
+
+    def loss(batch: Batch) -> Tensor:
+        summed = training.losses(plain, batch | {"image": batch["image"].contiguous()})["loss"]
+        return summed / len(batch["image"])
+
+    return plain.parameters(), [loss]
+
+
+PLAIN = {
+    "hyspark": hyspark,
+    "ace-lora": ace_lora,
+    "sat-nano": partial(sat, "sat/manifest.json"),
+    "sat-pro": partial(sat, "sat/manifest_pro.json"),
+    "sat-knowledge": sat_knowledge,
+    "simsiam": byol,
+    "byol": byol,
+    "segment": segment,
+    "classify": classify,
+}
