@@ -31,7 +31,10 @@ def train_for_ten_minutes(recipe: str, data: Path, run: Path, *more: object) -> 
 
 def compare(data: Path, out: Path, seeds: int) -> None:
     """The same network, cases, samples and steps; only the encoder's first weights differ."""
-    starts = {"scratch": ["--set", "network=hybrid"], "pre-trained": ["--init", out / "pre"]}
+    starts = {
+        "scratch": ["--set=network=hybrid", "--set=optimizer.name=adamw"],
+        "pre-trained": ["--init", out / "pre"],
+    }
     sizes = {"5": ["--set", "data.train_cases=5"], "all": []}
 
     def train(seed: int, size: str, start: str) -> None:

@@ -13,8 +13,15 @@ from medloom.engine.batches import cases_of_update, passes_of
 from medloom.engine.hardware import Hardware
 from medloom.engine.learner import Learner
 from medloom.engine.method import Method, Update
+from medloom.engine.optimizers import build_optimizer, set_rates, step_if
 from medloom.engine.schedules import rate_factor
-from medloom.engine.settings import BatchSize, HardwareSettings, ScheduleSettings, TrainSettings
+from medloom.engine.settings import (
+    BatchSize,
+    HardwareSettings,
+    OptimizerSettings,
+    ScheduleSettings,
+    TrainSettings,
+)
 
 
 def factors(steps, **settings):
@@ -183,3 +190,33 @@ def test_saved_moments_take_the_memory_layout_of_their_weights():
     for learner in (first, resumed):
         learner.update(batch, 1, 3)
     assert torch.equal(resumed.network.weight, first.network.weight)
+
+
+def test_muon_moves_kernels_as_pytorch_s_does_and_the_rest_as_adamw():
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Conv3d(1, 4, 3), nn.Conv3d(4, 6, (3, 2, 1)))
+    Hardware(torch.device("cpu"), "fp32").place(network)
+    own = build_optimizer(network, OptimizerSettings(name="muon"))
+    set_rates(own, lr=0.01, weight_decay=0.1)
+    plain = [
+        nn.Parameter(weight.detach().flatten(min(1, weight.ndim - 1)).clone())
+        for weight in network.parameters()
+    ]
+    first, kernel = plain[2].detach().clone(), plain[2]
+    theirs = [
+        torch.optim.Muon([kernel], lr=0.06, weight_decay=0.4, momentum=0.9, ns_steps=3),
+        torch.optim.AdamW([*plain[:2], plain[3]], lr=0.01, weight_decay=0.1),
+    ]
+
+    for is_sound in (True, False, True, True):
+        for weight, twin in zip(network.parameters(), plain, strict=True):
+            twin.grad = torch.randn_like(twin) * (1 if is_sound else torch.nan)
+            weight.grad = torch.empty_like(weight).copy_(twin.grad.view(weight.shape))
+        step_if(torch.tensor(is_sound), own)
+        for optimizer in theirs * is_sound:
+            optimizer.step()
+
+    for weight, twin in zip(network.parameters(), plain, strict=True):
+        # Theirs is in bf16.
+        allowed = 0.02 * (kernel - first).norm() if twin is kernel else 1e-6
+        assert (weight.reshape(twin.shape) - twin).norm() < allowed

@@ -32,6 +32,8 @@ FORMAT_VERSION = 1
 UNNAMED_DEFAULTS = {
     "images.fit": "squash",
     "images.resampling": "bilinear",
+    "optimizer.muon.decay_scale": 4,
+    "optimizer.muon.lr_scale": 6,
     "preparation.intensity": None,
     "schedule.counts_from_one": False,
     "schedule.ends_after_last_step": False,

@@ -5,6 +5,7 @@ from collections import defaultdict
 from torch import Tensor, nn, optim
 
 from medloom.core.errors import UserError, did_you_mean
+from medloom.engine.muon import Muon, is_kernel
 from medloom.engine.settings import OptimizerSettings
 
 VECTORS = "vectors"
@@ -20,6 +21,8 @@ def build_optimizer(network: nn.Module, settings: OptimizerSettings) -> optim.Op
     by_scales: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
     for key, parameter in network.named_parameters():
         lr_scale = decay_scale = 1.0
+        if settings.name == "muon" and is_kernel(parameter):
+            lr_scale, decay_scale = settings.muon.lr_scale, settings.muon.decay_scale
         for name, group in settings.groups.items():
             if name == key.partition(".")[0] or (name == VECTORS and parameter.ndim <= 1):
                 lr_scale, decay_scale = lr_scale * group.lr_scale, decay_scale * group.decay_scale
@@ -32,7 +35,8 @@ def build_optimizer(network: nn.Module, settings: OptimizerSettings) -> optim.Op
     if settings.name == "sgd":
         nesterov = settings.nesterov and settings.momentum > 0
         return optim.SGD(groups, settings.lr, settings.momentum, nesterov=nesterov)
-    return optim.AdamW(groups, settings.lr, settings.betas, fused=True)
+    kind = Muon if settings.name == "muon" else optim.AdamW
+    return kind(groups, settings.lr, settings.betas, fused=True)
 
 
 def set_rates(optimizer: optim.Optimizer, lr: float, weight_decay: float) -> None:

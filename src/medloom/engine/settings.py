@@ -22,9 +22,16 @@ class GroupSettings(Settings):
     """Factor on the weight decay."""
 
 
+class MuonSettings(Settings):
+    lr_scale: NonNegative = 6
+    """Factor on the learning rate of the kernels that Muon moves."""
+    decay_scale: NonNegative = 4
+    """Factor on their weight decay."""
+
+
 class OptimizerSettings(Settings):
-    name: Literal["adamw", "sgd"] = "adamw"
-    """The update rule."""
+    name: Literal["adamw", "muon", "sgd"] = "adamw"
+    """The update rule. `muon` is for the kernels of convolutions, and leaves the rest to AdamW."""
     lr: Positive = 1e-3
     """Peak learning rate. It is not scaled with the batch."""
     weight_decay: NonNegative = 0
@@ -32,7 +39,8 @@ class OptimizerSettings(Settings):
     final_weight_decay: NonNegative | None = None
     """If set, the weight decay moves to this on a cosine."""
     betas: tuple[Momentum, Momentum] = (0.9, 0.999)
-    """AdamW's averaging rates."""
+    """AdamW's averaging rates. The first is also Muon's momentum."""
+    muon: MuonSettings = MuonSettings()
     momentum: Momentum = 0.9
     """SGD's momentum."""
     nesterov: bool = False

@@ -50,6 +50,11 @@ class SegmentTraining(Training[SegmentConfig, PreparedCase]):
         return {"network": "hybrid", "encoder": given["encoder"]}
 
     @staticmethod
+    def default_settings(init: ModelFolder) -> Tree:
+        # Muon's long steps are for random weights.
+        return {"optimizer": {"name": "adamw"}}
+
+    @staticmethod
     def plan(config: SegmentConfig, data: TrainingData[PreparedCase]) -> Tree:
         return plan_network(config, data.median_shape(), data.median_spacing_mm())
 

@@ -24,6 +24,7 @@ augment:
   gamma: 0.4
   noise: 0.1
 optimizer:
+  name: muon
   lr: 8e-3
   betas: [0.9, 0.99]
   weight_decay: 0.05
@@ -34,6 +35,8 @@ schedule:
 window:
   batch: 4
 for_images:
+  optimizer:
+    name: adamw
   batch_size: 4
   crop_voxels: 36864
   preparation:
