@@ -36,19 +36,21 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--crop", type=int, nargs=3, help="for recipes of volumes")
     options = parser.parse_args()
     hardware = Hardware.choose(HardwareSettings(device=options.device, precision=options.precision))
     on_cuda = hardware.device.type == "cuda"
     name = torch.cuda.get_device_name(hardware.device) if on_cuda else hardware.device
     print(f"{name}, {hardware.precision}, torch {torch.__version__}", flush=True)
 
+    sizes = {"crop": options.crop} if options.crop else {}
     os.environ["HF_HUB_OFFLINE"] = "1"
     failed = [] if options.recipes or parity_holds(hardware.device) else ["parity"]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["MEDLOOM_CACHE"] = folder
         for recipe in options.recipes or SIZES:
             try:
-                row = compare(recipe, hardware, options.turns, Path(folder)).row()
+                row = compare(recipe, hardware, options.turns, Path(folder), **sizes).row()
                 print("; ".join(f"{key}: {value}" for key, value in row.items()), flush=True)
             except Exception:  # time on a GPU is dear, so the others still run
                 traceback.print_exc()

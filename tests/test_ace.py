@@ -170,7 +170,7 @@ def test_both_runs_of_a_micro_batch_have_the_same_dropout():
 @pytest.mark.parametrize("recipe", ["ace-lora", "ace-lora-small"])
 def test_a_stopped_run_ends_with_the_same_bits(reports, tmp_path, monkeypatch, recipe):
     settings = {"steps": 7, "save_every": 2, "micro_batch_size": 4, "dropout": 0.1}
-    twin, update = train(reports, tmp_path / "twin", recipe, **settings), Learner.update
+    twin, update = train(reports, tmp_path / "twin", recipe, **settings), Learner.take_step
 
     def crashing(learner, batches, step, steps):
         if step == 5:
@@ -178,7 +178,7 @@ def test_a_stopped_run_ends_with_the_same_bits(reports, tmp_path, monkeypatch, r
         return update(learner, batches, step, steps)
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(Learner, "update", crashing)
+        patch.setattr(Learner, "take_step", crashing)
         train(reports, tmp_path / "run", recipe, **settings)
     resumed = medloom.train(tmp_path / "run" / "config.yaml").run
     assert model_bytes(resumed) == model_bytes(twin)

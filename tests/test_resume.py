@@ -84,11 +84,11 @@ def test_a_2d_run_stopped_in_mid_epoch_ends_with_the_same_bits(
     settings = TINY[recipe] | {"steps": 8, "save_every": 2, "validate_every": 3} | own
     twin = medloom.train(recipe, pictures, tmp_path / "twin", set=settings | {"workers": 0}).run
 
-    def crashing(self, batches, step, steps, update=Learner.update):
+    def crashing(self, batches, step, steps, update=Learner.take_step):
         return update(self, batches, step, steps) if step < 5 else 1 / 0
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Learner, "update", crashing)
+        patch.setattr(Learner, "take_step", crashing)
         medloom.train(recipe, pictures, tmp_path / "run", set=settings)
     run = medloom.train(recipe, pictures, tmp_path / "run", set=settings).run
 
@@ -121,7 +121,7 @@ def train(phantoms, tmp_path):
 
     def train(name, crash_at=None, data=phantoms, **changes):
         settings = TINY["segment-small"] | {"steps": 12, "save_every": 5} | changes
-        update = Learner.update
+        update = Learner.take_step
 
         def crashing(self, batches, step, steps):
             if step == crash_at:
@@ -129,7 +129,7 @@ def train(phantoms, tmp_path):
             return update(self, batches, step, steps)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Learner, "update", crashing)
+            patch.setattr(Learner, "take_step", crashing)
             try:
                 medloom.train("segment-small", data, tmp_path / name, set=settings)
                 assert crash_at is None

@@ -269,7 +269,7 @@ def test_sat_keeps_what_it_inherits_and_does_not_train(knowledge, phantoms, tmp_
 
 @pytest.mark.parametrize("recipe", ["sat-nano", "sat-knowledge"])
 def test_a_stopped_run_ends_with_the_same_bits(data_for, tmp_path, monkeypatch, recipe):
-    settings, update = {"steps": 8, "save_every": 1, "validate_every": 8}, Learner.update
+    settings, update = {"steps": 8, "save_every": 1, "validate_every": 8}, Learner.take_step
     twin = train(recipe, data_for(recipe), tmp_path / "twin", **settings)
     for stop in (2, 4, 6):  # the knowledge stages meet at 4
 
@@ -277,7 +277,7 @@ def test_a_stopped_run_ends_with_the_same_bits(data_for, tmp_path, monkeypatch, 
             return update(learner, batches, step, steps) if step < stop else 1 / 0
 
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(Learner, "update", crashing)
+            patch.setattr(Learner, "take_step", crashing)
             train(recipe, data_for(recipe), tmp_path / "run", **settings)
     resumed = medloom.train(tmp_path / "run/config.yaml").run
     assert model_bytes(resumed) == model_bytes(twin)

@@ -40,8 +40,8 @@ STRUCTURES = {"segment": 13}
 """As in the published network's last layer. The others get 32."""
 
 
-def made_up_training(recipe: str, on_gpu: bool, folder: Path) -> Any:
-    settings = SIZES[recipe][on_gpu] | {"steps": 10**6}
+def made_up_training(recipe: str, on_gpu: bool, folder: Path, sizes: dict[str, Any]) -> Any:
+    settings = SIZES[recipe][on_gpu] | sizes | {"steps": 10**6}
     if "crop" in settings:
         data = [_volumes(folder / recipe, settings["crop"], STRUCTURES.get(recipe, 32))]
         settings["preparation.spacing_mm"] = [1, 1, 1]

@@ -1,0 +1,87 @@
+"""Runs medloom and its peers by turns on the CPU, and writes their rows in docs/performance.md.
+
+DATA holds the folders abdomen, chest, hippocampus, knowledge and skin. Run nothing else meanwhile.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import venv
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module, metadata
+from multiprocessing import get_context
+from pathlib import Path
+
+from contests.setting import Row, Setting
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path += [str(ROOT / "tests"), str(ROOT / "tests" / "parity")]
+
+CONTESTS = {
+    "start_up": "commands",
+    "hippocampus": "accuracy",
+    "whole_ct": "commands",
+    "skin": "accuracy",
+    "simsiam": "single_steps",
+    "published_steps": "single_steps",
+    "data_shares": "single_steps",
+}
+PAGE = ROOT / "docs" / "performance.md"
+HEADER = "| Work | Precision | Against | medloom | Result | Target | Met |\n" + "|---" * 7 + "|\n"
+
+
+def peers_python() -> Path:
+    """Of an environment with the peers, and with the same torch."""
+    folder = ROOT / ".venv-peers"
+    if not (folder / "installed").exists():
+        venv.create(folder, with_pip=True)
+        wanted = ["-e", ROOT, "byol-pytorch", f"torch=={metadata.version('torch')}"]
+        subprocess.run([folder / "bin" / "pip", "install", "--quiet", *wanted], check=True)
+        (folder / "installed").touch()
+    return folder / "bin" / "python"
+
+
+def rows_of(contest: str, setting: Setting) -> list[Row]:
+    os.environ["MEDLOOM_CACHE"] = str(setting.scratch / "cache")
+    return [*getattr(import_module(f"contests.{CONTESTS[contest]}"), contest)(setting)]
+
+
+def write_rows(lines: list[str]) -> None:
+    """Each takes the place of the one with its work and precision."""
+    before, _, rest = PAGE.read_text(encoding="utf-8").partition(HEADER)
+    table, _, after = f"\n{rest}".partition("\n\n")
+    rows = {tuple(line.split("|")[1:3]): line for line in [*table.strip().splitlines(), *lines]}
+    PAGE.write_text(before + HEADER + "\n".join([*rows.values(), "", after]), encoding="utf-8")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--only", nargs="+", choices=CONTESTS, default=CONTESTS)
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--quick", action="store_true", help="a short trial, which writes nothing")
+    options = parser.parse_args()
+    python, factor = peers_python(), 0.02 if options.quick else 1
+    for contest in options.only:
+        # A process each: a child's peak memory starts at its parent's.
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            ProcessPoolExecutor(1, get_context("spawn")) as pool,
+        ):
+            setting = Setting(
+                options.data.resolve(), Path(folder), options.precision, python, factor
+            )
+            rows = pool.submit(rows_of, contest, setting).result()
+        lines = [
+            f"| {' | '.join([work, options.precision, *cells, 'yes' if is_met else '**no**'])} |"
+            for work, *cells, is_met in rows
+        ]
+        print(*lines, sep="\n", flush=True)
+        if not options.quick:
+            write_rows(lines)
+
+
+if __name__ == "__main__":
+    main()

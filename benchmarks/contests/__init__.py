@@ -1,0 +1,1 @@
+"""Each contest measures medloom and its rival by turns, and gives rows of the table."""

@@ -1,0 +1,77 @@
+"""Is medloom, in a part of the time, as good as its rival is after all of it?
+
+medloom's seconds are the whole command's, from an empty cache. A rival's count training alone.
+"""
+
+import csv
+import shutil
+import subprocess
+from collections.abc import Iterator
+from statistics import fmean, median
+
+from timing import cost_of, timed
+
+from contests.setting import Row, Setting
+
+SEEDS = 3
+
+
+def hippocampus(setting: Setting) -> Iterator[Row]:
+    data, folder = setting.data / "hippocampus", setting.scratch
+    minutes, scans = 10 * setting.time_factor, folder / "scans"
+    scans.mkdir()
+    for row in csv.DictReader((data / "cases.csv").read_text().splitlines()):
+        if row["split"] == "val":
+            shutil.copy(data / "imagesTr" / f"{row['case']}.nii.gz", scans)
+
+    monai = setting.peer("monai_hippocampus.py", folder / "monai.pt")
+    cost_of(*monai, "train", data, minutes)
+    seconds, dices, theirs, ours = [], [], [], []
+    for seed in range(SEEDS):
+        timed("cache", "--clear")
+        run = folder / f"run-{seed}"
+        length = ["--minutes", minutes / 5, "--seed", seed]
+        seconds.append(
+            setting.medloom("train", "segment-small", "--data", data, "--out", run, *length).seconds
+        )
+        theirs.append(cost_of(*monai, "predict", scans, folder / "monai").seconds)
+        ours.append(setting.medloom("predict", run, scans, "--out", folder / str(seed)).seconds)
+        dices.append(setting.score("dice", data, "--predictions", folder / str(seed)))
+    rival, own = setting.score("dice", data, "--predictions", folder / "monai"), fmean(dices)
+    share, speed = fmean(seconds) / (60 * minutes), median(theirs) / median(ours)
+    yield Row(
+        "Hippocampus, Dice",
+        f"MONAI: {rival:.4f} after {60 * minutes:.0f} s",
+        f"{own:.4f} ({min(dices):.4f} to {max(dices):.4f} by seed) after {fmean(seconds):.0f} s",
+        f"{own - rival:+.4f} in {share:.2f} of the time",
+        "no lower, in a fifth",
+        own >= rival and round(share, 2) <= 0.2,
+    )
+    yield Row(
+        f"Predicting its {len([*scans.iterdir()])} cases with those models",
+        f"MONAI: {median(theirs):.1f} s",
+        f"{median(ours):.1f} s",
+        f"{speed:.2f} times",
+        "2 times, at no lower Dice",
+        speed >= 2 and own >= rival,
+    )
+
+
+def skin(setting: Setting) -> Iterator[Row]:
+    table, minutes = setting.data / "skin" / "metadata.csv", 5 * setting.time_factor
+    theirs, ours = setting.scratch / "timm", setting.scratch / "run"
+    subprocess.run(setting.peer("timm_skin.py", table, minutes, theirs), check=True)
+    start = ["--init", "timm:resnet18.a1_in1k", "--minutes", minutes / 2]
+    cost = setting.medloom("train", "classify-small", "--data", table, "--out", ours, *start)
+    rival, own = (
+        setting.score("auroc", table, *one) for one in (["--predictions", theirs], [ours])
+    )
+    share = cost.seconds / (60 * minutes)
+    yield Row(
+        "Skin, AUROC",
+        f"timm: {rival:.3f} after {60 * minutes:.0f} s",
+        f"{own:.3f} after {cost.seconds:.0f} s",
+        f"{own - rival:+.3f} in {share:.2f} of the time",
+        "no lower, in half",
+        own >= rival and round(share, 2) <= 0.5,
+    )

@@ -1,0 +1,42 @@
+"""MONAI's usual way from a CT to a mask on its grid, with the network of a medloom model.
+
+python monai_whole_ct.py PRECISION MODEL SCAN OUT
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from monai import transforms as t
+from monai.inferers import sliding_window_inference
+
+import medloom
+
+
+@torch.inference_mode()
+def main(precision: str, model: str, scan: str, out: str) -> None:
+    settings = json.loads(Path(model, "config.json").read_text())["settings"]
+    spacing = settings["preparation"]["modalities"]["ct"]["spacing_mm"]
+    network = medloom.load(model, device="cpu", precision=precision)
+    prepare = t.Compose(
+        [
+            t.LoadImaged("image", ensure_channel_first=True),
+            t.Orientationd("image", "RAS", labels=None),
+            t.Spacingd("image", spacing, dtype=torch.float32),
+            t.ScaleIntensityRanged("image", -1000, 1000, -1, 1, clip=True),
+        ]
+    )
+    case = prepare({"image": scan})
+    with torch.autocast("cpu", enabled=precision == "bf16"):
+        batch, window = case["image"].as_tensor()[None], settings["window"]
+        case["logits"] = sliding_window_inference(
+            batch, settings["crop"], window["batch"], network, window["overlap"], "gaussian"
+        )[0]
+    logits = t.Invertd("logits", prepare, "image", nearest_interp=False)(case)["logits"]
+    save = t.SaveImage(out, "", output_dtype="uint8", separate_folder=False, print_log=False)
+    save(logits.as_tensor().max(0, keepdim=True).indices, logits.meta)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
