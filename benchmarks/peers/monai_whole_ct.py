@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from monai import transforms as t
+from monai.data import MetaTensor
 from monai.inferers import sliding_window_inference
 
 import medloom
@@ -30,10 +31,13 @@ def main(precision: str, model: str, scan: str, out: str) -> None:
     case = prepare({"image": scan})
     with torch.autocast("cpu", enabled=precision == "bf16"):
         batch, window = case["image"].as_tensor()[None], settings["window"]
-        case["logits"] = sliding_window_inference(
+        logits = sliding_window_inference(
             batch, settings["crop"], window["batch"], network, window["overlap"], "gaussian"
         )[0]
+    case["logits"] = MetaTensor(logits, meta=case["image"].meta)
+    del logits
     logits = t.Invertd("logits", prepare, "image", nearest_interp=False)(case)["logits"]
+    assert logits.shape[1:] == tuple(logits.meta["spatial_shape"].tolist())
     save = t.SaveImage(out, "", output_dtype="uint8", separate_folder=False, print_log=False)
     save(logits.as_tensor().max(0, keepdim=True).indices, logits.meta)
 

@@ -33,7 +33,8 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 class Muon(optim.AdamW):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        is_sound = self.found_inf == 0  # type: ignore[attr-defined]
+        first = self.param_groups[0]["params"][0]
+        is_sound = getattr(self, "found_inf", first.new_zeros(())) == 0
         for group in self.param_groups:
             for weight in filter(is_kernel, group["params"]):
                 if weight.grad is not None:

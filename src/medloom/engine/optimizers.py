@@ -46,8 +46,11 @@ def set_rates(optimizer: optim.Optimizer, lr: float, weight_decay: float) -> Non
 
 
 def step_if(is_sound: Tensor, optimizer: optim.Optimizer) -> None:
-    """A fused optimiser decides on its device, by the flag that `GradScaler` would hand it."""
-    if optimizer.defaults["fused"]:
+    """A fused optimiser decides on its device, by the flag that `GradScaler` would hand it.
+
+    MPS's kernels cannot be relied on to read that flag.
+    """
+    if optimizer.defaults["fused"] and not is_sound.is_mps:
         optimizer.found_inf = (~is_sound).float()  # type: ignore[attr-defined]
         optimizer.step()
     elif is_sound:
