@@ -43,6 +43,8 @@ def test_convolution(batch, channels, shape, kernel, stride):
 @given(st.integers(1, 2), triples([3, 4]), triples([1, 2]), st.booleans())
 def test_convolution_whose_weights_outnumber_its_input(batch, shape, stride, pad):
     x, conv = volumes(batch, 2, *shape), Conv(2, 40, stride=stride).double()
+    with torch.inference_mode():  # what this call caches must also serve for training
+        conv(x, pad=pad)
     plain = F.conv3d(x, conv.weight, conv.bias, stride, int(pad))
     assert_same_with_gradients(conv(x, pad=pad), plain, [x, *conv.parameters()])
 

@@ -114,6 +114,7 @@ def _as_matrix_product(
 
 
 @lru_cache(maxsize=64)
+@torch.inference_mode(False)  # or a later gradient could not use what is cached
 def _taps(shape: Sides, kernel: Sides, stride: Sides, padding: Sides) -> Tensor:
     """(B, X, Y, Z, taps): the voxel under each, row-major. Padding is one past the last."""
     count = math.prod(shape)
