@@ -8,13 +8,12 @@ import argparse
 import json
 import tempfile
 from itertools import product
-from multiprocessing import get_context
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
 from nibabel.processing import conform
-from timing import timed
+from timing import apart, timed
 
 PARITY = Path(__file__).parents[1] / "tests" / "parity"
 SIDED = ["kidney", "lung", "adrenal gland", "femur", "hip", "humerus", "scapula", "clavicle"]
@@ -69,14 +68,12 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        # In a process of its own, since a child's peak memory starts at its parent's.
-        with get_context("spawn").Pool(1) as pool:
-            if options.what == "window":
-                pool.apply(write_nano, [folder])
-                model, counts = folder / "nano", [100]
-            else:
-                pool.apply(write_large_ct, [options.ct, folder])
-                model, counts = options.model, [1, 100, 1, 100]
+        if options.what == "window":
+            apart(write_nano, folder)
+            model, counts = folder / "nano", [100]
+        else:
+            apart(write_large_ct, options.ct, folder)
+            model, counts = options.model, [1, 100, 1, 100]
         for count in counts:
             flags = [f"--prompt={prompt}" for prompt in PROMPTS[:count]]
             out = ["--modality", "ct", "--out", folder / str(count)]

@@ -9,10 +9,9 @@ The cases are small, so that what each one costs beyond its pixels shows.
 import argparse
 import os
 import tempfile
-from multiprocessing import get_context
 from pathlib import Path
 
-from timing import timed
+from timing import apart, timed
 
 COUNTS = {"volumes": (1_000, 10_000), "images": (10_000, 100_000)}
 RECIPES = {"volumes": "segment-small", "images": "classify-small"}
@@ -50,9 +49,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as name:
             data, os.environ["MEDLOOM_CACHE"] = Path(name, "data"), str(Path(name, "cache"))
             data.mkdir()
-            # In a process of its own, since a child's peak memory starts at its parent's.
-            with get_context("spawn").Pool(1) as pool:
-                pool.apply(write_cases, [options.kind, count, data])
+            apart(write_cases, options.kind, count, data)
             train = ["train", RECIPES[options.kind], "--data", data, "--steps", 1]
             train += ["--set", "validation_cases=8", "--out"]
             took = {

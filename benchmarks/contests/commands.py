@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Iterator
-from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
-from timing import Cost, cost_of, timed
+from timing import Cost, apart, cost_of, timed
 
 from contests.setting import Row, Setting
 
@@ -29,14 +28,14 @@ def start_up(setting: Setting) -> Iterator[Row]:
 def whole_ct(setting: Setting) -> Iterator[Row]:
     """The weights do not change the cost, so one step on noise will do."""
     folder, scan = setting.scratch, setting.scratch / "ct.nii.gz"
-    _apart(_write_noise, folder / "noise")
+    apart(_write_noise, folder / "noise")
     fixed = ["--steps", 1, "--set=data.modality=ct", "--set=preparation.trim=false"]
     setting.medloom(
         "train", "segment-small", "--data", folder / "noise", "--out", folder / "run", *fixed
     )
 
     def rival_at(side: int) -> Cost:
-        _apart(_write_ct, setting.data / "abdomen/imagesTr/ct_001_0000.nii.gz", side, scan)
+        apart(_write_ct, setting.data / "abdomen/imagesTr/ct_001_0000.nii.gz", side, scan)
         return cost_of(
             *setting.peer("monai_whole_ct.py", folder / "run/model", scan, folder / "monai")
         )
@@ -56,12 +55,6 @@ def whole_ct(setting: Setting) -> Iterator[Row]:
         "2 times, in 25%",
         speed >= 2 and memory <= 0.25,
     )
-
-
-def _apart(work: object, *arguments: object) -> None:
-    """In a process of its own, since a child's peak memory starts at its parent's."""
-    with get_context("spawn").Pool(1) as pool:
-        pool.apply(work, arguments)
 
 
 def _write_noise(folder: Path) -> None:
