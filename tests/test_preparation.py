@@ -14,6 +14,7 @@ from scipy.ndimage import map_coordinates
 
 from medloom.commands.configuration import Request
 from medloom.data.augment import cut_image, cut_mask, draw_placement
+from medloom.data.cache import own_folders
 from medloom.data.discover import discover
 from medloom.data.fingerprint import fit_preparation
 from medloom.data.preparation import prepare
@@ -87,6 +88,14 @@ def test_the_cache_follows_the_settings_the_file_and_damage(tmp_path):
 
     os.truncate(first.folder / "image.npy", 1000)
     np.testing.assert_array_equal(prepared(tmp_path)[0].image(), values)
+
+    for entry in [*first.folder.iterdir(), *own_folders()[0].iterdir()]:
+        content = bytearray(entry.read_bytes())
+        content[len(content) // 2] ^= 1
+        entry.write_bytes(content)
+    [rebuilt] = prepared(tmp_path)
+    assert rebuilt.checked.facts == first.checked.facts
+    np.testing.assert_array_equal(rebuilt.image(), values)
 
     before = path.stat()
     save(path, 1000 - image, affine)

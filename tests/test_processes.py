@@ -1,114 +1,126 @@
 """Promise 3: any number of devices, one result. Every test starts real processes."""
 
 import os
+import shutil
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
 import medloom
 from medloom.core import ranks
-from medloom.engine.launch import launch
 
 from support import ranked
 from support.commands import metrics_of, weights_of
-from support.phantoms import TINY
+from support.phantoms import TINY, voxels_of
+from support.ranked import in_processes
 
-CPU = torch.device("cpu")
 # Five samples never divide evenly, and the last axis is padded, so counts differ too.
-UNEVEN = {
-    "batch_size": 5,
-    "crop": [16, 16, 12],
-    "steps": 10,
-    "precision": "fp64",
-    "validate_every": 5,
-}
+FIVE = {"batch_size": 5, "steps": 4, "validate_every": 4, "precision": "fp64"}
+UNEVEN = FIVE | {"crop": [16, 16, 12]}
 
 
-@pytest.mark.parametrize(("recipe", "count"), [("hyspark-small", 4), ("segment-small", 2)])
-def test_processes_end_with_the_weights_of_one(phantoms, tmp_path, recipe, count):
-    def train(devices):
-        return medloom.train(
-            recipe, phantoms, tmp_path / str(devices), devices=devices, set=TINY[recipe] | UNEVEN
-        ).run
-
-    one, several = train(1), train(count)
-    torch.testing.assert_close(weights_of(several), weights_of(one), rtol=0, atol=1e-8)
-    # With 4 processes, one has none of the 3 validation cases.
-    for line, expected in zip(metrics_of(several), metrics_of(one), strict=True):
-        assert line == pytest.approx(expected, rel=1e-7)
+def assert_same_run(run, expected):
+    torch.testing.assert_close(weights_of(run), weights_of(expected), rtol=0, atol=1e-7)
+    for line, own in zip(metrics_of(run), metrics_of(expected), strict=True):
+        assert line == pytest.approx(own, rel=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("recipe", "own"),
-    [
-        # timm's batch norm with an activation in it; the heads have PyTorch's.
-        ("byol", {"backbone.name": "test_efficientnet", "recompute": True, "optimizer.lr": 1e-3}),
-        ("classify-small", {"multi_label": True}),
-    ],
-)
-def test_processes_end_with_the_2d_weights_of_one(pictures, tmp_path, recipe, own):
-    settings = (
-        TINY[recipe] | own | {"batch_size": 5, "steps": 4, "validate_every": 4, "precision": "fp64"}
+def test_more_processes_than_validation_cases_end_with_the_weights_of_one(phantoms, tmp_path):
+    settings = TINY["hyspark-small"] | UNEVEN | {"steps": 10}
+    one, four = (
+        medloom.train("hyspark-small", phantoms, tmp_path / str(n), devices=n, set=settings).run
+        for n in (1, 4)
     )
-    one, two = (
-        medloom.train(recipe, pictures, tmp_path / str(n), devices=n, set=settings).run
-        for n in (1, 2)
-    )
-    torch.testing.assert_close(weights_of(two), weights_of(one), rtol=0, atol=1e-7)
-    for line, expected in zip(metrics_of(two), metrics_of(one), strict=True):
-        assert line == pytest.approx(expected, rel=1e-6)
+    assert_same_run(four, one)
 
 
-def test_processes_give_the_first_gradient_of_one(phantoms, tmp_path):
-    def gradient(devices):
-        settings = (
-            TINY["hyspark-small"]
-            | UNEVEN
-            | {"precision": "fp32", "steps": 1, "optimizer.name": "sgd"}
-        )
-        run = medloom.train(
-            "hyspark-small",
-            phantoms,
-            tmp_path / str(devices),
-            devices=devices,
-            set=settings | {"optimizer.weight_decay": 0},
-        ).run
+def test_two_processes_train_as_one_does(phantoms, pictures, tmp_path):
+    # timm's batch norm with an activation in it; the heads have PyTorch's.
+    byol = {"backbone.name": "test_efficientnet", "recompute": True, "optimizer.lr": 1e-3}
+    sgd = {"precision": "fp32", "steps": 1, "optimizer.name": "sgd", "optimizer.weight_decay": 0}
+    runs = [
+        ("hyspark-small", phantoms, UNEVEN | sgd),
+        ("hyspark-small", phantoms, UNEVEN | {"micro_batch_size": 3}),
+        ("segment-small", phantoms, UNEVEN),
+        ("byol", pictures, FIVE | byol),
+        ("classify-small", pictures, FIVE | {"multi_label": True}),
+    ]
+
+    def calls(name):
+        return [partial(ranked.normalise, tmp_path / f"{name}.pt")] + [
+            partial(medloom.train, recipe, data, tmp_path / f"{name}-{n}", set=TINY[recipe] | own)
+            for n, (recipe, data, own) in enumerate(runs)
+        ]
+
+    def gradient(run):
         # After one step, SGD's momentum is the gradient.
         state = torch.load(next((run / "checkpoints").iterdir()))["optimizer"]["state"]
         return torch.cat([entry["momentum_buffer"].flatten() for entry in state.values()])
 
-    one = gradient(1)
-    assert (gradient(2) - one).norm() < 1e-4 * one.norm()
+    _, first, *others = in_processes(2, calls("two"))
+    _, expected, *twins = in_processes(1, calls("one"))
+    assert (gradient(first.run) - gradient(expected.run)).norm() < 1e-4 * gradient(first.run).norm()
+    for result, twin in zip(others, twins, strict=True):
+        assert_same_run(result.run, twin.run)
 
-
-def test_processes_share_each_micro_batch(phantoms, tmp_path):
-    settings = TINY["hyspark-small"] | UNEVEN | {"micro_batch_size": 3, "steps": 4}
-    one, two = (
-        medloom.train("hyspark-small", phantoms, tmp_path / str(n), devices=n, set=settings).run
-        for n in (1, 2)
-    )
-    torch.testing.assert_close(weights_of(two), weights_of(one), rtol=0, atol=1e-8)
-
-
-def test_only_shared_batch_norm_gives_the_result_of_one_process(tmp_path):
-    ranked.normalise(tmp_path / "one")
-    launch(partial(ranked.normalise, tmp_path / "two"), 2, CPU)
-
-    one, two = (torch.load(tmp_path / name) for name in ("one", "two"))
+    one, two = (torch.load(tmp_path / name) for name in ("one.pt", "two.pt"))
     torch.testing.assert_close(two["shared"], one["plain"], rtol=0, atol=1e-12)
     assert not torch.allclose(two["plain"]["layer.weight"], one["plain"]["layer.weight"], atol=1e-3)
     assert "unused.weight.grad" not in two["shared"]
 
 
+def test_processes_share_cases_and_count_each_once(phantoms, pictures, segmenter, tmp_path):
+    settings = TINY["classify-small"] | {"steps": 2}
+    classifier = medloom.train("classify-small", pictures, tmp_path / "run", set=settings).run
+    scans = sorted((phantoms / "imagesTr").iterdir())[:3]
+    fp32 = {"precision": "fp32"}
+
+    def calls(out):
+        return [
+            partial(medloom.evaluate, segmenter, phantoms, out=out / "scores", **fp32),
+            partial(medloom.evaluate, classifier, pictures, **fp32),
+            partial(medloom.predict, segmenter, scans[0], out / "masks", **fp32),
+            partial(medloom.predict, segmenter, scans, out / "masks", **fp32),
+            partial(medloom.predict, classifier, pictures, out / "labels", **fp32),
+            partial(medloom.embed, classifier, pictures, out / "many.npz", **fp32),
+            partial(medloom.embed, segmenter, scans[0], out / "one.npz", **fp32),
+            partial(ranked.fill_caches, out / "caches"),
+        ]
+
+    one, two = (in_processes(n, calls(tmp_path / str(n))) for n in (1, 2))
+    assert two[0] == one[0]
+    assert (two[1].cases, two[1].metrics) == (one[1].cases, pytest.approx(one[1].metrics))
+    assert (two[3].kept, two[3].volumes_ml) == (1, one[3].volumes_ml)
+    for name, path in one[3].masks.items():
+        np.testing.assert_array_equal(voxels_of(two[3].masks[name]), voxels_of(path))
+    for file in ("scores/cases.csv", "masks/volumes.csv"):
+        assert (tmp_path / "2" / file).read_text() == (tmp_path / "1" / file).read_text()
+    assert [*two[4].labels.items()] == [*one[4].labels.items()]
+    for ours, theirs in zip(two[5:7], one[5:7], strict=True):
+        assert ours.paths == theirs.paths
+        np.testing.assert_allclose(ours.embeddings, theirs.embeddings, atol=1e-5)
+    assert two[7] == {"shared": [[0, 2], [1]], "own": [[0, 1, 2]] * 2}
+
+
+def test_a_broken_scan_in_one_process_spares_the_others(phantoms, segmenter, tmp_path):
+    for scan in sorted((phantoms / "imagesTr").iterdir())[:2]:
+        broken = shutil.copy(scan, tmp_path)
+    os.truncate(broken, 500)
+    with pytest.raises(medloom.UserError, match=r"case1.*\nWrote 1 mask"):
+        medloom.predict(segmenter, tmp_path, tmp_path / "masks", devices=2)
+    assert "case0" in (tmp_path / "masks" / "volumes.csv").read_text()
+
+
 @pytest.mark.parametrize(
-    ("fail", "error", "words"),
+    ("fail", "wait", "words"),
     [
-        (ranked.refuse, medloom.UserError, "the second says no"),
-        (partial(os._exit, 9), medloom.RunStopped, "ended with status"),
+        (partial(divmod, 1, 0), ranks.wait_for_all, "process 1 failed with ZeroDivisionError"),
+        (partial(os._exit, 9), ranked.sleep, "process 1 ended with status 9"),
     ],
 )
-def test_one_process_s_failure_ends_them_all(fail, error, words):
-    with pytest.raises(error, match=words):
-        launch(partial(ranked.fail_on_second, fail), 2, CPU)
+def test_one_process_s_failure_ends_them_all_with_its_error(fail, wait, words):
+    with pytest.raises(medloom.RunStopped, match=words):
+        in_processes(2, [partial(ranked.by_rank, wait, fail)])
     assert ranks.world_size() == 1

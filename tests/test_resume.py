@@ -1,6 +1,7 @@
 """Promise 2: run it again to go on, with the very bits of an undisturbed run."""
 
 import errno
+import os
 import random
 import shutil
 import signal
@@ -9,20 +10,17 @@ import time
 import pytest
 import torch
 import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import medloom
+from medloom.engine.checkpoints import load_checkpoint, save_checkpoint
 from medloom.engine.learner import Learner
 from medloom.io.run_folder import RunFolder
 
-from support.commands import contents, metrics_of, model_bytes, start
+from support.commands import contents, metrics_of, model_bytes, start, steps_logged, weights_of
 from support.phantoms import TINY, flags, phantom, save, write_data_set
 
 STEPS = 30
-
-
-def steps_logged(run):
-    metrics = run / "metrics.jsonl"
-    return metrics.read_bytes().count(b"\n") if metrics.exists() else 0
 
 
 def wait_until(happened, process):
@@ -37,34 +35,25 @@ def command(recipe, data, out, settings):
     return ("train", recipe, "--data", data, "--out", out, *flags(settings))
 
 
-@pytest.mark.parametrize(
-    ("recipe", "devices", "kills"), [("segment-small", 1, 5), ("hyspark-small", 4, 1)]
-)
-def test_a_killed_run_ends_with_the_same_bits(phantoms, tmp_path, recipe, devices, kills):
-    settings = TINY[recipe] | {
-        "steps": STEPS,
-        "save_every": 2,
-        "devices": devices,
-        "validate_every": 7,
-        "batch_size": 4,
-    }
+def test_a_killed_run_ends_with_the_same_bits(phantoms, tmp_path):
+    """`make soak` does this to every recipe, also in two processes."""
+    recipe = "segment-small"
+    settings = TINY[recipe] | {"steps": STEPS, "save_every": 2, "validate_every": 7}
     twin = medloom.train(recipe, phantoms, tmp_path / "twin", set=settings).run
     run = tmp_path / "killed"
     moments = [
-        lambda: steps_logged(run) >= 7,
+        run.exists,
         lambda: any((run / "checkpoints").glob(".partial-*")) or steps_logged(run) >= 20,
         lambda: steps_logged(run) >= STEPS,  # in the last save, or while it draws the report
     ]
-    if kills == 5:  # also before the first step
-        moments[:0] = [run.exists, (run / "config.yaml").exists]
     rng = random.Random(0)
 
-    for moment in moments[:kills]:
+    for moment in moments:
         process = start(*command(recipe, phantoms, run, settings))
         wait_until(moment, process)
         time.sleep(rng.uniform(0, 0.004))
         process.kill()
-        process.communicate(timeout=60)  # returns only when every child has let go of the pipe
+        process.communicate(timeout=60)
     assert not (run / "report.html").exists()
     medloom.train(recipe, phantoms, run, set=settings)
 
@@ -72,6 +61,20 @@ def test_a_killed_run_ends_with_the_same_bits(phantoms, tmp_path, recipe, device
     assert metrics_of(run) == metrics_of(twin)
     assert [line["step"] for line in metrics_of(run)] == list(range(1, STEPS + 1))
     assert not list(run.rglob(".partial-*"))
+
+
+def test_no_process_outlives_a_killed_parent_and_one_goes_on_for_two(phantoms, tmp_path):
+    settings = TINY["hyspark-small"] | {"steps": STEPS, "save_every": 2, "precision": "fp64"}
+    run = tmp_path / "killed"
+    process = start(*command("hyspark-small", phantoms, run, settings), "--devices=2")
+    wait_until(lambda: steps_logged(run) >= 5, process)
+    process.kill()
+    process.communicate(timeout=60)  # returns only when every child has let go of the pipe
+    assert steps_logged(run) < STEPS
+
+    for folder in (run, tmp_path / "twin"):
+        medloom.train("hyspark-small", phantoms, folder, set=settings)
+    torch.testing.assert_close(weights_of(run), weights_of(tmp_path / "twin"), rtol=0, atol=1e-7)
 
 
 @pytest.mark.parametrize(
@@ -96,13 +99,13 @@ def test_a_2d_run_stopped_in_mid_epoch_ends_with_the_same_bits(
     assert metrics_of(run) == metrics_of(twin)
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_sigterm_saves_and_leaves_a_model(phantoms, tmp_path, devices):
+@pytest.mark.parametrize(("devices", "number"), [(1, signal.SIGINT), (2, signal.SIGUSR1)])
+def test_a_signal_saves_and_leaves_a_model(phantoms, tmp_path, devices, number):
     settings = TINY["segment-small"] | {"steps": 10**6, "devices": devices}
     process = start(*command("segment-small", phantoms, tmp_path, settings))
     wait_until(lambda: steps_logged(tmp_path) >= 3, process)
 
-    process.send_signal(signal.SIGTERM)
+    process.send_signal(number)
 
     assert "Run the same command to go on" in process.communicate(timeout=60)[0]
     assert process.returncode == 1
@@ -162,6 +165,34 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, capsys):
     assert len(list((run / "checkpoints").iterdir())) == 2
 
 
+@pytest.mark.parametrize("content", [[1], {"format_version": 1}, {}])
+def test_a_file_of_other_tensors_is_a_damaged_checkpoint(tmp_path, content):
+    sound = dict.fromkeys(("network", "optimizer", "scaler"), torch.ones(1))
+    save_checkpoint(tmp_path, 1, sound)
+    torch.save(content, tmp_path / "step-000000002.pt")
+    assert load_checkpoint(tmp_path)["step"] == 1
+
+
+def test_a_checkpoint_that_would_run_code_is_refused(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    save_checkpoint(tmp_path, 1, dict.fromkeys(("network", "optimizer", "scaler")))
+    save_checkpoint(tmp_path, 2, {"network": Trap()})
+    with pytest.raises(medloom.UserError, match="would run code"):
+        load_checkpoint(tmp_path)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_tensorboard_has_each_step_once(train):
+    train("run", crash_at=8)
+    run = train("run")
+    read = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
+    assert [own.step for own in read] == [*range(1, 13)]
+    assert [own.value for own in read] == pytest.approx([own["loss"] for own in metrics_of(run)])
+
+
 def test_a_full_disk_leaves_the_last_good_checkpoint(train, monkeypatch):
     def fill_the_disk(state, file):
         file.write(b"half")
@@ -201,7 +232,9 @@ def test_data_may_move_but_not_change(train, phantoms, tmp_path):
 
     image, _, affine = phantom(0)
     save(moved / "imagesTr" / "case0_0000.nii.gz", image + 1, affine)
-    with pytest.raises(medloom.UserError, match="other training data"):
+    for file in moved.glob("*/case1[_.]*"):
+        file.unlink()
+    with pytest.raises(medloom.UserError, match=r"data.*\n  case0 has changed\n  case1 is gone\n"):
         train("run", data=moved)
 
 

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 import medloom
 from medloom.core.errors import listing
+from medloom.core.layout import layouts_for
 
 app = typer.Typer(
     help="Train medical-imaging models on your own scans. For research, not clinical use.",
@@ -23,6 +24,12 @@ Data = Annotated[
     Option("--data", metavar="DATA", help="A folder of scans or a table. May be repeated."),
 ]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
+Devices = Annotated[
+    int | None, Option(metavar="N", help="GPUs on each node or, without any, CPU processes.")
+]
+Nodes = Annotated[
+    int | None, Option(metavar="N", help="Machines on which srun or torchrun starts the command.")
+]
 Precision = Annotated[str, Option(metavar="NAME", help="auto, fp32, bf16 or fp16.")]
 Modality = Annotated[
     str | None, Option(metavar="M", help="ct, mr, ... for a model that knows several.")
@@ -46,6 +53,11 @@ def _assignments(flags: list[str] | None) -> dict[str, Any]:
 
 def _show(result: Any, as_json: bool) -> None:
     print(json.dumps(result.as_dict(), allow_nan=False) if as_json else result)
+
+
+def _is_first(devices: int | None, nodes: int | None) -> bool:
+    """A launcher's processes all get the result, and one prints it."""
+    return layouts_for(devices, nodes)[0].rank == 0
 
 
 def _show_version(asked: bool) -> None:
@@ -121,9 +133,8 @@ def train(
         int | None, Option(metavar="N", help="Samples in an update, over all devices.")
     ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Fixes every random draw.")] = None,
-    devices: Annotated[
-        int | None, Option(metavar="N", help="GPUs to use or, without any, CPU processes.")
-    ] = None,
+    devices: Devices = None,
+    nodes: Nodes = None,
     save_every: Annotated[
         int | None, Option(metavar="STEPS", help="Steps between checkpoints.")
     ] = None,
@@ -150,12 +161,14 @@ def train(
         batch_size=batch_size,
         seed=seed,
         devices=devices,
+        nodes=nodes,
         save_every=save_every,
         device=device,
         precision=precision,
         set=_assignments(settings),
     )
-    print(result)
+    if _is_first(devices, nodes):
+        print(result)
 
 
 @app.command()
@@ -172,6 +185,8 @@ def evaluate(
     ] = None,
     as_json: Json = False,
     tolerance_mm: Annotated[float, Option(metavar="MM", help="Of the surface Dice.")] = 1.0,
+    devices: Devices = None,
+    nodes: Nodes = None,
     device: Device = "auto",
     precision: Precision = "auto",
     settings: SetData = None,
@@ -185,11 +200,14 @@ def evaluate(
         prompt=prompt,
         out=out,
         tolerance_mm=tolerance_mm,
+        devices=devices,
+        nodes=nodes,
         device=device,
         precision=precision,
         set=_assignments(settings),
     )
-    _show(result, as_json)
+    if _is_first(devices, nodes):
+        _show(result, as_json)
 
 
 @app.command()
@@ -211,6 +229,8 @@ def predict(
     format: Annotated[
         str, Option(metavar="NAME", help="nifti, which is PNG for a 2D image, or dicom-seg.")
     ] = "nifti",
+    devices: Devices = None,
+    nodes: Nodes = None,
     device: Device = "auto",
     precision: Precision = "auto",
     settings: SetData = None,
@@ -226,11 +246,14 @@ def predict(
         separate=separate,
         probabilities=probabilities,
         format=format,
+        devices=devices,
+        nodes=nodes,
         device=device,
         precision=precision,
         set=_assignments(settings),
     )
-    print(result)
+    if _is_first(devices, nodes):
+        print(result)
 
 
 @app.command()
@@ -245,6 +268,8 @@ def embed(
         Option("--text", metavar="TEXT", help="In place of scans. May be repeated."),
     ] = None,
     modality: Modality = None,
+    devices: Devices = None,
+    nodes: Nodes = None,
     device: Device = "auto",
     precision: Precision = "auto",
     settings: SetData = None,
@@ -256,11 +281,14 @@ def embed(
         out,
         text=text,
         modality=modality,
+        devices=devices,
+        nodes=nodes,
         device=device,
         precision=precision,
         set=_assignments(settings),
     )
-    print(result)
+    if _is_first(devices, nodes):
+        print(result)
 
 
 @app.command()

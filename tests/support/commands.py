@@ -45,6 +45,11 @@ def model_bytes(run_folder):
     return (run_folder / "model" / "model.safetensors").read_bytes()
 
 
+def steps_logged(run_folder):
+    metrics = run_folder / "metrics.jsonl"
+    return metrics.read_bytes().count(b"\n") if metrics.exists() else 0
+
+
 def metrics_of(run_folder):
     """Every line, without its time."""
     lines = map(json.loads, (run_folder / "metrics.jsonl").read_text().splitlines())

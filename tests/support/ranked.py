@@ -1,13 +1,18 @@
 """Work for `launch`, which needs functions that other processes can import."""
 
+import os
 import time
+from functools import partial
+from unittest.mock import patch
 
 import torch
 from torch import nn
 
-from medloom import UserError
 from medloom.core import ranks
+from medloom.core.layout import layouts_for
+from medloom.data.cache import check_cache, fill_cache
 from medloom.engine.hardware import Hardware
+from medloom.engine.launch import launch
 from medloom.engine.learner import Learner
 from medloom.engine.method import Method
 from medloom.engine.settings import TrainSettings
@@ -50,11 +55,29 @@ def normalise(path):
         torch.save(results, path)
 
 
-def refuse():
-    raise UserError("the second says no")
+def in_processes(count, calls):
+    """The first process's results. A start takes seconds, so one serves many calls."""
+    return launch(partial(_call_all, calls), layouts_for(count, None), "cpu")
 
 
-def fail_on_second(fail):
-    if ranks.rank() == 1:
-        fail()
+def _call_all(calls):
+    return [call() for call in calls]
+
+
+def fill_caches(folder):
+    """Which entries each process makes, in a cache that they share and in one of its own."""
+    made = {}
+    for name, cache in {"shared": folder, "own": folder / str(ranks.rank())}.items():
+        with patch.dict(os.environ, MEDLOOM_CACHE=str(cache)):
+            check_cache()
+            fill_cache((own := []).append, range(3))
+        made[name] = ranks.gather(sorted(own))
+    return made
+
+
+def by_rank(*calls):
+    calls[ranks.rank()]()
+
+
+def sleep():
     time.sleep(600)

@@ -7,9 +7,10 @@ import numpy as np
 
 from medloom.commands.open_model import OpenModel
 from medloom.commands.prompting import Labeller
+from medloom.core import ranks
 from medloom.core.console import progress
+from medloom.data.cache import READER_THREADS
 from medloom.data.cases import Case, Problem
-from medloom.data.survey import READER_THREADS
 from medloom.io.files import UnusableFile
 from medloom.io.volume import Array
 
@@ -23,7 +24,7 @@ def features_by_case(
     title: str,
     modality: str | None = None,
 ) -> Iterator[tuple[Case, Array]]:
-    """In order. A case that cannot be read goes to `problems`, and does not stop the others."""
+    """All, in order, in every process. One that cannot be read goes to `problems` instead."""
 
     def read(case: Case) -> tuple[Array | None, list[Problem]]:
         own: list[Problem] = []
@@ -32,17 +33,20 @@ def features_by_case(
         except UnusableFile as error:
             return None, [Problem.of(error)]
 
-    at_once = IMAGES_READ_AT_ONCE if model.info.has_backbone else 1
+    def encode(own: Sequence[Case]) -> Iterator[tuple[Array | None, list[Problem]]]:
+        inputs = [*pool.map(read, own)]
+        vectors = iter(model.features([values for values, _ in inputs if values is not None]))
+        return ((None if values is None else next(vectors), found) for values, found in inputs)
+
+    at_once = ranks.world_size() * (IMAGES_READ_AT_ONCE if model.info.has_backbone else 1)
     with ThreadPoolExecutor(READER_THREADS) as pool, progress(title, len(cases)) as advance:
         for start in range(0, len(cases), at_once):
-            chunk, usable, inputs = cases[start : start + at_once], [], []
-            for case, (values, own) in zip(chunk, pool.map(read, chunk), strict=True):
-                problems += own
-                if values is not None:
-                    usable.append(case)
-                    inputs.append(values)
+            chunk = cases[start : start + at_once]
+            for case, (vector, found) in zip(chunk, ranks.shared(encode, chunk), strict=True):
+                problems += found
                 advance("")
-            yield from zip(usable, model.features(inputs), strict=True)
+                if vector is not None:
+                    yield case, vector
 
 
 def probabilities_by_case(

@@ -11,6 +11,7 @@ from medloom.commands.evaluation_cases import select_cases, warn_of_seen
 from medloom.commands.fine_tuning_trials import FineTuning
 from medloom.commands.model_source import open_source
 from medloom.commands.probing_trials import Probing
+from medloom.commands.processes import refuse_launcher
 from medloom.core.console import note
 from medloom.core.errors import UserError, did_you_mean
 from medloom.data.channels import in_channel_order
@@ -45,6 +46,7 @@ def compare(
     `adapt` is `probe` or `fine-tune`; `auto` probes labels, unless `steps` is given, and fine-tunes
     masks. `set` reaches `recipe`. Called again, it does only what `out` still lacks.
     """
+    refuse_launcher("compare")
     shares, folder, chosen = _shares(fractions), absolute(out), dict(set or {})
     _check_call(folder, seeds, adapt, chosen)
     given = models if isinstance(models, Sequence) and not isinstance(models, str) else [models]

@@ -8,6 +8,7 @@ from medloom.commands.demo_data import write_demo_data
 from medloom.commands.evaluate import evaluate
 from medloom.commands.inspect import inspect
 from medloom.commands.predict import predict
+from medloom.commands.processes import refuse_launcher
 from medloom.commands.train import train
 from medloom.core.console import note
 from medloom.core.errors import UserError
@@ -36,6 +37,7 @@ def demo(
     out: PathLike = "medloom-demo", *, device: str = "auto", precision: str = "auto"
 ) -> DemoResult:
     """Pre-train, fine-tune, evaluate and predict grey and white matter, in a few minutes."""
+    refuse_launcher("demo")
     if find_spec("nilearn") is None:
         raise UserError(
             "the demo's MRI comes with the extra `demo`. In medloom's folder: pip install '.[demo]'"

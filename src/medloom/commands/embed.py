@@ -12,6 +12,8 @@ import numpy as np
 from medloom.commands.case_features import features_by_case
 from medloom.commands.configuration import as_sources, data_settings
 from medloom.commands.open_model import OpenModel
+from medloom.commands.processes import on_all_devices
+from medloom.core import ranks
 from medloom.core.console import warn
 from medloom.core.errors import UserError, counted
 from medloom.data.survey import stop_at_errors
@@ -40,6 +42,7 @@ class EmbedResult:
         return f"Wrote {rows} of {self.width:,} numbers to {shown(self.file)}"
 
 
+@on_all_devices
 def embed(
     model: PathLike,
     inputs: PathLike | Sequence[PathLike] = (),
@@ -47,6 +50,8 @@ def embed(
     *,
     text: str | Sequence[str] | None = None,
     modality: str | None = None,
+    devices: int | None = None,
+    nodes: int | None = None,
     device: str = "auto",
     precision: str = "auto",
     set: Mapping[str, Any] | None = None,
@@ -64,7 +69,7 @@ def embed(
     opened = OpenModel(model, device, precision)
     if texts:
         vectors = opened.text_features(texts, modality).astype(np.float32)
-        _write(file, vectors, texts)
+        ranks.by_first(lambda: _write(file, vectors, texts))
         return EmbedResult(file, texts, vectors.shape[1])
     found = opened.find_inputs(data_settings(inputs, set))
     paths, width, problems = [], 0, found.problems
@@ -72,10 +77,11 @@ def embed(
     # The rows wait on the disk, so that the memory does not grow with their number.
     with tempfile.TemporaryFile(dir=file.parent) as rows:
         for case, vector in features_by_case(opened, found.cases, problems, "Embedding", modality):
-            rows.write(vector.astype(np.float32).tobytes())
+            if ranks.is_first():
+                rows.write(vector.astype(np.float32).tobytes())
             paths.append(str(case.images[0]))
             width = len(vector)
-        if paths:
+        if paths and ranks.is_first():
             rows.flush()
             embeddings = np.memmap(rows, np.float32, "r", shape=(len(paths), width))
             _write(file, embeddings, paths)
@@ -83,6 +89,7 @@ def embed(
                 warn(
                     "the embeddings are all alike: so are the scans, or the encoder has collapsed."
                 )
+    ranks.wait_for_all()  # until all is written, no process may end in an error
     result = EmbedResult(file, paths, width)
     stop_at_errors(problems, f"{result}, for the other scans." if paths else "Nothing was written.")
     return result

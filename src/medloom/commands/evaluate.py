@@ -21,10 +21,12 @@ from medloom.commands.label_evaluation import (
 from medloom.commands.mask_sources import FromFiles, FromModel
 from medloom.commands.mask_summary import summarise_masks
 from medloom.commands.open_model import OpenModel
+from medloom.commands.processes import on_all_devices
 from medloom.commands.prompted_evaluation import FromPrompts
 from medloom.commands.prompting import refuse_prompts
 from medloom.commands.report_evaluation import score_image_text
 from medloom.commands.term_evaluation import score_terms
+from medloom.core import ranks
 from medloom.core.errors import UserError
 from medloom.io.files import PathLike, UnusableFile, absolute
 from medloom.io.model_folder import Task
@@ -42,6 +44,7 @@ _OWN_FILES = {
 """What `--out` gets, each with a mark by which an earlier one is known."""
 
 
+@on_all_devices
 def evaluate(
     model: PathLike | None = None,
     data: PathLike | Sequence[PathLike] = (),
@@ -51,6 +54,8 @@ def evaluate(
     prompt: str | Sequence[str] | None = None,
     out: PathLike | None = None,
     tolerance_mm: float = 1.0,
+    devices: int | None = None,
+    nodes: int | None = None,
     device: str = "auto",
     precision: str = "auto",
     set: Mapping[str, Any] | None = None,
@@ -73,7 +78,7 @@ def evaluate(
     settings = data_settings(data, set)
     if opened and opened.info.task == "terms":
         result = score_terms(opened, settings, split)
-        if folder:
+        if folder and ranks.is_first():
             _write(folder, model, result, [Section("Retrieval", ABOUT, result.retrieval_table)])
         return result
     if opened:
@@ -103,7 +108,7 @@ def evaluate(
         found = predictions_of_model(opened, cases) if opened else predictions_of_file(file, cases)
         result = summarise_labels(name, cases, found)
         sections = partial(report_sections, result, cases, found)
-    if folder:
+    if folder and ranks.is_first():
         _write(folder, model or predictions, result, sections())
     return result
 

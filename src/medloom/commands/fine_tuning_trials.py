@@ -37,7 +37,7 @@ class FineTuning(Trials):
         config = config.changed(
             {key: value for key, value in brief.items() if getattr(config, key) == "auto"}
         )
-        run_training(config, contestant.init, run, time.time())
+        run_training(config, contestant.init, run, time.time(), config.devices, nodes=1)
         shutil.rmtree(run.checkpoints, ignore_errors=True)
         # The usual step stands for all, so that a pause between two calls does not count.
         gaps = np.diff([line["time"] for line in run.read_metrics()])

@@ -6,12 +6,13 @@ from pathlib import Path
 from medloom.commands.wording import sides
 from medloom.core.console import map_in_threads
 from medloom.core.errors import counted
+from medloom.data.cache import READER_THREADS
 from medloom.data.cases import unique_names
 from medloom.data.classes import present_in
 from medloom.data.labels import Labels, class_numbers, label_key
 from medloom.data.overlaps import classes_of_overlaps
 from medloom.data.reading import load_case
-from medloom.data.survey import READER_THREADS, CheckedCase, Survey, labels_of, nesting_in
+from medloom.data.survey import CheckedCase, Survey, labels_of, nesting_in
 from medloom.io.files import UnusableFile, shown
 from medloom.report.figures import COLOURS, Picture
 from medloom.report.page import Section, write_page

@@ -7,7 +7,7 @@ import numpy as np
 from medloom.commands.evaluation import Evaluation
 from medloom.commands.mask_sources import FoundMask
 from medloom.commands.mask_summary import ScoredCase
-from medloom.core.console import progress, warn
+from medloom.core.console import map_shared, warn
 from medloom.core.errors import UserError
 from medloom.data.labels import IGNORED, pair_labels
 from medloom.data.survey import CheckedCase
@@ -22,11 +22,7 @@ MaskSource = Callable[[CheckedCase], FoundMask]
 def score_masks(
     cases: Sequence[CheckedCase], score: Callable[[CheckedCase], ScoredCase]
 ) -> list[ScoredCase]:
-    scored = []
-    with progress("Scoring", len(cases)) as advance:
-        for case in cases:
-            scored.append(score(case))
-            advance("")
+    scored = map_shared("Scoring", score, cases)
     if unscored := sorted({label for case in scored for label in case.unscored}):
         warn(f"the predictions have no label for {', '.join(unscored)}, which is not scored.")
     return scored

@@ -10,7 +10,8 @@ import numpy as np
 from medloom.commands.mask_files import MaskFiles, check_source
 from medloom.commands.open_model import OpenModel
 from medloom.commands.prompted_masks import PromptedMasks
-from medloom.core.console import note, progress
+from medloom.core import ranks
+from medloom.core.console import map_shared, note
 from medloom.core.errors import listing
 from medloom.data.cache import file_states
 from medloom.data.cases import Case, Found, Problem, unique_names
@@ -25,6 +26,13 @@ from medloom.tasks.prompted_masks import THRESHOLD, LabelMap, filled
 
 Sizes = dict[str, float]
 """By label: in mL, or for a 2D image in pixels."""
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    sizes: Sizes | None
+    problems: list[Problem]
+    was_there: bool = False
 
 
 @dataclass
@@ -45,20 +53,32 @@ class MaskWriter:
         self.folder.refuse_to_overwrite(
             named, {path for case in found.cases for path in case.images}
         )
-        sizes: dict[str, Sizes] = {}
+        if ranks.world_size() > 1:
+            ranks.wait_for_all()  # all have seen the folder as it was
+            self.folder.claim(writes=ranks.is_first())
+            ranks.wait_for_all()
+        outcomes: dict[str, _Outcome] = {}
+
+        def attempt(name: str) -> _Outcome:
+            outcomes[name] = self._attempt(name, named[name], modality)
+            return outcomes[name]
+
         try:
-            with progress("Predicting", len(named)) as advance:
-                for name, case in named.items():
-                    try:
-                        expected = self.model.expecting(case, modality)
-                        sizes[name] = self._write(name, expected, found.problems)
-                    except UnusableFile as error:
-                        found.problems.append(Problem.of(error))
-                    advance("")
-        finally:
-            if sizes:
+            outcomes = dict(zip(named, map_shared("Predicting", attempt, [*named]), strict=True))
+        finally:  # also for those before a Ctrl-C
+            sizes = {name: own.sizes for name, own in outcomes.items() if own.sizes is not None}
+            if sizes and ranks.is_first():
                 self.folder.add_sizes(sizes, "pixels" if self.model.info.flat else "volume_ml")
+        found.problems.extend(problem for own in outcomes.values() for problem in own.problems)
+        self.kept = sum(own.was_there for own in outcomes.values())
         return sizes
+
+    def _attempt(self, name: str, case: Case, modality: str | None) -> _Outcome:
+        problems: list[Problem] = []
+        try:
+            return self._write(name, self.model.expecting(case, modality), problems)
+        except UnusableFile as error:
+            return _Outcome(None, [*problems, Problem.of(error)])
 
     def _names(self, cases: Sequence[Case]) -> list[str]:
         """A scan keeps the name that an earlier call gave it, and no other scan gets that."""
@@ -74,14 +94,13 @@ class MaskWriter:
         names |= earlier
         return [names[ledger_key(case)] for case in cases]
 
-    def _write(self, name: str, case: Case, problems: list[Problem]) -> Sizes:
+    def _write(self, name: str, case: Case, problems: list[Problem]) -> _Outcome:
         folder, scan = self.folder, ledger_key(case)
         check_source(case, folder)
         state = digest_of(file_states(case), case.modalities, case.orientation)
         sizes = folder.ledger.result(scan, self.request, state)
         if sizes is not None and self._is_there(name, [*sizes]):
-            self.kept += 1
-            return sizes
+            return _Outcome(sizes, problems, was_there=True)
         loaded = load_case(case)
         problems += loaded.warnings
         folder.begin(name)
@@ -89,7 +108,7 @@ class MaskWriter:
         files = MaskFiles(folder, name, case, loaded, problems)
         sizes = self._write_prompted(files) if self.prompted else self._write_classes(files)
         folder.ledger.add(Entry(scan, name, self.request, state, sizes, folder.suffix))
-        return sizes
+        return _Outcome(sizes, problems)
 
     def _is_there(self, name: str, labels: Sequence[str]) -> bool:
         paths = [self.folder.label_map(name)]

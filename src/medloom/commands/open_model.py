@@ -47,7 +47,7 @@ class OpenModel:
         self._folder, self.path, self.info = folder, folder.path, folder.info
         self.hardware = Hardware.choose(
             check(HardwareSettings, {"device": device, "precision": precision})
-        )
+        ).for_this_rank()
         with torch.random.fork_rng([]):
             self.settings, network = _rebuilt(folder)
         try:

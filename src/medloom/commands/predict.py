@@ -13,9 +13,11 @@ from medloom.commands.configuration import data_settings
 from medloom.commands.mask_files import suffix_for
 from medloom.commands.mask_prediction import MaskWriter
 from medloom.commands.open_model import OpenModel
+from medloom.commands.processes import on_all_devices
 from medloom.commands.prompted_masks import PromptedMasks
 from medloom.commands.prompting import Labeller, labeller_for, refuse_prompts
 from medloom.commands.wording import text_table
+from medloom.core import ranks
 from medloom.core.errors import UserError, counted
 from medloom.data.cache import file_states
 from medloom.data.cases import Case, Found
@@ -72,6 +74,7 @@ class PredictResult:
         return f"Wrote {counted(new, 'mask')} to {shown(self.folder)}{kept}"
 
 
+@on_all_devices
 def predict(
     model: PathLike,
     inputs: PathLike | Sequence[PathLike],
@@ -83,6 +86,8 @@ def predict(
     separate: bool = False,
     probabilities: bool = False,
     format: str = "nifti",
+    devices: int | None = None,
+    nodes: int | None = None,
     device: str = "auto",
     precision: str = "auto",
     set: Mapping[str, Any] | None = None,
@@ -121,6 +126,7 @@ def predict(
         file, labeller = PredictionsFile(absolute(out)), labeller_for(opened, prompts, multi_label)
         file.refuse_to_overwrite(labeller.classes.names, map(Path, settings.sources))
         result = _predict_labels(opened, labeller, found, file, modality, digest_of(asked))
+    ranks.wait_for_all()  # until all is written, no process may end in an error
     written = result.masks or result.labels
     stop_at_errors(
         found.problems,
@@ -145,11 +151,12 @@ def _predict_labels(
         return digest_of(case.scan_key), request, state
 
     missing = [case for case in found.cases if ledger.result(*keys(case)) is None]
+    ranks.wait_for_all()  # all have read the ledger before it grows
     failed = {digest_of(case.scan_key) for case in missing}
     for case, features in features_by_case(model, missing, found.problems, "Predicting", modality):
         scan, _, state = keys(case)
         row = labeller.probabilities([features])[0].tolist()
-        ledger.add(Entry(scan, str(case.images[0]), request, state, row))
+        ledger.add(Entry(scan, str(case.images[0]), request, state, row), ranks.is_first())
         failed.discard(scan)
     asked = {digest_of(case.scan_key): None for case in found.cases}
     earlier = [own for own in ledger.entries if own not in asked and file.path.exists()]
@@ -158,7 +165,7 @@ def _predict_labels(
     probabilities = np.reshape([own.result for own in entries], (-1, len(names)))
     chosen = chosen_classes(probabilities, labeller.classes.multi_label)
     labels = [";".join(compress(names, row)) for row in chosen]
-    if len(asked) > len(failed):
+    if len(asked) > len(failed) and ranks.is_first():
         file.write([own.name for own in entries], labels, names, probabilities)
     own_rows = [
         (own, label) for own, label in zip(entries, labels, strict=True) if own.scan in asked

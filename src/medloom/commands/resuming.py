@@ -85,14 +85,26 @@ def _is_fitted_later(key: str, asked: Tree, before: Tree) -> bool:
 
 def refuse_other_inputs(run: RunFolder, inputs: Tree) -> None:
     """`inputs` holds digests of the training data and of `--init`."""
-    before = read_json(run.inputs) if run.inputs.exists() else inputs
-    changes = {
-        "data": f"other training data, listed in {shown(run.splits)}",
-        "init": "another --init model, or another base",
-    }
-    for key, change in changes.items():
-        if before[key] != inputs[key]:
-            raise UserError(
-                f"{shown(run.path)} holds a run that was started with {change}. "
-                "Give what it was started with, or choose another --out for a new run."
-            )
+    before: Tree = read_json(run.inputs) if run.inputs.exists() else inputs
+    remedy = "Give what it was started with, or choose another --out for a new run."
+    start = f"{shown(run.path)} holds a run that was started with"
+    if before["data"] != inputs["data"]:
+        # The digests by case are optional in a run's format.
+        cases = _changed_cases((inputs | before)["cases"], inputs["cases"])
+        detail = f"\n{listing(cases)}\n" if cases else ". "
+        raise UserError(
+            f"{start} other training data, listed in {shown(run.splits)}{detail}{remedy}"
+        )
+    if before["init"] != inputs["init"]:
+        raise UserError(f"{start} another --init model, or another base. {remedy}")
+
+
+def _changed_cases(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    """By content, since a case that was only renamed is the same."""
+    known, present = {*before.values()}, {*now.values()}
+    gone = [name for name, digest in before.items() if digest not in present and name not in now]
+    return [
+        f"{name} {'has changed' if name in before else 'is new'}"
+        for name, digest in now.items()
+        if digest not in known
+    ] + [f"{name} is gone" for name in gone]

@@ -15,6 +15,7 @@ from medloom.commands.training_labels import (
 from medloom.commands.truth import NO_TERMS, NO_TRUTH, WITH_TRUTH, has_truth
 from medloom.core.console import note
 from medloom.core.errors import UserError, counted
+from medloom.core.seeds import stable_hash
 from medloom.data.cases import Case, unique_names
 from medloom.data.classes import Classes
 from medloom.data.concepts import Statement
@@ -75,6 +76,16 @@ class TrainingCases:
         if self.task in ("labels", "reports"):
             cases += [self.labels, self.classes.truth([own.case for own in self.train]).tolist()]
         return hashlib.sha256(json.dumps(cases).encode()).hexdigest()
+
+    def digests_by_name(self) -> dict[str, str]:
+        """To say which cases differ, once `digest` does."""
+
+        def digest(own: CheckedCase) -> str:
+            facts, case = own.facts, own.case
+            parts = facts.digest, facts.mask_digest, facts.spacing_mm, case.marks, case.report
+            return f"{stable_hash(repr(parts)):016x}"
+
+        return {own.case.name: digest(own) for own in self.train}
 
 
 def select_cases(config: RunConfig, init: ModelInfo | None) -> TrainingCases:

@@ -38,8 +38,8 @@ class TrainingJob:
     """When the command began, in Unix time."""
 
     def __call__(self) -> None:
-        config, hardware = self.config, self.hardware.for_this_rank()
-        threads = max(1, resolved(config.threads) // ranks.world_size())
+        config, hardware = self.config, self.hardware
+        threads = max(1, resolved(config.threads) // config.devices)
         with hardware.claimed(threads, config.tf32):
             if config.steps is None:
                 deadline = self.started + 60 * (config.minutes or 0)
@@ -93,7 +93,7 @@ class TrainingJob:
             "Cases": f"{len(data.train):,} train, {len(data.val):,} validation",
             "Steps": f"{config.steps:,} of {config.batch_size} samples",
             "Weights": f"{sum(weight.numel() for key, weight in weights if key in kept):,}",
-            "Hardware": f"{config.devices} × {config.device}, {config.precision}",
+            "Hardware": f"{ranks.world_size()} × {config.device}, {config.precision}",
         }
         sections = self.training.sections(learner.network, last)
         write_run_report(self.run, f"Run {self.run.path.name}", facts, table, sections)

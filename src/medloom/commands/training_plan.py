@@ -1,6 +1,7 @@
-"""Settling every `auto` of a run, from the machine and the data, and starting its processes."""
+"""Settling every `auto` of a run, from the machine and the data, and starting it."""
 
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +11,15 @@ from medloom.commands import resuming
 from medloom.commands.training_cases import select_cases
 from medloom.commands.training_data import described, fit_to_data
 from medloom.commands.training_job import TrainingJob
+from medloom.core import ranks
 from medloom.core.console import note, warn
 from medloom.core.errors import UserError
+from medloom.core.settings import Tree, resolved
 from medloom.core.version import __version__
 from medloom.engine.batches import passes_of
 from medloom.engine.hardware import Hardware
-from medloom.engine.launch import launch
 from medloom.engine.length import fixed_length
+from medloom.engine.mishaps import explaining_mishaps
 from medloom.io.files import shown
 from medloom.io.model_folder import ModelFolder
 from medloom.io.run_folder import RunFolder
@@ -36,12 +39,15 @@ def plan_and_run(
     started: float,
 ) -> None:
     """`saved` is the settings of the run that is already in the folder, if there is one."""
-    hardware = Hardware.choose(config, config.devices)
-    config = _fit_to_machine(config, hardware)
+    hardware = Hardware.choose(config)
+    config = ranks.by_first(lambda: _fit_to_machine(config, hardware))
+    hardware = Hardware(hardware.device, resolved(config.precision)).for_this_rank()
 
     cases = select_cases(config, init.info if init else None)
     versions = {"medloom": __version__, "torch": str(torch.__version__)}
-    inputs = {"data": cases.digest(), "init": init and init.digest(), "versions": versions}
+    inputs: Tree = {"data": cases.digest(), "init": init and init.digest(), "versions": versions}
+    ranks.require_same(inputs, "the nodes see different data, models or versions of medloom.")
+    inputs["cases"] = cases.digests_by_name()
     resuming.refuse_other_inputs(run, inputs)
 
     training = fit_to_data(config, cases, init)
@@ -50,32 +56,26 @@ def plan_and_run(
         config = config.changed(fixed_length(training, config))
     if saved:
         resuming.refuse_other_settings(run, config, saved)
-    if run.finished:
+    if ranks.by_first(lambda: run.finished):
         return note(f"{shown(run.path)} is already finished; nothing was changed.")
 
-    note(f"{config.recipe} on {config.devices} × {config.device}, in {config.precision}")
+    note(f"{config.recipe} on {ranks.world_size()} × {config.device}, in {config.precision}")
     note("\n".join(f"  {name}: {text}" for name, text in described(training).items()))
     _try_network(training, passes_of(config.batch))
     job = TrainingJob(training, config, hardware, run, inputs, cases.split_rows, started)
-    launch(job, config.devices, hardware.device)
+    with explaining_mishaps(run.path):
+        job()
 
 
 def _fit_to_machine(config: RunConfig, hardware: Hardware) -> RunConfig:
-    held = {key: min(map(len, passes_of(size))) for key, size in config.batches().items()}
-    limit = min(held, key=held.__getitem__)
-    devices = min(config.devices, held[limit])
-    if devices < config.devices:
-        warn(
-            f"there are samples for only {devices} of {config.devices} devices at a time. "
-            f"Raise {limit} to use them all."
-        )
-    workers = min(MOST_WORKERS, (os.cpu_count() or 1) // devices)
-    auto = {
-        "threads": torch.get_num_threads(),
-        "workers": workers if hardware.device.type == "cuda" else 0,
-    }
+    cores = os.cpu_count() or 1
+    threads = min(cores, torch.get_num_threads() * config.devices)
+    # A scheduler may grant only some of the machine's cores.
+    granted = len(os.sched_getaffinity(0)) if sys.platform == "linux" else cores
+    workers = min(MOST_WORKERS, granted, cores // config.devices)
+    auto = {"threads": threads, "workers": workers if hardware.device.type == "cuda" else 0}
     return config.changed(
-        {"device": str(hardware.device), "precision": hardware.precision, "devices": devices}
+        {"device": str(hardware.device), "precision": hardware.precision}
         | {key: value for key, value in auto.items() if getattr(config, key) == "auto"}
     )
 

@@ -19,6 +19,8 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from medloom.core import ranks
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -26,7 +28,8 @@ LOG_LINE_EVERY_S = 15
 
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if ranks.speaks():
+        print(message, file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
@@ -41,7 +44,7 @@ def progress(
 
     A terminal gets a bar with the time left; a log file gets a line now and then.
     """
-    console = Console(stderr=True)
+    console, shown = Console(stderr=True), shown and ranks.is_first()
     live = console.is_terminal or console.is_jupyter
     bar = Progress(
         TextColumn(title),
@@ -71,6 +74,18 @@ def progress(
 
     with bar:
         yield advance
+
+
+def map_shared(title: str, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`work` done on every item by one of the processes, in order, under a progress bar."""
+
+    def each(own: Sequence[T]) -> Iterator[R]:
+        with progress(title, len(own)) as advance:
+            for item in own:
+                yield work(item)
+                advance("")
+
+    return ranks.shared(each, items)
 
 
 def map_in_threads(title: str, work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:

@@ -15,6 +15,10 @@ class RunStopped(Exception):
     """Training ended before its last step. The message says why, and how to go on."""
 
 
+class ProcessLost(RunStopped):
+    """Only the echo of another process's failure."""
+
+
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name or, if none is near, all of a few."""
     names = sorted(valid)

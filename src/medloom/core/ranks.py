@@ -1,68 +1,109 @@
-"""This process's place among those of a run, and what they compute together.
+"""This process's place among those of a command, and the work that they share.
 
-Everything here also works in a single process, so callers need no second code path.
+Everything here also works in a single process, without torch, so callers need no second code path.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
+from medloom.core.errors import ProcessLost, UserError
+from medloom.core.layout import Layout
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-def _joined() -> bool:
-    return dist.is_available() and dist.is_initialized()
+@dataclass
+class _State:
+    layout: Layout
+    patient_group: Any = None
+    """For waits that may outlast a step by far, such as for another process's cases."""
+    is_on_own_share: bool = False
+
+
+_state = _State(Layout())
+
+
+@contextmanager
+def placed(own: Layout, patient_group: Any) -> Iterator[None]:
+    _state.layout, _state.patient_group = own, patient_group
+    try:
+        yield
+    finally:
+        _state.layout, _state.patient_group = Layout(), None
+
+
+def layout() -> Layout:
+    return _state.layout
 
 
 def rank() -> int:
-    return dist.get_rank() if _joined() else 0
+    return _state.layout.rank
 
 
 def world_size() -> int:
-    return dist.get_world_size() if _joined() else 1
+    return _state.layout.world_size
 
 
 def is_first() -> bool:
-    """Whether this is the process that writes files and messages."""
+    """Whether this is the process that writes what there is only one of."""
     return rank() == 0
 
 
-def sum_over_ranks(values: Tensor) -> Tensor:
-    """The sum of every process's tensor. Gradients flow back to each of them."""
-    return _SumOverRanks.apply(values) if world_size() > 1 else values
+def speaks() -> bool:
+    """What all processes know, the first one says."""
+    return is_first() or _state.is_on_own_share
 
 
-def concatenated(rows: Tensor, counts: Sequence[int]) -> Tensor:
-    """Every process's rows, of which each has its count. Gradients flow back to their owners."""
-    others = [rows.new_zeros(count, *rows.shape[1:]) for count in counts]
-    return sum_over_ranks(torch.cat([*others[: rank()], rows, *others[rank() + 1 :]]))
+@contextmanager
+def noticing_lost_processes() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise ProcessLost(
+            f"process {rank()} lost touch with another, whose own message says why. "
+            "Run the same command to go on."
+        ) from None
 
 
-def gather(value: T) -> list[T]:
-    """Every process's small Python value, in rank order."""
+def gather(value: T, patiently: bool = False) -> list[T]:
+    """Every process's Python value, in rank order."""
     values = [value] * world_size()
     if world_size() > 1:
-        dist.all_gather_object(values, value)
+        from torch.distributed import all_gather_object
+
+        with noticing_lost_processes():
+            all_gather_object(values, value, _state.patient_group if patiently else None)
     return values
 
 
+def wait_for_all() -> None:
+    gather(None, patiently=True)
+
+
+def by_first(work: Callable[[], R]) -> R:
+    """The first process does `work`, and all get its result."""
+    [result] = shared(lambda own: [work() for _ in own], [None])
+    return result
+
+
+def require_same(value: object, message: str) -> None:
+    if any(other != value for other in gather(value, patiently=True)):
+        raise UserError(message)
+
+
 def shared(work: Callable[[Sequence[T]], Iterable[R]], items: Sequence[T]) -> list[R]:
-    """A result for each item, in order. Each process does `work` on its own part of them."""
-    start, end = (len(items) * place // world_size() for place in (rank(), rank() + 1))
-    return [result for part in gather(list(work(items[start:end]))) for result in part]
-
-
-class _SumOverRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor) -> Tensor:
-        total = values.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _SumOverRanks.forward(ctx, gradient)
+    """A result for each item, in order. Each process does `work` on its own part, even if empty."""
+    count, before = world_size(), _state.is_on_own_share
+    _state.is_on_own_share = True
+    try:
+        # Dealt out like cards, since neighbours tend to be alike in cost.
+        own = list(work(items[rank() :: count]))
+    finally:
+        _state.is_on_own_share = before
+    parts = gather(own, patiently=True)
+    return [parts[place % count][place // count] for place in range(len(items))]

@@ -3,11 +3,14 @@
 import hashlib
 import os
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal, TypeVar, get_args
 
 from platformdirs import user_cache_path
 
+from medloom.core import ranks
+from medloom.core.console import map_in_threads
 from medloom.core.errors import UserError
 from medloom.data.cases import Case
 from medloom.io.files import absolute
@@ -16,7 +19,12 @@ from medloom.io.itk import data_files, is_itk
 Kind = Literal["surveys", "prepared", "images"]
 
 # Raise it whenever reading or preparing a scan gives another result, so that old entries miss.
-_REVISION = 4
+_REVISION = 5
+
+# Each thread holds a few copies of a scan.
+READER_THREADS = min(4, os.cpu_count() or 1)
+
+T = TypeVar("T")
 
 
 def cache_folder() -> Path:
@@ -57,6 +65,24 @@ def check_cache() -> None:
             f"the cache {cache_folder()} cannot be written: {error.strerror}. "
             "Set MEDLOOM_CACHE to a folder that can."
         ) from None
+
+
+def fill_cache(ensure: Callable[[T], None], entries: Sequence[T]) -> None:
+    """The processes that share a cache folder share this work. Each node may have its own."""
+    sharing = _ranks_with_this_cache()
+    own = entries[sharing.index(ranks.rank()) :: len(sharing)]
+    map_in_threads("Caching", ensure, own, READER_THREADS)
+    ranks.wait_for_all()
+
+
+def _ranks_with_this_cache() -> list[int]:
+    """One path may be two disks, so each process looks for the others' marks."""
+    if ranks.world_size() == 1:
+        return [0]
+    with tempfile.NamedTemporaryFile(dir=cache_folder(), prefix=".mark-") as mark:
+        marks = ranks.gather(Path(mark.name).name, patiently=True)
+        views = ranks.gather([(cache_folder() / own).exists() for own in marks])
+    return [rank for rank, view in enumerate(views) if view == views[ranks.rank()]]
 
 
 def own_folders() -> list[Path]:

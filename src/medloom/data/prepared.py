@@ -7,17 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from medloom.core.console import map_in_threads
 from medloom.core.settings import Shape, Spacing, resolved
-from medloom.data.cache import entry_path
+from medloom.data.cache import entry_path, fill_cache
 from medloom.data.facts import Facts
 from medloom.data.masks import values_in
 from medloom.data.preparation import bounding_box, prepare, prepare_mask
 from medloom.data.reading import load_case
 from medloom.data.settings import PreparationSettings
-from medloom.data.survey import READER_THREADS, CheckedCase
+from medloom.data.survey import CheckedCase
 from medloom.io.converted import is_converted
-from medloom.io.files import replacing
+from medloom.io.seals import is_sealed, sealing
 from medloom.io.volume import Array
 
 CENTRES_PER_LABEL = 2000
@@ -65,18 +64,8 @@ def prepare_cases(
     cases: Sequence[CheckedCase], settings: PreparationSettings
 ) -> list[PreparedCase]:
     folders = [_folder(case.facts, settings) for case in cases]
-    # Entries are opened in this thread alone: NumPy reads their headers with `ast`, which
-    # Python 3.11 cannot run in two threads at once.
-    missing = {
-        folder: case
-        for folder, case in zip(folders, cases, strict=True)
-        if not _is_whole(folder, case.facts)
-    }
-    map_in_threads(
-        "Caching",
-        lambda folder: _build(missing[folder], settings, folder),
-        [*missing],
-        READER_THREADS,
+    fill_cache(
+        lambda entry: _ensure(*entry, settings), [*dict(zip(folders, cases, strict=True)).items()]
     )
     prepared = []
     for case, folder in zip(cases, folders, strict=True):
@@ -93,24 +82,14 @@ def _folder(facts: Facts, settings: PreparationSettings) -> Path:
     return entry_path("prepared", json.dumps(key))
 
 
-def _is_whole(folder: Path, facts: Facts) -> bool:
-    try:
-        for name in (
-            "image",
-            "centres",
-            *(["mask", "sizes", "sides"] if facts.mask_digest else []),
-        ):
-            _mapped(folder, name)
-    except (OSError, ValueError, EOFError):
-        return False
-    return True
-
-
 def _mapped(folder: Path, name: str) -> Array:
     return np.load(folder / f"{name}.npy", mmap_mode="r")
 
 
-def _build(checked: CheckedCase, settings: PreparationSettings, folder: Path) -> None:
+def _ensure(folder: Path, checked: CheckedCase, settings: PreparationSettings) -> None:
+    names = ["image", "centres", *(["mask", "sizes", "sides"] if checked.facts.mask_digest else [])]
+    if all(is_sealed(folder / f"{name}.npy") for name in names):
+        return
     loaded = load_case(checked.case)
     image = prepare(loaded.image, loaded.modalities, settings, checked.case.images[0])
     arrays = {"image": image.voxels}
@@ -124,7 +103,7 @@ def _build(checked: CheckedCase, settings: PreparationSettings, folder: Path) ->
         arrays["sides"] = np.array([side.stop - side.start for side in box])
     arrays["centres"] = np.stack(centres)
     for name, array in arrays.items():
-        with replacing(folder / f"{name}.npy") as file:
+        with sealing(folder / f"{name}.npy") as file:
             np.save(file, array)
 
 

@@ -1,25 +1,24 @@
 """One look at every case before the long work: is it usable, and what is it like?"""
 
 import json
-import os
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from medloom.core import ranks
 from medloom.core.console import map_in_threads, warn
 from medloom.core.errors import UserError, counted, listing
-from medloom.data.cache import check_cache, entry_path, file_states
+from medloom.data.cache import READER_THREADS, check_cache, entry_path, file_states
 from medloom.data.cases import Case, Problem
 from medloom.data.facts import Facts, facts_of
 from medloom.data.labels import Labels, merge_labels
 from medloom.data.overlaps import Nesting, nested_labels
-from medloom.io.files import UnusableFile, replacing, shown
-
-# Each thread holds a few copies of a scan.
-READER_THREADS = min(4, os.cpu_count() or 1)
+from medloom.io.files import UnusableFile, shown
+from medloom.io.seals import SEAL_BYTES, is_sealed, sealing
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,9 +67,8 @@ def survey(cases: Sequence[Case], cached: bool = True) -> Survey:
     if cached:
         check_cache()
     result = Survey()
-    for case, facts in zip(
-        cases, map_in_threads("Checking", look, cases, READER_THREADS), strict=True
-    ):
+    seen = ranks.shared(lambda own: map_in_threads("Checking", look, own, READER_THREADS), cases)
+    for case, facts in zip(cases, seen, strict=True):
         if isinstance(facts, Problem):
             result.problems.append(facts)
         else:
@@ -102,13 +100,13 @@ def _cached_facts(case: Case) -> Facts:
     key: list[object] = [states, case.modalities, case.source.labels, case.source.ignore]
     key += [case.source.regions, case.orientation, repr(case.pieces), repr(case.structures)]
     path = entry_path("surveys", json.dumps(key))
-    try:
-        return _FACTS.validate_json(path.read_bytes())
-    except (OSError, ValueError):
-        facts = facts_of(case)
-        with replacing(path, synced=False) as partial:
-            partial.write_bytes(_FACTS.dump_json(facts))
-        return facts
+    if is_sealed(path):
+        with suppress(OSError, ValueError):
+            return _FACTS.validate_json(path.read_bytes()[:-SEAL_BYTES])
+    facts = facts_of(case)
+    with sealing(path) as partial:
+        partial.write_bytes(_FACTS.dump_json(facts))
+    return facts
 
 
 def _name_undeclared_labels(cases: list[CheckedCase]) -> list[CheckedCase]:

@@ -5,8 +5,9 @@ both follow from this.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from medloom.core.settings import resolved
 from medloom.engine import schedules
 from medloom.engine.method import Batch, Method, Objective, Update
 from medloom.engine.settings import BatchSize, TrainSettings
+from medloom.engine.signals import leave_stopping_to_parent
 from medloom.io.volume import Array
 
 ENDLESS = 10**9
@@ -63,8 +65,7 @@ def passes_of(size: BatchSize) -> list[Array]:
 
     The devices share every micro-batch, so their number does not change what batch norm sees.
     """
-    count = math.ceil(size.whole / (size.at_once or size.whole))
-    return np.array_split(np.arange(size.whole), count)
+    return np.array_split(np.arange(size.whole), size.passes)
 
 
 class _Steps(Dataset[list[Batch]]):
@@ -90,13 +91,20 @@ class _Steps(Dataset[list[Batch]]):
 
 def load_steps(
     method: Method, settings: TrainSettings, steps: Iterable[int]
-) -> Iterator[list[Batch]]:
+) -> Generator[list[Batch], None, None]:
+    """Closing it ends the workers."""
     loader = DataLoader(
         _Steps(method, settings),
         batch_size=None,
         sampler=steps,
         num_workers=resolved(settings.workers),
+        worker_init_fn=leave_stopping_to_parent,
         pin_memory=settings.device.startswith("cuda"),
         generator=torch.Generator(),  # or the loader draws from the global one
     )
-    return iter(loader)
+    batches: Any = iter(loader)
+    try:
+        yield from batches
+    finally:
+        if loader.num_workers:  # a traceback may keep them alive, and they ignore SIGTERM
+            batches._shutdown_workers()

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from medloom.core import ranks
 from medloom.core.console import warn
 from medloom.core.errors import UserError
 from medloom.io.files import UnusableFile, replacing, shown
 from medloom.io.model_folder import check_format
-from medloom.io.torch_files import read_torch_file
+from medloom.io.torch_files import UnsafeFile, read_torch_file
 
 FORMAT_VERSION = 1
 KEPT = 2
+PARTS = {"step", "network", "optimizer", "scaler"}
 
 
 def _oldest_first(folder: Path) -> list[Path]:
@@ -35,17 +35,28 @@ def load_checkpoint(folder: Path) -> dict[str, Any] | None:
     """The newest one that can be read, or None for a run that has saved none."""
     paths = _oldest_first(folder)
     for path in reversed(paths):
-        try:
-            state = read_torch_file(path)
-        except UnusableFile:
-            if ranks.is_first():
-                warn(f"{shown(path)} is damaged; trying the checkpoint before it.")
-            continue
-        check_format(path, state.get("format_version"), FORMAT_VERSION)
-        return state
+        if state := _read(path):
+            return state
+        warn(f"{shown(path)} is damaged; trying the checkpoint before it.")
     if paths:
         raise UserError(
             f"no checkpoint in {shown(folder)} can be read. "
             "Restore one, or delete that folder to train again from the first step."
         )
     return None
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    """None for a damaged one. What was put there on purpose is refused, not passed over."""
+    try:
+        state = read_torch_file(path)
+    except UnsafeFile:
+        raise UnsafeFile(
+            path, "would run code if it were loaded, so medloom did not write it. Remove it."
+        ) from None
+    except UnusableFile:
+        return None
+    if not isinstance(state, dict) or "format_version" not in state:
+        return None
+    check_format(path, state["format_version"], FORMAT_VERSION)
+    return state if state.keys() >= PARTS else None

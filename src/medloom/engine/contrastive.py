@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from medloom.core import ranks
+from medloom.core.collectives import concatenated
 from medloom.engine.hardware import Hardware
 from medloom.engine.method import Batch, ContrastiveObjective
 
@@ -41,7 +42,7 @@ def backward_contrastive(
         part[key].requires_grad_()
     own = {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
     counts = ranks.gather(len(next(iter(own.values()))))
-    whole = {key: ranks.concatenated(rows, counts) for key, rows in own.items()}
+    whole = {key: concatenated(rows, counts) for key, rows in own.items()}
 
     # Every process computes the whole loss, and the gradients of all are added.
     divisor = batch_size * ranks.world_size()

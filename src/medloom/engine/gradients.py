@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from medloom.core import ranks
+from medloom.core.collectives import sum_over_ranks
 from medloom.engine.contrastive import backward_contrastive
 from medloom.engine.hardware import Hardware
 from medloom.engine.method import Batch, ContrastiveObjective, Objective
@@ -29,7 +30,7 @@ def backward(
         terms = _accumulate(objective, network, micro_batches, batch_size, hardware, scaler)
     if ranks.world_size() > 1:
         _add_up_gradients([weight for weight in network.parameters() if weight.requires_grad])
-    return dict(zip(terms, ranks.sum_over_ranks(torch.stack([*terms.values()])), strict=True))
+    return dict(zip(terms, sum_over_ranks(torch.stack([*terms.values()])), strict=True))
 
 
 def _accumulate(
@@ -45,7 +46,7 @@ def _accumulate(
     for batch in micro_batches:
         for name, count in objective.counts(batch).items():
             counts[name] += count
-    counts = {name: ranks.sum_over_ranks(count).clamp(min=1) for name, count in counts.items()}
+    counts = {name: sum_over_ranks(count).clamp(min=1) for name, count in counts.items()}
 
     terms: dict[str, Any] = defaultdict(float)
     for batch in map(objective.augment, micro_batches):
@@ -63,9 +64,9 @@ def _add_up_gradients(weights: list[nn.Parameter]) -> None:
 
     DDP regroups its buckets after the first step, which changes the bits of a resumed run.
     """
-    present = ranks.sum_over_ranks(torch.tensor([int(own.grad is not None) for own in weights]))
+    present = sum_over_ranks(torch.tensor([int(own.grad is not None) for own in weights]))
     own = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
-    summed = ranks.sum_over_ranks(torch.cat([*map(torch.flatten, own)]))
+    summed = sum_over_ranks(torch.cat([*map(torch.flatten, own)]))
     totals = summed.split([*map(torch.numel, own)])
     for weight, gradient, total, anywhere in zip(
         weights, own, totals, present.tolist(), strict=True

@@ -26,12 +26,14 @@ class Hardware:
     precision: Precision
 
     @classmethod
-    def choose(cls, settings: HardwareSettings, devices: int = 1) -> "Hardware":
-        """The first of `devices` devices; an error if this machine lacks any of them."""
+    def choose(cls, settings: HardwareSettings) -> "Hardware":
+        """That of this machine's first process; an error if any of them would lack a device."""
+        layout = ranks.layout()
         device = torch.device(
-            _best_device(devices) if settings.device == "auto" else settings.device
+            _best_device(layout.world_size) if settings.device == "auto" else settings.device
         )
         if device.type != "cpu":
+            devices = 1 if layout.sees_one_gpu else layout.devices
             present = torch.get_device_module(device).device_count()
             if (device.index or 0) + devices > present:
                 raise UserError(
@@ -46,9 +48,9 @@ class Hardware:
     def for_this_rank(self) -> "Hardware":
         if self.device.type != "cuda":
             return self
-        return Hardware(
-            torch.device("cuda", (self.device.index or 0) + ranks.rank()), self.precision
-        )
+        layout = ranks.layout()
+        index = (self.device.index or 0) + (0 if layout.sees_one_gpu else layout.local_rank)
+        return Hardware(torch.device("cuda", index), self.precision)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -1,81 +1,101 @@
-"""Running one function in several joined processes on this machine.
+"""Running one function in all processes of a command.
 
-The processes are started with `python -m`, not forked, so this also works from a notebook. Each
-holds a pipe from the parent and exits when it closes, so none outlives a `kill -9`.
+Those that no launcher has started are started with `python -m`, not forked, so this also works
+from a notebook. Each holds a pipe from the parent and exits when it closes, so none outlives a
+`kill -9`.
 """
 
 import os
 import pickle
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
-import torch
-import torch.distributed as dist
-
-from medloom.core.errors import RunStopped, UserError
+from medloom.core.errors import ProcessLost, RunStopped, UserError
+from medloom.core.layout import Layout
 from medloom.engine.signals import on_stop_request
 
-_ERRORS: dict[int, type[Exception]] = {2: UserError, 3: RunStopped}
-"""The exit status that carries each kind of error from a process to the parent."""
+R = TypeVar("R")
+Children = Sequence[subprocess.Popen[bytes]]
+
+GRACE_S = 3
+"""After one process has failed, for the others to say their last and tidy up."""
 
 
-def launch(work: Callable[[], None], processes: int, device: torch.device) -> None:
-    """`work` must be picklable. One process's failure ends them all."""
-    if processes == 1:
+def launch(work: Callable[[], R], layouts: Sequence[Layout], device: str) -> R:
+    """`work` and its result must be picklable. One process's failure ends them all."""
+    if len(layouts) > 1:
+        return _in_children(work, layouts, device)
+    if layouts[0].world_size == 1:
         return work()
+    from medloom.engine.joining import joined
+
+    with joined(layouts[0], device):
+        return work()
+
+
+def _in_children(work: Callable[[], R], layouts: Sequence[Layout], device: str) -> R:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    if os.name == "posix":
+    if os.name == "posix" and layouts[0].nodes == 1:
         # The processes talk over the loopback interface, which comes first, and no other.
         environment.setdefault("GLOO_SOCKET_IFNAME", min(socket.if_nameindex())[1])
-    with tempfile.TemporaryDirectory(prefix="medloom-") as meeting:
-        # Only this user can write to the folder, so the pickle is this process's own.
-        Path(meeting, "work").write_bytes(pickle.dumps((work, processes, device)))
+    with tempfile.TemporaryDirectory(prefix="medloom-") as name:
+        meeting = Path(name)
+        address = layouts[0].address or f"file://{(meeting / 'store').as_posix()}"
+        layouts = [replace(own, address=address) for own in layouts]
+        # Only this user can write to the folder, so the pickles are these processes' own.
+        (meeting / "work").write_bytes(pickle.dumps((work, layouts, device)))
         children = [
             subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, meeting, str(rank)],
+                [sys.executable, "-P", "-m", __name__, meeting, str(own.local_rank)],
                 stdin=subprocess.PIPE,
                 env=environment,
                 start_new_session=True,  # Ctrl-C reaches them once, through the parent
             )
-            for rank in range(processes)
+            for own in layouts
         ]
         try:
-            with on_stop_request(lambda: _ask_to_stop(children)):
-                _wait(children, Path(meeting))
+            with on_stop_request(lambda: [*map(subprocess.Popen.terminate, children)]):
+                statuses = _wait(children)
         finally:
             for child in children:
                 child.kill()
                 child.communicate()
+        ended = zip(layouts, statuses, strict=True)
+        if errors := [_error_of(meeting, own, status) for own, status in ended if status]:
+            raise min(errors, key=lambda error: isinstance(error, ProcessLost))
+        return pickle.loads((meeting / "outcome-0").read_bytes())
 
 
-def _ask_to_stop(children: list[subprocess.Popen[bytes]]) -> None:
-    for child in children:
-        child.terminate()
+def _wait(children: Children) -> list[int | None]:
+    deadline = float("inf")
+    while None in (statuses := [child.poll() for child in children]):
+        if any(statuses):
+            deadline = min(deadline, time.monotonic() + GRACE_S)
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.02)
+    return statuses
 
 
-def _wait(children: list[subprocess.Popen[bytes]], meeting: Path) -> None:
-    while True:
-        statuses = [child.poll() for child in children]
-        for rank, status in enumerate(statuses):
-            # The first process may still be saving when the others have stopped.
-            if status in _ERRORS and (rank == 0 or _ERRORS[status] is UserError):
-                raise _ERRORS[status]((meeting / f"error-{rank}").read_text(encoding="utf-8"))
-        for rank, status in enumerate(statuses):
-            if status and status not in _ERRORS:
-                raise RunStopped(
-                    f"process {rank} ended with status {status}. Run the same command to go on."
-                )
-        if None not in statuses:
-            return
-        time.sleep(0.05)
+def _error_of(meeting: Path, layout: Layout, status: int) -> Exception:
+    with suppress(OSError, EOFError, pickle.UnpicklingError):
+        error = pickle.loads((meeting / f"outcome-{layout.local_rank}").read_bytes())
+        if isinstance(error, Exception):
+            return error
+    how = f"with status {status}" if status > 0 else f"by a signal ({signal.strsignal(-status)})"
+    return RunStopped(f"process {layout.rank} ended {how}. Run the same command to go on.")
 
 
 def _exit_with_parent(meeting: Path) -> None:
@@ -86,26 +106,21 @@ def _exit_with_parent(meeting: Path) -> None:
     os._exit(1)
 
 
-def _serve(meeting: Path, rank: int) -> None:
+def _serve(meeting: Path, local_rank: int) -> None:
     threading.Thread(target=_exit_with_parent, args=[meeting], daemon=True).start()
-    work, processes, device = pickle.loads((meeting / "work").read_bytes())
-    if device.type == "cuda":
-        torch.cuda.set_device((device.index or 0) + rank)
-    # Flags and counts go between the hosts, so that no GPU is waited for.
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(
-        backend,
-        init_method=f"file://{(meeting / 'store').as_posix()}",
-        rank=rank,
-        world_size=processes,
-    )
+    work, layouts, device = pickle.loads((meeting / "work").read_bytes())
+    layout, status = layouts[local_rank], 1
+    outcome: Any
     try:
-        work()
-    except (UserError, RunStopped) as error:
-        (meeting / f"error-{rank}").write_text(str(error), encoding="utf-8")
-        # At once: tearing the group down would wait for processes that may never come.
-        os._exit(next(status for status, kind in _ERRORS.items() if isinstance(error, kind)))
-    dist.destroy_process_group()
+        outcome, status = launch(work, [layout], device), 0
+    except (UserError, RunStopped, OSError) as error:
+        outcome = error
+    except Exception as error:
+        traceback.print_exc()
+        outcome = RunStopped(f"process {layout.rank} failed with {error!r}")
+    (meeting / f"outcome-{local_rank}").write_bytes(pickle.dumps(outcome))
+    # At once: after a failure, tearing the group down would wait for the others.
+    os._exit(status)
 
 
 if __name__ == "__main__":

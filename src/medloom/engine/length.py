@@ -58,13 +58,9 @@ def timed_length(learner: Learner, deadline: float) -> Tree:
         step_s, validations = step_s + validation_s / settings.validate_every, 1
     left_s -= (validations + method.closing_validations) * validation_s
     steps = max(1, int(left_s / step_s / (1 + MOST_TIME_SAVING)))
-    if ranks.is_first():
-        note(f"A step takes {step_s:.3g} s, so {settings.minutes:g} minutes hold {steps:,} steps.")
-        if steps == 1:
-            warn(
-                "starting up takes most of that time, so the run will overrun. "
-                "Give it more minutes."
-            )
+    note(f"A step takes {step_s:.3g} s, so {settings.minutes:g} minutes hold {steps:,} steps.")
+    if steps == 1:
+        warn("starting up takes most of that time, so the run will overrun. Give it more minutes.")
     return _length(settings, steps, validations, cases)
 
 

@@ -3,7 +3,12 @@
 import json
 import math
 import os
+import time
 from itertools import islice
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from medloom.engine.method import Scores
 from medloom.io.run_folder import RunFolder
@@ -12,24 +17,30 @@ from medloom.io.run_folder import RunFolder
 class Logs:
     def __init__(self, run: RunFolder, steps_done: int) -> None:
         """Drops the steps after `steps_done`: they are about to be taken again."""
-        from torch.utils.tensorboard import SummaryWriter
-
         self._lines = run.metrics.open("a+b")
         self._lines.seek(0)
         self._lines.truncate(sum(map(len, islice(self._lines, steps_done))))
-        self._board = SummaryWriter(str(run.tensorboard), purge_step=steps_done + 1)
+        # Not `SummaryWriter`, whose own thread would meet a full disk out of the run's sight.
+        run.tensorboard.mkdir(exist_ok=True)
+        events = run.tensorboard / f"events.out.tfevents.{time.time():.6f}"
+        self._board = RecordWriter(events.open("wb"))
+        self._add_event(file_version="brain.Event:2")
+        self._add_event(step=steps_done + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, step: int, unix_time: float, figures: Scores) -> None:
         finite = {name: value for name, value in figures.items() if math.isfinite(value)}
         self._lines.write(json.dumps({"step": step, "time": unix_time, **finite}).encode() + b"\n")
         self._lines.flush()
-        for name, value in finite.items():
-            self._board.add_scalar(name, value, step)
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in finite.items()]
+        self._add_event(step=step, summary=Summary(value=values))
+
+    def _add_event(self, **content: object) -> None:
+        self._board.write(Event(wall_time=time.time(), **content).SerializeToString())
+        self._board.flush()
 
     def sync(self) -> None:
         """A checkpoint must never be ahead of the logs on the disk."""
         os.fsync(self._lines.fileno())
-        self._board.flush()
 
     def close(self) -> None:
         self._lines.close()

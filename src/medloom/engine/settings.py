@@ -1,5 +1,6 @@
 """The settings that every method's training shares."""
 
+import math
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
@@ -13,6 +14,10 @@ Precision = Literal["fp32", "bf16", "fp16", "fp64"]
 class BatchSize(NamedTuple):
     whole: int
     at_once: int | None = None
+
+    @property
+    def passes(self) -> int:
+        return math.ceil(self.whole / (self.at_once or self.whole))
 
 
 class GroupSettings(Settings):
@@ -114,9 +119,9 @@ class TrainSettings(HardwareSettings):
     save_every: Count | None = None
     """Steps between checkpoints. If not set, about twice a minute."""
     devices: Count = 1
-    """Processes, each with one GPU or a share of the CPU."""
+    """Processes on each node, each with one GPU or a share of the CPU."""
     threads: Count | Auto = "auto"
-    """CPU threads over all processes. The count changes the rounding, so a run keeps it."""
+    """CPU threads over a node's processes. The count changes the rounding, so a run keeps it."""
     workers: Annotated[int, Field(ge=0)] | Auto = "auto"
     """Processes that prepare samples, for each device; `auto` is none on a CPU."""
 

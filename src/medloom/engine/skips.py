@@ -2,7 +2,6 @@
 
 from collections import Counter, deque
 
-from medloom.core import ranks
 from medloom.core.console import warn
 from medloom.core.errors import RunStopped, listing
 from medloom.engine.batches import cases_of_update
@@ -37,5 +36,4 @@ class Skips:
                 f"is kept. Those steps held\n{listing(cases)}\nCheck those cases, or start a new "
                 "run with a lower optimizer.lr, or with --precision fp32."
             )
-        if ranks.is_first():
-            warn(f"{fault}, so that update is skipped. It held\n{listing([*names])}")
+        warn(f"{fault}, so that update is skipped. It held\n{listing([*names])}")

@@ -32,6 +32,9 @@ class UnusableFile(UserError):
         self.path = path
         self.reason = reason
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.path, self.reason)
+
 
 def damaged(path: Path, cause: object) -> UnusableFile:
     """For whatever a reader raised on this file."""

@@ -34,7 +34,6 @@ class Ledger:
 
     def __init__(self, folder: Path, kind: str, is_valid: bool) -> None:
         self._path = folder / f".medloom-{kind}.jsonl"
-        self._mode = "a" if is_valid else "w"
         self.entries: dict[str, Entry] = {}
         if is_valid and self._path.is_file():
             with self._path.open("rb") as lines:
@@ -47,8 +46,13 @@ class Ledger:
         entry = self.entries.get(scan)
         return entry.result if entry and (entry.request, entry.state) == (request, state) else None
 
-    def add(self, entry: Entry) -> None:
-        make_folder(self._path.parent)
-        with self._path.open(self._mode, encoding="ascii") as file:
-            file.write(f"\n{json.dumps(asdict(entry))}")
-        self._mode, self.entries[entry.scan] = "a", entry
+    def add(self, entry: Entry, writes: bool = True) -> None:
+        """Of processes that add the same entry, only one `writes`."""
+        self.entries[entry.scan] = entry
+        if writes:
+            make_folder(self._path.parent)
+            with self._path.open("a", encoding="ascii") as file:
+                file.write(f"\n{json.dumps(asdict(entry))}")
+
+    def clear(self) -> None:
+        self._path.unlink(missing_ok=True)

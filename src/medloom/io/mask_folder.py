@@ -58,10 +58,15 @@ class MaskFolder:
         """An earlier prediction's files for each label go: they would not match the new mask."""
         for path in self._by_label(case):
             path.unlink(missing_ok=True)
-        if not self._is_ours:
+        self.claim()
+
+    def claim(self, writes: bool = True) -> None:
+        """Marks the folder as one of predictions. Of several processes, only one `writes`."""
+        if writes and not self._is_ours:
+            self.ledger.clear()
             write_json(self._labels_file, self._labels)
             write_text(self._volumes_file, ",".join(_VOLUME_COLUMNS) + "\n")
-            self._is_ours = True
+        self._is_ours = True
 
     def add_sizes(self, sizes: Mapping[str, Mapping[str, float]], unit: str) -> None:
         """`unit` is the column: `volume_ml`, or `pixels`. The rows of other cases stay."""

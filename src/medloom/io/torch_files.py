@@ -23,6 +23,10 @@ _NUMPY_NUMBERS: list[Any] = [
 """Training scripts save a learning rate or a loss as one of these."""
 
 
+class UnsafeFile(UnusableFile):
+    """Its pickle names a function or a class."""
+
+
 def read_torch_file(path: Path, mapped: bool = False) -> Any:
     """A `mapped` file's tensors take memory only when they are used."""
     import torch
@@ -37,9 +41,10 @@ def read_torch_file(path: Path, mapped: bool = False) -> Any:
                     raise zipfile.BadZipFile
         with torch.serialization.safe_globals(_NUMPY_NUMBERS):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped and zipped)
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        kind = UnsafeFile if "GLOBAL" in str(error) else UnusableFile
         reason = "is not a checkpoint of plain tensors; loading anything else could run code."
-        raise UnusableFile(path, f"{reason} Save its state dict alone.") from None
+        raise kind(path, f"{reason} Save its state dict alone.") from None
     except (OSError, EOFError, LookupError, RuntimeError, ValueError, zipfile.BadZipFile):
         raise UnusableFile(path, "is damaged or not a PyTorch checkpoint. Copy it again.") from None
 

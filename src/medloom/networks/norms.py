@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medloom.core import ranks
+from medloom.core.collectives import sum_over_ranks
 from medloom.networks.convolutions import channels_last
 from medloom.networks.recomputing import is_second_pass
 
@@ -92,7 +93,7 @@ class _Rows:
         count = self.shape.numel() // (self.groups * self.shape[1])
         if not self.over_batch or ranks.world_size() == 1:
             return sums / count, count
-        totals = ranks.sum_over_ranks(torch.cat([sums, torch.full_like(sums[:1], count)]))
+        totals = sum_over_ranks(torch.cat([sums, torch.full_like(sums[:1], count)]))
         return totals[:2] / totals[2], totals[2]
 
     def spread(self, *values: Tensor) -> Tensor:

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from medloom.core.console import map_in_threads
 from medloom.core.settings import resolved
-from medloom.data.cache import entry_path
+from medloom.data.cache import entry_path, fill_cache
 from medloom.data.images.preparation import from_0_to_1, square
 from medloom.data.images.reading import load_image
 from medloom.data.images.settings import ImageSettings, ViewSettings
-from medloom.data.survey import READER_THREADS, CheckedCase
-from medloom.io.files import replacing
+from medloom.data.survey import CheckedCase
+from medloom.io.seals import is_sealed, sealing
 from medloom.io.volume import Array
 
 MOST_ZOOM = 2
@@ -46,9 +45,6 @@ class PreparedImage:
         side, larger = self.sides
         return self._read(larger, offset=self._bytes(side)) if larger else self.whole()
 
-    def is_whole(self) -> bool:
-        return self.file.exists() and self.file.stat().st_size == sum(map(self._bytes, self.sides))
-
     def _bytes(self, side: int) -> int:
         return self.channels * side**2 * np.dtype(self.dtype).itemsize
 
@@ -72,17 +68,16 @@ def prepare_images(
         PreparedImage(case, entry_path("images", case.facts.digest + key), *layout)
         for case in cases
     ]
-    missing = {image.file: image for image in prepared if not image.is_whole()}
-    map_in_threads(
-        "Caching", lambda image: _build(image, settings), [*missing.values()], READER_THREADS
-    )
+    fill_cache(lambda own: _ensure(own, settings), [*{own.file: own for own in prepared}.values()])
     return prepared
 
 
-def _build(image: PreparedImage, settings: ImageSettings) -> None:
+def _ensure(image: PreparedImage, settings: ImageSettings) -> None:
+    if is_sealed(image.file):
+        return
     loaded = load_image(image.checked.case.images[0])
     squares = (square(loaded, side, settings) for side in image.sides if side)
-    with replacing(image.file) as partial:
+    with sealing(image.file) as partial:
         partial.write_bytes(
             b"".join((own if image.dtype == "u1" else from_0_to_1(own)).data for own in squares)
         )

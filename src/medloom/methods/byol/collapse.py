@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from medloom.core import ranks
 from medloom.core.console import warn
 from medloom.engine.method import Scores
 
@@ -45,7 +44,7 @@ class CollapseWatch:
             self._warn("every validation image gives the same ones")
 
     def _warn(self, sign: str) -> None:
-        if not self.warned and ranks.is_first():
+        if not self.warned:
             warn(
                 f"the features have collapsed: {sign}, so the encoder tells nothing apart. "
                 "Start a new run with a lower optimizer.lr or a larger --batch-size."

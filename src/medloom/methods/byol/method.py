@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from medloom.core import ranks
+from medloom.core.collectives import concatenated
 from medloom.core.console import note
 from medloom.core.seeds import generator, torch_seed
 from medloom.core.settings import Tree
@@ -101,7 +102,7 @@ class ByolTraining(Training[ByolConfig, PreparedImage]):
             network.move_target(self.config.target_momentum)
         own = at_least_float32(torch.cat(self._first_views))
         self._first_views.clear()
-        return {"projections": ranks.concatenated(own, ranks.gather(len(own)))}
+        return {"projections": concatenated(own, ranks.gather(len(own)))}
 
     def figures(self, watched: Batch) -> Scores:
         figures = collapse_figures(watched["projections"])
@@ -125,10 +126,7 @@ class ByolTraining(Training[ByolConfig, PreparedImage]):
             self._neighbours.with_intervals,
             (self.validate(began, list(validation.by_case)), validation),
         )
-        if ranks.is_first():
-            note(
-                f"kNN AUROC: {before['kNN AUROC']} before pre-training, {after['kNN AUROC']} after."
-            )
+        note(f"kNN AUROC: {before['kNN AUROC']} before pre-training, {after['kNN AUROC']} after.")
         return [{"Encoder": "before pre-training"} | before, {"Encoder": "after"} | after]
 
     def _as_it_began(self, like: Tensor) -> nn.Module:
