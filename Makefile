@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint soak gpu-check
 
 demo: .venv/installed
 	$(BIN)/medloom demo
@@ -14,6 +14,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+soak: .venv/installed
+	PYTHONPATH=benchmarks:tests:tests/parity $(BIN)/python -m soak $(SOAK)
 
 # It installs nothing, since a GPU machine may have no network.
 gpu-check:

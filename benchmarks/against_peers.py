@@ -22,12 +22,17 @@ sys.path += [str(ROOT / "tests"), str(ROOT / "tests" / "parity")]
 CONTESTS = {
     "start_up": "commands",
     "hippocampus": "accuracy",
+    "nnunet": "accuracy",
+    "half_an_hour": "accuracy",
     "whole_ct": "commands",
     "skin": "accuracy",
     "simsiam": "single_steps",
+    "lightly": "single_steps",
     "published_steps": "single_steps",
     "data_shares": "single_steps",
 }
+PEERS = ["byol-pytorch", "lightly", "nnunetv2"]
+"""MONAI and timm come with medloom."""
 PAGE = ROOT / "docs" / "performance.md"
 HEADER = "| Work | Precision | Against | medloom | Result | Target | Met |\n" + "|---" * 7 + "|\n"
 
@@ -37,7 +42,7 @@ def peers_python() -> Path:
     folder = ROOT / ".venv-peers"
     if not (folder / "installed").exists():
         venv.create(folder, with_pip=True)
-        wanted = ["-e", ROOT, "byol-pytorch", f"torch=={metadata.version('torch')}"]
+        wanted = ["-e", ROOT, *PEERS, f"torch=={metadata.version('torch')}"]
         subprocess.run([folder / "bin" / "pip", "install", "--quiet", *wanted], check=True)
         (folder / "installed").touch()
     return folder / "bin" / "python"

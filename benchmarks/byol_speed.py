@@ -3,7 +3,7 @@
     pip install lightly
     python benchmarks/byol_speed.py TABLE [--backbone resnet18] [--size 64] [--batch 64]
 
-All have the same backbone, heads, views, optimiser and fp32, and take turns in one process.
+All have the same backbone, heads, views, optimiser and precision, and take turns in one process.
 """
 
 import argparse
@@ -57,7 +57,8 @@ def bare_step(learner: Any) -> Step:
 
     def step() -> None:
         learner.optimizer.zero_grad()
-        _, predictions, targets = learner.network(views)
+        with learner.hardware.autocast():
+            _, predictions, targets = learner.network(views)
         (view_loss(predictions, targets) / len(views[0])).backward()
         learner.optimizer.step()
         learner.network.move_target(0.99)
@@ -104,7 +105,7 @@ def lightly_batches(training: Any, workers: int) -> Iterator[list[torch.Tensor]]
     return chain.from_iterable(repeat(loader))
 
 
-def lightly_step(training: Any, workers: int, tuned: bool) -> Step:
+def lightly_step(training: Any, hardware: Hardware, workers: int, tuned: bool) -> Step:
     """`tuned` adds channels last and a fused optimiser, which lightly's examples leave out."""
     from lightly.loss import NegativeCosineSimilarity
     from lightly.models.modules import BYOLPredictionHead, BYOLProjectionHead
@@ -124,8 +125,10 @@ def lightly_step(training: Any, workers: int, tuned: bool) -> Step:
         first, second = (views.contiguous(memory_format=layout) for views in next(batches))
         update_momentum(online, target, 0.99)
         optimizer.zero_grad()
-        loss = distance(predictor(online(first)), target(second))
-        (loss + distance(predictor(online(second)), target(first))).backward()
+        with hardware.autocast():
+            loss = distance(predictor(online(first)), target(second))
+            loss = loss + distance(predictor(online(second)), target(first))
+        loss.backward()
         optimizer.step()
 
     return step
@@ -142,6 +145,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--workers", type=int, default=0, help="of lightly's loader")
     parser.add_argument("--turns", type=int, default=20)
+    parser.add_argument("--precision", default="fp32")
     options = parser.parse_args()
     scratch = tempfile.TemporaryDirectory()
     folder = Path(scratch.name)
@@ -154,12 +158,14 @@ def main() -> None:
     training = fit_to_data(config, select_cases(config, None), None)
     once_s = (time.perf_counter() - began) / (training.train_size + training.validation_size)
 
+    hardware = Hardware(torch.device("cpu"), options.precision)
+
     def learner() -> Learner:
-        return Learner(training, training.config, Hardware(torch.device("cpu"), "fp32"))
+        return Learner(training, training.config, hardware)
 
     steps = {
-        "lightly": lightly_step(training, options.workers, tuned=False),
-        "lightly, tuned": lightly_step(training, options.workers, tuned=True),
+        "lightly": lightly_step(training, hardware, options.workers, tuned=False),
+        "lightly, tuned": lightly_step(training, hardware, options.workers, tuned=True),
         "medloom": medloom_step(learner(), folder),
         "bare network": bare_step(learner()),
     }

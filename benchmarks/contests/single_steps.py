@@ -1,5 +1,6 @@
 """Training steps, timed in this process."""
 
+import re
 import subprocess
 from collections.abc import Iterator
 from itertools import count
@@ -12,8 +13,8 @@ from medloom.engine.batches import load_steps, updates_of_step
 from medloom.engine.hardware import Hardware
 from medloom.engine.learner import Learner
 
-from contests.setting import Row, Setting
-from steps.counting import seconds_of
+from contests.setting import PEERS, Row, Setting
+from steps.counting import flops_of, product_rate, seconds_of
 from steps.measure import compare
 from support.runs import training_of
 
@@ -57,14 +58,33 @@ def simsiam(setting: Setting, batch: int = 8, steps: int = 2) -> Iterator[Row]:
             (float(subprocess.check_output(rival)), seconds_of(step, CPU, steps))
             for _ in range(TURNS)
         ]
+        flops, rate = flops_of(step), product_rate(hardware)
     theirs, ours = (batch / median(own) for own in zip(*turns, strict=True))
     yield Row(
         f"SimSiam, DenseNet-121, {batch} of 224 × 224",
         f"byol-pytorch: {theirs:.2f} images/s",
-        f"{ours:.2f} images/s",
+        f"{ours:.2f} images/s; {flops * ours / batch / rate:.0%} of peak FLOP/s",
         f"{ours / theirs:.2f} times",
         "1.5 times",
         ours / theirs >= 1.5,
+    )
+
+
+def lightly(setting: Setting) -> Iterator[Row]:
+    script = [setting.peers_python, PEERS.parent / "byol_speed.py", setting.data / "skin"]
+    options = ["--precision", setting.precision, "--turns", "10"]
+    printed = subprocess.check_output([*script, *options], text=True)
+    rates = {
+        name: float(own) for name, own in re.findall(r"(?m)^(.+?) +([\d.]+) images/s;", printed)
+    }
+    theirs, ours = rates["lightly, tuned"], rates["medloom"]
+    yield Row(
+        "BYOL, ResNet-18, 64 of 64 × 64, from JPEG files",
+        f"lightly: {theirs:.0f} images/s",
+        f"{ours:.0f} images/s",
+        f"{ours / theirs:.2f} times",
+        "faster",
+        ours > theirs,
     )
 
 

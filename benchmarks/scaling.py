@@ -1,0 +1,55 @@
+"""What each published recipe exchanges in a step, and an estimate of its scaling from that.
+
+The step runs on PyTorch's `meta` device, at the size that one GPU holds, as one of two processes.
+"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+from medloom.core import ranks
+from medloom.core.layout import Layout
+from medloom.engine.batches import load_steps
+from medloom.engine.hardware import Hardware
+from medloom.engine.learner import Learner
+
+TESTS = Path(__file__).parents[1] / "tests"
+sys.path += [str(TESTS), str(TESTS / "parity")]
+
+from steps.counting import flops_of  # noqa: E402
+from steps.made_up import SIZES, made_up_training  # noqa: E402
+
+FLOPS_PER_S = 100e12
+LINKS = {8: (150e9, 20e-6), 64: (20e9, 100e-6)}
+"""By GPUs: an all-reduce's bytes a second, and its latency. Assumed, like the speed above."""
+
+
+def row(recipe: str, folder: Path) -> str:
+    training = made_up_training(recipe, True, folder, {})
+    config, last = training.config, training.config.steps - 1
+    batches, sent = next(load_steps(training, config, [last])), []
+    with (
+        ranks.placed(Layout(world_size=2), None),
+        patch("torch.distributed.all_reduce", lambda values: sent.append(values.nbytes)),
+        patch("torch.distributed.all_gather_object", lambda *_: sent.append(0)),
+        patch("medloom.engine.learner.step_if"),
+    ):
+        learner = Learner(training, config, Hardware(torch.device("meta"), "fp32"))
+        flops = flops_of(lambda: learner.take_step(batches, last, config.steps))
+    step_s, cells = flops / FLOPS_PER_S, []
+    for gpus, (bytes_per_s, latency_s) in LINKS.items():
+        exchange_s = 2 * (gpus - 1) / gpus * sum(sent) / bytes_per_s + len(sent) * latency_s
+        cells.append(f"{gpus * step_s / (step_s + exchange_s):.1f}")
+    measured = [config.batch_size, f"{flops / 1e12:.2f}", f"{sum(sent) / 1e6:.1f}", len(sent)]
+    return f"| `{recipe}` | {' | '.join(map(str, measured + cells))} |"
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ |= {"MEDLOOM_CACHE": scratch, "HF_HUB_OFFLINE": "1"}
+        for name in sys.argv[1:] or SIZES:
+            print(row(name, Path(scratch)), flush=True)

@@ -1,0 +1,42 @@
+"""Memory and open files over a long run."""
+
+from pathlib import Path
+
+from soak.jobs import Bench, children_of
+
+EARLY, LATE = 500, 5000
+MOST_GROWTH = 0.02
+
+
+def flat(bench: Bench) -> str:
+    lines = []
+    for recipe, processes, workers in (("segment-small", 2, 0), ("byol-small", 1, 1)):
+        words = bench.words(
+            recipe, steps=2 * LATE, save_every=200, validate_every=200, workers=workers
+        )
+        job, held = bench.start(words, processes=processes), []
+        try:
+            for step in (EARLY, LATE + 100):
+                job.reach(step)
+                pids = [pid for own in job.ranks for pid in (own.pid, *children_of(own.pid))]
+                # The least of a few looks, since a step opens and closes files.
+                files = min(sum(map(_open_files, pids)) for _ in range(20))
+                held.append((sum(map(_megabytes, pids)), files))
+        finally:
+            job.kill()
+        (memory, files), (later_memory, later_files) = held
+        lines.append(
+            f"{recipe}, {memory:.0f} to {later_memory:.0f} MB and {files} to {later_files} files"
+        )
+        assert later_memory < (1 + MOST_GROWTH) * memory, lines
+        assert later_files <= files + 10 * workers, lines  # batches on their way are files
+    return f"from step {EARLY} to {LATE + 100}: {'; '.join(lines)}"
+
+
+def _megabytes(pid: int) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmRSS:")[2].split()[0]) * 1024 / 1e6
+
+
+def _open_files(pid: int) -> int:
+    return len([*Path(f"/proc/{pid}/fd").iterdir()])

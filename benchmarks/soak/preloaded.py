@@ -1,0 +1,13 @@
+"""What the commands import. A server holds it, so that each of hundreds of starts is a fork."""
+
+from importlib import import_module
+
+MODULES = """
+    medloom.cli medloom.commands.train medloom.commands.training_plan medloom.engine.joining
+    medloom.methods.ace_lora.method medloom.methods.sat.method medloom.methods.byol.method
+    torch._dynamo timm matplotlib.figure sklearn.linear_model
+    transformers.models.bert.modeling_bert transformers.models.auto.tokenization_auto
+"""
+
+for name in MODULES.split():
+    import_module(name)
