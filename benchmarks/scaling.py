@@ -6,6 +6,7 @@ The step runs on PyTorch's `meta` device, at the size that one GPU holds, as one
 import os
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -28,6 +29,11 @@ LINKS = {8: (150e9, 20e-6), 64: (20e9, 100e-6)}
 """By GPUs: an all-reduce's bytes a second, and its latency. Assumed, like the speed above."""
 
 
+@torch.library.register_fake("aten::batch_norm_update_stats")
+def _statistics(x: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.Tensor]:
+    return x.new_empty(x.shape[1]), x.new_empty(x.shape[1])
+
+
 def row(recipe: str, folder: Path) -> str:
     training = made_up_training(recipe, True, folder, {})
     config, last = training.config, training.config.steps - 1
@@ -37,6 +43,7 @@ def row(recipe: str, folder: Path) -> str:
         patch("torch.distributed.all_reduce", lambda values: sent.append(values.nbytes)),
         patch("torch.distributed.all_gather_object", lambda *_: sent.append(0)),
         patch("medloom.engine.learner.step_if"),
+        patch("torch.autocast", lambda *_, **__: nullcontext()),
     ):
         learner = Learner(training, config, Hardware(torch.device("meta"), "fp32"))
         flops = flops_of(lambda: learner.take_step(batches, last, config.steps))
