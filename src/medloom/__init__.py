@@ -1,6 +1,6 @@
 """Train medical-imaging foundation models on your own scans. For research, not clinical use.
 
-The names in `__all__` are the public API; every module under this one is private.
+The names in `__all__` and in `medloom.extend` are the public API; every other module is private.
 """
 
 from importlib import import_module
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from medloom.commands.demo import demo
     from medloom.commands.embed import embed
     from medloom.commands.evaluate import evaluate
+    from medloom.commands.export import export
     from medloom.commands.import_checkpoint import import_checkpoint
     from medloom.commands.inspect import inspect
     from medloom.commands.load import load
@@ -31,6 +32,7 @@ __all__ = [
     "demo",
     "embed",
     "evaluate",
+    "export",
     "import_checkpoint",
     "inspect",
     "load",

@@ -38,6 +38,11 @@ Prompts = Annotated[
     list[str] | None,
     Option("--prompt", metavar="TEXT", help="A label or structure, or NAME=TEXT. May be repeated."),
 ]
+Tta = Annotated[bool, Option("--tta", help="Also look at each scan in a mirror, and average.")]
+Ensemble = Annotated[
+    list[str] | None,
+    Option("--ensemble", metavar="MODEL", help="A further model to average with. May be repeated."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 SetData = Annotated[
     list[str] | None,
@@ -133,6 +138,9 @@ def train(
         int | None, Option(metavar="N", help="Samples in an update, over all devices.")
     ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Fixes every random draw.")] = None,
+    fold: Annotated[
+        str | None, Option(metavar="K/N", help="Validate on part K of N of the patients.")
+    ] = None,
     devices: Devices = None,
     nodes: Nodes = None,
     save_every: Annotated[
@@ -160,6 +168,7 @@ def train(
         minutes=minutes,
         batch_size=batch_size,
         seed=seed,
+        fold=fold,
         devices=devices,
         nodes=nodes,
         save_every=save_every,
@@ -180,6 +189,8 @@ def evaluate(
     ] = None,
     split: Annotated[str | None, Option(metavar="NAME", help="train, val, test or all.")] = None,
     prompt: Prompts = None,
+    tta: Tta = False,
+    ensemble: Ensemble = None,
     out: Annotated[
         str | None, Option(metavar="DIR", help="Gets cases.csv and report.html.")
     ] = None,
@@ -198,6 +209,8 @@ def evaluate(
         predictions=predictions,
         split=split,
         prompt=prompt,
+        tta=tta,
+        ensemble=ensemble,
         out=out,
         tolerance_mm=tolerance_mm,
         devices=devices,
@@ -226,6 +239,8 @@ def predict(
     probabilities: Annotated[
         bool, Option("--probabilities", help="Also write each label's probability.")
     ] = False,
+    tta: Tta = False,
+    ensemble: Ensemble = None,
     format: Annotated[
         str, Option(metavar="NAME", help="nifti, which is PNG for a 2D image, or dicom-seg.")
     ] = "nifti",
@@ -245,6 +260,8 @@ def predict(
         modality=modality,
         separate=separate,
         probabilities=probabilities,
+        tta=tta,
+        ensemble=ensemble,
         format=format,
         devices=devices,
         nodes=nodes,
@@ -352,6 +369,16 @@ def import_checkpoint(
 ) -> None:
     """Convert a published checkpoint into a model folder."""
     print(f"Model: {medloom.import_checkpoint(kind, files, out, set=_assignments(settings))}")
+
+
+@app.command()
+def export(
+    model: Annotated[str, Argument(metavar="MODEL", help="A model or run folder.")],
+    format: Annotated[str, Option(metavar="NAME", help="onnx, timm, open-clip or monai-bundle.")],
+    out: Annotated[str, Option(metavar="PATH", help="A new folder; for onnx, also FILE.onnx.")],
+) -> None:
+    """Write a model for another tool, which then needs no medloom."""
+    print(medloom.export(model, format, out))
 
 
 @app.command()

@@ -4,11 +4,12 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from medloom.core.results import Result
 from medloom.data.cache import cache_folder, own_folders
 
 
 @dataclass(frozen=True)
-class CacheResult:
+class CacheResult(Result):
     folder: Path
     size_bytes: int
     cleared_bytes: int

@@ -16,6 +16,7 @@ from medloom.commands.trials import Outcome, Trials
 from medloom.commands.wording import text_table
 from medloom.core.console import warn
 from medloom.core.errors import counted
+from medloom.core.results import Result
 from medloom.core.seeds import generator
 from medloom.io.files import replacing, write_json
 from medloom.io.tables import write_csv
@@ -30,7 +31,7 @@ Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Result):
     metric: str
     rows: list[Row]
     """For each model and fraction: its `score`, and its `gain` over its `baseline`."""

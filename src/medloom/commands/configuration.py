@@ -10,7 +10,7 @@ from medloom.core.errors import UserError, listing
 from medloom.core.settings import NULLS, Settings, Tree, check, flatten, merge, unflatten
 from medloom.data.settings import DataSettings
 from medloom.io.files import PathLike, UnusableFile, absolute
-from medloom.io.model_folder import TIMM
+from medloom.io.model_folder import is_name
 from medloom.io.yaml_files import parse_yaml, read_yaml
 from medloom.methods import registry
 from medloom.methods.settings import RunConfig
@@ -132,6 +132,6 @@ def _read_own_file(path: Path) -> Tree:
     for key, base in flatten(tree).items():
         if key in BASE_KEYS and base and Path(beside(base)).is_dir():
             tree = merge(tree, unflatten({key: beside(base)}))
-    if tree.get("init") not in NULLS and not str(tree["init"]).startswith(TIMM):
+    if tree.get("init") not in NULLS and not is_name(tree["init"]):
         tree["init"] = beside(tree["init"])
     return tree

@@ -1,7 +1,6 @@
 """`medloom demo`: the whole chain, on a brain MRI that comes with nilearn."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 from medloom.commands.demo_data import write_demo_data
@@ -11,7 +10,8 @@ from medloom.commands.predict import predict
 from medloom.commands.processes import refuse_launcher
 from medloom.commands.train import train
 from medloom.core.console import note
-from medloom.core.errors import UserError
+from medloom.core.extras import require_extra
+from medloom.core.results import Result
 from medloom.io.files import PathLike, UnusableFile, absolute, is_occupied, shown, write_text
 
 PRETRAIN_MINUTES = 0.75
@@ -19,7 +19,7 @@ SEGMENT_MINUTES = 1.75
 
 
 @dataclass(frozen=True)
-class DemoResult:
+class DemoResult(Result):
     dice: float
     """On the back of the brain, which neither run trained on."""
     report: Path
@@ -38,10 +38,7 @@ def demo(
 ) -> DemoResult:
     """Pre-train, fine-tune, evaluate and predict grey and white matter, in a few minutes."""
     refuse_launcher("demo")
-    if find_spec("nilearn") is None:
-        raise UserError(
-            "the demo's MRI comes with the extra `demo`. In medloom's folder: pip install '.[demo]'"
-        )
+    require_extra("demo", "the demo's MRI")
     folder = absolute(out)
     data, pre, seg, masks = (folder / name for name in ("brain", "pre", "seg", "masks"))
     marker = folder / ".medloom-demo"

@@ -16,6 +16,7 @@ from medloom.commands.processes import on_all_devices
 from medloom.core import ranks
 from medloom.core.console import warn
 from medloom.core.errors import UserError, counted
+from medloom.core.results import Result
 from medloom.data.survey import stop_at_errors
 from medloom.io.files import PathLike, UnusableFile, absolute, make_folder, replacing, shown
 from medloom.io.volume import Array
@@ -25,7 +26,7 @@ CHECKED_FOR_COLLAPSE = 256
 
 
 @dataclass(frozen=True)
-class EmbedResult:
+class EmbedResult(Result):
     file: Path
     paths: list[str] = field(repr=False)
     """The file or the text of each row; for a scan of several files, the first."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from medloom.commands import mask_evaluation
 from medloom.commands.configuration import data_settings
+from medloom.commands.ensemble import Ensemble
 from medloom.commands.evaluation import Evaluation
 from medloom.commands.evaluation_cases import select_cases
 from medloom.commands.label_evaluation import (
@@ -18,9 +19,9 @@ from medloom.commands.label_evaluation import (
     report_sections,
     summarise_labels,
 )
+from medloom.commands.labelling import Labeller
 from medloom.commands.mask_sources import FromFiles, FromModel
 from medloom.commands.mask_summary import summarise_masks
-from medloom.commands.open_model import OpenModel
 from medloom.commands.processes import on_all_devices
 from medloom.commands.prompted_evaluation import FromPrompts
 from medloom.commands.prompting import refuse_prompts
@@ -52,6 +53,8 @@ def evaluate(
     predictions: PathLike | None = None,
     split: str | None = None,
     prompt: str | Sequence[str] | None = None,
+    tta: bool = False,
+    ensemble: PathLike | Sequence[PathLike] | None = None,
     out: PathLike | None = None,
     tolerance_mm: float = 1.0,
     devices: int | None = None,
@@ -65,18 +68,25 @@ def evaluate(
     Without `split` it takes `test`, else `val`, else every case that the model was not trained on.
     `tolerance_mm` is that of the surface Dice. `out` gets `cases.csv` and `report.html`.
     A model that reads text is asked for the data's labels; a `prompt` chooses or rewords one.
+    `tta` and `ensemble` are those of `predict`. The folds of a cross-validation, or a folder of
+    their runs, give a pooled `val`, where each case is scored by the fold that held it out.
     """
     if (model is None) == (predictions is None):
         raise UserError("give either a model, or a folder of predictions with --predictions.")
     if not 0 <= tolerance_mm < np.inf:
         raise UserError(f"--tolerance-mm is {tolerance_mm}. Give a distance of 0 or more.")
     folder = None if out is None else _checked_out(absolute(out))
-    opened = None if model is None else OpenModel(model, device, precision)
+    if model is None and (tta or ensemble):
+        raise UserError("--tta and --ensemble need a model. Leave them out with --predictions.")
+    models = None if model is None else Ensemble.open(model, ensemble, tta, device, precision)
+    opened = models.first if models else None
     prompts = parse_prompts(prompt)
     refuse_prompts(opened, prompts, multi_label=False)
     file = PredictionsFile(absolute(predictions or ""))
     settings = data_settings(data, set)
-    if opened and opened.info.task == "terms":
+    if models and opened and opened.info.task == "terms":
+        if not models.is_plain:
+            raise UserError("a text encoder is scored alone. Leave out --tta and --ensemble.")
         result = score_terms(opened, settings, split)
         if folder and ranks.is_first():
             _write(folder, model, result, [Section("Retrieval", ABOUT, result.retrieval_table)])
@@ -88,24 +98,32 @@ def evaluate(
             file.folder, "is not a folder. Give the one that holds the masks or predictions.csv."
         )
     task: Task = opened.info.task if opened else "labels" if file.path.is_file() else "masks"
-    name, checked = select_cases(settings, split, task, opened.info if opened else None)
+    if models:
+        name, checked = select_cases(settings, split, task, models.info, folded=models.folded_scans)
+        models.hold_out(checked)
+    else:
+        name, checked = select_cases(settings, split, task, None)
     sections: Callable[[], Sequence[Section]]
-    if opened and task == "reports":
-        result, sections = score_image_text(opened, name, [own.case for own in checked], prompts)
+    if models and task == "reports":
+        result, sections = score_image_text(models, name, [own.case for own in checked], prompts)
     elif task == "masks":
         find: mask_evaluation.MaskSource
-        if opened and opened.info.reads_terms:
-            find = FromPrompts(opened, checked, prompts)
+        if models and models.first.info.reads_terms:
+            find = FromPrompts(models, checked, prompts)
             score = partial(find.score, tolerance_mm=tolerance_mm)
         else:
-            find = FromModel(opened) if opened else FromFiles(file.folder, checked)
+            find = FromModel(models) if models else FromFiles(file.folder, checked)
             score = partial(mask_evaluation.score_label_map, find=find, tolerance_mm=tolerance_mm)
         scored = mask_evaluation.score_masks(checked, score)
         result = summarise_masks(name, scored)
         sections = partial(mask_evaluation.report_sections, result, scored, find, tolerance_mm)
     else:
         cases = [case.case for case in checked]
-        found = predictions_of_model(opened, cases) if opened else predictions_of_file(file, cases)
+        found = (
+            predictions_of_model(Labeller.of(models), cases)
+            if models
+            else predictions_of_file(file, cases)
+        )
         result = summarise_labels(name, cases, found)
         sections = partial(report_sections, result, cases, found)
     if folder and ranks.is_first():

@@ -5,10 +5,11 @@ from typing import Any
 
 from medloom.commands.wording import text_table
 from medloom.core.errors import counted
+from medloom.core.results import Result
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Evaluation(Result):
     task: str
     split: str
     cases: int

@@ -1,6 +1,6 @@
 """Which cases `evaluate` scores."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from medloom.commands.truth import NO_TRUTH, WITH_TRUTH, has_truth
@@ -29,8 +29,12 @@ def select_cases(
     task: Task,
     model: ModelInfo | None,
     held_out: bool = False,
+    folded: Collection[str] = (),
 ) -> tuple[str, list[CheckedCase]]:
-    """The name of the choice, and its cases. `held_out` takes what training holds out."""
+    """The name of the choice, and its cases. `held_out` takes what training holds out.
+
+    `folded` has the digests of a cross-validation's scans. Its `val` is what the folds held out.
+    """
     found = (
         discover(as_trained(settings, model), model.channels, model.channel_order)
         if model
@@ -61,7 +65,12 @@ def select_cases(
             f"no scan{SCORABLE[task]} is in val or test, so there is nothing to score. "
             "Put some in val, with a `split` column; without splits, five patients are needed."
         )
-    checked = survey([case for case in labelled if name in ("all", "unseen", case.split)])
+    is_pooled = False
+    if folded and name in ("val", "unseen") and not settings.fold:
+        checked = survey([case for case in labelled if case.split != "test"])
+        is_pooled = any(own.facts.digest in folded for own in checked.cases)
+    if not is_pooled:
+        checked = survey([case for case in labelled if name in ("all", "unseen", case.split)])
     stop_at_errors(
         [*found.problems, *checked.problems, *patients_in_two_splits(everything)], NOTHING_DONE
     )
@@ -69,7 +78,7 @@ def select_cases(
     cases = checked.cases
     if name == "unseen" and model is None:
         name = "all"
-    elif name == "unseen" and model is not None:
+    elif (name == "unseen" or is_pooled) and model is not None:
         trained_on = set(model.trained_on)
         cases = [case for case in cases if case.facts.digest not in trained_on]
         if not cases:
@@ -78,6 +87,8 @@ def select_cases(
                 "or pass --split all to see how well it fits them."
             )
     which = {"all": f"all{SCORABLE[task]}", "unseen": "all that the model was not trained on"}
+    if is_pooled:
+        name, which["val"] = "val", "those that --fold held out"
     note(f"Scoring {counted(len(cases), 'case')}: {which.get(name, f'the {name} split')}.")
     taken = {own.case.source.name for own in cases}
     if left := sorted(

@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from medloom.commands.contestants import Contestant
+from medloom.commands.ensemble import Ensemble
 from medloom.commands.label_evaluation import predictions_of_model
+from medloom.commands.labelling import Labeller
 from medloom.commands.mask_evaluation import dice_by_label
 from medloom.commands.mask_sources import FromModel
 from medloom.commands.open_model import OpenModel
@@ -44,8 +46,10 @@ class FineTuning(Trials):
         seconds = float(np.median(gaps)) * (len(gaps) + 1) if len(gaps) else 0.0
         model = OpenModel(run.model, config.device, config.precision)
         if self.task == "labels":
-            found = predictions_of_model(model, [own.case for own in self.scored])
+            found = predictions_of_model(
+                Labeller.of(Ensemble([model])), [own.case for own in self.scored]
+            )
             return dict(zip(found.classes.names, found.probabilities.T, strict=True)), seconds
-        dices = [dice_by_label(case, FromModel(model)(case)) for case in self.scored]
+        dices = [dice_by_label(case, FromModel(Ensemble([model]))(case)) for case in self.scored]
         names = {name: None for own in dices for name in own}
         return {name: np.array([own.get(name, np.nan) for own in dices]) for name in names}, seconds

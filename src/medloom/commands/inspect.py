@@ -13,6 +13,7 @@ from medloom.commands.configuration import data_settings
 from medloom.commands.inspection_page import checked_page, write_inspection
 from medloom.commands.wording import sides
 from medloom.core.errors import MOST_LISTED, counted, listing
+from medloom.core.results import Result
 from medloom.data.cases import Case, Found
 from medloom.data.classes import Classes, present_in
 from medloom.data.concepts import Statement
@@ -29,7 +30,7 @@ MOST_CLASSES_BY_FOLDER = 100
 
 
 @dataclass(frozen=True)
-class Inspection:
+class Inspection(Result):
     cases: int
     """The usable ones. A case with an error is counted nowhere but in `problems`."""
     items: list[dict[str, Any]] = field(repr=False)

@@ -6,11 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from medloom.commands.case_features import probabilities_by_case
 from medloom.commands.evaluation import Evaluation
 from medloom.commands.evaluation_cases import NOTHING_DONE
-from medloom.commands.open_model import OpenModel
-from medloom.commands.prompting import labeller_for
+from medloom.commands.labelling import Labeller
 from medloom.core.console import warn
 from medloom.core.errors import UserError, counted, listing
 from medloom.data.cases import Case, Problem
@@ -36,13 +34,17 @@ ABOUT = (
 )
 
 
-def predictions_of_model(model: OpenModel, cases: Sequence[Case]) -> Predictions:
-    labeller = labeller_for(model)
+def predictions_of_model(labeller: Labeller, cases: Sequence[Case]) -> Predictions:
     classes = _scored_classes(labeller.classes, cases)
+    return _predictions(classes, probabilities_of(labeller, cases), cases)
+
+
+def probabilities_of(labeller: Labeller, cases: Sequence[Case]) -> Array:
+    """(cases, classes)"""
     problems: list[Problem] = []
-    _, probabilities = probabilities_by_case(model, labeller, cases, problems)
+    rows = [row for _, row in labeller.by_case(cases, problems)]
     stop_at_errors([own for own in problems if own.severity == "error"], NOTHING_DONE)
-    return _predictions(classes, probabilities, cases)
+    return np.array(rows)
 
 
 def predictions_of_file(file: PredictionsFile, cases: Sequence[Case]) -> Predictions:

@@ -1,32 +1,36 @@
 """`medloom.load`"""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from medloom.commands.ensemble import Ensemble
+from medloom.commands.given_images import (
+    IN_MEMORY,
+    case_of,
+    in_kind_of,
+    is_path,
+    picture_of,
+    scan_of,
+)
+from medloom.commands.labelling import Labeller
 from medloom.commands.open_model import OpenModel
 from medloom.commands.prompted_masks import PromptedMasks
-from medloom.commands.prompting import labeller_for, refuse_prompts
+from medloom.commands.prompting import refuse_prompts
 from medloom.core.errors import UserError
 from medloom.data.cases import UNKNOWN, Case, Problem, Source
-from medloom.data.images.reading import LoadedImage, checked_image, load_image
 from medloom.data.labels import as_values
-from medloom.data.layouts.channel_files import channel_files
-from medloom.data.layouts.dicom import SeriesFinder, with_series
 from medloom.data.reading import LoadedCase, assemble, load_case, picture_as_volume
 from medloom.data.survey import stop_at_errors
-from medloom.io.files import PathLike, UnusableFile, absolute
-from medloom.io.nifti import from_image, to_image
-from medloom.io.pictures import pixels_of
+from medloom.io import itk
+from medloom.io.files import PathLike
 from medloom.io.volume import Array
 from medloom.tasks.prompts import parse_prompts
-
-IN_MEMORY = Path("the image")
 
 
 class Model(nn.Module):
@@ -34,9 +38,10 @@ class Model(nn.Module):
     logits, an image-text model's embeddings, or an encoder's features, in 3D a map for each level.
     SAT also takes (B, N, D) prompts, which `embed` makes of a `text` and a `modality`.
 
-    `predict` and `embed` also do the preparation. A volume is a path or a nibabel image, or a list
-    of either with one for each channel. A 2D image is a path, a Pillow image or an array, (H, W) or
-    (H, W, C); a list of those gives a result for each.
+    `predict` and `embed` also do the preparation. A volume is a path, an image of nibabel or
+    SimpleITK, or an (X, Y, Z) array with its `affine`; a list has one for each channel. A 2D image
+    is a path, an image of Pillow or SimpleITK, or an array, (H, W) or (H, W, C); a list of those
+    gives a result for each.
     """
 
     def __init__(self, opened: OpenModel) -> None:
@@ -56,10 +61,13 @@ class Model(nn.Module):
         prompt: str | Sequence[str] | None = None,
         multi_label: bool = False,
         modality: str | None = None,
+        affine: ArrayLike | None = None,
+        tta: bool = False,
     ) -> Any:
         """Each class's probability by name, or a label map on the scan's own grid.
 
-        That of a volume is a nibabel image, and that of a 2D image an (H, W) array.
+        A label map is a SimpleITK image or an array where the scan is one. Else that of a volume
+        is a nibabel image, and that of a 2D image an (H, W) array.
 
         An image-text model takes `prompt` and `multi_label`, as `medloom.predict` does. SAT
         takes `prompt`, and numbers the masks 1, 2, ... in that order.
@@ -67,26 +75,24 @@ class Model(nn.Module):
         model, prompts = self._opened, parse_prompts(prompt)
         model.refuse_encoder()
         refuse_prompts(model, prompts, multi_label)
+        models = Ensemble([model], tta)
+        if model.info.task != "masks":
+            labeller = Labeller.of(models, prompts, multi_label)
+            rows = labeller([{model: own} for own in self._inputs(image, modality, affine)])
+            named = [dict(zip(labeller.classes.names, own.tolist(), strict=True)) for own in rows]
+            return named if self._is_several(image) else named[0]
         if model.info.flat and isinstance(image, list | tuple):
-            return [self.predict(own) for own in image]
-        if model.info.task == "masks":
-            case, loaded = self._volume(image, modality)
-            if model.info.reads_terms:
-                masks = PromptedMasks(model, prompts)
-                label_map = as_values(masks.classes(case, loaded, masks.asked(case)), masks.labels)
-            else:
-                label_map = as_values(model.classes(case, loaded), model.info.labels)
-            stored = loaded.as_stored(label_map)
-            return stored[..., 0].T if model.info.flat else to_image(stored, loaded.scans[0].header)
-        labeller = labeller_for(model, prompts, multi_label)
-        features = self.embed(image, modality=modality)
-        rows = [
-            dict(
-                zip(labeller.classes.names, labeller.probabilities([own])[0].tolist(), strict=True)
-            )
-            for own in np.atleast_2d(features)
-        ]
-        return rows if features.ndim == 2 else rows[0]
+            return [self.predict(own, tta=tta) for own in image]
+        case, loaded = self._volume(image, modality, affine)
+        if model.info.reads_terms:
+            masks = PromptedMasks(models, prompts)
+            label_map = as_values(masks.classes(case, loaded, masks.asked(case)), masks.labels)
+        else:
+            label_map = as_values(models.classes(case, loaded), model.info.labels)
+        stored, first = loaded.as_stored(label_map), _channels(image)[0]
+        if model.info.flat and not itk.is_image(first):
+            return stored[..., 0].T
+        return in_kind_of(first, stored, loaded.scans[0])
 
     def embed(
         self,
@@ -94,6 +100,7 @@ class Model(nn.Module):
         *,
         text: str | Sequence[str] | None = None,
         modality: str | None = None,
+        affine: ArrayLike | None = None,
     ) -> Array:
         """The vector of an image or of a `text`, (D,); for a list of 2D images or texts, (N, D)."""
         model = self._opened
@@ -103,43 +110,49 @@ class Model(nn.Module):
             return model.text_features([text], modality)[0]
         if text is not None:
             return model.text_features([*text], modality)
-        if not model.info.has_backbone:
-            return model.features([model.prepared_volume(*self._volume(image, modality)).voxels])[0]
-        of_paths = isinstance(image, np.ndarray) and image.dtype.kind == "U"
-        several = of_paths or isinstance(image, list | tuple | Iterator)
-        image = list(image) if several else image
-        problems: list[Problem] = []
-        if several and not image:
-            raise UserError("the list holds no image.")
-        inputs = (
-            model.prepared_image(*_image(own), problems) for own in (image if several else [image])
-        )
-        features = np.array(model.features(inputs))
-        stop_at_errors(problems, "")
-        return features if several else features[0]
+        features = np.array(model.features(self._inputs(image, modality, affine)))
+        return features if self._is_several(image) else features[0]
 
-    def _volume(self, image: Any, modality: str | None) -> tuple[Case, LoadedCase]:
+    def _is_several(self, image: Any) -> bool:
+        of_paths = isinstance(image, np.ndarray) and image.dtype.kind == "U"
+        is_list = of_paths or isinstance(image, list | tuple | Iterator)
+        return is_list and self._opened.info.has_backbone
+
+    def _inputs(
+        self, image: Any, modality: str | None, affine: ArrayLike | None
+    ) -> Iterator[Array]:
+        """As the network takes them."""
         model = self._opened
-        if model.info.flat:
-            picture, path = _image(image)
-            case = Case(Source(Path()), (path,), model.info.modalities[0], "", "")
+        if not model.info.has_backbone:
+            yield model.prepared_volume(*self._volume(image, modality, affine)).voxels
+            return
+        if not (images := list(image) if self._is_several(image) else [image]):
+            raise UserError("the list holds no image.")
+        problems: list[Problem] = []
+        yield from (model.prepared_image(*picture_of(own), problems) for own in images)
+        stop_at_errors(problems, "")
+
+    def _volume(
+        self, image: Any, modality: str | None, affine: ArrayLike | None
+    ) -> tuple[Case, LoadedCase]:
+        info, channels = self._opened.info, _channels(image)
+        if info.flat:
+            picture, path = picture_of(image)
+            case = Case(Source(Path()), (path,), info.modalities[0], "", "")
             return case, picture_as_volume(case, picture)
-        channels = list(image) if isinstance(image, list | tuple) else [image]
-        if len(channels) not in (1, model.info.channels):
+        if len(channels) not in (1, info.channels):
             raise UserError(
                 "a list holds the channels of one scan, "
-                f"and the model takes {model.info.channels}. Call predict once for each scan."
+                f"and the model takes {info.channels}. Call predict once for each scan."
             )
-        if all(hasattr(channel, "affine") for channel in channels):
-            names = tuple(IN_MEMORY for _ in channels)
-            case = self._expected(
-                Case(Source(Path()), names, (UNKNOWN,) * len(names), "", ""), modality
-            )
-            in_one = model.info.channels if len(channels) == 1 else 1
-            loaded = assemble(case, [from_image(channel, names[0], in_one) for channel in channels])
-        else:
-            case = self._expected(_case_of(channels, model.info.channels), modality)
+        if any(map(is_path, channels)):
+            case = self._expected(case_of(channels, info.channels), modality)
             loaded = load_case(case)
+        else:
+            count = len(channels)
+            case = Case(Source(Path()), (IN_MEMORY,) * count, (UNKNOWN,) * count, "", "")
+            case, in_one = self._expected(case, modality), info.channels // count
+            loaded = assemble(case, [scan_of(own, in_one, affine) for own in channels])
         stop_at_errors(loaded.warnings, "")
         return case, loaded
 
@@ -148,36 +161,10 @@ class Model(nn.Module):
         return self._opened.expecting(turned, modality)
 
 
-def _image(image: Any) -> tuple[LoadedImage, Path]:
-    from PIL.Image import Image
-
-    if isinstance(image, str | os.PathLike):
-        return load_image(absolute(image)), absolute(image)
-    pixels = pixels_of(image) if isinstance(image, Image) else np.asarray(image)
-    is_image = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4))
-    if not (is_image and pixels.size and pixels.dtype.kind in "uif"):
-        raise UserError(
-            "a 2D image is a path, a Pillow image, or numbers of shape (H, W) or (H, W, 3); "
-            f"this is a {type(image).__name__} of shape {pixels.shape}."
-        )
-    return checked_image(np.atleast_3d(pixels)[..., :3], IN_MEMORY), IN_MEMORY
-
-
-def _case_of(paths: Sequence[Any], channels: int) -> Case:
-    if not all(isinstance(path, str | os.PathLike) for path in paths):
-        raise UserError(
-            "predict needs a path or a nibabel image: an array has no spacing or orientation."
-        )
-    files = tuple(map(absolute, paths))
-    if len(files) == 1:
-        files = tuple(channel_files(files[0], channels))
-    case = Case(Source(files[0].parent), files, (UNKNOWN,) * len(files), "", "")
-    case = with_series(case, [SeriesFinder().at(own, as_volume=True) for own in files])
-    if case.dimensions == 2:
-        raise UnusableFile(files[0], "is a 2D image, and the model takes volumes. Give a volume.")
-    return case
+def _channels(image: Any) -> list[Any]:
+    return list(image) if isinstance(image, list | tuple) else [image]
 
 
 def load(model: PathLike, *, device: str = "auto", precision: str = "auto") -> Model:
-    """A model folder, a run folder or `timm:NAME`, as a module in eval mode."""
+    """A model folder, a run folder, `hf:OWNER/NAME` or `timm:NAME`, as a module in eval mode."""
     return Model(OpenModel(model, device, precision)).eval()

@@ -7,8 +7,8 @@ from functools import reduce
 
 import numpy as np
 
+from medloom.commands.ensemble import Ensemble
 from medloom.commands.mask_files import MaskFiles, check_source
-from medloom.commands.open_model import OpenModel
 from medloom.commands.prompted_masks import PromptedMasks
 from medloom.core import ranks
 from medloom.core.console import map_shared, note
@@ -37,7 +37,7 @@ class _Outcome:
 
 @dataclass
 class MaskWriter:
-    model: OpenModel
+    models: Ensemble
     prompted: PromptedMasks | None
     folder: MaskFolder
     separate: bool
@@ -68,7 +68,9 @@ class MaskWriter:
         finally:  # also for those before a Ctrl-C
             sizes = {name: own.sizes for name, own in outcomes.items() if own.sizes is not None}
             if sizes and ranks.is_first():
-                self.folder.add_sizes(sizes, "pixels" if self.model.info.flat else "volume_ml")
+                self.folder.add_sizes(
+                    sizes, "pixels" if self.models.first.info.flat else "volume_ml"
+                )
         found.problems.extend(problem for own in outcomes.values() for problem in own.problems)
         self.kept = sum(own.was_there for own in outcomes.values())
         return sizes
@@ -76,7 +78,7 @@ class MaskWriter:
     def _attempt(self, name: str, case: Case, modality: str | None) -> _Outcome:
         problems: list[Problem] = []
         try:
-            return self._write(name, self.model.expecting(case, modality), problems)
+            return self._write(name, self.models.first.expecting(case, modality), problems)
         except UnusableFile as error:
             return _Outcome(None, [*problems, Problem.of(error)])
 
@@ -118,7 +120,7 @@ class MaskWriter:
 
     def _write_classes(self, files: MaskFiles) -> Sizes:
         """A label's own files and its size take in the labels nested within it."""
-        info, grid = self.model.info, files.loaded.image.grid
+        info, grid = self.models.first.info, files.loaded.image.grid
         numbers = {value: number for number, value in enumerate(info.labels, start=1)}
         parts = {
             label: [numbers[own] for own in with_nested(value, info.nesting)]
@@ -128,7 +130,9 @@ class MaskWriter:
             spilled = None
             if self.probabilities:
                 spilled = stack.enter_context(SpilledProbabilities(self.folder.path, grid.shape))
-            classes = self.model.classes(files.case, files.loaded, spilled.add if spilled else None)
+            classes = self.models.classes(
+                files.case, files.loaded, spilled.add if spilled else None
+            )
             for label, own in parts.items():
                 if spilled:
                     files.probability(label, reduce(np.add, map(spilled.read, own)))

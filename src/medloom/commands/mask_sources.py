@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from medloom.commands.ensemble import Ensemble
 from medloom.commands.mask_prediction import ledger_key
-from medloom.commands.open_model import OpenModel
 from medloom.core.errors import UserError, counted, listing
 from medloom.data.cases import Source
 from medloom.data.labels import Labels, as_values, is_unnamed, label_key, read_label_names
@@ -33,14 +33,13 @@ class FoundMask:
 
 
 class FromModel:
-    def __init__(self, model: OpenModel) -> None:
-        self.model = model
+    def __init__(self, models: Ensemble) -> None:
+        self.models = models
 
     def __call__(self, checked: CheckedCase) -> FoundMask:
-        case = self.model.expecting(checked.case)
-        loaded = load_case(case)
-        info = self.model.info
-        mask = as_values(self.model.classes(case, loaded), info.labels)
+        case = self.models.first.expecting(checked.case)
+        loaded, info = load_case(case), self.models.first.info
+        mask = as_values(self.models.classes(case, loaded), info.labels)
         return FoundMask(loaded, mask, info.labels, info.nesting)
 
 

@@ -1,6 +1,6 @@
 """A model folder on a device, and a case's way through it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,8 @@ from medloom.methods.encoders import backbone_for, embedder_for
 from medloom.methods.settings import ImageModelSettings
 from medloom.methods.timm_model import TimmModel
 from medloom.tasks.image_text import ImageTextNetwork, TextEmbedder, report_text
-from medloom.tasks.masks import Box, MaskPredictor
+from medloom.tasks.masks import MaskPredictor, Planes
+from medloom.tasks.mirroring import Mirrored
 from medloom.tasks.segmenter import Segmenter
 from medloom.tasks.settings import WindowSettings
 from medloom.tasks.terms import TermNetwork, TermReader
@@ -44,7 +45,7 @@ class OpenModel:
 
     def __init__(self, model: PathLike, device: str, precision: str) -> None:
         folder = open_source(model)
-        self._folder, self.path, self.info = folder, folder.path, folder.info
+        self.folder, self.path, self.info = folder, folder.path, folder.info
         self.hardware = Hardware.choose(
             check(HardwareSettings, {"device": device, "precision": precision})
         ).for_this_rank()
@@ -67,7 +68,7 @@ class OpenModel:
 
     def digest(self) -> str:
         """Changes with anything that changes its results, but for the device."""
-        return f"{self._folder.file_digest()} {self.hardware.precision}"
+        return f"{self.folder.file_digest()} {self.hardware.precision}"
 
     def refuse_encoder(self) -> None:
         if self.info.task == "terms":
@@ -175,19 +176,16 @@ class OpenModel:
             )
         return replace(case, modalities=(UNKNOWN,) * channels)
 
-    def classes(
-        self,
-        case: Case,
-        loaded: LoadedCase,
-        on_probabilities: Callable[[Box, Array], None] | None = None,
-    ) -> Array:
-        """Classes 0, 1, ... on the upright grid of the case's image."""
-        assert isinstance(self.network, Segmenter)
-        prepared = self.prepared_volume(case, loaded)
-        window = WindowSettings.model_validate(self.info.settings.get("window", {}))
-        predictor = MaskPredictor(self.network, resolved(self.settings.crop), window)
-        with self.hardware.autocast():
-            return predictor.classes(prepared, loaded.image.grid, on_probabilities)
+    def logits(self, case: Case, loaded: LoadedCase, tta: bool) -> Planes:
+        """On the upright grid of the case's image. The caller sets the precision."""
+        network, info = self.network, self.info
+        assert isinstance(network, Segmenter)
+        if tta:
+            labels = [*info.labels.values()]
+            network = Mirrored(network, labels, info.sideways_axis, info.mirrored_axes)
+        window = WindowSettings.model_validate(info.settings.get("window", {}))
+        predictor = MaskPredictor(network, resolved(self.settings.crop), window)
+        return predictor.logits(self.prepared_volume(case, loaded), loaded.image.grid)
 
     def _modalities(self, case: Case, loaded: LoadedCase) -> tuple[str, ...]:
         known, path = self.info.modalities, case.images[0]

@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from medloom.commands.case_features import features_by_case
 from medloom.commands.configuration import data_settings
+from medloom.commands.ensemble import Ensemble
+from medloom.commands.labelling import Labeller
 from medloom.commands.mask_files import suffix_for
 from medloom.commands.mask_prediction import MaskWriter
-from medloom.commands.open_model import OpenModel
 from medloom.commands.processes import on_all_devices
 from medloom.commands.prompted_masks import PromptedMasks
-from medloom.commands.prompting import Labeller, labeller_for, refuse_prompts
+from medloom.commands.prompting import refuse_prompts
 from medloom.commands.wording import text_table
 from medloom.core import ranks
 from medloom.core.errors import UserError, counted
+from medloom.core.results import Result
 from medloom.data.cache import file_states
 from medloom.data.cases import Case, Found
 from medloom.data.survey import stop_at_errors
@@ -31,7 +32,7 @@ from medloom.tasks.prompts import parse_prompts
 
 
 @dataclass(frozen=True)
-class PredictResult:
+class PredictResult(Result):
     folder: Path
     masks: dict[str, Path]
     """Each case's label map."""
@@ -85,6 +86,8 @@ def predict(
     modality: str | None = None,
     separate: bool = False,
     probabilities: bool = False,
+    tta: bool = False,
+    ensemble: PathLike | Sequence[PathLike] | None = None,
     format: str = "nifti",
     devices: int | None = None,
     nodes: int | None = None,
@@ -97,24 +100,26 @@ def predict(
     Masks lie on their scan's own grid; labels go to `predictions.csv`. A broken scan does not stop
     the others; it is named in the error at the end, and a second call does only what is missing.
     With the `format` "dicom-seg", the mask of a DICOM series is a segmentation that refers to it.
+    `tta` adds mirrored views, and `ensemble` further models, whose probabilities are averaged.
 
     An image-text model takes each `prompt`, a name or `NAME=TEXT`, as a rival class or, with
     `multi_label`, as a finding of its own. SAT takes each as a structure; without any, it looks
     for all that it was trained on in the scan's modality.
     """
     prompts = parse_prompts(prompt)
-    opened = OpenModel(model, device, precision)
+    models = Ensemble.open(model, ensemble, tta, device, precision)
+    opened = models.first
     opened.refuse_encoder()
     refuse_prompts(opened, prompts, multi_label)
     settings = data_settings(inputs, set)
     found = opened.find_inputs(settings)
     suffix = suffix_for(format, opened.info.flat)
-    asked = [opened.digest(), repr(prompts), multi_label, modality]
+    asked = [models.digest(), repr(prompts), multi_label, modality]
     if opened.info.task == "masks":
-        prompted = PromptedMasks(opened, prompts, found.cases) if opened.info.reads_terms else None
+        prompted = PromptedMasks(models, prompts, found.cases) if opened.info.reads_terms else None
         folder = MaskFolder(absolute(out), (prompted or opened.info).labels, suffix)
         request = digest_of(asked, separate, probabilities, format)
-        writer = MaskWriter(opened, prompted, folder, separate, probabilities, request)
+        writer = MaskWriter(models, prompted, folder, separate, probabilities, request)
         sizes = writer.write_all(found, modality)
         masks = {name: folder.label_map(name) for name in sizes}
         volumes_ml, pixels = ({}, sizes) if opened.info.flat else (sizes, {})
@@ -123,9 +128,9 @@ def predict(
         flag = "--separate" if separate else "--format"
         raise UserError(f"{flag} is for masks, and this model gives labels. Leave it out.")
     else:
-        file, labeller = PredictionsFile(absolute(out)), labeller_for(opened, prompts, multi_label)
+        file, labeller = PredictionsFile(absolute(out)), Labeller.of(models, prompts, multi_label)
         file.refuse_to_overwrite(labeller.classes.names, map(Path, settings.sources))
-        result = _predict_labels(opened, labeller, found, file, modality, digest_of(asked))
+        result = _predict_labels(labeller, found, file, modality, digest_of(asked))
     ranks.wait_for_all()  # until all is written, no process may end in an error
     written = result.masks or result.labels
     stop_at_errors(
@@ -136,7 +141,6 @@ def predict(
 
 
 def _predict_labels(
-    model: OpenModel,
     labeller: Labeller,
     found: Found,
     file: PredictionsFile,
@@ -153,10 +157,9 @@ def _predict_labels(
     missing = [case for case in found.cases if ledger.result(*keys(case)) is None]
     ranks.wait_for_all()  # all have read the ledger before it grows
     failed = {digest_of(case.scan_key) for case in missing}
-    for case, features in features_by_case(model, missing, found.problems, "Predicting", modality):
+    for case, row in labeller.by_case(missing, found.problems, modality):
         scan, _, state = keys(case)
-        row = labeller.probabilities([features])[0].tolist()
-        ledger.add(Entry(scan, str(case.images[0]), request, state, row), ranks.is_first())
+        ledger.add(Entry(scan, str(case.images[0]), request, state, row.tolist()), ranks.is_first())
         failed.discard(scan)
     asked = {digest_of(case.scan_key): None for case in found.cases}
     earlier = [own for own in ledger.entries if own not in asked and file.path.exists()]

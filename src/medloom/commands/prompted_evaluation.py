@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
+from medloom.commands.ensemble import Ensemble
 from medloom.commands.mask_evaluation import label_scores
 from medloom.commands.mask_sources import FoundMask
 from medloom.commands.mask_summary import ScoredCase
-from medloom.commands.open_model import OpenModel
 from medloom.commands.prompted_masks import PromptedMasks
 from medloom.core.console import warn
 from medloom.core.errors import UserError, did_you_mean
@@ -21,10 +21,11 @@ from medloom.tasks.prompts import Prompt
 
 class FromPrompts:
     def __init__(
-        self, model: OpenModel, cases: Sequence[CheckedCase], given: Sequence[Prompt]
+        self, models: Ensemble, cases: Sequence[CheckedCase], given: Sequence[Prompt]
     ) -> None:
         """Without prompts, it asks for the data's labels that the model was trained on."""
-        self.model, self.rename, self._are_given = model, model.settings.terms.rename, bool(given)
+        model = self.model = models.first
+        self.rename, self._are_given = model.settings.terms.rename, bool(given)
         labelled = {
             term: None for case in cases for term in terms_of(case.case.source, self.rename)
         }
@@ -40,7 +41,7 @@ class FromPrompts:
                 f"the model was trained on none of the data's labels ({', '.join(labelled)}). "
                 'Say what each is, with --prompt "LABEL=your words".'
             )
-        self.masks = PromptedMasks(model, prompts)
+        self.masks = PromptedMasks(models, prompts)
         self.numbers = {label_key(name): number for number, name in self.masks.labels.items()}
         self._held: dict[object, set[str]] = defaultdict(set)
         listed: dict[Hashable, tuple[str, set[str]]] = {}

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from medloom.commands.ensemble import Ensemble
 from medloom.commands.open_model import OpenModel
 from medloom.core.console import note, warn
 from medloom.core.errors import UserError, listing
@@ -16,7 +18,15 @@ from medloom.data.reading import LoadedCase
 from medloom.data.terms import terms_of
 from medloom.io.files import shown
 from medloom.io.volume import Array
-from medloom.tasks.prompted_masks import THRESHOLD, LabelMap, Part, PromptedPredictor, on_grid
+from medloom.tasks.mirroring import mean_mask, other_side
+from medloom.tasks.prompted_masks import (
+    THRESHOLD,
+    LabelMap,
+    Part,
+    PromptedPredictor,
+    mean_of,
+    on_grid,
+)
 from medloom.tasks.prompts import Prompt
 from medloom.tasks.terms import PromptedSegmenter
 
@@ -32,10 +42,11 @@ class PromptedMasks:
     """Each prompt is read once, however many scans follow."""
 
     def __init__(
-        self, model: OpenModel, prompts: Sequence[Prompt], cases: Sequence[Case] = ()
+        self, models: Ensemble, prompts: Sequence[Prompt], cases: Sequence[Case] = ()
     ) -> None:
         """Without prompts: those that SAT's lines list for `cases`, or else all trained terms."""
-        self.model, self._are_given = model, bool(prompts)
+        model = self.model = models.first
+        self.models, self._are_given = models, bool(prompts)
         self._are_listed = bool(cases and not prompts) and all(own.source.data_set for own in cases)
         names = [*model.info.labels.values()]
         if self._are_listed:
@@ -51,7 +62,12 @@ class PromptedMasks:
         self._wordings = [[*map(label_key, own.texts(["{}"]))] for own in prompts]
         self._texts = [*dict.fromkeys(text for own in self._wordings for text in own)]
         model.term_reader.tokenizer.warn_of_cuts(self._texts, "prompts")
-        self._pooled = model.term_reader.pooled(self._texts)
+        self._pooled = {own: own.term_reader.pooled(self._texts) for own in models.members}
+        self._mirrored = {
+            own: own.term_reader.pooled([other_side(text) or text for text in self._texts])
+            for own in models.members
+            if models.tta
+        }
         self._seen_in = {
             label_key(model.info.labels[number]): own
             for number, own in model.info.label_modalities.items()
@@ -69,7 +85,7 @@ class PromptedMasks:
             return
         known = F.normalize(self.model.term_reader.pooled(trained))
         usual = F.pdist(known.cpu()).median() ** 2 / 2 if len(known) > 1 else 0
-        cosines = F.normalize(self._pooled[new]) @ known.T
+        cosines = F.normalize(self._pooled[self.model][new]) @ known.T
         nearest = zip(new, *cosines.topk(min(NEAREST_SHOWN, len(trained))), strict=True)
         far, near = [], []
         for row, values, places in nearest:
@@ -110,21 +126,39 @@ class PromptedMasks:
         self, case: Case, loaded: LoadedCase, numbers: Sequence[int], above: float = THRESHOLD
     ) -> Iterator[Iterator[Part]]:
         """For each of these labels, where on the case's upright grid its probability is `above`."""
-        model, settings = self.model, self.model.settings
-        assert isinstance(model.network, PromptedSegmenter)
         if not numbers:
-            return
-        prepared = model.prepared_volume(case, loaded)
-        queries = torch.stack([self._queries(numbers, modality) for modality in case.modalities])
+            return iter(())
+        first, *others = members = self.models.members_for(case)
+        if not others:
+            return self._parts_of(first, case, loaded, numbers, above)
+        each = [self._parts_of(own, case, loaded, numbers, above=0) for own in members]
+        return (mean_of(own, loaded.image.grid.shape) for own in zip(*each, strict=True))
+
+    def _parts_of(
+        self, model: OpenModel, case: Case, loaded: LoadedCase, numbers: Sequence[int], above: float
+    ) -> Iterator[Iterator[Part]]:
+        assert isinstance(model.network, PromptedSegmenter)
+        prepared, settings = model.prepared_volume(case, loaded), model.settings
         size = settings.window.size or resolved(settings.crop)
         predictor = PromptedPredictor(model.network, size, settings.window)
-        with model.hardware.autocast():
-            sums = predictor.probabilities(prepared.voxels, queries)
-        for found in sums:
-            yield on_grid(found, prepared.grid, loaded.image.grid, above)
 
-    def _queries(self, numbers: Sequence[int], modality: str) -> Tensor:
-        queries = self.model.term_reader.queries(self._pooled, modality)
+        def probabilities(voxels: Array, pooled: Tensor) -> Iterator[Array]:
+            queries = [model.term_reader.queries(pooled, own) for own in case.modalities]
+            asked = torch.stack([self._of_labels(numbers, own) for own in queries])
+            with model.hardware.autocast():
+                return predictor.probabilities(voxels, asked)
+
+        found = probabilities(prepared.voxels, self._pooled[model])
+        if self.models.tta:
+            axis = model.info.sideways_axis
+            mirrored = probabilities(
+                np.flip(prepared.voxels, axis + 1).copy(), self._mirrored[model]
+            )
+            found = map(mean_mask, found, (np.flip(own, axis) for own in mirrored))
+        return (on_grid(own, prepared.grid, loaded.image.grid, above) for own in found)
+
+    def _of_labels(self, numbers: Sequence[int], queries: Tensor) -> Tensor:
+        """Each label's mean over the `queries` of its texts."""
         of_text = dict(zip(self._texts, queries, strict=True))
         wordings = (self._wordings[number - 1] for number in numbers)
         return torch.stack(

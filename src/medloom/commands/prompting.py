@@ -1,23 +1,12 @@
-"""What gives a command's labels: a classifier's own head, or the user's prompts."""
+"""Which models take prompts, and asking an image-text model."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from medloom.commands.open_model import OpenModel
 from medloom.core.errors import UserError
-from medloom.data.classes import Classes
 from medloom.io.files import shown
-from medloom.io.volume import Array
-from medloom.tasks.classifier import Classifier
 from medloom.tasks.prompts import Prompt
 from medloom.tasks.zero_shot import ZeroShot
-
-
-@dataclass(frozen=True)
-class Labeller:
-    classes: Classes
-    probabilities: Callable[[Sequence[Array] | Array], Array]
-    """From the features of N cases to (N, classes)."""
 
 
 def refuse_prompts(model: OpenModel | None, prompts: Sequence[Prompt], multi_label: bool) -> None:
@@ -35,22 +24,15 @@ def refuse_prompts(model: OpenModel | None, prompts: Sequence[Prompt], multi_lab
         )
 
 
-def labeller_for(
-    model: OpenModel, prompts: Sequence[Prompt] = (), multi_label: bool = False
-) -> Labeller:
-    """Without prompts, an image-text model is asked for the labels of its training table."""
-    names = tuple(model.info.labels.values())
-    if isinstance(network := model.network, Classifier):
-        return Labeller(Classes(names, network.multi_label), network.probabilities)
-    if not prompts:
-        prompts, multi_label = [*map(Prompt, names)], multi_label or model.settings.multi_label
-        if not (prompts and all(own.is_in_words for own in prompts)):
-            raise UserError(
-                f"{shown(model.path)} gives labels from words. Say what to look for, as in "
-                '--prompt cardiomegaly --prompt "pleural effusion" --multi-label.'
-            )
-    zero_shot = ask(model, prompts, multi_label)
-    return Labeller(zero_shot.classes, zero_shot.probabilities)
+def own_prompts(model: OpenModel) -> list[Prompt]:
+    """The labels of an image-text model's training table."""
+    prompts = [*map(Prompt, model.info.labels.values())]
+    if not (prompts and all(own.is_in_words for own in prompts)):
+        raise UserError(
+            f"{shown(model.path)} gives labels from words. Say what to look for, as in "
+            '--prompt cardiomegaly --prompt "pleural effusion" --multi-label.'
+        )
+    return prompts
 
 
 def ask(model: OpenModel, prompts: Sequence[Prompt], multi_label: bool) -> ZeroShot:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from medloom.commands.configuration import Request
 from medloom.commands.wording import text_table
+from medloom.core.results import Text
 from medloom.core.settings import Settings, flatten
 from medloom.io.yaml_files import to_yaml
 from medloom.methods import registry
@@ -17,10 +18,10 @@ def recipes(name: str | None = None) -> str:
         for kind, own in request.by_dimensions.items():
             changes = ", ".join(f"{key}={value}" for key, value in flatten(own).items())
             lines.append(f"# For {'images' if kind == 2 else 'volumes'} the recipe has: {changes}")
-        return "\n".join(lines)
+        return Text("\n".join(lines))
     # A recipe's first line is a comment that says what it is for.
     files = registry.recipe_files().items()
-    return text_table(
+    table = text_table(
         [
             {
                 "Recipe": name,
@@ -29,6 +30,7 @@ def recipes(name: str | None = None) -> str:
             for name, path in files
         ]
     )
+    return Text(table)
 
 
 def _explained(settings: Settings) -> Iterator[str]:

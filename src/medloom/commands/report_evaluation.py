@@ -7,8 +7,10 @@ import numpy as np
 
 from medloom.commands import label_evaluation
 from medloom.commands.case_features import features_by_case
+from medloom.commands.ensemble import Ensemble
 from medloom.commands.evaluation import Evaluation
 from medloom.commands.evaluation_cases import NOTHING_DONE
+from medloom.commands.labelling import Labeller
 from medloom.commands.open_model import OpenModel
 from medloom.commands.prompting import ask
 from medloom.core.console import note
@@ -31,7 +33,7 @@ Scored = tuple[Evaluation, Callable[[], list[Section]]]
 
 
 def score_image_text(
-    model: OpenModel, split: str, cases: Sequence[Case], given: Sequence[Prompt]
+    models: Ensemble, split: str, cases: Sequence[Case], given: Sequence[Prompt]
 ) -> Scored:
     """Labels are scored on the cases that have some, and retrieval on those with a report."""
     labelled = [row for row, case in enumerate(cases) if case.marks is not None]
@@ -39,6 +41,9 @@ def score_image_text(
     prompts = _prompts_for(classes, given)
     if not (prompts or any(case.report for case in cases)):
         raise UserError("no case has a finding or a report, so nothing can be scored.")
+    if not models.is_plain:
+        return _score_together(models, split, [cases[row] for row in labelled], prompts, classes)
+    model = models.first
     problems: list[Problem] = []
     images = np.array([own for _, own in features_by_case(model, cases, problems, "Embedding")])
     stop_at_errors([own for own in problems if own.severity == "error"], NOTHING_DONE)
@@ -119,6 +124,20 @@ def _score_labels(
         return [*label_evaluation.report_sections(result, cases, predictions), matches]
 
     return result, sections
+
+
+def _score_together(
+    models: Ensemble, split: str, cases: Sequence[Case], prompts: Sequence[Prompt], classes: Classes
+) -> Scored:
+    alone = "Retrieval is scored for one model at a time, without --tta."
+    if not prompts:
+        raise UserError(f"no case has a finding. {alone}")
+    note(alone)
+    labeller = Labeller.of(models, prompts, classes.multi_label)
+    probabilities = label_evaluation.probabilities_of(labeller, cases)
+    predictions = Predictions(labeller.classes, probabilities, labeller.classes.truth(cases))
+    result = label_evaluation.summarise_labels(split, cases, predictions)
+    return result, lambda: label_evaluation.report_sections(result, cases, predictions)
 
 
 def _with_retrieval(

@@ -16,6 +16,7 @@ from medloom.core import ranks
 from medloom.core.console import warn
 from medloom.core.errors import UserError, counted
 from medloom.core.layout import Layout, layouts_for
+from medloom.core.results import Result
 from medloom.core.settings import Tree
 from medloom.engine.launch import launch
 from medloom.io.files import PathLike, absolute, shown
@@ -25,7 +26,7 @@ from medloom.methods.settings import RunConfig
 
 
 @dataclass(frozen=True)
-class TrainResult:
+class TrainResult(Result):
     run: Path
     model: Path
     report: Path
@@ -54,6 +55,7 @@ def train(
     minutes: float | None = None,
     batch_size: int | None = None,
     seed: int | None = None,
+    fold: str | None = None,
     devices: int | None = None,
     nodes: int | None = None,
     save_every: int | None = None,
@@ -65,6 +67,7 @@ def train(
 
     Called again, it goes on from the last checkpoint. `set` takes any setting by its dotted key,
     as in `{"optimizer.lr": 1e-3}`. An argument left as None keeps the recipe's value.
+    `fold`, such as "2/5", holds out that part of the patients for cross-validation.
     `devices` are those of each node. Under `torchrun` or `srun`, both follow from the launcher.
     """
     started = time.time()
@@ -76,6 +79,7 @@ def train(
         "minutes": minutes,
         "batch_size": batch_size,
         "seed": seed,
+        "data.fold": fold,
         "devices": devices,
         "save_every": save_every,
         "device": device,

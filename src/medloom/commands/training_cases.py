@@ -121,6 +121,11 @@ def select_cases(config: RunConfig, init: ModelInfo | None) -> TrainingCases:
             f"no scan{WITH_TRUTH[kind.task]} is in the train split. "
             "Give a table whose `split` column has some."
         )
+    if config.data.fold and not val:
+        raise UserError(
+            f"fold {config.data.fold} has no patient{WITH_TRUTH[kind.task]} to validate on. "
+            "Choose fewer folds."
+        )
     if train[0].case.dimensions == 3:
         _check_alike(train, val, each_channel_alone=kind.reads_terms)
     classes = Classes.of([case.case for case in train])

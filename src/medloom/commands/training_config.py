@@ -10,7 +10,7 @@ from medloom.core.settings import NULLS, Tree, flatten, merge, unflatten
 from medloom.data.discover import KINDS, commonest_kind, discover
 from medloom.engine.settings import ScheduleSettings
 from medloom.io.files import absolute, shown
-from medloom.io.model_folder import TIMM, ModelFolder
+from medloom.io.model_folder import TIMM, ModelFolder, is_name
 from medloom.methods import registry
 from medloom.methods.settings import ImageRunConfig, RunConfig
 
@@ -54,8 +54,7 @@ def configure(
             inherited["schedule"] = {"warmup": ScheduleSettings().warmup}
         network = merge(kind.network_settings(init), network)
         config = request.config(network, inherited | kind.default_settings(init))
-        is_name = str(given).startswith(TIMM)
-        config = config.changed({"init": str(given if is_name else absolute(str(given)))})
+        config = config.changed({"init": str(given if is_name(given) else absolute(str(given)))})
     return config.changed({"data": {"sources": as_sources(config.data.sources)}}), init
 
 

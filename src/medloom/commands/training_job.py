@@ -68,9 +68,22 @@ class TrainingJob:
         info = self.training.info.model_copy(update={"steps": step})
         ModelFolder(self.run.model, info).write(
             self.training.model_weights(learner.network),
-            model_card(info, self.training.paper),
+            self._card(step),
             self.training.tokenizer_json,
         )
+
+    def _card(self, step: int, scores: Sequence[dict[str, str]] = ()) -> str:
+        data, config = self.training.data, self.config
+        facts = {
+            "training cases": len(data.train),
+            "training patients": len({own.checked.case.patient_key for own in data.train}),
+            "validation cases": len(data.val),
+            "data fingerprint": self.inputs["data"],
+            "batch size": config.batch_size,
+            "seed": config.seed,
+        }
+        info = self.training.info.model_copy(update={"steps": step})
+        return model_card(info, self.training.paper, facts, scores)
 
     def _finish(
         self, learner: Learner, config: RunConfig, last: Validation, table: list[dict[str, str]]
@@ -95,5 +108,6 @@ class TrainingJob:
             "Weights": f"{sum(weight.numel() for key, weight in weights if key in kept):,}",
             "Hardware": f"{ranks.world_size()} × {config.device}, {config.precision}",
         }
+        write_text(self.run.model / "README.md", self._card(config.steps or 0, table))
         sections = self.training.sections(learner.network, last)
         write_run_report(self.run, f"Run {self.run.path.name}", facts, table, sections)

@@ -1,8 +1,10 @@
 """Settling every `auto` of a run, from the machine and the data, and starting it."""
 
 import os
+import platform
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -29,6 +31,8 @@ from medloom.methods.training import Training
 from medloom.networks.backbone import try_size
 
 MOST_WORKERS = 8
+LIBRARIES = ("torch", "numpy", "timm", "transformers")
+"""Those whose version may change a run's numbers."""
 
 
 def plan_and_run(
@@ -44,7 +48,8 @@ def plan_and_run(
     hardware = Hardware(hardware.device, resolved(config.precision)).for_this_rank()
 
     cases = select_cases(config, init.info if init else None)
-    versions = {"medloom": __version__, "torch": str(torch.__version__)}
+    versions = {"medloom": __version__, "python": platform.python_version()}
+    versions |= {own: metadata.version(own) for own in LIBRARIES}
     inputs: Tree = {"data": cases.digest(), "init": init and init.digest(), "versions": versions}
     ranks.require_same(inputs, "the nodes see different data, models or versions of medloom.")
     inputs["cases"] = cases.digests_by_name()

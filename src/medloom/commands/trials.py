@@ -30,6 +30,7 @@ LEAST_PATIENTS = 5
 FORMAT_VERSION = 1
 """Of a trial's file. It is part of the trial's name, so another release computes it again."""
 UNNAMED_DEFAULTS = {
+    "data.fold": None,
     "images.fit": "squash",
     "images.resampling": "bilinear",
     "optimizer.muon.decay_scale": 4,

@@ -10,9 +10,10 @@ from medloom.core.console import note
 from medloom.core.errors import UserError, counted
 from medloom.data.cases import UNKNOWN, Case, Found, Problem, Source, modality_name
 from medloom.data.channels import in_channel_order
+from medloom.data.folds import in_fold
 from medloom.data.layouts.channel_files import channel_files, group_channels, picture_cases
 from medloom.data.layouts.columns import find_tables, is_table
-from medloom.data.layouts.decathlon import read_decathlon
+from medloom.data.layouts.decathlon import read_decathlon, with_listed_fold
 from medloom.data.layouts.dicom import SeriesFinder, as_slices, as_volumes, with_series
 from medloom.data.layouts.folder import read_folder
 from medloom.data.layouts.mimic import mimic_tables, read_mimic
@@ -46,6 +47,11 @@ def discover(
     for path in dict.fromkeys(map(absolute, settings.sources)):
         try:
             source = with_structures_as_labels(_read_source(path, settings, channels))
+            if fold := settings.fold:
+                listed = with_listed_fold(
+                    source.cases, path if path.is_dir() else path.parent, fold
+                )
+                source.cases = listed or in_fold(source.cases, fold)
             if channel_names is not None:
                 channel_names = channel_names or next((c.channel_names for c in source.cases), ())
                 source.cases = [in_channel_order(case, channel_names) for case in source.cases]

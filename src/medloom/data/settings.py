@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from medloom.core.settings import Auto, Count, NonNegative, Positive, Settings, Share, Spacing
 from medloom.data.cases import modality_name
+from medloom.data.folds import parse_fold
 from medloom.io.volume import UPRIGHT, is_orientation
 
 Role = Literal[
@@ -41,6 +42,16 @@ class DataSettings(Settings):
     """Train on only this share of the patients, with every class among them. Shares are nested."""
     share_seed: Annotated[int, Field(ge=0)] = 0
     """Which patients that is."""
+    fold: str | None = None
+    """`K/N` validates on part K of N of the patients outside `test`, and trains on the others."""
+
+    @field_validator("fold")
+    @classmethod
+    def _check_fold(cls, fold: str | None) -> str | None:
+        if fold is None:
+            return None
+        number, count = parse_fold(fold)
+        return f"{number}/{count}"
 
     @model_validator(mode="after")
     def _check_orientation(self) -> Self:

@@ -1,4 +1,4 @@
-"""Another library's pretrained model: a local folder, or a name on the Hugging Face Hub."""
+"""A pretrained model's files: a local folder, or a name on the Hugging Face Hub."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,19 +23,27 @@ def folder_of(source: str, names: Sequence[str]) -> Path:
     """A folder that holds those of the named files that the model has."""
     if (folder := absolute(source)).is_dir():
         return folder
+    return download(source, names, f"{source} is no folder, and")
+
+
+def download(name: str, files: Sequence[str], subject: str | None = None) -> Path:
+    """`name` is OWNER/NAME, perhaps with @REVISION. No other file of it is fetched."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
+    (repository, _, revision), subject = name.partition("@"), subject or name
     try:
-        validate_repo_id(source)
+        validate_repo_id(repository)
     except ValueError:
-        raise UserError(f"{source} is no folder, and no name on the Hugging Face Hub.") from None
+        raise UserError(f"{subject} is no name on the Hugging Face Hub.") from None
     try:
         with disable_progress_bars():
-            return Path(snapshot_download(source, allow_patterns=list(names)))
+            return Path(
+                snapshot_download(repository, revision=revision or None, allow_patterns=[*files])
+            )
     except OSError as error:
         raise NotFetched(
-            f"{source} is no folder, and cannot be fetched from the Hugging Face Hub "
+            f"{subject} cannot be fetched from the Hugging Face Hub "
             f"({str(error).strip().splitlines()[0]})\nCheck the name and the connection, or "
             "download the model elsewhere and give its folder."
         ) from None

@@ -40,8 +40,6 @@ def read_fields(path: Path) -> dict[str, str]:
 
 def read_voxels(path: Path) -> tuple[Array, Array, dict[str, str]]:
     """(X, Y, Z, C) voxels, their affine, and the header's fields."""
-    import SimpleITK
-
     with _ONE_READER:
         reader = _open(path)
         size = reader.GetSize()
@@ -53,15 +51,38 @@ def read_voxels(path: Path) -> tuple[Array, Array, dict[str, str]]:
             image = reader.Execute()
         except RuntimeError:
             raise damaged(path, "its voxels are not all there") from None
-    stored = SimpleITK.GetArrayFromImage(image)
+    voxels, affine = voxels_of(image, path)
+    affine[:3] *= _mm_per_unit(path)
+    return voxels, affine, _fields(reader)
+
+
+def is_image(value: object) -> bool:
+    """Whether it is one of SimpleITK's, which this does not import."""
+    return hasattr(value, "GetPixelID")
+
+
+def voxels_of(image: Any, path: Path) -> tuple[Array, Array]:
+    """(X, Y, Z, C), and their affine; `path` names the image in messages."""
+    import SimpleITK
+
+    stored, size = SimpleITK.GetArrayFromImage(image), image.GetSize()
     if stored.dtype.kind == "c":
         raise UnusableFile(path, "holds complex voxels. Save one real value a voxel.")
     by_axis = np.moveaxis(stored.reshape(*size[::-1], -1), -1, 0).T
     axes, affine = min(len(size), 3), np.eye(4)
     directions = np.reshape(image.GetDirection(), (len(size), -1)) * image.GetSpacing()
     affine[:axes, :axes], affine[:axes, 3] = directions[:axes, :axes], image.GetOrigin()[:axes]
-    affine[:3] *= _mm_per_unit(path)
-    return by_axis.reshape(*(*size, 1, 1)[:3], -1), LPS @ affine, _fields(reader)
+    return by_axis.reshape(*(*size, 1, 1)[:3], -1), LPS @ affine
+
+
+def image_like(voxels: Array, like: Any) -> Any:
+    """(X, Y, Z) voxels, in the place of the first three axes of another image."""
+    import SimpleITK
+
+    place = like[:, :, :, 0] if like.GetDimension() == 4 else like
+    image = SimpleITK.GetImageFromArray(voxels.reshape(place.GetSize()).T, isVector=False)
+    image.CopyInformation(place)
+    return image
 
 
 def _mm_per_unit(path: Path) -> float:

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from medloom.core.errors import UserError
+from medloom.io import hub
 from medloom.io.files import (
     PathLike,
     UnusableFile,
     absolute,
     read_json,
     read_text,
-    replacing,
     write_json,
     write_text,
 )
-from medloom.io.torch_files import read_safetensors
+from medloom.io.torch_files import read_safetensors, write_safetensors
 from medloom.io.volume import UPRIGHT
 
 if TYPE_CHECKING:
@@ -34,6 +34,9 @@ OPEN_CLIP_CONFIG = "open_clip_config.json"
 
 TIMM = "timm:"
 """Begins the name of one of timm's pretrained encoders, where a model is asked for."""
+HUB = "hf:"
+"""Begins the name of a model folder on the Hugging Face Hub."""
+FILES = ("config.json", "model.safetensors", TOKENIZER)
 
 Task = Literal["encoder", "masks", "labels", "reports", "terms"]
 """A model of `reports` embeds images and texts alike, and gives labels from prompts.
@@ -72,6 +75,10 @@ class ModelInfo(BaseModel):
     """The same for the models that it started from."""
     bases: tuple[str, ...] = ()
     """The hub's models whose weights, and so whose licences, it carries."""
+    fold: str | None = None
+    """The part of a cross-validation that it did not learn from, as `K/N`."""
+    mirrored_axes: tuple[int, ...] = ()
+    """Those along which its training volumes were mirrored."""
 
     @property
     def channels(self) -> int:
@@ -90,6 +97,11 @@ class ModelInfo(BaseModel):
     def has_backbone(self) -> bool:
         """Whether it takes squares of 2D images, through one of timm's networks."""
         return "images" in self.settings
+
+    @property
+    def sideways_axis(self) -> int:
+        """That of a prepared input which runs between left and right, not counting channels."""
+        return 1 if self.has_backbone else self.orientation.replace("L", "R").index("R")
 
     @property
     def dimensions(self) -> int:
@@ -121,9 +133,12 @@ class ModelFolder:
 
     @classmethod
     def open(cls, model: PathLike) -> "ModelFolder":
-        """`model` is a model folder, or a run folder that holds one."""
-        if str(model).startswith("hf:"):
-            raise UserError(f"{model} is not a folder. Give a run folder or a model folder.")
+        """`model` is a model folder, a run folder that holds one, or `hf:OWNER/NAME`."""
+        if str(model).startswith(HUB):
+            files = hub.download(str(model).removeprefix(HUB), FILES)
+            if not (files / "config.json").is_file():
+                raise UserError(f"{model} holds no medloom model. Check the name.")
+            model = files
         given = absolute(model)
         path = given / "model" if (given / "model" / "config.json").is_file() else given
         if not (path / "config.json").is_file() or (path / OPEN_CLIP_CONFIG).is_file():
@@ -159,12 +174,7 @@ class ModelFolder:
         return digest.hexdigest()
 
     def write(self, weights: dict[str, "Tensor"], card: str, tokenizer: str | None = None) -> None:
-        from safetensors.torch import save
-
-        with replacing(self.path / "model.safetensors") as partial:
-            partial.write_bytes(
-                save({key: value.cpu().contiguous() for key, value in weights.items()})
-            )
+        write_safetensors(self.path / "model.safetensors", weights)
         if tokenizer:
             write_text(self.path / TOKENIZER, tokenizer)
         write_text(self.path / "README.md", card)
@@ -172,7 +182,23 @@ class ModelFolder:
         write_json(self.path / "config.json", self.info.model_dump(mode="json"))
 
 
+def is_name(model: object) -> bool:
+    """Whether a MODEL argument is no path."""
+    return str(model).startswith((TIMM, HUB))
+
+
+def folds_in(folder: Path) -> list[ModelFolder]:
+    """The models of a cross-validation whose runs lie side by side in this folder."""
+    if (folder / "config.json").exists() or (folder / "config.yaml").exists():
+        return []
+    files = [*folder.glob("*/model/config.json"), *folder.glob("*/config.json")]
+    folders = {own.parent for own in files if "fold" in read_json(own)}
+    return [model for model in map(ModelFolder.open, sorted(folders)) if model.info.fold]
+
+
 def _why_no_model(path: Path) -> str:
+    if folds_in(path):
+        return "holds several folds, which only `predict` and `evaluate` take together. Give one."
     if (path / "config.yaml").is_file():
         return "is a run that has not saved a model yet. Run its `medloom train` command again."
     if path.is_file() and (path.parent / "config.json").is_file():

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from medloom.core.errors import UserError
-from medloom.io.files import UnusableFile, absolute
+from medloom.io.files import UnusableFile, absolute, replacing
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -80,3 +80,10 @@ def read_state_dict(path: Path) -> dict[str, "Tensor"]:
             return {str(key): value for key, value in content.items() if isinstance(value, Tensor)}
         content = nested
     return {}
+
+
+def write_safetensors(path: Path, weights: dict[str, "Tensor"]) -> None:
+    from safetensors.torch import save
+
+    with replacing(path) as partial:
+        partial.write_bytes(save({key: value.cpu().contiguous() for key, value in weights.items()}))

@@ -1,7 +1,13 @@
-"""Methods and recipes by name. A method is found by its folder, so adding one edits no list."""
+"""Methods and recipes by name. A method is found by its folder, so adding one edits no list.
+
+Another package names its own folder in an entry point of the group `medloom.methods`.
+"""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib import import_module
+from importlib.metadata import entry_points
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +21,22 @@ if TYPE_CHECKING:
 _FOLDER = Path(__file__).parent
 
 
+@cache
+def _packages() -> dict[str, str]:
+    """Each method's. One in another's folder, such as `sat.knowledge`, has a dot in its name."""
+    folders = (path.parent.relative_to(_FOLDER) for path in _FOLDER.glob("*/**/method.py"))
+    own = {name: f"{__package__}.{name}" for name in (".".join(own.parts) for own in folders)}
+    return {entry.name: entry.module for entry in entry_points(group="medloom.methods")} | own
+
+
 def recipe_files() -> dict[str, Path]:
-    return dict(sorted((path.stem, path) for path in _FOLDER.glob("*/recipes/*.yaml")))
+    """Another package's recipe never takes the place of one of medloom's."""
+    others = (name for name in _packages().values() if not name.startswith(f"{__package__}."))
+    specs = filter(None, map(find_spec, others))
+    folders = [Path(own) for spec in specs for own in spec.submodule_search_locations or ()]
+    folders += _FOLDER.iterdir()
+    files = {path.stem: path for folder in folders for path in folder.glob("recipes/*.yaml")}
+    return dict(sorted(files.items()))
 
 
 def recipe_file(name: str) -> Path:
@@ -29,14 +49,8 @@ def recipe_file(name: str) -> Path:
     return files[name]
 
 
-def _methods_with(file: str) -> list[str]:
-    """One in another's folder, such as `sat.knowledge`, has a dot in its name."""
-    folders = (path.parent.relative_to(_FOLDER) for path in _FOLDER.glob(f"*/**/{file}.py"))
-    return sorted(".".join(folder.parts) for folder in folders)
-
-
 def config_class(method: str) -> type["RunConfig"]:
-    """Imports no torch."""
+    """medloom's own import no torch."""
     return _find(method, "settings", "CONFIG")
 
 
@@ -47,7 +61,7 @@ def training_class(method: str) -> type["Training[Any, Any]"]:
 def base_reader(method: str) -> Callable[[Any], "ModelFolder"] | None:
     """For a method that adapts a pretrained model, which its settings name."""
     folder = method.partition(".")[0]
-    return _find(folder, "base", "open_base") if folder in _methods_with("base") else None
+    return _find(folder, "base", "open_base") if (_FOLDER / folder / "base.py").exists() else None
 
 
 def checkpoint_reader(kind: str) -> Callable[[Sequence[str]], "Checkpoint"]:
@@ -63,8 +77,9 @@ def checkpoint_reader(kind: str) -> Callable[[Sequence[str]], "Checkpoint"]:
 
 def _find(method: str, file: str, name: str) -> Any:
     # The name may come from a model folder, so it is checked before it reaches an import.
-    if method not in (known := _methods_with(file)):
+    if method not in _packages():
         raise UserError(
-            f"{method!r} is not a method that can be used here. {did_you_mean(method, known)}"
+            f"{method!r} is not a method that can be used here. If it comes from another package, "
+            f"install that. {did_you_mean(method, _packages())}"
         )
-    return getattr(import_module(f"{__package__}.{method}.{file}"), name)
+    return getattr(import_module(f"{_packages()[method]}.{file}"), name)

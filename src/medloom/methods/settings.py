@@ -58,4 +58,6 @@ class ImageModelSettings(Settings):
 
 
 class ImageRunConfig(ImageModelSettings, RunConfig):
+    kept_with_model: ClassVar[type[Settings]] = ImageModelSettings
+
     views: ViewSettings = ViewSettings()

@@ -33,6 +33,7 @@ class TimmModel(ModelFolder):
             recipe=METHOD,
             task="encoder",
             modalities=(GREY if channels == 1 else COLOUR,),
+            bases=(given.hf_hub_id,) if given.hf_hub_id else (),
             settings={
                 # With its tag, because timm's default weights may change.
                 "backbone": {"name": ".".join(filter(None, (given.architecture, given.tag)))},

@@ -107,6 +107,7 @@ class Training(Method, Generic[Config, Input]):
         seen = [case.checked.facts for case in data.train]
         kept = set(config.kept_with_model.model_fields)
         has_backbone = data.dimensions == 2 and isinstance(config, ImageRunConfig)
+        mirrored: list[int] = []
         if has_backbone:
             assert isinstance(config, ImageRunConfig)
             self.validation_batch = IMAGES_AT_ONCE
@@ -115,6 +116,7 @@ class Training(Method, Generic[Config, Input]):
         else:
             assert isinstance(config, VolumeRunConfig)
             self.samples_per_case = config.crops_per_scan
+            mirrored = np.flatnonzero(config.augment.flip).tolist()
             modalities = sorted({facts.modalities for facts in seen})
             kept -= {*ImageModelSettings.model_fields}
         inherited = {*init.info.trained_on, *init.info.init_trained_on} if init else ()
@@ -136,6 +138,8 @@ class Training(Method, Generic[Config, Input]):
             trained_on=tuple(sorted({facts.digest for facts in seen})),
             init_trained_on=tuple(sorted(inherited)),
             bases=init.info.bases if init else (),
+            fold=config.data.fold,
+            mirrored_axes=tuple(mirrored),
         )
 
     @staticmethod

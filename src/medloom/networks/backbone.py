@@ -1,11 +1,13 @@
 """2D encoders: any of timm's models, without its classifier."""
 
+from importlib.metadata import entry_points
 from typing import Any
 
 import torch
 from torch import nn
 
 from medloom.core.errors import UserError, did_you_mean
+from medloom.core.settings import Tree
 from medloom.networks.settings import BackboneSettings
 
 NARROWED: dict[str, tuple[str, dict[str, Any]]] = {
@@ -20,6 +22,9 @@ def timm_config(name: str) -> Any:
 
     if name in NARROWED:
         return timm.models.PretrainedCfg()
+    if not timm.is_model(name):
+        for own in entry_points(group="medloom.backbones"):
+            own.load()  # which registers its models with timm
     # This also keeps out `hf-hub:` and `local-dir:`, since the name may come from a model folder.
     if not timm.is_model(name):
         near = did_you_mean(name, timm.list_models())
@@ -31,19 +36,23 @@ def timm_config(name: str) -> Any:
         raise UserError(f"timm has no weights named {name}. {did_you_mean(name, tagged)}") from None
 
 
-def build_backbone(settings: BackboneSettings, channels: int, size: int) -> nn.Module:
-    """From (B, C, size, size) to pooled features, (B, `feature_width`), with random weights."""
-    import timm
-
+def timm_arguments(settings: BackboneSettings, channels: int, size: int) -> tuple[str, Tree]:
+    """timm's own name for the model, and what builds it."""
     name, options = NARROWED.get(settings.name, (settings.name, {}))
     if timm_config(settings.name).fixed_input_size:
         options = {"img_size": size}
     if "global_pool" in settings.options:  # timm would move the last norm, and rename it
         options = options | {"fc_norm": False}
+    return name, {"in_chans": channels} | options | settings.tree()["options"]
+
+
+def build_backbone(settings: BackboneSettings, channels: int, size: int) -> nn.Module:
+    """From (B, C, size, size) to pooled features, (B, `feature_width`), with random weights."""
+    import timm
+
+    name, arguments = timm_arguments(settings, channels, size)
     try:
-        return timm.create_model(
-            name, num_classes=0, in_chans=channels, **options, **settings.options
-        )
+        return timm.create_model(name, num_classes=0, **arguments)
     except TypeError as error:
         raise UserError(f"{name} does not take these backbone.options: {error}.") from None
     except AssertionError:

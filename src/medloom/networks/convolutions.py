@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 from torch.nn.grad import conv2d_weight
 
 _SMALL = 20480  # the bound in PyTorch's `use_mkldnn`
@@ -19,7 +20,7 @@ Sides = tuple[int, ...]
 
 
 def channels_last(volumes: Tensor) -> Tensor:
-    return volumes.contiguous(memory_format=torch.channels_last_3d)
+    return volumes if is_exporting() else volumes.contiguous(memory_format=torch.channels_last_3d)
 
 
 def _channels_first(tensor: Tensor) -> Tensor:
@@ -59,7 +60,7 @@ class Conv(nn.Conv3d):
             # A 2D image. The 3D kernels run along the last axis, and would idle.
             flat = F.conv2d(x[..., 0], self.weight[..., 0], self.bias, self.stride[:2], padding[:2])
             return channels_last(flat[..., None])
-        if not x.is_cpu:
+        if not x.is_cpu or is_exporting():
             return F.conv3d(x, self.weight, self.bias, self.stride, padding, groups=self.groups)
         if self.groups > 1:
             assert self.groups == self.in_channels == self.out_channels and max(self.stride) == 1

@@ -18,7 +18,7 @@ def folding_pays(x: Tensor, up: nn.ConvTranspose3d) -> bool:
     """For each pair of channels, building the kernel costs 216 products a channel of `up`, and
     saves 160 an input voxel: wide layers on small grids are best left as they are.
     """
-    return 216 * up.out_channels <= 160 * x[:, 0].numel()
+    return not torch.compiler.is_exporting() and 216 * up.out_channels <= 160 * x[:, 0].numel()
 
 
 def upsample_and_convolve(x: Tensor, up: nn.ConvTranspose3d, weight: Tensor, bias: Any) -> Tensor:

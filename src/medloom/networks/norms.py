@@ -59,7 +59,7 @@ def shared_batch_norm(
 
 class InstanceNorm(nn.InstanceNorm3d):
     def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu:
+        if not x.is_cpu or torch.compiler.is_exporting():
             return super().forward(x)
         ones = torch.ones(self.num_features)
         weight, bias = (self.weight, self.bias) if self.affine else (ones, 0 * ones)

@@ -10,6 +10,21 @@ from medloom.core.transfer import sent
 from medloom.networks.settings import TextEncoderSettings
 
 
+def bert_config(settings: TextEncoderSettings, dropout: float, pad_id: int | None) -> BertConfig:
+    return BertConfig(
+        vocab_size=settings.vocabulary,
+        hidden_size=settings.width,
+        num_hidden_layers=settings.blocks,
+        num_attention_heads=settings.heads,
+        intermediate_size=settings.mlp_width,
+        max_position_embeddings=settings.positions,
+        type_vocab_size=settings.token_types,
+        layer_norm_eps=settings.norm_eps,
+        hidden_dropout_prob=dropout,
+        pad_token_id=pad_id,
+    )
+
+
 class TextEncoder(nn.Module):
     """Only attention needs a text's tokens in one row. All the rest runs on them packed together,
     so a batch costs what its words cost, and not what its longest text does.
@@ -17,20 +32,9 @@ class TextEncoder(nn.Module):
 
     def __init__(self, settings: TextEncoderSettings, dropout: float) -> None:
         super().__init__()
-        config = BertConfig(
-            vocab_size=settings.vocabulary,
-            hidden_size=settings.width,
-            num_hidden_layers=settings.blocks,
-            num_attention_heads=settings.heads,
-            intermediate_size=settings.mlp_width,
-            max_position_embeddings=settings.positions,
-            type_vocab_size=settings.token_types,
-            layer_norm_eps=settings.norm_eps,
-            hidden_dropout_prob=dropout,
-            pad_token_id=None,
-        )
-        bert = BertModel(config, add_pooling_layer=False)
-        self.embeddings, self.blocks, self.settings = bert.embeddings, bert.encoder.layer, settings
+        self.settings = settings
+        bert = BertModel(bert_config(settings, dropout, pad_id=None), add_pooling_layer=False)
+        self.embeddings, self.blocks = bert.embeddings, bert.encoder.layer
         for block in self.blocks:
             # ACE-LoRA's blocks have no dropout in their attention.
             block.attention.output.dropout = nn.Identity()

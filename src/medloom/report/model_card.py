@@ -1,7 +1,10 @@
-"""A model folder's `README.md`."""
+"""A model folder's `README.md`, which is also its card on the Hugging Face Hub."""
 
 import json
+from collections.abc import Mapping, Sequence
+from textwrap import indent
 
+from medloom.core.version import __version__
 from medloom.io.model_folder import ModelInfo
 
 _KINDS = {
@@ -14,54 +17,87 @@ _KINDS = {
 _ADAPTING = {2: "classify-small", 3: "segment-small"}
 
 
-def model_card(info: ModelInfo, paper: str) -> str:
-    kind = f"A {info.dimensions}D {_KINDS[info.task]}"
+def model_card(
+    info: ModelInfo,
+    paper: str,
+    training: Mapping[str, object] | None = None,
+    scores: Sequence[Mapping[str, str]] = (),
+) -> str:
+    """`training` has facts on the run, and `scores` is its table of validation."""
     adapting = _ADAPTING[info.dimensions]
     asking = " --prompt TERM --modality M" if info.reads_terms else ""
     use = {
-        "encoder": f"medloom train {adapting} --data LABELLED --init THIS_FOLDER --out RUN",
-        "reports": "medloom predict THIS_FOLDER IMAGE --prompt FINDING --out labels",
-        "terms": "medloom train sat-small --data LABELLED --init THIS_FOLDER --out RUN",
-    }.get(info.task, f"medloom predict THIS_FOLDER SCAN{asking} --out {info.task}")
+        "encoder": f"medloom train {adapting} --data LABELLED --init MODEL --out RUN",
+        "reports": "medloom predict MODEL IMAGE --prompt FINDING --out labels",
+        "terms": "medloom train sat-small --data LABELLED --init MODEL --out RUN",
+    }.get(info.task, f"medloom predict MODEL SCAN{asking} --out {info.task}")
     origin = (
         f"trained for {info.steps:,} steps on {len(info.trained_on):,} scans."
         if info.steps
         else "converted from a published checkpoint. The scans it has seen are not known."
     )
-    # As JSON in an indented block, a label's name stays text.
     inputs = {
         "modalities": info.modalities,
         "labels": info.labels,
-        "bases": info.bases,
         **(info.settings.get("images") or info.settings["preparation"]["modalities"]),
     }
-    details = "\n".join(
-        f"    {json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}"
-        for key, value in inputs.items()
-        if value
+    recipe = {"recipe": info.recipe, "fold": info.fold, **(training or {}), "medloom": __version__}
+    metrics = (
+        "On the validation cases, as prepared for training, with 95% intervals over patients.\n\n"
+        + "\n\n".join(map(_block, scores))
+        if scores
+        else "None are recorded. `medloom evaluate` scores the model."
     )
+    bases = f"base_model: {json.dumps(info.bases)}\n" if info.bases else ""
+    carried = " It carries the weights of its `base_model`, whose licence holds too." * bool(bases)
     return f"""\
 ---
 library_name: medloom
-tags: [medical-imaging, {info.method}]
----
+license: unknown
+tags: {json.dumps(["medical-imaging", info.method])}
+{bases}---
 
 # A medloom model
 
-{kind} of the method `{info.method}`, {origin}
+A {info.dimensions}D {_KINDS[info.task]} of the method `{info.method}`, {origin}
 It is for research, not for clinical use.
 
 ## Use
+
+MODEL is this folder or, on the Hugging Face Hub, `hf:OWNER/NAME`.
 
     {use}
 
 ## Input and output
 
-{details}
+{_block(inputs)}
 
 `config.json` has the network's sizes.
 
-## Credit
+## Recipe and data
+
+{_block(recipe)}
+
+## Metrics
+
+{metrics}
+
+## Licence
+
+Whoever shares this model sets `license` at the top of this file, within the terms of its training
+data.{carried}
+
+## Citation
 
 {paper}
 """
+
+
+def _block(values: Mapping[str, object]) -> str:
+    # As JSON in an indented block, a label's name stays text.
+    lines = (
+        f"{json.dumps(key, ensure_ascii=False)}: {json.dumps(value, ensure_ascii=False)}"
+        for key, value in values.items()
+        if value or value == 0
+    )
+    return indent("\n".join(lines), "    ")

@@ -1,7 +1,9 @@
 """From a prepared scan to its classes on any parallel grid, a plane at a time."""
 
-from collections.abc import Callable, Iterator
+import heapq
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -17,6 +19,9 @@ from medloom.tasks.sliding_window import sliding_window
 
 Box = tuple[int, slice, slice]
 """A part of one plane of a volume."""
+Planes = Iterator[tuple[Box, Tensor]]
+"""In order, each with its (y, z, F) values."""
+OnProbabilities = Callable[[Box, Array], None]
 
 
 @dataclass(frozen=True)
@@ -25,25 +30,12 @@ class MaskPredictor:
     crop: Shape
     window: WindowSettings
 
-    @torch.no_grad()
     def classes(
-        self,
-        prepared: Volume,
-        grid: Grid,
-        on_probabilities: Callable[[Box, Array], None] | None = None,
+        self, prepared: Volume, grid: Grid, on_probabilities: OnProbabilities | None = None
     ) -> Array:
-        """The most probable class of each voxel of `grid`. What was trimmed off is background.
+        return most_probable([self.logits(prepared, grid)], grid, on_probabilities)
 
-        `on_probabilities` is handed each plane's (y, z, classes) as it passes.
-        """
-        classes = np.zeros(grid.shape, np.int16)
-        for box, logits in self._logits(prepared, grid):
-            classes[box] = logits.max(-1).indices.cpu().numpy()
-            if on_probabilities:
-                on_probabilities(box, logits.softmax(-1).cpu().numpy())
-        return classes
-
-    def _logits(self, prepared: Volume, grid: Grid) -> Iterator[tuple[Box, Tensor]]:
+    def logits(self, prepared: Volume, grid: Grid) -> Planes:
         head = self.network.heads[0]
         assert isinstance(head, torch.nn.Linear)
         volume = torch.from_numpy(prepared.voxels).to(head.weight)
@@ -58,7 +50,37 @@ class MaskPredictor:
             yield box, logits
 
 
-def _resample(planes: Iterator[Tensor], source: Grid, target: Grid) -> Iterator[tuple[Box, Tensor]]:
+@torch.no_grad()
+def most_probable(
+    logits: Sequence[Planes], grid: Grid, on_probabilities: OnProbabilities | None = None
+) -> Array:
+    """Each voxel's class, by the models' mean probability. What was trimmed off is background.
+
+    `on_probabilities` is handed each plane's (y, z, classes) as it passes.
+    """
+    classes, is_alone = np.zeros(grid.shape, np.int16), len(logits) == 1
+    for box, values in logits[0] if is_alone else _mean_probabilities(logits, grid):
+        classes[box] = values.max(-1).indices.cpu().numpy()
+        if on_probabilities:
+            on_probabilities(box, (values.softmax(-1) if is_alone else values).cpu().numpy())
+    return classes
+
+
+def _mean_probabilities(logits: Sequence[Planes], grid: Grid) -> Planes:
+    def number(plane: tuple[Box, Tensor]) -> int:
+        return plane[0][0]
+
+    for x, group in groupby(heapq.merge(*logits, key=number), number):
+        planes = [*group]
+        total = planes[0][1].new_zeros(*grid.shape[1:], planes[0][1].shape[-1])
+        total[..., 0] = len(logits)
+        for (_, y, z), own in planes:
+            total[y, z, 0] -= 1
+            total[y, z] += own.softmax(-1)
+        yield (x, slice(None), slice(None)), total.div_(len(logits))
+
+
+def _resample(planes: Iterator[Tensor], source: Grid, target: Grid) -> Planes:
     """Trilinear resampling of a stream of (Y, Z, F) planes, where the source covers the target."""
     spans, taps = [], []
     for places, side in zip(positions(target, source), source.shape, strict=True):

@@ -1,9 +1,9 @@
 """From a prepared scan and any number of prompts to their masks, a prompt at a time."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 import torch
@@ -124,6 +124,13 @@ def filled(parts: Iterable[Part], shape: tuple[int, ...]) -> Array:
     for box, values in parts:
         volume[box] = values
     return volume
+
+
+def mean_of(masks: Sequence[Iterable[Part]], shape: tuple[int, ...]) -> Iterator[Part]:
+    total = np.zeros(shape, np.float32)
+    for box, values in chain(*masks):
+        total[box] += values / len(masks)
+    yield (), total
 
 
 class LabelMap:

@@ -1,12 +1,14 @@
 """A Medical Segmentation Decathlon or nnU-Net folder, described by its `dataset.json`."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from medloom.data.cases import UNKNOWN, Case, Found, Problem, Source, modality_name
 from medloom.data.channels import telling_names
+from medloom.data.folds import parse_fold
 from medloom.data.labels import parse_labels, parse_regions
 from medloom.data.layouts.channel_files import group_channels, picture_cases
 from medloom.data.layouts.paths import path_in
@@ -46,7 +48,7 @@ def read_decathlon(description: Path) -> Found:
         else case
         for case in found.cases
     ]
-    _add_first_fold(found, folder / "splits_final.json")
+    found.cases = with_listed_fold(found.cases, folder, None) or found.cases
     return found
 
 
@@ -83,12 +85,20 @@ def _listed(entries: Any, on_disk: Found, source: Source, description: Path) -> 
     return found
 
 
-def _add_first_fold(found: Found, path: Path) -> None:
-    if not path.is_file():
-        return
+def with_listed_fold(cases: Sequence[Case], folder: Path, fold: str | None) -> list[Case] | None:
+    """The splits of nnU-Net's fold of that number, or of its first; None if it lists no such."""
+    if not (path := folder / "splits_final.json").is_file():
+        return None
     try:
-        fold = json.loads(read_text(path))[0]
-        splits = {name: split for split in ("train", "val") for name in fold[split]}
+        folds = json.loads(read_text(path))
+        number, count = parse_fold(fold) if fold else (0, len(folds))
+        if count != len(folds):
+            return None
+        chosen = folds[number % max(count, 1)]
+        splits = {name: split for split in ("train", "val") for name in chosen[split]}
     except (ValueError, LookupError, TypeError):
         raise UnusableFile(path, 'must be a list of {"train": [...], "val": [...]}.') from None
-    found.cases = [replace(case, split=splits.get(case.name)) for case in found.cases]
+    return [
+        case if case.split == "test" else replace(case, split=splits.get(case.name))
+        for case in cases
+    ]

@@ -45,7 +45,7 @@ class HypergraphHead(nn.Module):
         """From (B, N, E) tokens to (B, E). `attention` is the class token's, and `present` marks
         the tokens that may be chosen; both are (B, N).
         """
-        samples = torch.arange(len(tokens), device=tokens.device)[:, None]
+        samples = torch.arange(tokens.shape[0], device=tokens.device)[:, None]
         places = torch.arange(tokens.shape[1], device=tokens.device)
         candidates = present & (places > 0)
         weights, chosen = strongest(attention, candidates, self.settings.attended)  # (B, k)

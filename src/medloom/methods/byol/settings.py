@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from medloom.core.settings import Count, Settings, Share
-from medloom.methods.settings import ImageModelSettings, ImageRunConfig
+from medloom.methods.settings import ImageRunConfig
 
 
 class HeadSettings(Settings):
@@ -20,8 +20,6 @@ class HeadSettings(Settings):
 
 
 class ByolConfig(ImageRunConfig):
-    kept_with_model = ImageModelSettings
-
     heads: HeadSettings = HeadSettings()
     target_momentum: Share | None = 0.99
     """Share of its weights that BYOL's target keeps at each step. Without a target, SimSiam."""

@@ -21,7 +21,9 @@ Layer = TypeVar("Layer", Conv, nn.ConvTranspose3d)
 
 
 def _spares_memory(features: Tensor) -> bool:
-    return not torch.is_grad_enabled() and features.numel() >= LARGE
+    return (
+        not (torch.is_grad_enabled() or torch.compiler.is_exporting()) and features.numel() >= LARGE
+    )
 
 
 def _initialised(layer: Layer) -> Layer:

@@ -1,0 +1,1 @@
+"""SimCLR, as a method for medloom."""

@@ -1,0 +1,59 @@
+"""`medloom export`"""
+
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from medloom.commands.open_model import OpenModel
+from medloom.core.errors import UserError, did_you_mean
+from medloom.core.results import Result
+from medloom.io.files import (
+    PARTIAL,
+    PathLike,
+    UnusableFile,
+    absolute,
+    is_occupied,
+    make_folder,
+    shown,
+)
+
+FORMATS = ("onnx", "timm", "open-clip", "monai-bundle")
+
+
+@dataclass(frozen=True)
+class ExportResult(Result):
+    path: Path
+    """The ONNX file, or else the folder."""
+    files: list[Path]
+    usage: str
+    """How the other tool loads it."""
+
+    def __str__(self) -> str:
+        return f"Wrote {', '.join(map(shown, self.files))}\n{self.usage}"
+
+
+def export(model: PathLike, format: str, out: PathLike) -> ExportResult:
+    """Write a model as `onnx`, `timm`, `open-clip` or `monai-bundle`, into the new folder `out`.
+
+    For `onnx`, `out` may be the file. A JSON file beside it describes the input and the output.
+    """
+    if format not in FORMATS:
+        raise UserError(f"there is no format {format!r}. {did_you_mean(format, FORMATS)}")
+    path = absolute(out)
+    is_file = format == "onnx" and path.suffix.lower() == ".onnx"
+    for own in [path, path.with_suffix(".json")] if is_file else [path]:
+        if is_occupied(own):
+            raise UnusableFile(own, "exists already. Choose another --out.")
+    folder = path.parent if is_file else path
+    path = path / "model.onnx" if format == "onnx" and not is_file else path
+    writer = import_module(f"medloom.commands.exports.{format.replace('-', '_')}")
+    opened = OpenModel(model, "cpu", "fp32")
+    make_folder(folder.parent)
+    # Nothing appears in its place until all is written and checked.
+    beside = folder if folder.is_dir() else folder.parent
+    with TemporaryDirectory(prefix=PARTIAL, dir=beside) as draft:
+        usage = writer.write(opened, Path(draft), path)
+        make_folder(folder)
+        files = [own.replace(folder / own.name) for own in sorted(Path(draft).iterdir())]
+    return ExportResult(path, files, usage)

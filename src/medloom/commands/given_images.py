@@ -1,0 +1,88 @@
+"""What a loaded model is handed: a path, an array, or an image of nibabel, SimpleITK or Pillow."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from medloom.core.errors import UserError
+from medloom.data.cases import UNKNOWN, Case, Source
+from medloom.data.images.reading import LoadedImage, checked_image, load_image
+from medloom.data.layouts.channel_files import channel_files
+from medloom.data.layouts.dicom import SeriesFinder, with_series
+from medloom.io import itk
+from medloom.io.files import UnusableFile, absolute
+from medloom.io.nifti import Scan, from_array, from_image, to_image
+from medloom.io.pictures import pixels_of
+from medloom.io.volume import Array
+
+IN_MEMORY = Path("the image")
+
+
+def is_path(image: object) -> bool:
+    return isinstance(image, str | os.PathLike)
+
+
+def picture_of(image: Any) -> tuple[LoadedImage, Path]:
+    from PIL.Image import Image
+
+    if is_path(image):
+        return load_image(absolute(image)), absolute(image)
+    if itk.is_image(image) and image.GetDepth() <= 1:
+        image = itk.voxels_of(image, IN_MEMORY)[0][:, :, 0].swapaxes(0, 1)
+    pixels = pixels_of(image) if isinstance(image, Image) else np.asarray(image)
+    is_image = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4))
+    if not (is_image and pixels.size and pixels.dtype.kind in "uif"):
+        raise UserError(
+            "a 2D image is a path, a Pillow image, or numbers of shape (H, W) or (H, W, 3); "
+            f"this is a {type(image).__name__} of shape {pixels.shape}."
+        )
+    return checked_image(np.atleast_3d(pixels)[..., :3], IN_MEMORY), IN_MEMORY
+
+
+def scan_of(image: Any, channels: int, affine: ArrayLike | None) -> Scan:
+    """Of a volume in memory. `affine` places an array."""
+    if hasattr(image, "get_fdata") or itk.is_image(image):
+        if affine is not None:
+            raise UserError("this image has its own place. Give an affine only with an array.")
+        if itk.is_image(image):
+            return from_array(*itk.voxels_of(image, IN_MEMORY), IN_MEMORY, channels)
+        if hasattr(image.header, "get_sform") and image.affine is not None:
+            return from_image(image, IN_MEMORY, channels)
+        image, affine = image.get_fdata(), image.affine
+    voxels = np.asarray(image)
+    if not (voxels.ndim in (3, 4) and voxels.size and voxels.dtype.kind in "buif"):
+        raise UserError(
+            "a volume is a path, an image of nibabel or SimpleITK, or numbers of shape (X, Y, Z); "
+            f"this is a {type(image).__name__} of shape {voxels.shape}."
+        )
+    if affine is None or np.shape(affine) != (4, 4):
+        raise UserError(
+            "an array has no spacing or orientation. Give its 4 × 4 `affine`, as nibabel has it: "
+            "for axes that run right, front and up, np.diag([*spacing_mm, 1])."
+        )
+    return from_array(voxels, np.asarray(affine, np.float64), IN_MEMORY, channels)
+
+
+def in_kind_of(image: Any, label_map: Array, scan: Scan) -> Any:
+    """A volume's (X, Y, Z) label map, in the library that the volume came from."""
+    if itk.is_image(image):
+        return itk.image_like(label_map, image)
+    is_array = not (is_path(image) or hasattr(image, "get_fdata"))
+    return label_map if is_array else to_image(label_map, scan.header)
+
+
+def case_of(paths: Sequence[Any], channels: int) -> Case:
+    if not all(map(is_path, paths)):
+        raise UserError("the channels of a scan are either all paths, or all in memory.")
+    files = tuple(map(absolute, paths))
+    if len(files) == 1:
+        files = tuple(channel_files(files[0], channels))
+    case = Case(Source(files[0].parent), files, (UNKNOWN,) * len(files), "", "")
+    case = with_series(case, [SeriesFinder().at(own, as_volume=True) for own in files])
+    if case.dimensions == 2:
+        raise UnusableFile(files[0], "is a 2D image, and the model takes volumes. Give a volume.")
+    return case
