@@ -9,6 +9,8 @@ from PIL import Image
 from torch import nn
 
 import medloom
+from medloom.data.augment import draw_placement
+from medloom.data.settings import AugmentSettings
 from medloom.networks.convolutions import Pointwise
 from medloom.tasks.mirroring import Mirrored, mean_labels, twins_of
 from medloom.tasks.segmenter import Segmenter
@@ -98,3 +100,11 @@ def test_models_of_different_tasks_are_not_averaged(tmp_path, capsys):
     words = ["predict", STORED / "unet", SCAN, "--out", tmp_path, "--ensemble", STORED / "classify"]
     ended = run(capsys, *words)
     assert ended.status == 2 and "2D labels and 3D masks" in ended.err
+
+
+def test_training_mirrors_follow_the_patient_s_axes_in_any_orientation():
+    settings, rng, sides = AugmentSettings(flip=(0, 1, 1)), np.random.default_rng(0), (4, 5, 6)
+    for orientation, axes in {"RAS": (1, 2), "ASR": (0, 1), "ILP": (0, 2)}.items():
+        assert (
+            draw_placement(sides, sides, (1, 1, 1), None, settings, rng, orientation).flips == axes
+        )

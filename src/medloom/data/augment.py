@@ -14,7 +14,7 @@ from medloom.core.settings import Shape, Spacing
 from medloom.data.fingerprint import THICK_SLICES
 from medloom.data.labels import IGNORED
 from medloom.data.settings import AugmentSettings
-from medloom.io.volume import Array
+from medloom.io.volume import UPRIGHT, Array
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,14 @@ def draw_placement(
     around: Array | None,
     settings: AugmentSettings,
     rng: np.random.Generator,
+    orientation: str = UPRIGHT,
 ) -> Placement:
     """A random crop, centred on the voxel `around` as far as it still fits inside the scan."""
     slack = np.subtract(shape, size)
     start = rng.integers(np.minimum(slack, 0), np.maximum(slack, 0), endpoint=True)
     if around is not None:
         start = np.where(slack > 0, np.clip(around - np.array(size) // 2, 0, slack), start)
-    flips = tuple(np.flatnonzero(rng.random(3) < settings.flip).tolist())
+    flips = tuple(np.flatnonzero(rng.random(3) < settings.flip_by_axis(orientation)).tolist())
     warp = _draw_warp(spacing_mm, settings, rng) if rng.random() < settings.warp else None
     return Placement(size, start, warp, flips)
 

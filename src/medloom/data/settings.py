@@ -125,3 +125,7 @@ class AugmentSettings(Settings):
     """Contrast is bent by an exponent of up to 1 + this, or its inverse."""
     noise: NonNegative = 0
     """Largest standard deviation of added Gaussian noise."""
+
+    def flip_by_axis(self, orientation: str) -> list[float]:
+        """Those chances, for the axes of a volume that is turned so."""
+        return [self.flip["RASLPI".index(letter) % 3] for letter in orientation]

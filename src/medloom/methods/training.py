@@ -116,7 +116,7 @@ class Training(Method, Generic[Config, Input]):
         else:
             assert isinstance(config, VolumeRunConfig)
             self.samples_per_case = config.crops_per_scan
-            mirrored = np.flatnonzero(config.augment.flip).tolist()
+            mirrored = np.flatnonzero(config.augment.flip_by_axis(config.data.orientation)).tolist()
             modalities = sorted({facts.modalities for facts in seen})
             kept -= {*ImageModelSettings.model_fields}
         inherited = {*init.info.trained_on, *init.info.init_trained_on} if init else ()

@@ -67,8 +67,9 @@ class SegmentTraining(Training[SegmentConfig, PreparedCase]):
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
         config, scan = self.config, self.data.train[case]
         centre = scan.draw_centre(labelled=rng.random() < config.foreground, rng=rng)
+        crop, turned = resolved(config.crop), scan.checked.case.orientation
         placement = draw_placement(
-            scan.shape, resolved(config.crop), scan.spacing_mm, centre, config.augment, rng
+            scan.shape, crop, scan.spacing_mm, centre, config.augment, rng, turned
         )
         classes = torch.from_numpy(self._classes(scan)).long()
         return {
