@@ -1,0 +1,95 @@
+"""The manual's commands run, in its own order, on tiny data under the names that it uses."""
+
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+import medloom
+
+from support.commands import run
+from support.dicom import write_series
+from support.phantoms import TINY, phantom, save, write_data_set
+from support.reports import BASES, write_adapter
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+STAND_INS = {
+    "timm:resnet18.a1_in1k": str(ROOT / "tests" / "stored" / "v1" / "byol"),
+    "BiomedCLIP/": str(BASES / "clip"),
+}
+"""For what would be downloaded."""
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def lay_out(pictures, reports, terms):
+    for name, modality in {"study": "MRI", "brain": "MRI", "abdomen": "CT"}.items():
+        write_data_set(Path(name), 4, 1, first_seed=10 * len(name), modality=modality)
+    shutil.copytree(pictures.parent / "images", "images")
+    shutil.copytree("images", "new-images")
+    shutil.copytree("study/imagesTr", "scans")
+    files = {"images.csv": pictures, "reports.csv": reports, "xray.png": "images/case0.png"}
+    for name, source in (files | {"terms.json": terms / "anatomy.json"}).items():
+        shutil.copy(source, name)
+    image, _, affine = phantom(99)
+    for name in ("new-scan.nii.gz", "ct.nii.gz"):
+        save(Path(name), image, affine)
+    write_series(Path("dicom-export"), image.astype(np.int16), affine)
+    write_adapter(Path("ACE_LoRA.pt"))
+
+
+def shrunk(train):
+    def train_briefly(recipe, *arguments, minutes=None, set=(), **options):
+        tiny = TINY[recipe]
+        if options.get("init"):  # which brings its own network
+            tiny = {
+                key: own
+                for key, own in tiny.items()
+                if not re.match("backbone|unet.*s$", key) or recipe == "sat-small"
+            }
+        return train(recipe, *arguments, **options | {"steps": 1, "set": tiny | dict(set)})
+
+    return train_briefly
+
+
+def test_the_commands_run(pictures, reports, terms, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(medloom, "train", shrunk(medloom.train))
+    lay_out(pictures, reports, terms)
+    lines = (line for page in PAGES for own in blocks(page, "sh") for line in own.splitlines())
+    # Each start of a process takes seconds, and has tests of its own.
+    lines = (re.sub(r"--devices \d+", "--devices 1", own) for own in lines if own[:8] == "medloom ")
+    commands = dict.fromkeys(tuple(shlex.split(line, comments=True)[1:]) for line in lines)
+    assert len(commands) > 30
+    for words in commands:
+        if "--out" in words:
+            shutil.rmtree(words[words.index("--out") + 1], ignore_errors=True)
+        ended = run(capsys, *(STAND_INS.get(word, word) for word in words))
+        if words[0] == "import" and words[2].endswith(".pth"):  # the parity tests build those
+            assert f"{words[2]} does not exist" in ended.err
+        else:
+            assert ended.status == 0, f"{shlex.join(words)}\n{ended.err}"
+    for block in blocks(ROOT / "docs" / "python.md", "python"):
+        exec(block, {})
+
+
+def test_the_page_of_settings_is_the_code_s():
+    script = runpy.run_path(str(ROOT / "docs" / "write_settings.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["page"]()
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.+)", target.read_text(encoding="utf-8"))
+                slugs = [re.sub(r"[^\w-]", "", own.lower().replace(" ", "-")) for own in headings]
+                assert anchor in slugs, (page.name, file, anchor)
