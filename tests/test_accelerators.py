@@ -64,7 +64,12 @@ def test_the_guards_notice_a_wait(waits):
 
 @pytest.mark.parametrize("recipe", TINY)
 def test_no_step_waits_for_its_device(data_for, monkeypatch, recipe):
-    training = training_of(recipe, data_for(recipe), TINY[recipe] | {"steps": 3})
+    settings = TINY[recipe] | {"steps": 3}
+    if recipe in ("segment", "sat-nano"):
+        settings |= {"augment": {"warp": 1, "intensity": 1, "gamma": 0.3, "noise": 0.1}}
+    if recipe == "sat-nano":
+        settings |= {"variation": {"zoom": 1, "noise": 1, "sharpen": 1, "scale": 1, "gamma": [1]}}
+    training = training_of(recipe, data_for(recipe), settings)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     monkeypatch.setattr(import_module("torch.optim.adam"), "_device_dtype_check_for_fused", id)
     learner = Learner(training, training.config, Hardware(META, "fp32"))

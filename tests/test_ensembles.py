@@ -9,7 +9,7 @@ from PIL import Image
 from torch import nn
 
 import medloom
-from medloom.data.augment import draw_placement
+from medloom.data.placement import draw_placement
 from medloom.data.settings import AugmentSettings
 from medloom.networks.convolutions import Pointwise
 from medloom.tasks.mirroring import Mirrored, mean_labels, twins_of

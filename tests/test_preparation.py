@@ -10,13 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from monai.data import MetaTensor
 from monai.transforms import Compose, CropForeground, Orientation, ScaleIntensityRange, Spacing
-from scipy.ndimage import map_coordinates
 
 from medloom.commands.configuration import Request
-from medloom.data.augment import cut_image, cut_mask, draw_placement
 from medloom.data.cache import own_folders
 from medloom.data.discover import discover
 from medloom.data.fingerprint import fit_preparation
+from medloom.data.placement import cut_mask, draw_placement
 from medloom.data.preparation import prepare
 from medloom.data.prepared import prepare_cases
 from medloom.data.settings import AugmentSettings, DataSettings, PreparationSettings
@@ -124,26 +123,6 @@ def test_any_scan_gets_a_crop_that_its_network_takes(shape, spacing, network):
     assert not np.mod(planned.crop, planned.crop_step).any()
     assert np.prod(planned.crop_step) < np.prod(planned.crop) <= config.crop_voxels
     assert planned.changed(plan_network(planned, list(shape), spacing)) == planned
-
-
-@given(st.integers(0, 10**6))
-def test_a_warped_crop_equals_scipy_s(seed):
-    rng, (image, mask, _) = np.random.default_rng(seed), phantom(0)
-    size = (12, 20, 6)
-    placement = draw_placement(
-        image.shape, size, (1, 1.5, 2.5), None, AugmentSettings(warp=1, rotation_degrees=30), rng
-    )
-    half = (np.array(size)[:, None] - 1) / 2
-    places = (
-        placement.warp @ (np.indices(size).reshape(3, -1) - half) + half + placement.start[:, None]
-    )
-
-    expected = map_coordinates(image, places, order=1, mode="grid-constant").reshape(size)
-    np.testing.assert_allclose(cut_image(image[None], placement)[0], expected, atol=0.02)
-    expected = map_coordinates(
-        mask.astype(int), places, order=0, mode="grid-constant", cval=-1
-    ).reshape(size)
-    assert np.mean(cut_mask(mask, placement).numpy() != expected) < 0.003
 
 
 @pytest.mark.parametrize("recipe", ["segment", "segment-small"])

@@ -88,7 +88,7 @@ def test_prompts_follow_the_published_rule(labels, inside, seed):
 def test_zoom_and_sharpening_are_monai_s(factor):
     from monai.transforms import GaussianSharpen, Zoom
 
-    image = np.random.default_rng(0).random((15, 12, 9), np.float32)
+    image = torch.from_numpy(np.random.default_rng(0).random((15, 12, 9), np.float32))
     for mode in ("area", "nearest"):
         assert np.allclose(
             zoomed(image, factor, mode), Zoom(factor, mode=mode)(image[None])[0], atol=1e-6

@@ -5,7 +5,7 @@ both follow from this.
 """
 
 import math
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Container, Generator, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -84,9 +84,19 @@ class _Steps(Dataset[list[Batch]]):
         cases = cases_of_update(update, seed, step)
         for places in passes_of(update.size):
             own = np.array_split(places, self.world_size)[self.rank].tolist()
-            yield default_collate(
-                [update.objective.sample(cases[n], generator(seed, purpose, step, n)) for n in own]
-            )
+            samples = [
+                update.objective.sample(cases[n], generator(seed, purpose, step, n)) for n in own
+            ]
+            yield collated(samples, update.objective.ragged)
+
+
+def collated(samples: Sequence[Batch], ragged: Container[str]) -> Batch:
+    return {
+        key: torch.cat([own[key].flatten() for own in samples])
+        if key in ragged
+        else default_collate([own[key] for own in samples])
+        for key in samples[0]
+    }
 
 
 def load_steps(

@@ -36,6 +36,8 @@ class Objective(ABC):
     """The running sum of the cases' weights. If set, each sample's case is drawn by itself."""
     on_host: tuple[str, ...] = ()
     """Entries of a batch that decide shapes or branches. A step never reads from its device."""
+    ragged: tuple[str, ...] = ()
+    """Entries whose size differs by sample. A batch holds them flat, end to end."""
 
     @abstractmethod
     def sample(self, case: int, rng: np.random.Generator) -> Batch:

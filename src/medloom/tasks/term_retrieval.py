@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from medloom.core.settings import Shape
-from medloom.data.augment import Placement, cut_image, cut_mask
 from medloom.data.concepts import Statement
 from medloom.data.overlaps import values_of
+from medloom.data.placement import Placement, cut_image, cut_mask
 from medloom.data.prepared import PreparedCase
 from medloom.data.terms import terms_of
 from medloom.io.volume import Array

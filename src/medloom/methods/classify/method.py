@@ -14,10 +14,11 @@ from medloom.core.console import warn
 from medloom.core.errors import UserError
 from medloom.core.settings import Tree, resolved
 from medloom.core.transfer import sent_like
-from medloom.data.augment import cut_image, draw_placement, vary_intensity
 from medloom.data.classes import UNCERTAIN
+from medloom.data.crops import CROP_DRAWS, CROP_VOXELS, crop_sample, with_crops
 from medloom.data.fingerprint import fit_crop
 from medloom.data.images.prepared import PreparedImage
+from medloom.data.placement import draw_placement
 from medloom.engine.batches import spread_over
 from medloom.engine.method import Batch, Validation
 from medloom.io.files import UnusableFile
@@ -49,7 +50,7 @@ LEAST_COVERED = 0.5
 
 class ClassifyTraining(Training[ClassifyConfig, Any]):
     task = "labels"
-    on_host = VIEW_DRAWS
+    on_host, ragged = VIEW_DRAWS + CROP_DRAWS, CROP_VOXELS
     dimensions = (2, 3)
     paper = (
         'The loss: Menon et al., "Long-tail learning via logit adjustment", ICLR 2021, '
@@ -132,12 +133,11 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
             return truth | image_sample(scan, views=1, rng=rng)
         crop = resolved(config.crop)
         placement = draw_placement(scan.shape, crop, scan.spacing_mm, None, config.augment, rng)
-        image = vary_intensity(cut_image(scan.image(), placement), config.augment, rng)
-        return truth | {"image": image}
+        return truth | crop_sample(scan.image(), placement, config.augment, rng)
 
     def augment(self, batch: Batch) -> Batch:
-        if "image" in batch:
-            return batch
+        if self.data.dimensions == 3:
+            return with_crops(batch, resolved(self.config.crop))
         [views] = random_views(batch, self.config)
         return {"truth": batch["truth"], "image": normalised(views, self.config.images)}
 

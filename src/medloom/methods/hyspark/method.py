@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from medloom.core.errors import UserError
 from medloom.core.seeds import generator
 from medloom.core.settings import Tree, resolved
-from medloom.data.augment import cut_image, cut_mask, draw_placement, vary_intensity
+from medloom.data.crops import CROP_DRAWS, CROP_VOXELS, crop_sample, with_crops
 from medloom.data.fingerprint import fit_crop
 from medloom.data.labels import IGNORED
+from medloom.data.placement import cut_mask, draw_placement
 from medloom.data.prepared import PreparedCase
 from medloom.data.settings import AugmentSettings
+from medloom.engine.batches import collated
 from medloom.engine.method import Batch, Scores, Validation
 from medloom.io.files import UnusableFile
 from medloom.io.model_folder import ModelFolder, ModelInfo
@@ -30,6 +32,7 @@ from medloom.report.page import Section
 class HySparKTraining(Training[HySparKConfig, PreparedCase]):
     task = "encoder"
     dimensions = (3,)
+    on_host, ragged = CROP_DRAWS, CROP_VOXELS
     paper = (
         'Tang et al., "HySparK: Hybrid Sparse Masking for Large Scale Medical Image Pre-Training", '
         "MICCAI 2024, arXiv:2408.05815."
@@ -75,7 +78,7 @@ class HySparKTraining(Training[HySparKConfig, PreparedCase]):
         crop, patch = resolved(self.config.crop), self.config.encoder.patch
         centre = case.draw_centre(labelled=False, rng=rng)
         placement = draw_placement(case.shape, crop, case.spacing_mm, centre, augment, rng)
-        image = vary_intensity(cut_image(case.image(), placement), augment, rng)
+        sample = crop_sample(case.image(), placement, augment, rng)
 
         hidden = torch.ones(1, *(side // patch for side in crop), dtype=torch.bool)
         shown = np.sort(
@@ -83,11 +86,13 @@ class HySparKTraining(Training[HySparKConfig, PreparedCase]):
         )
         hidden.view(-1)[shown] = False
         in_scan = cut_mask(np.broadcast_to(0, case.shape), placement) != IGNORED
-        return {
-            "image": image,
+        return sample | {
             "shown": torch.from_numpy(shown),
             "scored": to_voxels(hidden, patch)[0] & in_scan,
         }
+
+    def augment(self, batch: Batch) -> Batch:
+        return with_crops(batch, resolved(self.config.crop))
 
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
         reconstruction = network(batch["image"], self._visible(batch))
@@ -109,8 +114,9 @@ class HySparKTraining(Training[HySparKConfig, PreparedCase]):
         """The same crop and mask at every validation, and in every run."""
         weight = next(network.parameters())
         sample = self._sample(case, AugmentSettings(), generator(0, "validation", index))
-        sample["image"] = sample["image"].to(weight.dtype)
-        return {key: value[None].to(weight.device) for key, value in sample.items()}
+        batch = self.augment(collated([sample], self.ragged))
+        batch["image"] = batch["image"].to(weight.dtype)
+        return {key: value.to(weight.device) for key, value in batch.items()}
 
     def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
         cases, patch = self.data.val or self.data.train, self.config.encoder.patch

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from medloom.core.settings import Tree, resolved
 from medloom.core.transfer import sent
-from medloom.data.augment import cut_image, cut_mask, draw_placement, vary_intensity
+from medloom.data.crops import CROP_DRAWS, CROP_VOXELS, crop_sample, with_crops
 from medloom.data.labels import IGNORED
+from medloom.data.placement import cut_mask, draw_placement
 from medloom.data.prepared import PreparedCase
 from medloom.engine.method import Batch, Scores, Validation
 from medloom.io.files import UnusableFile
@@ -21,7 +22,7 @@ from medloom.methods.sat.network import Sat
 from medloom.methods.sat.sampling import draw_centre, draw_prompts, scan_weights
 from medloom.methods.sat.settings import SatConfig, SatModel
 from medloom.methods.sat.term_training import IMAGE_PARTS, TermTraining, check_window
-from medloom.methods.sat.variation import varied
+from medloom.methods.sat.variation import VARIATION_DRAWS, draw_variation, varied, zoomed
 from medloom.methods.sat.vocabulary import masks_of, present
 from medloom.methods.training import TrainingData
 from medloom.report.page import Section
@@ -34,7 +35,7 @@ TERMS = ("dice", "dice_of_absent", "bce")
 
 class SatTraining(TermTraining[SatConfig]):
     task = "masks"
-    on_host = ("texts",)
+    on_host, ragged = ("texts", *CROP_DRAWS, *VARIATION_DRAWS), (*CROP_VOXELS, "grain")
 
     def __init__(
         self, config: SatConfig, data: TrainingData[PreparedCase], init: ModelFolder | None
@@ -94,15 +95,14 @@ class SatTraining(TermTraining[SatConfig]):
         padded = np.maximum(scan.shape, crop).tolist()  # at the high ends, as in a prediction
         placement = draw_placement(padded, crop, scan.spacing_mm, centre, config.augment, rng)
         channel = rng.integers(len(scan.checked.facts.modalities))
-        image = cut_image(scan.image()[channel : channel + 1], placement)
-        mask = cut_mask(scan.mask(), placement, outside=0).short().numpy()
-        values, mask = varied(
-            vary_intensity(image, config.augment, rng)[0].numpy(), mask, config.variation, rng
-        )
+        sample = crop_sample(scan.image()[channel : channel + 1], placement, config.augment, rng)
+        sample |= draw_variation(crop, config.variation, rng)
+        # The mask is finished here, since the prompts follow from what is left in it.
+        classes = cut_mask(scan.mask(), placement, outside=0).float()
+        mask = zoomed(classes, sample["zoom"].item(), "nearest").short().numpy()
         terms = draw_prompts(structures, present(structures, np.unique(mask)), config.sampling, rng)
         texts = [self.vocabulary.draw_text(term, rng) for term in terms]
-        return {
-            "image": torch.from_numpy(values)[None],
+        return sample | {
             "targets": torch.from_numpy(masks_of(mask, structures, terms, self.most_prompts)),
             "counted": torch.from_numpy(mask != IGNORED),
             "texts": torch.tensor(texts + [-1] * (self.most_prompts - len(texts))),
@@ -110,6 +110,10 @@ class SatTraining(TermTraining[SatConfig]):
                 [config.modalities.index(scan.checked.facts.modalities[channel])]
             ),
         }
+
+    def augment(self, batch: Batch) -> Batch:
+        batch = with_crops(batch, resolved(self.config.crop))
+        return batch | {"image": varied(batch)}
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         return dict.fromkeys(TERMS, (batch["texts"] >= 0).sum())

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from medloom.core.settings import Tree, resolved
-from medloom.data.augment import cut_image, cut_mask, draw_placement, vary_intensity
+from medloom.data.crops import CROP_DRAWS, CROP_VOXELS, crop_sample, with_crops
 from medloom.data.labels import IGNORED, class_numbers, labelled_in
 from medloom.data.overlaps import classes_of_overlaps, with_nested
+from medloom.data.placement import draw_placement, read_box
 from medloom.data.prepared import PreparedCase
 from medloom.engine.method import Batch, Scores, Validation
 from medloom.io.model_folder import ModelFolder, ModelInfo
@@ -30,6 +31,7 @@ from medloom.tasks.segmenter import Segmenter
 class SegmentTraining(Training[SegmentConfig, PreparedCase]):
     task = "masks"
     dimensions = (3, 2)
+    on_host, ragged = CROP_DRAWS, CROP_VOXELS
     paper = (
         'The hybrid network: Tang et al., "HySparK", MICCAI 2024, arXiv:2408.05815. '
         'The U-Net and its planning: Isensee et al., "nnU-Net", Nature Methods 18, 2021.'
@@ -71,12 +73,14 @@ class SegmentTraining(Training[SegmentConfig, PreparedCase]):
         placement = draw_placement(
             scan.shape, crop, scan.spacing_mm, centre, config.augment, rng, turned
         )
-        classes = torch.from_numpy(self._classes(scan)).long()
-        return {
-            "image": vary_intensity(cut_image(scan.image(), placement), config.augment, rng),
-            "mask": classes[cut_mask(scan.mask(), placement)],
+        values = read_box(scan.mask()[None], placement, IGNORED, np.intp)
+        return crop_sample(scan.image(), placement, config.augment, rng) | {
+            "classes": torch.from_numpy(self._classes(scan).astype(np.float32)[values.numpy()]),
             "known": torch.tensor([True, *labelled_in(scan.checked.labels, self.data.labels)]),
         }
+
+    def augment(self, batch: Batch) -> Batch:
+        return with_crops(batch, resolved(self.config.crop))
 
     def _classes(self, scan: PreparedCase) -> Array:
         """The class of each value of the scan's mask."""

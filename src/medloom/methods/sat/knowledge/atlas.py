@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from medloom.core.errors import UserError
 from medloom.core.settings import resolved
 from medloom.core.transfer import sent
-from medloom.data.augment import Placement, cut_image, cut_mask
+from medloom.data.placement import Placement, cut_image, cut_mask
 from medloom.data.prepared import PreparedCase
 from medloom.engine.method import Batch, ContrastiveObjective
 from medloom.methods.sat.knowledge.loss import atlas_loss

@@ -1,16 +1,19 @@
-"""Cutting a training crop out of a prepared scan, and varying it."""
+"""Where a crop lies in a prepared scan, and cutting it out."""
 
-import itertools
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
+from einops import rearrange
+from numpy.typing import DTypeLike, NDArray
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from medloom.core.settings import Shape, Spacing
+from medloom.core.transfer import sent_like
 from medloom.data.fingerprint import THICK_SLICES
 from medloom.data.labels import IGNORED
 from medloom.data.settings import AugmentSettings
@@ -33,6 +36,25 @@ class Placement:
         """Centred as far as it fits. A short axis is padded at its high end."""
         slack = np.maximum(np.subtract(shape, size), 0)
         return cls(size, np.clip(voxel - np.array(size) // 2, 0, slack))
+
+    @cached_property
+    def margin(self) -> Array:
+        """The voxels that the warp needs beyond the crop, on each side. Both make up its box."""
+        if self.warp is None:
+            return np.zeros(3, int)
+        half = np.subtract(self.size, 1) / 2
+        return np.ceil(abs(self.warp) @ half - half).astype(int) + 1
+
+    def steps(self) -> Tensor:
+        """A row for each axis of the crop: one voxel's step in the mirrored box; 0 without a warp.
+
+        As grid_sample has it, the box spans −1 to 1, and its last axis comes first.
+        """
+        if self.warp is None:
+            return torch.zeros(3, 3, dtype=torch.float64)
+        signs = np.where(np.isin(range(3), self.flips), -1, 1)
+        reach = np.subtract(self.size, 1) / 2 + self.margin
+        return torch.from_numpy((self.warp * signs * (signs / reach)[:, None])[::-1].T.copy())
 
 
 def draw_placement(
@@ -68,54 +90,45 @@ def _draw_warp(spacing_mm: Spacing, settings: AugmentSettings, rng: np.random.Ge
 
 def cut_image(image: Array, placement: Placement) -> Tensor:
     """The crop of a (C, X, Y, Z) image, with zeros where it leaves the scan."""
-    return _cut(image, placement, "bilinear")
+    box = read_box(image, placement)
+    if placement.warp is None:
+        return box
+    return warped(box, warp_grid(placement.steps(), placement.size, box), "bilinear")
 
 
 def cut_mask(mask: Array, placement: Placement, outside: int = IGNORED) -> Tensor:
     """The crop of an (X, Y, Z) map of classes, `outside` where it leaves the scan."""
-    return _cut(mask[None], placement, "nearest", outside)[0].long()
+    box = read_box(mask[None], placement, outside)
+    if placement.warp is not None:
+        box = warped(box, warp_grid(placement.steps(), placement.size, box), "nearest")
+    return box[0].long()
 
 
-def _cut(voxels: Array, placement: Placement, mode: str, outside: int = 0) -> Tensor:
-    size, warp = np.array(placement.size), placement.warp
-    if warp is None:
-        crop = _read_box(voxels, placement.start, size, outside)
-    else:
-        half = (size - 1) / 2
-        corners = np.array(list(itertools.product((-1, 1), repeat=3))) * half @ warp.T
-        margin = np.ceil(corners.max(0) - half).astype(int) + 1
-        box = _read_box(voxels, placement.start - margin, size + 2 * margin, outside)
-        # grid_sample wants the box as −1..1, and its last axis first.
-        steps = torch.tensor((warp / (half + margin)[:, None])[::-1].T.copy(), dtype=torch.float32)
-        x, y, z = ((torch.arange(n)[:, None] - (n - 1) / 2) * steps[i] for i, n in enumerate(size))
-        grid = x[:, None, None] + y[:, None] + z
-        crop = F.grid_sample(box[None], grid[None], mode=mode, align_corners=True)[0]
-    return crop.flip([axis + 1 for axis in placement.flips])
-
-
-def _read_box(voxels: Array, start: Array, size: Array, outside: int) -> Tensor:
-    """Reads no more of a memory-mapped scan than the box."""
-    box = np.full((len(voxels), *size), outside, np.float32)
+def read_box(
+    voxels: Array, placement: Placement, outside: int = 0, dtype: DTypeLike = np.float32
+) -> Tensor:
+    """The crop with its margin, mirrored. No more of a memory-mapped scan is read."""
+    start, size = placement.start - placement.margin, placement.size + 2 * placement.margin
+    box = np.full((len(voxels), *size), outside, dtype)
     low, high = np.clip([start, start + size], 0, voxels.shape[1:])
-    box[:, *map(slice, low - start, high - start)] = voxels[:, *map(slice, low, high)]
+    mirrored = np.flip(box, [axis + 1 for axis in placement.flips])
+    mirrored[:, *map(slice, low - start, high - start)] = voxels[:, *map(slice, low, high)]
     return torch.from_numpy(box)
 
 
-def vary_intensity(image: Tensor, settings: AugmentSettings, rng: np.random.Generator) -> Tensor:
-    # NumPy, unlike torch, gives the same bits with any number of threads.
-    channels = image.numpy().copy()
-    for values in channels:
-        bend, scale, shift, noise = rng.random(4) < settings.intensity
-        low, span = values.min(), np.ptp(values)
-        if bend and settings.gamma and span > 0:
-            exponent = (1 + settings.gamma) ** rng.uniform(-1, 1)
-            mean, std = values.mean(), values.std()
-            bent = ((values - low) / span) ** exponent
-            values[:] = (bent - bent.mean()) * (std / bent.std()) + mean
-        if scale:
-            values *= 1 + rng.uniform(-1, 1) * settings.scale
-        if shift:
-            values += rng.uniform(-1, 1) * settings.shift
-        if noise and settings.noise:
-            values += rng.uniform(0, settings.noise) * rng.standard_normal(values.shape, np.float32)
-    return torch.from_numpy(channels)
+def warp_grid(steps: Tensor, size: Shape, like: Tensor) -> Tensor:
+    """(X, Y, Z, 3): where each voxel of the crop lies in its box."""
+    x, y, z = (
+        sent_like((torch.arange(side)[:, None] - (side - 1) / 2) * step, like)
+        for side, step in zip(size, steps, strict=True)
+    )
+    return x[:, None, None] + y[:, None] + z
+
+
+def warped(box: Tensor, grid: Tensor, mode: str) -> Tensor:
+    # On a CPU, grid_sample gives each sample one thread, so slabs pose as samples.
+    slabs = math.gcd(len(grid), torch.get_num_threads()) if box.is_cpu else 1
+    parts = F.grid_sample(
+        box.expand(slabs, *box.shape), grid.unflatten(0, (slabs, -1)), mode, align_corners=True
+    )
+    return rearrange(parts, "slab c x y z -> c (slab x) y z")
