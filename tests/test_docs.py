@@ -72,7 +72,7 @@ def test_the_commands_run(pictures, reports, terms, tmp_path, monkeypatch, capsy
             shutil.rmtree(words[words.index("--out") + 1], ignore_errors=True)
         ended = run(capsys, *(STAND_INS.get(word, word) for word in words))
         if words[0] == "import" and words[2].endswith(".pth"):  # the parity tests build those
-            assert f"{words[2]} does not exist" in ended.err
+            assert f"{words[2]} is not a file" in ended.err
         else:
             assert ended.status == 0, f"{shlex.join(words)}\n{ended.err}"
     for block in blocks(ROOT / "docs" / "python.md", "python"):
