@@ -10,7 +10,6 @@ from medloom.commands.predict import predict
 from medloom.commands.processes import refuse_launcher
 from medloom.commands.train import train
 from medloom.core.console import note
-from medloom.core.extras import require_extra
 from medloom.core.results import Result
 from medloom.io.files import PathLike, UnusableFile, absolute, is_occupied, shown, write_text
 
@@ -38,7 +37,6 @@ def demo(
 ) -> DemoResult:
     """Pre-train, fine-tune, evaluate and predict grey and white matter, in a few minutes."""
     refuse_launcher("demo")
-    require_extra("demo", "the demo's MRI")
     folder = absolute(out)
     data, pre, seg, masks = (folder / name for name in ("brain", "pre", "seg", "masks"))
     marker = folder / ".medloom-demo"

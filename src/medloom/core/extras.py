@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from medloom.core.errors import UserError
 
-MODULES = {"demo": ("nilearn",), "onnx": ("onnx", "onnxruntime", "onnxscript")}
+MODULES = {"onnx": ("onnx", "onnxruntime", "onnxscript")}
 
 
 def require_extra(extra: str, purpose: str) -> None:
