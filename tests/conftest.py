@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from matplotlib.figure import Figure
 
 import medloom
 from medloom.engine.hardware import Hardware
@@ -17,6 +18,7 @@ settings.register_profile("quick", max_examples=30, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
+SAVE_FIGURE = Figure.savefig
 
 
 def pytest_addoption(parser):
@@ -37,6 +39,19 @@ def _isolated(tmp_path_factory):
     os.environ["MEDLOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _unrendered():
+    """Figures are built but not painted, which would take half of a tiny run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Figure, "savefig", lambda *_, **__: None)
+        yield
+
+
+@pytest.fixture
+def rendered(monkeypatch):
+    monkeypatch.setattr(Figure, "savefig", SAVE_FIGURE)
 
 
 @pytest.fixture(scope="session")

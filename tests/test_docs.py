@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import medloom
 
@@ -58,6 +59,7 @@ def shrunk(train):
     return train_briefly
 
 
+@pytest.mark.usefixtures("rendered")
 def test_the_commands_run(pictures, reports, terms, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(medloom, "train", shrunk(medloom.train))
@@ -77,6 +79,9 @@ def test_the_commands_run(pictures, reports, terms, tmp_path, monkeypatch, capsy
             assert ended.status == 0, f"{shlex.join(words)}\n{ended.err}"
     for block in blocks(ROOT / "docs" / "python.md", "python"):
         exec(block, {})
+    pages = [own.read_text(encoding="utf-8") for own in Path().rglob("*.html")]
+    starts = {own for page in pages for own in re.findall("data:image/png;base64,(.{7})", page)}
+    assert starts == {"iVBORw0"}  # a PNG's signature
 
 
 def test_the_page_of_settings_is_the_code_s():

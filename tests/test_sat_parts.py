@@ -15,7 +15,7 @@ from medloom.commands.training_config import configure
 from medloom.commands.training_data import fit_to_data
 from medloom.data.concepts import Statement
 from medloom.data.tokens import Tokenizer
-from medloom.engine.batches import cases_of_update
+from medloom.engine.batches import cases_of_update, collated
 from medloom.engine.method import Update
 from medloom.engine.settings import BatchSize
 from medloom.io.spill import Sums
@@ -24,8 +24,8 @@ from medloom.methods.sat import loss, unet
 from medloom.methods.sat.base import marked_tokenizer
 from medloom.methods.sat.knowledge.method import statement_weights
 from medloom.methods.sat.sampling import draw_prompts
-from medloom.methods.sat.settings import SamplingSettings, UNetSettings
-from medloom.methods.sat.variation import sharpened, zoomed
+from medloom.methods.sat.settings import SamplingSettings, UNetSettings, VariationSettings
+from medloom.methods.sat.variation import draw_variation, sharpened, varied, zoomed
 from medloom.tasks.prompted_masks import LabelMap, filled, on_grid
 
 from support.phantoms import TINY, write_data_set
@@ -96,6 +96,28 @@ def test_zoom_and_sharpening_are_monai_s(factor):
     wide, narrow = np.array([1, 0.7, 0.8]), np.array([0.5, 0.6, 0.8]) * min(factor, 1)
     expected = GaussianSharpen(wide.tolist(), narrow.tolist(), 20)(image[None])[0]
     assert np.allclose(sharpened(image, wide, narrow, 20), expected, atol=2e-3)
+
+
+@given(st.integers(0, 999))
+def test_a_batch_is_varied_as_monai_varies_each_crop(seed):
+    from monai.transforms import AdjustContrast, GaussianSharpen, Zoom
+
+    rng, size = np.random.default_rng(seed), (15, 12, 9)
+    settings = VariationSettings(zoom=0.5, noise=0.5, sharpen=0.3, scale=0.5, gamma=(0.5, 0.5))
+    samples = [
+        draw_variation(size, settings, rng) | {"image": torch.from_numpy(image)}
+        for image in rng.random((2, 1, *size), np.float32)
+    ]
+    for own, found in zip(samples, varied(collated(samples, ["grain"])), strict=True):
+        image = Zoom(own["zoom"].item(), mode="area")(own["image"])
+        if own["grain"].numel():
+            image = image + own["grain"]
+        if own["sharpening"]:
+            image = GaussianSharpen(*own["sigmas"].tolist(), own["sharpening"].item())(image)
+        image = image * own["scale"].item()
+        for exponent in own["exponents"].tolist():
+            image = AdjustContrast(exponent)(image)
+        assert np.allclose(found, image, atol=0.01)
 
 
 def test_the_loss_in_parts_is_the_loss_and_ignored_voxels_do_not_count(monkeypatch):
