@@ -236,3 +236,22 @@ def test_volumes_are_classified_on_a_hyspark_encoder(encoder, tmp_path):
     result = medloom.evaluate(out, tmp_path / "data", out=tmp_path / "scores")
     assert (result.cases, result.metrics["auroc"]) == (4, 1)
     assert len(medloom.predict(out, tmp_path / "data" / "val", tmp_path / "labels").labels) == 4
+
+
+def test_evaluate_reads_a_run_s_table_as_the_run_did(pictures, tmp_path, capsys):
+    shutil.copytree(pictures.parent / "images", tmp_path / "images")
+    table = tmp_path / "table.csv"
+    table.write_text(pictures.read_text().replace("image,dx", "Fichier,Diagnostic", 1))
+    own = {"data.columns": {"image": "Fichier", "label": "Diagnostic"}, "images.white": 65535}
+    trained = medloom.train(
+        "classify-small", table, tmp_path / "run", steps=1, set=TINY["classify-small"] | own
+    )
+    assert [medloom.evaluate(one, table).cases for one in (trained.run, trained.model)] == [12, 12]
+    with pytest.raises(medloom.UserError, match=r"data\.columns\.image=Fichier"):
+        medloom.evaluate(trained.run, shutil.copy(table, tmp_path / "other.csv"))
+
+    image = np.arange(256).reshape(16, 16)
+    medloom.load(trained.run).predict(image)
+    assert "nearly black" in capsys.readouterr().err
+    with pytest.raises(medloom.UserError, match=r"medloom\.load"):
+        medloom.predict(trained.run, [image], tmp_path / "labels")

@@ -227,3 +227,11 @@ def test_shares_are_nested_whole_patients_with_every_class(labels, share, seed):
     assert {case.images for case in small} <= {case.images for case in large}
     assert len(large) == 2 * max(len(set(labels)), round(share * len(labels)))
     assert len({name for case in small for name in case.marks}) == len(set(labels))
+
+
+@pytest.mark.parametrize(("highest", "is_dark"), [(200, True), (4000, True), (16000, False)])
+def test_an_image_of_far_fewer_bits_is_warned_of(tmp_path, highest, is_dark):
+    for name, top in {"full": 65535, "low": highest}.items():
+        Image.fromarray((GREY / GREY.max() * top).astype(np.uint16)).save(tmp_path / f"{name}.png")
+    warned = [own["path"] for own in medloom.inspect(tmp_path).problems]
+    assert warned == [str(tmp_path / "low.png")] * is_dark

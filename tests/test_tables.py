@@ -164,3 +164,24 @@ def test_a_finding_that_one_split_s_table_lacks_is_unknown_there(tmp_path):
     write_table(tmp_path / "train.csv", "image,edema,nodule", "1.png,1,1")
     write_table(tmp_path / "valid.csv", "image,edema", "2.png,1")
     assert found_in(tmp_path).cases[1].marks == {"edema": 1, "nodule": -1}
+
+
+@pytest.mark.parametrize("row", ["cyst;a/1.png", "cyst,a/1.png", "cyst\ta/1.png"])
+def test_a_column_of_scans_under_another_name_is_pointed_out(tmp_path, row):
+    touch(tmp_path, "a/1.png")
+    table = write_table(tmp_path / "list.csv", f"Diagnostic{row[4]}X-ray file", row)
+    write_table(tmp_path / "ages.csv", "name,age", "a,1")
+    for source, severity in ((tmp_path, "warning"), (table, "error")):
+        [problem] = found_in(source).problems
+        assert (problem.path, problem.severity) == (table, severity)
+        assert "--set 'data.columns.image=X-ray file'" in str(problem)
+
+
+def test_pictures_numbered_anew_in_each_split_are_other_patients(tmp_path):
+    files = [f"{split}/cyst/{name}.png" for split in ("train", "test") for name in (1, "patient7")]
+    touch(tmp_path / "images", *files)
+    table = write_table(tmp_path / "t.csv", "image", *(f"images/{own}" for own in files))
+    for source in (tmp_path / "images", table):
+        assert len({case.patient for case in found_in(source).cases}) == 3
+    [problem] = found_in(table).problems
+    assert "mixes the scans of the folders test and train" in str(problem)

@@ -1,5 +1,6 @@
 """From a recipe, a YAML file and flags to checked settings."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from medloom.core.settings import NULLS, Settings, Tree, check, flatten, merge, 
 from medloom.data.settings import DataSettings
 from medloom.io.files import PathLike, UnusableFile, absolute
 from medloom.io.model_folder import is_name
+from medloom.io.run_folder import RunFolder
 from medloom.io.yaml_files import parse_yaml, read_yaml
 from medloom.methods import registry
 from medloom.methods.settings import RunConfig
@@ -35,6 +37,12 @@ def parse_assignments(assignments: Sequence[str]) -> Tree:
 
 def as_sources(data: PathLike | Sequence[PathLike]) -> tuple[str, ...]:
     paths = data if isinstance(data, Sequence) and not isinstance(data, str) else [data]
+    for path in paths:
+        if not isinstance(path, str | os.PathLike):
+            raise UserError(
+                f"this takes paths, and was given a {type(path).__name__}. Save a table as a file; "
+                "an image in memory goes to medloom.load(MODEL).predict or .embed."
+            )
     return tuple(str(absolute(path)) for path in paths)
 
 
@@ -47,6 +55,18 @@ def data_settings(
 ) -> DataSettings:
     """For the commands whose `--set` reaches only `data.*`."""
     return check(_DataOnly, unflatten({**(overrides or {}), "data.sources": as_sources(data)})).data
+
+
+def as_read_by(settings: DataSettings, model: PathLike) -> DataSettings:
+    """A run's own tables are read as it read them. A model folder does not know them."""
+    path = absolute(model)
+    folds = (own.parent for own in sorted(path.glob("*/config.yaml")))
+    for run in map(RunFolder, (path, path.parent, *folds)):
+        saved = read_yaml(run.config).get("data", {}) if run.inputs.is_file() else {}
+        if saved and {*settings.sources} <= {*saved["sources"]}:
+            known = {key: saved[key] for key in ("columns", "findings") if key in saved}
+            return check(DataSettings, merge(known, settings.model_dump(exclude_unset=True)))
+    return settings
 
 
 @dataclass(frozen=True)

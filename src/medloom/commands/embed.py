@@ -92,7 +92,7 @@ def embed(
                 )
     ranks.wait_for_all()  # until all is written, no process may end in an error
     result = EmbedResult(file, paths, width)
-    stop_at_errors(problems, f"{result}, for the other scans." if paths else "Nothing was written.")
+    stop_at_errors(problems, f"The rest is done. {result}." if paths else "Nothing was written.")
     return result
 
 

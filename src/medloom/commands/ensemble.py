@@ -99,7 +99,7 @@ def _sources(model: PathLike) -> Sequence[PathLike]:
     names = sorted(str(own.info.fold) for own in folds)
     _, count = parse_fold(names[0])
     if names != sorted(f"{number + 1}/{count}" for number in range(count)):
-        warn(f"{model} holds the folds {', '.join(names)}, which is not each of {count} once.")
+        warn(f"{model} should hold each of {count} folds once, but holds {', '.join(names)}.")
     if len({own.info.steps for own in folds}) > 1:
         steps = ", ".join(f"{own.info.steps:,}" for own in folds)
         note(f"The folds were trained for {steps} steps.")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from medloom.commands import mask_evaluation
-from medloom.commands.configuration import data_settings
+from medloom.commands.configuration import as_read_by, data_settings
 from medloom.commands.ensemble import Ensemble
 from medloom.commands.evaluation import Evaluation
 from medloom.commands.evaluation_cases import select_cases
@@ -84,6 +84,7 @@ def evaluate(
     refuse_prompts(opened, prompts, multi_label=False)
     file = PredictionsFile(absolute(predictions or ""))
     settings = data_settings(data, set)
+    settings = as_read_by(settings, model) if model else settings
     if models and opened and opened.info.task == "terms":
         if not models.is_plain:
             raise UserError("a text encoder is scored alone. Leave out --tta and --ensemble.")

@@ -86,7 +86,8 @@ def select_cases(
                 "the model was trained on every one of these scans. Give it others, "
                 "or pass --split all to see how well it fits them."
             )
-    which = {"all": f"all{SCORABLE[task]}", "unseen": "all that the model was not trained on"}
+    unseen = f"all that the model was not trained on, of {len(checked.cases):,}"
+    which = {"all": f"all{SCORABLE[task]}", "unseen": unseen}
     if is_pooled:
         name, which["val"] = "val", "those that --fold held out"
     note(f"Scoring {counted(len(cases), 'case')}: {which.get(name, f'the {name} split')}.")

@@ -207,7 +207,8 @@ def _ranges(cases: Sequence[CheckedCase]) -> dict[str, str]:
     intensities = np.array([item.intensity for case in cases for item in case.facts.items])
     splits = _split_sizes([case.split for case in assign_splits([case.case for case in cases])])
     given = any(case.case.split for case in cases)
-    if len({case.case.patient_key for case in cases}) == len(cases) > 1:
+    are_named = not all(own.case.patient.endswith(own.case.name) for own in cases)
+    if len({case.case.patient_key for case in cases}) == len(cases) > 1 and not are_named:
         lines["patients"] = "one for each scan; if some share one, say so in a `patient` column"
     return lines | {
         "intensity": f"{intensities.min():,.7g} to {intensities.max():,.7g}",

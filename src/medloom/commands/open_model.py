@@ -16,7 +16,7 @@ from medloom.core.settings import check, resolved
 from medloom.data.cases import UNKNOWN, Case, Found, Problem, modality_name
 from medloom.data.discover import as_trained, discover, of_dimensions
 from medloom.data.images.preparation import square
-from medloom.data.images.reading import LoadedImage, load_image
+from medloom.data.images.reading import LoadedImage, is_nearly_black, load_image
 from medloom.data.labels import label_key
 from medloom.data.preparation import prepare
 from medloom.data.reading import LoadedCase, load_case, modality_by_values
@@ -112,6 +112,12 @@ class OpenModel:
         if self.settings.images.white < (white := image.own_white or 0) != 2**16 - 1:
             doubt = (
                 f"is deeper than the model's training images, and is read with {white} as white."
+            )
+            problems.append(Problem(path, "warning", doubt))
+        if is_nearly_black(image.own_white, model_white := resolved(self.settings.images.white)):
+            doubt = (
+                f"has no value above {white}, and is nearly black to this model, whose white is "
+                f"{model_white}. Scale it to that, or give it in 8 bits."
             )
             problems.append(Problem(path, "warning", doubt))
         if image.pixels.shape[2] > self.info.channels:

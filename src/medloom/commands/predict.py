@@ -135,7 +135,7 @@ def predict(
     written = result.masks or result.labels
     stop_at_errors(
         found.problems,
-        f"{result._summary()}, for the other scans." if written else "Nothing was written.",
+        f"The rest is done. {result._summary()}." if written else "Nothing was written.",
     )
     return result
 

@@ -126,6 +126,11 @@ def select_cases(config: RunConfig, init: ModelInfo | None) -> TrainingCases:
             f"fold {config.data.fold} has no patient{WITH_TRUTH[kind.task]} to validate on. "
             "Choose fewer folds."
         )
+    if not val and any(case.split == "test" for case in cases):
+        note(
+            "No case is in val, so the run scores nothing. `medloom evaluate` scores test, "
+            "and --fold 1/5 would validate on a fifth of train."
+        )
     if train[0].case.dimensions == 3:
         _check_alike(train, val, each_channel_alone=kind.reads_terms)
     classes = Classes.of([case.case for case in train])

@@ -12,7 +12,7 @@ from medloom.data.cases import UNKNOWN, Case, Found, Problem, Source, modality_n
 from medloom.data.channels import in_channel_order
 from medloom.data.folds import in_fold
 from medloom.data.layouts.channel_files import channel_files, group_channels, picture_cases
-from medloom.data.layouts.columns import find_tables, is_table
+from medloom.data.layouts.columns import find_tables, is_table, unread_tables
 from medloom.data.layouts.decathlon import read_decathlon, with_listed_fold
 from medloom.data.layouts.dicom import SeriesFinder, as_slices, as_volumes, with_series
 from medloom.data.layouts.folder import read_folder
@@ -147,8 +147,10 @@ def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Fo
             f"holds no scans. Give a folder of {FORMATS} files, a Decathlon or nnU-Net folder, "
             "or a table with an `image` column. Unpack any archive first.",
         )
-    for table in find_tables(description.parent, settings, "case"):
+    for table in (of_patients := find_tables(description.parent, settings, "case")):
         add_patients_and_splits(found, table, settings)
+    if not description.is_file():
+        found.problems += unread_tables(path, of_patients)
     return found
 
 

@@ -45,12 +45,12 @@ class DataSettings(Settings):
     fold: str | None = None
     """`K/N` validates on part K of N of the patients outside `test`, and trains on the others."""
 
-    @field_validator("fold")
+    @field_validator("fold", mode="before")
     @classmethod
-    def _check_fold(cls, fold: str | None) -> str | None:
+    def _check_fold(cls, fold: object) -> str | None:
         if fold is None:
             return None
-        number, count = parse_fold(fold)
+        number, count = parse_fold(str(fold))
         return f"{number}/{count}"
 
     @model_validator(mode="after")

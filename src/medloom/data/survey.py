@@ -15,6 +15,7 @@ from medloom.core.errors import UserError, counted, listing
 from medloom.data.cache import READER_THREADS, check_cache, entry_path, file_states
 from medloom.data.cases import Case, Problem
 from medloom.data.facts import Facts, facts_of
+from medloom.data.images.reading import is_nearly_black
 from medloom.data.labels import Labels, merge_labels
 from medloom.data.overlaps import Nesting, nested_labels
 from medloom.io.files import UnusableFile, shown
@@ -76,6 +77,7 @@ def survey(cases: Sequence[Case], cached: bool = True) -> Survey:
             result.problems += facts.warnings
     result.problems += _masks_among_scans(result.cases)
     result.problems += _mixed_binary_masks(result.cases)
+    result.problems += _mixed_depths(result.cases)
     result.cases = _name_undeclared_labels(result.cases)
     result.problems += _duplicates(result.cases)
     return result
@@ -84,7 +86,11 @@ def survey(cases: Sequence[Case], cached: bool = True) -> Survey:
 def stop_at_errors(problems: Sequence[Problem], consequence: str) -> None:
     """Print the warnings, and raise every error at once."""
     if warnings := [str(problem) for problem in problems if problem.severity == "warning"]:
-        warn(warnings[0] if len(warnings) == 1 else f"{len(warnings)} doubts\n{listing(warnings)}")
+        warn(
+            warnings[0]
+            if len(warnings) == 1
+            else f"{len(warnings)} things to check\n{listing(warnings)}"
+        )
     errors = [str(problem) for problem in problems if problem.severity == "error"]
     if len(errors) == 1:
         raise UserError(f"{errors[0]}\n{consequence}")
@@ -145,6 +151,21 @@ def _mixed_binary_masks(cases: Sequence[CheckedCase]) -> list[Problem]:
         'If they are one, name it in a labels.json: {"1": "lesion"}.'
     )
     return [Problem(unnamed[(255,)] or Path(), "warning", message)]
+
+
+def _mixed_depths(cases: Sequence[CheckedCase]) -> list[Problem]:
+    whites = {own.case.images[0]: own.facts.pixels.own_white for own in cases if own.facts.pixels}
+    white = max(filter(None, whites.values()), default=0)
+    dark = [path for path, own in whites.items() if is_nearly_black(own, white)]
+    return [
+        Problem(
+            path,
+            "warning",
+            f"has no value above {whites[path]}, and is nearly black beside images whose white is "
+            f"{white} ({len(dark):,} such in all). Save all on one scale, or in 8 bits.",
+        )
+        for path in dark[:1]
+    ]
 
 
 def _duplicates(cases: Sequence[CheckedCase]) -> list[Problem]:

@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -41,6 +42,19 @@ def read_table(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Rows |
             if is_header([column_key(cell) for cell in cells]):
                 return _rows_under(cells, lines, path)
     return None
+
+
+def heading_of_scans(path: Path) -> str | None:
+    """That of a column whose cells name scans, whatever it is called."""
+    found = [
+        (len(cells), _text(heading))
+        for numbered in _readings(path)
+        for (_, above), (_, cells) in pairwise(islice(numbered, 20))
+        for heading, cell in zip(above, cells, strict=False)
+        if _SCAN_NAME.search(_text(cell)) and not _SCAN_NAME.search(_text(heading))
+    ]
+    # The right separator gives the most cells.
+    return max(found, key=lambda own: own[0], default=(0, None))[1]
 
 
 def _rows_under(headings: list[str], lines: Iterator[tuple[int, list[str]]], path: Path) -> Rows:

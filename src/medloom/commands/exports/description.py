@@ -27,7 +27,8 @@ def _of_images(model: OpenModel) -> Tree:
     }[images.fit]
     steps = [
         f"{resize}, with Pillow's `resampling` filter.",
-        "Convert it to `channels`, and divide by 255 or, for more than 8 bits, by `white`.",
+        "Convert it to `channels`. Divide 8 bits by 255. Divide more by `white` or, if a value is "
+        "above that, by the first of 1023, 4095, 16383 and 65535 that holds them all.",
         "Subtract `mean` and divide by `std`, by channel. The axes are (batch, channel, y, x).",
     ]
     return {"steps": steps, **images.tree()}

@@ -46,6 +46,10 @@ class LoadedImage:
         return (0, 1) if low >= 0 and high <= 1 else (low, high if high > low else low + 1)
 
 
+def is_nearly_black(own_white: int | None, white: int) -> bool:
+    return own_white is not None and 8 * own_white < white
+
+
 def load_image(path: Path) -> LoadedImage:
     picture = read_picture(path)
     if not picture.is_ct:

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from medloom.core.errors import counted, did_you_mean
@@ -119,7 +119,7 @@ def doubts_about_patients(table: Path, rows: tables.Rows, columns: Columns) -> l
         if is_id and len(rows) / 50 < len({row[column] for row in rows.values()}) < len(rows):
             message = (
                 f"names no patients, but its column {heading} repeats. If rows that share it must "
-                f"stay in one split, add --set {shlex.quote(f'data.columns.patient={heading}')}."
+                f"stay in one split, add {_naming('patient', heading)}."
             )
             return [Problem(table, "warning", message)]
     return []
@@ -141,10 +141,11 @@ def read_rows(table: Path, settings: DataSettings, role: Role) -> tables.Rows:
     """The rows of a table that must have a column for `role`."""
     rows = _read(table, settings, role)
     if rows is None:
+        name = (role == "image" and tables.heading_of_scans(table)) or "NAME"
         raise UnusableFile(
             table,
             f"has no column `{_names(role, settings)[0]}`. "
-            f"Add one, or name it with --set data.columns.{role}=NAME.",
+            f"Add one, or name it with {_naming(role, name)}.",
         )
     if not rows:
         raise UnusableFile(table, "has a header but no rows. Add a row for each case.")
@@ -153,10 +154,30 @@ def read_rows(table: Path, settings: DataSettings, role: Role) -> tables.Rows:
 
 def find_tables(folder: Path, settings: DataSettings, role: Role) -> list[Path]:
     """The tables directly in a folder that have a column for `role`."""
+    return [path for path in _tables_in(folder) if _read(path, settings, role)]
+
+
+def _tables_in(folder: Path) -> list[Path]:
     files = sorted(path for path in folder.iterdir() if not names.is_litter(path.name))
     # What `predict` wrote among the data is not its truth.
-    files = [path for path in files if path != PredictionsFile(folder).path]
-    return [path for path in files if is_table(path) and _read(path, settings, role)]
+    return [path for path in files if is_table(path) and path != PredictionsFile(folder).path]
+
+
+def unread_tables(folder: Path, read: Collection[Path]) -> list[Problem]:
+    """Those that list scans, but under a heading that is not known."""
+    return [
+        Problem(
+            path,
+            "warning",
+            f"has no column `image`, and is not read. To use it, add {_naming('image', name)}.",
+        )
+        for path in _tables_in(folder)
+        if path not in read and (name := tables.heading_of_scans(path))
+    ]
+
+
+def _naming(role: Role, heading: str) -> str:
+    return f"--set {shlex.quote(f'data.columns.{role}={heading}')}"
 
 
 def is_table(path: Path) -> bool:

@@ -55,11 +55,11 @@ def _of_series(series: Series, source: Source, classes: dict[Path, str]) -> Case
 
 
 def _in_folder(case: Case, classes: dict[Path, str]) -> Case:
-    path = case.images[0]
+    path, is_picture = case.images[0], names.is_picture(case.images[0])
     parents = path.parts[len(case.source.path.parts) : -1]
     return replace(
         case,
-        patient=patient_by_path(parents, names.stem(path) if names.is_picture(path) else case.name),
+        patient=patient_by_path(parents, names.stem(path) if is_picture else case.name, is_picture),
         split=next(
             filter(None, map(split_of_folder, path.parts[len(case.source.path.parts) :])), None
         ),

@@ -1,5 +1,6 @@
 """A table with a row a case, and paths relative to itself."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from medloom.data.labels import read_label_names
 from medloom.data.layouts.class_columns import read_classes
 from medloom.data.layouts.columns import Columns, doubts_about_patients, read_rows
 from medloom.data.layouts.dicom import SeriesFinder, with_series
-from medloom.data.layouts.folder_names import patient_by_path
+from medloom.data.layouts.folder_names import patient_by_path, split_of_folder
 from medloom.data.layouts.paths import TablePaths
 from medloom.data.layouts.structures import with_mask
 from medloom.data.settings import DataSettings
@@ -39,7 +40,23 @@ def read_case_table(table: Path, settings: DataSettings) -> Found:
             except UnusableFile as error:
                 found.problems.append(Problem.of(error))
             advance("")
+    if not columns.of["split"]:
+        found.problems += _doubts_about_splits(table, found.cases)
     return found
+
+
+def _doubts_about_splits(table: Path, cases: Sequence[Case]) -> list[Problem]:
+    """Folders name the splits only where the folder is the data."""
+    folders = {case.images[0].parent for case in cases}
+    below = (own.relative_to(table.parent) for own in folders if own.is_relative_to(table.parent))
+    splits = {next(filter(None, map(split_of_folder, own.parts)), None) for own in below}
+    if len(named := sorted(filter(None, splits))) < 2:
+        return []
+    message = (
+        f"has no `split` column, so training mixes the scans of the folders {' and '.join(named)}. "
+        "Add one to keep them apart."
+    )
+    return [Problem(table, "warning", message)]
 
 
 class _RowReader:
@@ -109,5 +126,5 @@ class _RowReader:
             ours, theirs = self._source.path.parts[:-1], place.parts[:-1]
             pairs = enumerate(zip(ours, theirs, strict=False))
             shared = next((n for n, (one, other) in pairs if one != other), len(ours))
-            patient = patient_by_path(theirs[shared:], name)
+            patient = patient_by_path(theirs[shared:], name, names.is_picture(place))
         return with_series(replace(case, name=name, patient=patient), series, bool(given))
