@@ -32,6 +32,7 @@ def regions(case):
             "b",
             ["image,mask_Liver,mask_left kidney", "a.nii,b/Liver.nii,b/left kidney.nii"],
         ),
+        ("a/Liver_ct.nii", "a/segmentations", None),
     ],
 )
 def test_a_file_for_each_structure(tmp_path, scan, folder, table):
@@ -53,6 +54,10 @@ def test_a_file_for_each_structure(tmp_path, scan, folder, table):
         ("images/a.nii", "masks/a_mask.nii"),
         ("a.nii", "masks/a.nii"),
         ("volume-7.nii", "segmentation-7.nii"),
+        ("images/h1_T1.nii", "labels/h1_gt.nii"),
+        ("images/h1_ct.nii", "labels/h1.nii"),
+        ("sub-1/anat/sub-1_T1w.nii", "derivatives/manual/sub-1/anat/sub-1_desc-a_dseg.nii"),
+        ("sub-1/anat/sub-1_T1w.nii", "derivatives/labels/sub-1/anat/sub-1_T1w_label-a_seg.nii"),
         ("Task_Input/a.nii", "Task_GroundTruth/a_segmentation.nii"),
     ],
 )
@@ -63,6 +68,14 @@ def test_usual_places_of_a_label_map(tmp_path, scan, mask):
         tmp_path / scan: tmp_path / mask,
         tmp_path / "other/b.nii": None,
     }
+
+
+def test_a_mask_of_two_contrasts_is_given_to_neither(tmp_path):
+    for path in ("images/a_T1.nii", "images/a_T2.nii", "labels/a_gt.nii"):
+        save(tmp_path / path, MASK)
+    found = found_in(tmp_path)
+    assert [case.mask for case in found.cases] == [None, None]
+    assert "or of several" in str(found.problems[0])
 
 
 def test_a_structure_without_a_file_is_not_scored_and_a_label_map_among_them_is_named(

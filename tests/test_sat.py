@@ -193,6 +193,15 @@ def test_evaluate_scores_each_data_set_on_its_own_labels(model, sets, tmp_path):
     assert swapped.metrics["dice"] < 0.05
 
 
+def test_evaluate_tells_ct_from_mri_as_training_does(model, sets, tmp_path, capsys):
+    for part in ("imagesTr", "labelsTr"):
+        shutil.copytree(sets[0] / part, tmp_path / part)
+    (tmp_path / "labels.json").write_text('{"1": "left box", "2": "right box"}')
+    named, plain = (medloom.evaluate(model, own, split="all") for own in (sets[0], tmp_path))
+    assert plain.metrics == named.metrics
+    assert "names no modality are taken as 6 mr" in capsys.readouterr().err
+
+
 def test_each_channel_is_a_scan_of_its_own(sets, term_base, tmp_path):
     two = write_data_set(tmp_path / "two", 2, 1, channels=2, first_seed=50)
     model = train("sat-small", [two, sets[0]], tmp_path / "run", steps=2)

@@ -96,7 +96,7 @@ def select_cases(
         {source.name for source in {id(own.source): own.source for own in labelled}.values()}
         - taken
     ):
-        note(f"That has no case of {', '.join(left)}. --split chooses others.")
+        note(f"None of them is from {', '.join(left)}. --split chooses others.")
     if model:
         warn_of_seen(cases, model.trained_on, "the model")
         warn_of_seen(cases, [*{*model.init_trained_on} - {*model.trained_on}], "the model's --init")

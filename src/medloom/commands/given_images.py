@@ -61,7 +61,7 @@ def scan_of(image: Any, channels: int, affine: ArrayLike | None) -> Scan:
         )
     if affine is None or np.shape(affine) != (4, 4):
         raise UserError(
-            "an array has no spacing or orientation. Give its 4 × 4 `affine`, as nibabel has it: "
+            "the voxels need a 4 × 4 `affine` for their spacing and orientation, as in nibabel: "
             "for axes that run right, front and up, np.diag([*spacing_mm, 1])."
         )
     return from_array(voxels, np.asarray(affine, np.float64), IN_MEMORY, channels)

@@ -1,6 +1,6 @@
 """Scoring masks from prompts. Each label has its own mask, whatever else is asked for."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from medloom.commands.ensemble import Ensemble
@@ -8,8 +8,10 @@ from medloom.commands.mask_evaluation import label_scores
 from medloom.commands.mask_sources import FoundMask
 from medloom.commands.mask_summary import ScoredCase
 from medloom.commands.prompted_masks import PromptedMasks
-from medloom.core.console import warn
+from medloom.commands.term_modality import with_modality
+from medloom.core.console import note, warn
 from medloom.core.errors import UserError, did_you_mean
+from medloom.data.cases import UNKNOWN, Case
 from medloom.data.labels import IGNORED, label_key
 from medloom.data.reading import load_case
 from medloom.data.survey import CheckedCase
@@ -44,9 +46,13 @@ class FromPrompts:
         self.masks = PromptedMasks(models, prompts)
         self.numbers = {label_key(name): number for number, name in self.masks.labels.items()}
         self._held: dict[object, set[str]] = defaultdict(set)
+        taken = [(own.case, self._with_modality(own)) for own in cases]
+        unnamed = Counter(new.modalities[0] for old, new in taken if UNKNOWN in old.modalities)
+        if unnamed and len(model.info.modalities) > 1:
+            counts = " and ".join(f"{count} {name}" for name, count in unnamed.items())
+            note(f"Scans whose data names no modality are taken as {counts}.")
         listed: dict[Hashable, tuple[str, set[str]]] = {}
         for case in cases:
-            model.expecting(case.case)
             source, present = case.case.source, {*case.facts.mask_values}
             terms = terms_of(source, self.rename)
             self._held[source.key] |= {term for term, own in terms.items() if present & {*own}}
@@ -58,13 +64,17 @@ class FromPrompts:
                     "not annotated, and is not scored."
                 )
 
+    def _with_modality(self, checked: CheckedCase) -> Case:
+        """As in training, so that the data that a model trained with can be scored."""
+        return with_modality(self.model.info, checked.case, None, checked.facts.modalities[0])
+
     def _annotated(self, checked: CheckedCase) -> dict[str, list[int]]:
         source = checked.case.source
         terms = terms_of(source, self.rename).items()
         return {term: own for term, own in terms if term in self._held[source.key]}
 
     def score(self, checked: CheckedCase, tolerance_mm: float) -> ScoredCase:
-        case, terms = self.model.expecting(checked.case), self._annotated(checked)
+        case, terms = self._with_modality(checked), self._annotated(checked)
         loaded, asked = load_case(case), [term for term in terms if term in self.numbers]
         grid, by_label = loaded.image.grid, {}
         results = self.masks.parts(case, loaded, [self.numbers[term] for term in asked])
@@ -76,7 +86,7 @@ class FromPrompts:
 
     def __call__(self, checked: CheckedCase) -> FoundMask:
         """As one label map under the data's own names, for a picture."""
-        case, terms = self.model.expecting(checked.case), self._annotated(checked)
+        case, terms = self._with_modality(checked), self._annotated(checked)
         loaded = load_case(case)
         names = {
             self.numbers[term]: checked.labels[values[0]]

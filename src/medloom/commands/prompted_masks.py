@@ -95,7 +95,7 @@ class PromptedMasks:
             else:
                 near.append(f"{text}: much like {terms[0]}")
         if near:
-            note(f"These are no trained terms, and may get a like one's mask\n{listing(near)}")
+            note(f"Untrained terms may get a similar term's mask\n{listing(near)}")
         if far:
             warn(
                 "these prompts are far from every term that the model was trained on, so their "

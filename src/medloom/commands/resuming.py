@@ -64,10 +64,14 @@ def refuse_other_settings(run: RunFolder, config: RunConfig, saved: RunConfig) -
         if before.get(key) != asked.get(key) and not _is_fitted_later(key, asked, before)
     ]
     if differences:
+        remedy = (
+            f"It is finished; --init {shown(run.path)} starts from its weights."
+            if run.report.exists()
+            else f"Or go on with: medloom train {shown(run.config)}"
+        )
         raise UserError(
             f"{shown(run.path)} holds a run with other settings\n"
-            f"{listing(differences)}\n"
-            f"Choose another --out for a new run, or go on with: medloom train {shown(run.config)}"
+            f"{listing(differences)}\nChoose another --out for a new run. {remedy}"
         )
 
 
@@ -91,7 +95,8 @@ def refuse_other_inputs(run: RunFolder, inputs: Tree) -> None:
     if before["data"] != inputs["data"]:
         # The digests by case are optional in a run's format.
         cases = _changed_cases((inputs | before)["cases"], inputs["cases"])
-        detail = f"\n{listing(cases)}\n" if cases else ". "
+        unseen = ". The names of its labels, its terms or its order may have changed. "
+        detail = f"\n{listing(cases)}\n" if cases else unseen
         raise UserError(
             f"{start} other training data, listed in {shown(run.splits)}{detail}{remedy}"
         )

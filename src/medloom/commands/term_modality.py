@@ -1,4 +1,4 @@
-"""A scan's modality, for a model that adds it to every prompt. It is never guessed."""
+"""A scan's modality, for a model that adds it to every prompt. `predict` never guesses it."""
 
 from dataclasses import replace
 
@@ -19,8 +19,13 @@ def known_modality(info: ModelInfo, given: str) -> str:
     return modality_name(given)
 
 
-def with_modality(info: ModelInfo, case: Case, given: str | None) -> Case:
-    """`given`, else what the data or a BIDS sidecar says, else the model's only one."""
+def with_modality(
+    info: ModelInfo, case: Case, given: str | None, judged: str | None = None
+) -> Case:
+    """`given`, else what the data or a BIDS sidecar says, else the model's only one.
+
+    `judged` is from the scan's values, which tell CT from MRI and no more.
+    """
     path, known = case.images[0], [name for [name] in info.modalities]
     if given:
         return replace(case, modalities=(known_modality(info, given),) * len(case.modalities))
@@ -28,11 +33,12 @@ def with_modality(info: ModelInfo, case: Case, given: str | None) -> Case:
     if UNKNOWN in names:
         sidecar = path.with_name(f"{stem(path)}.json")
         stated = read_json(sidecar).get("Modality") if sidecar.is_file() else None
+        stated = stated or (judged if {*known} == {"ct", "mr"} else None)
         if not stated and len(known) > 1:
             raise UnusableFile(
                 path,
-                f"does not say whether it is {' or '.join(known)}. Say which, with --modality "
-                "or --set data.modality=NAME.",
+                f"does not say whether it is {' or '.join(known)}. Say which, with "
+                "--set data.modality=NAME, predict's --modality, or a table's `modality` column.",
             )
         names = (modality_name(str(stated or "".join(known))),) * len(names)
     try:

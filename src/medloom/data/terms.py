@@ -31,8 +31,8 @@ def check_terms(
             labels |= {label_key(label), label_key(f"{source.name}/{label}")}
         if mute := [term for term in terms_of(source, rename) if not any(map(str.isalpha, term))]:
             raise UserError(
-                f"{shown(source.path)} has the label {mute[0]}, which is no words for a prompt. "
-                f'Say what it is, as in --set "terms.rename.{mute[0]}=liver".'
+                f"{shown(source.path)} has the label {mute[0]}, but a prompt needs words. "
+                f'Name it in a labels.json, or with --set "terms.rename.{mute[0]}=liver".'
             )
     for label in rename.keys() - inherited.keys():
         if label_key(label) not in labels:

@@ -9,10 +9,16 @@ from medloom.data.settings import Window
 
 def describe(model: OpenModel) -> Tree:
     info = model.info
+    channels = (
+        info.channel_names
+        or [" or ".join(dict.fromkeys(own)) for own in zip(*info.modalities, strict=True)][
+            : info.channels
+        ]
+    )
     return {
         "task": info.task,
         "use": "For research, not clinical use.",
-        "channels": info.channel_names or info.modalities[0][: info.channels],
+        "channels": channels,
         "labels": {str(value): name for value, name in info.labels.items()},
         "preprocessing": _of_images(model) if info.has_backbone else _of_volumes(model),
         "postprocessing": _afterwards(model),
@@ -41,11 +47,15 @@ def _of_volumes(model: OpenModel) -> Tree:
         if info.flat
         else "Permute and flip the axes to `orientation`; they are (batch, channel, x, y, z)."
     )
-    trim = "Cut off the border of zeros or, after resampling, that below a clipping window."
+    trim = (
+        "Cut to the box of the voxels that are not 0, for `zscore`. Otherwise do so after "
+        "resampling, to those above the window's `low`, or above 0 for `clipped`."
+    )
     steps = [
         turn,
         *[trim] * preparation.trim,
-        "Resample linearly to the first channel's `spacing_mm`, keeping voxel 0 in place.",
+        "Resample linearly to the `spacing_mm` of the scan's modality, or of its first channel's, "
+        "keeping voxel 0 in place.",
         "Normalise each channel as its modality says.",
         "Cut windows of `window` voxels, and pad a smaller scan with zeros.",
     ]

@@ -1,6 +1,7 @@
 """A 3D segmenter as a bundle, with medloom's preparation in MONAI's transforms."""
 
 import shlex
+import warnings
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -34,8 +35,9 @@ def write(model: OpenModel, draft: Path, path: Path) -> str:
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # with this machine's paths
     make_folder((draft / NETWORK).parent)
-    torch.export.save(program, draft / NETWORK)
-    copy = torch.export.load(draft / NETWORK).module()
+    with warnings.catch_warnings(action="ignore"):  # of channels last; the check below covers it
+        torch.export.save(program, draft / NETWORK)
+        copy = torch.export.load(draft / NETWORK).module()
     graph.check(lambda inputs: [copy(*inputs).detach().numpy()], "torch.export")
 
     configs = {}
@@ -82,12 +84,13 @@ def _inference(model: OpenModel, kind: Sequence[str]) -> Tree:
         ),
     ]
     return {
-        "imports": ["$import pathlib"],
+        "imports": ["$import pathlib", "$import sys"],
         "bundle_root": ".",
         "dataset_dir": "$@bundle_root + '/scans'",
         "output_dir": "$@bundle_root + '/masks'",
         "device": "$torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')",
-        "files": "$sorted(map(str, pathlib.Path(@dataset_dir).glob('[!.]*.nii*')))",
+        "files": "$sorted(map(str, pathlib.Path(@dataset_dir).glob('[!.]*.nii*'))) "
+        "or sys.exit('No NIfTI file lies directly in ' + str(@dataset_dir))",
         "datalist": f"$[{{'image': @files[n:n+{count}]}} for n in range(0, len(@files), {count})]",
         "network": f"$torch.export.load(@bundle_root + '/{NETWORK}').module().to(@device)",
         "preprocessing": {"_target_": "Compose", "transforms": _preparation(model, kind)},

@@ -50,7 +50,8 @@ def _save(graph: Graph, inputs: list[str], file: Path) -> None:
     name, traced = OUTPUTS[graph.model.info.task], graph.traced()
     count = len(traced.graph_signature.user_outputs)
     # The exporter reports on its own workings, which say nothing to a user.
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for library in ("torch.onnx", "onnxscript"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         try:
             program = torch.onnx.export(

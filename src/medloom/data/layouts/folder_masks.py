@@ -6,16 +6,17 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from medloom.data.cases import Case, Found, Problem, Structure
+from medloom.data.cases import Case, Found, Problem, Structure, modality_name
 from medloom.data.layouts.folder_names import IMAGE_FOLDERS, MASK_FOLDERS, is_among_masks
 from medloom.data.layouts.structures import with_mask
 from medloom.io.files import UnusableFile, shown
 from medloom.io.names import SLICER, has_suffix, stem
 from medloom.io.segments import sources_of
 
-MASK_NAMES = re.compile(r"(?:(.*)[_.-])?(mask|seg|segmentation|labels?|gt)", re.IGNORECASE)
+MASK_NAMES = re.compile(r"(?:(.*)[_.-])?(mask|d?seg|segmentation|labels?|gt)", re.IGNORECASE)
 FURTHER_MASKS = re.compile(r".*[_.-](mask|seg|segmentation)[_.-]v?\d", re.IGNORECASE)
 MASK_PREFIX = re.compile(r"(?:mask|seg|segmentation|label)([_-].+)", re.IGNORECASE)
+BIDS_DETAILS = re.compile(r"_(desc|label|seg|space)-[a-zA-Z0-9]+")
 SCAN_PREFIXES = ("volume", "image", "img", "scan")
 
 
@@ -68,7 +69,10 @@ def add_masks(found: Found, masks: Collection[Path], drawn: Collection[Path], ro
             index, name = owner
             structures[index].append(Structure(path, name))
         if index is None:
-            message = "seems to be a mask, but of no scan here. It is left out; a table pairs them."
+            message = (
+                "seems to be a mask, but of no scan here, or of several. It is left out; "
+                "a table with the columns `image` and `mask` pairs them."
+            )
             found.problems.append(Problem(path, "warning", message))
     for index, own in structures.items():
         found.cases[index] = replace(found.cases[index], mask=own[0].path, structures=tuple(own))
@@ -85,6 +89,9 @@ class _Owners:
         self._by_path = self._index(
             lambda case: {(self._folders(case.place), own) for own in (case.name, stem(case.place))}
         )
+        self._by_subject = self._index(
+            lambda case: {(self._folders(case.place), _without_contrast(case.name))}
+        )
         self._by_name = self._index(lambda case: {case.name})
         self._by_folder = self._index(lambda case: {case.place.parent, case.place})
         self._by_series = self._index(lambda case: {own.uid for own in case.series})
@@ -99,6 +106,8 @@ class _Owners:
     def _folders(self, path: Path) -> tuple[str, ...]:
         """What a scan's folders and its mask's have in common."""
         parts = path.parts[len(self._root.parts) : -1]
+        if parts[:1] == ("derivatives",):  # BIDS, where the pipeline's name comes next
+            parts = parts[2:]
         return tuple(
             part
             for part in parts
@@ -116,6 +125,10 @@ class _Owners:
             choices.append(beside if is_its else [])
         elif named and not is_among_masks(path, self._root):
             choices.append(self._by_name.get(base, []))
+        # Beside `liver_ct`, `segmentations/liver` is one structure among several.
+        if named or path.parent.parent not in self._by_folder:
+            subject = (folders, BIDS_DETAILS.sub("", base))
+            choices += (own.get(subject, []) for own in (self._by_path, self._by_subject))
         return _only(choices)
 
     def of_structure(self, path: Path) -> tuple[int, str] | None:
@@ -145,6 +158,12 @@ class _Owners:
             index is not None and sources and any(own.uid for own in self._cases[index].series)
         )
         return None if is_other else index
+
+
+def _without_contrast(name: str) -> str | None:
+    """`ana`, of `ana_T1w`."""
+    subject, _, last = name.rpartition("_")
+    return subject if subject and modality_name(last) in ("ct", "mr", "pet") else None
 
 
 def _only(choices: Sequence[Sequence[int]]) -> int | None:
