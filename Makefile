@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Bytecode is written for what gets imported: for all packages it would double the install's time.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint soak gpu-check
 
@@ -24,5 +26,5 @@ gpu-check:
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@

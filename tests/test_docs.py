@@ -49,11 +49,8 @@ def shrunk(train):
     def train_briefly(recipe, *arguments, minutes=None, set=(), **options):
         tiny = TINY[recipe]
         if options.get("init"):  # which brings its own network
-            tiny = {
-                key: own
-                for key, own in tiny.items()
-                if not re.match("backbone|unet.*s$", key) or recipe == "sat-small"
-            }
+            brought = "base" if recipe == "sat-small" else "backbone|unet.*s$"
+            tiny = {key: own for key, own in tiny.items() if not re.match(brought, key)}
         return train(recipe, *arguments, **options | {"steps": 1, "set": tiny | dict(set)})
 
     return train_briefly

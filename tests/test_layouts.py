@@ -177,9 +177,9 @@ def test_a_plain_folder_keeps_its_test_scans_and_its_patients(tmp_path):
 
 
 def test_a_stray_mask_is_not_taken_for_a_scan(tmp_path):
-    touch(tmp_path, "a_t1.nii", "a_seg.nii", "mask.nii", "unmask.nii")
+    touch(tmp_path, "a_old.nii", "a_seg.nii", "mask.nii", "unmask.nii")
     found = discover(DataSettings(sources=(str(tmp_path),)))
-    assert [case.name for case in found.cases] == ["a_t1", "unmask"]
+    assert [case.name for case in found.cases] == ["a_old", "unmask"]
     assert [problem.severity for problem in found.problems] == ["warning"] * 2
 
 

@@ -108,7 +108,7 @@ def test_a_broken_scan_in_one_process_spares_the_others(phantoms, segmenter, tmp
     for scan in sorted((phantoms / "imagesTr").iterdir())[:2]:
         broken = shutil.copy(scan, tmp_path)
     os.truncate(broken, 500)
-    with pytest.raises(medloom.UserError, match=r"case1.*\nWrote 1 mask"):
+    with pytest.raises(medloom.UserError, match=r"case1.*\nThe rest is done. Wrote 1 mask"):
         medloom.predict(segmenter, tmp_path, tmp_path / "masks", devices=2)
     assert "case0" in (tmp_path / "masks" / "volumes.csv").read_text()
 

@@ -34,7 +34,7 @@ def test_a_volume_in_memory_comes_back_in_its_own_kind(segmenter, tmp_path):
     mask = model.predict(given)
     np.testing.assert_array_equal(SimpleITK.GetArrayFromImage(mask).T, expected)
     assert mask.IsSameImageGeometryAs(given)
-    with pytest.raises(medloom.UserError, match="Give its 4 × 4 `affine`"):
+    with pytest.raises(medloom.UserError, match="need a 4 × 4 `affine`"):
         model.predict(image)
 
 

@@ -111,7 +111,7 @@ def read_box(
     start, size = placement.start - placement.margin, placement.size + 2 * placement.margin
     box = np.full((len(voxels), *size), outside, dtype)
     low, high = np.clip([start, start + size], 0, voxels.shape[1:])
-    mirrored = np.flip(box, [axis + 1 for axis in placement.flips])
+    mirrored = np.flip(box, tuple(axis + 1 for axis in placement.flips))
     mirrored[:, *map(slice, low - start, high - start)] = voxels[:, *map(slice, low, high)]
     return torch.from_numpy(box)
 

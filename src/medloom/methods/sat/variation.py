@@ -47,7 +47,7 @@ def varied(batch: Batch) -> Tensor:
         if is_noisy:
             image = image + next(grains)
         if sharpening:
-            image = sharpened(image, *sigmas, sharpening)
+            image = sharpened(image, sigmas[0], sigmas[1], sharpening)
         if scale != 1:
             image = image * scale
         for exponent in exponents:
