@@ -280,3 +280,15 @@ def test_one_nan_loss_costs_its_update_and_many_stop_the_run(
     assert "not finite at step 3, so that update is skipped" in capsys.readouterr().err
     assert states[1].equal(states[2]) and not states[2].equal(states[3])
     assert all(weight.isfinite().all() for weight in (states[-1], *weights_of(tmp_path).values()))
+
+
+def test_the_report_tells_apart_scans_of_one_name(phantoms, tmp_path):
+    for number, split in enumerate(("train", "val", "val")):
+        for part, name in (("imagesTr", "t1"), ("labelsTr", "seg")):
+            [source] = (phantoms / part).glob(f"case{number}[._]*")
+            (folder := tmp_path / "data" / split / f"P{number}").mkdir(parents=True, exist_ok=True)
+            (folder / f"{name}.nii.gz").write_bytes(source.read_bytes())
+    trained = medloom.train(
+        "segment-small", tmp_path / "data", tmp_path / "run", steps=1, set=TINY["segment-small"]
+    )
+    assert all(f"P{number}/t1" in trained.report.read_text() for number in (1, 2))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from medloom.commands.truth import NO_TRUTH, WITH_TRUTH, has_truth
 from medloom.core.console import note, warn
 from medloom.core.errors import UserError, counted, did_you_mean, listing
-from medloom.data.cases import Case, unique_names
+from medloom.data.cases import Case, with_unique_names
 from medloom.data.discover import as_trained, discover, of_dimensions
 from medloom.data.reports import with_reports_read
 from medloom.data.settings import DataSettings
@@ -45,10 +45,7 @@ def select_cases(
     found = with_reports_read(found) if task == "reports" else found
     everything = assign_splits(found.cases)
     # Named as `predict` names them when it is given all the data.
-    named = [
-        replace(case, name=name)
-        for case, name in zip(everything, unique_names(everything), strict=True)
-    ]
+    named = with_unique_names(everything)
     labelled = [
         case if task == "masks" else replace(case, mask=None)
         for case in named

@@ -16,7 +16,7 @@ from medloom.commands.truth import NO_TERMS, NO_TRUTH, WITH_TRUTH, has_truth
 from medloom.core.console import note
 from medloom.core.errors import UserError, counted
 from medloom.core.seeds import stable_hash
-from medloom.data.cases import Case, unique_names
+from medloom.data.cases import Case, with_unique_names
 from medloom.data.classes import Classes
 from medloom.data.concepts import Statement
 from medloom.data.discover import discover, of_dimensions
@@ -104,7 +104,7 @@ def select_cases(config: RunConfig, init: ModelInfo | None) -> TrainingCases:
     else:
         found = of_dimensions(found, kind.dimensions, config.recipe, kind.task == "masks")
     found = with_reports_read(found) if kind.task == "reports" else found
-    cases = assign_splits(found.cases)
+    cases = with_unique_names(assign_splits(found.cases))
     used = _used(cases, config.data, kind.task)
     has_masks = kind.task in ("masks", "terms")
     checked = survey([case if has_masks else replace(case, mask=None) for case in used])
@@ -145,13 +145,13 @@ def select_cases(config: RunConfig, init: ModelInfo | None) -> TrainingCases:
     in_use = set(map(id, used))
     rows = [
         {
-            "case": name,
+            "case": case.name,
             "image": ";".join(map(str, case.images)),
             "mask": str(case.mask or ""),
             "patient": case.patient,
             "split": str(case.split) if id(case) in in_use or case.split == "test" else "unused",
         }
-        for name, case in zip(unique_names(cases), cases, strict=True)
+        for case in cases
     ]
     return TrainingCases(kind.task, train, val, labels, classes, rows, statements, kind.reads_terms)
 

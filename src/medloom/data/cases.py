@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Literal
@@ -163,6 +163,10 @@ def split_channel(path: Path) -> tuple[str, int | None]:
     is_2d = names.has_suffix(path, names.PICTURES + names.DICOM)
     found = None if is_2d else re.fullmatch(r"(.+)_(\d{4})", name)
     return (found[1], int(found[2])) if found else (name, None)
+
+
+def with_unique_names(cases: Sequence[Case]) -> list[Case]:
+    return [replace(case, name=name) for case, name in zip(cases, unique_names(cases), strict=True)]
 
 
 def unique_names(cases: Sequence[Case], taken: Collection[str] = ()) -> list[str]:
