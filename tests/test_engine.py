@@ -2,6 +2,7 @@
 
 import copy
 import math
+from copy import deepcopy
 
 import pytest
 import torch
@@ -190,6 +191,25 @@ def test_saved_moments_take_the_memory_layout_of_their_weights():
     for learner in (first, resumed):
         learner.update(batch, 1, 3)
     assert torch.equal(resumed.network.weight, first.network.weight)
+
+
+def test_adamw_moves_kernels_with_channels_last_as_pytorch_s_plain_one_does():
+    torch.manual_seed(0)
+    plain = nn.ModuleList([nn.Conv3d(2, 4, (3, 2, 1)), nn.Conv2d(3, 5, 2), nn.Conv2d(3, 5, 1)])
+    network = Hardware(torch.device("cpu"), "fp32").place(deepcopy(plain))
+    own = build_optimizer(network, OptimizerSettings())
+    set_rates(own, lr=0.01, weight_decay=0.1)
+    theirs = torch.optim.AdamW(plain.parameters(), lr=0.01, weight_decay=0.1)
+
+    for _ in range(3):
+        for weight, twin in zip(network.parameters(), plain.parameters(), strict=True):
+            twin.grad = torch.randn_like(twin)
+            weight.grad = torch.empty_like(weight).copy_(twin.grad)
+        own.step()
+        theirs.step()
+
+    torch.testing.assert_close(network.state_dict(), plain.state_dict())
+    torch.testing.assert_close(own.state_dict()["state"], theirs.state_dict()["state"])
 
 
 def test_muon_moves_kernels_as_pytorch_s_does_and_the_rest_as_adamw():

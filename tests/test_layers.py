@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from medloom.networks.attention import attend, use_faster_attention
 from medloom.networks.convolutions import Conv
 from medloom.networks.folding import upsample_and_convolve
 from medloom.networks.matrix_convolutions import use_matrix_products
@@ -132,3 +133,39 @@ def test_weight_gradients_in_bf16_are_those_of_fp32_on_the_smallest_maps(kernel,
             y = conv(x)
         [found] = torch.autograd.grad(y, conv.weight, for_y.bfloat16())
         assert (found - wanted).abs().max() < 0.03 * wanted.abs().max(), (batch, sides)
+
+
+@pytest.fixture
+def without_amx(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+
+
+def assert_close_in_bf16(work, plain, inputs):
+    with torch.autocast("cpu", torch.bfloat16), torch.profiler.profile() as seen:
+        y = work()
+    assert "aten::softmax" in {event.name for event in seen.events()}
+    for_y = torch.randn_like(plain)
+    found, wanted = ([own, *torch.autograd.grad(own, inputs, for_y)] for own in (y.float(), plain))
+    for own, exact in zip(found, wanted, strict=True):
+        assert (own - exact).norm() < 0.02 * exact.norm()
+
+
+def test_attention_by_whole_maps_is_the_fused_one(without_amx):
+    torch.manual_seed(0)
+    qkv = torch.randn(3, 2, 4, 9, 16, requires_grad=True)
+    visible = (torch.arange(9) < torch.tensor([[9], [4]]))[:, None, None]
+    plain = F.scaled_dot_product_attention(*qkv, visible)
+    assert_close_in_bf16(lambda: attend(*qkv, visible), plain, qkv)
+
+
+def test_timm_s_attention_takes_whole_maps_only_to_learn_in_bf16(without_amx):
+    from timm.layers import Attention
+
+    torch.manual_seed(0)
+    use_faster_attention(layer := Attention(32, num_heads=4))
+    x = torch.randn(2, 9, 32, requires_grad=True)
+    assert_close_in_bf16(lambda: layer(x), layer(x), x)
+    with torch.autocast("cpu", torch.bfloat16):
+        for other in (x.detach(), x.repeat(1, 100, 1)):
+            layer(other)
+            assert layer.fused_attn

@@ -7,7 +7,9 @@ learn as fast as common ones. PyTorch's own Muon takes only matrices, and always
 from typing import Any
 
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
+
+from medloom.engine.adamw import AdamW
 
 LEAST_CHANNELS = 4
 ROUNDS = 3
@@ -30,7 +32,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     return x
 
 
-class Muon(optim.AdamW):
+class Muon(AdamW):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         first = self.param_groups[0]["params"][0]

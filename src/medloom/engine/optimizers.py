@@ -5,6 +5,7 @@ from collections import defaultdict
 from torch import Tensor, nn, optim
 
 from medloom.core.errors import UserError, did_you_mean
+from medloom.engine.adamw import AdamW
 from medloom.engine.muon import Muon, is_kernel
 from medloom.engine.settings import OptimizerSettings
 
@@ -35,7 +36,7 @@ def build_optimizer(network: nn.Module, settings: OptimizerSettings) -> optim.Op
     if settings.name == "sgd":
         nesterov = settings.nesterov and settings.momentum > 0
         return optim.SGD(groups, settings.lr, settings.momentum, nesterov=nesterov)
-    kind = Muon if settings.name == "muon" else optim.AdamW
+    kind = Muon if settings.name == "muon" else AdamW
     return kind(groups, settings.lr, settings.betas, fused=True)
 
 

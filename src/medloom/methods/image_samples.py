@@ -16,6 +16,7 @@ from medloom.data.images.views import make_views
 from medloom.engine.method import Batch
 from medloom.io.model_folder import COLOUR, GREY
 from medloom.methods.settings import ImageRunConfig
+from medloom.networks.attention import use_faster_attention
 from medloom.networks.matrix_convolutions import use_matrix_products
 from medloom.networks.shared_batch_norm import share_batch_norms
 
@@ -57,6 +58,7 @@ def random_views(batch: Batch, config: ImageRunConfig) -> list[Tensor]:
 
 def set_up_for_training(network: nn.Module, config: ImageRunConfig) -> None:
     use_matrix_products(network)
+    use_faster_attention(network)
     if config.recompute:
         try:
             network.encoder.set_grad_checkpointing()  # type: ignore[operator, union-attr]

@@ -33,7 +33,7 @@ def upsample_and_convolve(x: Tensor, up: nn.ConvTranspose3d, weight: Tensor, bia
 
 
 def _convolved_constant(vector: Tensor, weight: Tensor, like: Tensor) -> Tensor:
-    """A zero-padded convolution of a volume filled with `vector`: (C, X, Y, Z).
+    """A zero-padded convolution of a volume filled with `vector`, shaped as `like`.
 
     It differs on faces, edges and corners, where some taps fall outside.
     """
@@ -42,4 +42,5 @@ def _convolved_constant(vector: Tensor, weight: Tensor, like: Tensor) -> Tensor:
     taps = torch.einsum("zk,ijko->ijzo", inside[2], taps)
     taps = torch.einsum("yj,ijzo->iyzo", inside[1], taps)
     constant = inside[0].to(like.dtype) @ taps.flatten(1).to(like.dtype)
-    return constant.unflatten(1, taps.shape[1:]).movedim(-1, 0)
+    # Spread over the batch while channels are last, so that the gradient is summed as it lies.
+    return constant.unflatten(1, taps.shape[1:]).expand(len(like), -1, -1, -1, -1).movedim(-1, 1)

@@ -1,12 +1,12 @@
 """transformers' BERT, run on a batch's real tokens alone."""
 
 import torch
-import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 from transformers import BertConfig, BertModel
 
 from medloom.core.transfer import sent
+from medloom.networks.attention import attend
 from medloom.networks.settings import TextEncoderSettings
 
 
@@ -62,7 +62,7 @@ class TextEncoder(nn.Module):
         for block in self.blocks:
             layers = block.attention.self
             q, k, v = (in_heads(layer(x)) for layer in (layers.query, layers.key, layers.value))
-            mixed = F.scaled_dot_product_attention(q, k, v, real[:, None, None])
+            mixed = attend(q, k, v, real[:, None, None])
             mixed = rearrange(mixed, "b h n d -> (b n) (h d)").index_select(0, places)
             x = block.attention.output(mixed, x)
             x = block.output(block.intermediate(x), x)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from medloom.networks.attention import attend
 from medloom.networks.recomputing import Recomputable
 
 
@@ -36,7 +37,7 @@ class TransformerBlock(Recomputable):
     def forward(self, tokens: Tensor) -> Tensor:  # (B, T, D)
         qkv = self.qkv(self.attention_norm(tokens))
         q, k, v = rearrange(qkv, "b t (part h d) -> part b h t d", part=3, h=self.heads)
-        attended = rearrange(F.scaled_dot_product_attention(q, k, v), "b h t d -> b t (h d)")
+        attended = rearrange(attend(q, k, v), "b h t d -> b t (h d)")
         tokens = tokens + self.mix_heads(attended)
         return tokens + self.narrow(F.gelu(self.widen(self.mlp_norm(tokens))))
 

@@ -125,17 +125,18 @@ class SatTraining(TermTraining[SatConfig]):
         counts, parts = (batch["texts"] >= 0).sum(1).tolist(), []
         for level, weight in enumerate(level_weights(len(levels))):
             coarse = (..., *[slice(None, None, 2**level)] * 3)
-            samples = zip(*levels[level], batch["targets"], batch["counted"], counts, strict=True)
+            asked, maps = levels[level]
+            # Parted with channels last, or the gradient would come back in the other layout.
+            maps = maps.movedim(1, -1)
+            samples = zip(asked, maps, batch["targets"], batch["counted"], counts, strict=True)
             for vectors, features, targets, counted, count in samples:
                 own = counted[coarse] if self.has_ignored else None
                 targets = targets[:count][coarse]
-                dices, bces = weight * mask_losses(vectors[:count], features, targets, own)
+                losses = mask_losses(vectors[:count], features.movedim(-1, 0), targets, own)
+                dices, bces = weight * losses
                 there = targets.flatten(1).any(1)
-                parts.append(
-                    torch.stack([dices * there, dices * ~there, self.config.bce_weight * bces]).sum(
-                        1
-                    )
-                )
+                terms = [dices * there, dices * ~there, self.config.bce_weight * bces]
+                parts.append(torch.stack(terms).sum(1))
         return dict(zip(TERMS, torch.stack(parts).sum(0), strict=True))
 
     def _pooled(self, network: Sat, texts: Tensor) -> Tensor:
