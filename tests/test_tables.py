@@ -185,3 +185,13 @@ def test_pictures_numbered_anew_in_each_split_are_other_patients(tmp_path):
         assert len({case.patient for case in found_in(source).cases}) == 3
     [problem] = found_in(table).problems
     assert "mixes the scans of the folders test and train" in str(problem)
+
+
+def test_labels_and_reports_under_other_names_are_pointed_out(tmp_path):
+    touch(tmp_path, *(f"{n}.png" for n in range(6)))
+    rows = [f"{n}.png,{'AB'[n % 2]},The lungs are clear on day {n},{40 + n}" for n in range(6)]
+    table = write_table(tmp_path / "t.csv", "image,Befund,Bericht,age", *rows)
+    label, text = map(str, found_in(table).problems)
+    assert "To take Befund for it, add --set data.columns.label=Befund" in label
+    assert "--set data.columns.text=Bericht" in text
+    assert not found_in(table, columns={"label": "Befund"}).problems

@@ -145,9 +145,13 @@ def _sentence(rows: Sequence[Row], pairs: Sequence[Row], seeds: int) -> str:
             shares[row["model"], "random weights", row["verdict"]].append(_percent(row["fraction"]))
     for row in pairs:
         shares[row["model"], row["baseline"], row["verdict"]].append(_percent(row["fraction"]))
-    findings = defaultdict(list)
+    others = defaultdict(list)
     for (model, other, verdict), own in shares.items():
-        findings[" and ".join(own)].append(
+        others[" and ".join(own), model, verdict].append(other)
+    findings = defaultdict(list)
+    for (when, model, verdict), own in others.items():
+        other = (" or " if verdict == "unclear" else " and ").join(own)
+        findings[when].append(
             f"the data cannot tell {model} from {other} (unclear)"
             if verdict == "unclear"
             else f"{model} is {verdict} than {other}"

@@ -45,6 +45,8 @@ def progress(
     A terminal gets a bar with the time left; a log file gets a line now and then.
     """
     console, shown = Console(stderr=True), shown and ranks.is_first()
+    if ranks.is_on_own_share():
+        title += f" (the first of {ranks.world_size()} processes)"
     live = console.is_terminal or console.is_jupyter
     bar = Progress(
         TextColumn(title),

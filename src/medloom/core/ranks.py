@@ -52,9 +52,13 @@ def is_first() -> bool:
     return rank() == 0
 
 
+def is_on_own_share() -> bool:
+    return _state.is_on_own_share and world_size() > 1
+
+
 def speaks() -> bool:
     """What all processes know, the first one says."""
-    return is_first() or _state.is_on_own_share
+    return is_first() or is_on_own_share()
 
 
 @contextmanager

@@ -2,8 +2,10 @@
 
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from statistics import fmean
 
 from medloom.core.errors import counted, did_you_mean
 from medloom.data.cases import Problem
@@ -14,6 +16,9 @@ from medloom.data.splits import split_name
 from medloom.io import names, tables
 from medloom.io.files import UnusableFile
 from medloom.io.predictions_file import PredictionsFile
+
+LEAST_REPORT_WORDS = 6
+MOST_LIKELY_CLASSES = 30
 
 _ID_NAMES = re.compile(r"(?!class|label|image)(.*_)?(id|uid|no|nr|number|code)|case|study|person")
 _IDS = ("image_id", "image_name", "image_index", "isic_id")
@@ -123,6 +128,28 @@ def doubts_about_patients(table: Path, rows: tables.Rows, columns: Columns) -> l
             )
             return [Problem(table, "warning", message)]
     return []
+
+
+def doubts_about_unread(table: Path, rows: tables.Rows, taken: Collection[object]) -> list[Problem]:
+    """For a table that gives nothing but scans: columns that look like labels, or like reports."""
+    likely: dict[Role, list[str]] = defaultdict(list)
+    for column, heading in rows.headings.items():
+        cells = [row[column] for row in rows.values() if row[column]]
+        if column in taken or _ID_NAMES.fullmatch(column) or not cells:
+            continue
+        if fmean(len(own.split()) for own in cells) >= LEAST_REPORT_WORDS:
+            likely["text"].append(heading)
+        elif 1 < len({*cells}) <= min(MOST_LIKELY_CLASSES, len(cells) / 3):
+            likely["label"].append(heading)
+    return [
+        Problem(
+            table,
+            "warning",
+            f"has no column `{role}`. To take {' or '.join(headings[:5])} for it, "
+            f"add {_naming(role, headings[0])}.",
+        )
+        for role, headings in likely.items()
+    ]
 
 
 def _read(table: Path, settings: DataSettings, role: Role) -> tables.Rows | None:

@@ -9,7 +9,12 @@ from medloom.data.cases import Case, Found, Problem, Source, Structure, modality
 from medloom.data.channels import telling_names
 from medloom.data.labels import read_label_names
 from medloom.data.layouts.class_columns import read_classes
-from medloom.data.layouts.columns import Columns, doubts_about_patients, read_rows
+from medloom.data.layouts.columns import (
+    Columns,
+    doubts_about_patients,
+    doubts_about_unread,
+    read_rows,
+)
 from medloom.data.layouts.dicom import SeriesFinder, with_series
 from medloom.data.layouts.folder_names import patient_by_path, split_of_folder
 from medloom.data.layouts.paths import TablePaths
@@ -40,6 +45,8 @@ def read_case_table(table: Path, settings: DataSettings) -> Found:
             except UnusableFile as error:
                 found.problems.append(Problem.of(error))
             advance("")
+    if not any(case.marks or case.mask or case.report for case in found.cases):
+        found.problems += doubts_about_unread(table, rows, taken)
     if not columns.of["split"]:
         found.problems += _doubts_about_splits(table, found.cases)
     return found
