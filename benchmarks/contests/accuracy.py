@@ -86,18 +86,22 @@ def _hippocampus_against(
 
 def skin(setting: Setting) -> Iterator[Row]:
     table, minutes = setting.data / "skin" / "metadata.csv", 5 * setting.time_factor
-    theirs, ours = setting.scratch / "timm", setting.scratch / "run"
+    theirs = setting.scratch / "timm"
     subprocess.run(setting.peer("timm_skin.py", table, minutes, theirs), check=True)
     start = ["--init", "timm:resnet18.a1_in1k", "--minutes", minutes / 2]
-    cost = setting.medloom("train", "classify-small", "--data", table, "--out", ours, *start)
-    rival, own = (
-        setting.score("auroc", table, *one) for one in (["--predictions", theirs], [ours])
-    )
-    share = cost.seconds / (60 * minutes)
+    seconds, scores = [], []
+    for seed in range(SEEDS):
+        timed("cache", "--clear")
+        run = setting.scratch / f"run-{seed}"
+        words = ["--data", table, "--out", run, *start, "--seed", seed]
+        seconds.append(setting.medloom("train", "classify-small", *words).seconds)
+        scores.append(setting.score("auroc", table, run))
+    rival, own = setting.score("auroc", table, "--predictions", theirs), fmean(scores)
+    share = fmean(seconds) / (60 * minutes)
     yield Row(
         "Skin, AUROC",
         f"timm: {rival:.3f} after {60 * minutes:.0f} s",
-        f"{own:.3f} after {cost.seconds:.0f} s",
+        f"{own:.3f} ({min(scores):.3f} to {max(scores):.3f} by seed) after {fmean(seconds):.0f} s",
         f"{own - rival:+.3f} in {share:.2f} of the time",
         "no lower, in half",
         own >= rival and round(share, 2) <= 0.5,
