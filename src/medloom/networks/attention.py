@@ -1,6 +1,6 @@
 """Attention by whole maps, where PyTorch's fused kernel is slower than those.
 
-That is in bf16 on a CPU without AMX, where its gradient takes about three times as long.
+That is in bf16 on a CPU without AMX, where it and its gradient take two to four times as long.
 """
 
 from typing import Any
