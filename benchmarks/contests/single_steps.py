@@ -19,7 +19,7 @@ from steps.measure import compare
 from support.runs import training_of
 
 CPU = torch.device("cpu")
-TURNS = 3
+TURNS, STEP_TURNS = 3, 5
 TIMED_S = 5
 PUBLISHED = {"hyspark": 2.5, "ace-lora": 2, "sat-nano": 1.5}
 SMALL = {
@@ -36,7 +36,7 @@ SMALL = {
 
 def published_steps(setting: Setting) -> Iterator[Row]:
     for recipe, target in PUBLISHED.items():
-        found = compare(recipe, Hardware(CPU, setting.precision), TURNS, setting.scratch)
+        found = compare(recipe, Hardware(CPU, setting.precision), STEP_TURNS, setting.scratch)
         cells = found.row()
         yield Row(
             f"A step of `{recipe}`, {found.sample}",

@@ -68,8 +68,10 @@ def compare(recipe: str, hardware: Hardware, turns: int, folder: Path, **sizes: 
             raise AssertionError(f"{recipe}: the loss is {own_loss}, the plain one {plain_loss}")
         peaks = [_peak_bytes(step) for step in steps]
         flops, repeats = flops_of(steps[1]), 3 if on_gpu else 1
-        timed = [[seconds_of(own, hardware.device, repeats) for own in steps] for _ in range(turns)]
-        rate = product_rate(hardware)
+        timed, rate = [], product_rate(hardware)
+        for _ in range(turns):
+            timed.append([seconds_of(own, hardware.device, repeats) for own in steps])
+            rate = max(rate, product_rate(hardware))  # one slow spell must not set the peak
     plain, own = map(Cost, map(list, zip(*timed, strict=True)), peaks)
     config = training.config
     sides = config.crop if training.data.dimensions == 3 else [config.images.size] * 2
