@@ -2,7 +2,6 @@
 
 import copy
 import math
-from copy import deepcopy
 
 import pytest
 import torch
@@ -196,7 +195,7 @@ def test_saved_moments_take_the_memory_layout_of_their_weights():
 def test_adamw_moves_kernels_with_channels_last_as_pytorch_s_plain_one_does():
     torch.manual_seed(0)
     plain = nn.ModuleList([nn.Conv3d(2, 4, (3, 2, 1)), nn.Conv2d(3, 5, 2), nn.Conv2d(3, 5, 1)])
-    network = Hardware(torch.device("cpu"), "fp32").place(deepcopy(plain))
+    network = Hardware(torch.device("cpu"), "fp32").place(copy.deepcopy(plain))
     own = build_optimizer(network, OptimizerSettings())
     set_rates(own, lr=0.01, weight_decay=0.1)
     theirs = torch.optim.AdamW(plain.parameters(), lr=0.01, weight_decay=0.1)

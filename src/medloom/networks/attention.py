@@ -13,15 +13,16 @@ MOST_TOKENS = 512
 """Beyond it, the maps would outweigh a block's other activations."""
 
 
-def maps_are_faster(like: Tensor, tokens: int) -> bool:
+def maps_are_faster(like: Tensor) -> bool:
+    """Of (..., tokens, width)."""
     is_half = like.is_cpu and torch.is_autocast_enabled("cpu")
-    learns = like.requires_grad and tokens <= MOST_TOKENS
+    learns = like.requires_grad and like.shape[-2] <= MOST_TOKENS
     return is_half and learns and not torch.cpu.get_capabilities().get("amx_bf16")
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None) -> Tensor:
     """Of three (B, heads, N, d). `visible` marks the keys that count."""
-    if not maps_are_faster(v, v.shape[2]):
+    if not maps_are_faster(v):
         return F.scaled_dot_product_attention(q, k, v, visible)
     logits = (q * q.shape[-1] ** -0.5) @ k.mT
     if visible is not None:
@@ -39,4 +40,4 @@ def use_faster_attention(backbone: nn.Module) -> None:
 
 
 def _choose(layer: Any, inputs: tuple[Tensor, ...]) -> None:
-    layer.fused_attn = not maps_are_faster(inputs[0], inputs[0].shape[1])
+    layer.fused_attn = not maps_are_faster(inputs[0])
