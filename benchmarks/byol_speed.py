@@ -28,40 +28,40 @@ from medloom.commands.training_data import fit_to_data
 from medloom.engine.batches import load_steps
 from medloom.engine.hardware import Hardware
 from medloom.engine.heap import keeping_freed_memory
-from medloom.engine.learner import Learner
 from medloom.engine.logs import Logs
+from medloom.engine.trainer import Trainer
 from medloom.io.run_folder import RunFolder
 from medloom.methods.byol.network import view_loss
 from medloom.methods.encoders import backbone_for
-from medloom.networks.backbone import feature_width
+from medloom.networks.encoders.timm import feature_width
 
 Step = Callable[[], None]
 
 
-def medloom_step(learner: Learner, folder: Path) -> Step:
+def medloom_step(trainer: Trainer, folder: Path) -> Step:
     """As the training loop takes it, with its logs and its watch for a collapse."""
-    batches = enumerate(load_steps(learner.method, learner.settings, count()))
+    batches = enumerate(load_steps(trainer.method, trainer.settings, count()))
     logs = Logs(RunFolder(folder), 0)
 
     def step() -> None:
         number, batch = next(batches)
-        logs.write(number + 1, time.time(), learner.update(batch, number, 10**6))
+        logs.write(number + 1, time.time(), trainer.update(batch, number, 10**6))
 
     return step
 
 
-def bare_step(learner: Any) -> Step:
-    [batch] = next(load_steps(learner.method, learner.settings, count()))
-    batch = learner.hardware.move(batch, learner.method.on_host)
-    views = list(learner.method.augment(batch).values())
+def bare_step(trainer: Any) -> Step:
+    [batch] = next(load_steps(trainer.method, trainer.settings, count()))
+    batch = trainer.hardware.move(batch, trainer.method.on_host)
+    views = list(trainer.method.augment(batch).values())
 
     def step() -> None:
-        learner.optimizer.zero_grad()
-        with learner.hardware.autocast():
-            _, predictions, targets = learner.network(views)
+        trainer.optimizer.zero_grad()
+        with trainer.hardware.autocast():
+            _, predictions, targets = trainer.network(views)
         (view_loss(predictions, targets) / len(views[0])).backward()
-        learner.optimizer.step()
-        learner.network.move_target(0.99)
+        trainer.optimizer.step()
+        trainer.network.move_target(0.99)
 
     return step
 
@@ -160,14 +160,14 @@ def main() -> None:
 
     hardware = Hardware(torch.device("cpu"), options.precision)
 
-    def learner() -> Learner:
-        return Learner(training, training.config, hardware)
+    def trainer() -> Trainer:
+        return Trainer(training, training.config, hardware)
 
     steps = {
         "lightly": lightly_step(training, hardware, options.workers, tuned=False),
         "lightly, tuned": lightly_step(training, hardware, options.workers, tuned=True),
-        "medloom": medloom_step(learner(), folder),
-        "bare network": bare_step(learner()),
+        "medloom": medloom_step(trainer(), folder),
+        "bare network": bare_step(trainer()),
     }
     seconds: dict[str, list[float]] = {name: [] for name in steps}
     for turn in range(-2, options.turns):  # the first two also allocate memory and choose kernels

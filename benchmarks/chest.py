@@ -53,7 +53,7 @@ def scores(table: Path, out: Path) -> None:
         torch.cat(
             [
                 network.image_projection.by_region(
-                    network.encoder.forward_features(embedder.as_batch([case.whole()]))
+                    network.encoder.forward_features(embedder.as_batch([case.preprocessed()]))
                 )
                 for case in part
             ]

@@ -16,8 +16,7 @@ import numpy as np
 from timing import timed
 
 import medloom
-from medloom.commands.wording import with_interval
-from medloom.tasks.intervals import estimate
+from medloom.tasks.intervals import estimate, with_interval
 
 COMPARED_STEPS = 500
 

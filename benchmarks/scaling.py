@@ -16,7 +16,7 @@ from medloom.core import ranks
 from medloom.core.layout import Layout
 from medloom.engine.batches import load_steps
 from medloom.engine.hardware import Hardware
-from medloom.engine.learner import Learner
+from medloom.engine.trainer import Trainer
 
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path += [str(TESTS), str(TESTS / "parity")]
@@ -37,21 +37,28 @@ def _statistics(x: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.Tensor
 def row(recipe: str, folder: Path) -> str:
     training = made_up_training(recipe, True, folder, {})
     config, last = training.config, training.config.steps - 1
-    batches, sent = next(load_steps(training, config, [last])), []
+    batches, to_device = next(load_steps(training, config, [last])), []
     with (
         ranks.placed(Layout(world_size=2), None),
-        patch("torch.distributed.all_reduce", lambda values: sent.append(values.nbytes)),
-        patch("torch.distributed.all_gather_object", lambda *_: sent.append(0)),
-        patch("medloom.engine.learner.step_if"),
+        patch("torch.distributed.all_reduce", lambda values: to_device.append(values.nbytes)),
+        patch("torch.distributed.all_gather_object", lambda *_: to_device.append(0)),
+        patch("medloom.engine.trainer.step_if"),
         patch("torch.autocast", lambda *_, **__: nullcontext()),
     ):
-        learner = Learner(training, config, Hardware(torch.device("meta"), "fp32"))
-        flops = flops_of(lambda: learner.take_step(batches, last, config.steps))
+        trainer = Trainer(training, config, Hardware(torch.device("meta"), "fp32"))
+        flops = flops_of(lambda: trainer.take_step(batches, last, config.steps))
     step_s, cells = flops / FLOPS_PER_S, []
     for gpus, (bytes_per_s, latency_s) in LINKS.items():
-        exchange_s = 2 * (gpus - 1) / gpus * sum(sent) / bytes_per_s + len(sent) * latency_s
+        exchange_s = (
+            2 * (gpus - 1) / gpus * sum(to_device) / bytes_per_s + len(to_device) * latency_s
+        )
         cells.append(f"{gpus * step_s / (step_s + exchange_s):.1f}")
-    measured = [config.batch_size, f"{flops / 1e12:.2f}", f"{sum(sent) / 1e6:.1f}", len(sent)]
+    measured = [
+        config.batch_size,
+        f"{flops / 1e12:.2f}",
+        f"{sum(to_device) / 1e6:.1f}",
+        len(to_device),
+    ]
     return f"| `{recipe}` | {' | '.join(map(str, measured + cells))} |"
 
 

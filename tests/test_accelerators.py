@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import medloom
 from medloom.engine.batches import load_steps
 from medloom.engine.hardware import Hardware
-from medloom.engine.learner import Learner
+from medloom.engine.trainer import Trainer
 
 from support.commands import metrics_of, model_bytes, run
 from support.phantoms import TINY, flags
@@ -72,13 +72,13 @@ def test_no_step_waits_for_its_device(data_for, monkeypatch, recipe):
     training = training_of(recipe, data_for(recipe), settings)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     monkeypatch.setattr(import_module("torch.optim.adam"), "_device_dtype_check_for_fused", id)
-    learner = Learner(training, training.config, Hardware(META, "fp32"))
+    trainer = Trainer(training, training.config, Hardware(META, "fp32"))
 
     with NoWaitingCopies(), NoTensorsFromLists():
         steps = enumerate(load_steps(training, training.config, range(3)))
-        taken = [learner.take_step(batches, step, 3) for step, batches in steps]
+        taken = [trainer.take_step(batches, step, 3) for step, batches in steps]
 
-    assert all(own.is_sound.is_meta for step in taken for own in step.updates)
+    assert all(own.is_finite.is_meta for step in taken for own in step.updates)
 
 
 def test_reading_steps_together_changes_no_record(pictures, tmp_path, monkeypatch):
@@ -97,13 +97,13 @@ def test_recomputing_keeps_less_and_changes_no_weight(data_for, recipe):
     def step(recompute):
         settings = TINY[recipe] | {"steps": 1, "recompute": recompute, "schedule.warmup": 0}
         training = training_of(recipe, data_for(recipe), settings)
-        learner = Learner(training, training.config, Hardware(torch.device("cpu"), "fp32"))
+        trainer = Trainer(training, training.config, Hardware(torch.device("cpu"), "fp32"))
         kept = []
         with torch.autograd.graph.saved_tensors_hooks(
             lambda own: kept.append(own.numel()) or own, lambda own: own
         ):
-            learner.update(next(load_steps(training, training.config, [0])), 0, 1)
-        return sum(kept), learner.network.state_dict()
+            trainer.update(next(load_steps(training, training.config, [0])), 0, 1)
+        return sum(kept), trainer.network.state_dict()
 
     (plain, expected), (less, found) = step(False), step(True)
     assert less < 0.9 * plain

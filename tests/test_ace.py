@@ -10,9 +10,9 @@ from torch import nn
 
 import medloom
 from medloom.engine.hardware import Hardware
-from medloom.engine.learner import Learner
 from medloom.engine.method import ContrastiveObjective, Method
 from medloom.engine.settings import TrainSettings
+from medloom.engine.trainer import Trainer
 from medloom.io.model_folder import ModelFolder
 
 from support.commands import metrics_of, model_bytes, run, weights_of
@@ -162,23 +162,23 @@ class Dropped(Method, ContrastiveObjective):
 
 def test_both_runs_of_a_micro_batch_have_the_same_dropout():
     settings = TrainSettings(steps=1, batch_size=30)
-    learner = Learner(Dropped(), settings, Hardware(torch.device("cpu"), "fp64"))
-    figures = learner.update([{"x": x} for x in (-torch.rand(30, 4)).chunk(3)], 0, 1)
+    trainer = Trainer(Dropped(), settings, Hardware(torch.device("cpu"), "fp64"))
+    figures = trainer.update([{"x": x} for x in (-torch.rand(30, 4)).chunk(3)], 0, 1)
     assert figures["grad_norm"] == pytest.approx(figures["loss"])
 
 
 @pytest.mark.parametrize("recipe", ["ace-lora", "ace-lora-small"])
 def test_a_stopped_run_ends_with_the_same_bits(reports, tmp_path, monkeypatch, recipe):
     settings = {"steps": 7, "save_every": 2, "micro_batch_size": 4, "dropout": 0.1}
-    twin, update = train(reports, tmp_path / "twin", recipe, **settings), Learner.take_step
+    twin, update = train(reports, tmp_path / "twin", recipe, **settings), Trainer.take_step
 
-    def crashing(learner, batches, step, steps):
+    def crashing(trainer, batches, step, steps):
         if step == 5:
             raise MemoryError
-        return update(learner, batches, step, steps)
+        return update(trainer, batches, step, steps)
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(Learner, "take_step", crashing)
+        patch.setattr(Trainer, "take_step", crashing)
         train(reports, tmp_path / "run", recipe, **settings)
     resumed = medloom.train(tmp_path / "run" / "config.yaml").run
     assert model_bytes(resumed) == model_bytes(twin)

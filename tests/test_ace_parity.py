@@ -15,7 +15,7 @@ from PIL import Image
 import medloom
 from medloom.commands.configuration import Request
 from medloom.data.cases import Case, Source
-from medloom.engine.schedules import rate_factor
+from medloom.engine.schedules import lr_factor
 from medloom.io.model_folder import ModelFolder
 from medloom.methods.ace_lora import hypergraph
 from medloom.methods.ace_lora.keys import adapter_key
@@ -72,7 +72,9 @@ def groups_of(labels):
     marks = [
         {str(n): int(own) for n, own in enumerate(np.nan_to_num(row)) if own} for row in labels
     ]
-    return torch.tensor(label_groups([Case(source, (), (), "", "", marks=own) for own in marks]))
+    return torch.tensor(
+        label_groups([Case(source, (), (), "", "", class_labels=own) for own in marks])
+    )
 
 
 def loss_of(network, vector, size):
@@ -213,7 +215,7 @@ def test_the_published_schedule():
     schedule, epoch = Request.read("ace-lora", {}).config().schedule, 7
     steps = np.arange(40 * epoch)
     falling = (1 + np.cos(np.pi * (steps - epoch) / (39 * epoch))) / 2
-    found = [rate_factor(schedule, step, len(steps)) for step in steps.tolist()]
+    found = [lr_factor(schedule, step, len(steps)) for step in steps.tolist()]
     assert found == pytest.approx(np.where(steps < epoch, steps / epoch, falling))
 
 
@@ -241,12 +243,12 @@ def test_the_full_size_base_against_open_clip_itself(base, tmp_path):
     (base / "config.json").write_text('{"model_type": "bert"}')
     config["model_cfg"]["text_cfg"] |= {"hf_model_name": str(base), "hf_tokenizer_name": str(base)}
     (base / "open_clip_config.json").write_text(json.dumps(config))
-    peer, _, prepare = open_clip.create_model_and_transforms(f"local-dir:{base}")
+    peer, _, preprocess_volume = open_clip.create_model_and_transforms(f"local-dir:{base}")
     image = save_picture(tmp_path / "wide.png", picture(0))
     texts = ["There is a  small cyst &amp;amp; a scar.", "No ﬁnding"]
     with torch.no_grad():
         tokens = open_clip.get_tokenizer(f"local-dir:{base}")(texts)
-        of_image, of_texts, scale = peer.eval()(prepare(Image.open(image))[None], tokens)
+        of_image, of_texts, scale = peer.eval()(preprocess_volume(Image.open(image))[None], tokens)
     own = medloom.load(model, device="cpu", precision="fp32")
     np.testing.assert_allclose(own.embed([image]), of_image, atol=1e-5)
     np.testing.assert_allclose(own.embed(text=texts), of_texts, atol=1e-5)

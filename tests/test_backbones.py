@@ -11,8 +11,8 @@ from torch import nn
 from medloom import UserError
 from medloom.methods.image_samples import set_up_for_training
 from medloom.methods.settings import ImageRunConfig
-from medloom.networks.backbone import build_backbone, feature_width, freeze_first_stages
-from medloom.networks.matrix_convolutions import use_matrix_products
+from medloom.networks.encoders.timm import build_backbone, feature_width, freeze_first_stages
+from medloom.networks.ops.matrix_convolutions import use_matrix_products
 from medloom.networks.settings import BackboneSettings
 
 

@@ -15,7 +15,7 @@ from medloom.methods.byol.network import Byol, view_loss
 from medloom.methods.byol.published import own_key
 from medloom.methods.byol.settings import ByolConfig, HeadSettings
 from medloom.methods.image_samples import set_up_for_training
-from medloom.networks.backbone import build_backbone
+from medloom.networks.encoders.timm import build_backbone
 from medloom.networks.settings import BackboneSettings
 
 import weights

@@ -9,7 +9,7 @@ import yaml
 
 import medloom
 from medloom.commands import probing_trials
-from medloom.engine.learner import Learner
+from medloom.engine.trainer import Trainer
 
 from support import phantoms as volumes
 from support.commands import run
@@ -98,7 +98,7 @@ def test_a_finished_trial_is_used_again_only_for_the_same_inputs(
 def test_masks_are_compared_on_equal_runs_and_go_on_after_a_stop(encoder, tmp_path, monkeypatch):
     data, updates = volumes.write_data_set(tmp_path / "data", train=4, val=2), []
 
-    def stopping(self, *arguments, update=Learner.take_step):
+    def stopping(self, *arguments, update=Trainer.take_step):
         updates.append(arguments[1])
         if len(updates) == 7:
             raise KeyboardInterrupt
@@ -110,7 +110,7 @@ def test_masks_are_compared_on_equal_runs_and_go_on_after_a_stop(encoder, tmp_pa
             encoder, data, tmp_path / "out", fractions=[0.5], steps=4, set=settings
         )
 
-    monkeypatch.setattr(Learner, "take_step", stopping)
+    monkeypatch.setattr(Trainer, "take_step", stopping)
     with pytest.raises(KeyboardInterrupt):
         compare()
     result = compare()

@@ -7,8 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.ndimage import map_coordinates
 
-from medloom.data.crops import CROP_VOXELS, crop_sample, with_crops
-from medloom.data.placement import Placement, cut_image, cut_mask, draw_placement, read_box
+from medloom.data.augmentation.patches import (
+    PATCH_RAGGED_KEYS,
+    PatchLocation,
+    augment_patches,
+    crop_image,
+    crop_mask,
+    draw_location,
+    patch_sample,
+    read_box,
+)
 from medloom.data.settings import AugmentSettings
 from medloom.engine.batches import collated
 
@@ -31,21 +39,21 @@ def test_warped_and_mirrored_crops_equal_scipy_s(seed, threads):
     settings = AugmentSettings(warp=0.7, rotation_degrees=30, zoom=0.5, flip=(0.5, 0.5, 0.5))
     channels = np.stack([image, -2 * image])
     placements = [
-        draw_placement(image.shape, SIZE, (1, 1.5, 2.5), None, settings, rng) for _ in range(3)
+        draw_location(image.shape, SIZE, (1, 1.5, 2.5), None, settings, rng) for _ in range(3)
     ]
     samples = [
-        crop_sample(channels, own, settings, rng) | {"classes": read_box(mask[None], own, -1)}
+        patch_sample(channels, own, settings, rng) | {"classes": read_box(mask[None], own, -1)}
         for own in placements
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "get_num_threads", lambda: threads)
-        batch = with_crops(collated(samples, CROP_VOXELS), SIZE)
+        batch = augment_patches(collated(samples, PATCH_RAGGED_KEYS), SIZE)
 
     for placement, crop, classes in zip(placements, batch["image"], batch["mask"], strict=True):
         expected = by_scipy(image, placement, 1, 0)
-        for found in (crop, cut_image(channels, placement)):
+        for found in (crop, crop_image(channels, placement)):
             np.testing.assert_allclose(found, [expected, -2 * expected], atol=0.04)
-        for found in (classes, cut_mask(mask, placement)):
+        for found in (classes, crop_mask(mask, placement)):
             assert np.mean(found.numpy() != by_scipy(mask.astype(int), placement, 0, -1)) < 0.003
 
 
@@ -54,8 +62,10 @@ def test_each_channel_gets_its_own_intensities_and_a_blank_one_stays_finite(seed
     rng = np.random.default_rng(seed)
     settings = AugmentSettings(intensity=0.6, gamma=0.5, noise=0.3)
     image = np.stack([rng.normal(size=SIZE), rng.random(SIZE), np.ones(SIZE)])
-    samples = [crop_sample(image, Placement(SIZE, np.zeros(3, int)), settings, rng) for _ in "ab"]
-    crops = with_crops(collated(samples, CROP_VOXELS), SIZE)["image"]
+    samples = [
+        patch_sample(image, PatchLocation(SIZE, np.zeros(3, int)), settings, rng) for _ in "ab"
+    ]
+    crops = augment_patches(collated(samples, PATCH_RAGGED_KEYS), SIZE)["image"]
 
     for sample, crop in zip(samples, crops, strict=True):
         noise = iter(sample["noise"].numpy())

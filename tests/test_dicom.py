@@ -13,8 +13,8 @@ from pydicom.data import get_testdata_file
 from pydicom.encaps import encapsulate
 
 import medloom
-from medloom.data.images.reading import load_image
-from medloom.io.pictures import read_picture
+from medloom.data.reading import load_image
+from medloom.io.formats.images import read_2d_image
 
 from support.dicom import change, geometry, image, save_dicom, write_enhanced, write_series
 from support.geometry import assert_read_as, found_in, only_case
@@ -148,7 +148,7 @@ def test_a_series_is_named_by_its_folder_or_by_any_slice(segmenter, tmp_path):
 )
 def test_each_transfer_syntax_gives_the_plain_file_s_pixels(name):
     found, plain = (
-        read_picture(Path(get_testdata_file(own, download=False))).pixels
+        read_2d_image(Path(get_testdata_file(own, download=False))).pixels
         for own in (f"MR_small_{name}.dcm", "MR_small.dcm")
     )
     np.testing.assert_array_equal(found, plain)
@@ -167,7 +167,7 @@ def test_each_transfer_syntax_gives_the_plain_file_s_pixels(name):
 def test_compressed_and_colour_images_are_read_as_itk_reads_them(name):
     path = Path(get_testdata_file(f"{name}.dcm", download=False))
     theirs = np.atleast_3d(sitk.GetArrayFromImage(sitk.ReadImage(path))[0]).astype(int)
-    assert np.abs(read_picture(path).pixels - theirs).mean() < 1
+    assert np.abs(read_2d_image(path).pixels - theirs).mean() < 1
 
 
 def test_signed_12_bit_lossless_jpeg_is_exact_and_half_of_it_an_error(tmp_path):
@@ -178,7 +178,7 @@ def test_signed_12_bit_lossless_jpeg_is_exact_and_half_of_it_an_error(tmp_path):
     for name, own in (("whole", stream), ("half", stream[: len(stream) // 2])):
         dataset.PixelData = encapsulate([own])
         save_dicom(tmp_path / name, dataset)
-    np.testing.assert_array_equal(read_picture(tmp_path / "whole").pixels[..., 0], pixels)
+    np.testing.assert_array_equal(read_2d_image(tmp_path / "whole").pixels[..., 0], pixels)
     assert "half is truncated" in messages(tmp_path, "error")
 
 
@@ -274,5 +274,5 @@ def test_a_rescaled_x_ray_with_white_lowest_is_its_plain_twin(tmp_path, kind):
     inverse = (4095 if kind is np.uint16 else -1) - plain
     shared = {"BitsStored": 12, "HighBit": 11, "RescaleSlope": 2, "RescaleIntercept": 5}
     dataset = image(inverse.astype(kind), PhotometricInterpretation="MONOCHROME1", **shared)
-    found = read_picture(save_dicom(tmp_path / "a.dcm", dataset)).pixels[..., 0]
+    found = read_2d_image(save_dicom(tmp_path / "a.dcm", dataset)).pixels[..., 0]
     np.testing.assert_array_equal(found, 2 * plain + 5)

@@ -13,7 +13,7 @@ import SimpleITK as sitk
 from hypothesis import given, settings
 
 import medloom
-from medloom.io.dicom.segmentation import SegmentationWriter
+from medloom.io.formats.dicom.segmentation import SegmentationWriter
 
 from support.commands import run
 from support.dicom import (

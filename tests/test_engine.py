@@ -9,12 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from medloom.engine.batches import cases_of_update, passes_of
+from medloom.engine.batches import cases_of_update, micro_batch_indices
 from medloom.engine.hardware import Hardware
-from medloom.engine.learner import Learner
 from medloom.engine.method import Method, Update
-from medloom.engine.optimizers import build_optimizer, set_rates, step_if
-from medloom.engine.schedules import rate_factor
+from medloom.engine.optimizers import build_optimizer, set_lr_and_decay, step_if
+from medloom.engine.schedules import lr_factor
 from medloom.engine.settings import (
     BatchSize,
     HardwareSettings,
@@ -22,11 +21,12 @@ from medloom.engine.settings import (
     ScheduleSettings,
     TrainSettings,
 )
+from medloom.engine.trainer import Trainer
 
 
 def factors(steps, **settings):
     schedule = ScheduleSettings(**{"start": 0, "end": 0, "warmup": 0} | settings)
-    return [rate_factor(schedule, step, steps) for step in range(steps)]
+    return [lr_factor(schedule, step, steps) for step in range(steps)]
 
 
 @pytest.mark.parametrize(
@@ -100,9 +100,9 @@ def test_updates_equal_a_plain_loop_on_the_whole_batch(name, parts):
         },
         schedule={"shape": "constant", "warmup": 0},
     )
-    learner = Learner(Regression(), settings, Hardware(torch.device("cpu"), "fp64"))
+    trainer = Trainer(Regression(), settings, Hardware(torch.device("cpu"), "fp64"))
     plain = Regression().build_network().double()
-    plain.load_state_dict(learner.network.state_dict())
+    plain.load_state_dict(trainer.network.state_dict())
     by_hand = [
         {"params": plain.encoder.weight, "lr": 0.01, "weight_decay": 0.2},
         {"params": plain.encoder.bias, "lr": 0.01, "weight_decay": 0},
@@ -120,7 +120,7 @@ def test_updates_equal_a_plain_loop_on_the_whole_batch(name, parts):
         pieces = [
             {"x": a, "counts": b} for a, b in zip(x.chunk(parts), counts.chunk(parts), strict=True)
         ]
-        figures = learner.update(pieces, step, 3)
+        figures = trainer.update(pieces, step, 3)
         optimizer.zero_grad()
         loss = plain.head(plain.encoder(x))[counts].square().mean()
         loss.backward()
@@ -128,7 +128,7 @@ def test_updates_equal_a_plain_loop_on_the_whole_batch(name, parts):
         optimizer.step()
         assert (figures["loss"], figures["grad_norm"]) == pytest.approx((loss.item(), norm.item()))
 
-    torch.testing.assert_close(learner.network.state_dict(), plain.state_dict())
+    torch.testing.assert_close(trainer.network.state_dict(), plain.state_dict())
 
 
 @pytest.mark.parametrize("size", [9, 3])
@@ -151,7 +151,7 @@ def test_every_epoch_shows_every_case_in_full_batches(size):
 
 @given(st.integers(1, 40), st.integers(1, 9))
 def test_micro_batches_hold_each_place_once(batch_size, micro_batch_size):
-    shares = passes_of(BatchSize(batch_size, micro_batch_size))
+    shares = micro_batch_indices(BatchSize(batch_size, micro_batch_size))
     assert [place for share in shares for place in share] == list(range(batch_size))
     assert all(1 <= len(share) <= micro_batch_size for share in shares)
 
@@ -175,7 +175,7 @@ def test_saved_moments_take_the_memory_layout_of_their_weights():
     torch.manual_seed(0)
     batch = [{"x": torch.randn(2, 2, 4, 4, 4), "counts": torch.ones(2)}]
     first, resumed = (
-        Learner(Convolving(), TrainSettings(steps=3), Hardware(torch.device("cpu"), "fp32"))
+        Trainer(Convolving(), TrainSettings(steps=3), Hardware(torch.device("cpu"), "fp32"))
         for _ in range(2)
     )
     first.update(batch, 0, 3)
@@ -187,8 +187,8 @@ def test_saved_moments_take_the_memory_layout_of_their_weights():
 
     resumed.restore(state)
 
-    for learner in (first, resumed):
-        learner.update(batch, 1, 3)
+    for trainer in (first, resumed):
+        trainer.update(batch, 1, 3)
     assert torch.equal(resumed.network.weight, first.network.weight)
 
 
@@ -197,7 +197,7 @@ def test_adamw_moves_kernels_with_channels_last_as_pytorch_s_plain_one_does():
     plain = nn.ModuleList([nn.Conv3d(2, 4, (3, 2, 1)), nn.Conv2d(3, 5, 2), nn.Conv2d(3, 5, 1)])
     network = Hardware(torch.device("cpu"), "fp32").place(copy.deepcopy(plain))
     own = build_optimizer(network, OptimizerSettings())
-    set_rates(own, lr=0.01, weight_decay=0.1)
+    set_lr_and_decay(own, lr=0.01, weight_decay=0.1)
     theirs = torch.optim.AdamW(plain.parameters(), lr=0.01, weight_decay=0.1)
 
     for _ in range(3):
@@ -216,7 +216,7 @@ def test_muon_moves_kernels_as_pytorch_s_does_and_the_rest_as_adamw():
     network = nn.Sequential(nn.Conv3d(1, 4, 3), nn.Conv3d(4, 6, (3, 2, 1)))
     Hardware(torch.device("cpu"), "fp32").place(network)
     own = build_optimizer(network, OptimizerSettings(name="muon"))
-    set_rates(own, lr=0.01, weight_decay=0.1)
+    set_lr_and_decay(own, lr=0.01, weight_decay=0.1)
     plain = [
         nn.Parameter(weight.detach().flatten(min(1, weight.ndim - 1)).clone())
         for weight in network.parameters()
@@ -227,12 +227,12 @@ def test_muon_moves_kernels_as_pytorch_s_does_and_the_rest_as_adamw():
         torch.optim.AdamW([*plain[:2], plain[3]], lr=0.01, weight_decay=0.1),
     ]
 
-    for is_sound in (True, False, True, True):
+    for is_finite in (True, False, True, True):
         for weight, twin in zip(network.parameters(), plain, strict=True):
-            twin.grad = torch.randn_like(twin) * (1 if is_sound else torch.nan)
+            twin.grad = torch.randn_like(twin) * (1 if is_finite else torch.nan)
             weight.grad = torch.empty_like(weight).copy_(twin.grad.view(weight.shape))
-        step_if(torch.tensor(is_sound), own)
-        for optimizer in theirs * is_sound:
+        step_if(torch.tensor(is_finite), own)
+        for optimizer in theirs * is_finite:
             optimizer.step()
 
     for weight, twin in zip(network.parameters(), plain, strict=True):

@@ -9,9 +9,9 @@ from PIL import Image
 from torch import nn
 
 import medloom
-from medloom.data.placement import draw_placement
+from medloom.data.augmentation.patches import draw_location
 from medloom.data.settings import AugmentSettings
-from medloom.networks.convolutions import Pointwise
+from medloom.networks.ops.convolutions import Pointwise
 from medloom.tasks.mirroring import Mirrored, mean_labels, twins_of
 from medloom.tasks.segmenter import Segmenter
 
@@ -106,5 +106,5 @@ def test_training_mirrors_follow_the_patient_s_axes_in_any_orientation():
     settings, rng, sides = AugmentSettings(flip=(0, 1, 1)), np.random.default_rng(0), (4, 5, 6)
     for orientation, axes in {"RAS": (1, 2), "ASR": (0, 1), "ILP": (0, 2)}.items():
         assert (
-            draw_placement(sides, sides, (1, 1, 1), None, settings, rng, orientation).flips == axes
+            draw_location(sides, sides, (1, 1, 1), None, settings, rng, orientation).flips == axes
         )

@@ -75,17 +75,19 @@ def test_timm_loads_an_encoder_with_its_preparation(name, tmp_path):
         timm.create_model(f"local-dir:{folder}", pretrained=True).eval(),
         loaded(STORED / name),
     )
-    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))
-    images = prepare(Image.open(PICTURE))[None]
+    preprocess_volume = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))
+    images = preprocess_volume(Image.open(PICTURE))[None]
     torch.testing.assert_close(theirs(images), getattr(ours.network, "encoder", ours)(images))
     np.testing.assert_allclose(ours(images)[0].detach(), ours.embed(PICTURE), atol=1e-4)
 
 
 def in_open_clip(model, folder, text):
     name = f"local-dir:{medloom.export(model, 'open-clip', folder).path}"
-    clip, _, prepare = open_clip.create_model_and_transforms(name)
+    clip, _, preprocess_volume = open_clip.create_model_and_transforms(name)
     with torch.no_grad():
-        image = clip.eval().encode_image(prepare(Image.open(PICTURE))[None], normalize=True)
+        image = clip.eval().encode_image(
+            preprocess_volume(Image.open(PICTURE))[None], normalize=True
+        )
         return image[0], clip.encode_text(open_clip.get_tokenizer(name)([text]), normalize=True)[0]
 
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import medloom
 from medloom.data.cases import Case, Source
 from medloom.data.discover import discover
-from medloom.data.folds import in_fold
 from medloom.data.settings import DataSettings
+from medloom.data.splits import in_fold
 
 from support.commands import run
 from support.phantoms import TINY
@@ -31,7 +31,7 @@ def test_each_patient_outside_test_is_validated_once_in_even_folds(scans, count)
             str(n),
             str(patient),
             split="test" if patient > 20 else "val" if flag else "train",
-            marks={"rare" if patient < 6 else "common": 1},
+            class_labels={"rare" if patient < 6 else "common": 1},
         )
         for n, (patient, flag) in enumerate(scans)
     ]

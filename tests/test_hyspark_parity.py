@@ -10,17 +10,17 @@ import torch
 import medloom
 from medloom.commands.open_model import OpenModel
 from medloom.engine.hardware import Hardware
-from medloom.engine.learner import Learner
 from medloom.engine.method import Method
 from medloom.engine.settings import TrainSettings
+from medloom.engine.trainer import Trainer
 from medloom.io.model_folder import ModelFolder
 from medloom.methods.hyspark import published
 from medloom.methods.hyspark.loss import squared_error
 from medloom.methods.hyspark.network import HySparK
 from medloom.methods.segment.loss import cross_entropy_and_dice
+from medloom.networks.encoders.hybrid import position_table
+from medloom.networks.encoders.sparse import VisiblePatches, to_voxels
 from medloom.networks.settings import HybridEncoderSettings
-from medloom.networks.transformer import position_table
-from medloom.networks.visible import VisiblePatches, to_voxels
 
 import weights
 from support import distances
@@ -213,8 +213,8 @@ def test_seven_steps_of_the_engine_follow_the_published_run(imported):
         optimizer={"lr": 1e-3, "weight_decay": 0.04, "final_weight_decay": 0.2, "clip": 1},
         schedule={"warmup": 2 / 7},
     )
-    learner = Learner(SameBatch(), settings, Hardware(torch.device("cpu"), "fp32"))
-    steps = [learner.update([{"image": volumes}], step, 7) for step in range(7)]
+    trainer = Trainer(SameBatch(), settings, Hardware(torch.device("cpu"), "fp32"))
+    steps = [trainer.update([{"image": volumes}], step, 7) for step in range(7)]
 
     for name, tolerance in {
         "loss": 2e-3,

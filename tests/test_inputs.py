@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import medloom
-from medloom.data.reports import with_reports_read
+from medloom.data.text import with_reports_read
 from medloom.methods.segment.unet import UNet
 
 from support.commands import contents, run

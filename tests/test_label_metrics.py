@@ -89,8 +89,10 @@ def test_differences_are_paired_and_count_the_spread_of_seeds():
         return over_repeats([bootstrap(mean, range(50)) for mean in means])
 
     assert Estimate.of(draws(0.01) - draws(0)).interval == pytest.approx((0.01, 0.01))
-    varied = Estimate.of(draws(0.05, -0.03) - draws(0, 0))
-    assert (varied.mean, *varied.interval) == pytest.approx((0.01, -0.03, 0.05))
+    augment_intensities = Estimate.of(draws(0.05, -0.03) - draws(0, 0))
+    assert (augment_intensities.mean, *augment_intensities.interval) == pytest.approx(
+        (0.01, -0.03, 0.05)
+    )
 
 
 def test_neighbours_vote_as_the_protocol_says():

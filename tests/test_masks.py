@@ -103,8 +103,8 @@ def test_slicer_s_segments_have_names_layers_and_a_box_of_their_own(tmp_path):
         for key, value in zip(("Name", "Layer", "LabelValue"), fields, strict=True):
             drawn.SetMetaData(f"Segment{number}_{key}", str(value))
     sitk.WriteImage(drawn, tmp_path / "a.seg.nrrd")
-    [case], upright = found_in(tmp_path).cases, MASK[::-1, ::-1]
-    wanted = {"left": upright == 1, "right": upright == 2, "both": upright > 0}
+    [case], reoriented = found_in(tmp_path).cases, MASK[::-1, ::-1]
+    wanted = {"left": reoriented == 1, "right": reoriented == 2, "both": reoriented > 0}
     np.testing.assert_equal(regions(case), wanted)
 
 

@@ -12,15 +12,13 @@ from PIL import Image
 
 import medloom
 from medloom.data.cases import Case, Source
+from medloom.data.checks import check_cases
 from medloom.data.classes import Classes
 from medloom.data.discover import discover
-from medloom.data.images.preparation import fit_images, from_0_to_1, square
-from medloom.data.images.prepared import prepare_images
-from medloom.data.images.reading import load_image
-from medloom.data.images.settings import ImageSettings, ViewSettings
-from medloom.data.settings import DataSettings
-from medloom.data.splits import share_of_patients
-from medloom.data.survey import survey
+from medloom.data.preprocessing.images import cache_images, fit_images, resize_image, to_unit_range
+from medloom.data.reading import load_image
+from medloom.data.settings import DataSettings, ImageSettings, ViewSettings
+from medloom.data.splits import fraction_of_patients
 
 from support.phantoms import save
 from support.pictures import picture, save_picture, write_table
@@ -53,7 +51,7 @@ def folder(tmp_path):
 def test_one_picture_gives_one_input_however_it_is_saved(tmp_path, name, pixels):
     settings = ImageSettings(channels=3, white=255)
     found, clean = (
-        from_0_to_1(square(load_image(path), 16, settings))
+        to_unit_range(resize_image(load_image(path), 16, settings))
         for path in (save_picture(tmp_path / name, pixels), save_picture(tmp_path / "8.png", GREY))
     )
     np.testing.assert_allclose(found, clean, atol=1 / 255)
@@ -75,18 +73,18 @@ def test_deep_pictures_share_one_white_and_the_set_s_statistics(tmp_path):
     values = [GREY.astype(np.uint16) * factor for factor in (4, 20)]  # of 10 and 12 bits
     for number, own in enumerate(values):
         save_picture(tmp_path / f"{number}.png", own)
-    checked = survey(cases_in(tmp_path)).cases
+    checked = check_cases(cases_in(tmp_path)).cases
 
-    settings = fit_images(ImageSettings(size=16), [case.facts for case in checked])
+    settings = fit_images(ImageSettings(size=16), [case.stats for case in checked])
 
     assert (settings.channels, settings.white) == (1, 4095)
     wanted = np.mean(values) / 4095, np.std(values) / 4095
     assert (*settings.mean, *settings.std) == pytest.approx(wanted, abs=1e-4)
-    dark, bright = prepare_images(checked, settings, ViewSettings(area=(0.25, 1)))
-    np.testing.assert_allclose(bright.whole(), 5 * dark.whole(), rtol=1e-5)
+    dark, bright = cache_images(checked, settings, ViewSettings(area=(0.25, 1)))
+    np.testing.assert_allclose(bright.preprocessed(), 5 * dark.preprocessed(), rtol=1e-5)
     whole = bright.source_of_views()
     bright.file.write_bytes(b"cut short")
-    again = prepare_images(checked, settings, ViewSettings(area=(0.25, 1)))[1]
+    again = cache_images(checked, settings, ViewSettings(area=(0.25, 1)))[1]
     np.testing.assert_array_equal(again.source_of_views(), whole)
     assert whole.shape == (1, 32, 32)
 
@@ -141,7 +139,7 @@ def test_a_slip_in_a_finding_s_column_is_named(folder):
 def test_sub_folders_are_classes_below_any_wrapper_and_split(tmp_path):
     for seed, path in enumerate(["train/mel/IMG_0000", "train/nv/x/IMG_0001", "test/nv/IMG_0000"]):
         save_picture(tmp_path / "export" / f"{path}.jpg", picture(seed))
-    assert [(case.name, case.split, case.marks) for case in cases_in(tmp_path)] == [
+    assert [(case.name, case.split, case.class_labels) for case in cases_in(tmp_path)] == [
         ("IMG_0000", "test", {"nv": 1}),
         ("IMG_0000", "train", {"mel": 1}),
         ("IMG_0001", "train", {"nv": 1}),
@@ -151,7 +149,7 @@ def test_sub_folders_are_classes_below_any_wrapper_and_split(tmp_path):
 def test_predictions_among_the_data_are_not_its_truth(tmp_path):
     save_picture(tmp_path / "a" / "1.png", picture(0))
     write_table(tmp_path / "predictions.csv", "image,label,a,b", "a/1.png,b,0.1,0.9")
-    assert [case.marks for case in cases_in(tmp_path)] == [{"a": 1}]
+    assert [case.class_labels for case in cases_in(tmp_path)] == [{"a": 1}]
 
 
 DEEP = picture(0) * np.uint16(16) + np.uint16(3)
@@ -219,14 +217,14 @@ def test_previews_beside_volumes_are_left_out_of_a_3d_run(encoder, tmp_path, cap
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=60), st.floats(0.01, 1), st.integers(0, 9))
 def test_shares_are_nested_whole_patients_with_every_class(labels, share, seed):
     cases = [
-        Case(Source(Path()), (Path(f"{n}-{copy}"),), (), "", f"p{n}", marks={str(label): 1})
+        Case(Source(Path()), (Path(f"{n}-{copy}"),), (), "", f"p{n}", class_labels={str(label): 1})
         for n, label in enumerate(labels)
         for copy in range(2)
     ]
-    small, large = (share_of_patients(cases, own, seed) for own in (share / 2, share))
+    small, large = (fraction_of_patients(cases, own, seed) for own in (share / 2, share))
     assert {case.images for case in small} <= {case.images for case in large}
     assert len(large) == 2 * max(len(set(labels)), round(share * len(labels)))
-    assert len({name for case in small for name in case.marks}) == len(set(labels))
+    assert len({name for case in small for name in case.class_labels}) == len(set(labels))
 
 
 @pytest.mark.parametrize(("highest", "is_dark"), [(200, True), (4000, True), (16000, False)])

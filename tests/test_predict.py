@@ -20,10 +20,10 @@ from torch import nn
 
 import medloom
 from medloom.io.volume import Grid, Volume
-from medloom.networks.convolutions import Pointwise
+from medloom.networks.ops.convolutions import Pointwise
 from medloom.tasks.masks import MaskPredictor
 from medloom.tasks.segmenter import Segmenter
-from medloom.tasks.settings import WindowSettings
+from medloom.tasks.settings import SlidingWindowSettings
 from medloom.tasks.sliding_window import sliding_window
 
 from support.commands import contents, run
@@ -33,7 +33,7 @@ from support.phantoms import INPUTS, TINY, phantom, save, voxels_of, write_data_
 def stitched(network, volume, size, **settings):
     with torch.no_grad():
         return torch.stack(
-            list(sliding_window(network, volume, size, WindowSettings(**settings)))
+            list(sliding_window(network, volume, size, SlidingWindowSettings(**settings)))
         ).movedim(-1, 0)
 
 
@@ -81,7 +81,7 @@ def test_streamed_classes_equal_dense_resampling(classes, zoom):
     affine[:3, 3] = (1, 0, 2)
     home = Grid((12, 9, 10), np.eye(4))
 
-    found = MaskPredictor(network, (4, 4, 4), WindowSettings()).classes(
+    found = MaskPredictor(network, (4, 4, 4), SlidingWindowSettings()).classes(
         Volume(voxels.numpy(), affine), home
     )
 
@@ -259,7 +259,7 @@ def test_many_classes_get_full_precision_probabilities_in_bf16():
     network, volume = VoxelByVoxel(20), Volume(torch.randn(4, 4, 4, 4).numpy(), np.eye(4))
     planes = []
     with torch.autocast("cpu", torch.bfloat16):
-        MaskPredictor(network, (4, 4, 4), WindowSettings()).classes(
+        MaskPredictor(network, (4, 4, 4), SlidingWindowSettings()).classes(
             volume, volume.grid, lambda _, plane: planes.append(plane)
         )
     expected = network(torch.from_numpy(volume.voxels)[None])[0].softmax(0).movedim(0, -1)

@@ -61,8 +61,8 @@ def test_a_call_that_was_cut_off_keeps_what_it_finished(segmenter, phantoms, tmp
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(mask_files, "write_nifti", write_three)
         medloom.predict(segmenter, phantoms, tmp_path)
-    with next(tmp_path.glob(".medloom*")).open("a") as ledger:
-        ledger.write('\n{"scan": "cut sh')
+    with next(tmp_path.glob(".medloom*")).open("a") as manifest:
+        manifest.write('\n{"scan": "cut sh')
     assert [medloom.predict(segmenter, phantoms, tmp_path).kept for _ in range(2)] == [3, 11]
 
 

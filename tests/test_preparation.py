@@ -12,14 +12,14 @@ from monai.data import MetaTensor
 from monai.transforms import Compose, CropForeground, Orientation, ScaleIntensityRange, Spacing
 
 from medloom.commands.configuration import Request
-from medloom.data.cache import own_folders
+from medloom.data.augmentation.patches import crop_mask, draw_location
+from medloom.data.checks import check_cases
 from medloom.data.discover import discover
-from medloom.data.fingerprint import fit_preparation
-from medloom.data.placement import cut_mask, draw_placement
-from medloom.data.preparation import prepare
-from medloom.data.prepared import prepare_cases
-from medloom.data.settings import AugmentSettings, DataSettings, PreparationSettings
-from medloom.data.survey import survey
+from medloom.data.layouts.folder_names import own_folders
+from medloom.data.preprocessing.fingerprint import fit_preprocessing
+from medloom.data.preprocessing.volume_cache import cache_volumes
+from medloom.data.preprocessing.volumes import preprocess_volume
+from medloom.data.settings import AugmentSettings, DataSettings, PreprocessingSettings
 from medloom.io.volume import Volume
 from medloom.methods.segment.plan import plan_network
 
@@ -27,13 +27,13 @@ from support.phantoms import phantom, save, write_data_set
 
 
 def checked(folder):
-    return survey(discover(DataSettings(sources=(str(folder),))).cases).cases
+    return check_cases(discover(DataSettings(sources=(str(folder),))).cases).cases
 
 
 def prepared(folder, **settings):
     cases = checked(folder)
-    return prepare_cases(
-        cases, fit_preparation(PreparationSettings(**settings), [case.facts for case in cases])
+    return cache_volumes(
+        cases, fit_preprocessing(PreprocessingSettings(**settings), [case.stats for case in cases])
     )
 
 
@@ -51,7 +51,7 @@ def test_the_published_preparation_equals_monai_s():
     )(MetaTensor(voxels, affine=torch.tensor(affine)))
 
     settings = Request.read("hyspark", {}).config().preparation
-    ours = prepare(Volume(voxels, affine).upright(), ["ct"], settings, Path())
+    ours = preprocess_volume(Volume(voxels, affine).reoriented(), ["ct"], settings, Path())
 
     np.testing.assert_allclose(ours.voxels, theirs.numpy(), atol=1e-4)
     np.testing.assert_allclose(ours.affine, theirs.affine, atol=1e-6)
@@ -93,7 +93,7 @@ def test_the_cache_follows_the_settings_the_file_and_damage(tmp_path):
         content[len(content) // 2] ^= 1
         entry.write_bytes(content)
     [rebuilt] = prepared(tmp_path)
-    assert rebuilt.checked.facts == first.checked.facts
+    assert rebuilt.checked.stats == first.checked.stats
     np.testing.assert_array_equal(rebuilt.image(), values)
 
     before = path.stat()
@@ -132,10 +132,10 @@ def test_left_stays_on_the_left(recipe):
     )
     _, mask, _ = phantom(0)
     for seed in range(50):
-        placement = draw_placement(
+        placement = draw_location(
             mask.shape, (32, 24, 12), (1, 1.5, 2.5), None, augment, np.random.default_rng(seed)
         )
-        crop = cut_mask(mask, placement).numpy()
+        crop = crop_mask(mask, placement).numpy()
         assert np.nonzero(crop == 1)[0].mean() < np.nonzero(crop == 2)[0].mean()
 
 
@@ -148,9 +148,9 @@ def test_foreground_crops_find_even_a_single_voxel(tmp_path):
 
     def crop():
         centre = case.draw_centre(labelled=True, rng=rng)
-        return cut_mask(
+        return crop_mask(
             case.mask(),
-            draw_placement(case.shape, (4, 4, 4), case.spacing_mm, centre, AugmentSettings(), rng),
+            draw_location(case.shape, (4, 4, 4), case.spacing_mm, centre, AugmentSettings(), rng),
         )
 
     largest = [int(crop().max()) for _ in range(100)]

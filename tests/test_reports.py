@@ -11,14 +11,13 @@ from sklearn.model_selection import train_test_split
 from torchvision import transforms
 
 import medloom
-from medloom.data.classes import Classes, present_in
+from medloom.data.classes import Classes, classes_of
 from medloom.data.discover import discover
-from medloom.data.images.preparation import square
-from medloom.data.images.reading import LoadedImage, load_image
-from medloom.data.images.settings import ImageSettings
 from medloom.data.layouts.published_tests import CHEXPERT_FIVE
-from medloom.data.reports import some_sentences, with_reports_read
-from medloom.data.settings import DataSettings
+from medloom.data.preprocessing.images import resize_image
+from medloom.data.reading import LoadedImage, load_image
+from medloom.data.settings import DataSettings, ImageSettings
+from medloom.data.text import some_sentences, with_reports_read
 from medloom.tasks.image_text import report_text
 from medloom.tasks.settings import TextSettings
 
@@ -71,7 +70,7 @@ def test_a_report_file_that_cannot_be_read_is_named(tmp_path, file):
 def test_a_column_of_marks_is_a_finding_whatever_its_name(tmp_path):
     row = {"image": save_picture(tmp_path / "a.png", picture(0)), "Findings": 1, "Report": 1}
     [case] = cases_of(write_rows(tmp_path / "table.csv", [row]))
-    assert (case.report, case.marks) == (None, {"Findings": 1, "Report": 1})
+    assert (case.report, case.class_labels) == (None, {"Findings": 1, "Report": 1})
 
 
 def test_an_open_quote_does_not_hide_rows(tmp_path):
@@ -113,7 +112,7 @@ def test_both_geometries_are_torchvision_s(height, width):
         expected = transforms.CenterCrop(24)(
             transforms.Resize(size, bicubic)(Image.fromarray(pixels))
         )
-        found = square(LoadedImage(pixels, ()), 24, settings)
+        found = resize_image(LoadedImage(pixels, ()), 24, settings)
         np.testing.assert_array_equal(found.transpose(1, 2, 0), expected)
 
 
@@ -129,7 +128,7 @@ def competition(folder, rows, ids):
         (folder / "images" / "deep" / f"{name}.dcm").write_bytes(x_ray)
     table = write_rows(folder / "stage_2.csv", rows)
     assert medloom.inspect(table).cases == len(set(ids))
-    tested = {case.name: present_in(case) for case in cases_of(table) if case.split == "test"}
+    tested = {case.name: classes_of(case) for case in cases_of(table) if case.split == "test"}
     return tested, pd.read_csv(table, dtype=str)
 
 

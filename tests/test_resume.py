@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import medloom
 from medloom.engine.checkpoints import load_checkpoint, save_checkpoint
-from medloom.engine.learner import Learner
+from medloom.engine.trainer import Trainer
 from medloom.io.run_folder import RunFolder
 
 from support.commands import contents, metrics_of, model_bytes, start, steps_logged, weights_of
@@ -87,11 +87,11 @@ def test_a_2d_run_stopped_in_mid_epoch_ends_with_the_same_bits(
     settings = TINY[recipe] | {"steps": 8, "save_every": 2, "validate_every": 3} | own
     twin = medloom.train(recipe, pictures, tmp_path / "twin", set=settings | {"workers": 0}).run
 
-    def crashing(self, batches, step, steps, update=Learner.take_step):
+    def crashing(self, batches, step, steps, update=Trainer.take_step):
         return update(self, batches, step, steps) if step < 5 else 1 / 0
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Learner, "take_step", crashing)
+        patch.setattr(Trainer, "take_step", crashing)
         medloom.train(recipe, pictures, tmp_path / "run", set=settings)
     run = medloom.train(recipe, pictures, tmp_path / "run", set=settings).run
 
@@ -124,7 +124,7 @@ def train(phantoms, tmp_path):
 
     def train(name, crash_at=None, data=phantoms, **changes):
         settings = TINY["segment-small"] | {"steps": 12, "save_every": 5} | changes
-        update = Learner.take_step
+        update = Trainer.take_step
 
         def crashing(self, batches, step, steps):
             if step == crash_at:
@@ -132,7 +132,7 @@ def train(phantoms, tmp_path):
             return update(self, batches, step, steps)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Learner, "take_step", crashing)
+            patch.setattr(Trainer, "take_step", crashing)
             try:
                 medloom.train("segment-small", data, tmp_path / name, set=settings)
                 assert crash_at is None

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import medloom
-from medloom.engine.learner import Learner
+from medloom.engine.trainer import Trainer
 from medloom.methods.pretrained import own_key
 from medloom.methods.sat import keys
 from medloom.methods.sat.network import Sat
@@ -278,15 +278,15 @@ def test_sat_keeps_what_it_inherits_and_does_not_train(knowledge, phantoms, tmp_
 
 @pytest.mark.parametrize("recipe", ["sat-nano", "sat-knowledge"])
 def test_a_stopped_run_ends_with_the_same_bits(data_for, tmp_path, monkeypatch, recipe):
-    settings, update = {"steps": 8, "save_every": 1, "validate_every": 8}, Learner.take_step
+    settings, update = {"steps": 8, "save_every": 1, "validate_every": 8}, Trainer.take_step
     twin = train(recipe, data_for(recipe), tmp_path / "twin", **settings)
     for stop in (2, 4, 6):  # the knowledge stages meet at 4
 
-        def crashing(learner, batches, step, steps, stop=stop):
-            return update(learner, batches, step, steps) if step < stop else 1 / 0
+        def crashing(trainer, batches, step, steps, stop=stop):
+            return update(trainer, batches, step, steps) if step < stop else 1 / 0
 
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(Learner, "take_step", crashing)
+            patch.setattr(Trainer, "take_step", crashing)
             train(recipe, data_for(recipe), tmp_path / "run", **settings)
     resumed = medloom.train(tmp_path / "run/config.yaml").run
     assert model_bytes(resumed) == model_bytes(twin)

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 
 import medloom
 from medloom.data.cases import modality_name
-from medloom.data.concepts import Statement, is_held_out, split_statements
 from medloom.data.discover import discover
+from medloom.data.grids import bounding_box
 from medloom.data.layouts.terms import take_terms
 from medloom.data.overlaps import combined, values_of
-from medloom.data.preparation import bounding_box
 from medloom.data.reading import load_case
 from medloom.data.settings import DataSettings
 from medloom.data.splits import assign_splits
+from medloom.data.terms import Statement, is_held_out, split_statements
 from medloom.io.files import file_name
 
 from support.phantoms import TINY, phantom, save, write_data_set
@@ -108,7 +108,7 @@ def test_each_line_has_its_own_labels_split_and_orientation(tmp_path, monkeypatc
     assert (first.split, first.modalities, second.split) == ("test", ("ct",), None)
     turned = load_case(second)
     assert np.array_equal(turned.mask, mask.transpose(1, 2, 0))
-    assert np.array_equal(turned.as_stored(turned.mask), mask)
+    assert np.array_equal(turned.in_original_orientation(turned.mask), mask)
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 
 from medloom.commands.configuration import Request
-from medloom.data.preparation import prepare
-from medloom.data.settings import PreparationSettings
-from medloom.data.tokens import Tokenizer
-from medloom.engine.schedules import rate_factor
+from medloom.data.preprocessing.volumes import preprocess_volume
+from medloom.data.settings import PreprocessingSettings
+from medloom.data.text import Tokenizer
+from medloom.engine.schedules import lr_factor
 from medloom.io.hub import NotFetched
 from medloom.io.volume import Volume
 from medloom.methods import registry
@@ -27,7 +27,7 @@ from medloom.methods.sat.loss import dice_and_bce, level_weights, mask_losses
 from medloom.methods.sat.query_decoder import position_table
 from medloom.tasks.mask_metrics import mask_scores
 from medloom.tasks.prompted_masks import PromptedPredictor, axis_weights
-from medloom.tasks.settings import WindowSettings
+from medloom.tasks.settings import SlidingWindowSettings
 
 import weights
 from support import distances
@@ -232,11 +232,11 @@ def test_terms_get_the_published_tokens():
 def test_scans_are_prepared_as_published(name, modality):
     scan, box = np.full((1, 60, 50, 40), -1000, np.float32), np.s_[0, 7:52, 4:45, 5:33]
     scan[box] = 500 * weights.sample_input("sat/scan", (1, 1, 60, 50, 40))[0].numpy()[box]
-    settings = PreparationSettings(
+    settings = PreprocessingSettings(
         modalities={modality: {"spacing_mm": (1, 1, 3), "intensity": "clipped"}}
     )
-    turned = Volume(scan, PIPELINE["affine"]).upright(name[-3:].upper())
-    prepared = prepare(turned, [modality], settings, Path("scan.nii"))
+    turned = Volume(scan, PIPELINE["affine"]).reoriented(name[-3:].upper())
+    prepared = preprocess_volume(turned, [modality], settings, Path("scan.nii"))
     close(PIPELINE, **{name: torch.from_numpy(prepared.voxels[0])})
 
 
@@ -247,7 +247,7 @@ def test_windows_are_placed_and_blended_as_published():
 
     size, volume = (288, 288, 96), weights.sample_input("sat/volume", (1, 1, 330, 150, 110))[0]
     predictor = PromptedPredictor(
-        SimpleNamespace(vectors_and_features=stand_in), size, WindowSettings()
+        SimpleNamespace(vectors_and_features=stand_in), size, SlidingWindowSettings()
     )
     [stitched] = predictor.probabilities(volume.numpy(), torch.ones(1, 1, 1))
     close(PIPELINE, stitched=torch.from_numpy(stitched))
@@ -275,5 +275,5 @@ def test_the_loss_the_positions_and_the_scores_are_the_published_ones():
 def test_the_schedule_is_the_published_one():
     stages = [{"length": 10, "warmup": 0.3}, {"length": 6, "warmup": 1 / 3, "peak": 0.5}]
     config = Request.read("sat-nano", {"schedule.stages": stages}).config()
-    rates = [config.optimizer.lr * rate_factor(config.schedule, step, 16) for step in range(16)]
+    rates = [config.optimizer.lr * lr_factor(config.schedule, step, 16) for step in range(16)]
     assert rates == pytest.approx(PIPELINE["lr"], rel=1e-9)

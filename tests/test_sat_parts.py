@@ -13,19 +13,24 @@ from medloom.commands.configuration import Request
 from medloom.commands.training_cases import select_cases
 from medloom.commands.training_config import configure
 from medloom.commands.training_data import fit_to_data
-from medloom.data.concepts import Statement
-from medloom.data.tokens import Tokenizer
+from medloom.data.terms import Statement
+from medloom.data.text import Tokenizer
 from medloom.engine.batches import cases_of_update, collated
 from medloom.engine.method import Update
 from medloom.engine.settings import BatchSize
 from medloom.io.spill import Sums
 from medloom.io.volume import Grid
 from medloom.methods.sat import loss, unet
+from medloom.methods.sat.augmentation import (
+    augment_intensities,
+    draw_augmentation,
+    sharpened,
+    zoomed,
+)
 from medloom.methods.sat.base import marked_tokenizer
 from medloom.methods.sat.knowledge.method import statement_weights
 from medloom.methods.sat.sampling import draw_prompts
-from medloom.methods.sat.settings import SamplingSettings, UNetSettings, VariationSettings
-from medloom.methods.sat.variation import draw_variation, sharpened, varied, zoomed
+from medloom.methods.sat.settings import SamplingSettings, SatAugmentSettings, UNetSettings
 from medloom.tasks.prompted_masks import LabelMap, filled, on_grid
 
 from support.phantoms import TINY, write_data_set
@@ -103,12 +108,12 @@ def test_a_batch_is_varied_as_monai_varies_each_crop(seed):
     from monai.transforms import AdjustContrast, GaussianSharpen, Zoom
 
     rng, size = np.random.default_rng(seed), (15, 12, 9)
-    settings = VariationSettings(zoom=0.5, noise=0.5, sharpen=0.3, scale=0.5, gamma=(0.5, 0.5))
+    settings = SatAugmentSettings(zoom=0.5, noise=0.5, sharpen=0.3, scale=0.5, gamma=(0.5, 0.5))
     samples = [
-        draw_variation(size, settings, rng) | {"image": torch.from_numpy(image)}
+        draw_augmentation(size, settings, rng) | {"image": torch.from_numpy(image)}
         for image in rng.random((2, 1, *size), np.float32)
     ]
-    for own, found in zip(samples, varied(collated(samples, ["grain"])), strict=True):
+    for own, found in zip(samples, augment_intensities(collated(samples, ["grain"])), strict=True):
         image = Zoom(own["zoom"].item(), mode="area")(own["image"])
         if own["grain"].numel():
             image = image + own["grain"]

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import medloom
-from medloom.io.picture_masks import read_picture_mask
+from medloom.io.formats.image_masks import read_2d_mask
 
 from support.commands import model_bytes, run
 from support.pictures import FLAT, outline, save_picture
@@ -115,7 +115,7 @@ SOME = np.uint8(MASK > 0)
 )
 def test_a_mask_as_people_save_it(tmp_path, name, picture, wanted):
     picture.save(tmp_path / name)
-    np.testing.assert_array_equal(read_picture_mask(tmp_path / name), wanted)
+    np.testing.assert_array_equal(read_2d_mask(tmp_path / name), wanted)
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,7 @@ def test_isic_s_metadata_keeps_a_lesion_s_images_together(tmp_path):
     write_table(data / "ISIC_2019_Training_Metadata.csv", "image,age_approx,lesion_id", *rows)
     first, second, third = found_in(data).cases
     assert first.patient == third.patient != second.patient
-    assert second.marks == {"MEL": 1}
+    assert second.class_labels == {"MEL": 1}
 
 
 def test_a_part_of_mimic_is_read_with_one_warning(tmp_path):
@@ -163,7 +163,7 @@ def test_a_finding_that_one_split_s_table_lacks_is_unknown_there(tmp_path):
     touch(tmp_path, "1.png", "2.png")
     write_table(tmp_path / "train.csv", "image,edema,nodule", "1.png,1,1")
     write_table(tmp_path / "valid.csv", "image,edema", "2.png,1")
-    assert found_in(tmp_path).cases[1].marks == {"edema": 1, "nodule": -1}
+    assert found_in(tmp_path).cases[1].class_labels == {"edema": 1, "nodule": -1}
 
 
 @pytest.mark.parametrize("row", ["cyst;a/1.png", "cyst,a/1.png", "cyst\ta/1.png"])

@@ -13,9 +13,9 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import medloom
-from medloom.data.concepts import split_statements
 from medloom.data.layouts.terms import take_terms
 from medloom.data.settings import DataSettings
+from medloom.data.terms import split_statements
 from medloom.methods import registry
 
 from support.commands import metrics_of, model_bytes, weights_of
@@ -27,11 +27,14 @@ STILL = {"optimizer.lr": 1e-30, "steps": 1}
 DEVICES = [
     "cpu",
     pytest.param(
-        "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+        "cuda",
+        marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device"),
     ),
     pytest.param(
         "mps",
-        marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no MPS device"),
+        marks=pytest.mark.skipif(
+            not torch.backends.mps.is_available(), reason="no MPS device"
+        ),
     ),
 ]
 
@@ -257,22 +260,22 @@ def test_a_diverging_run_stops_with_finite_weights(phantoms, tmp_path):
 def test_one_nan_loss_costs_its_update_and_many_stop_the_run(
     data_for, tmp_path, monkeypatch, capsys, recipe
 ):
-    from medloom.engine.learner import Learner
+    from medloom.engine.trainer import Trainer
 
-    update, states = Learner.take_step, []
+    update, states = Trainer.take_step, []
 
-    def spoiling(learner, batches, step, steps):
-        first = next(own for own in learner.network.modules() if getattr(own, "in_channels", 0))
+    def spoiling(trainer, batches, step, steps):
+        first = next(own for own in trainer.network.modules() if getattr(own, "in_channels", 0))
         factor = torch.nan if step == 2 or step > 60 else 1
         with first.register_forward_hook(lambda _, __, output: output * factor):
-            figures = update(learner, batches, step, steps)
-        state = learner.network.state_dict().items()
+            figures = update(trainer, batches, step, steps)
+        state = trainer.network.state_dict().items()
         # A target network still follows the online weights, which have not moved.
         weights = (own for key, own in state if not re.match(r"target\..*\.(weight|bias)", key))
         states.append(torch.cat([own.flatten() for own in weights if own.is_floating_point()]))
         return figures
 
-    monkeypatch.setattr(Learner, "take_step", spoiling)
+    monkeypatch.setattr(Trainer, "take_step", spoiling)
     settings = TINY[recipe] | {"save_every": 31, "validate_every": 99}
     with pytest.raises(medloom.RunStopped, match=r"(?s)not finite at step 66.*case\d+"):
         medloom.train(recipe, data_for(recipe), tmp_path, steps=99, set=settings)

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from scipy import ndimage, stats
 from torchvision.transforms import RandomResizedCrop
 
-from medloom.data.images.settings import ViewSettings
-from medloom.data.images.variation import DRAWS, choose_variation
-from medloom.data.images.views import make_views
+from medloom.data.augmentation.views import DRAWS, draw_view_parameters, make_views
+from medloom.data.settings import ViewSettings
 
 STRONG = {"jitter": 0.8, "brightness": 0.8, "contrast": 0.8, "saturation": 0.8, "hue": 0.5}
 COLOURS = STRONG | {"grey": 0.3, "blur": (0.5, 0), "solarise": (0.3, 0), "flip": 0.5, "aspect": 1}
@@ -19,7 +18,7 @@ COLOURS = STRONG | {"grey": 0.3, "blur": (0.5, 0), "solarise": (0.3, 0), "flip":
 
 def variation_of(count, seed=0, aspect=1.0, view=0, **settings):
     draws = np.random.default_rng(seed).random((count, DRAWS))
-    return choose_variation(draws, np.full(count, aspect), ViewSettings(**settings), view)
+    return draw_view_parameters(draws, np.full(count, aspect), ViewSettings(**settings), view)
 
 
 @given(st.integers(0, 10**6), st.sampled_from([1, 3]), st.sampled_from([3, 7]))

@@ -57,7 +57,7 @@ WRITERS = {
 @given(affine=affines())
 @settings(max_examples=12)
 def test_a_volume_and_what_is_written_for_it_lie_where_it_was(tmp_path_factory, name, affine):
-    from medloom.io.nifti import write_nifti
+    from medloom.io.formats.nifti import write_nifti
 
     folder = tmp_path_factory.mktemp("volume")
     WRITERS[name](folder / name, VOXELS, affine)
@@ -65,7 +65,9 @@ def test_a_volume_and_what_is_written_for_it_lie_where_it_was(tmp_path_factory, 
 
     loaded = only_case(folder)
     write_nifti(
-        folder / "out.nii", loaded.as_stored(loaded.image.voxels[0]), loaded.scans[0].header
+        folder / "out.nii",
+        loaded.in_original_orientation(loaded.image.voxels[0]),
+        loaded.scans[0].header,
     )
     written = nib.load(folder / "out.nii")
     assert written.shape == VOXELS.shape

@@ -11,7 +11,7 @@ import torch
 
 from medloom.engine.batches import load_steps, updates_of_step
 from medloom.engine.hardware import Hardware
-from medloom.engine.learner import Learner
+from medloom.engine.trainer import Trainer
 
 from contests.setting import PEERS, Row, Setting
 from steps.counting import flops_of, product_rate, seconds_of
@@ -107,13 +107,13 @@ def data_shares(setting: Setting) -> Iterator[Row]:
 def _stepping(training: Any, hardware: Hardware, learns: bool = True) -> Any:
     """At each call it takes a step of the last stage, or only reads and augments its batches."""
     config, last = training.config, training.config.steps - 1
-    learner = Learner(training, config, hardware) if learns else None
+    trainer = Trainer(training, config, hardware) if learns else None
     batches = load_steps(training, config, count(last, -1))
     objectives = [own.objective for own in updates_of_step(training, config, last, config.steps)]
 
     def step() -> None:
-        if learner:
-            learner.update(next(batches), last, config.steps)
+        if trainer:
+            trainer.update(next(batches), last, config.steps)
         else:
             for own, batch in zip(objectives, next(batches), strict=True):
                 own.augment(hardware.move(batch, own.on_host))

@@ -17,16 +17,16 @@ from torchvision.transforms.functional import to_tensor
 def main(precision: str, folder: Path, batch: int, steps: int) -> None:
     backbone = models.densenet121()
     backbone.classifier = torch.nn.Identity()
-    learner = BYOL(backbone, 224, -1, use_momentum=False, use_simplicial_embeddings=False)
-    learner.to(memory_format=torch.channels_last)
-    optimizer = torch.optim.AdamW(learner.parameters(), 5e-5, fused=True)
+    trainer = BYOL(backbone, 224, -1, use_momentum=False, use_simplicial_embeddings=False)
+    trainer.to(memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(trainer.parameters(), 5e-5, fused=True)
     paths, ends = sorted(folder.glob("*.jpg")), []
     for step in range(1 + steps):
         some = paths[step * batch :][:batch]
         images = torch.stack([to_tensor(Image.open(own).resize((224, 224))) for own in some])
         optimizer.zero_grad()
         with torch.autocast("cpu", enabled=precision == "bf16"):
-            loss = learner(images)
+            loss = trainer(images)
         loss.backward()
         optimizer.step()
         ends.append(time.perf_counter())

@@ -29,12 +29,16 @@ def main(precision: str, table: Path, seconds: float, out: Path) -> None:
     classes, chances = sorted(counts), [1 / counts[row["dx"]] for row in train]
     network = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=len(classes))
     network.to(memory_format=torch.channels_last)
-    varied = create_transform(SIZE, is_training=True, scale=(0.5, 1), vflip=0.5, color_jitter=0.1)
+    augment_intensities = create_transform(
+        SIZE, is_training=True, scale=(0.5, 1), vflip=0.5, color_jitter=0.1
+    )
     whole = create_transform(SIZE, crop_pct=1, crop_mode="squash")
 
     def logits_of(some: list[dict[str, str]]) -> torch.Tensor:
-        prepare = varied if network.training else whole
-        images = torch.stack([prepare(Image.open(table.parent / row["image"])) for row in some])
+        preprocess_volume = augment_intensities if network.training else whole
+        images = torch.stack(
+            [preprocess_volume(Image.open(table.parent / row["image"])) for row in some]
+        )
         with torch.autocast("cpu", enabled=precision == "bf16"):
             return network(images.contiguous(memory_format=torch.channels_last)).float()
 

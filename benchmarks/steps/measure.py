@@ -10,7 +10,7 @@ import torch
 
 from medloom.engine.batches import load_steps, updates_of_step
 from medloom.engine.hardware import Hardware
-from medloom.engine.learner import Learner
+from medloom.engine.trainer import Trainer
 
 from steps.counting import PeakMemory, flops_of, product_rate, seconds_of
 from steps.made_up import made_up_training
@@ -87,8 +87,8 @@ def _peak_bytes(step: Step) -> int:
 
 def _steps(recipe: str, training: Any, hardware: Hardware) -> tuple[Step, Step]:
     config, last = training.config, training.config.steps - 1
-    learner = Learner(training, config, hardware)
-    for weight in learner.network.parameters():
+    trainer = Trainer(training, config, hardware)
+    for weight in trainer.network.parameters():
         if not weight.any():  # a loss that ignores a part would not show a fault in it
             torch.nn.init.normal_(weight, std=0.02)
     batches = next(load_steps(training, config, [last]))
@@ -96,10 +96,10 @@ def _steps(recipe: str, training: Any, hardware: Hardware) -> tuple[Step, Step]:
         batches = [{key: own.pin_memory() for key, own in batch.items()} for batch in batches]
 
     def own_step() -> Callable[[], float]:
-        taken = learner.take_step(batches, last, config.steps)
+        taken = trainer.take_step(batches, last, config.steps)
         return lambda: taken.figures()["loss"]
 
-    weights, losses = PLAIN[recipe](training, learner.network)
+    weights, losses = PLAIN[recipe](training, trainer.network)
     trained = [own for own in weights if own.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=1e-9)
     objectives = [own.objective for own in updates_of_step(training, config, last, config.steps)]

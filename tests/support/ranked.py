@@ -13,10 +13,10 @@ from medloom.core.layout import layouts_for
 from medloom.data.cache import check_cache, fill_cache
 from medloom.engine.hardware import Hardware
 from medloom.engine.launch import launch
-from medloom.engine.learner import Learner
 from medloom.engine.method import Method
 from medloom.engine.settings import TrainSettings
-from medloom.networks.norms import BatchNorm
+from medloom.engine.trainer import Trainer
+from medloom.networks.ops.norms import BatchNorm
 
 
 class Normalised(Method):
@@ -43,14 +43,14 @@ def normalise(path):
     )
     results = {}
     for name, norm in {"shared": BatchNorm, "plain": nn.BatchNorm3d}.items():
-        learner = Learner(Normalised(norm), settings, Hardware(torch.device("cpu"), "fp64"))
-        learner.update([{"x": x.tensor_split(ranks.world_size())[ranks.rank()]}], 0, 1)
+        trainer = Trainer(Normalised(norm), settings, Hardware(torch.device("cpu"), "fp64"))
+        trainer.update([{"x": x.tensor_split(ranks.world_size())[ranks.rank()]}], 0, 1)
         gradients = {
             f"{key}.grad": weight.grad
-            for key, weight in learner.network.named_parameters()
+            for key, weight in trainer.network.named_parameters()
             if weight.grad is not None
         }
-        results[name] = learner.network.state_dict() | gradients
+        results[name] = trainer.network.state_dict() | gradients
     if ranks.is_first():
         torch.save(results, path)
 

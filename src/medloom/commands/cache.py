@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from medloom.core.results import Result
-from medloom.data.cache import cache_folder, own_folders
+from medloom.data.cache import cache_folder, cache_subfolders
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class CacheResult(Result):
 
 def cache(*, clear: bool = False) -> CacheResult:
     """Where the cache of decoded scans is, and its size. Clear it only while no run is going."""
-    folders = [folder for folder in own_folders() if folder.is_dir()]
+    folders = [folder for folder in cache_subfolders() if folder.is_dir()]
     size = sum(
         path.stat().st_size for folder in folders for path in folder.rglob("*") if path.is_file()
     )

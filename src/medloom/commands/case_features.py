@@ -56,7 +56,7 @@ def results_by_case(
     with ThreadPoolExecutor(READER_THREADS) as pool, progress(title, len(cases)) as advance:
         for start in range(0, len(cases), at_once):
             chunk = cases[start : start + at_once]
-            for case, (vector, found) in zip(chunk, ranks.shared(encode, chunk), strict=True):
+            for case, (vector, found) in zip(chunk, ranks.distribute(encode, chunk), strict=True):
                 problems += found
                 advance("")
                 if vector is not None:

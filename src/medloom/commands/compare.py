@@ -6,17 +6,17 @@ from typing import Any
 
 from medloom.commands.comparison import Comparison, summarise, write_comparison
 from medloom.commands.configuration import LENGTHS, as_sources, data_settings
-from medloom.commands.contestants import contestants_for
+from medloom.commands.contestants import candidates_for
 from medloom.commands.evaluation_cases import select_cases, warn_of_seen
 from medloom.commands.fine_tuning_trials import FineTuning
 from medloom.commands.model_source import open_source
 from medloom.commands.probing_trials import Probing
-from medloom.commands.processes import refuse_launcher
 from medloom.core.console import note
 from medloom.core.errors import UserError, did_you_mean
-from medloom.data.channels import in_channel_order
 from medloom.data.discover import discover
+from medloom.data.layouts.channels import in_channel_order
 from medloom.data.settings import DataSettings
+from medloom.engine.launch import refuse_launcher
 from medloom.io.files import PathLike, UnusableFile, absolute, is_occupied
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.run_folder import RunFolder
@@ -66,15 +66,15 @@ def compare(
         for key, value in {"device": device, "precision": precision}.items()
         if value != "auto"
     }
-    contestants = contestants_for(sources, recipe or _recipe_for(first, of_data), chosen)
-    task = registry.training_class(contestants[0].config.method).task
+    candidates = candidates_for(sources, recipe or _recipe_for(first, of_data), chosen)
+    task = registry.training_class(candidates[0].config.method).task
     if task not in ("labels", "masks") or first.reads_terms:
         raise UserError(
             f"{recipe} gives no labels or masks of its own. Name a classify or segment recipe."
         )
     by_regression = task == "labels" and adapt != "fine-tune" and (probes or steps is None)
     if probes and not by_regression:
-        contestants = [own.changed({"freeze": "encoder"}) for own in contestants]
+        candidates = [own.changed({"freeze": "encoder"}) for own in candidates]
 
     _check_channels(sources, of_data)
     unseen = first.model_copy(update={"trained_on": (), "init_trained_on": ()})
@@ -86,10 +86,10 @@ def compare(
     with RunFolder(folder).locked():
         outcomes = {}
         for share in shares:
-            for own in contestants:
+            for own in candidates:
                 note(f"{own.name}, with {share * 100:g}% of the labelled patients")
                 outcomes[own.name, share] = [trials.outcome(own, share, n) for n in range(seeds)]
-        result = summarise(contestants, outcomes, trials, split)
+        result = summarise(candidates, outcomes, trials, split)
         write_comparison(folder, result)
     return result
 

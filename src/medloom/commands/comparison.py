@@ -10,18 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from medloom.commands.contestants import Contestant
+from medloom.commands.contestants import Candidate
 from medloom.commands.probing_trials import Probing
 from medloom.commands.trials import Outcome, Trials
-from medloom.commands.wording import text_table
 from medloom.core.console import warn
 from medloom.core.errors import counted
-from medloom.core.results import Result
+from medloom.core.results import Result, text_table
 from medloom.core.seeds import generator
 from medloom.io.files import replacing, write_json
 from medloom.io.tables import write_csv
 from medloom.io.volume import Array
-from medloom.report.label_figures import efficiency_picture
+from medloom.report.label_figures import label_efficiency_figure
 from medloom.report.page import Section, write_page
 from medloom.tasks.intervals import Estimate, bootstrap, over_repeats
 
@@ -69,7 +68,7 @@ class Comparison(Result):
 
 
 def summarise(
-    contestants: Sequence[Contestant],
+    candidates: Sequence[Candidate],
     outcomes: Mapping[tuple[str, float], Sequence[Outcome]],
     trials: Trials,
     split: str,
@@ -85,7 +84,7 @@ def summarise(
         warn(caveat)
     lucky = dict(draws)
     if isinstance(trials, Probing):
-        for number, own in enumerate(contestants):
+        for number, own in enumerate(candidates):
             for share in shares:
                 gains = np.subtract(scores[own.name, share], scores[own.baseline, share])
                 lucky[own.name, share] = _with_luck(draws[own.name, share], gains, number)
@@ -99,7 +98,7 @@ def summarise(
 
     rows = []
     for share in shares:
-        for own in contestants:
+        for own in candidates:
             repeats = outcomes[own.name, share]
             score, interval = _estimate(draws[own.name, share], (0.0, 1.0))
             interval = (0.0, 1.0) if too_few else interval
@@ -112,12 +111,12 @@ def summarise(
     pairs = [
         {"model": later, "fraction": share} | difference(later, earlier, share)
         for share in shares
-        for earlier, later in combinations([own.name for own in contestants if own.init], 2)
+        for earlier, later in combinations([own.name for own in candidates if own.init], 2)
     ]
     seeds = len(next(iter(outcomes.values())))
     about = (
         f"{METRIC_NAMES[trials.metric]} on {counted(len(patients), 'case')} ({split}) after "
-        f"{trials.how(contestants[0])}, with 95% intervals over patients"
+        f"{trials.how(candidates[0])}, with 95% intervals over patients"
         + (f" and {seeds} seeds." if seeds > 1 else ".")
     )
     return Comparison(trials.metric, rows, pairs, _sentence(rows, pairs, seeds), about)
@@ -185,13 +184,13 @@ def write_comparison(folder: Path, result: Comparison) -> None:
     for row in result.rows:
         curves[row["model"]][row["patients"]] = (row["score"], *row["score_interval"])
     baselines = [row["baseline"] for row in result.rows]
-    plot = efficiency_picture(METRIC_NAMES[result.metric], curves, dashed=baselines)
+    plot = label_efficiency_figure(METRIC_NAMES[result.metric], curves, dashed=baselines)
     with replacing(folder / "label-efficiency.png") as partial:
         partial.write_bytes(plot.png)
     write_json(folder / "comparison.json", result.as_dict())
     write_csv(folder / "comparison.csv", [_flat(row) for row in result.rows])
     sections = [
-        Section("Answer", result.sentence, pictures=[plot], picture_rem=36),
+        Section("Answer", result.sentence, figures=[plot], figure_rem=36),
         *(Section(title, result.about, table=rows) for title, rows in result.tables().items()),
     ]
     write_page(folder / "report.html", "Did pre-training help?", {}, sections)

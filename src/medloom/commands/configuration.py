@@ -10,10 +10,9 @@ from medloom.commands.resuming import BASE_KEYS
 from medloom.core.errors import UserError, listing
 from medloom.core.settings import NULLS, Settings, Tree, check, flatten, merge, unflatten
 from medloom.data.settings import DataSettings
-from medloom.io.files import PathLike, UnusableFile, absolute
+from medloom.io.files import PathLike, UnusableFile, absolute, parse_yaml, read_yaml
 from medloom.io.model_folder import is_name
 from medloom.io.run_folder import RunFolder
-from medloom.io.yaml_files import parse_yaml, read_yaml
 from medloom.methods import registry
 from medloom.methods.settings import RunConfig
 

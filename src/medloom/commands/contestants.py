@@ -15,30 +15,30 @@ SCRATCH = "scratch"
 
 
 @dataclass(frozen=True)
-class Contestant:
+class Candidate:
     name: str
     config: RunConfig
     init: ModelFolder | None
     baseline: str
     """The name of the same network from random weights."""
 
-    def changed(self, changes: Tree) -> "Contestant":
+    def changed(self, changes: Tree) -> "Candidate":
         return replace(self, config=self.config.changed(changes))
 
 
-def contestants_for(
+def candidates_for(
     models: Mapping[str, ModelFolder], recipe: PathLike, chosen: Mapping[str, Any]
-) -> list[Contestant]:
+) -> list[Candidate]:
     """Each baseline, then its models. Models of one network and preparation share a baseline."""
-    groups: list[list[Contestant]] = []
+    groups: list[list[Candidate]] = []
     for name, model in models.items():
         config, _ = configure(Request.read(recipe, {**chosen, "init": name}), model)
         bare = config.changed({"init": None})
         group = next((own for own in groups if own[0].config == bare), None)
         if group is None:
             baseline = f"{SCRATCH} ({name})" if groups else SCRATCH
-            groups.append(group := [Contestant(baseline, bare, None, baseline)])
+            groups.append(group := [Candidate(baseline, bare, None, baseline)])
         group.append(
-            Contestant(f"./{name}" if name == SCRATCH else name, config, model, group[0].name)
+            Candidate(f"./{name}" if name == SCRATCH else name, config, model, group[0].name)
         )
     return [own for group in groups for own in group]

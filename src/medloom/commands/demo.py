@@ -7,11 +7,11 @@ from medloom.commands.demo_data import write_demo_data
 from medloom.commands.evaluate import evaluate
 from medloom.commands.inspect import inspect
 from medloom.commands.predict import predict
-from medloom.commands.processes import refuse_launcher
 from medloom.commands.train import train
 from medloom.core.console import note
 from medloom.core.results import Result
-from medloom.io.files import PathLike, UnusableFile, absolute, is_occupied, shown, write_text
+from medloom.engine.launch import refuse_launcher
+from medloom.io.files import PathLike, UnusableFile, absolute, is_occupied, pretty_path, write_text
 
 PRETRAIN_MINUTES = 0.75
 SEGMENT_MINUTES = 1.75
@@ -26,7 +26,7 @@ class DemoResult(Result):
 
     def __str__(self) -> str:
         return (
-            f"Masks: {shown(self.masks)}\n"
+            f"Masks: {pretty_path(self.masks)}\n"
             f"Dice on the back of the brain, which it did not train on: {self.dice:.3f}\n"
             f"Report: {self.report}"
         )
@@ -74,5 +74,5 @@ def demo(
 def _announce(*words: object) -> None:
     note(
         "\n$ medloom "
-        + " ".join(shown(word) if isinstance(word, Path) else str(word) for word in words)
+        + " ".join(pretty_path(word) if isinstance(word, Path) else str(word) for word in words)
     )

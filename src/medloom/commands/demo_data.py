@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from medloom.io.files import write_json
-from medloom.io.nifti import write_nifti
+from medloom.io.formats.nifti import write_nifti
 from medloom.io.tables import write_csv
 
 BLOCK = 48

@@ -12,13 +12,13 @@ import numpy as np
 from medloom.commands.case_features import features_by_case
 from medloom.commands.configuration import as_sources, data_settings
 from medloom.commands.open_model import OpenModel
-from medloom.commands.processes import on_all_devices
 from medloom.core import ranks
 from medloom.core.console import warn
 from medloom.core.errors import UserError, counted
 from medloom.core.results import Result
-from medloom.data.survey import stop_at_errors
-from medloom.io.files import PathLike, UnusableFile, absolute, make_folder, replacing, shown
+from medloom.data.checks import stop_at_errors
+from medloom.engine.launch import on_all_devices
+from medloom.io.files import PathLike, UnusableFile, absolute, make_folder, pretty_path, replacing
 from medloom.io.volume import Array
 from medloom.tasks.features import are_alike
 
@@ -40,7 +40,7 @@ class EmbedResult(Result):
 
     def __str__(self) -> str:
         rows = counted(len(self.paths), "embedding")
-        return f"Wrote {rows} of {self.width:,} numbers to {shown(self.file)}"
+        return f"Wrote {rows} of {self.width:,} numbers to {pretty_path(self.file)}"
 
 
 @on_all_devices
@@ -70,7 +70,7 @@ def embed(
     opened = OpenModel(model, device, precision)
     if texts:
         vectors = opened.text_features(texts, modality).astype(np.float32)
-        ranks.by_first(lambda: _write(file, vectors, texts))
+        ranks.on_first(lambda: _write(file, vectors, texts))
         return EmbedResult(file, texts, vectors.shape[1])
     found = opened.find_inputs(data_settings(inputs, set))
     paths, width, problems = [], 0, found.problems

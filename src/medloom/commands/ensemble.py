@@ -8,10 +8,10 @@ from medloom.commands.open_model import OpenModel
 from medloom.core.console import note, warn
 from medloom.core.errors import UserError
 from medloom.data.cases import Case
-from medloom.data.folds import parse_fold
+from medloom.data.checks import CheckedCase
 from medloom.data.reading import LoadedCase
-from medloom.data.survey import CheckedCase
-from medloom.io.files import PathLike, absolute, shown
+from medloom.data.splits import parse_fold
+from medloom.io.files import PathLike, absolute, pretty_path
 from medloom.io.model_folder import ModelInfo, folds_in, is_name
 from medloom.io.volume import Array
 from medloom.tasks.masks import OnProbabilities, most_probable
@@ -75,7 +75,7 @@ class Ensemble:
             return
         seen = {member: {*member.info.trained_on} for member in self.members}
         for own in cases:
-            free = [member for member in seen if own.facts.digest not in seen[member]]
+            free = [member for member in seen if own.stats.digest not in seen[member]]
             if 0 < len(free) < len(seen):
                 self._held_out_by[own.case.scan_key] = free
         if self._held_out_by:
@@ -122,6 +122,6 @@ def _require_alike(first: OpenModel, other: OpenModel) -> None:
     for name, value in traits(first.info).items():
         if theirs[name] != value:
             raise UserError(
-                f"{shown(other.path)} and {shown(first.path)} cannot be averaged, since they "
+                f"{pretty_path(other.path)} and {pretty_path(first.path)} cannot be averaged, since they "
                 f"differ in their {name}: {theirs[name]} and {value}. Give models of one task."
             )

@@ -22,13 +22,13 @@ from medloom.commands.label_evaluation import (
 from medloom.commands.labelling import Labeller
 from medloom.commands.mask_sources import FromFiles, FromModel
 from medloom.commands.mask_summary import summarise_masks
-from medloom.commands.processes import on_all_devices
 from medloom.commands.prompted_evaluation import FromPrompts
 from medloom.commands.prompting import refuse_prompts
 from medloom.commands.report_evaluation import score_image_text
 from medloom.commands.term_evaluation import score_terms
 from medloom.core import ranks
 from medloom.core.errors import UserError
+from medloom.engine.launch import on_all_devices
 from medloom.io.files import PathLike, UnusableFile, absolute
 from medloom.io.model_folder import Task
 from medloom.io.predictions_file import PredictionsFile

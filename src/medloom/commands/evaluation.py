@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from medloom.commands.wording import text_table
 from medloom.core.errors import counted
-from medloom.core.results import Result
+from medloom.core.results import Result, text_table
 
 
 @dataclass(frozen=True)

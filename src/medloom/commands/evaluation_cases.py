@@ -7,12 +7,12 @@ from medloom.commands.truth import NO_TRUTH, WITH_TRUTH, has_truth
 from medloom.core.console import note, warn
 from medloom.core.errors import UserError, counted, did_you_mean, listing
 from medloom.data.cases import Case, with_unique_names
-from medloom.data.discover import as_trained, discover, of_dimensions
-from medloom.data.reports import with_reports_read
+from medloom.data.checks import CheckedCase, check_cases, stop_at_errors
+from medloom.data.discover import as_trained, discover, keep_dimensions
 from medloom.data.settings import DataSettings
 from medloom.data.splits import SPLITS, assign_splits, patients_in_two_splits, split_name
-from medloom.data.survey import CheckedCase, stop_at_errors, survey
-from medloom.io.files import shown
+from medloom.data.text import with_reports_read
+from medloom.io.files import pretty_path
 from medloom.io.model_folder import ModelInfo, Task
 
 NOTHING_DONE = "Nothing was scored. `medloom inspect DATA` checks the data again."
@@ -41,7 +41,7 @@ def select_cases(
         else discover(settings)
     )
     dimensions = [model.dimensions] if model else [3, 2] if task == "masks" else [2, 3]
-    found = of_dimensions(found, dimensions, "the model", task == "masks")
+    found = keep_dimensions(found, dimensions, "the model", task == "masks")
     found = with_reports_read(found) if task == "reports" else found
     everything = assign_splits(found.cases)
     # Named as `predict` names them when it is given all the data.
@@ -64,10 +64,10 @@ def select_cases(
         )
     is_pooled = False
     if folded and name in ("val", "unseen") and not settings.fold:
-        checked = survey([case for case in labelled if case.split != "test"])
-        is_pooled = any(own.facts.digest in folded for own in checked.cases)
+        checked = check_cases([case for case in labelled if case.split != "test"])
+        is_pooled = any(own.stats.digest in folded for own in checked.cases)
     if not is_pooled:
-        checked = survey([case for case in labelled if name in ("all", "unseen", case.split)])
+        checked = check_cases([case for case in labelled if name in ("all", "unseen", case.split)])
     stop_at_errors(
         [*found.problems, *checked.problems, *patients_in_two_splits(everything)], NOTHING_DONE
     )
@@ -77,7 +77,7 @@ def select_cases(
         name = "all"
     elif (name == "unseen" or is_pooled) and model is not None:
         trained_on = set(model.trained_on)
-        cases = [case for case in cases if case.facts.digest not in trained_on]
+        cases = [case for case in cases if case.stats.digest not in trained_on]
         if not cases:
             raise NothingUnseen(
                 "the model was trained on every one of these scans. Give it others, "
@@ -116,7 +116,7 @@ def _choose_split(asked: str | None, cases: Sequence[Case], task: Task, has_spli
 
 def warn_of_seen(cases: Sequence[CheckedCase], digests: Sequence[str], who: str) -> None:
     known = set(digests)
-    if seen := [shown(case.case.images[0]) for case in cases if case.facts.digest in known]:
+    if seen := [pretty_path(case.case.images[0]) for case in cases if case.stats.digest in known]:
         warn(
             f"{who} was trained on {len(seen)} of these {len(cases)} scans, "
             f"which flatters the scores\n{listing(seen)}"

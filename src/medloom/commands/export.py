@@ -15,7 +15,7 @@ from medloom.io.files import (
     absolute,
     is_occupied,
     make_folder,
-    shown,
+    pretty_path,
 )
 
 FORMATS = ("onnx", "timm", "open-clip", "monai-bundle")
@@ -30,7 +30,7 @@ class ExportResult(Result):
     """How the other tool loads it."""
 
     def __str__(self) -> str:
-        return f"Wrote {', '.join(map(shown, self.files))}\n{self.usage}"
+        return f"Wrote {', '.join(map(pretty_path, self.files))}\n{self.usage}"
 
 
 def export(model: PathLike, format: str, out: PathLike) -> ExportResult:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from medloom.commands.contestants import Contestant
+from medloom.commands.contestants import Candidate
 from medloom.commands.ensemble import Ensemble
 from medloom.commands.label_evaluation import predictions_of_model
 from medloom.commands.labelling import Labeller
@@ -16,21 +16,21 @@ from medloom.commands.mask_sources import FromModel
 from medloom.commands.open_model import OpenModel
 from medloom.commands.train import run_training
 from medloom.commands.trials import Trials
-from medloom.data.survey import CheckedCase
+from medloom.data.checks import CheckedCase
 from medloom.io.run_folder import RunFolder
 from medloom.io.volume import Array
 
 
 class FineTuning(Trials):
-    def how(self, contestant: Contestant) -> str:
-        config = contestant.config
+    def how(self, candidate: Candidate) -> str:
+        config = candidate.config
         frozen = f", with the {config.freeze} frozen" if config.freeze else ""
         return f"{config.steps:,} steps of {config.recipe}{frozen}"
 
     def _adapt(
-        self, contestant: Contestant, chosen: Sequence[CheckedCase], folder: Path
+        self, candidate: Candidate, chosen: Sequence[CheckedCase], folder: Path
     ) -> tuple[dict[str, Array], float]:
-        run, config = RunFolder(folder / "run"), contestant.config
+        run, config = RunFolder(folder / "run"), candidate.config
         # The comparison scores the model itself, so the run's own validation is kept short.
         brief = {
             "validate_every": config.steps,
@@ -39,7 +39,7 @@ class FineTuning(Trials):
         config = config.changed(
             {key: value for key, value in brief.items() if getattr(config, key) == "auto"}
         )
-        run_training(config, contestant.init, run, time.time(), config.devices, nodes=1)
+        run_training(config, candidate.init, run, time.time(), config.devices, nodes=1)
         shutil.rmtree(run.checkpoints, ignore_errors=True)
         # The usual step stands for all, so that a pause between two calls does not count.
         gaps = np.diff([line["time"] for line in run.read_metrics()])

@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 
 from medloom.core.errors import UserError
 from medloom.data.cases import UNKNOWN, Case, Source
-from medloom.data.images.reading import LoadedImage, checked_image, load_image
-from medloom.data.layouts.channel_files import channel_files
+from medloom.data.layouts.channels import channel_files
 from medloom.data.layouts.dicom import SeriesFinder, with_series
-from medloom.io import itk
+from medloom.data.reading import LoadedImage, checked_image, load_image
 from medloom.io.files import UnusableFile, absolute
-from medloom.io.nifti import Scan, from_array, from_image, to_image
-from medloom.io.pictures import pixels_of
+from medloom.io.formats import itk
+from medloom.io.formats.images import pixels_of
+from medloom.io.formats.nifti import Scan, from_array, from_image, to_image
 from medloom.io.volume import Array
 
 IN_MEMORY = Path("the image")

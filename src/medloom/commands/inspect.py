@@ -11,19 +11,18 @@ import numpy as np
 
 from medloom.commands.configuration import data_settings
 from medloom.commands.inspection_page import checked_page, write_inspection
-from medloom.commands.wording import sides
 from medloom.core.errors import MOST_LISTED, counted, listing
-from medloom.core.results import Result
-from medloom.data.cases import Case, Found
-from medloom.data.classes import Classes, present_in
-from medloom.data.concepts import Statement
+from medloom.core.results import Result, sides
+from medloom.data.cases import Case, Discovered
+from medloom.data.checks import CheckedCase, CheckedCases, check_cases, labels_of
+from medloom.data.classes import Classes, classes_of
 from medloom.data.discover import discover
 from medloom.data.labels import label_key
 from medloom.data.layouts.terms import take_terms
-from medloom.data.reports import with_reports_read
 from medloom.data.splits import SPLITS, assign_splits, patients_in_two_splits
-from medloom.data.survey import CheckedCase, Survey, labels_of, survey
-from medloom.io.files import PathLike, absolute, shown
+from medloom.data.terms import Statement
+from medloom.data.text import with_reports_read
+from medloom.io.files import PathLike, absolute, pretty_path
 from medloom.io.model_folder import GREY
 
 MOST_CLASSES_BY_FOLDER = 100
@@ -67,15 +66,19 @@ def inspect(
     page = None if out is None else checked_page(absolute(out))
     settings = data_settings(data, set)
     statements, of_scans = take_terms(settings)
-    found = with_reports_read(discover(of_scans)) if of_scans.sources or not statements else Found()
-    checked = survey(found.cases, cached=False)
+    found = (
+        with_reports_read(discover(of_scans))
+        if of_scans.sources or not statements
+        else Discovered()
+    )
+    checked = check_cases(found.cases, cached=False)
     cases = checked.cases
     checked.problems[:0] = found.problems
     checked.problems += patients_in_two_splits([case.case for case in cases])
     checked.problems.sort(key=lambda problem: problem.severity)
 
     holding = Counter(
-        label_key(case.labels[value]) for case in cases for value in case.facts.mask_values
+        label_key(case.labels[value]) for case in cases for value in case.stats.mask_values
     )
     names = labels_of(cases).values()
     classes = _class_counts([case.case for case in cases])
@@ -86,13 +89,13 @@ def inspect(
     if page:
         facts = {name.capitalize(): text for name, text in lines.items()}
         write_inspection(page, settings.sources, checked, facts, labels, command)
-        summary += f"\nPage: {shown(page)}"
+        summary += f"\nPage: {pretty_path(page)}"
     return Inspection(
         cases=len(cases),
         items=[
             {key: getattr(item, key) for key in item.__slots__}
             for case in cases
-            for item in case.facts.items
+            for item in case.stats.items
         ],
         labels=labels,
         splits=_split_sizes([case.case.split for case in cases]),
@@ -110,7 +113,7 @@ def _split_sizes(splits: Sequence[str | None]) -> dict[str, int]:
 
 
 def _flags(sources: Sequence[str], settings: Mapping[str, Any]) -> str:
-    words = [word for source in sources for word in ("--data", shown(absolute(source)))]
+    words = [word for source in sources for word in ("--data", pretty_path(absolute(source)))]
     for key, value in settings.items():
         words += [
             "--set",
@@ -121,7 +124,9 @@ def _flags(sources: Sequence[str], settings: Mapping[str, Any]) -> str:
 
 def _overview(cases: Sequence[CheckedCase], labels: Mapping[str, int]) -> str:
     masks = sum(case.case.mask is not None for case in cases)
-    labelled = sum(case.case.marks is not None for case in cases) if labels and not masks else 0
+    labelled = (
+        sum(case.case.class_labels is not None for case in cases) if labels and not masks else 0
+    )
     reports = sum(case.case.report is not None for case in cases)
     patients = len({case.case.patient_key for case in cases})
     return (
@@ -132,7 +137,7 @@ def _overview(cases: Sequence[CheckedCase], labels: Mapping[str, int]) -> str:
 
 
 def _summary(
-    checked: Survey,
+    checked: CheckedCases,
     facts: Mapping[str, str],
     labels: Mapping[str, int],
     statements: Sequence[Statement],
@@ -168,7 +173,7 @@ def _summary(
 
 
 def _next_command(
-    checked: Survey, labels: Mapping[str, int], statements: Sequence[Statement], flags: str
+    checked: CheckedCases, labels: Mapping[str, int], statements: Sequence[Statement], flags: str
 ) -> str:
     if not (checked.cases or statements):
         return ""
@@ -182,7 +187,7 @@ def _recipe_for(cases: Sequence[CheckedCase], labelled: bool) -> str:
         return "ace-lora-small"
     if any(own.case.source.data_set for own in cases):
         return "sat-small"
-    if any(own.facts.mask_digest for own in cases):
+    if any(own.stats.mask_digest for own in cases):
         return "segment-small"
     return "classify-small" if labelled else "byol-small" if is_2d else "hyspark-small"
 
@@ -195,16 +200,16 @@ def _ranges(cases: Sequence[CheckedCase]) -> dict[str, str]:
     volumes, images = ([case for case in cases if case.case.dimensions == n] for n in (3, 2))
     lines = {}
     if volumes:
-        kinds = Counter("+".join(case.facts.modalities) for case in volumes)
-        guessed = any(case.facts.modalities != case.case.modalities for case in volumes)
+        kinds = Counter("+".join(case.stats.modalities) for case in volumes)
+        guessed = any(case.stats.modalities != case.case.modalities for case in volumes)
         lines["modality"] = _counts(kinds) + (" (judged by the values)" if guessed else "")
-        lines["shape"] = spread([case.facts.shape for case in volumes])
-        lines["spacing"] = spread([case.facts.spacing_mm for case in volumes]) + " mm"
+        lines["shape"] = spread([case.stats.shape for case in volumes])
+        lines["spacing"] = spread([case.stats.spacing_mm for case in volumes]) + " mm"
     if images:
-        kinds = Counter("grey" if case.facts.modalities == GREY else "colour" for case in images)
+        kinds = Counter("grey" if case.stats.modalities == GREY else "colour" for case in images)
         lines["images"] = _counts(kinds)
-        lines["pixels"] = spread([case.facts.shape[:2] for case in images])
-    intensities = np.array([item.intensity for case in cases for item in case.facts.items])
+        lines["pixels"] = spread([case.stats.shape[:2] for case in images])
+    intensities = np.array([item.intensity for case in cases for item in case.stats.items])
     splits = _split_sizes([case.split for case in assign_splits([case.case for case in cases])])
     given = any(case.case.split for case in cases)
     are_named = not all(own.case.patient.endswith(own.case.name) for own in cases)
@@ -223,7 +228,7 @@ def _counts(counts: Mapping[str, int]) -> str:
 
 def _class_counts(cases: Sequence[Case]) -> dict[str, int]:
     names = Classes.of(cases).names
-    holding = Counter(label_key(name) for case in cases for name in present_in(case))
+    holding = Counter(label_key(name) for case in cases for name in classes_of(case))
     counts = [holding[label_key(name)] for name in names]
     # One folder for all the scans names no classes, and very many are patients.
     by_folder = all(case.source.path.is_dir() for case in cases)

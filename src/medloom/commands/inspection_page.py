@@ -3,18 +3,18 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from medloom.commands.wording import sides
 from medloom.core.console import map_in_threads
 from medloom.core.errors import counted
+from medloom.core.results import sides
 from medloom.data.cache import READER_THREADS
 from medloom.data.cases import unique_names
-from medloom.data.classes import present_in
+from medloom.data.checks import CheckedCase, CheckedCases, labels_of, nesting_in
+from medloom.data.classes import classes_of
 from medloom.data.labels import Labels, class_numbers, label_key
 from medloom.data.overlaps import classes_of_overlaps
 from medloom.data.reading import load_case
-from medloom.data.survey import CheckedCase, Survey, labels_of, nesting_in
-from medloom.io.files import UnusableFile, shown
-from medloom.report.figures import COLOURS, Picture
+from medloom.io.files import UnusableFile, pretty_path
+from medloom.report.figures import COLOURS, ReportFigure
 from medloom.report.page import Section, write_page
 from medloom.report.thumbnails import thumbnail
 
@@ -34,7 +34,7 @@ def checked_page(path: Path) -> Path:
 def write_inspection(
     path: Path,
     sources: Sequence[str],
-    checked: Survey,
+    checked: CheckedCases,
     facts: Mapping[str, str],
     labels: Mapping[str, int],
     command: str,
@@ -57,14 +57,16 @@ def write_inspection(
             _contact_sheet(checked),
             Section("Every case", _more(len(cases)), rows, folded=True),
         )
-    write_page(path, f"{TITLE} {', '.join(shown(Path(own)) for own in sources)}", facts, sections)
+    write_page(
+        path, f"{TITLE} {', '.join(pretty_path(Path(own)) for own in sources)}", facts, sections
+    )
 
 
 def _more(count: int) -> str:
     return f" These are the first {MOST_ROWS:,} of {count:,}; --json has all." * (count > MOST_ROWS)
 
 
-def _contact_sheet(checked: Survey) -> Section:
+def _contact_sheet(checked: CheckedCases) -> Section:
     """Cases with a warning first, then others spread evenly over the rest."""
     cases, doubted = checked.cases, {own.path for own in checked.problems}
     first = [n for n, own in enumerate(cases) if doubted & {*own.case.images, own.case.mask}]
@@ -74,7 +76,7 @@ def _contact_sheet(checked: Survey) -> Section:
     labels = labels_of(cases)
     nesting = nesting_in(cases, labels)
 
-    def picture(named: tuple[str, CheckedCase]) -> Picture:
+    def picture(named: tuple[str, CheckedCase]) -> ReportFigure:
         name, own = named
         loaded, table = load_case(own.case), class_numbers(own.labels, labels)
         table = classes_of_overlaps(table, loaded.overlaps, labels, nesting)
@@ -83,41 +85,41 @@ def _contact_sheet(checked: Survey) -> Section:
             None if loaded.mask is None else table[loaded.mask],
             loaded.modalities[0] == "ct",
         )
-        about = [_size(own), *present_in(own.case), own.case.split]
-        return Picture(name, " · ".join(filter(None, about)), png, _legend(own, labels))
+        about = [_size(own), *classes_of(own.case), own.case.split]
+        return ReportFigure(name, " · ".join(filter(None, about)), png, _legend(own, labels))
 
     names = unique_names([own.case for own in cases])
-    pictures = map_in_threads(
+    figures = map_in_threads(
         "Drawing", picture, [(names[n], cases[n]) for n in chosen], READER_THREADS
     )
     has_volumes = any(cases[n].case.dimensions == 3 for n in chosen)
-    about = f"{len(pictures):,} of {counted(len(cases), 'case')}, as medloom reads them." + (
+    about = f"{len(figures):,} of {counted(len(cases), 'case')}, as medloom reads them." + (
         " A volume is shown axial, coronal and sagittal, with the patient's right, or front, on "
         "the right." * has_volumes
     )
-    return Section("Contact sheet", about, pictures=pictures, picture_rem=28 if has_volumes else 11)
+    return Section("Contact sheet", about, figures=figures, figure_rem=28 if has_volumes else 11)
 
 
 def _legend(case: CheckedCase, labels: Labels) -> dict[str, str]:
-    held = {label_key(case.labels[value]) for value in case.facts.mask_values}
+    held = {label_key(case.labels[value]) for value in case.stats.mask_values}
     names = enumerate(labels.values())
     return {name: COLOURS[n % len(COLOURS)] for n, name in names if label_key(name) in held}
 
 
 def _size(case: CheckedCase) -> str:
-    item = case.facts.items[0]
+    item = case.stats.items[0]
     return sides(item.shape) + (f" of {sides(item.spacing)} mm" if item.spacing else "")
 
 
 def _row(own: CheckedCase) -> dict[str, str]:
-    low, high = own.facts.items[0].intensity
+    low, high = own.stats.items[0].intensity
     return {
-        "Scan": shown(own.case.place),
+        "Scan": pretty_path(own.case.place),
         "Patient": own.case.patient,
         "Split": own.case.split or "",
         "Size": _size(own),
         "Intensity": f"{low:,.6g} to {high:,.6g}",
         "Labels": ", ".join(
-            [*map(own.labels.__getitem__, own.facts.mask_values), *present_in(own.case)]
+            [*map(own.labels.__getitem__, own.stats.mask_values), *classes_of(own.case)]
         ),
     }

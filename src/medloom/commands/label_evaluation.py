@@ -12,14 +12,13 @@ from medloom.commands.labelling import Labeller
 from medloom.core.console import warn
 from medloom.core.errors import UserError, counted, listing
 from medloom.data.cases import Case, Problem
-from medloom.data.classes import UNCERTAIN, Classes, present_in
-from medloom.data.images.preparation import square
-from medloom.data.images.reading import load_image
-from medloom.data.images.settings import ImageSettings
+from medloom.data.checks import stop_at_errors
+from medloom.data.classes import UNCERTAIN, Classes, classes_of
 from medloom.data.labels import label_key
-from medloom.data.reading import load_case
-from medloom.data.survey import stop_at_errors
-from medloom.io.files import UnusableFile, absolute, shown
+from medloom.data.preprocessing.images import resize_image
+from medloom.data.reading import load_case, load_image
+from medloom.data.settings import ImageSettings
+from medloom.io.files import UnusableFile, absolute, pretty_path
 from medloom.io.predictions_file import PredictionsFile
 from medloom.io.volume import Array
 from medloom.report.label_figures import CASE_SIDE
@@ -61,7 +60,7 @@ def predictions_of_file(file: PredictionsFile, cases: Sequence[Case]) -> Predict
             by_name[Path(written).name].append(row)
     rows = [by_path[case.images[0]] or by_name[case.images[0].name] for case in cases]
     if unclear := [
-        shown(case.images[0]) for case, own in zip(cases, rows, strict=True) if len(own) != 1
+        pretty_path(case.images[0]) for case, own in zip(cases, rows, strict=True) if len(own) != 1
     ]:
         raise UnusableFile(
             file.path,
@@ -88,7 +87,7 @@ def _scored_classes(classes: Classes, cases: Sequence[Case]) -> Classes:
             f"the data's labels ({', '.join(offered[:20])}) and the predictions' "
             f"({', '.join(classes.names[:20])}) have no name in common. Give them the same names."
         )
-    if not classes.multi_label and any(len(present_in(case)) != 1 for case in cases):
+    if not classes.multi_label and any(len(classes_of(case)) != 1 for case in cases):
         raise UserError(
             "the model chooses one of rival classes, but here a case may have several labels or "
             "none. Give data with one `label` column."
@@ -133,7 +132,7 @@ def summarise_labels(split: str, cases: Sequence[Case], predictions: Predictions
             {
                 "case": case.name,
                 "patient": case.patient,
-                "true_label": ";".join(present_in(case)),
+                "true_label": ";".join(classes_of(case)),
                 "predicted_label": joined(chosen[row]),
                 **(
                     {"uncertain": joined(truth[row] == UNCERTAIN)}
@@ -161,7 +160,7 @@ def report_sections(
         if cases[row].dimensions == 3:
             return load_case(cases[row]).image.voxels
         settings = ImageSettings(channels=3, white=255)
-        return square(load_image(cases[row].images[0]), CASE_SIDE, settings)
+        return resize_image(load_image(cases[row].images[0]), CASE_SIDE, settings)
 
     own = label_sections(predictions, [case.name for case in cases], pixels_of)
     return [Section("Scores", ABOUT, table=result.table), *own]

@@ -24,11 +24,11 @@ from medloom.commands.prompted_masks import PromptedMasks
 from medloom.commands.prompting import refuse_prompts
 from medloom.core.errors import UserError
 from medloom.data.cases import UNKNOWN, Case, Problem, Source
-from medloom.data.labels import as_values
-from medloom.data.reading import LoadedCase, assemble, load_case, picture_as_volume
-from medloom.data.survey import stop_at_errors
-from medloom.io import itk
+from medloom.data.checks import stop_at_errors
+from medloom.data.labels import to_label_values
+from medloom.data.reading import LoadedCase, assemble, image_as_volume, load_case
 from medloom.io.files import PathLike
+from medloom.io.formats import itk
 from medloom.io.volume import Array
 from medloom.tasks.prompts import parse_prompts
 
@@ -86,10 +86,12 @@ class Model(nn.Module):
         case, loaded = self._volume(image, modality, affine)
         if model.info.reads_terms:
             masks = PromptedMasks(models, prompts)
-            label_map = as_values(masks.classes(case, loaded, masks.asked(case)), masks.labels)
+            label_map = to_label_values(
+                masks.classes(case, loaded, masks.asked(case)), masks.labels
+            )
         else:
-            label_map = as_values(models.classes(case, loaded), model.info.labels)
-        stored, first = loaded.as_stored(label_map), _channels(image)[0]
+            label_map = to_label_values(models.classes(case, loaded), model.info.labels)
+        stored, first = loaded.in_original_orientation(label_map), _channels(image)[0]
         if model.info.flat and not itk.is_image(first):
             return stored[..., 0].T
         return in_kind_of(first, stored, loaded.scans[0])
@@ -139,7 +141,7 @@ class Model(nn.Module):
         if info.flat:
             picture, path = picture_of(image)
             case = Case(Source(Path()), (path,), info.modalities[0], "", "")
-            return case, picture_as_volume(case, picture)
+            return case, image_as_volume(case, picture)
         if len(channels) not in (1, info.channels):
             raise UserError(
                 "a list holds the channels of one scan, "

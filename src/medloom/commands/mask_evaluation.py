@@ -7,12 +7,12 @@ import numpy as np
 from medloom.commands.evaluation import Evaluation
 from medloom.commands.mask_sources import FoundMask
 from medloom.commands.mask_summary import ScoredCase
-from medloom.core.console import map_shared, warn
+from medloom.core.console import map_distributed, warn
 from medloom.core.errors import UserError
+from medloom.data.checks import CheckedCase
 from medloom.data.labels import IGNORED, pair_labels
-from medloom.data.survey import CheckedCase
 from medloom.io.volume import Array, Grid
-from medloom.report.figures import best_median_worst, overlay_picture
+from medloom.report.figures import best_median_worst, overlay_figure
 from medloom.report.page import Section
 from medloom.tasks.mask_metrics import diagonal_mm, dice, mask_scores
 
@@ -22,7 +22,7 @@ MaskSource = Callable[[CheckedCase], FoundMask]
 def score_masks(
     cases: Sequence[CheckedCase], score: Callable[[CheckedCase], ScoredCase]
 ) -> list[ScoredCase]:
-    scored = map_shared("Scoring", score, cases)
+    scored = map_distributed("Scoring", score, cases)
     if unscored := sorted({label for case in scored for label in case.unscored}):
         warn(f"the predictions have no label for {', '.join(unscored)}, which is not scored.")
     return scored
@@ -54,7 +54,7 @@ def _in_common(case: CheckedCase, found: FoundMask) -> tuple[list[str], Array, A
 
 
 def label_scores(found: Array, truth: Array, grid: Grid, tolerance_mm: float) -> dict[str, float]:
-    unit, size = ("pixels", 1) if grid.is_flat else ("ml", grid.voxel_ml)
+    unit, size = ("pixels", 1) if grid.is_single_slice else ("ml", grid.voxel_ml)
     return mask_scores(found, truth, grid.spacing_mm, tolerance_mm) | {
         f"true_{unit}": np.count_nonzero(truth) * size,
         f"found_{unit}": np.count_nonzero(found) * size,
@@ -86,7 +86,7 @@ def report_sections(
     find: MaskSource,
     tolerance_mm: float,
 ) -> list[Section]:
-    pictures = []
+    figures = []
     for rank, index in best_median_worst(
         {index: case.dice for index, case in enumerate(scored)}
     ).items():
@@ -95,8 +95,8 @@ def report_sections(
         labels, truth, guess = _in_common(case, found)
         image = found.loaded.image
         title = f"{rank}, Dice {scored[index].dice:.3f}: {case.case.name}"
-        pictures.append(
-            overlay_picture(title, image.grid.spacing_mm, image.voxels[0], truth, guess, labels)
+        figures.append(
+            overlay_figure(title, image.grid.spacing_mm, image.voxels[0], truth, guess, labels)
         )
     unit = "pixels" if scored[0].checked.case.dimensions == 2 else "mm"
     about = (
@@ -111,6 +111,6 @@ def report_sections(
     ]
     return [
         Section("Scores", about, table=result.table),
-        Section("Cases", pictures=pictures),
+        Section("Cases", figures=figures),
         Section("Every case", table=by_case, folded=True),
     ]

@@ -9,22 +9,22 @@ import numpy as np
 
 from medloom.core.errors import UserError, did_you_mean
 from medloom.data.cases import Case, Problem
-from medloom.data.labels import Labels, as_values
+from medloom.data.labels import Labels, to_label_values
 from medloom.data.reading import LoadedCase
-from medloom.io.dicom.segmentation import SegmentationWriter
 from medloom.io.files import UnusableFile
+from medloom.io.formats.dicom.segmentation import SegmentationWriter
+from medloom.io.formats.image_masks import write_png
+from medloom.io.formats.nifti import write_nifti
 from medloom.io.mask_folder import MaskFolder
-from medloom.io.nifti import write_nifti
-from medloom.io.picture_masks import write_png
 from medloom.io.volume import Array
 
 FORMATS = ("nifti", "dicom-seg")
 
 
-def suffix_for(format: str, is_flat: bool) -> str:
+def suffix_for(format: str, is_single_slice: bool) -> str:
     if format not in FORMATS:
         raise UserError(f"there is no format {format}. {did_you_mean(format, FORMATS)}")
-    return ".dcm" if format == "dicom-seg" else ".png" if is_flat else ".nii.gz"
+    return ".dcm" if format == "dicom-seg" else ".png" if is_single_slice else ".nii.gz"
 
 
 def check_source(case: Case, folder: MaskFolder) -> None:
@@ -46,7 +46,7 @@ class MaskFiles:
 
     def label_map(self, classes: Array, labels: Labels) -> None:
         # Segments are numbered 1, 2, ... whatever the labels' values are.
-        values = classes if self.folder.suffix == ".dcm" else as_values(classes, labels)
+        values = classes if self.folder.suffix == ".dcm" else to_label_values(classes, labels)
         self._write(self.folder.label_map(self.name), values, [*labels.values()])
 
     def separate(self, label: str, mask: Array) -> None:
@@ -55,8 +55,8 @@ class MaskFiles:
     def probability(self, label: str, values: Array) -> None:
         self._write(self.folder.probability(self.name, label), values, [label])
 
-    def _write(self, path: Path, upright: Array, labels: Sequence[str]) -> None:
-        stored = self.loaded.as_stored(upright)
+    def _write(self, path: Path, reoriented: Array, labels: Sequence[str]) -> None:
+        stored = self.loaded.in_original_orientation(reoriented)
         if self.folder.suffix == ".dcm":
             self._dicom.write(path, stored, labels)
         elif self.folder.suffix == ".png":

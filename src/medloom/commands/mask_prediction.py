@@ -11,14 +11,14 @@ from medloom.commands.ensemble import Ensemble
 from medloom.commands.mask_files import MaskFiles, check_source
 from medloom.commands.prompted_masks import PromptedMasks
 from medloom.core import ranks
-from medloom.core.console import map_shared, note
+from medloom.core.console import map_distributed, note
 from medloom.core.errors import listing
 from medloom.data.cache import file_states
-from medloom.data.cases import Case, Found, Problem, unique_names
+from medloom.data.cases import Case, Discovered, Problem, unique_names
 from medloom.data.overlaps import with_nested
 from medloom.data.reading import load_case
-from medloom.io.files import UnusableFile, shown
-from medloom.io.ledger import Entry, digest_of
+from medloom.io.files import UnusableFile, pretty_path
+from medloom.io.manifest import ManifestEntry, digest_of
 from medloom.io.mask_folder import MaskFolder
 from medloom.io.spill import SpilledProbabilities
 from medloom.io.volume import Array, Grid
@@ -47,7 +47,7 @@ class MaskWriter:
     kept: int = field(default=0, init=False)
     """The cases that an earlier call had finished."""
 
-    def write_all(self, found: Found, modality: str | None) -> dict[str, Sizes]:
+    def write_all(self, found: Discovered, modality: str | None) -> dict[str, Sizes]:
         """Of each case that is now there. What goes wrong joins `found.problems`."""
         named = dict(zip(self._names(found.cases), found.cases, strict=True))
         self.folder.refuse_to_overwrite(
@@ -64,7 +64,9 @@ class MaskWriter:
             return outcomes[name]
 
         try:
-            outcomes = dict(zip(named, map_shared("Predicting", attempt, [*named]), strict=True))
+            outcomes = dict(
+                zip(named, map_distributed("Predicting", attempt, [*named]), strict=True)
+            )
         finally:  # also for those before a Ctrl-C
             sizes = {name: own.sizes for name, own in outcomes.items() if own.sizes is not None}
             if sizes and ranks.is_first():
@@ -84,32 +86,32 @@ class MaskWriter:
 
     def _names(self, cases: Sequence[Case]) -> list[str]:
         """A scan keeps the name that an earlier call gave it, and no other scan gets that."""
-        earlier = {scan: entry.name for scan, entry in self.folder.ledger.entries.items()}
-        new = [case for case in cases if ledger_key(case) not in earlier]
-        names = dict(zip(map(ledger_key, new), unique_names(new, earlier.values()), strict=True))
+        earlier = {scan: entry.name for scan, entry in self.folder.manifest.entries.items()}
+        new = [case for case in cases if manifest_key(case) not in earlier]
+        names = dict(zip(map(manifest_key, new), unique_names(new, earlier.values()), strict=True))
         if moved := [
-            f"{shown(case.place)} as {names[ledger_key(case)]}"
+            f"{pretty_path(case.place)} as {names[manifest_key(case)]}"
             for case, usual in zip(new, unique_names(new), strict=True)
-            if names[ledger_key(case)] != usual
+            if names[manifest_key(case)] != usual
         ]:
             note(f"Other scans' masks there have these names, so writing\n{listing(moved)}")
         names |= earlier
-        return [names[ledger_key(case)] for case in cases]
+        return [names[manifest_key(case)] for case in cases]
 
     def _write(self, name: str, case: Case, problems: list[Problem]) -> _Outcome:
-        folder, scan = self.folder, ledger_key(case)
+        folder, scan = self.folder, manifest_key(case)
         check_source(case, folder)
         state = digest_of(file_states(case), case.modalities, case.orientation)
-        sizes = folder.ledger.result(scan, self.request, state)
+        sizes = folder.manifest.result(scan, self.request, state)
         if sizes is not None and self._is_there(name, [*sizes]):
             return _Outcome(sizes, problems, was_there=True)
         loaded = load_case(case)
         problems += loaded.warnings
         folder.begin(name)
-        folder.ledger.add(Entry(scan, name))
+        folder.manifest.add(ManifestEntry(scan, name))
         files = MaskFiles(folder, name, case, loaded, problems)
         sizes = self._write_prompted(files) if self.prompted else self._write_classes(files)
-        folder.ledger.add(Entry(scan, name, self.request, state, sizes, folder.suffix))
+        folder.manifest.add(ManifestEntry(scan, name, self.request, state, sizes, folder.suffix))
         return _Outcome(sizes, problems)
 
     def _is_there(self, name: str, labels: Sequence[str]) -> bool:
@@ -169,7 +171,7 @@ class MaskWriter:
         return own or {labels[number]: sizes[number] for number in numbers}
 
 
-def ledger_key(case: Case) -> str:
+def manifest_key(case: Case) -> str:
     # Two of SAT's lines may ask one scan for other labels.
     asked = case.source.data_set and [*(case.source.labels or {}).values()]
     return digest_of(case.scan_key, asked)
@@ -179,4 +181,4 @@ def _sizes(classes: Array, count: int, grid: Grid) -> list[float]:
     """Of each class, from 0."""
     # By plane: bincount copies its input as 64-bit integers.
     voxels = np.sum([np.bincount(plane.ravel(), minlength=count + 1) for plane in classes], axis=0)
-    return (voxels if grid.is_flat else voxels * grid.voxel_ml).tolist()
+    return (voxels if grid.is_single_slice else voxels * grid.voxel_ml).tolist()

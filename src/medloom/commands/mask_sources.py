@@ -5,19 +5,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from medloom.commands.ensemble import Ensemble
-from medloom.commands.mask_prediction import ledger_key
+from medloom.commands.mask_prediction import manifest_key
 from medloom.core.errors import UserError, counted, listing
 from medloom.data.cases import Source
-from medloom.data.labels import Labels, as_values, is_unnamed, label_key, read_label_names
+from medloom.data.checks import CheckedCase, labels_of, nesting_in
+from medloom.data.labels import Labels, is_unnamed, label_key, read_label_names, to_label_values
 from medloom.data.layouts.structures import names_in, with_mask
 from medloom.data.layouts.walking import files_under
 from medloom.data.masks import read_labels, values_in
 from medloom.data.overlaps import Nesting, values_of
 from medloom.data.reading import LoadedCase, load_case
-from medloom.data.survey import CheckedCase, labels_of, nesting_in
 from medloom.io import names
-from medloom.io.files import shown
-from medloom.io.ledger import Ledger
+from medloom.io.files import pretty_path
+from medloom.io.manifest import Manifest
 from medloom.io.volume import Array
 
 
@@ -39,7 +39,7 @@ class FromModel:
     def __call__(self, checked: CheckedCase) -> FoundMask:
         case = self.models.first.expecting(checked.case)
         loaded, info = load_case(case), self.models.first.info
-        mask = as_values(self.models.classes(case, loaded), info.labels)
+        mask = to_label_values(self.models.classes(case, loaded), info.labels)
         return FoundMask(loaded, mask, info.labels, info.nesting)
 
 
@@ -52,18 +52,18 @@ class FromFiles:
             label_key(truths[outer]): [label_key(truths[own]) for own in inner]
             for outer, inner in nesting_in(cases, truths).items()
         }
-        is_flat = cases[0].case.dimensions == 2
-        suffixes = (*names.DICOM, *(names.PICTURES if is_flat else names.VOLUMES))
+        is_single_slice = cases[0].case.dimensions == 2
+        suffixes = (*names.DICOM, *(names.IMAGES if is_single_slice else names.VOLUMES))
         files = {
             path.with_name(names.stem(path)).relative_to(folder).as_posix(): path
             for path in files_under(folder)
             if names.has_suffix(path, suffixes)
         }
         self.files: dict[str, Path] = {}
-        entries = Ledger(folder, "masks", is_valid=True).entries
+        entries = Manifest(folder, "masks", is_valid=True).entries
         for case in (checked.case for checked in cases):
             # Where `predict` recorded the scan, that counts: another may have its plain name.
-            entry = entries.get(ledger_key(case))
+            entry = entries.get(manifest_key(case))
             if entry and (path := folder / f"{entry.name}{entry.suffix}").is_file():
                 self.files[case.name] = path
                 continue
@@ -76,12 +76,12 @@ class FromFiles:
             if name := next((name for name in (case.name, *others) if name in files), None):
                 self.files[case.name] = files[name]
         if missing := [
-            checked.case.name + (".png" if is_flat else ".nii.gz")
+            checked.case.name + (".png" if is_single_slice else ".nii.gz")
             for checked in cases
             if checked.case.name not in self.files
         ]:
             raise UserError(
-                f"{shown(folder)} lacks the masks of {counted(len(missing), 'case')}\n"
+                f"{pretty_path(folder)} lacks the masks of {counted(len(missing), 'case')}\n"
                 f"{listing(missing)}\n"
                 "Leaving them out would flatter the scores. "
                 "Predict them, or choose another --split."

@@ -10,8 +10,8 @@ import numpy as np
 
 from medloom.commands.evaluation import Evaluation
 from medloom.core.errors import UserError
-from medloom.data.survey import CheckedCase
-from medloom.io.files import shown
+from medloom.data.checks import CheckedCase
+from medloom.io.files import pretty_path
 from medloom.tasks.intervals import Estimate, estimate, with_interval
 from medloom.tasks.mask_metrics import mean_of_defined
 
@@ -38,7 +38,7 @@ def summarise_masks(split: str, scored: Sequence[ScoredCase]) -> Evaluation:
     if len(names) == 1:
         return overall
     if len({*names.values()}) < len(names):
-        names = {key: f"{name} ({shown(key[0])})" for key, name in names.items()}
+        names = {key: f"{name} ({pretty_path(key[0])})" for key, name in names.items()}
     groups = defaultdict(list)
     for case, source in zip(scored, sources, strict=True):
         groups[names[source.key]].append(case)
@@ -71,8 +71,10 @@ def _rows(scored: Sequence[ScoredCase]) -> list[dict[str, Any]]:
 def _summarise(split: str, scored: Sequence[ScoredCase]) -> Evaluation:
     labels = list({label: None for case in scored for label in case.by_label})
     patients = [case.checked.case.patient_key for case in scored]
-    is_flat = scored[0].checked.case.dimensions == 2
-    true_size, found_size = (f"{own}_{'pixels' if is_flat else 'ml'}" for own in ("true", "found"))
+    is_single_slice = scored[0].checked.case.dimensions == 2
+    true_size, found_size = (
+        f"{own}_{'pixels' if is_single_slice else 'ml'}" for own in ("true", "found")
+    )
     values = {  # each (cases, labels)
         name: np.array(
             [
@@ -106,7 +108,7 @@ def _summarise(split: str, scored: Sequence[ScoredCase]) -> Evaluation:
         table.append(_table_row(label, own, cases))
     overall = means(slice(None))
     table.append(_table_row("mean", overall, totals(slice(None))))
-    if is_flat:
+    if is_single_slice:
         table = [
             {key.replace(", mm", ", pixels"): own for key, own in row.items()} for row in table
         ]

@@ -13,19 +13,25 @@ from medloom.commands.term_modality import known_modality, with_modality
 from medloom.core.console import warn
 from medloom.core.errors import UserError, counted, did_you_mean
 from medloom.core.settings import check, resolved
-from medloom.data.cases import UNKNOWN, Case, Found, Problem, modality_name
-from medloom.data.discover import as_trained, discover, of_dimensions
-from medloom.data.images.preparation import square
-from medloom.data.images.reading import LoadedImage, is_nearly_black, load_image
+from medloom.data.cases import UNKNOWN, Case, Discovered, Problem, modality_name
+from medloom.data.discover import as_trained, discover, keep_dimensions
 from medloom.data.labels import label_key
-from medloom.data.preparation import prepare
-from medloom.data.reading import LoadedCase, load_case, modality_by_values
+from medloom.data.preprocessing.images import resize_image
+from medloom.data.preprocessing.volumes import preprocess_volume
+from medloom.data.reading import (
+    LoadedCase,
+    LoadedImage,
+    is_nearly_black,
+    load_case,
+    load_image,
+    modality_by_values,
+)
 from medloom.data.settings import DataSettings
-from medloom.data.tokens import Tokenizer
+from medloom.data.text import Tokenizer
 from medloom.engine.hardware import Hardware
 from medloom.engine.settings import HardwareSettings
-from medloom.io.converted import is_converted
-from medloom.io.files import PathLike, UnusableFile, shown
+from medloom.io.files import PathLike, UnusableFile, pretty_path
+from medloom.io.formats.sat_arrays import is_converted
 from medloom.io.model_folder import ModelFolder
 from medloom.io.volume import Array, Volume
 from medloom.methods import registry
@@ -36,7 +42,7 @@ from medloom.tasks.image_text import ImageTextNetwork, TextEmbedder, report_text
 from medloom.tasks.masks import MaskPredictor, Planes
 from medloom.tasks.mirroring import Mirrored
 from medloom.tasks.segmenter import Segmenter
-from medloom.tasks.settings import WindowSettings
+from medloom.tasks.settings import SlidingWindowSettings
 from medloom.tasks.terms import TermNetwork, TermReader
 
 
@@ -73,29 +79,29 @@ class OpenModel:
     def refuse_encoder(self) -> None:
         if self.info.task == "terms":
             raise UserError(
-                f"{shown(self.path)} is a text encoder, which gives no masks. Train SAT with it: "
-                f"medloom train sat-small --init {shown(self.path)} --data LABELLED --out RUN"
+                f"{pretty_path(self.path)} is a text encoder, which gives no masks. Train SAT with it: "
+                f"medloom train sat-small --init {pretty_path(self.path)} --data LABELLED --out RUN"
             )
         if self.info.task != "encoder":
             return
         recipe = "classify-small" if self.info.dimensions == 2 else "segment-small"
         raise UserError(
-            f"{shown(self.path)} is an encoder, which gives no masks or labels. Fine-tune it "
-            f"first: medloom train {recipe} --init {shown(self.path)} --data LABELLED --out RUN\n"
+            f"{pretty_path(self.path)} is an encoder, which gives no masks or labels. Fine-tune it "
+            f"first: medloom train {recipe} --init {pretty_path(self.path)} --data LABELLED --out RUN\n"
             "`medloom compare` scores an encoder, and `medloom embed` writes its features."
         )
 
-    def find_inputs(self, settings: DataSettings) -> Found:
+    def find_inputs(self, settings: DataSettings) -> Discovered:
         """Each scan once, without its mask."""
         found = discover(
             as_trained(settings, self.info), self.info.channels, self.info.channel_order
         )
-        found = of_dimensions(found, [self.info.dimensions], shown(self.path))
+        found = keep_dimensions(found, [self.info.dimensions], pretty_path(self.path))
         cases = {
             (case.scan_key, case.source.data_set and id(case.source)): replace(case, mask=None)
             for case in found.cases
         }
-        return Found([*cases.values()], found.problems)
+        return Discovered([*cases.values()], found.problems)
 
     def read_input(self, case: Case, problems: list[Problem], modality: str | None = None) -> Array:
         """A case's file as the network takes it. Doubts about it go to `problems`."""
@@ -109,12 +115,12 @@ class OpenModel:
     def prepared_image(self, image: LoadedImage, path: Path, problems: list[Problem]) -> Array:
         problems += (Problem(path, "warning", doubt) for doubt in image.doubts)
         # All 16 bits leave no doubt.
-        if self.settings.images.white < (white := image.own_white or 0) != 2**16 - 1:
+        if self.settings.images.white < (white := image.full_scale or 0) != 2**16 - 1:
             doubt = (
                 f"is deeper than the model's training images, and is read with {white} as white."
             )
             problems.append(Problem(path, "warning", doubt))
-        if is_nearly_black(image.own_white, model_white := resolved(self.settings.images.white)):
+        if is_nearly_black(image.full_scale, model_white := resolved(self.settings.images.white)):
             doubt = (
                 f"has no value above {white}, and is nearly black to this model, whose white is "
                 f"{model_white}. Scale it to that, or give it in 8 bits."
@@ -122,11 +128,13 @@ class OpenModel:
             problems.append(Problem(path, "warning", doubt))
         if image.pixels.shape[2] > self.info.channels:
             problems.append(Problem(path, "warning", "has colour, but the model takes it as grey."))
-        return square(image, self.settings.images.size, self.settings.images)
+        return resize_image(image, self.settings.images.size, self.settings.images)
 
     def prepared_volume(self, case: Case, loaded: LoadedCase) -> Volume:
         modalities = self._modalities(case, loaded)
-        return prepare(loaded.image, modalities, self.settings.preparation, case.images[0])
+        return preprocess_volume(
+            loaded.image, modalities, self.settings.preparation, case.images[0]
+        )
 
     def features(self, inputs: Iterable[Array]) -> list[Array]:
         with self.hardware.autocast():
@@ -135,7 +143,9 @@ class OpenModel:
     @property
     def text_embedder(self) -> TextEmbedder:
         if not isinstance(self.network, ImageTextNetwork):
-            raise UserError(f"{shown(self.path)} reads no text. Give a model of ace-lora or SAT.")
+            raise UserError(
+                f"{pretty_path(self.path)} reads no text. Give a model of ace-lora or SAT."
+            )
         return TextEmbedder(self.network, self._tokenizer, self.settings.text)
 
     def text_features(self, texts: Sequence[str], modality: str | None = None) -> Array:
@@ -144,7 +154,7 @@ class OpenModel:
             raise UserError("a text to embed is empty. Give each one some words.")
         if self.info.reads_terms:
             reader, terms = self.term_reader, [*map(label_key, texts)]
-            reader.tokenizer.warn_of_cuts(terms, "texts")
+            reader.tokenizer.warn_of_truncation(terms, "texts")
             if modality is None:
                 return reader.unit_vectors(terms)
             return (
@@ -154,7 +164,7 @@ class OpenModel:
             )
         embed = self.text_embedder
         texts = [report_text(text, embed.settings) for text in texts]
-        embed.tokenizer.warn_of_cuts(texts, "texts")
+        embed.tokenizer.warn_of_truncation(texts, "texts")
         with self.hardware.autocast():
             return embed(texts)
 
@@ -189,7 +199,7 @@ class OpenModel:
         if tta:
             labels = [*info.labels.values()]
             network = Mirrored(network, labels, info.sideways_axis, info.mirrored_axes)
-        window = WindowSettings.model_validate(info.settings.get("window", {}))
+        window = SlidingWindowSettings.model_validate(info.settings.get("window", {}))
         predictor = MaskPredictor(network, resolved(self.settings.crop), window)
         return predictor.logits(self.prepared_volume(case, loaded), loaded.image.grid)
 
@@ -199,7 +209,7 @@ class OpenModel:
             has_air = modality_by_values(loaded.image.voxels[0]) == "ct"
             if has_air != (case.modalities[0] == "ct") and not is_converted(path):
                 values = "has the values of CT" if has_air else "has no air, as most CT has"
-                warn(f"{shown(path)} is taken as {case.modalities[0]}, but {values}.")
+                warn(f"{pretty_path(path)} is taken as {case.modalities[0]}, but {values}.")
             return case.modalities
         if case.modalities in known:
             return case.modalities
@@ -210,7 +220,9 @@ class OpenModel:
         if len(alike or known) > 1:
             raise UnusableFile(path, f"could be {trained}. Say which: --set data.modality=NAME.")
         if not alike:
-            warn(f"{shown(path)} seems to be {seems}, but the model was trained on {trained}.")
+            warn(
+                f"{pretty_path(path)} seems to be {seems}, but the model was trained on {trained}."
+            )
         return (alike or known)[0]
 
 

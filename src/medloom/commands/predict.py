@@ -13,18 +13,17 @@ from medloom.commands.ensemble import Ensemble
 from medloom.commands.labelling import Labeller
 from medloom.commands.mask_files import suffix_for
 from medloom.commands.mask_prediction import MaskWriter
-from medloom.commands.processes import on_all_devices
 from medloom.commands.prompted_masks import PromptedMasks
 from medloom.commands.prompting import refuse_prompts
-from medloom.commands.wording import text_table
 from medloom.core import ranks
 from medloom.core.errors import UserError, counted
-from medloom.core.results import Result
+from medloom.core.results import Result, text_table
 from medloom.data.cache import file_states
-from medloom.data.cases import Case, Found
-from medloom.data.survey import stop_at_errors
-from medloom.io.files import PathLike, absolute, shown
-from medloom.io.ledger import Entry, Ledger, digest_of
+from medloom.data.cases import Case, Discovered
+from medloom.data.checks import stop_at_errors
+from medloom.engine.launch import on_all_devices
+from medloom.io.files import PathLike, absolute, pretty_path
+from medloom.io.manifest import Manifest, ManifestEntry, digest_of
 from medloom.io.mask_folder import MaskFolder
 from medloom.io.predictions_file import PredictionsFile
 from medloom.tasks.label_metrics import chosen_classes
@@ -70,9 +69,9 @@ class PredictResult(Result):
         kept = f", and kept {self.kept:,} from before" if self.kept else ""
         new = len(self.labels or self.masks) - self.kept
         if self.labels:
-            file = shown(PredictionsFile(self.folder).path)
+            file = pretty_path(PredictionsFile(self.folder).path)
             return f"Wrote the labels of {counted(new, 'scan')} to {file}{kept}"
-        return f"Wrote {counted(new, 'mask')} to {shown(self.folder)}{kept}"
+        return f"Wrote {counted(new, 'mask')} to {pretty_path(self.folder)}{kept}"
 
 
 @on_all_devices
@@ -142,28 +141,30 @@ def predict(
 
 def _predict_labels(
     labeller: Labeller,
-    found: Found,
+    found: Discovered,
     file: PredictionsFile,
     modality: str | None,
     request: str,
 ) -> PredictResult:
     """The file also keeps the rows of other scans, from earlier calls that asked the same."""
-    ledger, names = Ledger(file.folder, "labels", is_valid=True), labeller.classes.names
+    manifest, names = Manifest(file.folder, "labels", is_valid=True), labeller.classes.names
 
     def keys(case: Case) -> tuple[str, str, str]:
         state = digest_of(file_states(case), case.modalities, case.orientation)
         return digest_of(case.scan_key), request, state
 
-    missing = [case for case in found.cases if ledger.result(*keys(case)) is None]
+    missing = [case for case in found.cases if manifest.result(*keys(case)) is None]
     ranks.wait_for_all()  # all have read the ledger before it grows
     failed = {digest_of(case.scan_key) for case in missing}
     for case, row in labeller.by_case(missing, found.problems, modality):
         scan, _, state = keys(case)
-        ledger.add(Entry(scan, str(case.images[0]), request, state, row.tolist()), ranks.is_first())
+        manifest.add(
+            ManifestEntry(scan, str(case.images[0]), request, state, row.tolist()), ranks.is_first()
+        )
         failed.discard(scan)
     asked = {digest_of(case.scan_key): None for case in found.cases}
-    earlier = [own for own in ledger.entries if own not in asked and file.path.exists()]
-    entries = [ledger.entries[scan] for scan in (*earlier, *asked) if scan not in failed]
+    earlier = [own for own in manifest.entries if own not in asked and file.path.exists()]
+    entries = [manifest.entries[scan] for scan in (*earlier, *asked) if scan not in failed]
     entries = [own for own in entries if own.request == request]
     probabilities = np.reshape([own.result for own in entries], (-1, len(names)))
     chosen = chosen_classes(probabilities, labeller.classes.multi_label)

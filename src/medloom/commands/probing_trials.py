@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
-from medloom.commands.contestants import Contestant
+from medloom.commands.contestants import Candidate
 from medloom.commands.training_cases import TrainingCases
 from medloom.commands.training_data import fit_to_data
 from medloom.commands.trials import Trials
 from medloom.core.seeds import torch_seed
-from medloom.data.survey import CheckedCase
+from medloom.data.checks import CheckedCase
 from medloom.engine.hardware import Hardware
 from medloom.io.model_folder import Task
 from medloom.io.volume import Array
@@ -25,20 +25,20 @@ class Probing(Trials):
         super().__init__(folder, task, scored)
         self._features: dict[tuple[str, int | None], tuple[Array, Array, float]] = {}
 
-    def how(self, contestant: Contestant) -> str:
+    def how(self, candidate: Candidate) -> str:
         return "a linear probe"
 
-    def _irrelevant(self, contestant: Contestant) -> set[str]:
+    def _irrelevant(self, candidate: Candidate) -> set[str]:
         # A probe draws nothing, so the seed matters only to random weights.
-        return super()._irrelevant(contestant) | ({"seed"} if contestant.init else set())
+        return super()._irrelevant(candidate) | ({"seed"} if candidate.init else set())
 
     def _adapt(
-        self, contestant: Contestant, chosen: Sequence[CheckedCase], folder: Path
+        self, candidate: Candidate, chosen: Sequence[CheckedCase], folder: Path
     ) -> tuple[dict[str, Array], float]:
         assert self.labelled is not None
-        key = contestant.name, None if contestant.init else contestant.config.seed
+        key = candidate.name, None if candidate.init else candidate.config.seed
         if key not in self._features:
-            self._features[key] = self._embed(contestant, self.labelled)
+            self._features[key] = self._embed(candidate, self.labelled)
         train, scored, embedding_s = self._features[key]
         began, wanted = time.perf_counter(), set(map(id, chosen))
         rows = [id(own) in wanted for own in self.labelled.train]
@@ -48,15 +48,15 @@ class Probing(Trials):
         seconds = embedding_s + time.perf_counter() - began
         return dict(zip(self.classes.names, found.T, strict=True)), seconds
 
-    def _embed(self, contestant: Contestant, labelled: TrainingCases) -> tuple[Array, Array, float]:
-        config, hardware = contestant.config, Hardware.choose(contestant.config)
-        training = fit_to_data(config, replace(labelled, val=self.scored), contestant.init)
+    def _embed(self, candidate: Candidate, labelled: TrainingCases) -> tuple[Array, Array, float]:
+        config, hardware = candidate.config, Hardware.choose(candidate.config)
+        training = fit_to_data(config, replace(labelled, val=self.scored), candidate.init)
         began = time.perf_counter()
         with torch.random.fork_rng([]), hardware.autocast():
             torch.manual_seed(torch_seed(config.seed, "weights"))
             network = hardware.place(training.first_network()[0]).eval()
             embedder = encoders.embedder_for(network, training.info)
-            if contestant.init is None:
+            if candidate.init is None:
                 encoders.estimate_batch_norm(embedder, training.data.train)
             train, scored = (
                 encoders.features_of(embedder, part, "Embedding")

@@ -12,9 +12,9 @@ from medloom.commands.term_modality import with_modality
 from medloom.core.console import note, warn
 from medloom.core.errors import UserError, did_you_mean
 from medloom.data.cases import UNKNOWN, Case
+from medloom.data.checks import CheckedCase
 from medloom.data.labels import IGNORED, label_key
 from medloom.data.reading import load_case
-from medloom.data.survey import CheckedCase
 from medloom.data.terms import terms_of
 from medloom.tasks.mask_metrics import diagonal_mm
 from medloom.tasks.prompted_masks import THRESHOLD, filled
@@ -53,7 +53,7 @@ class FromPrompts:
             note(f"Scans whose data names no modality are taken as {counts}.")
         listed: dict[Hashable, tuple[str, set[str]]] = {}
         for case in cases:
-            source, present = case.case.source, {*case.facts.mask_values}
+            source, present = case.case.source, {*case.stats.mask_values}
             terms = terms_of(source, self.rename)
             self._held[source.key] |= {term for term, own in terms.items() if present & {*own}}
             listed.setdefault(source.key, (source.name, set()))[1].update(terms)
@@ -66,7 +66,7 @@ class FromPrompts:
 
     def _with_modality(self, checked: CheckedCase) -> Case:
         """As in training, so that the data that a model trained with can be scored."""
-        return with_modality(self.model.info, checked.case, None, checked.facts.modalities[0])
+        return with_modality(self.model.info, checked.case, None, checked.stats.modalities[0])
 
     def _annotated(self, checked: CheckedCase) -> dict[str, list[int]]:
         source = checked.case.source

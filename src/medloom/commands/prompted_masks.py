@@ -16,7 +16,7 @@ from medloom.data.cases import Case
 from medloom.data.labels import Labels, label_key
 from medloom.data.reading import LoadedCase
 from medloom.data.terms import terms_of
-from medloom.io.files import shown
+from medloom.io.files import pretty_path
 from medloom.io.volume import Array
 from medloom.tasks.mirroring import mean_mask, other_side
 from medloom.tasks.prompted_masks import (
@@ -55,13 +55,13 @@ class PromptedMasks:
         by_key = {label_key(name): Prompt(name) for name in names}
         if not (prompts := prompts or [*by_key.values()]):
             raise UserError(
-                f"{shown(model.path)} does not list its terms. Say what to look for, as in "
+                f"{pretty_path(model.path)} does not list its terms. Say what to look for, as in "
                 '--prompt liver --prompt "left kidney".'
             )
         self.labels: Labels = {n: own.name for n, own in enumerate(prompts, start=1)}
         self._wordings = [[*map(label_key, own.texts(["{}"]))] for own in prompts]
         self._texts = [*dict.fromkeys(text for own in self._wordings for text in own)]
-        model.term_reader.tokenizer.warn_of_cuts(self._texts, "prompts")
+        model.term_reader.tokenizer.warn_of_truncation(self._texts, "prompts")
         self._pooled = {own: own.term_reader.pooled(self._texts) for own in models.members}
         self._mirrored = {
             own: own.term_reader.pooled([other_side(text) or text for text in self._texts])

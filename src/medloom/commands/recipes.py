@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from medloom.commands.configuration import Request
-from medloom.commands.wording import text_table
-from medloom.core.results import Text
+from medloom.core.results import Text, text_table
 from medloom.core.settings import Settings, flatten
-from medloom.io.yaml_files import to_yaml
+from medloom.io.files import to_yaml
 from medloom.methods import registry
 
 

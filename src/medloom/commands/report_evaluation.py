@@ -16,9 +16,9 @@ from medloom.commands.prompting import ask
 from medloom.core.console import note
 from medloom.core.errors import UserError, counted, did_you_mean
 from medloom.data.cases import Case, Problem
+from medloom.data.checks import stop_at_errors
 from medloom.data.classes import Classes
 from medloom.data.labels import label_key
-from medloom.data.survey import stop_at_errors
 from medloom.io.volume import Array
 from medloom.report.page import Section
 from medloom.tasks.features import ImageEmbedder
@@ -36,7 +36,7 @@ def score_image_text(
     models: Ensemble, split: str, cases: Sequence[Case], given: Sequence[Prompt]
 ) -> Scored:
     """Labels are scored on the cases that have some, and retrieval on those with a report."""
-    labelled = [row for row, case in enumerate(cases) if case.marks is not None]
+    labelled = [row for row, case in enumerate(cases) if case.class_labels is not None]
     classes = _classes_of([cases[row] for row in labelled])
     prompts = _prompts_for(classes, given)
     if not (prompts or any(case.report for case in cases)):
@@ -151,7 +151,7 @@ def _with_retrieval(
     }
     if lacking := len(cases) - len(texts):
         note(f"Retrieval leaves out {counted(lacking, 'case')} without a report.")
-    embed.tokenizer.warn_of_cuts([*texts.values()], "reports")
+    embed.tokenizer.warn_of_truncation([*texts.values()], "reports")
     with model.hardware.autocast():
         retrieval = Retrieval.of(
             images[[*texts]], [*texts.values()], lambda own: embed(own, "Reading reports")

@@ -2,7 +2,7 @@
 
 from medloom.core.errors import UserError, listing
 from medloom.core.settings import Tree, check, flatten
-from medloom.io.files import read_json, shown
+from medloom.io.files import pretty_path, read_json
 from medloom.io.run_folder import RunFolder
 from medloom.methods.settings import RunConfig
 
@@ -27,7 +27,7 @@ def saved_config(run: RunFolder, config: RunConfig) -> RunConfig | None:
         return None
     if saved.get("recipe") != config.recipe:
         raise UserError(
-            f"{shown(run.path)} holds a run of the recipe {saved.get('recipe')}, "
+            f"{pretty_path(run.path)} holds a run of the recipe {saved.get('recipe')}, "
             f"not {config.recipe}. Choose another --out."
         )
     return check(type(config), saved)
@@ -65,12 +65,12 @@ def refuse_other_settings(run: RunFolder, config: RunConfig, saved: RunConfig) -
     ]
     if differences:
         remedy = (
-            f"It is finished; --init {shown(run.path)} starts from its weights."
+            f"It is finished; --init {pretty_path(run.path)} starts from its weights."
             if run.report.exists()
-            else f"Or go on with: medloom train {shown(run.config)}"
+            else f"Or go on with: medloom train {pretty_path(run.config)}"
         )
         raise UserError(
-            f"{shown(run.path)} holds a run with other settings\n"
+            f"{pretty_path(run.path)} holds a run with other settings\n"
             f"{listing(differences)}\nChoose another --out for a new run. {remedy}"
         )
 
@@ -91,14 +91,14 @@ def refuse_other_inputs(run: RunFolder, inputs: Tree) -> None:
     """`inputs` holds digests of the training data and of `--init`."""
     before: Tree = read_json(run.inputs) if run.inputs.exists() else inputs
     remedy = "Give what it was started with, or choose another --out for a new run."
-    start = f"{shown(run.path)} holds a run that was started with"
+    start = f"{pretty_path(run.path)} holds a run that was started with"
     if before["data"] != inputs["data"]:
         # The digests by case are optional in a run's format.
         cases = _changed_cases((inputs | before)["cases"], inputs["cases"])
         unseen = ". The names of its labels, its terms or its order may have changed. "
         detail = f"\n{listing(cases)}\n" if cases else unseen
         raise UserError(
-            f"{start} other training data, listed in {shown(run.splits)}{detail}{remedy}"
+            f"{start} other training data, listed in {pretty_path(run.splits)}{detail}{remedy}"
         )
     if before["init"] != inputs["init"]:
         raise UserError(f"{start} another --init model, or another base. {remedy}")

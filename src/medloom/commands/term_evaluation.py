@@ -9,11 +9,11 @@ from medloom.commands.truth import NO_TERMS
 from medloom.core.console import note, warn
 from medloom.core.errors import UserError, counted, did_you_mean
 from medloom.core.settings import resolved
-from medloom.data.concepts import Statement, split_statements
 from medloom.data.layouts.terms import take_terms
-from medloom.data.prepared import prepare_cases
+from medloom.data.preprocessing.volume_cache import cache_volumes
 from medloom.data.settings import DataSettings
 from medloom.data.splits import split_name
+from medloom.data.terms import Statement, split_statements
 from medloom.tasks.term_retrieval import Search, recall_table, recalls, search_masks, search_texts
 
 
@@ -78,7 +78,7 @@ def _of_masks(model: OpenModel, data: DataSettings, split: str | None) -> dict[s
         )
         return {}
     for own in cases:
-        if model.expecting(own.case).modalities != own.facts.modalities:
+        if model.expecting(own.case).modalities != own.stats.modalities:
             raise UserError(f"{own.case.name} names no modality. Use --set data.modality=NAME.")
-    scans, crop = prepare_cases(cases, model.settings.preparation), resolved(model.settings.crop)
+    scans, crop = cache_volumes(cases, model.settings.preparation), resolved(model.settings.crop)
     return search_masks(model.term_reader, scans, crop, model.settings.terms.rename)

@@ -10,7 +10,6 @@ from typing import Any
 
 from medloom.commands import resuming
 from medloom.commands.configuration import Request, as_sources
-from medloom.commands.processes import require_same_call
 from medloom.commands.training_config import configure
 from medloom.core import ranks
 from medloom.core.console import warn
@@ -18,8 +17,8 @@ from medloom.core.errors import UserError, counted
 from medloom.core.layout import Layout, layouts_for
 from medloom.core.results import Result
 from medloom.core.settings import Tree
-from medloom.engine.launch import launch
-from medloom.io.files import PathLike, absolute, shown
+from medloom.engine.launch import launch, require_same_call
+from medloom.io.files import PathLike, absolute, pretty_path
 from medloom.io.model_folder import ModelFolder
 from medloom.io.run_folder import RunFolder
 from medloom.methods.settings import RunConfig
@@ -40,7 +39,7 @@ class TrainResult(Result):
         )
         return (
             f"Trained for {counted(self.steps, 'step')}{scores}\n"
-            f"Model:  {shown(self.model)}\nReport: {shown(self.report)}"
+            f"Model:  {pretty_path(self.model)}\nReport: {pretty_path(self.report)}"
         )
 
 
@@ -119,12 +118,12 @@ def _in_each_process(
 ) -> Tree:
     require_same_call(run.path, config.tree())
     with run.locked() if ranks.is_first() else nullcontext():
-        config, saved = ranks.by_first(partial(_with_saved, config, run))
+        config, saved = ranks.on_first(partial(_with_saved, config, run))
         # Imported only now, so that a mistake in the settings is told before torch has loaded.
         from medloom.commands.training_plan import plan_and_run
 
         plan_and_run(config, saved, init, run, started)
-        return ranks.by_first(lambda: run.read_metrics()[-1])
+        return ranks.on_first(lambda: run.read_metrics()[-1])
 
 
 def _with_saved(config: RunConfig, run: RunFolder) -> tuple[RunConfig, RunConfig | None]:

@@ -17,21 +17,21 @@ from medloom.core.console import note
 from medloom.core.errors import UserError, counted
 from medloom.core.seeds import stable_hash
 from medloom.data.cases import Case, with_unique_names
+from medloom.data.checks import CheckedCase, check_cases, stop_at_errors
 from medloom.data.classes import Classes
-from medloom.data.concepts import Statement
-from medloom.data.discover import discover, of_dimensions
+from medloom.data.discover import discover, keep_dimensions
 from medloom.data.labels import Labels
 from medloom.data.layouts.terms import take_terms
-from medloom.data.reports import with_reports_read
 from medloom.data.settings import DataSettings
 from medloom.data.splits import (
     assign_splits,
     first_cases,
+    fraction_of_patients,
     patients_in_two_splits,
-    share_of_patients,
 )
-from medloom.data.survey import CheckedCase, stop_at_errors, survey
-from medloom.io.files import shown
+from medloom.data.terms import Statement
+from medloom.data.text import with_reports_read
+from medloom.io.files import pretty_path
 from medloom.io.model_folder import ModelInfo, Task
 from medloom.methods import registry
 from medloom.methods.settings import RunConfig
@@ -56,10 +56,10 @@ class TrainingCases:
         """Changes with anything in the data that would change the weights."""
         cases: list[object] = [
             (
-                case.facts.digest,
-                case.facts.mask_digest,
-                case.facts.spacing_mm,
-                case.facts.modalities,
+                case.stats.digest,
+                case.stats.mask_digest,
+                case.stats.spacing_mm,
+                case.stats.modalities,
                 case.labels,
             )
             for case in self.train
@@ -68,7 +68,7 @@ class TrainingCases:
             sets = numbered([own.case.source.key for own in self.train])
             cases += [
                 sets,
-                [own.facts.overlaps for own in self.train],
+                [own.stats.overlaps for own in self.train],
                 *map(repr, self.statements),
             ]
         if self.task == "reports":
@@ -81,8 +81,14 @@ class TrainingCases:
         """To say which cases differ, once `digest` does."""
 
         def digest(own: CheckedCase) -> str:
-            facts, case = own.facts, own.case
-            parts = facts.digest, facts.mask_digest, facts.spacing_mm, case.marks, case.report
+            facts, case = own.stats, own.case
+            parts = (
+                facts.digest,
+                facts.mask_digest,
+                facts.spacing_mm,
+                case.class_labels,
+                case.report,
+            )
             return f"{stable_hash(repr(parts)):016x}"
 
         return {own.case.name: digest(own) for own in self.train}
@@ -98,16 +104,16 @@ def select_cases(config: RunConfig, init: ModelInfo | None) -> TrainingCases:
         return TrainingCases(kind.task, [], [], {}, Classes.of([]), [], statements, True)
     found = discover(data, channel_names=init.channel_order if init else ())
     if init:
-        found = of_dimensions(
+        found = keep_dimensions(
             found, [init.dimensions], "the model of --init" if config.init else config.recipe
         )
     else:
-        found = of_dimensions(found, kind.dimensions, config.recipe, kind.task == "masks")
+        found = keep_dimensions(found, kind.dimensions, config.recipe, kind.task == "masks")
     found = with_reports_read(found) if kind.task == "reports" else found
     cases = with_unique_names(assign_splits(found.cases))
     used = _used(cases, config.data, kind.task)
     has_masks = kind.task in ("masks", "terms")
-    checked = survey([case if has_masks else replace(case, mask=None) for case in used])
+    checked = check_cases([case if has_masks else replace(case, mask=None) for case in used])
     stop_at_errors(
         [*found.problems, *checked.problems, *patients_in_two_splits(cases)], NOTHING_DONE
     )
@@ -163,7 +169,7 @@ def _used(cases: Sequence[Case], settings: DataSettings, task: Task) -> list[Cas
         note(f"Leaving out {counted(len(cases) - len(usable), 'scan')}{lacking}.")
     train = [case for case in usable if case.split == "train"]
     if settings.train_share < 1:
-        train = share_of_patients(train, settings.train_share, settings.share_seed)
+        train = fraction_of_patients(train, settings.train_share, settings.share_seed)
     if settings.train_cases:
         if settings.train_cases > len(train) > 0:
             raise UserError(
@@ -177,17 +183,17 @@ def _used(cases: Sequence[Case], settings: DataSettings, task: Task) -> list[Cas
 def _check_alike(
     train: Sequence[CheckedCase], val: Sequence[CheckedCase], each_channel_alone: bool
 ) -> None:
-    first, seen = train[0], {case.facts.modalities for case in train}
+    first, seen = train[0], {case.stats.modalities for case in train}
     alone = {name for own in seen for name in own}
     for case in (*train, *val):
-        path, modalities = shown(case.case.images[0]), case.facts.modalities
+        path, modalities = pretty_path(case.case.images[0]), case.stats.modalities
         if each_channel_alone and alone.issuperset(modalities):
             continue
-        if not each_channel_alone and len(modalities) != len(first.facts.modalities):
+        if not each_channel_alone and len(modalities) != len(first.stats.modalities):
             raise UserError(
                 f"{path} has {counted(len(modalities), 'channel')}, "
-                f"but {shown(first.case.images[0])} "
-                f"has {len(first.facts.modalities)}. Give every case the same channels."
+                f"but {pretty_path(first.case.images[0])} "
+                f"has {len(first.stats.modalities)}. Give every case the same channels."
             )
         if modalities not in seen:
             raise UserError(
@@ -196,7 +202,7 @@ def _check_alike(
                 "Correct its modality (--set data.modality=NAME), or move it to another split."
             )
     if guessed := Counter(
-        case.facts.modalities[0] for case in train if case.facts.modalities != case.case.modalities
+        case.stats.modalities[0] for case in train if case.stats.modalities != case.case.modalities
     ):
         counts = " and ".join(f"{count} {modality}" for modality, count in guessed.items())
         note(

@@ -7,9 +7,9 @@ from medloom.commands.model_source import open_source
 from medloom.commands.resuming import BASE_KEYS
 from medloom.core.errors import UserError
 from medloom.core.settings import NULLS, Tree, flatten, merge, unflatten
-from medloom.data.discover import KINDS, commonest_kind, discover
+from medloom.data.discover import KINDS, discover, most_common_dimensions
 from medloom.engine.settings import ScheduleSettings
-from medloom.io.files import absolute, shown
+from medloom.io.files import absolute, pretty_path
 from medloom.io.model_folder import TIMM, ModelFolder, is_name
 from medloom.methods import registry
 from medloom.methods.settings import ImageRunConfig, RunConfig
@@ -34,18 +34,18 @@ def configure(
         kind = registry.training_class(request.recipe["method"])
         if (own := init.info.dimensions) not in kind.dimensions:
             raise UserError(
-                f"{shown(init.path)} is a model of {KINDS[own]}s, which "
+                f"{pretty_path(init.path)} is a model of {KINDS[own]}s, which "
                 f"{request.recipe['recipe']} does not take. Give another model or recipe."
             )
         takes_backbone = issubclass(registry.config_class(request.recipe["method"]), ImageRunConfig)
         if own == 2 and init.info.has_backbone != takes_backbone:
             raise UserError(
-                f"{shown(init.path)} is another kind of 2D network than {request.recipe['recipe']} "
+                f"{pretty_path(init.path)} is another kind of 2D network than {request.recipe['recipe']} "
                 "trains. A 2D segmenter starts only from another, or from nothing."
             )
         if init.info.reads_terms and not kind.reads_terms:
             raise UserError(
-                f"{shown(init.path)} is a model of SAT's, which {request.recipe['recipe']} cannot "
+                f"{pretty_path(init.path)} is a model of SAT's, which {request.recipe['recipe']} cannot "
                 "start from. Go on with sat-small, sat-nano or sat-pro, or give another model."
             )
         network, inherited = _from_init(init)
@@ -79,7 +79,7 @@ def _dimensions(request: Request, init: ModelFolder | None) -> int:
         return init.info.dimensions
     # `segment` is the recipe that changes for images, and it learns from masks alone.
     with_masks = 2 in request.by_dimensions
-    return commonest_kind(
+    return most_common_dimensions(
         discover(request.config().data), (3, 2) if with_masks else (2, 3), with_masks
     )
 
@@ -92,7 +92,7 @@ def _from_init(init: ModelFolder) -> tuple[Tree, Tree]:
             "preparation": {"modalities": settings["preparation"]["modalities"]},
             "data": {"orientation": init.info.orientation},
         }
-    from medloom.networks.backbone import timm_config
+    from medloom.networks.encoders.timm import timm_config
 
     images = settings["images"]
     fixed = timm_config(settings["backbone"]["name"]).fixed_input_size

@@ -5,17 +5,15 @@ from statistics import median
 from typing import Any
 
 from medloom.commands.training_cases import TrainingCases
-from medloom.commands.wording import sides
 from medloom.core.console import note
 from medloom.core.errors import counted
+from medloom.core.results import sides
 from medloom.core.settings import resolved
-from medloom.data.fingerprint import fit_preparation
-from medloom.data.images.preparation import fit_images
-from medloom.data.images.prepared import prepare_images
-from medloom.data.images.settings import ViewSettings
-from medloom.data.prepared import prepare_cases
-from medloom.data.settings import ModalitySettings, Window
-from medloom.data.survey import CheckedCase
+from medloom.data.checks import CheckedCase
+from medloom.data.preprocessing.fingerprint import fit_preprocessing
+from medloom.data.preprocessing.images import cache_images, fit_images
+from medloom.data.preprocessing.volume_cache import cache_volumes
+from medloom.data.settings import IntensityWindow, ModalitySettings, ViewSettings
 from medloom.io.model_folder import ModelFolder
 from medloom.methods import registry
 from medloom.methods.settings import ImageRunConfig, RunConfig, VolumeRunConfig
@@ -26,14 +24,14 @@ def fit_to_data(
     config: RunConfig, cases: TrainingCases, init: ModelFolder | None
 ) -> Training[Any, Any]:
     """The method with its prepared cases, and with no `auto` left that depends on them."""
-    facts = [case.facts for case in cases.train]
+    facts = [case.stats for case in cases.train]
     data: TrainingData[Any]
     is_2d = bool(cases.train) and cases.train[0].case.dimensions == 2
     if is_2d and isinstance(config, ImageRunConfig):
         images = fit_images(config.images, facts)
         parts = (
-            prepare_images(cases.train, images, config.views),
-            prepare_images(cases.val, images, None),
+            cache_images(cases.train, images, config.views),
+            cache_images(cases.val, images, None),
         )
         data = TrainingData(*parts, cases.labels, cases.classes)
         config = config.model_copy(update={"images": images})
@@ -41,11 +39,11 @@ def fit_to_data(
         assert isinstance(config, VolumeRunConfig)
         if is_2d:
             cases = _in_one_colour(cases, init)
-            facts = [case.facts for case in cases.train]
-        preparation = fit_preparation(config.preparation, facts)
+            facts = [case.stats for case in cases.train]
+        preparation = fit_preprocessing(config.preparation, facts)
         for name in sorted(config.preparation.modalities.keys() - preparation.modalities.keys()):
             note(f"No training scan is {name}, so the preparation for {name} is not used.")
-        train, val = (prepare_cases(part, preparation) for part in (cases.train, cases.val))
+        train, val = (cache_volumes(part, preparation) for part in (cases.train, cases.val))
         data = TrainingData(train, val, cases.labels, cases.classes, cases.statements)
         config = config.model_copy(update={"preparation": preparation})
     return registry.training_class(config.method)(config, data, init)
@@ -56,11 +54,11 @@ def _in_one_colour(cases: TrainingCases, init: ModelFolder | None) -> TrainingCa
     kind = (
         init.info.modalities[0]
         if init
-        else max((own.facts.modalities for own in cases.train), key=len)
+        else max((own.stats.modalities for own in cases.train), key=len)
     )
     train, val = (
         [
-            CheckedCase(replace(own.case, modalities=kind), replace(own.facts, modalities=kind))
+            CheckedCase(replace(own.case, modalities=kind), replace(own.stats, modalities=kind))
             for own in part
         ]
         for part in (cases.train, cases.val)
@@ -114,6 +112,6 @@ def described(training: Training[Any, Any]) -> dict[str, str]:
 
 def _modality(modality: ModalitySettings) -> str:
     spacing, window = sides(resolved(modality.spacing_mm)), modality.intensity
-    if isinstance(window, Window):
+    if isinstance(window, IntensityWindow):
         return f"{spacing} mm, clipped to {window.low:g}..{window.high:g}"
     return f"{spacing} mm, each scan {'clipped and ' * (window == 'clipped')}standardised"

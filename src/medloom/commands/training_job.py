@@ -11,14 +11,13 @@ from medloom.core.console import note
 from medloom.core.settings import Tree, resolved
 from medloom.engine import loop
 from medloom.engine.hardware import Hardware
-from medloom.engine.learner import Learner
 from medloom.engine.length import timed_length
 from medloom.engine.method import Validation
-from medloom.io.files import write_json, write_text
+from medloom.engine.trainer import Trainer
+from medloom.io.files import to_yaml, write_json, write_text
 from medloom.io.model_folder import ModelFolder
 from medloom.io.run_folder import RunFolder
 from medloom.io.tables import write_csv
-from medloom.io.yaml_files import to_yaml
 from medloom.methods.settings import RunConfig
 from medloom.methods.training import Training
 from medloom.report.model_card import model_card
@@ -44,16 +43,16 @@ class TrainingJob:
             if config.steps is None:
                 deadline = self.started + 60 * (config.minutes or 0)
                 config = config.changed(
-                    timed_length(Learner(self.training, config, hardware), deadline)
+                    timed_length(Trainer(self.training, config, hardware), deadline)
                 )
-            learner = Learner(self.training, config, hardware)
+            trainer = Trainer(self.training, config, hardware)
             if ranks.is_first():
                 self._begin(config)
-            last = loop.train(learner, self.run, lambda step: self._save_model(learner, step))
+            last = loop.train(trainer, self.run, lambda step: self._save_model(trainer, step))
             with torch.no_grad(), hardware.autocast():
-                table = self.training.score_table(learner.network.eval(), last)
+                table = self.training.score_table(trainer.network.eval(), last)
                 if ranks.is_first():
-                    self._finish(learner, config, last, table)
+                    self._finish(trainer, config, last, table)
 
     def _begin(self, config: RunConfig) -> None:
         # `config.yaml` first: it is what marks the folder as a run.
@@ -64,10 +63,10 @@ class TrainingJob:
             write_json(self.run.inputs, self.inputs)
         note(f"Training for {config.steps:,} steps of {config.batch_size} samples.")
 
-    def _save_model(self, learner: Learner, step: int) -> None:
+    def _save_model(self, trainer: Trainer, step: int) -> None:
         info = self.training.info.model_copy(update={"steps": step})
         ModelFolder(self.run.model, info).write(
-            self.training.model_weights(learner.network),
+            self.training.model_weights(trainer.network),
             self._card(step),
             self.training.tokenizer_json,
         )
@@ -86,7 +85,7 @@ class TrainingJob:
         return model_card(info, self.training.paper, facts, scores)
 
     def _finish(
-        self, learner: Learner, config: RunConfig, last: Validation, table: list[dict[str, str]]
+        self, trainer: Trainer, config: RunConfig, last: Validation, table: list[dict[str, str]]
     ) -> None:
         data, scores = self.training.data, last.by_case
         cases = [data.val[index].checked.case for index in scores]
@@ -97,8 +96,8 @@ class TrainingJob:
                 [{"case": case.name, "patient": case.patient, **own} for case, own in rows],
                 rounded=False,
             )
-        weights = learner.network.named_parameters()
-        kept = self.training.model_weights(learner.network)
+        weights = trainer.network.named_parameters()
+        kept = self.training.model_weights(trainer.network)
         init = self.training.init
         facts = {
             "Recipe": config.recipe,
@@ -109,5 +108,5 @@ class TrainingJob:
             "Hardware": f"{ranks.world_size()} × {config.device}, {config.precision}",
         }
         write_text(self.run.model / "README.md", self._card(config.steps or 0, table))
-        sections = self.training.sections(learner.network, last)
+        sections = self.training.sections(trainer.network, last)
         write_run_report(self.run, f"Run {self.run.path.name}", facts, table, sections)

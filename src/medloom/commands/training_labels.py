@@ -7,17 +7,17 @@ from itertools import combinations
 from medloom.core.console import warn
 from medloom.core.errors import UserError
 from medloom.data.cases import Case
-from medloom.data.classes import Classes, present_in
+from medloom.data.checks import CheckedCase, labels_of, nesting_in
+from medloom.data.classes import Classes, classes_of
 from medloom.data.labels import Labels, label_key
-from medloom.data.survey import CheckedCase, labels_of, nesting_in
-from medloom.io.files import shown
+from medloom.io.files import pretty_path
 
 MOST_WORDS_IN_A_NAME = 5
 
 
 def mask_labels(train: Sequence[CheckedCase]) -> Labels:
     labels = labels_of(train)
-    present = {label_key(case.labels[value]) for case in train for value in case.facts.mask_values}
+    present = {label_key(case.labels[value]) for case in train for value in case.stats.mask_values}
     if not present:
         raise UserError(
             "every training mask is empty, so there is nothing to learn. Check the masks."
@@ -35,11 +35,11 @@ def warn_of_overlaps(cases: Sequence[CheckedCase], labels: Labels, recipe: str) 
         for inner in within
     }
     for own in cases:
-        for pair in (pair for values in own.facts.label_sets for pair in combinations(values, 2)):
+        for pair in (pair for values in own.stats.label_sets for pair in combinations(values, 2)):
             first, second = (own.labels[value] for value in pair)
             if {label_key(first), label_key(second)} not in nested:
                 return warn(
-                    f"in {shown(own.case.mask or own.case.images[0])}, {first} and {second} "
+                    f"in {pretty_path(own.case.mask or own.case.images[0])}, {first} and {second} "
                     f"overlap in part, and {recipe} gives such voxels to one of them. "
                     "The masks of sat-small may overlap."
                 )
@@ -49,7 +49,7 @@ def names_to_keep(train: Sequence[Case], classes: Classes) -> Labels:
     """Those that an image-text model asks for by default. Free text must not reach its folder."""
     patients: dict[str, set[object]] = defaultdict(set)
     for case in train:
-        for name in present_in(case):
+        for name in classes_of(case):
             patients[label_key(name)].add(case.patient_key)
     sizes = [len(patients[label_key(name)]) for name in classes.names]
     wordy = any(len(name.split()) > MOST_WORDS_IN_A_NAME for name in classes.names)
@@ -81,8 +81,8 @@ def check_classes(train: Sequence[Case], everything: Sequence[Case]) -> None:
             f"{classes.names[0]}. Check that those are labels, and not patients or measurements."
         )
     if classes.multi_label and (rivals := [own for own in train if not own.source.multi_label]):
-        warn(f"the classes of {shown(rivals[0].source.path)} are learnt as findings too.")
+        warn(f"the classes of {pretty_path(rivals[0].source.path)} are learnt as findings too.")
     known = set(map(label_key, classes.names))
-    held_out = {name for case in everything for name in present_in(case)}
+    held_out = {name for case in everything for name in classes_of(case)}
     if unknown := sorted(name for name in held_out if label_key(name) not in known):
         warn(f"no training case has {', '.join(unknown)}, so the model cannot learn that.")

@@ -18,17 +18,17 @@ from medloom.core.console import note, warn
 from medloom.core.errors import UserError
 from medloom.core.settings import Tree, resolved
 from medloom.core.version import __version__
-from medloom.engine.batches import passes_of
+from medloom.engine.batches import micro_batch_indices
+from medloom.engine.failures import explaining_failures
 from medloom.engine.hardware import Hardware
 from medloom.engine.length import fixed_length
-from medloom.engine.mishaps import explaining_mishaps
-from medloom.io.files import shown
+from medloom.io.files import pretty_path
 from medloom.io.model_folder import ModelFolder
 from medloom.io.run_folder import RunFolder
 from medloom.io.volume import Array
 from medloom.methods.settings import RunConfig
 from medloom.methods.training import Training
-from medloom.networks.backbone import try_size
+from medloom.networks.encoders.timm import try_size
 
 MOST_WORKERS = 8
 LIBRARIES = ("torch", "numpy", "timm", "transformers")
@@ -44,7 +44,7 @@ def plan_and_run(
 ) -> None:
     """`saved` is the settings of the run that is already in the folder, if there is one."""
     hardware = Hardware.choose(config)
-    config = ranks.by_first(lambda: _fit_to_machine(config, hardware))
+    config = ranks.on_first(lambda: _fit_to_machine(config, hardware))
     hardware = Hardware(hardware.device, resolved(config.precision)).for_this_rank()
 
     cases = select_cases(config, init.info if init else None)
@@ -61,14 +61,14 @@ def plan_and_run(
         config = config.changed(fixed_length(training, config))
     if saved:
         resuming.refuse_other_settings(run, config, saved)
-    if ranks.by_first(lambda: run.finished):
-        return note(f"{shown(run.path)} is already finished; nothing was changed.")
+    if ranks.on_first(lambda: run.finished):
+        return note(f"{pretty_path(run.path)} is already finished; nothing was changed.")
 
     note(f"{config.recipe} on {ranks.world_size()} × {config.device}, in {config.precision}")
     note("\n".join(f"  {name}: {text}" for name, text in described(training).items()))
-    _try_network(training, passes_of(config.batch))
+    _try_network(training, micro_batch_indices(config.batch))
     job = TrainingJob(training, config, hardware, run, inputs, cases.split_rows, started)
-    with explaining_mishaps(run.path):
+    with explaining_failures(run.path):
         job()
 
 

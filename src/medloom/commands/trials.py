@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from medloom.commands import resuming
-from medloom.commands.contestants import Contestant
+from medloom.commands.contestants import Candidate
 from medloom.commands.training_cases import TrainingCases, select_cases
 from medloom.core.errors import UserError
 from medloom.core.settings import flatten
+from medloom.data.checks import CheckedCase
 from medloom.data.classes import Classes
 from medloom.data.labels import label_key
-from medloom.data.splits import share_of_patients
-from medloom.data.survey import CheckedCase
+from medloom.data.splits import fraction_of_patients
 from medloom.io.files import UnusableFile, make_folder, read_json, write_json
 from medloom.io.model_folder import Task
 from medloom.io.volume import Array
@@ -58,38 +58,40 @@ class Trials(ABC):
         self._digests: dict[str, str | None] = {}
 
     @abstractmethod
-    def how(self, contestant: Contestant) -> str:
+    def how(self, candidate: Candidate) -> str:
         """The way of adapting, in a few words."""
 
     @abstractmethod
     def _adapt(
-        self, contestant: Contestant, chosen: Sequence[CheckedCase], folder: Path
+        self, candidate: Candidate, chosen: Sequence[CheckedCase], folder: Path
     ) -> tuple[dict[str, Array], float]:
         """The scored cases' values by label, and the seconds that the trial cost."""
 
-    def _irrelevant(self, contestant: Contestant) -> set[str]:
+    def _irrelevant(self, candidate: Candidate) -> set[str]:
         """Settings that do not change an outcome; the data's are told by the chosen cases."""
         return resuming.FREE - {"micro_batch_size"}
 
-    def outcome(self, contestant: Contestant, share: float, repeat: int) -> Outcome:
+    def outcome(self, candidate: Candidate, share: float, repeat: int) -> Outcome:
         """A repeat has its own first weights and its own patients, alike for all contestants."""
-        seed = contestant.config.seed + repeat
+        seed = candidate.config.seed + repeat
         everything = self.labelled = self.labelled or select_cases(
-            contestant.config, contestant.init.info if contestant.init else None
+            candidate.config, candidate.init.info if candidate.init else None
         )
         if self.task == "labels":
             self._check_scorable()
-        contestant = contestant.changed(
+        candidate = candidate.changed(
             {"seed": seed, "data": {"train_share": share, "share_seed": seed}}
         )
-        cases = set(map(id, share_of_patients([own.case for own in everything.train], share, seed)))
+        cases = set(
+            map(id, fraction_of_patients([own.case for own in everything.train], share, seed))
+        )
         chosen = [own for own in everything.train if id(own.case) in cases]
-        folder = self.folder / self._name(contestant, share, replace(everything, train=chosen))
+        folder = self.folder / self._name(candidate, share, replace(everything, train=chosen))
         try:
             return Outcome(**read_json(folder / "outcome.json"))
         except (UnusableFile, TypeError):
             make_folder(self.folder)
-        by_label, seconds = self._adapt(contestant, chosen, folder)
+        by_label, seconds = self._adapt(candidate, chosen, folder)
         outcome = Outcome(
             {name: np.where(np.isnan(own), None, own).tolist() for name, own in by_label.items()},  # type: ignore[call-overload]
             len({own.case.patient_key for own in chosen}),
@@ -98,23 +100,23 @@ class Trials(ABC):
         write_json(folder / "outcome.json", vars(outcome))
         return outcome
 
-    def _name(self, contestant: Contestant, share: float, cases: TrainingCases) -> str:
+    def _name(self, candidate: Candidate, share: float, cases: TrainingCases) -> str:
         """It ends in a digest of all that the outcome depends on, so no stale one is used."""
         assert self.labelled is not None
-        if contestant.name not in self._digests:
-            self._digests[contestant.name] = contestant.init.digest() if contestant.init else None
-        irrelevant = self._irrelevant(contestant)
+        if candidate.name not in self._digests:
+            self._digests[candidate.name] = candidate.init.digest() if candidate.init else None
+        irrelevant = self._irrelevant(candidate)
         settings = {
             key: value
-            for key, value in flatten(contestant.config.tree()).items()
+            for key, value in flatten(candidate.config.tree()).items()
             if key not in irrelevant and not key.startswith("data.")
             if (key, value) not in UNNAMED_DEFAULTS.items()
         }
-        scored = [(own.facts.digest, own.facts.mask_digest, own.labels) for own in self.scored]
+        scored = [(own.stats.digest, own.stats.mask_digest, own.labels) for own in self.scored]
         patients = [own.case.patient for own in cases.train]
-        inputs = [self._digests[contestant.name], self.labelled.digest(), cases.digest(), patients]
-        key = json.dumps([FORMAT_VERSION, self.how(contestant), settings, inputs, scored])
-        title = "-".join(re.findall(r"[A-Za-z0-9]+", contestant.name))[-40:].lstrip("-")
+        inputs = [self._digests[candidate.name], self.labelled.digest(), cases.digest(), patients]
+        key = json.dumps([FORMAT_VERSION, self.how(candidate), settings, inputs, scored])
+        title = "-".join(re.findall(r"[A-Za-z0-9]+", candidate.name))[-40:].lstrip("-")
         return f"{title}_{share:g}_{hashlib.sha256(key.encode()).hexdigest()[:10]}"
 
     def statistic(self, outcome: Outcome) -> Statistic:

@@ -27,5 +27,10 @@ NO_TERMS = (
 
 
 def has_truth(case: Case, task: Task) -> bool:
-    truths = {"encoder": True, "masks": case.mask, "labels": case.marks, "reports": case.report}
+    truths = {
+        "encoder": True,
+        "masks": case.mask,
+        "labels": case.class_labels,
+        "reports": case.report,
+    }
     return truths["masks" if task == "terms" else task] is not None

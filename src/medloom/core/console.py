@@ -78,7 +78,7 @@ def progress(
         yield advance
 
 
-def map_shared(title: str, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def map_distributed(title: str, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """`work` done on every item by one of the processes, in order, under a progress bar."""
 
     def each(own: Sequence[T]) -> Iterator[R]:
@@ -87,7 +87,7 @@ def map_shared(title: str, work: Callable[[T], R], items: Sequence[T]) -> list[R
                 yield work(item)
                 advance("")
 
-    return ranks.shared(each, items)
+    return ranks.distribute(each, items)
 
 
 def map_in_threads(title: str, work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:

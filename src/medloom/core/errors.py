@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 MOST_LISTED = 10
 MOST_OFFERED = 100
@@ -37,3 +38,14 @@ def listing(lines: Sequence[str]) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+MODULES = {"onnx": ("onnx", "onnxruntime", "onnxscript")}
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    if missing := [name for name in MODULES[extra] if find_spec(name) is None]:
+        raise UserError(
+            f"{purpose} needs the extra `{extra}`, medloom[{extra}]. "
+            f"Add it with: pip install {' '.join(missing)}"
+        )

@@ -89,9 +89,9 @@ def wait_for_all() -> None:
     gather(None, patiently=True)
 
 
-def by_first(work: Callable[[], R]) -> R:
+def on_first(work: Callable[[], R]) -> R:
     """The first process does `work`, and all get its result."""
-    [result] = shared(lambda own: [work() for _ in own], [None])
+    [result] = distribute(lambda own: [work() for _ in own], [None])
     return result
 
 
@@ -100,7 +100,7 @@ def require_same(value: object, message: str) -> None:
         raise UserError(message)
 
 
-def shared(work: Callable[[Sequence[T]], Iterable[R]], items: Sequence[T]) -> list[R]:
+def distribute(work: Callable[[Sequence[T]], Iterable[R]], items: Sequence[T]) -> list[R]:
     """A result for each item, in order. Each process does `work` on its own part, even if empty."""
     count, before = world_size(), _state.is_on_own_share
     _state.is_on_own_share = True

@@ -1,4 +1,6 @@
-"""What a command returns."""
+"""What a command returns, and how its numbers and tables are written as text."""
+
+from collections.abc import Mapping, Sequence
 
 
 class Result:
@@ -10,3 +12,13 @@ class Result:
 
 class Text(Result, str):
     pass
+
+
+def sides(values: Sequence[float]) -> str:
+    return " × ".join(f"{value:.4g}" for value in values)
+
+
+def text_table(rows: Sequence[Mapping[str, str]]) -> str:
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -3,7 +3,10 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Literal, TypeVar, get_args
 
@@ -13,8 +16,8 @@ from medloom.core import ranks
 from medloom.core.console import map_in_threads
 from medloom.core.errors import UserError
 from medloom.data.cases import Case
-from medloom.io.files import absolute
-from medloom.io.itk import data_files, is_itk
+from medloom.io.files import absolute, replacing
+from medloom.io.formats.itk import data_files, is_itk
 
 Kind = Literal["surveys", "prepared", "images"]
 
@@ -85,6 +88,36 @@ def _ranks_with_this_cache() -> list[int]:
     return [rank for rank, view in enumerate(views) if view == views[ranks.rank()]]
 
 
-def own_folders() -> list[Path]:
+def cache_subfolders() -> list[Path]:
     """Only these are medloom's: `MEDLOOM_CACHE` may name a folder that holds other things."""
     return [cache_folder() / f"medloom-{kind}" for kind in get_args(Kind)]
+
+
+CHECKSUM_BYTES = 4
+_SEALED = zlib.crc32(bytes(CHECKSUM_BYTES))
+"""The CRC of any content that is followed by its own."""
+
+
+@contextmanager
+def writing_with_checksum(path: Path) -> Iterator[Path]:
+    """Like `replacing`, for a file that can be made again, and so need not wait for the disk."""
+    with replacing(path, synced=False) as unsealed:
+        yield unsealed
+        seal = _checksum(unsealed).to_bytes(CHECKSUM_BYTES, "little")
+        with unsealed.open("ab") as file:
+            file.write(seal)
+
+
+def checksum_matches(path: Path) -> bool:
+    try:
+        return _checksum(path) == _SEALED
+    except OSError:
+        return False
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb", buffering=0) as file:
+        for block in iter(partial(file.read, 2**18), b""):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Literal
 
 from medloom.io import names
-from medloom.io.dicom.series import Series
-from medloom.io.files import UnusableFile, shown
-from medloom.io.volume import UPRIGHT
+from medloom.io.files import UnusableFile, pretty_path
+from medloom.io.formats.dicom.series import Series
+from medloom.io.volume import RAS
 
 UNKNOWN = "auto"
 """The modality of a channel whose source names none."""
@@ -76,13 +76,13 @@ class Case:
     split: str | None = None
     channel_names: tuple[str, ...] = ()
     """Such as `t1` and `t2`, where there are several and the source names them."""
-    marks: dict[str, int] | None = None
+    class_labels: dict[str, int] | None = None
     """1 for each class that the case has, −1 for an uncertain one. None if it is unlabelled."""
     report: str | None = None
     """Its report as the table has it: a text, or the path of a text file. None if it is empty."""
     pieces: tuple[Piece, ...] | None = None
     """What the folder `mask` holds, in SAT's converted form."""
-    orientation: str = UPRIGHT
+    orientation: str = RAS
     """Where the axes are turned to point."""
     series: tuple[Series, ...] = ()
     """What its DICOM files stand for."""
@@ -96,7 +96,7 @@ class Case:
     def dimensions(self) -> int:
         if self.series:
             return 3 if self.series[0].affine else 2
-        return 2 if names.has_suffix(self.images[0], names.PICTURES + names.DICOM) else 3
+        return 2 if names.has_suffix(self.images[0], names.IMAGES + names.DICOM) else 3
 
     @property
     def place(self) -> Path:
@@ -130,11 +130,11 @@ class Problem:
         return cls(error.path, "error", error.reason)
 
     def __str__(self) -> str:
-        return f"{shown(self.path)} {self.message}"
+        return f"{pretty_path(self.path)} {self.message}"
 
 
 @dataclass
-class Found:
+class Discovered:
     cases: list[Case] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
@@ -160,7 +160,7 @@ def modality_name(text: str) -> str:
 def split_channel(path: Path) -> tuple[str, int | None]:
     """nnU-Net's `NAME_0001.nii.gz` as its name and its channel."""
     name = names.stem(path)
-    is_2d = names.has_suffix(path, names.PICTURES + names.DICOM)
+    is_2d = names.has_suffix(path, names.IMAGES + names.DICOM)
     found = None if is_2d else re.fullmatch(r"(.+)_(\d{4})", name)
     return (found[1], int(found[2])) if found else (name, None)
 

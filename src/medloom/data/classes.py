@@ -22,8 +22,8 @@ class Classes:
     @classmethod
     def of(cls, cases: Sequence[Case]) -> "Classes":
         """Those that some case has. Sources merge by name."""
-        sources = {case.source.path: case.source for case in cases if case.marks is not None}
-        present = {label_key(name) for case in cases for name in present_in(case)}
+        sources = {case.source.path: case.source for case in cases if case.class_labels is not None}
+        present = {label_key(name) for case in cases for name in classes_of(case)}
         names: dict[str, str] = {}
         for name in (name for source in sources.values() for name in source.classes):
             if label_key(name) in present:
@@ -36,7 +36,7 @@ class Classes:
         truth = np.full((len(cases), len(columns)), UNCERTAIN, np.int8)
         blank_rows: dict[Path, Array] = {}
         for row, case in zip(truth, cases, strict=True):
-            if case.marks is None:
+            if case.class_labels is None:
                 continue
             source = case.source
             if source.path not in blank_rows:
@@ -46,11 +46,11 @@ class Classes:
                     [0 if rivals or key in own else UNCERTAIN for key in columns]
                 )
             row[:] = blank_rows[source.path]
-            for name, mark in case.marks.items():
+            for name, mark in case.class_labels.items():
                 if (column := columns.get(label_key(name))) is not None:
                     row[column] = mark
         return truth
 
 
-def present_in(case: Case) -> list[str]:
-    return [name for name, mark in (case.marks or {}).items() if mark == 1]
+def classes_of(case: Case) -> list[str]:
+    return [name for name, mark in (case.class_labels or {}).items() if mark == 1]

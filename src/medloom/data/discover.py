@@ -8,10 +8,13 @@ from pathlib import Path
 
 from medloom.core.console import note
 from medloom.core.errors import UserError, counted
-from medloom.data.cases import UNKNOWN, Case, Found, Problem, Source, modality_name
-from medloom.data.channels import in_channel_order
-from medloom.data.folds import in_fold
-from medloom.data.layouts.channel_files import channel_files, group_channels, picture_cases
+from medloom.data.cases import UNKNOWN, Case, Discovered, Problem, Source, modality_name
+from medloom.data.layouts.channels import (
+    channel_files,
+    group_channels,
+    image_cases,
+    in_channel_order,
+)
 from medloom.data.layouts.columns import find_tables, is_table, unread_tables
 from medloom.data.layouts.decathlon import read_decathlon, with_listed_fold
 from medloom.data.layouts.dicom import SeriesFinder, as_slices, as_volumes, with_series
@@ -23,26 +26,27 @@ from medloom.data.layouts.several_tables import read_tables
 from medloom.data.layouts.structures import with_structures_as_labels
 from medloom.data.layouts.terms import term_files
 from medloom.data.settings import DataSettings
+from medloom.data.splits import in_fold
 from medloom.io import names
-from medloom.io.converted import is_converted
-from medloom.io.files import UnusableFile, absolute, shown
+from medloom.io.files import UnusableFile, absolute, pretty_path
+from medloom.io.formats.sat_arrays import is_converted
 from medloom.io.model_folder import ModelInfo
 from medloom.io.scans import FORMATS
-from medloom.io.volume import UPRIGHT
+from medloom.io.volume import RAS
 
 KINDS = {2: "2D image", 3: "3D volume"}
 
 
 def discover(
     settings: DataSettings, channels: int | None = None, channel_names: Sequence[str] | None = ()
-) -> Found:
+) -> Discovered:
     """The cases of every source, each once. The channels are a model's, where there is one.
 
     With None for their names, the channels stay in each source's own order.
     """
     if not settings.sources:
         raise UserError("no data was given. Name a folder of scans or a table with --data.")
-    found = Found()
+    found = Discovered()
     seen: dict[object, Case] = {}
     for path in dict.fromkeys(map(absolute, settings.sources)):
         try:
@@ -56,7 +60,7 @@ def discover(
                 channel_names = channel_names or next((c.channel_names for c in source.cases), ())
                 source.cases = [in_channel_order(case, channel_names) for case in source.cases]
         except UnusableFile as error:
-            source = Found(problems=[Problem.of(error)])
+            source = Discovered(problems=[Problem.of(error)])
         found.problems += source.problems
         for case in source.cases:
             # Two of SAT's lines may ask one scan for other labels.
@@ -64,7 +68,10 @@ def discover(
             first = seen.setdefault((case.scan_key, case.mask, asked), case)
             if first is case:
                 found.cases.append(_with_defaults(case, settings))
-            elif None not in (first.marks, case.marks) and first.marks != case.marks:
+            elif (
+                None not in (first.class_labels, case.class_labels)
+                and first.class_labels != case.class_labels
+            ):
                 message = "is listed twice, with other labels. Keep one row, with all its labels."
                 found.problems.append(Problem(case.images[0], "warning", message))
             elif first.split != case.split:
@@ -85,18 +92,20 @@ def as_trained(settings: DataSettings, model: ModelInfo) -> DataSettings:
     return settings.model_copy(update={"orientation": model.orientation})
 
 
-def commonest_kind(found: Found, dimensions: Sequence[int], with_masks: bool = False) -> int:
+def most_common_dimensions(
+    found: Discovered, dimensions: Sequence[int], with_masks: bool = False
+) -> int:
     counts = Counter(case.dimensions for case in found.cases if case.mask or not with_masks)
     if with_masks and not counts:
-        return commonest_kind(found, dimensions)
+        return most_common_dimensions(found, dimensions)
     return max(dimensions, key=counts.__getitem__)
 
 
-def of_dimensions(
-    found: Found, dimensions: Sequence[int], taker: str, with_masks: bool = False
-) -> Found:
+def keep_dimensions(
+    found: Discovered, dimensions: Sequence[int], taker: str, with_masks: bool = False
+) -> Discovered:
     """The cases of the kind that `taker` takes; if it takes both, of the more common one."""
-    chosen = commonest_kind(found, dimensions, with_masks)
+    chosen = most_common_dimensions(found, dimensions, with_masks)
     if chosen == 3 and any(case.series and case.dimensions == 2 for case in found.cases):
         found = as_volumes(found)
     elif chosen == 2 and all(case.dimensions == 3 for case in found.cases):
@@ -107,15 +116,15 @@ def of_dimensions(
     other = 5 - chosen
     if counts[other] and not counts[chosen]:
         raise UserError(
-            f"{taker} takes {KINDS[chosen]}s, but {shown(found.cases[0].images[0])} is a "
+            f"{taker} takes {KINDS[chosen]}s, but {pretty_path(found.cases[0].images[0])} is a "
             f"{KINDS[other]}. `medloom recipes` lists the recipes for each."
         )
     if counts[other]:
         note(f"Taking the {KINDS[chosen]}s; leaving out {counted(counts[other], KINDS[other])}.")
-    return Found([case for case in found.cases if case.dimensions == chosen], found.problems)
+    return Discovered([case for case in found.cases if case.dimensions == chosen], found.problems)
 
 
-def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Found:
+def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Discovered:
     if not path.exists():
         beside = [other.name for other in path.parent.glob("*")]
         near = get_close_matches(path.name, beside, n=1)
@@ -154,13 +163,13 @@ def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Fo
     return found
 
 
-def _read_file(path: Path, channels: int | None) -> Found:
+def _read_file(path: Path, channels: int | None) -> Discovered:
     source = Source(path.parent)
     if series := SeriesFinder().at(path):
         name = names.stem(path)
-        return Found([with_series(Case(source, (path,), (UNKNOWN,), name, name), [series])])
-    if names.is_picture(path):
-        return picture_cases([path], source)
+        return Discovered([with_series(Case(source, (path,), (UNKNOWN,), name, name), [series])])
+    if names.is_2d_image(path):
+        return image_cases([path], source)
     return group_channels(channel_files(path, channels or 1), source, channels)
 
 
@@ -169,7 +178,7 @@ def _with_defaults(case: Case, settings: DataSettings) -> Case:
         return case
     modality = modality_name(settings.modality)
     renamed = {modality_name(old): modality_name(new) for old, new in settings.modalities.items()}
-    keeps = case.orientation != UPRIGHT or is_converted(case.images[0])
+    keeps = case.orientation != RAS or is_converted(case.images[0])
     return replace(
         case,
         modalities=tuple(

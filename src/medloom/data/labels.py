@@ -93,7 +93,7 @@ def merge_labels(sources: Iterable[Labels]) -> Labels:
     return dict(sorted(merged.items()))
 
 
-def as_values(classes: Array, labels: Labels) -> Array:
+def to_label_values(classes: Array, labels: Labels) -> Array:
     """Classes 0, 1, ... as the labels' own values."""
     values = np.array([0, *labels])
     return values.astype(np.uint8 if values.max() < 256 else np.int16)[classes]

@@ -7,14 +7,14 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from medloom.data.alignment import box_in, on_grid_of
 from medloom.data.cases import Case, Problem, Source
+from medloom.data.grids import box_in, on_grid_of
 from medloom.data.labels import IGNORED, MAX_VALUE, label_key
 from medloom.data.overlaps import Overlaps, combined
-from medloom.io.converted import read_piece
 from medloom.io.files import UnusableFile
+from medloom.io.formats.sat_arrays import read_piece
+from medloom.io.formats.segments import read_segments
 from medloom.io.scans import read_label_file
-from medloom.io.segments import read_segments
 from medloom.io.volume import Array, Volume
 
 
@@ -25,7 +25,7 @@ def read_labels(
     source, path = case.source, case.mask
     if path is None:
         return None, {}
-    labels, shape = source.labels or {}, image.upright(case.orientation).grid.shape
+    labels, shape = source.labels or {}, image.reoriented(case.orientation).grid.shape
     if case.pieces is not None:
         pieces = ((own.label, *read_piece(own.path, own.start, shape)) for own in case.pieces)
         return combined(pieces, shape, labels, path)
@@ -48,7 +48,7 @@ def read_labels(
 
 def _structures(case: Case, image: Volume) -> Iterator[tuple[int, tuple[slice, ...], Array]]:
     values = {label_key(name): value for value, name in (case.source.labels or {}).items()}
-    grid = image.upright(case.orientation).grid
+    grid = image.reoriented(case.orientation).grid
     for path, name in ((own.path, own.name) for own in case.structures):
         if name is None:
             for segment, part in read_segments(path, image.grid):

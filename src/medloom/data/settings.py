@@ -4,10 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from medloom.core.settings import Auto, Count, NonNegative, Positive, Settings, Share, Spacing
+from medloom.core.settings import Auto, Count, Fraction, NonNegative, Positive, Settings, Spacing
 from medloom.data.cases import modality_name
-from medloom.data.folds import parse_fold
-from medloom.io.volume import UPRIGHT, is_orientation
+from medloom.data.splits import parse_fold
+from medloom.io.volume import RAS, is_orientation
 
 Role = Literal[
     "image",
@@ -34,7 +34,7 @@ class DataSettings(Settings):
     """Modality of scans whose source names none. `auto` tells CT by its Hounsfield units."""
     modalities: dict[str, str] = Field(default_factory=dict)
     """The modality that a source's own word stands for, such as `LGE: mr`."""
-    orientation: str = UPRIGHT
+    orientation: str = RAS
     """Where the axes of volumes are turned to point, such as `ASR`. The model keeps it."""
     train_cases: Count | None = None
     """Train on only this many cases. A smaller choice lies within every larger one."""
@@ -60,7 +60,7 @@ class DataSettings(Settings):
         return self
 
 
-class Window(Settings):
+class IntensityWindow(Settings):
     """Fixed intensities, as for CT: clip to `low`..`high`, subtract `mean`, divide by `std`."""
 
     low: float
@@ -82,11 +82,11 @@ class Window(Settings):
 class ModalitySettings(Settings):
     spacing_mm: Spacing | Auto = "auto"
     """Voxel size along the patient's right, front and top; `auto` is the median scan's."""
-    intensity: Window | Literal["zscore", "clipped", "auto"] = "auto"
+    intensity: IntensityWindow | Literal["zscore", "clipped", "auto"] = "auto"
     """`zscore` standardises each scan, `clipped` after SAT's clipping. `auto` fits CT a window."""
 
 
-class PreparationSettings(Settings):
+class PreprocessingSettings(Settings):
     modalities: dict[str, ModalitySettings] = Field(default_factory=dict)
     """Spacing and normalisation by modality (`ct`, `mr`, `pet`, ...)."""
     spacing_mm: Spacing | None = None
@@ -107,17 +107,17 @@ class PreparationSettings(Settings):
 
 
 class AugmentSettings(Settings):
-    flip: tuple[Share, Share, Share] = (0, 0, 0)
+    flip: tuple[Fraction, Fraction, Fraction] = (0, 0, 0)
     """Chance of mirroring left-right, back-front and bottom-top."""
-    warp: Share = 0
+    warp: Fraction = 0
     """Chance of a random rotation and zoom."""
     rotation_degrees: Annotated[float, Field(ge=0, le=30)] = 15
     """Largest rotation about each axis. It is bounded so that left stays on the left."""
     zoom: Annotated[float, Field(ge=0, le=1)] = 0.15
     """Each axis is stretched or shrunk by a factor of up to 1 + this."""
-    intensity: Share = 0
+    intensity: Fraction = 0
     """Chance of each of the four changes below, for each channel."""
-    scale: Share = 0.1
+    scale: Fraction = 0.1
     """Values are multiplied by 1 ± this."""
     shift: NonNegative = 0.1
     """Values are moved by ± this."""
@@ -129,3 +129,78 @@ class AugmentSettings(Settings):
     def flip_by_axis(self, orientation: str) -> list[float]:
         """Those chances, for the axes of a volume that is turned so."""
         return [self.flip["RASLPI".index(letter) % 3] for letter in orientation]
+
+
+Area = Annotated[float, Field(gt=0, le=1)]
+
+
+class ImageSettings(Settings):
+    size: Annotated[int, Field(ge=8, le=4096)] = 224
+    """Side of the network's input."""
+    fit: Literal["squash", "crop"] = "squash"
+    """`squash` resizes the whole image to that square; `crop` keeps its shape and its middle."""
+    resampling: Literal["bilinear", "bicubic"] = "bilinear"
+    """How it is resized."""
+    channels: Annotated[int, Field(ge=1, le=3)] | Auto = "auto"
+    """1 for grey or 3 for colour; `auto` is 3 if `--init` or any training image has colour."""
+    white: Count | Auto = "auto"
+    """White in an image of more than 8 bits; `auto` fits the training images, as 4095 fits 12."""
+    mean: tuple[float, ...] | Auto = "auto"
+    """Of each channel, from 0 to 1; `auto` is that of `--init`, or else of the training images."""
+    std: tuple[Positive, ...] | Auto = "auto"
+    """Likewise."""
+
+    @field_validator("channels")
+    @classmethod
+    def _grey_or_colour(cls, channels: int | Literal["auto"]) -> int | Literal["auto"]:
+        if channels == 2:
+            raise ValueError("an image has 1 channel or 3")
+        return channels
+
+    @field_validator("mean", "std")
+    @classmethod
+    def _one_a_channel(cls, values: tuple[float, ...] | Auto) -> tuple[float, ...] | Auto:
+        if values != "auto" and len(values) not in (1, 3):
+            raise ValueError("give one value, or three for red, green and blue")
+        return values
+
+
+class ViewSettings(Settings):
+    """A random view of an image, in the order of its steps. The defaults change nothing."""
+
+    area: tuple[Area, Area] = (1, 1)
+    """Least and most share of the image in the crop."""
+    aspect: Annotated[float, Field(ge=1)] = 4 / 3
+    """Largest ratio of the crop's sides."""
+    rotation_degrees: Annotated[float, Field(ge=0, le=180)] | Auto = 0.0
+    """Largest rotation; `auto` is 180 for colour images, which seldom have an up, else 10."""
+    flip: Fraction = 0
+    """Chance of mirroring left and right."""
+    jitter: Fraction = 0
+    """Chance of the four changes below, in a random order."""
+    brightness: Fraction = 0
+    """Values are multiplied by 1 ± this."""
+    contrast: Fraction = 0
+    """Their distance from the image's mean is multiplied by 1 ± this."""
+    saturation: Fraction = 0
+    """Their distance from grey is multiplied by 1 ± this."""
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0
+    """The hue moves by ± this share of a turn."""
+    grey: Fraction = 0
+    """Chance of losing all colour."""
+    blur: tuple[Fraction, Fraction] = (0, 0)
+    """Chance of a Gaussian blur, in the first view and in the second."""
+    blur_kernel: Count = 3
+    """Its side in pixels; odd."""
+    blur_sigma: tuple[Positive, Positive] = (1, 2)
+    """Its least and most standard deviation."""
+    solarise: tuple[Fraction, Fraction] = (0, 0)
+    """Chance of inverting the values above a half, in the first view and in the second."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.area[0] > self.area[1] or self.blur_sigma[0] > self.blur_sigma[1]:
+            raise ValueError("area and blur_sigma give the least value first")
+        if self.blur_kernel % 2 == 0:
+            raise ValueError("blur_kernel must be odd")
+        return self

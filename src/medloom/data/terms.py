@@ -1,13 +1,16 @@
 """Labels as terms: the words by which a model that reads text knows each structure."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from medloom.core.errors import UserError, did_you_mean
+from medloom.core.seeds import stable_hash
 from medloom.data.cases import Source
+from medloom.data.checks import CheckedCase
 from medloom.data.labels import label_key
-from medloom.data.survey import CheckedCase
-from medloom.io.files import shown
+from medloom.io.files import pretty_path
 
 
 def terms_of(source: Source, rename: Mapping[str, str]) -> dict[str, list[int]]:
@@ -31,7 +34,7 @@ def check_terms(
             labels |= {label_key(label), label_key(f"{source.name}/{label}")}
         if mute := [term for term in terms_of(source, rename) if not any(map(str.isalpha, term))]:
             raise UserError(
-                f"{shown(source.path)} has the label {mute[0]}, but a prompt needs words. "
+                f"{pretty_path(source.path)} has the label {mute[0]}, but a prompt needs words. "
                 f'Name it in a labels.json, or with --set "terms.rename.{mute[0]}=liver".'
             )
     for label in rename.keys() - inherited.keys():
@@ -39,3 +42,40 @@ def check_terms(
             raise UserError(
                 f"terms.rename names {label}, which is no label. {did_you_mean(label, labels)}"
             )
+
+
+HELD_OUT_ONE_IN = 10
+
+
+@dataclass(frozen=True)
+class Statement:
+    """A term with its definition or a synonym, or related to another term."""
+
+    kind: Literal["definition", "synonym", "relation"]
+    term: str
+    text: str
+    """The definition, the synonym, or the other term."""
+    relation: str = ""
+    file: str = ""
+    """The name of the file that it is from."""
+
+
+def is_held_out(term: str, labels: Collection[str]) -> bool:
+    """By a hash, so alike in every run. `labels`, as keys, are learnt from masks anyway."""
+    key = label_key(term)
+    return stable_hash(key) % HELD_OUT_ONE_IN == 0 and key not in labels
+
+
+def split_statements(
+    statements: Sequence[Statement], labels: Collection[str]
+) -> tuple[list[Statement], list[Statement]]:
+    """Those to train on, and the held-out terms' own.
+
+    One that has a held-out term as its synonym, or as the other end of a relation, is in neither.
+    """
+    keys = {*map(label_key, labels)}
+    named = {own.term for own in statements}
+    named |= {own.text for own in statements if own.kind == "relation"}
+    held = {label_key(term) for term in named if is_held_out(term, keys)}
+    train = [own for own in statements if held.isdisjoint(map(label_key, (own.term, own.text)))]
+    return train, [own for own in statements if label_key(own.term) in held]

@@ -17,9 +17,9 @@ from medloom.core import ranks
 from medloom.core.seeds import generator
 from medloom.core.settings import resolved
 from medloom.engine import schedules
+from medloom.engine.launch import leave_stopping_to_parent
 from medloom.engine.method import Batch, Method, Objective, Update
 from medloom.engine.settings import BatchSize, TrainSettings
-from medloom.engine.signals import leave_stopping_to_parent
 from medloom.io.volume import Array
 
 ENDLESS = 10**9
@@ -55,12 +55,12 @@ def _permutation(seed: int, epoch: int, size: int) -> Array:
     return generator(seed, "order", epoch).permutation(size)
 
 
-def spread_over(size: int, most: int) -> list[int]:
+def evenly_spaced(size: int, most: int) -> list[int]:
     """Up to `most` evenly spread places among `size`."""
     return [index * size // min(size, most) for index in range(min(size, most))]
 
 
-def passes_of(size: BatchSize) -> list[Array]:
+def micro_batch_indices(size: BatchSize) -> list[Array]:
     """The places in the global batch that each micro-batch holds.
 
     The devices share every micro-batch, so their number does not change what batch norm sees.
@@ -82,7 +82,7 @@ class _Steps(Dataset[list[Batch]]):
     def _micro_batches(self, update: Update, step: int) -> Iterator[Batch]:
         seed, purpose = self.settings.seed, f"sample{update.name}"
         cases = cases_of_update(update, seed, step)
-        for places in passes_of(update.size):
+        for places in micro_batch_indices(update.size):
             own = np.array_split(places, self.world_size)[self.rank].tolist()
             samples = [
                 update.objective.sample(cases[n], generator(seed, purpose, step, n)) for n in own

@@ -7,7 +7,7 @@ import torch
 
 from medloom.core.console import warn
 from medloom.core.errors import UserError
-from medloom.io.files import UnusableFile, replacing, shown
+from medloom.io.files import UnusableFile, pretty_path, replacing
 from medloom.io.model_folder import check_format
 from medloom.io.torch_files import UnsafeFile, read_torch_file
 
@@ -37,10 +37,10 @@ def load_checkpoint(folder: Path) -> dict[str, Any] | None:
     for path in reversed(paths):
         if state := _read(path):
             return state
-        warn(f"{shown(path)} is damaged; trying the checkpoint before it.")
+        warn(f"{pretty_path(path)} is damaged; trying the checkpoint before it.")
     if paths:
         raise UserError(
-            f"no checkpoint in {shown(folder)} can be read. "
+            f"no checkpoint in {pretty_path(folder)} can be read. "
             "Restore one, or delete that folder to train again from the first step."
         )
     return None

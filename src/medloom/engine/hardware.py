@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from medloom.core import ranks
 from medloom.core.errors import UserError, counted
-from medloom.core.transfer import sent
+from medloom.core.tensors import to_device
 from medloom.engine.heap import keeping_freed_memory
 from medloom.engine.settings import HardwareSettings, Precision
 
@@ -74,7 +74,7 @@ class Hardware:
     def move(self, batch: dict[str, Tensor], on_host: Container[str] = ()) -> dict[str, Tensor]:
         def moved(key: str, value: Tensor) -> Tensor:
             dtype = self.dtype if value.is_floating_point() else None
-            return sent(value, value.device if key in on_host else self.device, dtype)
+            return to_device(value, value.device if key in on_host else self.device, dtype)
 
         if self.device.type != "cuda":
             return {key: moved(key, value) for key, value in batch.items()}

@@ -16,15 +16,16 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
+from medloom.core import ranks
 from medloom.core.errors import ProcessLost, RunStopped, UserError
-from medloom.core.layout import Layout
-from medloom.engine.signals import on_stop_request
+from medloom.core.layout import ALONE_HINT, Layout, launcher_layout, layouts_for
 
 R = TypeVar("R")
 Children = Sequence[subprocess.Popen[bytes]]
@@ -121,6 +122,71 @@ def _serve(meeting: Path, local_rank: int) -> None:
     (meeting / f"outcome-{local_rank}").write_bytes(pickle.dumps(outcome))
     # At once: after a failure, tearing the group down would wait for the others.
     os._exit(status)
+
+
+STOP_SIGNALS = [own for own in signal.Signals if own.name in ("SIGINT", "SIGTERM", "SIGUSR1")]
+"""Ctrl-C, a scheduler's end of a job, and its warning before that, which Windows lacks."""
+
+
+@contextmanager
+def on_stop_request(react: Callable[[], object]) -> Iterator[None]:
+    """Calls `react` at each of those signals. A Ctrl-C after the first acts as it usually does.
+
+    The others may come twice unasked: from the scheduler, and passed on by a parent.
+    """
+    # Only the main thread may handle signals.
+    in_main = threading.current_thread() is threading.main_thread()
+    before = {own: signal.getsignal(own) or signal.SIG_DFL for own in STOP_SIGNALS if in_main}
+
+    def handle(*_: object) -> None:
+        signal.signal(signal.SIGINT, before[signal.SIGINT])
+        react()
+
+    for number in before:
+        signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def leave_stopping_to_parent(_worker: int) -> None:
+    """A scheduler signals a job's every process, and the step under way still needs its loaders."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+P = ParamSpec("P")
+
+
+def on_all_devices(command: Callable[P, R]) -> Callable[P, R]:
+    """Acts on the command's `devices` and `nodes`."""
+
+    @wraps(command)
+    def launched(*args: P.args, **kwargs: P.kwargs) -> R:
+        given: dict[str, Any] = kwargs
+        if ranks.world_size() == 1:
+            layouts = layouts_for(given.get("devices"), given.get("nodes"))
+            if layouts[0].world_size > 1:
+                return launch(
+                    partial(launched, *args, **kwargs), layouts, given.get("device", "auto")
+                )
+        require_same_call(args, kwargs)
+        return command(*args, **kwargs)
+
+    return launched
+
+
+def require_same_call(*arguments: object) -> None:
+    ranks.require_same(
+        repr(arguments), f"the launcher's processes were given different commands. {ALONE_HINT}"
+    )
+
+
+def refuse_launcher(command: str) -> None:
+    if (count := launcher_layout().world_size) > 1:
+        raise UserError(f"{command} was started in {count} processes at once. Start it in one.")
 
 
 if __name__ == "__main__":

@@ -8,11 +8,11 @@ from medloom.core import ranks
 from medloom.core.console import note, warn
 from medloom.core.settings import Tree
 from medloom.engine.batches import ENDLESS, load_steps, steps_per_epoch
-from medloom.engine.learner import Learner
 from medloom.engine.loop import MOST_TIME_SAVING
 from medloom.engine.method import Method
 from medloom.engine.schedules import stage_starts
 from medloom.engine.settings import TrainSettings
+from medloom.engine.trainer import Trainer
 
 VALIDATIONS = 5
 VALIDATION_BATCHES = 100
@@ -30,16 +30,16 @@ def fixed_length(method: Method, settings: TrainSettings) -> Tree:
     return _length(settings, steps, VALIDATIONS, VALIDATION_BATCHES * method.validation_batch)
 
 
-def timed_length(learner: Learner, deadline: float) -> Tree:
+def timed_length(trainer: Trainer, deadline: float) -> Tree:
     """The length that ends the command at `deadline`, a Unix time. It spoils `learner`."""
-    settings, method = learner.settings, learner.method
+    settings, method = trainer.settings, trainer.method
     assert settings.minutes is not None
     budget_s = 60 * settings.minutes
     began = time.perf_counter()
-    learner.begin()
+    trainer.begin()
     begin_s = time.perf_counter() - began
-    step_s = _time_stages(learner, TIME_FOR_TRIAL * budget_s)
-    round_s = _time_validation(learner)
+    step_s = _time_stages(trainer, TIME_FOR_TRIAL * budget_s)
+    round_s = _time_validation(trainer)
     left_s = _agreed(deadline - time.time() - begin_s) - CLOSING_S
     left_s -= 3 * round_s  # the report's pictures
 
@@ -72,20 +72,20 @@ def _length(settings: TrainSettings, steps: int, validations: int, cases: int) -
     }
 
 
-def _time_stages(learner: Learner, trial_s: float) -> float:
+def _time_stages(trainer: Trainer, trial_s: float) -> float:
     """The mean step's seconds. Stages may differ in their updates."""
-    starts = stage_starts(learner.method.schedule(learner.settings.schedule), ENDLESS)
+    starts = stage_starts(trainer.method.schedule(trainer.settings.schedule), ENDLESS)
     shares = {start: (end - start) / ENDLESS for start, end in pairwise(starts)}
     return sum(
-        share * _time_steps(learner, start, share * trial_s) for start, share in shares.items()
+        share * _time_steps(trainer, start, share * trial_s) for start, share in shares.items()
     )
 
 
-def _time_steps(learner: Learner, first: int, trial_s: float) -> float:
+def _time_steps(trainer: Trainer, first: int, trial_s: float) -> float:
     began = time.perf_counter()
     ends: list[float] = []
-    for micro_batches in load_steps(learner.method, learner.settings, count(first)):
-        learner.update(micro_batches, first + len(ends), ENDLESS)
+    for micro_batches in load_steps(trainer.method, trainer.settings, count(first)):
+        trainer.update(micro_batches, first + len(ends), ENDLESS)
         ends.append(_agreed(time.perf_counter() - began))
         if len(ends) >= 3 and ends[-1] - ends[0] > trial_s:
             break
@@ -94,12 +94,12 @@ def _time_steps(learner: Learner, first: int, trial_s: float) -> float:
     return (settled[-1] - settled[0]) / (len(settled) - 1)
 
 
-def _time_validation(learner: Learner) -> float:
+def _time_validation(trainer: Trainer) -> float:
     """Seconds in which every process validates one batch of cases."""
-    at_once = ranks.world_size() * learner.method.validation_batch
+    at_once = ranks.world_size() * trainer.method.validation_batch
     for rounds in (1, 4):
         began = time.perf_counter()
-        cases = len(learner.validate(rounds * at_once).by_case)
+        cases = len(trainer.validate(rounds * at_once).by_case)
         round_s = _agreed(time.perf_counter() - began) / max(1, math.ceil(cases / at_once))
         if round_s > 1:
             break

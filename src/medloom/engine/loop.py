@@ -8,40 +8,39 @@ from contextlib import closing
 import torch
 
 from medloom.core import ranks
-from medloom.core.collectives import sum_over_ranks
 from medloom.core.console import note, progress
 from medloom.core.errors import RunStopped
 from medloom.core.settings import resolved
+from medloom.core.tensors import sum_over_ranks
 from medloom.engine.batches import load_steps
 from medloom.engine.checkpoints import load_checkpoint, save_checkpoint
-from medloom.engine.learner import Learner
-from medloom.engine.logs import Logs
+from medloom.engine.failures import Skips
+from medloom.engine.launch import on_stop_request
+from medloom.engine.logs import Logs, TakenStep
 from medloom.engine.method import Validation
-from medloom.engine.signals import on_stop_request
-from medloom.engine.skips import Skips
-from medloom.engine.taken_step import TakenStep
+from medloom.engine.trainer import Trainer
 from medloom.io.run_folder import RunFolder
 
 SAVE_EVERY_S = 30
 MOST_TIME_SAVING = 0.02
 
 
-def train(learner: Learner, run: RunFolder, save_model: Callable[[int], None]) -> Validation:
+def train(trainer: Trainer, run: RunFolder, save_model: Callable[[int], None]) -> Validation:
     """Takes the steps that the run still lacks, and returns the last validation.
 
     The first process calls `save_model` with the step, at each checkpoint.
     """
-    settings, steps = learner.settings, learner.settings.steps
+    settings, steps = trainer.settings, trainer.settings.steps
     assert steps is not None
-    done, stop = _resume(learner, run), threading.Event()
+    done, stop = _resume(trainer, run), threading.Event()
     with (
         on_stop_request(stop.set),
-        closing(load_steps(learner.method, settings, range(done, steps))) as batches,
+        closing(load_steps(trainer.method, settings, range(done, steps))) as batches,
         progress("Training", steps, done) as advance,
-        closing(_Record(learner, run, done, save_model)) as record,
+        closing(_Record(trainer, run, done, save_model)) as record,
     ):
         for step, micro_batches in enumerate(batches, start=done + 1):
-            taken = learner.take_step(micro_batches, step - 1, steps)
+            taken = trainer.take_step(micro_batches, step - 1, steps)
             stopping = step < steps and _any_process(stop.is_set())
             record.add(taken, must_save=stopping or step == steps)
             advance(record.status)
@@ -52,35 +51,35 @@ def train(learner: Learner, run: RunFolder, save_model: Callable[[int], None]) -
                 )
     if record.validation is None and ranks.is_first():  # stopped after its last checkpoint
         save_model(steps)
-    return record.validation or learner.validate(resolved(settings.validation_cases))
+    return record.validation or trainer.validate(resolved(settings.validation_cases))
 
 
 class _Record:
     """Reads, validates and checks the steps in every process. The first also writes them down."""
 
     def __init__(
-        self, learner: Learner, run: RunFolder, done: int, save_model: Callable[[int], None]
+        self, trainer: Trainer, run: RunFolder, done: int, save_model: Callable[[int], None]
     ) -> None:
-        self.learner, self.run, self.save_model = learner, run, save_model
+        self.trainer, self.run, self.save_model = trainer, run, save_model
         self.validation: Validation | None = None
         self.status = ""
         self._logs = Logs(run, done) if ranks.is_first() else None
-        self._skips = Skips(learner.settings)
+        self._skips = Skips(trainer.settings)
         self._unread: list[TakenStep] = []
         self._save_at = time.monotonic() + SAVE_EVERY_S
 
     def add(self, latest: TakenStep, must_save: bool) -> None:
-        settings, step = self.learner.settings, latest.number
+        settings, step = self.trainer.settings, latest.number
         self._unread.append(latest)
         validating = step % resolved(settings.validate_every) == 0 or step == settings.steps
         saving = must_save or self._is_save_due(step)
-        if not (validating or saving or step % self.learner.hardware.steps_read_together == 0):
+        if not (validating or saving or step % self.trainer.hardware.steps_read_together == 0):
             return
         while self._unread:
             self._skips.check(taken := self._unread.pop(0))
             figures = taken.figures()
             if validating and taken is latest:
-                self.validation = self.learner.validate(resolved(settings.validation_cases))
+                self.validation = self.trainer.validate(resolved(settings.validation_cases))
                 figures |= {f"val_{name}": mean for name, mean in self.validation.scores.items()}
             if self._logs:
                 self._logs.write(taken.number, taken.unix_time, figures)
@@ -91,7 +90,7 @@ class _Record:
             self._save(self._logs, step)
 
     def _is_save_due(self, step: int) -> bool:
-        every = self.learner.settings.save_every
+        every = self.trainer.settings.save_every
         is_due = step % every == 0 if every else time.monotonic() >= self._save_at
         return is_due and ranks.is_first()
 
@@ -99,7 +98,7 @@ class _Record:
         now = time.monotonic()
         logs.sync()
         self.save_model(step)
-        save_checkpoint(self.run.checkpoints, step, self.learner.state())
+        save_checkpoint(self.run.checkpoints, step, self.trainer.state())
         self._save_at = now + max(SAVE_EVERY_S, (time.monotonic() - now) / MOST_TIME_SAVING)
 
     def close(self) -> None:
@@ -107,17 +106,17 @@ class _Record:
             self._logs.close()
 
 
-def _resume(learner: Learner, run: RunFolder) -> int:
+def _resume(trainer: Trainer, run: RunFolder) -> int:
     checkpoint = load_checkpoint(run.checkpoints)
     done = checkpoint["step"] if checkpoint else 0
     ranks.require_same(
         done, f"the nodes see different checkpoints in {run.path}. Use a folder that all share."
     )
     if checkpoint:
-        learner.restore(checkpoint)
-        note(f"Going on from step {done} of {learner.settings.steps}.")
+        trainer.restore(checkpoint)
+        note(f"Going on from step {done} of {trainer.settings.steps}.")
     else:
-        learner.begin()
+        trainer.begin()
     return done
 
 

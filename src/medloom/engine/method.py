@@ -113,7 +113,9 @@ class Method(Objective):
 
     def validate(self, network: nn.Module, cases: Sequence[int]) -> Validation:
         """The means of `score_case`. Every process is called with all the cases."""
-        by_case = ranks.shared(lambda own: [self.score_case(network, case) for case in own], cases)
+        by_case = ranks.distribute(
+            lambda own: [self.score_case(network, case) for case in own], cases
+        )
         defined = defaultdict(list)
         for scores in by_case:
             for name, value in scores.items():

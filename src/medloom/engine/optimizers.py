@@ -1,12 +1,13 @@
 """The optimiser and its parameter groups."""
 
 from collections import defaultdict
+from typing import Any
 
+import torch
 from torch import Tensor, nn, optim
 
 from medloom.core.errors import UserError, did_you_mean
 from medloom.engine.adamw import AdamW
-from medloom.engine.muon import Muon, is_kernel
 from medloom.engine.settings import OptimizerSettings
 
 VECTORS = "vectors"
@@ -40,19 +41,70 @@ def build_optimizer(network: nn.Module, settings: OptimizerSettings) -> optim.Op
     return kind(groups, settings.lr, settings.betas, fused=True)
 
 
-def set_rates(optimizer: optim.Optimizer, lr: float, weight_decay: float) -> None:
+def set_lr_and_decay(optimizer: optim.Optimizer, lr: float, weight_decay: float) -> None:
     for group in optimizer.param_groups:
         group["lr"] = lr * group["lr_scale"]
         group["weight_decay"] = weight_decay * group["decay_scale"]
 
 
-def step_if(is_sound: Tensor, optimizer: optim.Optimizer) -> None:
+def step_if(is_finite: Tensor, optimizer: optim.Optimizer) -> None:
     """A fused optimiser decides on its device, by the flag that `GradScaler` would hand it.
 
     MPS's kernels cannot be relied on to read that flag.
     """
-    if optimizer.defaults["fused"] and not is_sound.is_mps:
-        optimizer.found_inf = (~is_sound).float()  # type: ignore[attr-defined]
+    if optimizer.defaults["fused"] and not is_finite.is_mps:
+        optimizer.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
         optimizer.step()
-    elif is_sound:
+    elif is_finite:
         optimizer.step()
+
+
+# Muon (Jordan et al., 2024) for the kernels of convolutions, and AdamW for all other weights.
+# A kernel moves along its momentum with all singular values set to about 1, so that rare directions
+# learn as fast as common ones. PyTorch's own Muon takes only matrices, and always computes in bf16.
+
+
+LEAST_CHANNELS = 4
+ROUNDS = 3
+QUINTIC = 3.4445, -4.7750, 2.0315
+"""Jordan's polynomial, which lifts small singular values fast, and does not quite settle at 1."""
+
+
+def is_kernel(weight: Tensor) -> bool:
+    """Not a first layer's, nor a depthwise one, which have few directions to balance."""
+    return weight.ndim >= 4 and min(weight.shape[:2]) >= LEAST_CHANNELS
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    (a, b, c), x = QUINTIC, matrix / matrix.norm().clamp(min=1e-7)
+    for _ in range(ROUNDS):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Muon(AdamW):
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        first = self.param_groups[0]["params"][0]
+        is_finite = getattr(self, "found_inf", first.new_zeros(())) == 0
+        for group in self.param_groups:
+            for weight in filter(is_kernel, group["params"]):
+                if weight.grad is not None:
+                    self._move(weight, weight.grad, group, is_finite)
+                    weight.grad = None  # so AdamW passes over it
+        super().step()
+
+    def _move(
+        self, weight: nn.Parameter, gradient: Tensor, group: dict[str, Any], is_finite: Tensor
+    ) -> None:
+        if not (state := self.state[weight]):
+            # AdamW's loader asks every state for its step.
+            state |= {"step": torch.zeros(()), "momentum": torch.zeros_like(weight)}
+        momentum, kept, lr = state["momentum"], group["betas"][0], group["lr"] * is_finite
+        gradient = gradient.where(is_finite, momentum)
+        ahead = gradient.lerp_(momentum.lerp_(gradient, 1 - kept), kept).movedim(1, -1)
+        direction = orthogonalised(ahead.flatten(1)).reshape(ahead.shape).movedim(-1, 1)
+        weight.addcmul_(direction.add_(weight, alpha=group["weight_decay"]), -lr)

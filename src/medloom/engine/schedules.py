@@ -17,7 +17,7 @@ def stage_of(settings: ScheduleSettings, step: int, steps: int) -> int:
     return bisect_right(stage_starts(settings, steps)[:-1], step) - 1
 
 
-def rate_factor(settings: ScheduleSettings, step: int, steps: int) -> float:
+def lr_factor(settings: ScheduleSettings, step: int, steps: int) -> float:
     """The learning rate as a share of its peak."""
     starts, index = stage_starts(settings, steps), stage_of(settings, step, steps)
     stage = settings.stages[index]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from medloom.core.settings import Auto, Count, NonNegative, Positive, Settings, Share
+from medloom.core.settings import Auto, Count, Fraction, NonNegative, Positive, Settings
 
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
@@ -59,7 +59,7 @@ class OptimizerSettings(Settings):
 class StageSettings(Settings):
     length: Positive = 1
     """The stage's length, relative to the other stages'."""
-    warmup: Share | None = None
+    warmup: Fraction | None = None
     """Share of the stage spent warming up, if not the schedule's."""
     peak: Positive = 1
     """Factor on the learning rate."""
@@ -68,11 +68,11 @@ class StageSettings(Settings):
 class ScheduleSettings(Settings):
     shape: Literal["cosine", "polynomial", "constant"] = "cosine"
     """How the learning rate falls after the warm-up."""
-    warmup: Share = 0.05
+    warmup: Fraction = 0.05
     """Share of the steps over which it rises linearly."""
-    start: Share = 0.005
+    start: Fraction = 0.005
     """The first step's rate, as a share of the peak."""
-    end: Share = 0.001
+    end: Fraction = 0.001
     """The last step's rate, as a share of the peak."""
     ends_after_last_step: bool = False
     """Whether the rate reaches `end` one step later, so that the last step still learns."""

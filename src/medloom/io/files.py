@@ -12,8 +12,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from medloom.core.errors import UserError
 from medloom.core.seeds import stable_hash
+from medloom.core.settings import Tree
 
 PARTIAL = ".partial-"
 
@@ -28,7 +31,7 @@ class UnusableFile(UserError):
     """A file that cannot be used, with the reason in words that follow its name."""
 
     def __init__(self, path: Path, reason: str) -> None:
-        super().__init__(f"{shown(path)} {reason}")
+        super().__init__(f"{pretty_path(path)} {reason}")
         self.path = path
         self.reason = reason
 
@@ -51,7 +54,7 @@ def absolute(path: PathLike) -> Path:
     return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
 
 
-def shown(path: Path) -> str:
+def pretty_path(path: Path) -> str:
     """A path as short as it can be written from the working folder."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
@@ -131,3 +134,34 @@ def file_name(text: str) -> str:
     if len(encoded := os.fsencode(name)) <= LONGEST_NAME:
         return name
     return f"{encoded[:200].decode(errors='ignore')}-{stable_hash(text):016x}"
+
+
+# YAML in which every value is text until a setting's type converts it.
+# The usual loader reads `1e-4` as text and `no` as false.
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    try:
+        return yaml.load(text, Loader=yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise UserError(f"{origin} is not valid YAML: {error}") from None
+
+
+def read_yaml(path: Path) -> Tree:
+    tree = parse_yaml(read_text(path), pretty_path(path))
+    if not isinstance(tree, dict):
+        raise UnusableFile(path, "must hold `key: value` lines, as `medloom recipes NAME` prints.")
+    return tree
+
+
+class _Dumper(yaml.SafeDumper):
+    """Lists on one line, so that a shape reads as a shape."""
+
+
+_Dumper.add_representer(
+    list, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, True)
+)
+
+
+def to_yaml(tree: Tree) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)

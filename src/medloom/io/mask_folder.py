@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from medloom.io.files import UnusableFile, file_name, read_json, write_json, write_text
-from medloom.io.ledger import Ledger
+from medloom.io.manifest import Manifest
 from medloom.io.names import NIFTI, has_suffix
 from medloom.io.tables import read_table, unquoted, write_csv
 
@@ -22,7 +22,7 @@ class MaskFolder:
         self._labels = {str(value): name for value, name in labels.items()}
         self._labels_file, self._volumes_file = path / "labels.json", path / "volumes.csv"
         self._is_ours = holds_predictions(path)
-        self.ledger = Ledger(path, "masks", self._is_ours)
+        self.manifest = Manifest(path, "masks", self._is_ours)
 
     def label_map(self, case: str) -> Path:
         return self.path / f"{case}{self.suffix}"
@@ -43,7 +43,7 @@ class MaskFolder:
             raise UnusableFile(self.path, "names a file. Choose a folder for --out.")
         if self._is_ours and read_json(self._labels_file) != self._labels:
             raise UnusableFile(self.path, "holds masks of other labels. Choose another --out.")
-        known = {own.name for own in self.ledger.entries.values()}
+        known = {own.name for own in self.manifest.entries.values()}
         known |= {row["case"] for row in self._rows()} if self._is_ours else set()
         targets = dict.fromkeys([self._labels_file, self._volumes_file], self._is_ours)
         for case in cases:
@@ -63,7 +63,7 @@ class MaskFolder:
     def claim(self, writes: bool = True) -> None:
         """Marks the folder as one of predictions. Of several processes, only one `writes`."""
         if writes and not self._is_ours:
-            self.ledger.clear()
+            self.manifest.clear()
             write_json(self._labels_file, self._labels)
             write_text(self._volumes_file, ",".join(_VOLUME_COLUMNS) + "\n")
         self._is_ours = True

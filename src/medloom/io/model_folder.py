@@ -19,7 +19,7 @@ from medloom.io.files import (
     write_text,
 )
 from medloom.io.torch_files import read_safetensors, write_safetensors
-from medloom.io.volume import UPRIGHT
+from medloom.io.volume import RAS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -56,7 +56,7 @@ class ModelInfo(BaseModel):
     """The kinds of scan that it was trained on, each with a modality a channel."""
     channel_names: tuple[str, ...] = ()
     """In the network's order, where there are several and the training data named them."""
-    orientation: str = UPRIGHT
+    orientation: str = RAS
     """Where the axes of its scans are turned to point."""
     labels: dict[int, str] = {}
     """Each class's value and name, in the network's order. A mask's background is not listed."""
@@ -108,7 +108,7 @@ class ModelInfo(BaseModel):
         return 2 if self.has_backbone or self.flat else 3
 
 
-class Checkpoint(NamedTuple):
+class ImportedModel(NamedTuple):
     """A published model, under medloom's names."""
 
     info: ModelInfo

@@ -7,10 +7,10 @@ NRRD = (".nrrd", ".nhdr")
 METAIMAGE = (".mha", ".mhd")
 VOLUMES = (*NIFTI, *NRRD, *METAIMAGE)
 SLICER = (".seg.nrrd",)
-PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
+IMAGES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 DICOM = (".dcm", ".dicom", ".ima")
 """Many DICOM files have no extension; their content tells."""
-SCANS = (*VOLUMES, *PICTURES, *DICOM)
+SCANS = (*VOLUMES, *IMAGES, *DICOM)
 
 
 def has_suffix(path: Path, suffixes: tuple[str, ...]) -> bool:
@@ -21,8 +21,8 @@ def is_volume(path: Path) -> bool:
     return has_suffix(path, VOLUMES)
 
 
-def is_picture(path: Path) -> bool:
-    return has_suffix(path, PICTURES)
+def is_2d_image(path: Path) -> bool:
+    return has_suffix(path, IMAGES)
 
 
 def stem(path: Path) -> str:

@@ -9,9 +9,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from medloom.core.settings import Tree
-from medloom.io.files import PARTIAL, UnusableFile, is_occupied, make_folder
+from medloom.io.files import PARTIAL, UnusableFile, is_occupied, make_folder, read_yaml
 from medloom.io.model_folder import check_format
-from medloom.io.yaml_files import read_yaml
 
 FORMAT_VERSION = 1
 

@@ -4,14 +4,15 @@ from pathlib import Path
 
 import numpy as np
 
-from medloom.io import itk, names
-from medloom.io.converted import is_converted, read_converted
-from medloom.io.dicom.pixels import read_series
-from medloom.io.dicom.series import Series
+from medloom.io import names
 from medloom.io.files import UnusableFile
-from medloom.io.nifti import Scan, read_nifti
-from medloom.io.picture_masks import read_picture_mask
-from medloom.io.volume import FLAT_MM, Array, Grid, Volume
+from medloom.io.formats import itk
+from medloom.io.formats.dicom.pixels import read_series
+from medloom.io.formats.dicom.series import Series
+from medloom.io.formats.image_masks import read_2d_mask
+from medloom.io.formats.nifti import Scan, read_nifti
+from medloom.io.formats.sat_arrays import is_converted, read_converted
+from medloom.io.volume import IMAGE_THICKNESS_MM, Array, Grid, Volume
 
 FORMATS = "NIfTI, NRRD, MetaImage, DICOM, PNG, JPEG and TIFF"
 
@@ -30,19 +31,19 @@ def read_scan(path: Path, channels: int = 1, series: Series | None = None) -> Sc
     return read_nifti(path, channels)
 
 
-def flat_scan(pixels: Array) -> Scan:
+def single_slice_scan(pixels: Array) -> Scan:
     """(H, W, C) pixels as one slice, whose top is to the front."""
-    affine = np.diag([1, -1, FLAT_MM, 1])
+    affine = np.diag([1, -1, IMAGE_THICKNESS_MM, 1])
     return Scan(Volume(pixels.T[..., None].astype(np.float32), affine), None, ())
 
 
 def read_label_file(path: Path, scan: Grid, channels: int = 1) -> Volume:
     """The values that a mask stores. One of a 2D image lies on it pixel for pixel."""
-    if names.is_picture(path):
-        if not scan.is_flat:
+    if names.is_2d_image(path):
+        if not scan.is_single_slice:
             raise UnusableFile(path, "is a picture, but its scan is a volume. Give a 3D mask.")
-        return flat_scan(read_picture_mask(path)[..., None]).volume
+        return single_slice_scan(read_2d_mask(path)[..., None]).volume
     volume = read_scan(path, channels).volume
-    if scan.is_flat:
+    if scan.is_single_slice:
         raise UnusableFile(path, "is a volume, but its scan is a 2D image. Give a PNG mask.")
     return volume

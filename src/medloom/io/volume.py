@@ -1,15 +1,20 @@
 """A volume is voxels plus an affine: geometry travels with the array."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from medloom.io.files import UnusableFile
+
 Array = NDArray[Any]
 
-UPRIGHT = "RAS"
+RAS = "RAS"
 MAX_VOXELS = 2**31
 """The largest scan, over all its channels: 8 GiB as float32."""
 
@@ -17,15 +22,15 @@ MAX_VOXELS = 2**31
 MAX_PIXELS = 178_956_970
 """The largest 2D image; Pillow's own limit."""
 
-FLAT_MM = 999.0
+IMAGE_THICKNESS_MM = 999.0
 """As a volume, a 2D image is one slice this thick, so that nothing turns or pools across it."""
 
 LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 """Between the world of DICOM and ITK and that of NIfTI, either way."""
 
 
-def is_flat(spacing_mm: tuple[float, float, float]) -> bool:
-    return spacing_mm[2] == FLAT_MM
+def is_single_slice(spacing_mm: tuple[float, float, float]) -> bool:
+    return spacing_mm[2] == IMAGE_THICKNESS_MM
 
 
 def is_orientation(code: str) -> bool:
@@ -46,9 +51,9 @@ class Grid:
         return x, y, z
 
     @property
-    def is_flat(self) -> bool:
+    def is_single_slice(self) -> bool:
         """Whether this is a 2D image, whose spacing is then in pixels."""
-        return is_flat(self.spacing_mm)
+        return is_single_slice(self.spacing_mm)
 
     @property
     def voxel_ml(self) -> float:
@@ -72,7 +77,7 @@ class Volume:
         _, x, y, z = self.voxels.shape
         return Grid((x, y, z), self.affine)
 
-    def upright(self, orientation: str = UPRIGHT) -> "Volume":
+    def reoriented(self, orientation: str = RAS) -> "Volume":
         """The same voxels, permuted and flipped so that the axes run right, front and up.
 
         Another `orientation` has a letter for where each axis points.
@@ -81,9 +86,9 @@ class Volume:
         for column, letter in enumerate(orientation):
             away, row = divmod("RASLPI".index(letter), 3)
             affine[row, column] = -1 if away else 1
-        return self.turned_like(affine)
+        return self.reoriented_like(affine)
 
-    def turned_like(self, affine: Array) -> "Volume":
+    def reoriented_like(self, affine: Array) -> "Volume":
         """The same voxels, permuted and flipped into the axis order of another affine."""
         from nibabel import orientations
 
@@ -100,3 +105,26 @@ def _turn(*axes: bytes) -> Array:
 
     both = (affines.from_matvec(np.frombuffer(own).reshape(3, 3)) for own in axes)
     return orientations.ornt_transform(*map(orientations.io_orientation, both))
+
+
+def size_text(sides: Sequence[int]) -> str:
+    return " × ".join(f"{side:,}" for side in sides)
+
+
+def check_voxels(path: Path, sides: Sequence[int]) -> None:
+    if not 0 < math.prod(sides) <= MAX_VOXELS:
+        fault = "is too large" if all(sides) else "is empty"
+        raise UnusableFile(
+            path,
+            f"{fault}: it claims {size_text(sides)} voxels, and a scan may have 1 to "
+            f"{MAX_VOXELS:,}. Crop it, or export it again.",
+        )
+
+
+def check_pixels(path: Path, width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise UnusableFile(
+            path,
+            f"is too large: it claims {size_text((width, height))} pixels, over {MAX_PIXELS:,}. "
+            "Save a smaller copy, or tiles.",
+        )

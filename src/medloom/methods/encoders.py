@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from medloom.core import ranks
 from medloom.core.console import progress
 from medloom.core.settings import check, resolved
-from medloom.data.images.prepared import PreparedImage
-from medloom.data.images.settings import ImageSettings
-from medloom.data.prepared import PreparedCase
+from medloom.data.preprocessing.images import CachedImage
+from medloom.data.preprocessing.volume_cache import CachedVolume
+from medloom.data.settings import ImageSettings
 from medloom.io.model_folder import ModelInfo
 from medloom.io.volume import Array
-from medloom.networks.backbone import build_backbone
+from medloom.networks.encoders.timm import build_backbone
 from medloom.networks.settings import BackboneSettings
 from medloom.tasks.features import Embedder, ImageEmbedder, VolumeEmbedder
 from medloom.tasks.image_text import ImageTextNetwork
 
-Prepared = PreparedCase | PreparedImage
+Prepared = CachedVolume | CachedImage
 
 CALIBRATION_IMAGES = 512
 CALIBRATION_BATCH = 32
@@ -44,10 +44,10 @@ def features_of(embedder: Embedder, cases: Sequence[Prepared], title: str = "") 
     def inputs(own: Sequence[Prepared]) -> Iterator[Array]:
         with progress(title, len(own), shown=bool(title)) as advance:
             for case in own:
-                yield case.whole()
+                yield case.preprocessed()
                 advance("")
 
-    return np.array(ranks.shared(lambda own: embedder(inputs(own)), cases))
+    return np.array(ranks.distribute(lambda own: embedder(inputs(own)), cases))
 
 
 def estimate_batch_norm(embedder: Embedder, cases: Sequence[Prepared]) -> None:
@@ -62,6 +62,6 @@ def estimate_batch_norm(embedder: Embedder, cases: Sequence[Prepared]) -> None:
     def batch(number: int) -> Tensor:
         # Interleaved, because a table may be sorted by class.
         own = np.array_split(places[number::batches], ranks.world_size())[ranks.rank()]
-        return embedder.as_batch(cases[place].whole() for place in own)
+        return embedder.as_batch(cases[place].preprocessed() for place in own)
 
     torch.optim.swa_utils.update_bn(map(batch, range(batches)), embedder.encoder)

@@ -12,13 +12,13 @@ from torch.utils.data import default_collate
 from medloom.core.console import note
 from medloom.core.seeds import generator, torch_seed
 from medloom.core.settings import Tree
-from medloom.data.images.prepared import PreparedImage
-from medloom.engine.batches import spread_over
+from medloom.data.preprocessing.images import CachedImage
+from medloom.engine.batches import evenly_spaced
 from medloom.engine.method import Batch, Validation
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.methods import encoders
 from medloom.methods.image_samples import (
-    VIEW_DRAWS,
+    VIEW_HOST_KEYS,
     image_sample,
     plan_views,
     random_views,
@@ -27,8 +27,8 @@ from medloom.methods.image_samples import (
 from medloom.methods.neighbours import Neighbours
 from medloom.methods.settings import ImageRunConfig
 from medloom.methods.training import Training, TrainingData
-from medloom.networks.backbone import feature_width
-from medloom.report.label_figures import case_picture
+from medloom.networks.encoders.timm import feature_width
+from medloom.report.label_figures import case_figure
 from medloom.report.page import Section
 from medloom.tasks.features import are_alike, normalised
 
@@ -38,12 +38,12 @@ SHOWN_IMAGES = 6
 Config = TypeVar("Config", bound=ImageRunConfig)
 
 
-class ImagePretraining(Training[Config, PreparedImage]):
+class ImagePretraining(Training[Config, CachedImage]):
     """A batch holds the (B, C, H, W) views `first` and `second`. The model is the encoder alone."""
 
     task = "encoder"
     dimensions = (2,)
-    on_host = VIEW_DRAWS
+    on_host = VIEW_HOST_KEYS
     closing_validations = 1  # of the encoder as it began
 
     def __init__(self, *arguments: Any) -> None:
@@ -66,7 +66,7 @@ class ImagePretraining(Training[Config, PreparedImage]):
         return {"backbone": init.info.settings["backbone"]}
 
     @staticmethod
-    def plan(config: Config, data: TrainingData[PreparedImage]) -> Tree:
+    def plan(config: Config, data: TrainingData[CachedImage]) -> Tree:
         return plan_views(config, data.train)
 
     def build_network(self) -> nn.Module:
@@ -91,7 +91,7 @@ class ImagePretraining(Training[Config, PreparedImage]):
         embedder = encoders.embedder_for(network, self.info)
         images = [self.data.val[case] for case in cases]
         features = encoders.features_of(embedder, images)
-        if len({image.checked.facts.digest for image in images}) > 1 and are_alike(features):
+        if len({image.checked.stats.digest for image in images}) > 1 and are_alike(features):
             self.see_constant_features()
         return self._neighbours.validate(embedder, cases, features)
 
@@ -116,15 +116,15 @@ class ImagePretraining(Training[Config, PreparedImage]):
         return network
 
     def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
-        chosen = spread_over(self.train_size, SHOWN_IMAGES)
+        chosen = evenly_spaced(self.train_size, SHOWN_IMAGES)
         samples = [self.sample(case, generator(0, "report", case)) for case in chosen]
         batch = default_collate(samples)
         views = random_views(batch | {"draws": batch["draws"].float()}, self.config)
-        pictures = [
-            case_picture(image.checked.case.name, "", [image.whole(), *pair.numpy()])
+        figures = [
+            case_figure(image.checked.case.name, "", [image.preprocessed(), *pair.numpy()])
             for image, pair in zip(
                 (self.data.train[case] for case in chosen), torch.stack(views, 1), strict=True
             )
         ]
         about = "An image and two of its views. The encoder learns to ignore what differs in them."
-        return [Section("Views", about, pictures=pictures)]
+        return [Section("Views", about, figures=figures)]

@@ -10,30 +10,29 @@ from torch import Tensor, nn
 from medloom.core import ranks
 from medloom.core.errors import UserError
 from medloom.core.settings import Tree
-from medloom.data.images.prepared import PreparedImage
-from medloom.data.images.variation import DRAWS, choose_variation
-from medloom.data.images.views import make_views
+from medloom.data.augmentation.views import DRAWS, draw_view_parameters, make_views
+from medloom.data.preprocessing.images import CachedImage
 from medloom.engine.method import Batch
 from medloom.io.model_folder import COLOUR, GREY
 from medloom.methods.settings import ImageRunConfig
-from medloom.networks.attention import use_faster_attention
-from medloom.networks.matrix_convolutions import use_matrix_products
-from medloom.networks.shared_batch_norm import share_batch_norms
+from medloom.networks.ops.attention import use_faster_attention
+from medloom.networks.ops.matrix_convolutions import use_matrix_products
+from medloom.networks.ops.synced_batch_norm import share_batch_norms
 
 ROTATION_DEGREES: dict[tuple[str, ...], float] = {GREY: 10, COLOUR: 180}
 """An X-ray has an up, while skin and tissue have none."""
-VIEW_DRAWS = ("draws", "aspect")
+VIEW_HOST_KEYS = ("draws", "aspect")
 """The entries of a sample that stay on the host."""
 
 
-def plan_views(config: ImageRunConfig, images: Sequence[PreparedImage]) -> Tree:
+def plan_views(config: ImageRunConfig, images: Sequence[CachedImage]) -> Tree:
     if config.views.rotation_degrees != "auto":
         return {}
-    usual = mode(image.checked.facts.modalities for image in images)
+    usual = mode(image.checked.stats.modalities for image in images)
     return {"views": {"rotation_degrees": ROTATION_DEGREES[usual]}}
 
 
-def image_sample(image: PreparedImage, views: int, rng: np.random.Generator) -> Batch:
+def image_sample(image: CachedImage, views: int, rng: np.random.Generator) -> Batch:
     """Pixels and random numbers alone. `random_views` does the work, on the device."""
     return {
         "pixels": torch.from_numpy(image.source_of_views()),
@@ -46,9 +45,10 @@ def random_views(batch: Batch, config: ImageRunConfig) -> list[Tensor]:
     """Each is (B, C, size, size), from 0 to 1."""
     pixels, settings = batch["pixels"], config.views
     images = pixels if pixels.is_floating_point() else pixels.to(batch["draws"].dtype).div_(255)
-    draws, aspects = (batch[key].numpy() for key in VIEW_DRAWS)
+    draws, aspects = (batch[key].numpy() for key in VIEW_HOST_KEYS)
     variations = (
-        choose_variation(draws[:, view], aspects, settings, view) for view in range(draws.shape[1])
+        draw_view_parameters(draws[:, view], aspects, settings, view)
+        for view in range(draws.shape[1])
     )
     with torch.autocast(images.device.type, enabled=False):
         return [

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from medloom.core.errors import counted
-from medloom.io.files import UnusableFile, shown
+from medloom.io.files import UnusableFile, pretty_path
 
 _TAKE_CHANNELS = (nn.Conv2d, nn.Conv3d, nn.Linear)
 
@@ -50,5 +50,5 @@ def load_initial_weights(network: nn.Module, given: dict[str, Tensor], path: Pat
     fresh = f" New: {', '.join(new)}." if new else ""
     return (
         f"Loaded 100% of the encoder, {100 * loaded // total}% of all weights, "
-        f"from {shown(path)}.{fresh}{adapted}"
+        f"from {pretty_path(path)}.{fresh}{adapted}"
     )

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from medloom.data.classes import UNCERTAIN
-from medloom.data.images.prepared import PreparedImage
-from medloom.engine.batches import spread_over
+from medloom.data.preprocessing.images import CachedImage
+from medloom.engine.batches import evenly_spaced
 from medloom.engine.method import Validation
 from medloom.io.volume import Array
 from medloom.methods import encoders
@@ -25,7 +25,7 @@ MOST_CLASSES = 100
 
 
 class Neighbours:
-    def __init__(self, data: TrainingData[PreparedImage]) -> None:
+    def __init__(self, data: TrainingData[CachedImage]) -> None:
         self.data, self.classes = data, data.classes
 
     def validate(self, embedder: Embedder, cases: Sequence[int], features: Array) -> Validation:
@@ -35,7 +35,7 @@ class Neighbours:
             return Validation({}, {case: {} for case in cases})
         voters = np.flatnonzero((self.data.train_truth != UNCERTAIN).any(1))
         per_case = min(MOST_VOTERS_PER_CASE, len(voters) / len(self.data.val))
-        voters = voters[spread_over(len(voters), math.ceil(per_case * len(cases)))]
+        voters = voters[evenly_spaced(len(voters), math.ceil(per_case * len(cases)))]
         known = encoders.features_of(embedder, [self.data.train[case] for case in voters.tolist()])
         votes = nearest_neighbours(known, self.data.train_truth[voters], features, self.classes)
 

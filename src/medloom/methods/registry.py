@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from medloom.core.errors import UserError, did_you_mean
+from medloom.io.model_folder import ImportedModel
 
 if TYPE_CHECKING:
-    from medloom.io.model_folder import Checkpoint, ModelFolder
+    from medloom.io.model_folder import ModelFolder
     from medloom.methods.settings import RunConfig
     from medloom.methods.training import Training
 
@@ -64,7 +65,7 @@ def base_reader(method: str) -> Callable[[Any], "ModelFolder"] | None:
     return _find(folder, "base", "open_base") if (_FOLDER / folder / "base.py").exists() else None
 
 
-def checkpoint_reader(kind: str) -> Callable[[Sequence[str]], "Checkpoint"]:
+def checkpoint_reader(kind: str) -> Callable[[Sequence[str]], "ImportedModel"]:
     """`published.py` reads its method's own kind of checkpoint, `published_KIND.py` another."""
     files = {
         (path.stem.partition("_")[2] or path.parent.name).replace("_", "-"): path

@@ -3,8 +3,13 @@
 from typing import ClassVar
 
 from medloom.core.settings import Auto, Count, Settings, Shape
-from medloom.data.images.settings import ImageSettings, ViewSettings
-from medloom.data.settings import AugmentSettings, DataSettings, PreparationSettings
+from medloom.data.settings import (
+    AugmentSettings,
+    DataSettings,
+    ImageSettings,
+    PreprocessingSettings,
+    ViewSettings,
+)
 from medloom.engine.settings import BatchSize, TrainSettings
 from medloom.io import run_folder
 from medloom.networks.settings import BackboneSettings
@@ -37,7 +42,7 @@ class RunConfig(TrainSettings, RunIdentity):
 class VolumeModelSettings(Settings):
     """What every 3D model keeps, so that it treats a new scan as it treated its training scans."""
 
-    preparation: PreparationSettings = PreparationSettings()
+    preparation: PreprocessingSettings = PreprocessingSettings()
     crop: Shape | Auto = "auto"
     """Voxels of a sample; `auto` is the median scan, cut down to `crop_voxels`."""
 

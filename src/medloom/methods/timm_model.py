@@ -8,7 +8,7 @@ from torch import Tensor
 
 from medloom.core.errors import UserError
 from medloom.io.model_folder import COLOUR, GREY, TIMM, ModelFolder, ModelInfo
-from medloom.networks.backbone import timm_config
+from medloom.networks.encoders.timm import timm_config
 
 METHOD = "timm"
 

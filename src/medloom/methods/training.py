@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from medloom.core.settings import Spacing, Tree
+from medloom.data.checks import nesting_in
 from medloom.data.classes import Classes
-from medloom.data.concepts import Statement
 from medloom.data.labels import Labels, labelled_in
-from medloom.data.prepared import PreparedCase
-from medloom.data.survey import nesting_in
+from medloom.data.preprocessing.volume_cache import CachedVolume
+from medloom.data.terms import Statement
 from medloom.engine.method import Method, Validation
-from medloom.io.files import shown
+from medloom.io.files import pretty_path
 from medloom.io.model_folder import COLOUR, GREY, ModelFolder, ModelInfo, Task
 from medloom.io.volume import Array
 from medloom.methods import registry
@@ -32,7 +32,7 @@ from medloom.methods.settings import (
     VolumeModelSettings,
     VolumeRunConfig,
 )
-from medloom.networks.recomputing import recompute_parts
+from medloom.networks.ops.checkpointing import enable_gradient_checkpointing
 from medloom.report.page import Section
 from medloom.tasks.features import IMAGES_AT_ONCE
 from medloom.tasks.image_text import ImageTextNetwork
@@ -79,10 +79,10 @@ class TrainingData(Generic[Input]):
     def patients(self, validation: Validation) -> list[Hashable]:
         return [self.val[case].checked.case.patient_key for case in validation.by_case]
 
-    def median_shape(self: "TrainingData[PreparedCase]") -> list[float]:
+    def median_shape(self: "TrainingData[CachedVolume]") -> list[float]:
         return np.median([case.shape for case in self.train], axis=0).tolist()
 
-    def median_spacing_mm(self: "TrainingData[PreparedCase]") -> Spacing:
+    def median_spacing_mm(self: "TrainingData[CachedVolume]") -> Spacing:
         x, y, z = np.median([case.spacing_mm for case in self.train], axis=0).tolist()
         return x, y, z
 
@@ -104,7 +104,7 @@ class Training(Method, Generic[Config, Input]):
         self.config = config.changed(self.plan(config, data))
         self.data, self.init = data, init
         self.train_size, self.validation_size = len(data.train), len(data.val)
-        seen = [case.checked.facts for case in data.train]
+        seen = [case.checked.stats for case in data.train]
         kept = set(config.kept_with_model.model_fields)
         has_backbone = data.dimensions == 2 and isinstance(config, ImageRunConfig)
         mirrored: list[int] = []
@@ -160,7 +160,9 @@ class Training(Method, Generic[Config, Input]):
     def case_name(self, case: int) -> str:
         cases = self.data.train
         is_scan = self.train_size == len(cases) and case < len(cases)
-        return shown(cases[case].checked.case.images[0]) if is_scan else super().case_name(case)
+        return (
+            pretty_path(cases[case].checked.case.images[0]) if is_scan else super().case_name(case)
+        )
 
     def describe(self) -> dict[str, str]:
         """The method's own lines on what it is about to learn."""
@@ -215,7 +217,7 @@ class Training(Method, Generic[Config, Input]):
     def build_network(self) -> nn.Module:
         network, _ = self.first_network()
         if self.config.recompute:
-            recompute_parts(network)
+            enable_gradient_checkpointing(network)
         return network
 
     def first_network(self) -> tuple[nn.Module, str | None]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from medloom.core.settings import Spacing
-from medloom.io.volume import Array, is_flat
+from medloom.io.volume import Array, is_single_slice
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,7 +25,7 @@ COLOURS = (
 
 
 @dataclass(frozen=True)
-class Picture:
+class ReportFigure:
     title: str
     caption: str
     png: bytes
@@ -41,7 +41,7 @@ def best_median_worst(scores: Mapping[Key, float]) -> dict[str, Key]:
     return {"Best": order[-1], **median, "Worst": order[0]}
 
 
-def curve_picture(title: str, series: Mapping[str, Mapping[int, float]]) -> Picture:
+def curve_figure(title: str, series: Mapping[str, Mapping[int, float]]) -> ReportFigure:
     """Values by step. A long series is drawn faintly under its running mean."""
     figure = new_figure(4.6, 2.9)
     plot = figure.subplots()
@@ -69,12 +69,12 @@ def curve_picture(title: str, series: Mapping[str, Mapping[int, float]]) -> Pict
     plot.spines[["top", "right"]].set_visible(False)
     if len(series) > 1:
         plot.legend(frameon=False)
-    return Picture(title, "", png_of(figure))
+    return ReportFigure(title, "", png_of(figure))
 
 
-def reconstruction_picture(
+def reconstruction_figure(
     title: str, spacing_mm: Spacing, image: Array, visible: Array, painted: Array
-) -> Picture:
+) -> ReportFigure:
     x, y, z = (side // 2 for side in image.shape)
     shown = {
         "Scan": (image, None),
@@ -85,12 +85,12 @@ def reconstruction_picture(
         "Hidden patches are blue. The network predicts the pattern within each; "
         "a patch's mean and contrast are taken from the scan, not predicted."
     )
-    return Picture(title, caption, _slices(shown, (x, y, z), spacing_mm))
+    return ReportFigure(title, caption, _slices(shown, (x, y, z), spacing_mm))
 
 
-def overlay_picture(
+def overlay_figure(
     title: str, spacing_mm: Spacing, image: Array, truth: Array, found: Array, labels: Sequence[str]
-) -> Picture:
+) -> ReportFigure:
     """`truth` and `found` hold classes 1, 2, ... in the order of `labels`."""
     marked = (truth > 0) | (found > 0)
     x, y, z = (
@@ -99,7 +99,7 @@ def overlay_picture(
     )
     shown = {"Scan": (image, None), "True mask": (image, truth), "Prediction": (image, found)}
     legend = {name: COLOURS[index % len(COLOURS)] for index, name in enumerate(labels)}
-    return Picture(title, "", _slices(shown, (x, y, z), spacing_mm), legend)
+    return ReportFigure(title, "", _slices(shown, (x, y, z), spacing_mm), legend)
 
 
 def _slices(
@@ -112,7 +112,7 @@ def _slices(
     from matplotlib.colors import ListedColormap
 
     first = next(iter(columns.values()))[0]
-    views = (("", 2, "  "),) if is_flat(spacing_mm) else _VIEWS
+    views = (("", 2, "  "),) if is_single_slice(spacing_mm) else _VIEWS
     cuts = [(slice(None),) * axis + (through[axis],) for _, axis, _ in views]
     low, high = np.percentile(np.concatenate([first[cut].ravel() for cut in cuts]), (0.5, 99.5))
     extents = [np.delete(np.multiply(first.shape, spacing_mm), axis) for _, axis, _ in views]

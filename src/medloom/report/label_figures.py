@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from medloom.io.volume import Array
-from medloom.report.figures import COLOURS, Picture, new_figure, png_of
+from medloom.report.figures import COLOURS, ReportFigure, new_figure, png_of
 
 CALIBRATION_BINS = 10
 CASE_SIDE = 160
@@ -22,7 +22,7 @@ def _unit_square(x_label: str, y_label: str) -> Any:
     return plot
 
 
-def roc_picture(names: Sequence[str], probabilities: Array, truth: Array) -> Picture:
+def roc_figure(names: Sequence[str], probabilities: Array, truth: Array) -> ReportFigure:
     """`truth` is (cases, classes) of 1 and 0; any other value is left out."""
     plot, legend = _unit_square("1 − specificity", "sensitivity"), {}
     for index, (name, scores, marks) in enumerate(
@@ -34,10 +34,10 @@ def roc_picture(names: Sequence[str], probabilities: Array, truth: Array) -> Pic
             legend[name] = COLOURS[index % len(COLOURS)]
             rates = (1 - np.searchsorted(own, thresholds) / len(own) for own in groups)
             plot.plot(*rates, color=legend[name], linewidth=1.3)
-    return Picture("ROC curves", "", png_of(plot.figure), legend)
+    return ReportFigure("ROC curves", "", png_of(plot.figure), legend)
 
 
-def calibration_picture(confidence: Array, right: Array, multi_label: bool) -> Picture:
+def calibration_figure(confidence: Array, right: Array, multi_label: bool) -> ReportFigure:
     plot = _unit_square("probability", "share present" if multi_label else "share right")
     bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
     said, seen, shares = np.array(
@@ -53,15 +53,15 @@ def calibration_picture(confidence: Array, right: Array, multi_label: bool) -> P
         f"shows how many. Expected calibration error {shares @ abs(said - seen):.3f}. "
         "Balanced classes, and prompts, raise the probabilities of rare labels."
     )
-    return Picture("Calibration", caption, png_of(plot.figure))
+    return ReportFigure("Calibration", caption, png_of(plot.figure))
 
 
-def case_picture(title: str, caption: str, inputs: Sequence[Array]) -> Picture:
+def case_figure(title: str, caption: str, inputs: Sequence[Array]) -> ReportFigure:
     """Side by side: (C, H, W) images, uint8 or 0 to 1, or the middle slices of volumes."""
     return _side_by_side(title, caption, [tile for values in inputs for tile in _tiles(values)])
 
 
-def map_picture(title: str, caption: str, image: Array, values: Array) -> Picture:
+def heatmap_figure(title: str, caption: str, image: Array, values: Array) -> ReportFigure:
     """A (C, H, W) image, and beside it the same with the positive part of a coarse map in red."""
     from PIL import Image
 
@@ -73,7 +73,7 @@ def map_picture(title: str, caption: str, image: Array, values: Array) -> Pictur
     return _side_by_side(title, caption, [tile, marked.astype(np.uint8)])
 
 
-def _side_by_side(title: str, caption: str, tiles: Sequence[Array]) -> Picture:
+def _side_by_side(title: str, caption: str, tiles: Sequence[Array]) -> ReportFigure:
     from PIL import Image
 
     row = Image.new("RGB", (len(tiles) * (CASE_SIDE + 4) - 4, CASE_SIDE), "white")
@@ -81,7 +81,7 @@ def _side_by_side(title: str, caption: str, tiles: Sequence[Array]) -> Picture:
         row.paste(Image.fromarray(tile).resize((CASE_SIDE,) * 2), (index * (CASE_SIDE + 4), 0))
     buffer = io.BytesIO()
     row.save(buffer, "PNG")
-    return Picture(title, caption, buffer.getvalue())
+    return ReportFigure(title, caption, buffer.getvalue())
 
 
 def _tiles(values: Array) -> list[Array]:
@@ -94,11 +94,11 @@ def _tiles(values: Array) -> list[Array]:
     return [np.moveaxis(bytes_, 0, -1) if len(values) == 3 else bytes_[0]]
 
 
-def efficiency_picture(
+def label_efficiency_figure(
     metric: str,
     curves: Mapping[str, Mapping[int, tuple[float, float, float]]],
     dashed: Sequence[str],
-) -> Picture:
+) -> ReportFigure:
     """Each curve holds a score and its interval for each number of labelled patients."""
     plot: Any = new_figure(6.4, 4.2).subplots()
     for index, (name, by_patients) in enumerate(curves.items()):
@@ -119,4 +119,4 @@ def efficiency_picture(
     )
     for text in legend.get_texts():
         text.set_parse_math(False)  # a `$` in a model's name is not mathematics
-    return Picture("Label efficiency", "With 95% intervals.", png_of(plot.figure))
+    return ReportFigure("Label efficiency", "With 95% intervals.", png_of(plot.figure))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from medloom.io.files import write_text
-from medloom.report.figures import Picture
+from medloom.report.figures import ReportFigure
 
 
 @dataclass(frozen=True)
@@ -14,12 +14,12 @@ class Section:
     title: str
     text: str = ""
     table: Sequence[Mapping[str, str]] = ()
-    pictures: Sequence[Picture] = ()
+    figures: Sequence[ReportFigure] = ()
     code: str = ""
     folded: bool = False
     wraps: bool = False
     """Whether the table holds sentences."""
-    picture_rem: int = 21
+    figure_rem: int = 21
     """The least width of a picture."""
 
 

@@ -17,7 +17,10 @@ def thumbnail(image: Volume, classes: Array | None, is_ct: bool) -> bytes:
     from PIL import Image
 
     grid = image.grid
-    axes, voxels = (2,) if grid.is_flat else (2, 1, 0), image.voxels[: 3 if grid.is_flat else 1]
+    axes, voxels = (
+        (2,) if grid.is_single_slice else (2, 1, 0),
+        image.voxels[: 3 if grid.is_single_slice else 1],
+    )
     marked = None if classes is None else classes > 0
     through = [
         int(marked.sum(tuple({0, 1, 2} - {axis})).argmax())

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medloom.core.settings import Shape, resolved
-from medloom.core.transfer import sent_like
-from medloom.data.images.preparation import from_0_to_1
-from medloom.data.images.settings import ImageSettings
+from medloom.core.tensors import to_device_of
+from medloom.data.preprocessing.images import to_unit_range
+from medloom.data.settings import ImageSettings
 from medloom.io.volume import Array
 
 IMAGES_AT_ONCE = 32
@@ -25,7 +25,7 @@ LEAST_VARIETY = 1e-4
 def normalised(images: Tensor, settings: ImageSettings) -> Tensor:
     """(B, C, H, W) from 0 to 1, as a network takes them."""
     mean, std = (
-        sent_like(resolved(values), images).view(-1, 1, 1)
+        to_device_of(resolved(values), images).view(-1, 1, 1)
         for values in (settings.mean, settings.std)
     )
     return (images - mean).div_(std).contiguous(memory_format=torch.channels_last)
@@ -72,7 +72,7 @@ class ImageEmbedder(Embedder):
         return max(1, min(IMAGES_AT_ONCE, PIXELS_AT_ONCE // self.settings.size**2))
 
     def as_batch(self, inputs: Iterable[Array]) -> Tensor:
-        images = torch.from_numpy(np.stack([from_0_to_1(pixels) for pixels in inputs]))
+        images = torch.from_numpy(np.stack([to_unit_range(pixels) for pixels in inputs]))
         return normalised(images.to(next(self.encoder.parameters())), self.settings)
 
     def _embed(self, inputs: Sequence[Array], like: Tensor) -> Tensor:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from medloom.core.console import progress
-from medloom.data.reports import cleaned, findings_and_impression
-from medloom.data.tokens import Tokenizer
+from medloom.data.text import Tokenizer, cleaned, findings_and_impression
 from medloom.io.volume import Array
 from medloom.tasks.settings import TextSettings
 

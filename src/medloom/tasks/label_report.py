@@ -6,8 +6,8 @@ import numpy as np
 
 from medloom.data.classes import UNCERTAIN
 from medloom.io.volume import Array
-from medloom.report.figures import Picture
-from medloom.report.label_figures import calibration_picture, case_picture, roc_picture
+from medloom.report.figures import ReportFigure
+from medloom.report.label_figures import calibration_figure, case_figure, roc_figure
 from medloom.report.page import Section
 from medloom.tasks.intervals import Estimate, with_interval
 from medloom.tasks.label_metrics import Predictions
@@ -47,8 +47,8 @@ def label_sections(
     else:
         confidence, right = predictions.probabilities.max(1), truth[predictions.chosen] == 1
     curves = [
-        roc_picture(classes.names, predictions.probabilities, truth),
-        calibration_picture(confidence, right, classes.multi_label),
+        roc_figure(classes.names, predictions.probabilities, truth),
+        calibration_figure(confidence, right, classes.multi_label),
     ]
     mistakes = predictions.mistakes()
     about = (
@@ -59,9 +59,9 @@ def label_sections(
         for case in mistakes[:MOST_MISTAKES]
     ]
     return [
-        Section("ROC curves and calibration", pictures=curves),
+        Section("ROC curves and calibration", figures=curves),
         _confusion(predictions),
-        Section("Worst mistakes", about, pictures=worst, picture_rem=11),
+        Section("Worst mistakes", about, figures=worst, figure_rem=11),
     ]
 
 
@@ -87,10 +87,10 @@ def _confusion(predictions: Predictions) -> Section:
     return Section("Confusion matrix", about, table=table)
 
 
-def _mistake(predictions: Predictions, case: int, name: str, pixels: Array) -> Picture:
+def _mistake(predictions: Predictions, case: int, name: str, pixels: Array) -> ReportFigure:
     def described(marks: Array) -> str:
         labels, probabilities = predictions.classes.names, predictions.probabilities[case]
         return ", ".join(f"{labels[n]} ({probabilities[n]:.2f})" for n in np.flatnonzero(marks))
 
     true, chosen = described(predictions.truth[case] == 1), described(predictions.chosen[case])
-    return case_picture(name, f"True: {true or 'none'}. Predicted: {chosen or 'none'}.", [pixels])
+    return case_figure(name, f"True: {true or 'none'}. Predicted: {chosen or 'none'}.", [pixels])

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from medloom.core.settings import Spacing
-from medloom.data.preparation import bounding_box
-from medloom.io.volume import Array, is_flat
+from medloom.data.grids import bounding_box
+from medloom.io.volume import Array, is_single_slice
 
 
 def dice(found: Array, truth: Array) -> float:
@@ -24,7 +24,9 @@ def mean_of_defined(scores: Iterable[float]) -> float:
 
 
 def diagonal_mm(shape: tuple[int, ...], spacing_mm: Spacing) -> float:
-    return float(np.linalg.norm(np.multiply(shape, spacing_mm)[: 2 if is_flat(spacing_mm) else 3]))
+    return float(
+        np.linalg.norm(np.multiply(shape, spacing_mm)[: 2 if is_single_slice(spacing_mm) else 3])
+    )
 
 
 def mask_scores(
@@ -43,8 +45,8 @@ def mask_scores(
     from monai.metrics import compute_hausdorff_distance, compute_surface_dice
 
     box: tuple[slice | int, ...] = tuple(bounding_box(found | truth))
-    spacing = spacing_mm[:2] if is_flat(spacing_mm) else spacing_mm
-    box = (*box[:2], 0) if is_flat(spacing_mm) else box
+    spacing = spacing_mm[:2] if is_single_slice(spacing_mm) else spacing_mm
+    box = (*box[:2], 0) if is_single_slice(spacing_mm) else box
     # The margin keeps MONAI from taking a structure one slice thick for a 2D one.
     pair = [torch.from_numpy(np.pad(mask[box], 1))[None, None] for mask in (found, truth)]
     # Spacings are stored in float32, so a neighbour at exactly the tolerance may read just past it.

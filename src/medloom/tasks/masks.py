@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from medloom.core.settings import Shape
-from medloom.data.preparation import neighbours, positions
+from medloom.data.grids import neighbours, positions
 from medloom.io.volume import Array, Grid, Volume
 from medloom.tasks.segmenter import Segmenter
-from medloom.tasks.settings import WindowSettings
+from medloom.tasks.settings import SlidingWindowSettings
 from medloom.tasks.sliding_window import sliding_window
 
 Box = tuple[int, slice, slice]
@@ -28,7 +28,7 @@ OnProbabilities = Callable[[Box, Array], None]
 class MaskPredictor:
     network: Segmenter
     crop: Shape
-    window: WindowSettings
+    window: SlidingWindowSettings
 
     def classes(
         self, prepared: Volume, grid: Grid, on_probabilities: OnProbabilities | None = None

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from medloom.io.volume import Array
-from medloom.report.label_figures import map_picture
+from medloom.report.label_figures import heatmap_figure
 from medloom.report.page import Section
 from medloom.tasks.features import ImageEmbedder
 from medloom.tasks.image_text import ImageTextNetwork
@@ -28,7 +28,7 @@ def match_section(
     input_of: Callable[[int], Array],
 ) -> Section:
     """`names` are the cases'; `input_of` gives one as the network takes it."""
-    network, pictures = embedder.encoder, []
+    network, figures = embedder.encoder, []
     assert isinstance(network, ImageTextNetwork)
     for column in np.flatnonzero((predictions.truth == 1).any(0))[:MOST_MAPS].tolist():
         probabilities = predictions.probabilities[:, column]
@@ -38,5 +38,5 @@ def match_section(
         matches = network.match_map(image, torch.from_numpy(zero_shot.contrast(column)).to(image))
         caption = f"{names[case]}, with the probability {probabilities[case]:.2f}"
         title = predictions.classes.names[column]
-        pictures.append(map_picture(title, caption, pixels, matches.float().cpu().numpy()))
-    return Section("Where the prompts matched", ABOUT, pictures=pictures, picture_rem=16)
+        figures.append(heatmap_figure(title, caption, pixels, matches.float().cpu().numpy()))
+    return Section("Where the prompts matched", ABOUT, figures=figures, figure_rem=16)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from medloom.data.labels import label_key
 from medloom.io.volume import Array
-from medloom.networks.convolutions import Pointwise
+from medloom.networks.ops.convolutions import Pointwise
 from medloom.tasks.mask_metrics import dice
 from medloom.tasks.segmenter import Segmenter
 

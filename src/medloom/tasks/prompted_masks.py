@@ -12,10 +12,10 @@ from torch import Tensor
 
 from medloom.core.settings import Shape
 from medloom.data.cache import cache_folder
-from medloom.data.preparation import bounding_box, interpolated, positions
+from medloom.data.grids import bounding_box, interpolated, positions
 from medloom.io.spill import Sums
 from medloom.io.volume import Array, Grid
-from medloom.tasks.settings import WindowSettings
+from medloom.tasks.settings import SlidingWindowSettings
 from medloom.tasks.terms import PromptedSegmenter
 
 THRESHOLD = 0.5
@@ -44,7 +44,7 @@ def axis_weights(side: int, window: int, overlap: float) -> dict[int, Tensor]:
 class PromptedPredictor:
     network: PromptedSegmenter
     size: Shape
-    settings: WindowSettings
+    settings: SlidingWindowSettings
 
     def probabilities(self, image: Array, queries: Tensor) -> Iterator[Array]:
         """(X, Y, Z) for each of N prompts. Every window goes through the network once.

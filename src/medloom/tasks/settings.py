@@ -7,7 +7,7 @@ from pydantic import Field
 from medloom.core.settings import Count, Settings, Shape
 
 
-class WindowSettings(Settings):
+class SlidingWindowSettings(Settings):
     overlap: Annotated[float, Field(ge=0, lt=1)] = 0.5
     """Share of a window that its neighbour also covers. More is smoother and slower."""
     batch: Count = 1
@@ -29,7 +29,7 @@ class TextSettings(Settings):
     """The name that `normal` itself is scored against."""
 
 
-class PromptWindowSettings(WindowSettings):
+class PromptedWindowSettings(SlidingWindowSettings):
     size: Shape | None = None
     """Voxels of a window, if not the training crop's."""
 

@@ -9,11 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from medloom.core.settings import Shape
-from medloom.tasks.settings import WindowSettings
+from medloom.tasks.settings import SlidingWindowSettings
 
 
 def sliding_window(
-    compute: Callable[[Tensor], Tensor], volume: Tensor, size: Shape, settings: WindowSettings
+    compute: Callable[[Tensor], Tensor],
+    volume: Tensor,
+    size: Shape,
+    settings: SlidingWindowSettings,
 ) -> Iterator[Tensor]:
     """The Gaussian-weighted mean of `compute` over the windows of a (C, X, Y, Z) volume.
 

@@ -8,11 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from medloom.core.settings import Shape
-from medloom.data.concepts import Statement
+from medloom.data.augmentation.patches import PatchLocation, crop_image, crop_mask
 from medloom.data.overlaps import values_of
-from medloom.data.placement import Placement, cut_image, cut_mask
-from medloom.data.prepared import PreparedCase
-from medloom.data.terms import terms_of
+from medloom.data.preprocessing.volume_cache import CachedVolume
+from medloom.data.terms import Statement, terms_of
 from medloom.io.volume import Array
 from medloom.tasks.intervals import Estimate, estimate, numbered, with_interval
 from medloom.tasks.retrieval import DEPTHS, places_of_answers
@@ -73,19 +72,19 @@ def search_texts(reader: TermReader, statements: Sequence[Statement]) -> dict[st
 
 @torch.no_grad()
 def search_masks(
-    reader: TermReader, scans: Iterable[PreparedCase], crop: Shape, rename: Mapping[str, str]
+    reader: TermReader, scans: Iterable[CachedVolume], crop: Shape, rename: Mapping[str, str]
 ) -> dict[str, Search]:
     """Each structure of each scan, in a crop around one of its voxels."""
     network = reader.network
     assert isinstance(network, AtlasNetwork)
     like, owners, regions = next(network.parameters()), [], []
     for scan in scans:
-        centres, facts = scan.centres(), scan.checked.facts
+        centres, facts = scan.centres(), scan.checked.stats
         for term, labels in terms_of(scan.checked.case.source, rename).items():
             if values := [own for own in values_of(labels, facts.overlaps) if own in centres]:
-                placement = Placement.around(centres[values[0]][0], scan.shape, crop)
-                image = cut_image(scan.image()[:1], placement)
-                mask = torch.isin(cut_mask(scan.mask(), placement), torch.tensor(values))
+                placement = PatchLocation.around(centres[values[0]][0], scan.shape, crop)
+                image = crop_image(scan.image()[:1], placement)
+                mask = torch.isin(crop_mask(scan.mask(), placement), torch.tensor(values))
                 regions.append(network(image[None].to(like), mask[None, None].to(like.device))[0])
                 owners.append((term, facts.modalities[0]))
     if not owners:

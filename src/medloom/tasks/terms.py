@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from medloom.data.tokens import Tokenizer
+from medloom.data.text import Tokenizer
 from medloom.io.volume import Array
 
 TEXTS_AT_ONCE = 256

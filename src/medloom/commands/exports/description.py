@@ -3,8 +3,8 @@
 from medloom.commands.exports.graph import input_sides
 from medloom.commands.open_model import OpenModel
 from medloom.core.settings import Tree, resolved
-from medloom.data.preparation import CLIPPED_HU, CLIPPED_PERCENTILES
-from medloom.data.settings import Window
+from medloom.data.preprocessing.volumes import CLIPPED_HU, CLIPPED_PERCENTILES
+from medloom.data.settings import IntensityWindow
 
 
 def describe(model: OpenModel) -> Tree:
@@ -67,8 +67,8 @@ def _of_volumes(model: OpenModel) -> Tree:
     return {"steps": steps, **geometry, "modalities": modalities}
 
 
-def _normalising(intensity: Window | str, modality: str) -> str:
-    if isinstance(intensity, Window):
+def _normalising(intensity: IntensityWindow | str, modality: str) -> str:
+    if isinstance(intensity, IntensityWindow):
         return "Clip to `low` and `high`, subtract `mean`, and divide by `std`."
     bounds = f"{CLIPPED_HU} HU" if modality == "ct" else f"the percentiles {CLIPPED_PERCENTILES}"
     clipping = f"Clip to {bounds}. " if intensity == "clipped" else ""

@@ -10,7 +10,7 @@ from medloom.commands.load import Model
 from medloom.commands.open_model import OpenModel
 from medloom.core.errors import UserError
 from medloom.core.settings import resolved
-from medloom.io.files import shown
+from medloom.io.files import pretty_path
 from medloom.io.volume import Array
 
 TOLERANCE = 1e-3
@@ -70,7 +70,7 @@ class Graph:
         )
         if not apart <= TOLERANCE:
             raise UserError(
-                f"in {runner}, {shown(self.model.path)} gives other numbers, by {apart:.1%} of the "
+                f"in {runner}, {pretty_path(self.model.path)} gives other numbers, by {apart:.1%} of the "
                 "largest. Nothing was written. Use the model through medloom.load."
             )
         return apart

@@ -13,9 +13,9 @@ from medloom.commands.exports.graph import Graph, input_sides
 from medloom.commands.open_model import OpenModel
 from medloom.core.errors import UserError
 from medloom.core.settings import Tree
-from medloom.data.preparation import CLIPPED_HU, CLIPPED_PERCENTILES
-from medloom.data.settings import Window
-from medloom.io.files import file_name, make_folder, shown, write_json, write_text
+from medloom.data.preprocessing.volumes import CLIPPED_HU, CLIPPED_PERCENTILES
+from medloom.data.settings import IntensityWindow
+from medloom.io.files import file_name, make_folder, pretty_path, write_json, write_text
 from medloom.methods import registry
 
 NETWORK = "models/model.pt2"
@@ -28,7 +28,9 @@ COMMAND = (
 def write(model: OpenModel, draft: Path, path: Path) -> str:
     info = model.info
     if info.task != "masks" or info.flat or info.reads_terms:
-        raise UserError(f"{shown(model.path)} is no 3D model of `segment`. Try --format onnx.")
+        raise UserError(
+            f"{pretty_path(model.path)} is no 3D model of `segment`. Try --format onnx."
+        )
     graph = Graph(model)
     program = graph.traced()
     program.example_inputs = None
@@ -55,7 +57,9 @@ def write(model: OpenModel, draft: Path, path: Path) -> str:
         f"SCANS is a folder of {files}",
     ]
     write_text(draft / "docs" / "README.md", "\n\n".join(notes) + "\n")
-    config, root = (shlex.quote(shown(own)) for own in (path / "configs" / "inference.json", path))
+    config, root = (
+        shlex.quote(pretty_path(own)) for own in (path / "configs" / "inference.json", path)
+    )
     return COMMAND.format(config=config, root=root)
 
 
@@ -130,9 +134,9 @@ def _preparation(model: OpenModel, kind: Sequence[str]) -> list[Tree]:
     ]
 
 
-def _normalised(channel: int, intensity: Window | str, modality: str) -> str:
+def _normalised(channel: int, intensity: IntensityWindow | str, modality: str) -> str:
     x = f"x.as_tensor()[{channel}]"
-    if isinstance(intensity, Window):
+    if isinstance(intensity, IntensityWindow):
         return (
             f"({x}.clamp({intensity.low}, {intensity.high}) - {intensity.mean}) / {intensity.std}"
         )

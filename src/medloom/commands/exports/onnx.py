@@ -11,9 +11,8 @@ from torch import Tensor
 from medloom.commands.exports.description import describe
 from medloom.commands.exports.graph import Graph
 from medloom.commands.open_model import OpenModel
-from medloom.core.errors import UserError
-from medloom.core.extras import require_extra
-from medloom.io.files import shown, write_json
+from medloom.core.errors import UserError, require_extra
+from medloom.io.files import pretty_path, write_json
 from medloom.io.volume import Array
 
 OUTPUTS = {"encoder": "features", "reports": "embeddings", "labels": "logits", "masks": "logits"}
@@ -63,7 +62,7 @@ def _save(graph: Graph, inputs: list[str], file: Path) -> None:
             )
         except torch.onnx.OnnxExporterError as error:
             raise UserError(
-                f"{shown(graph.model.path)} has a layer that ONNX lacks ({error.__cause__}). "
+                f"{pretty_path(graph.model.path)} has a layer that ONNX lacks ({error.__cause__}). "
                 "Try another --format."
             ) from None
     assert program

@@ -8,13 +8,13 @@ from transformers import PreTrainedTokenizerFast
 from medloom.commands.open_model import OpenModel
 from medloom.core.console import warn
 from medloom.core.errors import UserError
-from medloom.io.files import shown, write_json, write_text
+from medloom.io.files import pretty_path, write_json, write_text
 from medloom.io.model_folder import OPEN_CLIP_CONFIG
 from medloom.io.torch_files import write_safetensors
 from medloom.methods.ace_lora import to_open_clip
 from medloom.methods.ace_lora.network import AceLora
 from medloom.methods.ace_lora.published_open_clip import WEIGHTS
-from medloom.networks.text_encoder import bert_config
+from medloom.networks.encoders.text import bert_config
 
 BEYOND = "beyond_open_clip.safetensors"
 
@@ -24,7 +24,7 @@ def write(model: OpenModel, draft: Path, path: Path) -> str:
 
     network = model.network
     if not isinstance(network, AceLora):
-        raise UserError(f"{shown(model.path)} is no model of ace-lora. Try --format onnx.")
+        raise UserError(f"{pretty_path(model.path)} is no model of ace-lora. Try --format onnx.")
     weights, beyond = to_open_clip.weights(network)
     write_safetensors(draft / WEIGHTS[0], weights)
     write_json(draft / OPEN_CLIP_CONFIG, to_open_clip.config(model.settings, text_folder=path))
@@ -47,5 +47,5 @@ def write(model: OpenModel, draft: Path, path: Path) -> str:
         f"place, or its name on the Hub, under `hf_model_name` in {OPEN_CLIP_CONFIG}.",
     ]
     write_text(draft / "README.md", "\n\n".join(notes) + "\n")
-    name = json.dumps(f"local-dir:{shown(path)}")
+    name = json.dumps(f"local-dir:{pretty_path(path)}")
     return f"In Python: open_clip.create_model_and_transforms({name})"

@@ -4,14 +4,16 @@ from pathlib import Path
 
 from medloom.commands.open_model import OpenModel
 from medloom.core.errors import UserError
-from medloom.io.files import shown, write_json
+from medloom.io.files import pretty_path, write_json
 from medloom.io.torch_files import write_safetensors
-from medloom.networks.backbone import timm_arguments
+from medloom.networks.encoders.timm import timm_arguments
 
 
 def write(model: OpenModel, draft: Path, path: Path) -> str:
     if not model.info.has_backbone:
-        raise UserError(f"{shown(model.path)} has no 2D encoder of timm's. Try --format onnx.")
+        raise UserError(
+            f"{pretty_path(model.path)} has no 2D encoder of timm's. Try --format onnx."
+        )
     images, encoder = model.settings.images, model.network.get_submodule("encoder")
     name, arguments = timm_arguments(model.settings.backbone, model.info.channels, images.size)
     layers = {key: encoder.pretrained_cfg[key] for key in ("first_conv", "classifier")}  # type: ignore[index]
@@ -31,4 +33,4 @@ def write(model: OpenModel, draft: Path, path: Path) -> str:
     }
     write_json(draft / "config.json", config)
     write_safetensors(draft / "model.safetensors", encoder.state_dict())
-    return f"In Python: timm.create_model({f'local-dir:{shown(path)}'!r}, pretrained=True)"
+    return f"In Python: timm.create_model({f'local-dir:{pretty_path(path)}'!r}, pretrained=True)"

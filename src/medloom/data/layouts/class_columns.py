@@ -25,7 +25,7 @@ _NO_FINDINGS = re.compile(r"(patient_)?(age|sex|gender|male|female)|fold|index|(
 class TableClasses:
     names: tuple[str, ...]
     multi_label: bool
-    marks: dict[int, dict[str, int]]
+    class_labels: dict[int, dict[str, int]]
     """Of each labelled row."""
 
 

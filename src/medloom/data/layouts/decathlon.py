@@ -6,19 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from medloom.data.cases import UNKNOWN, Case, Found, Problem, Source, modality_name
-from medloom.data.channels import telling_names
-from medloom.data.folds import parse_fold
+from medloom.data.cases import UNKNOWN, Case, Discovered, Problem, Source, modality_name
 from medloom.data.labels import parse_labels, parse_regions
-from medloom.data.layouts.channel_files import group_channels, picture_cases
+from medloom.data.layouts.channels import group_channels, image_cases, telling_names
 from medloom.data.layouts.paths import path_in
 from medloom.data.layouts.structures import with_mask
 from medloom.data.layouts.walking import files_under
+from medloom.data.splits import parse_fold
 from medloom.io.files import UnusableFile, read_json, read_text
-from medloom.io.names import is_picture, is_volume, stem
+from medloom.io.names import is_2d_image, is_volume, stem
 
 
-def read_decathlon(description: Path) -> Found:
+def read_decathlon(description: Path) -> Discovered:
     folder, content = description.parent, read_json(description)
     source = _source(content.get("labels", {}), description)
     names = content.get("channel_names") or content.get("modality") or {"0": ""}
@@ -28,7 +27,7 @@ def read_decathlon(description: Path) -> Found:
     modalities, channel_names = tuple(map(modality_name, in_order)), telling_names(in_order)
 
     scans = files_under(folder / "imagesTr")
-    is_scan = is_volume if any(map(is_volume, scans)) else is_picture
+    is_scan = is_volume if any(map(is_volume, scans)) else is_2d_image
     if is_scan is is_volume:
         found = group_channels([*filter(is_scan, scans)], source, len(modalities))
     else:
@@ -52,14 +51,14 @@ def read_decathlon(description: Path) -> Found:
     return found
 
 
-def _pictures(files: list[Path], source: Source) -> Found:
+def _pictures(files: list[Path], source: Source) -> Discovered:
     if [stem(own)[-5:] for own in files[:2]] == ["_0000", "_0001"] and any(
         stem(own).endswith("_0000") for own in files[2:]
     ):
         raise UnusableFile(
             files[1], "is a picture's second channel. Save up to three as one RGB picture."
         )
-    return picture_cases(files, source)
+    return image_cases(files, source)
 
 
 def _source(declared: Any, description: Path) -> Source:
@@ -70,10 +69,10 @@ def _source(declared: Any, description: Path) -> Source:
     return Source(description.parent, labels, ignore, regions=regions)
 
 
-def _listed(entries: Any, on_disk: Found, source: Source, description: Path) -> Found:
+def _listed(entries: Any, on_disk: Discovered, source: Source, description: Path) -> Discovered:
     # nnU-Net's first version lists `NAME.nii.gz` for the files `NAME_0000.nii.gz`, ...
     channel_files = {case.name: case.images for case in on_disk.cases}
-    found = Found()
+    found = Discovered()
     for entry in entries:
         if not isinstance(entry, dict) or "image" not in entry:
             raise UnusableFile(description, 'must list "training" as {"image": ..., "label": ...}.')

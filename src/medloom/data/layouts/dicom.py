@@ -8,14 +8,14 @@ from pathlib import Path
 
 from medloom.core.console import progress
 from medloom.core.errors import counted
-from medloom.data.cases import UNKNOWN, Case, Found, Problem, modality_name
+from medloom.data.cases import UNKNOWN, Case, Discovered, Problem, modality_name
 from medloom.data.layouts.folder_names import PATIENT_NAMES
 from medloom.data.layouts.walking import files_under
 from medloom.io import names
-from medloom.io.dicom.files import is_dicom
-from medloom.io.dicom.headers import read_header
-from medloom.io.dicom.series import Series, as_image, sort_images
 from medloom.io.files import UnusableFile
+from medloom.io.formats.dicom.files import is_dicom
+from medloom.io.formats.dicom.headers import read_header
+from medloom.io.formats.dicom.series import Series, as_image, sort_images
 
 _NO_ONE = re.compile(r"anon(ymous|ymi[sz]ed)?|unknown|none|removed|0*|[x*_-]+", re.IGNORECASE)
 
@@ -29,7 +29,7 @@ class Export:
 
 def read_export(files: Sequence[Path], shown: bool = True, apart: Collection[str] = ()) -> Export:
     """Of those among `files` that are DICOM. Slices named in `apart` stay 2D images."""
-    others = [own for own in files if not names.has_suffix(own, names.VOLUMES + names.PICTURES)]
+    others = [own for own in files if not names.has_suffix(own, names.VOLUMES + names.IMAGES)]
     headers, strays = [], []
     with progress("Sorting", len(others), shown=shown) as advance:
         for path in others:
@@ -97,7 +97,7 @@ class SeriesFinder:
 
     def at(self, path: Path, as_volume: bool = False) -> Series | None:
         """None for another format. A slice is a 2D image, unless a volume is asked for."""
-        if names.has_suffix(path, names.VOLUMES + names.PICTURES):
+        if names.has_suffix(path, names.VOLUMES + names.IMAGES):
             return None
         if path.is_dir():
             export = read_export(files_under(path), shown=False)
@@ -139,9 +139,9 @@ def _only(series: Sequence[Series], problems: Sequence[Problem], path: Path) -> 
     return series[0]
 
 
-def as_volumes(found: Found) -> Found:
+def as_volumes(found: Discovered) -> Discovered:
     """Where volumes are needed, a slice stands for its series."""
-    finder, result = SeriesFinder(), Found(problems=[*found.problems])
+    finder, result = SeriesFinder(), Discovered(problems=[*found.problems])
     cases: dict[object, Case] = {}
     for case in found.cases:
         try:
@@ -150,10 +150,10 @@ def as_volumes(found: Found) -> Found:
             cases.setdefault((case.scan_key, case.mask), case)
         except UnusableFile as error:
             result.problems.append(Problem.of(error))
-    return Found([*cases.values()], [*dict.fromkeys(result.problems)])
+    return Discovered([*cases.values()], [*dict.fromkeys(result.problems)])
 
 
-def as_slices(found: Found) -> Found:
+def as_slices(found: Discovered) -> Discovered:
     """Where 2D images are needed, each file of a series is one."""
     cases = []
     for case in found.cases:
@@ -165,4 +165,4 @@ def as_slices(found: Found) -> Found:
             one = replace(case.series[0], place=path, files=(file,), frames=(0,), affine=None)
             own = replace(case, images=(path,), name=names.stem(path), mask=None, structures=())
             cases.append(replace(own, series=(one,), modalities=(UNKNOWN,)))
-    return Found(cases, found.problems)
+    return Discovered(cases, found.problems)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from medloom.data.cases import UNKNOWN, Case, Found, Problem, Source
+from medloom.data.cases import UNKNOWN, Case, Discovered, Problem, Source
 from medloom.data.labels import read_label_names
-from medloom.data.layouts.channel_files import group_channels, picture_cases
+from medloom.data.layouts.channels import group_channels, image_cases
 from medloom.data.layouts.dicom import read_export, with_series
 from medloom.data.layouts.folder_masks import add_masks, masks_among, scans_named_by
 from medloom.data.layouts.folder_names import (
@@ -18,14 +18,14 @@ from medloom.data.layouts.folder_names import (
 )
 from medloom.data.layouts.walking import files_under
 from medloom.io import names
-from medloom.io.dicom.series import Series
+from medloom.io.formats.dicom.series import Series
 
 
-def read_folder(folder: Path, channels: int | None = None) -> Found:
+def read_folder(folder: Path, channels: int | None = None) -> Discovered:
     files = files_under(folder)
-    volumes, pictures = ([*filter(own, files)] for own in (names.is_volume, names.is_picture))
+    volumes, pictures = ([*filter(own, files)] for own in (names.is_volume, names.is_2d_image))
     export = read_export(files, apart=scans_named_by(masks_among(pictures, folder, True)))
-    found = Found(problems=export.problems)
+    found = Discovered(problems=export.problems)
     for stray in (own for own in export.series if is_among_masks(own.path, folder)):
         message = "is a DICOM image among masks, and is left out. Save it as DICOM SEG or NIfTI."
         found.problems.append(Problem(stray.place, "warning", message))
@@ -33,16 +33,20 @@ def read_folder(folder: Path, channels: int | None = None) -> Found:
     stacks, images = (
         [own for own in export.series if bool(own.affine) == n] for n in (True, False)
     )
-    for is_flat, own_files, series in ((False, volumes, stacks), (True, pictures, images)):
+    for is_single_slice, own_files, series in ((False, volumes, stacks), (True, pictures, images)):
         masks = masks_among(own_files, folder, beside_series=bool(series))
         scans = [path for path in own_files if path not in masks]
         classes = _classes_by_folder([*scans, *(own.place for own in series)], folder)
         labels = read_label_names(folder, *sorted({path.parent for path in masks}))
         source = Source(folder, labels, classes=tuple(sorted({*classes.values()})))
-        own = picture_cases(scans, source) if is_flat else group_channels(scans, source, channels)
+        own = (
+            image_cases(scans, source)
+            if is_single_slice
+            else group_channels(scans, source, channels)
+        )
         own.cases = [_in_folder(case, classes) for case in own.cases]
         own.cases += (_of_series(one, source, classes) for one in series)
-        takes_drawn = is_flat != bool(stacks or volumes)
+        takes_drawn = is_single_slice != bool(stacks or volumes)
         add_masks(own, masks, {*export.segmentations} if takes_drawn else (), folder)
         found.cases += own.cases
         found.problems += own.problems
@@ -55,15 +59,17 @@ def _of_series(series: Series, source: Source, classes: dict[Path, str]) -> Case
 
 
 def _in_folder(case: Case, classes: dict[Path, str]) -> Case:
-    path, is_picture = case.images[0], names.is_picture(case.images[0])
+    path, is_2d_image = case.images[0], names.is_2d_image(case.images[0])
     parents = path.parts[len(case.source.path.parts) : -1]
     return replace(
         case,
-        patient=patient_by_path(parents, names.stem(path) if is_picture else case.name, is_picture),
+        patient=patient_by_path(
+            parents, names.stem(path) if is_2d_image else case.name, is_2d_image
+        ),
         split=next(
             filter(None, map(split_of_folder, path.parts[len(case.source.path.parts) :])), None
         ),
-        marks={classes[path]: 1} if path in classes else None,
+        class_labels={classes[path]: 1} if path in classes else None,
     )
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from medloom.data.cases import Case, Found, Problem, Structure, modality_name
+from medloom.data.cases import Case, Discovered, Problem, Structure, modality_name
 from medloom.data.layouts.folder_names import IMAGE_FOLDERS, MASK_FOLDERS, is_among_masks
 from medloom.data.layouts.structures import with_mask
-from medloom.io.files import UnusableFile, shown
+from medloom.io.files import UnusableFile, pretty_path
+from medloom.io.formats.segments import sources_of
 from medloom.io.names import SLICER, has_suffix, stem
-from medloom.io.segments import sources_of
 
 MASK_NAMES = re.compile(r"(?:(.*)[_.-])?(mask|d?seg|segmentation|labels?|gt)", re.IGNORECASE)
 FURTHER_MASKS = re.compile(r".*[_.-](mask|seg|segmentation)[_.-]v?\d", re.IGNORECASE)
@@ -49,7 +49,9 @@ def scans_named_by(masks: Collection[Path]) -> set[str]:
     }
 
 
-def add_masks(found: Found, masks: Collection[Path], drawn: Collection[Path], root: Path) -> None:
+def add_masks(
+    found: Discovered, masks: Collection[Path], drawn: Collection[Path], root: Path
+) -> None:
     """`drawn` are DICOM SEG files, which say themselves whose they are."""
     if not (masks or drawn):
         return
@@ -63,7 +65,8 @@ def add_masks(found: Found, masks: Collection[Path], drawn: Collection[Path], ro
         elif (index := owners.of_label_map(path)) is not None:
             if (other := maps.setdefault(index, path)) != path:
                 raise UnusableFile(
-                    path, f"and {shown(other)} are masks of one scan. Move one, or give a table."
+                    path,
+                    f"and {pretty_path(other)} are masks of one scan. Move one, or give a table.",
                 )
         elif owner := owners.of_structure(path):
             index, name = owner

@@ -35,10 +35,10 @@ def split_of_folder(name: str) -> str | None:
     return held_out.get((images[2] or "").lower()) if images else split_name(name)
 
 
-def patient_by_path(parents: Sequence[str], name: str, is_picture: bool = False) -> str:
+def patient_by_path(parents: Sequence[str], name: str, is_2d_image: bool = False) -> str:
     """For a scan whose patient is not named: alike in a folder and in a table of that folder."""
     # Pictures are often numbered anew in each split's folder; a volume's name is mostly an id.
     held_out = [own for own in map(split_of_folder, parents) if own and own != "train"]
-    path = "/".join([*held_out * is_picture, *own_folders(tuple(parents)), name])
+    path = "/".join([*held_out * is_2d_image, *own_folders(tuple(parents)), name])
     named = PATIENT_NAMES.search(path)
     return named[0] if named else path

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from medloom.core.errors import counted
-from medloom.data.cases import UNKNOWN, Case, Found, Problem, Source
+from medloom.data.cases import UNKNOWN, Case, Discovered, Problem, Source
 from medloom.data.layouts.class_columns import TableClasses, read_classes
 from medloom.data.settings import DataSettings
 from medloom.data.splits import split_name
@@ -26,13 +26,15 @@ def mimic_tables(path: Path) -> dict[str, Path]:
     return tables if tables.keys() & {"split", "metadata"} else {}
 
 
-def read_mimic(tables: dict[str, Path], settings: DataSettings) -> Found:
-    table, found = tables.get("split") or tables["metadata"], Found()
+def read_mimic(tables: dict[str, Path], settings: DataSettings) -> Discovered:
+    table, found = tables.get("split") or tables["metadata"], Discovered()
     classes, studies = TableClasses((), False, {}), {}
     if labelled := tables.get("chexpert") or tables.get("negbio"):
         rows = _rows(labelled, _IDS[:2])
         classes = read_classes(labelled, rows, None, _IDS, settings, found.problems)
-        studies = {row["study_id"]: classes.marks.get(number) for number, row in rows.items()}
+        studies = {
+            row["study_id"]: classes.class_labels.get(number) for number, row in rows.items()
+        }
     source, absent = Source(table, classes=classes.names, multi_label=True), []
     for row in _rows(table, _IDS).values():
         patient, study, image = (row[column] for column in _IDS)
@@ -49,7 +51,7 @@ def read_mimic(tables: dict[str, Path], settings: DataSettings) -> Found:
                 file.stem,
                 f"p{patient}",
                 split=split_name(row.get("split", "")),
-                marks=studies.get(study),
+                class_labels=studies.get(study),
                 report=f"{folder}.txt" if (table.parent / f"{folder}.txt").is_file() else None,
             )
         )

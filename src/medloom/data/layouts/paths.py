@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from medloom.data.layouts.folder_names import is_among_masks
 from medloom.data.layouts.walking import files_under
 from medloom.io import names
-from medloom.io.files import UnusableFile, absolute, shown
+from medloom.io.files import UnusableFile, absolute, pretty_path
 
 
 def path_in(folder: Path, written: str) -> Path:
@@ -67,7 +67,7 @@ class TablePaths:
                 and not names.has_suffix(path, names.SCANS)
             ]
         if len(found) > 1:
-            both = " or ".join(map(shown, found[:2]))
+            both = " or ".join(map(pretty_path, found[:2]))
             raise UnusableFile(path, f"{where} could be {both}. Write its whole path.")
         if not found:
             raise UnusableFile(path, f"{where} does not exist. {_remedy(path)}")
@@ -99,7 +99,7 @@ class TablePaths:
                 index[_key(name)].append(path)
         # An id may also name the folder of a DICOM series.
         for folder in {
-            own.parent for own in scans if not (names.is_volume(own) or names.is_picture(own))
+            own.parent for own in scans if not (names.is_volume(own) or names.is_2d_image(own))
         }:
             index.setdefault(_key(folder.name), []).append(folder)
         return index

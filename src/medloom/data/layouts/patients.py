@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from medloom.data.cases import Found, Problem
+from medloom.data.cases import Discovered, Problem
 from medloom.data.layouts.class_columns import read_classes
 from medloom.data.layouts.columns import Columns, read_rows
 from medloom.data.settings import DataSettings
@@ -12,7 +12,7 @@ from medloom.io.files import UnusableFile
 from medloom.io.names import stem
 
 
-def add_patients_and_splits(found: Found, table: Path, settings: DataSettings) -> None:
+def add_patients_and_splits(found: Discovered, table: Path, settings: DataSettings) -> None:
     rows = read_rows(table, settings, "case")
     columns = Columns(table, rows, settings)
     places = {case.name: index for index, case in enumerate(found.cases)}
@@ -25,7 +25,7 @@ def add_patients_and_splits(found: Found, table: Path, settings: DataSettings) -
         source = replace(
             found.cases[0].source, classes=classes.names, multi_label=classes.multi_label
         )
-        found.cases = [replace(case, source=source, marks=None) for case in found.cases]
+        found.cases = [replace(case, source=source, class_labels=None) for case in found.cases]
     for number, row in rows.items():
         name, split = columns.cell(row, "case"), columns.cell(row, "split")
         index = places.get(name, places.get(stem(Path(name))))
@@ -41,5 +41,5 @@ def add_patients_and_splits(found: Found, table: Path, settings: DataSettings) -
                 case,
                 patient=patient,
                 split=split_name(split) or case.split,
-                marks=classes.marks.get(number, case.marks),
+                class_labels=classes.class_labels.get(number, case.class_labels),
             )

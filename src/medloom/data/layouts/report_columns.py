@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from medloom.data.layouts.class_columns import holds_marks
-from medloom.data.reports import is_blank
 from medloom.data.settings import DataSettings, Role
+from medloom.data.text import is_blank
 from medloom.io.tables import Rows
 
 WHOLE: tuple[Role, ...] = ("text",)

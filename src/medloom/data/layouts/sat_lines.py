@@ -9,14 +9,22 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt,
 
 from medloom.core.console import note
 from medloom.core.errors import counted
-from medloom.data.cases import Case, Found, Piece, Problem, Source, modality_name, split_channel
+from medloom.data.cases import (
+    Case,
+    Discovered,
+    Piece,
+    Problem,
+    Source,
+    modality_name,
+    split_channel,
+)
 from medloom.data.labels import label_key
 from medloom.data.layouts.dicom import SeriesFinder, with_series
 from medloom.data.layouts.folder_names import patient_by_path
 from medloom.data.layouts.paths import path_in
 from medloom.data.splits import split_name
 from medloom.io.files import UnusableFile, read_text
-from medloom.io.volume import UPRIGHT, is_orientation
+from medloom.io.volume import RAS, is_orientation
 
 Text = Annotated[str, Field(min_length=1)]
 Box = Annotated[list[NonNegativeInt], Field(min_length=6, max_length=6)]
@@ -34,7 +42,7 @@ class _Line(BaseModel):
     official_split: str | None = Field(
         None, validation_alias=AliasChoices("split", "official_split")
     )
-    orientation_code: str = UPRIGHT
+    orientation_code: str = RAS
     renorm_image: str | None = None
     renorm_segmentation_dir: str | None = None
     renorm_y1x1z1_y2x2z2: list[Box | Literal[False]] = []
@@ -50,8 +58,8 @@ def holds_sat_lines(path: Path) -> bool:
     return isinstance(first, dict) and "dataset" in first and isinstance(first.get("label"), list)
 
 
-def read_sat_lines(path: Path) -> Found:
-    found = Found()
+def read_sat_lines(path: Path) -> Discovered:
+    found = Discovered()
     sources: dict[tuple[str, ...], Source] = {}
     for number, text in enumerate(read_text(path).split("\n"), start=1):
         if not text.strip():
@@ -66,9 +74,9 @@ def read_sat_lines(path: Path) -> Found:
         except UnusableFile as error:
             message = f"(line {number} of {path.name}) {error.reason}"
             found.problems.append(Problem(error.path, "error", message))
-    if turned := [case.orientation for case in found.cases if case.orientation != UPRIGHT]:
+    if turned := [case.orientation for case in found.cases if case.orientation != RAS]:
         note(
-            f"{path.name} turns {counted(len(turned), 'scan')} from {UPRIGHT}. Outside such a "
+            f"{path.name} turns {counted(len(turned), 'scan')} from {RAS}. Outside such a "
             f"file, scans of that kind need --set data.orientation={turned[0]}."
         )
     return found

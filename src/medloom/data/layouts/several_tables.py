@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from medloom.data.cases import Found
+from medloom.data.cases import Discovered
 from medloom.data.classes import UNCERTAIN
 from medloom.data.layouts.columns import Columns, read_rows
 from medloom.data.layouts.published_tests import read_any_table
@@ -14,7 +14,7 @@ from medloom.data.splits import split_name
 from medloom.io.files import UnusableFile
 
 
-def read_tables(tables: Sequence[Path], settings: DataSettings) -> Found:
+def read_tables(tables: Sequence[Path], settings: DataSettings) -> Discovered:
     """One table, or all those of a folder."""
     tables = [own for own in tables if own not in map(_metadata_of, tables)]
     if len(tables) == 1:
@@ -25,7 +25,7 @@ def read_tables(tables: Sequence[Path], settings: DataSettings) -> Found:
         raise UnusableFile(
             tables[0].parent, f"holds several tables of scans ({listed}). Name the one to use."
         )
-    parts, found = [read_any_table(own, settings) for own in tables], Found()
+    parts, found = [read_any_table(own, settings) for own in tables], Discovered()
     sources = [case.source for part in parts for case in part.cases[:1]]
     if sources:
         classes = tuple(dict.fromkeys(name for own in sources for name in own.classes))
@@ -36,9 +36,13 @@ def read_tables(tables: Sequence[Path], settings: DataSettings) -> Found:
             # A finding that this table has no column for is unknown there.
             lacking = {*source.classes} - {*case.source.classes} if source.multi_label else ()
             marks = (
-                case.marks if case.marks is None else dict.fromkeys(lacking, UNCERTAIN) | case.marks
+                case.class_labels
+                if case.class_labels is None
+                else dict.fromkeys(lacking, UNCERTAIN) | case.class_labels
             )
-            found.cases.append(replace(case, source=source, split=case.split or split, marks=marks))
+            found.cases.append(
+                replace(case, source=source, split=case.split or split, class_labels=marks)
+            )
         found.problems += part.problems
     return found
 
@@ -48,7 +52,7 @@ def _metadata_of(table: Path) -> Path | None:
     return table.with_name(name) if changes and table.with_name(name).is_file() else None
 
 
-def _with_lesions(found: Found, table: Path, settings: DataSettings) -> Found:
+def _with_lesions(found: Discovered, table: Path, settings: DataSettings) -> Discovered:
     """ISIC has several images of many a lesion, which must not be divided between splits."""
     if not (metadata := _metadata_of(table)):
         return found
@@ -56,4 +60,4 @@ def _with_lesions(found: Found, table: Path, settings: DataSettings) -> Found:
     columns = Columns(metadata, rows, DataSettings())
     patients = {columns.cell(row, "image"): columns.cell(row, "patient") for row in rows.values()}
     cases = [replace(own, patient=patients.get(own.name) or own.patient) for own in found.cases]
-    return Found(cases, found.problems)
+    return Discovered(cases, found.problems)

@@ -6,11 +6,11 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from medloom.core.errors import counted
-from medloom.data.cases import Case, Found, Problem, Source, Structure
+from medloom.data.cases import Case, Discovered, Problem, Source, Structure
 from medloom.data.labels import label_key, merge_labels
 from medloom.io import names
-from medloom.io.files import UnusableFile, shown
-from medloom.io.segments import holds_segments, segment_names
+from medloom.io.files import UnusableFile, pretty_path
+from medloom.io.formats.segments import holds_segments, segment_names
 
 
 def with_mask(case: Case, mask: Path | None) -> Case:
@@ -20,7 +20,7 @@ def with_mask(case: Case, mask: Path | None) -> Case:
         for path in sorted(own for own in mask.iterdir() if not names.is_litter(own.name)):
             if holds_segments(path):
                 structures.append(Structure(path))
-            elif names.is_volume(path) or names.is_picture(path):
+            elif names.is_volume(path) or names.is_2d_image(path):
                 structures.append(Structure(path, names.stem(path)))
         if not structures:
             raise UnusableFile(
@@ -36,11 +36,11 @@ def names_in(structure: Structure) -> list[str]:
     return [unquote(structure.name)] if structure.name else segment_names(structure.path)
 
 
-def with_structures_as_labels(found: Found) -> Found:
+def with_structures_as_labels(found: Discovered) -> Discovered:
     """A case has the labels that its files name. Any other is unknown there, not absent."""
     held: dict[int, set[str]] = {}
     spellings: dict[str, str] = {}
-    result = Found(problems=[*found.problems])
+    result = Discovered(problems=[*found.problems])
     for case in found.cases:
         if case.structures:
             case = replace(case, structures=tuple(filter(_is_mask, case.structures)))
@@ -87,7 +87,7 @@ def _names_of(case: Case, problems: list[Problem]) -> dict[str, str]:
         if times > 1:
             first, second, *_ = (path for path, name in listed if label_key(name) == key)
             message = (
-                f"and {shown(second)} both mark {key} in one scan, whose masks are left out. "
+                f"and {pretty_path(second)} both mark {key} in one scan, whose masks are left out. "
                 "Move one, or name the other in a table."
             )
             problems.append(Problem(first, "warning", message))

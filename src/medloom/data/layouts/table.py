@@ -5,9 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from medloom.core.console import progress
-from medloom.data.cases import Case, Found, Problem, Source, Structure, modality_name, split_channel
-from medloom.data.channels import telling_names
+from medloom.data.cases import (
+    Case,
+    Discovered,
+    Problem,
+    Source,
+    Structure,
+    modality_name,
+    split_channel,
+)
 from medloom.data.labels import read_label_names
+from medloom.data.layouts.channels import telling_names
 from medloom.data.layouts.class_columns import read_classes
 from medloom.data.layouts.columns import (
     Columns,
@@ -26,12 +34,12 @@ from medloom.io.files import UnusableFile
 from medloom.io.tables import Rows
 
 
-def read_case_table(table: Path, settings: DataSettings) -> Found:
+def read_case_table(table: Path, settings: DataSettings) -> Discovered:
     rows = read_rows(table, settings, "image")
     columns = Columns(table, rows, settings)
     if not columns.images:
         raise UnusableFile(table, "has no column of files. Add one named `image`.")
-    found = Found()
+    found = Discovered()
     taken = {*columns.of.values(), *columns.images, *columns.structures, *columns.reports.taken}
     classes = read_classes(table, rows, columns.of["label"], taken, settings, found.problems)
     source = Source(table, read_label_names(table.parent), None, classes.names, classes.multi_label)
@@ -40,12 +48,14 @@ def read_case_table(table: Path, settings: DataSettings) -> Found:
     with progress("Finding", len(rows)) as advance:
         for number, row in rows.items():
             try:
-                marks, report = classes.marks.get(number), columns.reports.report(row)
-                found.cases.append(replace(read_row(row, number), marks=marks, report=report))
+                marks, report = classes.class_labels.get(number), columns.reports.report(row)
+                found.cases.append(
+                    replace(read_row(row, number), class_labels=marks, report=report)
+                )
             except UnusableFile as error:
                 found.problems.append(Problem.of(error))
             advance("")
-    if not any(case.marks or case.mask or case.report for case in found.cases):
+    if not any(case.class_labels or case.mask or case.report for case in found.cases):
         found.problems += doubts_about_unread(table, rows, taken)
     if not columns.of["split"]:
         found.problems += _doubts_about_splits(table, found.cases)
@@ -98,7 +108,7 @@ class _RowReader:
             return self._paths.find(row[column], number, column in self._ids, is_mask)
 
         images = tuple(map(file, columns.images))
-        if names.is_picture(images[0]) and len(images) > 1:
+        if names.is_2d_image(images[0]) and len(images) > 1:
             raise UnusableFile(
                 table, f"has several pictures in row {number}. Give each its own row."
             )
@@ -121,7 +131,7 @@ class _RowReader:
 
     def _named(self, case: Case, patient: str) -> Case:
         mask = case.structures[0].path if case.structures else case.mask
-        as_volume = len(case.images) > 1 or bool(mask and not names.is_picture(mask))
+        as_volume = len(case.images) > 1 or bool(mask and not names.is_2d_image(mask))
         series = [self._finder.at(path, as_volume) for path in case.images]
         place = series[0].place if series[0] else case.images[0]
         # Whichever channel comes first, `NAME_0001` belongs to the case NAME.
@@ -133,5 +143,5 @@ class _RowReader:
             ours, theirs = self._source.path.parts[:-1], place.parts[:-1]
             pairs = enumerate(zip(ours, theirs, strict=False))
             shared = next((n for n, (one, other) in pairs if one != other), len(ours))
-            patient = patient_by_path(theirs[shared:], name, names.is_picture(place))
+            patient = patient_by_path(theirs[shared:], name, names.is_2d_image(place))
         return with_series(replace(case, name=name, patient=patient), series, bool(given))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from medloom.data.concepts import Statement
 from medloom.data.settings import DataSettings
+from medloom.data.terms import Statement
 from medloom.io.files import UnusableFile, absolute, read_json, read_text
 from medloom.io.names import SCANS, has_suffix, is_litter
 

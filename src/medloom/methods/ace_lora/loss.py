@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from medloom.data.cases import Case
-from medloom.data.classes import present_in
+from medloom.data.classes import classes_of
 from medloom.data.labels import label_key
 from medloom.tasks.intervals import numbered
 
@@ -43,8 +43,8 @@ def label_groups(cases: Sequence[Case]) -> list[int]:
     return numbered(
         [
             row
-            if case.marks is None
-            else (columns[case.source.path], frozenset(map(label_key, present_in(case))))
+            if case.class_labels is None
+            else (columns[case.source.path], frozenset(map(label_key, classes_of(case))))
             for row, case in enumerate(cases)
         ]
     )

@@ -12,11 +12,10 @@ from medloom.core import ranks
 from medloom.core.console import note
 from medloom.core.errors import UserError, counted
 from medloom.core.settings import Tree, resolved
-from medloom.data.images.prepared import PreparedImage
-from medloom.data.images.settings import ViewSettings
-from medloom.data.reports import some_sentences
-from medloom.data.tokens import Tokenizer
-from medloom.engine.batches import spread_over
+from medloom.data.preprocessing.images import CachedImage
+from medloom.data.settings import ViewSettings
+from medloom.data.text import Tokenizer, some_sentences
+from medloom.engine.batches import evenly_spaced
 from medloom.engine.method import Batch, ContrastiveObjective, Validation
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.methods.ace_lora import start
@@ -26,7 +25,7 @@ from medloom.methods.ace_lora.projection import NewImageProjection
 from medloom.methods.ace_lora.settings import AceConfig, AceModel
 from medloom.methods.ace_lora.validation import ReportValidation
 from medloom.methods.image_samples import (
-    VIEW_DRAWS,
+    VIEW_HOST_KEYS,
     image_sample,
     plan_views,
     random_views,
@@ -41,10 +40,10 @@ from medloom.tasks.prompts import Prompt
 STANDARDISING_IMAGES = 128
 
 
-class AceTraining(Training[AceConfig, PreparedImage], ContrastiveObjective):
+class AceTraining(Training[AceConfig, CachedImage], ContrastiveObjective):
     task = "reports"
     dimensions = (2,)
-    on_host = (*VIEW_DRAWS, "ids")
+    on_host = (*VIEW_HOST_KEYS, "ids")
     paper = (
         'Aydın, Yılmaz, Koç and Çukur, "ACE-LoRA: Graph-Attentive Context Enhancement for '
         'Parameter-Efficient Adaptation of Medical Vision-Language Models", 2026, '
@@ -52,7 +51,7 @@ class AceTraining(Training[AceConfig, PreparedImage], ContrastiveObjective):
     )
 
     def __init__(
-        self, config: AceConfig, data: TrainingData[PreparedImage], init: ModelFolder | None
+        self, config: AceConfig, data: TrainingData[CachedImage], init: ModelFolder | None
     ) -> None:
         assert init is not None
         super().__init__(config, data, init)
@@ -63,7 +62,7 @@ class AceTraining(Training[AceConfig, PreparedImage], ContrastiveObjective):
             [report_text(own.checked.case.report or "", text) for own in part]
             for part in (data.train, data.val)
         )
-        self.tokenizer.warn_of_cuts([*self.texts, *held_out], "reports")
+        self.tokenizer.warn_of_truncation([*self.texts, *held_out], "reports")
         self.validator = ReportValidation(data, held_out, self.tokenizer, self.config)
         if not all(Prompt(name).is_in_words for name in data.classes.names):
             note(
@@ -85,7 +84,7 @@ class AceTraining(Training[AceConfig, PreparedImage], ContrastiveObjective):
         return start.default_settings(init)
 
     @staticmethod
-    def plan(config: AceConfig, data: TrainingData[PreparedImage]) -> Tree:
+    def plan(config: AceConfig, data: TrainingData[CachedImage]) -> Tree:
         if config.batch_size < 2:
             raise UserError("a contrastive loss compares samples. Give --batch-size 2 or more.")
         follows = {"multi_label": data.classes.multi_label} if config.multi_label == "auto" else {}
@@ -95,7 +94,7 @@ class AceTraining(Training[AceConfig, PreparedImage], ContrastiveObjective):
         cases = [own.checked.case for own in self.data.train]
         if self.config.label_guided and not self.is_guided:
             note("The table has no labels, so the loss is plain InfoNCE.")
-        elif self.is_guided and (lacking := sum(case.marks is None for case in cases)):
+        elif self.is_guided and (lacking := sum(case.class_labels is None for case in cases)):
             note(f"Unlabelled, and so a negative of every other: {counted(lacking, 'case')}.")
         groups = label_groups(cases) if self.is_guided else range(len(cases))
         if len(set(groups)) < 2:
@@ -123,17 +122,19 @@ class AceTraining(Training[AceConfig, PreparedImage], ContrastiveObjective):
         embedder = ImageEmbedder(network, self.config.images)
 
         def by_region(case: int) -> Tensor:
-            states = network.encoder.forward_features(embedder.as_batch([cases[case].whole()]))
+            states = network.encoder.forward_features(
+                embedder.as_batch([cases[case].preprocessed()])
+            )
             return projection.by_region(states)[0].to("cpu", network.scale.dtype)
 
-        chosen = spread_over(len(cases), STANDARDISING_IMAGES)
-        projection.standardise(torch.stack(ranks.shared(partial(map, by_region), chosen)))
+        chosen = evenly_spaced(len(cases), STANDARDISING_IMAGES)
+        projection.standardise(torch.stack(ranks.distribute(partial(map, by_region), chosen)))
 
     @cached_property
     def _findings(self) -> Tensor:
         """(cases, findings + 1), of length 1; the last marks a labelled case that has none."""
         present = self.data.train_truth == 1
-        labelled = np.array([own.checked.case.marks is not None for own in self.data.train])
+        labelled = np.array([own.checked.case.class_labels is not None for own in self.data.train])
         marks = np.column_stack([present, labelled & ~present.any(1)])
         return F.normalize(torch.from_numpy(marks).float())
 

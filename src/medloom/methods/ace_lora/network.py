@@ -13,13 +13,13 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from medloom.core.settings import resolved
-from medloom.core.transfer import sent
+from medloom.core.tensors import to_device
 from medloom.methods.ace_lora.hypergraph import HypergraphHead, NoHead
 from medloom.methods.ace_lora.lora import add_lora, merge_lora
 from medloom.methods.ace_lora.projection import projections
 from medloom.methods.ace_lora.settings import AceModel
-from medloom.networks.backbone import build_vision_transformer
-from medloom.networks.text_encoder import TextEncoder, first_token_logits
+from medloom.networks.encoders.text import TextEncoder, first_token_logits
+from medloom.networks.encoders.timm import build_vision_transformer
 from medloom.tasks.image_text import ImageTextNetwork
 
 IMAGE_LAYERS = {"attn.qkv": "qkv", "attn.proj": "o"}
@@ -83,7 +83,7 @@ class AceLora(ImageTextNetwork):
         longest = int(present.sum(1).max())
         ids, present = ids[:, :longest], present[:, :longest]
         states, attention = self.text_encoder(ids, present)
-        present = sent(present, states.device)
+        present = to_device(present, states.device)
         return Tokens(_projected(self.text_projection, states, present), attention, present)
 
     def forward(self, images: Tensor) -> Tensor:

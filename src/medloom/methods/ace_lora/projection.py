@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from medloom.core.errors import UserError
-from medloom.core.transfer import sent, sent_like
+from medloom.core.tensors import to_device, to_device_of
 from medloom.methods.ace_lora.settings import NewProjectionSettings, ProjectionSettings
 
 FIRST_WEIGHTS = 0.01
@@ -77,7 +77,7 @@ class NewImageProjection(nn.Module):
 
     def _members(self, like: Tensor) -> Tensor:
         """(patches, regions) of 0 and 1. Indexing's gradient adds in an order that varies."""
-        return sent_like(torch.eye(len(self.weight))[self.region_of], like)
+        return to_device_of(torch.eye(len(self.weight))[self.region_of], like)
 
     def by_region(self, states: Tensor) -> Tensor:
         """Each region's mean state, (B, regions, D)."""
@@ -93,11 +93,13 @@ class NewImageProjection(nn.Module):
     def forward(self, states: Tensor, present: Tensor) -> Tensor:
         scaled = len(self.weight) * self.weight / self.std[:, None]
         weights = torch.einsum("nr,red->ned", self._members(states), scaled)
-        centred = states[:, 1:] - self.mean[sent(self.region_of, states.device)]
+        centred = states[:, 1:] - self.mean[to_device(self.region_of, states.device)]
         patches = torch.einsum("bnd,ned->bne", centred, weights)
         whole = patches.mean(1, keepdim=True)
         tokens = torch.cat([whole, torch.lerp(patches, whole, self.settings.context)], dim=1)
-        return tokens + self.settings.offset * sent_like(torch.eye(1, self.settings.width), tokens)
+        return tokens + self.settings.offset * to_device_of(
+            torch.eye(1, self.settings.width), tokens
+        )
 
 
 def _first_weights(*shape: int) -> nn.Parameter:

@@ -9,8 +9,8 @@ from torch import Tensor
 from medloom.core.console import note
 from medloom.core.errors import UserError, listing
 from medloom.core.settings import Tree, check, flatten, resolved
-from medloom.io.files import UnusableFile, absolute, read_json, shown
-from medloom.io.model_folder import Checkpoint, ModelFolder
+from medloom.io.files import UnusableFile, absolute, pretty_path, read_json
+from medloom.io.model_folder import ImportedModel, ModelFolder
 from medloom.io.torch_files import read_torch_file
 from medloom.methods.ace_lora.keys import adapter_key
 from medloom.methods.ace_lora.network import AceLora
@@ -21,7 +21,7 @@ from medloom.methods.initial_weights import misfits
 _TOWERS = {(True, True): "both", (True, False): "image", (False, True): "text"}
 
 
-def read_checkpoint(sources: Sequence[str]) -> Checkpoint:
+def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
     """The adapter's file, and its base: BiomedCLIP, unless the other sources name one."""
     path, content = _find_adapter(sources)
     base = _open_base([own for own in sources if absolute(own) != path] or [BIOMEDCLIP])
@@ -42,12 +42,12 @@ def read_checkpoint(sources: Sequence[str]) -> Checkpoint:
         ]
     if faults:
         raise UserError(
-            f"the base {shown(base.path)} does not fit the adapter {shown(path)}\n"
+            f"the base {pretty_path(base.path)} does not fit the adapter {pretty_path(path)}\n"
             f"{listing(faults)}\nGive the base that the adapter was trained on."
         )
     note("An adapter records neither its base nor lora.alpha, which is taken as 1.")
     info = base.info.model_copy(update={"recipe": "ace-lora", "settings": settings.tree()})
-    return Checkpoint(info, base.weights() | given, base.tokenizer())
+    return ImportedModel(info, base.weights() | given, base.tokenizer())
 
 
 def _find_adapter(sources: Sequence[str]) -> tuple[Path, Tree]:

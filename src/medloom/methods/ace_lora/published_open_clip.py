@@ -9,8 +9,8 @@ from torch import Tensor
 from medloom.core.errors import UserError
 from medloom.core.settings import Tree
 from medloom.io import hub
-from medloom.io.files import UnusableFile, absolute, read_json, shown
-from medloom.io.model_folder import OPEN_CLIP_CONFIG, Checkpoint
+from medloom.io.files import UnusableFile, absolute, pretty_path, read_json
+from medloom.io.model_folder import OPEN_CLIP_CONFIG, ImportedModel
 from medloom.io.torch_files import read_state_dict
 from medloom.methods.ace_lora import keys
 from medloom.methods.ace_lora.pretrained import base_info, bert_settings
@@ -28,9 +28,9 @@ BASE_SIZED_BERTS = (
 """BiomedCLIP's text tower, under its two names. Knowing it lets a folder open with no network."""
 
 
-def read_checkpoint(sources: Sequence[str]) -> Checkpoint:
+def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
     base = open_clip_base(sources)
-    return Checkpoint(base.info, base.weights(), base.tokenizer())
+    return ImportedModel(base.info, base.weights(), base.tokenizer())
 
 
 def open_clip_base(sources: Sequence[str]) -> Base:
@@ -106,7 +106,7 @@ def _bert(name: str, folder: Path) -> Tree:
     """The number of heads cannot be read from the weights, so BERT's own config is needed."""
     beside = folder / "config.json"
     if beside.is_file() and "num_attention_heads" in (config := read_json(beside)):
-        return bert_settings(config, shown(beside))
+        return bert_settings(config, pretty_path(beside))
     if name in BASE_SIZED_BERTS:
         return {}
     return bert_settings(read_json(hub.fetch(name, ["config.json"])), name)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from medloom.core.settings import Auto, Count, NonNegative, Positive, Settings, Share
+from medloom.core.settings import Auto, Count, Fraction, NonNegative, Positive, Settings
 from medloom.methods.settings import ImageModelSettings, ImageRunConfig
 from medloom.networks.settings import TextEncoderSettings
 from medloom.tasks.settings import TextSettings
@@ -60,7 +60,7 @@ class NewProjectionSettings(Settings):
     """Of an embedding."""
     regions: Count = 3
     """Along each side of an image; each region has a projection of its own."""
-    context: Share = 0.9
+    context: Fraction = 0.9
     """Share of a sample's mean token in each of its tokens."""
     offset: NonNegative = 60
     """A constant beside an image's features, so that one with little to show commits to little."""

@@ -6,7 +6,7 @@ from timm.layers import resample_abs_pos_embed
 
 from medloom.core.errors import UserError, listing
 from medloom.core.settings import Tree
-from medloom.io.files import UnusableFile, shown
+from medloom.io.files import UnusableFile, pretty_path
 from medloom.io.model_folder import ModelFolder
 from medloom.methods.ace_lora.network import AceLora
 from medloom.methods.initial_weights import misfits
@@ -50,12 +50,10 @@ def load_base(network: AceLora, base: ModelFolder) -> str:
     new = {*trained, *_STATISTICS} - {*given, "scale"}
     if faults := misfits({key: own for key, own in state.items() if key not in new}, given):
         raise UserError(
-            f"the weights of {shown(base.path)} do not fit its own config\n{listing(faults)}\n"
+            f"the weights of {pretty_path(base.path)} do not fit its own config\n{listing(faults)}\n"
             "Copy the model again, or give another."
         )
     network.load_state_dict(state | given)
     count, total = (sum(own.numel() for own in part.values()) for part in (trained, state))
     loaded = sum(own.numel() for own in given.values())
-    return (
-        f"Loaded {100 * loaded // total}% of all weights from {shown(base.path)}; {count:,} train."
-    )
+    return f"Loaded {100 * loaded // total}% of all weights from {pretty_path(base.path)}; {count:,} train."

@@ -11,7 +11,7 @@ from medloom.methods.ace_lora.network import AceLora
 from medloom.methods.ace_lora.projection import NewImageProjection
 from medloom.methods.ace_lora.settings import AceModel, ProjectionSettings
 from medloom.methods.pretrained import own_key
-from medloom.networks.backbone import timm_arguments
+from medloom.networks.encoders.timm import timm_arguments
 
 KEYS = {
     r"^encoder\.": "visual.trunk.",

@@ -7,8 +7,8 @@ import numpy as np
 from torch import nn
 
 from medloom.core import ranks
-from medloom.data.images.prepared import PreparedImage
-from medloom.data.tokens import Tokenizer
+from medloom.data.preprocessing.images import CachedImage
+from medloom.data.text import Tokenizer
 from medloom.engine.method import Validation
 from medloom.io.volume import Array
 from medloom.methods.ace_lora.network import AceLora
@@ -30,7 +30,7 @@ LOGGED = ("auroc", "recall_at_1", "recall_at_10")
 
 @dataclass(frozen=True)
 class ReportValidation:
-    data: TrainingData[PreparedImage]
+    data: TrainingData[CachedImage]
     texts: Sequence[str]
     """Each validation case's report."""
     tokenizer: Tokenizer
@@ -45,7 +45,7 @@ class ReportValidation:
         retrieval = Retrieval.of(
             images,
             [self.texts[case] for case in cases],
-            lambda own: np.array(ranks.shared(embed, own)),
+            lambda own: np.array(ranks.distribute(embed, own)),
         )
         rows, scores = retrieval.rows(), retrieval.overall()
         if self._has_labels(cases):
@@ -71,7 +71,7 @@ class ReportValidation:
         names, predictions = [own.checked.case.name for own in cases], self._predictions(validation)
 
         def pixels(row: int) -> Array:
-            return cases[row].whole()
+            return cases[row].preprocessed()
 
         embedder = ImageEmbedder(network, self.settings.images)
         return [

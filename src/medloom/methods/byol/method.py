@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from medloom.core import ranks
-from medloom.core.collectives import concatenated
+from medloom.core.tensors import concat_over_ranks
 from medloom.engine.method import Batch, Scores
 from medloom.methods.byol.collapse import CollapseWatch, collapse_figures
 from medloom.methods.byol.network import Byol, view_loss
 from medloom.methods.byol.settings import ByolConfig
 from medloom.methods.image_pretraining import ImagePretraining
-from medloom.networks.norms import at_least_float32
+from medloom.networks.ops.norms import at_least_float32
 
 
 class ByolTraining(ImagePretraining[ByolConfig]):
@@ -48,7 +48,7 @@ class ByolTraining(ImagePretraining[ByolConfig]):
             network.move_target(self.config.target_momentum)
         own = at_least_float32(torch.cat(self._first_views))
         self._first_views.clear()
-        return {"projections": concatenated(own, ranks.gather(len(own)))}
+        return {"projections": concat_over_ranks(own, ranks.gather(len(own)))}
 
     def figures(self, watched: Batch) -> Scores:
         figures = collapse_figures(watched["projections"])

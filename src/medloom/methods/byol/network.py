@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medloom.methods.byol.settings import HeadSettings
-from medloom.networks.backbone import feature_width
-from medloom.networks.norms import at_least_float32
+from medloom.networks.encoders.timm import feature_width
+from medloom.networks.ops.norms import at_least_float32
 
 
 def _layer(inputs: int, outputs: int, bias: bool) -> list[nn.Module]:

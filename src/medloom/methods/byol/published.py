@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from medloom.io.files import UnusableFile
-from medloom.io.model_folder import COLOUR, Checkpoint, ModelInfo
+from medloom.io.model_folder import COLOUR, ImportedModel, ModelInfo
 from medloom.io.torch_files import only_file, read_state_dict
-from medloom.networks.backbone import build_backbone
+from medloom.networks.encoders.timm import build_backbone
 from medloom.networks.settings import BackboneSettings
 
 BACKBONES = (
@@ -42,7 +42,7 @@ def own_key(published: str) -> str | None:
     return None if _CLASSIFIER.fullmatch(key) else key
 
 
-def read_checkpoint(sources: Sequence[str]) -> Checkpoint:
+def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
     """The online backbone, from a file of that alone or of the whole learner."""
     path = only_file(sources)
     state = read_state_dict(path)
@@ -68,7 +68,7 @@ def read_checkpoint(sources: Sequence[str]) -> Checkpoint:
     info = ModelInfo(
         method="byol", recipe="byol", task="encoder", modalities=(COLOUR,), settings=settings
     )
-    return Checkpoint(info, weights)
+    return ImportedModel(info, weights)
 
 
 def _share_that_fits(name: str, weights: dict[str, Tensor]) -> float:

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from medloom.core.settings import Count, Settings, Share
+from medloom.core.settings import Count, Fraction, Settings
 from medloom.methods.settings import ImageRunConfig
 
 
@@ -21,7 +21,7 @@ class HeadSettings(Settings):
 
 class ByolConfig(ImageRunConfig):
     heads: HeadSettings = HeadSettings()
-    target_momentum: Share | None = 0.99
+    target_momentum: Fraction | None = 0.99
     """Share of its weights that BYOL's target keeps at each step. Without a target, SimSiam."""
     views_together: bool = False
     """Pass both views as one batch, as byol-pytorch does. They then share batch statistics."""

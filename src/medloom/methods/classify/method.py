@@ -13,13 +13,18 @@ from torch import Tensor, nn
 from medloom.core.console import warn
 from medloom.core.errors import UserError
 from medloom.core.settings import Tree, resolved
-from medloom.core.transfer import sent_like
+from medloom.core.tensors import to_device_of
+from medloom.data.augmentation.patches import (
+    PATCH_HOST_KEYS,
+    PATCH_RAGGED_KEYS,
+    augment_patches,
+    draw_location,
+    patch_sample,
+)
 from medloom.data.classes import UNCERTAIN
-from medloom.data.crops import CROP_DRAWS, CROP_VOXELS, crop_sample, with_crops
-from medloom.data.fingerprint import fit_crop
-from medloom.data.images.prepared import PreparedImage
-from medloom.data.placement import draw_placement
-from medloom.engine.batches import spread_over
+from medloom.data.preprocessing.fingerprint import fit_patch_size
+from medloom.data.preprocessing.images import CachedImage
+from medloom.engine.batches import evenly_spaced
 from medloom.engine.method import Batch, Validation
 from medloom.io.files import UnusableFile
 from medloom.io.model_folder import ModelFolder, ModelInfo
@@ -28,7 +33,7 @@ from medloom.methods import encoders
 from medloom.methods.classify.loss import label_loss, log_shares
 from medloom.methods.classify.settings import ClassifyConfig, ClassifyModel
 from medloom.methods.image_samples import (
-    VIEW_DRAWS,
+    VIEW_HOST_KEYS,
     image_sample,
     plan_views,
     random_views,
@@ -36,8 +41,8 @@ from medloom.methods.image_samples import (
 )
 from medloom.methods.timm_model import TimmModel
 from medloom.methods.training import Training, TrainingData
-from medloom.networks.backbone import feature_width, freeze_first_stages
-from medloom.networks.hybrid_encoder import HybridEncoder
+from medloom.networks.encoders.hybrid import HybridEncoder
+from medloom.networks.encoders.timm import feature_width, freeze_first_stages
 from medloom.report.page import Section
 from medloom.tasks.classifier import Classifier
 from medloom.tasks.features import normalised
@@ -50,7 +55,7 @@ LEAST_COVERED = 0.5
 
 class ClassifyTraining(Training[ClassifyConfig, Any]):
     task = "labels"
-    on_host, ragged = VIEW_DRAWS + CROP_DRAWS, CROP_VOXELS
+    on_host, ragged = VIEW_HOST_KEYS + PATCH_HOST_KEYS, PATCH_RAGGED_KEYS
     dimensions = (2, 3)
     paper = (
         'The loss: Menon et al., "Long-tail learning via logit adjustment", ICLR 2021, '
@@ -123,27 +128,27 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
         embedder, cases = encoders.embedder_for(network, self.info), self.data.train
         if self.init is None:
             encoders.estimate_batch_norm(embedder, cases)
-        chosen = spread_over(len(cases), STANDARDISING_BATCHES * self.validation_batch)
+        chosen = evenly_spaced(len(cases), STANDARDISING_BATCHES * self.validation_batch)
         network.head.standardise(encoders.features_of(embedder, [cases[n] for n in chosen]))
 
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
         config, scan = self.config, self.data.train[case]
         truth = {"truth": torch.from_numpy(self.data.train_truth[case])}
-        if isinstance(scan, PreparedImage):
+        if isinstance(scan, CachedImage):
             return truth | image_sample(scan, views=1, rng=rng)
         crop = resolved(config.crop)
-        placement = draw_placement(scan.shape, crop, scan.spacing_mm, None, config.augment, rng)
-        return truth | crop_sample(scan.image(), placement, config.augment, rng)
+        placement = draw_location(scan.shape, crop, scan.spacing_mm, None, config.augment, rng)
+        return truth | patch_sample(scan.image(), placement, config.augment, rng)
 
     def augment(self, batch: Batch) -> Batch:
         if self.data.dimensions == 3:
-            return with_crops(batch, resolved(self.config.crop))
+            return augment_patches(batch, resolved(self.config.crop))
         [views] = random_views(batch, self.config)
         return {"truth": batch["truth"], "image": normalised(views, self.config.images)}
 
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
         logits = network(batch["image"])
-        adjusted = logits + sent_like(self._offsets, logits)
+        adjusted = logits + to_device_of(self._offsets, logits)
         return {"loss": label_loss(adjusted, batch["truth"], self.data.classes.multi_label)}
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
@@ -174,13 +179,15 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
             return []
         cases = [self.data.val[case] for case in validation.by_case]
         names = [own.checked.case.name for own in cases]
-        return label_sections(self.data.predictions(validation), names, lambda n: cases[n].whole())
+        return label_sections(
+            self.data.predictions(validation), names, lambda n: cases[n].preprocessed()
+        )
 
 
 def _plan_crop(config: ClassifyConfig, data: TrainingData[Any]) -> Tree:
     patch, shape, crop = config.encoder.patch, data.median_shape(), config.crop
     if crop == "auto":
-        crop = fit_crop(shape, config.crop_voxels, (patch,) * 3)
+        crop = fit_patch_size(shape, config.crop_voxels, (patch,) * 3)
     if any(side % patch for side in crop):
         raise UserError(f"each side of crop must be a multiple of the {patch}-voxel patch.")
     if (covered := math.prod(np.minimum(np.divide(crop, shape), 1))) < LEAST_COVERED:

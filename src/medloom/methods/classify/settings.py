@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from medloom.core.settings import Auto, Share
+from medloom.core.settings import Auto, Fraction
 from medloom.methods.settings import (
     ImageModelSettings,
     ImageRunConfig,
@@ -28,7 +28,7 @@ class ClassifyConfig(ClassifyModel, VolumeRunConfig, ImageRunConfig):
 
     kept_stages: Annotated[int, Field(ge=0)] = 0
     """First stages of a backbone from `--init timm:NAME` that stay as they are, to save time."""
-    balance: Share = 1
+    balance: Fraction = 1
     """1 learns as if all classes were equally common; 0 keeps their real shares."""
 
 

@@ -3,8 +3,8 @@
 from einops import reduce
 from torch import Tensor
 
-from medloom.networks.norms import at_least_float32
-from medloom.networks.visible import to_voxels
+from medloom.networks.encoders.sparse import to_voxels
+from medloom.networks.ops.norms import at_least_float32
 
 
 def patch_statistics(volumes: Tensor, scored: Tensor, patch: int) -> tuple[Tensor, Tensor]:

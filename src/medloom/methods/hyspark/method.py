@@ -9,11 +9,17 @@ from torch import Tensor, nn
 from medloom.core.errors import UserError
 from medloom.core.seeds import generator
 from medloom.core.settings import Tree, resolved
-from medloom.data.crops import CROP_DRAWS, CROP_VOXELS, crop_sample, with_crops
-from medloom.data.fingerprint import fit_crop
+from medloom.data.augmentation.patches import (
+    PATCH_HOST_KEYS,
+    PATCH_RAGGED_KEYS,
+    augment_patches,
+    crop_mask,
+    draw_location,
+    patch_sample,
+)
 from medloom.data.labels import IGNORED
-from medloom.data.placement import cut_mask, draw_placement
-from medloom.data.prepared import PreparedCase
+from medloom.data.preprocessing.fingerprint import fit_patch_size
+from medloom.data.preprocessing.volume_cache import CachedVolume
 from medloom.data.settings import AugmentSettings
 from medloom.engine.batches import collated
 from medloom.engine.method import Batch, Scores, Validation
@@ -23,16 +29,16 @@ from medloom.methods.hyspark.loss import patch_statistics, squared_error
 from medloom.methods.hyspark.network import HySparK
 from medloom.methods.hyspark.settings import HySparKConfig, HySparKModel
 from medloom.methods.training import Training, TrainingData
-from medloom.networks.hybrid_encoder import HybridEncoder
-from medloom.networks.visible import VisiblePatches, to_voxels
-from medloom.report.figures import reconstruction_picture
+from medloom.networks.encoders.hybrid import HybridEncoder
+from medloom.networks.encoders.sparse import VisiblePatches, to_voxels
+from medloom.report.figures import reconstruction_figure
 from medloom.report.page import Section
 
 
-class HySparKTraining(Training[HySparKConfig, PreparedCase]):
+class HySparKTraining(Training[HySparKConfig, CachedVolume]):
     task = "encoder"
     dimensions = (3,)
-    on_host, ragged = CROP_DRAWS, CROP_VOXELS
+    on_host, ragged = PATCH_HOST_KEYS, PATCH_RAGGED_KEYS
     paper = (
         'Tang et al., "HySparK: Hybrid Sparse Masking for Large Scale Medical Image Pre-Training", '
         "MICCAI 2024, arXiv:2408.05815."
@@ -56,10 +62,10 @@ class HySparKTraining(Training[HySparKConfig, PreparedCase]):
         return {key: given[key] for key in ("encoder", "decoder_width") if given.get(key)}
 
     @staticmethod
-    def plan(config: HySparKConfig, data: TrainingData[PreparedCase]) -> Tree:
+    def plan(config: HySparKConfig, data: TrainingData[CachedVolume]) -> Tree:
         patch, crop = config.encoder.patch, config.crop
         if crop == "auto":
-            crop = fit_crop(data.median_shape(), config.crop_voxels, (patch,) * 3)
+            crop = fit_patch_size(data.median_shape(), config.crop_voxels, (patch,) * 3)
         patches = math.prod(crop) // patch**3
         if not 0 < _shown_count(patches, config) < patches:
             raise UserError(
@@ -73,26 +79,26 @@ class HySparKTraining(Training[HySparKConfig, PreparedCase]):
         return self._sample(self.data.train[case], self.config.augment, rng)
 
     def _sample(
-        self, case: PreparedCase, augment: AugmentSettings, rng: np.random.Generator
+        self, case: CachedVolume, augment: AugmentSettings, rng: np.random.Generator
     ) -> Batch:
         crop, patch = resolved(self.config.crop), self.config.encoder.patch
         centre = case.draw_centre(labelled=False, rng=rng)
-        placement = draw_placement(case.shape, crop, case.spacing_mm, centre, augment, rng)
-        sample = crop_sample(case.image(), placement, augment, rng)
+        placement = draw_location(case.shape, crop, case.spacing_mm, centre, augment, rng)
+        sample = patch_sample(case.image(), placement, augment, rng)
 
         hidden = torch.ones(1, *(side // patch for side in crop), dtype=torch.bool)
         shown = np.sort(
             rng.choice(hidden.numel(), _shown_count(hidden.numel(), self.config), replace=False)
         )
         hidden.view(-1)[shown] = False
-        in_scan = cut_mask(np.broadcast_to(0, case.shape), placement) != IGNORED
+        in_scan = crop_mask(np.broadcast_to(0, case.shape), placement) != IGNORED
         return sample | {
             "shown": torch.from_numpy(shown),
             "scored": to_voxels(hidden, patch)[0] & in_scan,
         }
 
     def augment(self, batch: Batch) -> Batch:
-        return with_crops(batch, resolved(self.config.crop))
+        return augment_patches(batch, resolved(self.config.crop))
 
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
         reconstruction = network(batch["image"], self._visible(batch))
@@ -110,7 +116,7 @@ class HySparKTraining(Training[HySparKConfig, PreparedCase]):
         batch = self._fixed_batch(network, self.data.val[case], case)
         return {"loss": float(self.losses(network, batch)["error"] / self.counts(batch)["error"])}
 
-    def _fixed_batch(self, network: nn.Module, case: PreparedCase, index: int) -> Batch:
+    def _fixed_batch(self, network: nn.Module, case: CachedVolume, index: int) -> Batch:
         """The same crop and mask at every validation, and in every run."""
         weight = next(network.parameters())
         sample = self._sample(case, AugmentSettings(), generator(0, "validation", index))
@@ -120,7 +126,7 @@ class HySparKTraining(Training[HySparKConfig, PreparedCase]):
 
     def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
         cases, patch = self.data.val or self.data.train, self.config.encoder.patch
-        pictures = []
+        figures = []
         for index in sorted({0, len(cases) // 2, len(cases) - 1}):
             batch = self._fixed_batch(network, cases[index], index)
             image, visible = batch["image"], self._visible(batch)
@@ -131,8 +137,8 @@ class HySparKTraining(Training[HySparKConfig, PreparedCase]):
                 for part in (image, to_voxels(visible.mask(), patch), painted)
             )
             title = f"{cases[index].checked.case.name} ({cases[index].checked.case.split})"
-            pictures.append(reconstruction_picture(title, cases[index].spacing_mm, *arrays))
-        return [Section("Cases", pictures=pictures)]
+            figures.append(reconstruction_figure(title, cases[index].spacing_mm, *arrays))
+        return [Section("Cases", figures=figures)]
 
 
 def _shown_count(patches: int, config: HySparKConfig) -> int:

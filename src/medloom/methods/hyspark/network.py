@@ -5,13 +5,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from medloom.networks.convolutions import Conv, Pointwise
-from medloom.networks.folding import folding_pays, upsample_and_convolve
-from medloom.networks.hybrid_encoder import HybridEncoder
-from medloom.networks.norms import BatchNorm
-from medloom.networks.recomputing import Recomputable
+from medloom.networks.encoders.hybrid import HybridEncoder
+from medloom.networks.encoders.sparse import VisiblePatches
+from medloom.networks.ops.checkpointing import Checkpointable
+from medloom.networks.ops.convolutions import Conv, Pointwise
+from medloom.networks.ops.folding import folding_pays, upsample_and_convolve
+from medloom.networks.ops.norms import BatchNorm
 from medloom.networks.settings import HybridEncoderSettings
-from medloom.networks.visible import VisiblePatches
 
 
 class HySparK(nn.Module):
@@ -55,7 +55,7 @@ class Skip(nn.Module):
         return self.project(visible.paste(blocks, self.mask_token))
 
 
-class DoubleConv(Recomputable):
+class DoubleConv(Checkpointable):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.first = _small_normal(Conv(inputs, outputs))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from medloom.core.settings import Tree
 from medloom.io.files import UnusableFile
-from medloom.io.model_folder import Checkpoint, ModelInfo
+from medloom.io.model_folder import ImportedModel, ModelInfo
 from medloom.io.torch_files import only_file, read_state_dict
 
 HEADS = 12
@@ -74,13 +74,13 @@ def own_key(published: str) -> str | None:
     return key
 
 
-def read_checkpoint(sources: Sequence[str]) -> Checkpoint:
+def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
     """An encoder, an encoder with its reconstruction decoder, or a fine-tuned network."""
     path = only_file(sources)
     state = read_state_dict(path)
     weights = {key: weight for name, weight in state.items() if (key := own_key(name))}
     try:
-        return Checkpoint(_describe(weights), weights)
+        return ImportedModel(_describe(weights), weights)
     except (KeyError, IndexError):
         known = sum(key.startswith("encoder.") for key in weights)
         raise UnusableFile(

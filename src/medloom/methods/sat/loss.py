@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from medloom.networks.norms import at_least_float32
+from medloom.networks.ops.norms import at_least_float32
 
 LOGITS_AT_ONCE = 2**24
 SMOOTH = 1e-7

@@ -7,22 +7,33 @@ import torch
 from torch import Tensor, nn
 
 from medloom.core.settings import Tree, resolved
-from medloom.core.transfer import sent
-from medloom.data.crops import CROP_DRAWS, CROP_VOXELS, crop_sample, with_crops
+from medloom.core.tensors import to_device
+from medloom.data.augmentation.patches import (
+    PATCH_HOST_KEYS,
+    PATCH_RAGGED_KEYS,
+    augment_patches,
+    crop_mask,
+    draw_location,
+    patch_sample,
+)
 from medloom.data.labels import IGNORED
-from medloom.data.placement import cut_mask, draw_placement
-from medloom.data.prepared import PreparedCase
+from medloom.data.preprocessing.volume_cache import CachedVolume
 from medloom.engine.method import Batch, Scores, Validation
 from medloom.io.files import UnusableFile
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.volume import Array
 from medloom.methods.mask_pictures import case_section
+from medloom.methods.sat.augmentation import (
+    AUGMENTATION_HOST_KEYS,
+    augment_intensities,
+    draw_augmentation,
+    zoomed,
+)
 from medloom.methods.sat.loss import level_weights, mask_losses
 from medloom.methods.sat.network import Sat
 from medloom.methods.sat.sampling import draw_centre, draw_prompts, scan_weights
 from medloom.methods.sat.settings import SatConfig, SatModel
 from medloom.methods.sat.term_training import IMAGE_PARTS, TermTraining, check_window
-from medloom.methods.sat.variation import VARIATION_DRAWS, draw_variation, varied, zoomed
 from medloom.methods.sat.vocabulary import masks_of, present
 from medloom.methods.training import TrainingData
 from medloom.report.page import Section
@@ -35,10 +46,13 @@ TERMS = ("dice", "dice_of_absent", "bce")
 
 class SatTraining(TermTraining[SatConfig]):
     task = "masks"
-    on_host, ragged = ("texts", *CROP_DRAWS, *VARIATION_DRAWS), (*CROP_VOXELS, "grain")
+    on_host, ragged = (
+        ("texts", *PATCH_HOST_KEYS, *AUGMENTATION_HOST_KEYS),
+        (*PATCH_RAGGED_KEYS, "grain"),
+    )
 
     def __init__(
-        self, config: SatConfig, data: TrainingData[PreparedCase], init: ModelFolder | None
+        self, config: SatConfig, data: TrainingData[CachedVolume], init: ModelFolder | None
     ) -> None:
         assert init is not None
         has_atlas = init.info.method == "sat" or init.info.settings["atlas_stage"]
@@ -72,7 +86,7 @@ class SatTraining(TermTraining[SatConfig]):
         return text | {"unet": given["unet"], "decoder": sizes}
 
     @staticmethod
-    def plan(config: SatConfig, data: TrainingData[PreparedCase]) -> Tree:
+    def plan(config: SatConfig, data: TrainingData[CachedVolume]) -> Tree:
         if config.window.size:
             check_window("window.size", config.window.size, config.unet.step)
         return TermTraining.plan_crop(config, data)
@@ -93,12 +107,12 @@ class SatTraining(TermTraining[SatConfig]):
         structures, crop = self.vocabulary.structures(scan), resolved(config.crop)
         centre = draw_centre(scan, structures, config.sampling, rng)
         padded = np.maximum(scan.shape, crop).tolist()  # at the high ends, as in a prediction
-        placement = draw_placement(padded, crop, scan.spacing_mm, centre, config.augment, rng)
-        channel = rng.integers(len(scan.checked.facts.modalities))
-        sample = crop_sample(scan.image()[channel : channel + 1], placement, config.augment, rng)
-        sample |= draw_variation(crop, config.variation, rng)
+        placement = draw_location(padded, crop, scan.spacing_mm, centre, config.augment, rng)
+        channel = rng.integers(len(scan.checked.stats.modalities))
+        sample = patch_sample(scan.image()[channel : channel + 1], placement, config.augment, rng)
+        sample |= draw_augmentation(crop, config.variation, rng)
         # The mask is finished here, since the prompts follow from what is left in it.
-        classes = cut_mask(scan.mask(), placement, outside=0).float()
+        classes = crop_mask(scan.mask(), placement, outside=0).float()
         mask = zoomed(classes, sample["zoom"].item(), "nearest").short().numpy()
         terms = draw_prompts(structures, present(structures, np.unique(mask)), config.sampling, rng)
         texts = [self.vocabulary.draw_text(term, rng) for term in terms]
@@ -107,13 +121,13 @@ class SatTraining(TermTraining[SatConfig]):
             "counted": torch.from_numpy(mask != IGNORED),
             "texts": torch.tensor(texts + [-1] * (self.most_prompts - len(texts))),
             "modality": torch.tensor(
-                [config.modalities.index(scan.checked.facts.modalities[channel])]
+                [config.modalities.index(scan.checked.stats.modalities[channel])]
             ),
         }
 
     def augment(self, batch: Batch) -> Batch:
-        batch = with_crops(batch, resolved(self.config.crop))
-        return batch | {"image": varied(batch)}
+        batch = augment_patches(batch, resolved(self.config.crop))
+        return batch | {"image": augment_intensities(batch)}
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         return dict.fromkeys(TERMS, (batch["texts"] >= 0).sum())
@@ -144,13 +158,13 @@ class SatTraining(TermTraining[SatConfig]):
         if self.config.text.trained_layers:
             used, places = texts.clamp(min=0).unique(return_inverse=True)
             pooled = network.pooled(self.ids[used])
-            return pooled[sent(places, pooled.device)]
+            return pooled[to_device(places, pooled.device)]
         if self._frozen_texts is None:
             self._frozen_texts = self.reader(network).pooled(self.vocabulary.texts)
-        return self._frozen_texts[sent(texts, self._frozen_texts.device)]
+        return self._frozen_texts[to_device(texts, self._frozen_texts.device)]
 
     def _found_and_true(
-        self, network: nn.Module, scan: PreparedCase
+        self, network: nn.Module, scan: CachedVolume
     ) -> Iterator[tuple[int, Array, Array]]:
         """Each annotated term's probabilities and mask, on the prepared grid."""
         assert isinstance(network, Sat)
@@ -159,7 +173,7 @@ class SatTraining(TermTraining[SatConfig]):
         reader, window, mask = self.reader(network), self.config.window, np.array(scan.mask())
         pooled = self._pooled(network, torch.tensor([*structures]))
         queries = torch.stack(
-            [reader.queries(pooled, own) for own in scan.checked.facts.modalities]
+            [reader.queries(pooled, own) for own in scan.checked.stats.modalities]
         )
         predictor = PromptedPredictor(network, window.size or resolved(self.config.crop), window)
         found = predictor.probabilities(scan.image(), queries)
@@ -174,7 +188,7 @@ class SatTraining(TermTraining[SatConfig]):
         return {"dice": mean_of_defined(by_term.values()), **by_term}
 
     def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
-        def label_maps(scan: PreparedCase) -> tuple[Array, Array, list[str]]:
+        def label_maps(scan: CachedVolume) -> tuple[Array, Array, list[str]]:
             true, found, names = LabelMap(scan.shape), LabelMap(scan.shape), []
             for term, probabilities, truth in self._found_and_true(network, scan):
                 names.append(self.vocabulary.terms[term])

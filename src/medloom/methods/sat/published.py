@@ -13,9 +13,9 @@ from medloom.core.settings import Tree
 from medloom.data.cases import modality_name
 from medloom.data.labels import label_key
 from medloom.io import hub
-from medloom.io.converted import SPACING_MM
 from medloom.io.files import UnusableFile, absolute, read_json
-from medloom.io.model_folder import Checkpoint, ModelInfo
+from medloom.io.formats.sat_arrays import SPACING_MM
+from medloom.io.model_folder import ImportedModel, ModelInfo
 from medloom.io.torch_files import read_torch_file
 from medloom.methods.pretrained import renamed
 from medloom.methods.sat import keys
@@ -30,7 +30,7 @@ USAGE = "Give both files of one pair, as in: medloom import sat nano.pth nano_te
 Weights = dict[str, Tensor]
 
 
-def read_checkpoint(sources: Sequence[str]) -> Checkpoint:
+def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
     """A network and its text encoder, or a knowledge checkpoint alone.
 
     A JSON file among them lists the terms, and a folder stands in for `MPNET`.
@@ -87,7 +87,7 @@ def read_checkpoint(sources: Sequence[str]) -> Checkpoint:
         "text_projection.mean": torch.zeros(tower.width),
         "text_projection.std": torch.ones(()),
     }
-    return Checkpoint(info, weights | unchanged, marked_tokenizer(source))
+    return ImportedModel(info, weights | unchanged, marked_tokenizer(source))
 
 
 def _by_kind(paths: Sequence[Path]) -> dict[str, Tree]:

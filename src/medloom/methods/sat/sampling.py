@@ -8,14 +8,14 @@ import numpy as np
 from medloom.core.errors import UserError, did_you_mean
 from medloom.core.settings import Shape
 from medloom.data.labels import label_key
-from medloom.data.prepared import PreparedCase
+from medloom.data.preprocessing.volume_cache import CachedVolume
 from medloom.io.volume import Array
 from medloom.methods.sat.settings import SamplingSettings
 from medloom.methods.sat.vocabulary import Structures, Vocabulary, data_set_of, draw_voxel, present
 
 
 def scan_weights(
-    scans: Sequence[PreparedCase], vocabulary: Vocabulary, crop: Shape, settings: SamplingSettings
+    scans: Sequence[CachedVolume], vocabulary: Vocabulary, crop: Shape, settings: SamplingSettings
 ) -> Array:
     """A data set counts as the root of its size, and a scan as the crops that its labels fill."""
     names = [label_key(scan.checked.case.source.name) for scan in scans]
@@ -37,7 +37,7 @@ def scan_weights(
 
 
 def draw_centre(
-    scan: PreparedCase, structures: Structures, settings: SamplingSettings, rng: np.random.Generator
+    scan: CachedVolume, structures: Structures, settings: SamplingSettings, rng: np.random.Generator
 ) -> Array | None:
     """Of one structure, each as likely, or of all together. None stands for any crop."""
     values = [*scan.sizes()]

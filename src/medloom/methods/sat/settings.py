@@ -4,10 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from medloom.core.settings import Auto, Count, NonNegative, Positive, Settings, Share
+from medloom.core.settings import Auto, Count, Fraction, NonNegative, Positive, Settings
 from medloom.methods.settings import VolumeModelSettings, VolumeRunConfig
 from medloom.networks.settings import TextEncoderSettings
-from medloom.tasks.settings import PromptWindowSettings, TermSettings
+from medloom.tasks.settings import PromptedWindowSettings, TermSettings
 
 BIOLORD = "FremyCompany/BioLORD-2023-C"
 Dropout = Annotated[float, Field(ge=0, lt=1)]
@@ -91,7 +91,7 @@ class SharedConfig(VolumeRunConfig):
 
 class SatModel(SharedModel):
     decoder: DecoderSettings = DecoderSettings()
-    window: PromptWindowSettings = PromptWindowSettings()
+    window: PromptedWindowSettings = PromptedWindowSettings()
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -107,7 +107,7 @@ class SamplingSettings(Settings):
     """A factor on how often a data set's scans are drawn, by its name."""
     labels_per_draw: Count = 32
     """A scan with more labels than this is drawn so much more often."""
-    foreground: Share = 1.0
+    foreground: Fraction = 1.0
     """Share of the crops that is centred on a labelled voxel. The published code never does."""
     prompts: Count = 32
     """Most prompts for a crop."""
@@ -115,16 +115,16 @@ class SamplingSettings(Settings):
     """Prompts for what is not in the crop, for each one that is."""
 
 
-class VariationSettings(Settings):
-    zoom: Share = 0.2
+class SatAugmentSettings(Settings):
+    zoom: Fraction = 0.2
     """Chance of a zoom by 0.7 to 1.4."""
-    noise: Share = 0.1
+    noise: Fraction = 0.1
     """Chance of Gaussian noise."""
-    sharpen: Share = 0.2
+    sharpen: Fraction = 0.2
     """Chance of sharpening."""
-    scale: Share = 0.15
+    scale: Fraction = 0.15
     """Chance of a factor of 0.75 to 1.25."""
-    gamma: tuple[Share, ...] = (0.1, 0.3)
+    gamma: tuple[Fraction, ...] = (0.1, 0.3)
     """Chances of an exponent of 0.7 to 1.5, one after the other."""
 
 
@@ -136,7 +136,7 @@ class SatConfig(SatModel, SharedConfig):
     bce_weight: NonNegative = 1.0
     """Factor on the cross-entropy."""
     sampling: SamplingSettings = SamplingSettings()
-    variation: VariationSettings = VariationSettings()
+    variation: SatAugmentSettings = SatAugmentSettings()
 
 
 CONFIG = SatConfig

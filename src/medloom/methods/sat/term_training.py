@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from medloom.core.errors import UserError, listing
 from medloom.core.settings import Shape, Tree
-from medloom.data.fingerprint import fit_crop
-from medloom.data.prepared import PreparedCase
+from medloom.data.preprocessing.fingerprint import fit_patch_size
+from medloom.data.preprocessing.volume_cache import CachedVolume
 from medloom.data.terms import check_terms
-from medloom.data.tokens import Tokenizer
-from medloom.io.files import UnusableFile, shown
+from medloom.data.text import Tokenizer
+from medloom.io.files import UnusableFile, pretty_path
 from medloom.io.model_folder import ModelFolder
 from medloom.methods.initial_weights import misfits
 from medloom.methods.sat.settings import SharedConfig, SharedModel
@@ -39,7 +39,7 @@ def check_window(key: str, size: Shape, step: int) -> None:
         )
 
 
-class TermTraining(Training[Config, PreparedCase]):
+class TermTraining(Training[Config, CachedVolume]):
     dimensions = (3,)
     reads_terms = True
     paper = (
@@ -54,7 +54,7 @@ class TermTraining(Training[Config, PreparedCase]):
     """The tokens of the vocabulary's texts."""
 
     def __init__(
-        self, config: Config, data: TrainingData[PreparedCase], init: ModelFolder | None
+        self, config: Config, data: TrainingData[CachedVolume], init: ModelFolder | None
     ) -> None:
         assert init is not None
         super().__init__(config, data, init)
@@ -66,7 +66,7 @@ class TermTraining(Training[Config, PreparedCase]):
         checked = [scan.checked for scan in (*data.train, *data.val)]
         check_terms(checked, config.terms.rename, inherited.rename)
         for own in checked:
-            for name in {*own.facts.modalities} - {*config.modalities}:
+            for name in {*own.stats.modalities} - {*config.modalities}:
                 raise UnusableFile(
                     own.case.images[0],
                     f"has the modality {name}, which {config.recipe} does not know. Say which of "
@@ -102,12 +102,12 @@ class TermTraining(Training[Config, PreparedCase]):
         return {} if init.info.recipe == BASE else {"terms": init.info.settings["terms"]}
 
     @staticmethod
-    def plan_crop(config: Config, data: TrainingData[PreparedCase]) -> Tree:
+    def plan_crop(config: Config, data: TrainingData[CachedVolume]) -> Tree:
         assert isinstance(config, SharedModel)
         step, crop = config.unet.step, config.crop
         if crop == "auto":
             shape = data.median_shape() if data.train else [config.crop_voxels ** (1 / 3)] * 3
-            crop = fit_crop(shape, config.crop_voxels, (step, step, step))
+            crop = fit_patch_size(shape, config.crop_voxels, (step, step, step))
             crop = (2 * step, step, step) if max(crop) == step else crop
         check_window("crop", crop, step)
         return {"crop": crop}
@@ -134,14 +134,14 @@ class TermTraining(Training[Config, PreparedCase]):
         given = chosen(self.init.weights())
         if faults := misfits(chosen(state), given):
             raise UserError(
-                f"the weights of {shown(self.init.path)} do not fit this network\n"
+                f"the weights of {pretty_path(self.init.path)} do not fit this network\n"
                 f"{listing(faults)}\nGive the sizes that it was trained with, or another model."
             )
         network.load_state_dict(state | given)
         loaded, total = (sum(map(Tensor.numel, own.values())) for own in (given, state))
         count = sum(own.numel() for own in network.parameters() if own.requires_grad)
         return network, (
-            f"Loaded {100 * loaded // total}% of all weights from {shown(self.init.path)}: "
+            f"Loaded {100 * loaded // total}% of all weights from {pretty_path(self.init.path)}: "
             f"{', '.join(parts)}. {count:,} train."
         )
 

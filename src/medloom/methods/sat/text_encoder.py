@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModel
 
 from medloom.core.errors import UserError
 from medloom.core.settings import resolved
-from medloom.core.transfer import sent
+from medloom.core.tensors import to_device
 from medloom.methods.sat.settings import SharedModel, TextSettings, TowerSettings
 from medloom.methods.sat.unet import mlp
 from medloom.tasks.terms import TermNetwork
@@ -43,10 +43,10 @@ class TextTower(nn.Module):
         groups = (ids > 0).sum(1).float().log2().mul(2).ceil()
         rows = [(groups == group).nonzero()[:, 0] for group in groups.unique()]
         means = torch.cat([self._mean(ids[own]) for own in rows])
-        return means[sent(torch.cat(rows).argsort(), means.device)]
+        return means[to_device(torch.cat(rows).argsort(), means.device)]
 
     def _mean(self, ids: Tensor) -> Tensor:
-        ids = sent(ids[:, (ids > 0).any(0)], self.model.device)
+        ids = to_device(ids[:, (ids > 0).any(0)], self.model.device)
         real = ids > 0
         # Of a plain mask, transformers would ask the device whether it hides anything.
         added = torch.where(real, 0.0, -torch.inf)[:, None, None].to(self.model.dtype)

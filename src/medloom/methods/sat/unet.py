@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medloom.methods.sat.settings import UNetSettings
-from medloom.networks.convolutions import Conv, channels_last
-from medloom.networks.folding import folding_pays, upsample_and_convolve
-from medloom.networks.norms import InstanceNorm, at_least_float32
-from medloom.networks.recomputing import Recomputable
+from medloom.networks.ops.checkpointing import Checkpointable
+from medloom.networks.ops.convolutions import Conv, channels_last
+from medloom.networks.ops.folding import folding_pays, upsample_and_convolve
+from medloom.networks.ops.norms import InstanceNorm, at_least_float32
 
 LARGE = 2**24
 """From this many values on, a prediction avoids copies: one published level takes 2 GB."""
@@ -33,7 +33,7 @@ def _initialised(layer: Layer) -> Layer:
     return layer
 
 
-class Block(Recomputable):
+class Block(Checkpointable):
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         super().__init__()
         self.conv = _initialised(Conv(inputs, outputs, stride=(stride, stride, stride)))

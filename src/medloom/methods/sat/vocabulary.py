@@ -9,7 +9,7 @@ from medloom.core.console import warn
 from medloom.core.errors import UserError, did_you_mean
 from medloom.data.labels import label_key
 from medloom.data.overlaps import values_of
-from medloom.data.prepared import PreparedCase
+from medloom.data.preprocessing.volume_cache import CachedVolume
 from medloom.data.terms import terms_of
 from medloom.io.volume import Array
 from medloom.tasks.settings import TermSettings
@@ -18,18 +18,18 @@ Structures = dict[int, list[int]]
 """For each term's number, the values of a scan's mask that make it up."""
 
 
-def data_set_of(scan: PreparedCase) -> Hashable:
+def data_set_of(scan: CachedVolume) -> Hashable:
     return scan.checked.case.source.key
 
 
 class Vocabulary:
-    def __init__(self, scans: Sequence[PreparedCase], settings: TermSettings) -> None:
+    def __init__(self, scans: Sequence[CachedVolume], settings: TermSettings) -> None:
         self.settings = settings
         self.set_sizes = Counter(map(data_set_of, scans))
         self._shown: dict[Hashable, set[str]] = defaultdict(set)
         seen_in: dict[str, set[str]] = {}
         for scan in scans:
-            facts = scan.checked.facts
+            facts = scan.checked.stats
             for term, labels in terms_of(scan.checked.case.source, settings.rename).items():
                 seen_in.setdefault(term, set())
                 if not {*labels}.isdisjoint(facts.mask_values):
@@ -46,7 +46,7 @@ class Vocabulary:
         places = {text: place for place, text in enumerate(self.texts)}
         self.wordings = [[places[text] for text in own] for own in wordings]
 
-    def check(self, scans: Sequence[PreparedCase], inherited: TermSettings) -> None:
+    def check(self, scans: Sequence[CachedVolume], inherited: TermSettings) -> None:
         for term in self.settings.synonyms.keys() - inherited.synonyms.keys():
             if label_key(term) not in self._numbers:
                 raise UserError(
@@ -61,11 +61,11 @@ class Vocabulary:
                     f"{', '.join(unshown)}. There that is taken as unknown, not as absent."
                 )
 
-    def structures(self, scan: PreparedCase) -> Structures:
+    def structures(self, scan: CachedVolume) -> Structures:
         """Those that the scan's data set really annotates, whether or not this scan has them."""
         shown = self._shown.get(data_set_of(scan), self._numbers)
         return {
-            self._numbers[term]: values_of(labels, scan.checked.facts.overlaps)
+            self._numbers[term]: values_of(labels, scan.checked.stats.overlaps)
             for term, labels in terms_of(scan.checked.case.source, self.settings.rename).items()
             if term in shown
         }
@@ -90,7 +90,7 @@ def masks_of(mask: Array, structures: Structures, terms: Sequence[int], count: i
     return masks
 
 
-def draw_voxel(scan: PreparedCase, values: Sequence[int], rng: np.random.Generator) -> Array:
+def draw_voxel(scan: CachedVolume, values: Sequence[int], rng: np.random.Generator) -> Array:
     """One of those that have any of the `values`, each as likely."""
     sizes = scan.sizes()
     weights = np.array([sizes.get(value, 0) for value in values], float)

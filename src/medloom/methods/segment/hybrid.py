@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from medloom.networks.convolutions import Conv, Pointwise, channels_last
-from medloom.networks.hybrid_encoder import Block, ChannelMixer, HybridEncoder
-from medloom.networks.norms import InstanceNorm
-from medloom.networks.recomputing import Recomputable
+from medloom.networks.encoders.hybrid import Block, ChannelMixer, HybridEncoder
+from medloom.networks.ops.checkpointing import Checkpointable
+from medloom.networks.ops.convolutions import Conv, Pointwise, channels_last
+from medloom.networks.ops.norms import InstanceNorm
 from medloom.networks.settings import HybridEncoderSettings
 from medloom.tasks.segmenter import Segmenter
 
@@ -29,7 +29,7 @@ class HybridSegmenter(Segmenter):
         return [x := stage(x, skip) for stage, skip in reversed(pairs)][::-1]
 
 
-class Stage(Recomputable):
+class Stage(Checkpointable):
     def __init__(self, inputs: int, outputs: int, expansion: int) -> None:
         super().__init__()
         self.refine = Block(inputs, expansion)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from medloom.networks.norms import at_least_float32
+from medloom.networks.ops.norms import at_least_float32
 
 
 def cross_entropy_and_dice(

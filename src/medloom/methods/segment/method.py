@@ -7,11 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from medloom.core.settings import Tree, resolved
-from medloom.data.crops import CROP_DRAWS, CROP_VOXELS, crop_sample, with_crops
+from medloom.data.augmentation.patches import (
+    PATCH_HOST_KEYS,
+    PATCH_RAGGED_KEYS,
+    augment_patches,
+    draw_location,
+    patch_sample,
+    read_box,
+)
 from medloom.data.labels import IGNORED, class_numbers, labelled_in
 from medloom.data.overlaps import classes_of_overlaps, with_nested
-from medloom.data.placement import draw_placement, read_box
-from medloom.data.prepared import PreparedCase
+from medloom.data.preprocessing.volume_cache import CachedVolume
 from medloom.engine.method import Batch, Scores, Validation
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.volume import Array, Volume
@@ -28,10 +34,10 @@ from medloom.tasks.masks import MaskPredictor
 from medloom.tasks.segmenter import Segmenter
 
 
-class SegmentTraining(Training[SegmentConfig, PreparedCase]):
+class SegmentTraining(Training[SegmentConfig, CachedVolume]):
     task = "masks"
     dimensions = (3, 2)
-    on_host, ragged = CROP_DRAWS, CROP_VOXELS
+    on_host, ragged = PATCH_HOST_KEYS, PATCH_RAGGED_KEYS
     paper = (
         'The hybrid network: Tang et al., "HySparK", MICCAI 2024, arXiv:2408.05815. '
         'The U-Net and its planning: Isensee et al., "nnU-Net", Nature Methods 18, 2021.'
@@ -57,7 +63,7 @@ class SegmentTraining(Training[SegmentConfig, PreparedCase]):
         return {"optimizer": {"name": "adamw"}}
 
     @staticmethod
-    def plan(config: SegmentConfig, data: TrainingData[PreparedCase]) -> Tree:
+    def plan(config: SegmentConfig, data: TrainingData[CachedVolume]) -> Tree:
         return plan_network(config, data.median_shape(), data.median_spacing_mm())
 
     def initial_weights(self, init: ModelFolder) -> dict[str, Tensor]:
@@ -70,22 +76,22 @@ class SegmentTraining(Training[SegmentConfig, PreparedCase]):
         config, scan = self.config, self.data.train[case]
         centre = scan.draw_centre(labelled=rng.random() < config.foreground, rng=rng)
         crop, turned = resolved(config.crop), scan.checked.case.orientation
-        placement = draw_placement(
+        placement = draw_location(
             scan.shape, crop, scan.spacing_mm, centre, config.augment, rng, turned
         )
         values = read_box(scan.mask()[None], placement, IGNORED, np.intp)
-        return crop_sample(scan.image(), placement, config.augment, rng) | {
+        return patch_sample(scan.image(), placement, config.augment, rng) | {
             "classes": torch.from_numpy(self._classes(scan).astype(np.float32)[values.numpy()]),
             "known": torch.tensor([True, *labelled_in(scan.checked.labels, self.data.labels)]),
         }
 
     def augment(self, batch: Batch) -> Batch:
-        return with_crops(batch, resolved(self.config.crop))
+        return augment_patches(batch, resolved(self.config.crop))
 
-    def _classes(self, scan: PreparedCase) -> Array:
+    def _classes(self, scan: CachedVolume) -> Array:
         """The class of each value of the scan's mask."""
         table = class_numbers(scan.checked.labels, self.data.labels)
-        overlaps = scan.checked.facts.overlaps
+        overlaps = scan.checked.stats.overlaps
         return classes_of_overlaps(table, overlaps, self.data.labels, self.info.nesting)
 
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
@@ -115,7 +121,7 @@ class SegmentTraining(Training[SegmentConfig, PreparedCase]):
             by_label[f"dice/{name}"] = dice(is_own[found], is_own[truth]) if is_known else math.nan
         return {"dice": mean_of_defined(by_label.values()), **by_label}
 
-    def _truth_and_found(self, network: nn.Module, scan: PreparedCase) -> tuple[Array, Array]:
+    def _truth_and_found(self, network: nn.Module, scan: CachedVolume) -> tuple[Array, Array]:
         """Classes on the prepared grid."""
         assert isinstance(network, Segmenter)
         volume = Volume(np.array(scan.image()), np.eye(4))

@@ -4,8 +4,8 @@ import numpy as np
 
 from medloom.core.errors import UserError
 from medloom.core.settings import Shape, Spacing, Tree
-from medloom.data.fingerprint import fit_crop
-from medloom.io.volume import is_flat
+from medloom.data.preprocessing.fingerprint import fit_patch_size
+from medloom.io.volume import is_single_slice
 from medloom.methods.segment.settings import SegmentConfig, UNetSettings
 
 SMALLEST_SIDE = 4
@@ -15,17 +15,17 @@ def plan_network(config: SegmentConfig, shape: list[float], spacing_mm: Spacing)
     """`shape` and `spacing_mm` are the median prepared scan's."""
     plan: Tree = {}
     given = None if config.crop == "auto" else config.crop
-    if is_flat(spacing_mm) and (config.network != "unet" or (given and given[2] != 1)):
+    if is_single_slice(spacing_mm) and (config.network != "unet" or (given and given[2] != 1)):
         raise UserError("2D images need network=unet, and a crop such as [256,256,1].")
     if config.network == "unet":
-        rough = given or fit_crop(
-            shape, config.crop_voxels, (2, 2, 1 if is_flat(spacing_mm) else 2)
+        rough = given or fit_patch_size(
+            shape, config.crop_voxels, (2, 2, 1 if is_single_slice(spacing_mm) else 2)
         )
         plan["unet"] = _plan_unet(config.unet, rough, spacing_mm, exact=given is not None)
     step = config.changed(plan).crop_step
     # Instance norm needs more than one voxel at the coarsest level.
     smallest = (step[0] * 2, step[1], step[2])
-    crop = given or fit_crop(shape, config.crop_voxels, step)
+    crop = given or fit_patch_size(shape, config.crop_voxels, step)
     if given and (any(np.mod(given, step)) or given == step):
         raise UserError(
             f"crop is {list(given)}, but this network needs multiples of {list(step)}, "

@@ -5,10 +5,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from medloom.core.settings import Auto, Count, Settings, Shape, Share, resolved
+from medloom.core.settings import Auto, Count, Fraction, Settings, Shape, resolved
 from medloom.methods.settings import VolumeModelSettings, VolumeRunConfig
 from medloom.networks.settings import HybridEncoderSettings
-from medloom.tasks.settings import WindowSettings
+from medloom.tasks.settings import SlidingWindowSettings
 
 
 class UNetSettings(Settings):
@@ -48,7 +48,7 @@ class SegmentModel(VolumeModelSettings):
     """Sizes of the U-Net."""
     supervised_scales: Count = 1
     """Scales of the decoder that get a loss, each half as much as the one before."""
-    window: WindowSettings = WindowSettings()
+    window: SlidingWindowSettings = SlidingWindowSettings()
 
     @property
     def crop_step(self) -> Shape:
@@ -62,7 +62,7 @@ class SegmentModel(VolumeModelSettings):
 class SegmentConfig(SegmentModel, VolumeRunConfig):
     kept_with_model = SegmentModel
 
-    foreground: Share = 0.5
+    foreground: Fraction = 0.5
     """Share of the crops that is centred on a labelled voxel."""
 
     @model_validator(mode="after")

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from medloom.core.settings import Shape, resolved
 from medloom.methods.segment.settings import UNetSettings
-from medloom.networks.convolutions import Conv, Pointwise
-from medloom.networks.norms import InstanceNorm
-from medloom.networks.recomputing import Recomputable
+from medloom.networks.ops.checkpointing import Checkpointable
+from medloom.networks.ops.convolutions import Conv, Pointwise
+from medloom.networks.ops.norms import InstanceNorm
 from medloom.tasks.segmenter import Segmenter
 
 
@@ -17,7 +17,7 @@ def conv_norm(inputs: int, outputs: int, kernel: Shape, stride: Shape = (1, 1, 1
     )
 
 
-class Residual(Recomputable):
+class Residual(Checkpointable):
     def __init__(self, width: int, kernel: Shape) -> None:
         super().__init__()
         self.branch = conv_norm(width, width, kernel)
@@ -47,7 +47,7 @@ class UNetEncoder(nn.Module):
         return [x := level(x) for level in self.levels]
 
 
-class UpStage(Recomputable):
+class UpStage(Checkpointable):
     def __init__(self, inputs: int, outputs: int, kernel: Shape, stride: Shape) -> None:
         super().__init__()
         self.up = nn.ConvTranspose3d(inputs, outputs, stride, stride)

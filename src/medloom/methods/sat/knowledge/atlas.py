@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from medloom.core.errors import UserError
 from medloom.core.settings import resolved
-from medloom.core.transfer import sent
-from medloom.data.placement import Placement, cut_image, cut_mask
-from medloom.data.prepared import PreparedCase
+from medloom.core.tensors import to_device
+from medloom.data.augmentation.patches import PatchLocation, crop_image, crop_mask
+from medloom.data.preprocessing.volume_cache import CachedVolume
 from medloom.engine.method import Batch, ContrastiveObjective
 from medloom.methods.sat.knowledge.loss import atlas_loss
 from medloom.methods.sat.knowledge.network import Knowledge
@@ -27,7 +27,7 @@ class AtlasObjective(ContrastiveObjective):
 
     def __init__(
         self,
-        scans: Sequence[PreparedCase],
+        scans: Sequence[CachedVolume],
         vocabulary: Vocabulary,
         ids: Tensor,
         config: KnowledgeConfig,
@@ -53,16 +53,16 @@ class AtlasObjective(ContrastiveObjective):
 
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
         (term, scan), most = self.cases[case], self.config.atlas.masks
-        structures, modalities = self.vocabulary.structures(scan), scan.checked.facts.modalities
+        structures, modalities = self.vocabulary.structures(scan), scan.checked.stats.modalities
         centre = draw_voxel(scan, structures[term], rng)
-        placement = Placement.around(centre, scan.shape, resolved(self.config.crop))
-        mask = cut_mask(scan.mask(), placement).numpy()
+        placement = PatchLocation.around(centre, scan.shape, resolved(self.config.crop))
+        mask = crop_mask(scan.mask(), placement).numpy()
         others = [own for own in present(structures, np.unique(mask)) if own != term]
         terms = [term, *rng.permutation(others).tolist()][:most]
         texts, gap = [self.vocabulary.draw_text(own, rng) for own in terms], most - len(terms)
         channel = rng.integers(len(modalities))
         return {
-            "image": cut_image(scan.image()[channel : channel + 1], placement),
+            "image": crop_image(scan.image()[channel : channel + 1], placement),
             "masks": torch.from_numpy(masks_of(mask, structures, terms, most)),
             "terms": torch.tensor(terms + [-1] * gap),
             "ids": self.ids[texts + [0] * gap],
@@ -87,7 +87,7 @@ class AtlasObjective(ContrastiveObjective):
         logits = network.logits(
             *(batch[key][_places(real, device)] for key in ("regions", "names"))
         )
-        return {"atlas": len(real) * atlas_loss(logits, sent(batch["terms"][real], device))}
+        return {"atlas": len(real) * atlas_loss(logits, to_device(batch["terms"][real], device))}
 
     def after_update(self, network: nn.Module) -> Batch:
         assert isinstance(network, Knowledge)
@@ -96,4 +96,4 @@ class AtlasObjective(ContrastiveObjective):
 
 
 def _places(chosen: Tensor, device: torch.device) -> tuple[Tensor, ...]:
-    return sent(chosen.nonzero(), device).unbind(1)
+    return to_device(chosen.nonzero(), device).unbind(1)

@@ -13,9 +13,9 @@ from medloom.core import ranks
 from medloom.core.errors import UserError, counted
 from medloom.core.seeds import stable_hash, torch_seed
 from medloom.core.settings import Tree, resolved
-from medloom.data.concepts import Statement, split_statements
-from medloom.data.prepared import PreparedCase
-from medloom.engine.batches import spread_over
+from medloom.data.preprocessing.volume_cache import CachedVolume
+from medloom.data.terms import Statement, split_statements
+from medloom.engine.batches import evenly_spaced
 from medloom.engine.method import Batch, ContrastiveObjective, Update, Validation
 from medloom.engine.settings import BatchSize, ScheduleSettings
 from medloom.io.model_folder import ModelFolder, ModelInfo
@@ -45,7 +45,7 @@ class KnowledgeTraining(TermTraining[KnowledgeConfig], ContrastiveObjective):
     """Whether the projected vectors have a loss too."""
 
     def __init__(
-        self, config: KnowledgeConfig, data: TrainingData[PreparedCase], init: ModelFolder | None
+        self, config: KnowledgeConfig, data: TrainingData[CachedVolume], init: ModelFolder | None
     ) -> None:
         super().__init__(config, data, init)
         self.statements, held_out = split_statements(data.statements, self.vocabulary.texts)
@@ -53,7 +53,7 @@ class KnowledgeTraining(TermTraining[KnowledgeConfig], ContrastiveObjective):
         if len(self.terms) < 2:
             raise UserError("fewer than two terms are left to train on. Give more terms.")
         self.held_terms = [*dict.fromkeys(own.term for own in held_out)]
-        scored = {self.held_terms[n] for n in spread_over(len(self.held_terms), VALIDATION_TERMS)}
+        scored = {self.held_terms[n] for n in evenly_spaced(len(self.held_terms), VALIDATION_TERMS)}
         self.held_out = [own for own in held_out if own.term in scored]
         # Retrieval ranks all candidates, so a validation is one piece of work.
         self.train_size, self.validation_size = len(self.statements), 1
@@ -73,7 +73,7 @@ class KnowledgeTraining(TermTraining[KnowledgeConfig], ContrastiveObjective):
         return text | ({"unet": init.info.settings["unet"]} if is_own else {})
 
     @staticmethod
-    def plan(config: KnowledgeConfig, data: TrainingData[PreparedCase]) -> Tree:
+    def plan(config: KnowledgeConfig, data: TrainingData[CachedVolume]) -> Tree:
         if config.atlas_stage is True and not data.train:
             raise UserError("atlas_stage needs scans with masks. Add them with another --data.")
         return TermTraining.plan_crop(config, data) | {
@@ -109,7 +109,7 @@ class KnowledgeTraining(TermTraining[KnowledgeConfig], ContrastiveObjective):
     def begin(self, network: nn.Module) -> None:
         assert isinstance(network, Knowledge)
         if self.config.text.standardise and self.init.info.recipe == BASE:
-            terms = [self.terms[n] for n in spread_over(len(self.terms), STANDARDISING_TERMS)]
+            terms = [self.terms[n] for n in evenly_spaced(len(self.terms), STANDARDISING_TERMS)]
             network.text_projection.standardise(self.reader(network).pooled(terms))
 
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
@@ -145,7 +145,7 @@ class KnowledgeTraining(TermTraining[KnowledgeConfig], ContrastiveObjective):
 
     def _searches(self, network: nn.Module) -> dict[str, Search]:
         reader, val = self.reader(network), self.data.val if self.atlas else ()
-        scans = [val[place] for place in spread_over(len(val), VALIDATION_SCANS)]
+        scans = [val[place] for place in evenly_spaced(len(val), VALIDATION_SCANS)]
         crop, rename = resolved(self.config.crop), self.config.terms.rename
         return search_texts(reader, self.held_out) | search_masks(reader, scans, crop, rename)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from medloom.methods.sat.knowledge.settings import KnowledgeModel
 from medloom.methods.sat.text_encoder import ReadsTerms
 from medloom.methods.sat.unet import Encoder, token_projection
-from medloom.networks.norms import at_least_float32
+from medloom.networks.ops.norms import at_least_float32
 from medloom.tasks.terms import AtlasNetwork
 
 FIRST_SCALE = 1 / 0.07

@@ -1,0 +1,1 @@
+"""Random augmentation: patches of volumes, and views of 2D images."""

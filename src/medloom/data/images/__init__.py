@@ -1,1 +1,0 @@
-"""2D images: their checks, preparation, cache and augmentation."""

@@ -1,0 +1,1 @@
+"""From a loaded scan to a network's input."""

@@ -1,0 +1,115 @@
+"""Masks that name their own structures, and may cover only a part of their scan.
+
+Those are DICOM SEG (PS3.3 C.8.20) and 3D Slicer's `.seg.nrrd`.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from medloom.io import names
+from medloom.io.files import UnusableFile, damaged
+from medloom.io.formats import itk
+from medloom.io.formats.dicom.decoding import stored_frames
+from medloom.io.formats.dicom.files import frame_count, group_of, is_dicom, number, opened, text
+from medloom.io.formats.dicom.headers import plane_of, read_header
+from medloom.io.volume import LPS, Array, Grid, Volume, check_pixels
+
+
+def holds_segments(path: Path) -> bool:
+    if is_dicom(path):
+        return read_header(path).kind == "segmentation"
+    with suppress(UnusableFile):  # the mask's reader will say what is wrong
+        return names.has_suffix(path, names.SLICER) and bool(segment_names(path))
+    return False
+
+
+def segment_names(path: Path) -> list[str]:
+    if itk.is_itk(path):
+        return [*dict.fromkeys(name for name, *_ in _slicer_segments(itk.read_fields(path)))]
+    with opened(path, pixels=False) as dataset:
+        return [*dict.fromkeys(_dicom_segments(dataset).values())]
+
+
+def sources_of(path: Path) -> set[str]:
+    """The UIDs of the series that a DICOM SEG was drawn on."""
+    with opened(path, pixels=False) as dataset:
+        listed = dataset.get("ReferencedSeriesSequence") or ()
+        return {text(own, "SeriesInstanceUID") for own in listed} - {""}
+
+
+def read_segments(path: Path, scan: Grid) -> Iterator[tuple[str, Volume]]:
+    """Parts of the structures, each with its name, as booleans that lie anywhere on the scan."""
+    if itk.is_itk(path):
+        voxels, affine, fields = itk.read_voxels(path)
+        for name, layer, value in _slicer_segments(fields):
+            if layer >= voxels.shape[3]:
+                raise damaged(path, f"it has no layer for the segment {name}")
+            inside = voxels[..., layer] == value if value else voxels[..., layer] > 0
+            yield name, Volume(inside[None], affine)
+        return
+    with opened(path) as dataset:
+        check_pixels(path, dataset.Columns, dataset.Rows)
+        segments, frames = _dicom_segments(dataset), range(frame_count(dataset))
+        is_map = text(dataset, "SegmentationType") == "LABELMAP"
+        half = number(dataset, "MaximumFractionalValue", 1) / 2
+        for frame, stored in zip(frames, stored_frames(dataset, frames, path), strict=True):
+            if not stored.any():
+                continue
+            placed = partial(Volume, affine=_affine(dataset, frame, scan, path))
+            values = stored.T[None, :, :, None]
+            if is_map:
+                present = segments.keys() & np.unique(stored).tolist()
+                yield from ((segments[own], placed(values == own)) for own in present)
+            else:
+                own = group_of(
+                    dataset, frame, "SegmentIdentificationSequence"
+                ).ReferencedSegmentNumber
+                yield segments[own], placed(values > half)
+
+
+def _affine(dataset: Any, frame: int, scan: Grid, path: Path) -> Array:
+    """A frame is one slice, as thick as the scan's own across it."""
+    plane = plane_of(dataset, frame)
+    if scan.is_single_slice and (dataset.Columns, dataset.Rows) == scan.shape[:2]:
+        return scan.affine
+    if plane is None:
+        raise UnusableFile(path, "does not say where its frames lie. Export it again.")
+    affine = np.eye(4)
+    affine[:3, [0, 1, 3]] = np.column_stack([plane.steps[:3], plane.steps[3:], plane.position])
+    affine = LPS @ affine
+    axes, normal = scan.affine[:3, :3], np.cross(affine[:3, 0], affine[:3, 1])
+    affine[:3, 2] = axes[:, abs(normal @ axes / scan.spacing_mm).argmax()]
+    return affine
+
+
+def _dicom_segments(dataset: Any) -> dict[int, str]:
+    is_map = text(dataset, "SegmentationType") == "LABELMAP"
+    return {
+        int(own.SegmentNumber): text(own, "SegmentLabel") or str(own.SegmentNumber)
+        for own in dataset.SegmentSequence
+        if not (is_map and own.SegmentNumber == 0)
+    }
+
+
+def _slicer_segments(fields: dict[str, str]) -> list[tuple[str, int, int]]:
+    """Each one's name, layer and value. Slicer 4.10 gave each a layer, and no value."""
+    segments: dict[int, dict[str, str]] = defaultdict(dict)
+    for key, value in fields.items():
+        found = re.fullmatch(r"Segment(\d+)_(Name|Layer|LabelValue)", key)
+        if found and (found[2] == "Name" or value.isdecimal()):
+            segments[int(found[1])][found[2]] = value
+    return [
+        (
+            own.get("Name") or str(n + 1),
+            int(own.get("Layer", 0 if "LabelValue" in own else n)),
+            int(own.get("LabelValue", 0)),
+        )
+        for n, own in sorted(segments.items())
+    ]

@@ -1,0 +1,1 @@
+"""The encoder families, behind one interface."""

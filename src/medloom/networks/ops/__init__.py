@@ -1,0 +1,1 @@
+"""Layers that give PyTorch's results but avoid its slow or faulty paths."""
