@@ -20,9 +20,9 @@ from medloom.commands.training_config import configure
 from medloom.commands.training_data import fit_to_data
 from medloom.io.volume import Array
 from medloom.tasks.features import ImageEmbedder
-from medloom.tasks.intervals import Estimate, bootstrap, with_interval
-from medloom.tasks.label_metrics import Predictions
-from medloom.tasks.probes import linear_probe
+from medloom.tasks.bootstrap import Estimate, bootstrap, with_interval
+from medloom.tasks.classification.metrics import Predictions
+from medloom.tasks.embedding.probes import linear_probe
 
 FINDINGS = [
     *("cardiomegaly", "opacity", "atelectasis", "pleural_effusion", "edema", "emphysema"),

@@ -16,7 +16,7 @@ import numpy as np
 from timing import timed
 
 import medloom
-from medloom.tasks.intervals import estimate, with_interval
+from medloom.tasks.bootstrap import estimate, with_interval
 
 COMPARED_STEPS = 500
 

@@ -23,7 +23,7 @@ from medloom.methods.ace_lora.loss import label_groups, label_guided_loss, share
 from medloom.methods.ace_lora.method import AceTraining
 from medloom.methods.ace_lora.paired_base import paired_base
 from medloom.methods.ace_lora.settings import PairedBase
-from medloom.methods.ace_lora.start import load_base
+from medloom.methods.ace_lora.base import load_base
 
 import weights
 from support import distances

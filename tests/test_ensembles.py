@@ -12,7 +12,7 @@ import medloom
 from medloom.data.augmentation.patches import draw_location
 from medloom.data.settings import AugmentSettings
 from medloom.networks.ops.convolutions import Pointwise
-from medloom.tasks.mirroring import Mirrored, mean_labels, twins_of
+from medloom.tasks.tta import Mirrored, mean_labels, twins_of
 from medloom.tasks.segmenter import Segmenter
 
 from support.commands import run

@@ -9,8 +9,8 @@ import pytest
 from scipy import ndimage, stats
 
 import medloom
-from medloom.tasks.intervals import estimate
-from medloom.tasks.mask_metrics import mask_scores
+from medloom.tasks.bootstrap import estimate
+from medloom.tasks.segmentation.metrics import mask_scores
 
 from support.commands import run
 from support.phantoms import TINY, phantom, save, voxels_of, write_data_set

@@ -11,7 +11,7 @@ import torch
 
 import medloom
 from medloom.data.text import with_reports_read
-from medloom.methods.segment.unet import UNet
+from medloom.networks.encoders.residual_unet import UNet
 
 from support.commands import contents, run
 from support.geometry import found_in

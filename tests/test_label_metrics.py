@@ -12,9 +12,9 @@ from sklearn.preprocessing import StandardScaler
 
 from medloom.data.classes import Classes
 from medloom.methods.classify.loss import label_loss, log_shares
-from medloom.tasks.intervals import Estimate, bootstrap, over_repeats
-from medloom.tasks.label_metrics import Predictions
-from medloom.tasks.probes import linear_probe, nearest_neighbours
+from medloom.tasks.bootstrap import Estimate, bootstrap, over_repeats
+from medloom.tasks.classification.metrics import Predictions
+from medloom.tasks.embedding.probes import linear_probe, nearest_neighbours
 
 RIVALS, FINDINGS = (Classes(("a", "b", "c"), multi_label) for multi_label in (False, True))
 

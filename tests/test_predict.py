@@ -21,10 +21,10 @@ from torch import nn
 import medloom
 from medloom.io.volume import Grid, Volume
 from medloom.networks.ops.convolutions import Pointwise
-from medloom.tasks.masks import MaskPredictor
+from medloom.inference.label_maps import MaskPredictor
 from medloom.tasks.segmenter import Segmenter
-from medloom.tasks.settings import SlidingWindowSettings
-from medloom.tasks.sliding_window import sliding_window
+from medloom.inference.settings import SlidingWindowSettings
+from medloom.inference.sliding_window import sliding_window
 
 from support.commands import contents, run
 from support.phantoms import INPUTS, TINY, phantom, save, voxels_of, write_data_set
@@ -270,9 +270,9 @@ MANY_CLASSES = """
 import re, numpy as np, torch
 from medloom.io.volume import Grid, Volume
 from medloom.methods.segment.settings import UNetSettings
-from medloom.methods.segment.unet import UNet
-from medloom.tasks.masks import MaskPredictor
-from medloom.tasks.settings import WindowSettings
+from medloom.networks.encoders.residual_unet import UNet
+from medloom.inference.label_maps import MaskPredictor
+from medloom.inference.settings import WindowSettings
 
 sizes = UNetSettings(widths=(8, 8), strides=[(2, 2, 2)], kernels=[(3, 3, 3)] * 2)
 predictor = MaskPredictor(UNet(1, 100, sizes, 1), (32, 32, 32), WindowSettings())

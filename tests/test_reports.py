@@ -19,7 +19,7 @@ from medloom.data.reading import LoadedImage, load_image
 from medloom.data.settings import DataSettings, ImageSettings
 from medloom.data.text import some_sentences, with_reports_read
 from medloom.tasks.image_text import report_text
-from medloom.tasks.settings import TextSettings
+from medloom.inference.settings import TextSettings
 
 from support.phantoms import INPUTS
 from support.pictures import picture, save_picture, write_table

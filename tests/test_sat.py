@@ -12,11 +12,11 @@ import torch
 
 import medloom
 from medloom.engine.trainer import Trainer
-from medloom.methods.pretrained import own_key
+from medloom.networks.pretrained import own_key
 from medloom.methods.sat import keys
 from medloom.methods.sat.network import Sat
 from medloom.methods.sat.text_encoder import TextTower
-from medloom.tasks.mask_metrics import dice
+from medloom.tasks.segmentation.metrics import dice
 
 from support.commands import metrics_of, model_bytes, run, weights_of
 from support.phantoms import TINY, phantom, voxels_of, write_data_set

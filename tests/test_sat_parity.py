@@ -18,16 +18,16 @@ from medloom.engine.schedules import lr_factor
 from medloom.io.hub import NotFetched
 from medloom.io.volume import Volume
 from medloom.methods import registry
-from medloom.methods.pretrained import own_key
+from medloom.networks.pretrained import own_key
 from medloom.methods.sat import keys, published
 from medloom.methods.sat.base import marked_tokenizer
 from medloom.methods.sat.knowledge.loss import atlas_loss, text_loss
 from medloom.methods.sat.knowledge.network import region_means
 from medloom.methods.sat.loss import dice_and_bce, level_weights, mask_losses
 from medloom.methods.sat.query_decoder import position_table
-from medloom.tasks.mask_metrics import mask_scores
-from medloom.tasks.prompted_masks import PromptedPredictor, axis_weights
-from medloom.tasks.settings import SlidingWindowSettings
+from medloom.tasks.segmentation.metrics import mask_scores
+from medloom.tasks.prompted_segmentation.probabilities import PromptedPredictor, axis_weights
+from medloom.inference.settings import SlidingWindowSettings
 
 import weights
 from support import distances

@@ -31,7 +31,7 @@ from medloom.methods.sat.base import marked_tokenizer
 from medloom.methods.sat.knowledge.method import statement_weights
 from medloom.methods.sat.sampling import draw_prompts
 from medloom.methods.sat.settings import SamplingSettings, SatAugmentSettings, UNetSettings
-from medloom.tasks.prompted_masks import LabelMap, filled, on_grid
+from medloom.tasks.prompted_segmentation.probabilities import LabelMap, filled, on_grid
 
 from support.phantoms import TINY, write_data_set
 from support.terms import WORDS, write_base

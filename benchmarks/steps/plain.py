@@ -19,7 +19,7 @@ from medloom.methods.ace_lora import keys as ace_keys
 from medloom.methods.byol.network import Byol, view_loss
 from medloom.methods.encoders import backbone_for
 from medloom.methods.hyspark.published import own_key as hyspark_key
-from medloom.methods.pretrained import own_key
+from medloom.networks.pretrained import own_key
 from medloom.methods.sat import keys as sat_keys
 from medloom.methods.sat.knowledge.loss import atlas_loss, text_loss
 

@@ -51,7 +51,7 @@ SetData = Annotated[
 
 
 def _assignments(flags: list[str] | None) -> dict[str, Any]:
-    from medloom.commands.configuration import parse_assignments
+    from medloom.io.files import parse_assignments
 
     return parse_assignments(flags or [])
 

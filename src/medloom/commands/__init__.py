@@ -1,1 +1,1 @@
-"""A file a verb."""
+"""One file for each verb. It checks its arguments, calls the layers below, and returns a result."""

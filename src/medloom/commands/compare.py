@@ -4,23 +4,24 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from medloom.commands.comparison import Comparison, summarise, write_comparison
-from medloom.commands.configuration import LENGTHS, as_sources, data_settings
-from medloom.commands.contestants import candidates_for
-from medloom.commands.evaluation_cases import select_cases, warn_of_seen
-from medloom.commands.fine_tuning_trials import FineTuning
-from medloom.commands.model_source import open_source
-from medloom.commands.probing_trials import Probing
+from medloom.comparison.adaptation import FineTuning, Probing
+from medloom.comparison.results import Comparison, summarise, write_comparison
+from medloom.comparison.trials import candidates_for
 from medloom.core.console import note
 from medloom.core.errors import UserError, did_you_mean
 from medloom.data.discover import discover
 from medloom.data.layouts.channels import in_channel_order
-from medloom.data.settings import DataSettings
+from medloom.data.preprocessing.registry import preprocessor_of
+from medloom.data.preprocessing.resample import Resample
+from medloom.data.settings import DataSettings, as_sources, data_settings
 from medloom.engine.launch import refuse_launcher
 from medloom.io.files import PathLike, UnusableFile, absolute, is_occupied
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.run_folder import RunFolder
 from medloom.methods import registry
+from medloom.networks.pretrained import open_model_folder
+from medloom.tasks.targets import select_scored_cases, warn_of_seen
+from medloom.training.request import LENGTHS
 
 WAYS = ("auto", "probe", "fine-tune")
 STEPS = 500
@@ -50,11 +51,11 @@ def compare(
     shares, folder, chosen = _shares(fractions), absolute(out), dict(set or {})
     _check_call(folder, seeds, adapt, chosen)
     given = models if isinstance(models, Sequence) and not isinstance(models, str) else [models]
-    sources = {str(model): open_source(model) for model in given}
+    sources = {str(model): open_model_folder(model) for model in given}
     if not sources:
         raise UserError("there is no model to compare. Name one, or timm:NAME.")
     first = next(iter(sources.values())).info
-    if any(own.info.dimensions != first.dimensions for own in sources.values()):
+    if len({preprocessor_of(source.info).spatial_dims for source in sources.values()}) > 1:
         raise UserError("2D and 3D models cannot be compared on the same data. Give one kind.")
 
     of_data = data_settings(data, {key: chosen[key] for key in chosen if key.startswith("data.")})
@@ -67,21 +68,24 @@ def compare(
         if value != "auto"
     }
     candidates = candidates_for(sources, recipe or _recipe_for(first, of_data), chosen)
-    task = registry.training_class(candidates[0].config.method).task
-    if task not in ("labels", "masks") or first.reads_terms:
+    task = registry.method(candidates[0].config.method).training.task
+    if task.primary_metric is None:
         raise UserError(
             f"{recipe} gives no labels or masks of its own. Name a classify or segment recipe."
         )
-    by_regression = task == "labels" and adapt != "fine-tune" and (probes or steps is None)
+    can_probe = task.primary_metric.linear_probe is not None
+    by_regression = can_probe and adapt != "fine-tune" and (probes or steps is None)
     if probes and not by_regression:
         candidates = [own.changed({"freeze": "encoder"}) for own in candidates]
 
     _check_channels(sources, of_data)
     unseen = first.model_copy(update={"trained_on": (), "init_trained_on": ()})
-    split, cases = select_cases(of_data, None, task, unseen, held_out=True)
+    split, cases = select_scored_cases(of_data, None, task.target, unseen, held_out=True)
     for name, source in sources.items():
         warn_of_seen(cases, [*source.info.trained_on, *source.info.init_trained_on], name)
-    trials = (Probing if by_regression else FineTuning)(folder / "trials", task, cases)
+    trials = (Probing if by_regression else FineTuning)(
+        folder / "trials", task, candidates[0], cases
+    )
     seeds = seeds or (PROBE_SEEDS if by_regression else 1)
     with RunFolder(folder).locked():
         outcomes = {}
@@ -140,5 +144,7 @@ def _check_channels(models: Mapping[str, ModelFolder], data: DataSettings) -> No
 
 
 def _recipe_for(model: ModelInfo, data: DataSettings) -> str:
-    has_masks = not model.has_backbone and any(case.mask for case in discover(data).cases)
+    has_masks = isinstance(preprocessor_of(model), Resample) and any(
+        case.mask for case in discover(data).cases
+    )
     return "segment-small" if has_masks else "classify-small"

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from medloom.commands.demo_data import write_demo_data
 from medloom.commands.evaluate import evaluate
 from medloom.commands.inspect import inspect
 from medloom.commands.predict import predict
 from medloom.commands.train import train
 from medloom.core.console import note
 from medloom.core.results import Result
+from medloom.data.demo import write_demo_data
 from medloom.engine.launch import refuse_launcher
 from medloom.io.files import PathLike, UnusableFile, absolute, is_occupied, pretty_path, write_text
 

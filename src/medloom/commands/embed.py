@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from medloom.commands.case_features import features_by_case
-from medloom.commands.configuration import as_sources, data_settings
-from medloom.commands.open_model import OpenModel
 from medloom.core import ranks
 from medloom.core.console import warn
 from medloom.core.errors import UserError, counted
 from medloom.core.results import Result
 from medloom.data.checks import stop_at_errors
+from medloom.data.settings import as_sources, data_settings
 from medloom.engine.launch import on_all_devices
+from medloom.inference.predictor import Embedder, find_inputs
 from medloom.io.files import PathLike, UnusableFile, absolute, make_folder, pretty_path, replacing
 from medloom.io.volume import Array
-from medloom.tasks.features import are_alike
+from medloom.methods.loading import load_model
+from medloom.tasks.embedding.probes import are_alike
 
 CHECKED_FOR_COLLAPSE = 256
 
@@ -67,17 +67,18 @@ def embed(
     if out is None:
         raise UserError("the embeddings have no file. Name one with --out, as in --out scans.npz.")
     file = _checked_out(absolute(out))
-    opened = OpenModel(model, device, precision)
+    loaded = load_model(model, device, precision)
     if texts:
-        vectors = opened.text_features(texts, modality).astype(np.float32)
+        vectors = loaded.embed_texts(texts, modality).astype(np.float32)
         ranks.on_first(lambda: _write(file, vectors, texts))
         return EmbedResult(file, texts, vectors.shape[1])
-    found = opened.find_inputs(data_settings(inputs, set))
+    found = find_inputs(data_settings(inputs, set), loaded)
     paths, width, problems = [], 0, found.problems
+    embedder = Embedder(loaded, modality)
     make_folder(file.parent)
     # The rows wait on the disk, so that the memory does not grow with their number.
     with tempfile.TemporaryFile(dir=file.parent) as rows:
-        for case, vector in features_by_case(opened, found.cases, problems, "Embedding", modality):
+        for case, vector in embedder.embeddings(found.cases, problems, "Embedding"):
             if ranks.is_first():
                 rows.write(vector.astype(np.float32).tobytes())
             paths.append(str(case.images[0]))

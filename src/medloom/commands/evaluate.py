@@ -1,42 +1,28 @@
 """`medloom evaluate`"""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from medloom.commands import mask_evaluation
-from medloom.commands.configuration import as_read_by, data_settings
-from medloom.commands.ensemble import Ensemble
-from medloom.commands.evaluation import Evaluation
-from medloom.commands.evaluation_cases import select_cases
-from medloom.commands.label_evaluation import (
-    predictions_of_file,
-    predictions_of_model,
-    report_sections,
-    summarise_labels,
-)
-from medloom.commands.labelling import Labeller
-from medloom.commands.mask_sources import FromFiles, FromModel
-from medloom.commands.mask_summary import summarise_masks
-from medloom.commands.prompted_evaluation import FromPrompts
-from medloom.commands.prompting import refuse_prompts
-from medloom.commands.report_evaluation import score_image_text
-from medloom.commands.term_evaluation import score_terms
 from medloom.core import ranks
 from medloom.core.errors import UserError
+from medloom.core.settings import check, merge
+from medloom.data.settings import DataSettings, data_settings
 from medloom.engine.launch import on_all_devices
-from medloom.io.files import PathLike, UnusableFile, absolute
-from medloom.io.model_folder import Task
+from medloom.io.files import PathLike, UnusableFile, absolute, read_yaml
 from medloom.io.predictions_file import PredictionsFile
 from medloom.io.run_folder import RunFolder
 from medloom.io.tables import write_csv
-from medloom.report.page import Section, write_page
+from medloom.methods.loading import load_ensemble, task_of
+from medloom.report.page import write_page
+from medloom.tasks.base import Options
+from medloom.tasks.classification.scoring import evaluate_predictions_file
 from medloom.tasks.prompts import parse_prompts
-from medloom.tasks.term_retrieval import ABOUT
+from medloom.tasks.results import Evaluation, Scored
+from medloom.tasks.segmentation.predicted_files import evaluate_mask_files
 
 _OWN_FILES = {
     "cases.csv": rb"label,dice,nsd,hd95|true_label,predicted_label|place_of_(report|answer)",
@@ -78,64 +64,34 @@ def evaluate(
     folder = None if out is None else _checked_out(absolute(out))
     if model is None and (tta or ensemble):
         raise UserError("--tta and --ensemble need a model. Leave them out with --predictions.")
-    models = None if model is None else Ensemble.open(model, ensemble, tta, device, precision)
-    opened = models.first if models else None
-    prompts = parse_prompts(prompt)
-    refuse_prompts(opened, prompts, multi_label=False)
-    file = PredictionsFile(absolute(predictions or ""))
+    options = Options(parse_prompts(prompt), tta=tta, tolerance_mm=tolerance_mm)
     settings = data_settings(data, set)
-    settings = as_read_by(settings, model) if model else settings
-    if models and opened and opened.info.task == "terms":
-        if not models.is_plain:
-            raise UserError("a text encoder is scored alone. Leave out --tta and --ensemble.")
-        result = score_terms(opened, settings, split)
-        if folder and ranks.is_first():
-            _write(folder, model, result, [Section("Retrieval", ABOUT, result.retrieval_table)])
-        return result
-    if opened:
-        opened.refuse_encoder()
-    elif not file.folder.is_dir():
-        raise UnusableFile(
-            file.folder, "is not a folder. Give the one that holds the masks or predictions.csv."
-        )
-    task: Task = opened.info.task if opened else "labels" if file.path.is_file() else "masks"
-    if models:
-        name, checked = select_cases(settings, split, task, models.info, folded=models.folded_scans)
-        models.hold_out(checked)
+    if model is None:
+        options.refuse_others((), "--predictions")
+        result, sections = _score_files(absolute(predictions or ""), settings, split, tolerance_mm)
     else:
-        name, checked = select_cases(settings, split, task, None)
-    sections: Callable[[], Sequence[Section]]
-    if models and task == "reports":
-        result, sections = score_image_text(models, name, [own.case for own in checked], prompts)
-    elif task == "masks":
-        find: mask_evaluation.MaskSource
-        if models and models.first.info.reads_terms:
-            find = FromPrompts(models, checked, prompts)
-            score = partial(find.score, tolerance_mm=tolerance_mm)
-        else:
-            find = FromModel(models) if models else FromFiles(file.folder, checked)
-            score = partial(mask_evaluation.score_label_map, find=find, tolerance_mm=tolerance_mm)
-        scored = mask_evaluation.score_masks(checked, score)
-        result = summarise_masks(name, scored)
-        sections = partial(mask_evaluation.report_sections, result, scored, find, tolerance_mm)
-    else:
-        cases = [case.case for case in checked]
-        found = (
-            predictions_of_model(Labeller.of(models), cases)
-            if models
-            else predictions_of_file(file, cases)
-        )
-        result = summarise_labels(name, cases, found)
-        sections = partial(report_sections, result, cases, found)
+        models = load_ensemble(model, ensemble, device, precision)
+        task = task_of(models.info)
+        options.refuse_others(task.flags, str(models.first))
+        result, sections = task.evaluate(models, options, _as_in_run(settings, model), split)
     if folder and ranks.is_first():
-        _write(folder, model or predictions, result, sections())
+        facts = {"Split": result.split, "Cases": f"{result.cases:,}"}
+        title = f"Evaluation of {model or predictions}"
+        write_page(folder / "report.html", title, facts, sections())
+        write_csv(folder / "cases.csv", result.per_case, rounded=False)
     return result
 
 
-def _write(folder: Path, scored: object, result: Evaluation, sections: Sequence[Section]) -> None:
-    facts = {"Split": result.split, "Cases": f"{result.cases:,}"}
-    write_page(folder / "report.html", f"Evaluation of {scored}", facts, sections)
-    write_csv(folder / "cases.csv", result.per_case, rounded=result.task == "masks")
+def _score_files(
+    folder: Path, settings: DataSettings, split: str | None, tolerance_mm: float
+) -> Scored:
+    if not folder.is_dir():
+        raise UnusableFile(
+            folder, "is not a folder. Give the one that holds the masks or predictions.csv."
+        )
+    if (file := PredictionsFile(folder)).path.is_file():
+        return evaluate_predictions_file(file, settings, split)
+    return evaluate_mask_files(folder, settings, split, tolerance_mm)
 
 
 def _checked_out(folder: Path) -> Path:
@@ -151,3 +107,15 @@ def _checked_out(folder: Path) -> Path:
     if folder.is_file():
         raise UnusableFile(folder, "is a file. Choose a folder for --out.")
     return folder
+
+
+def _as_in_run(settings: DataSettings, model: PathLike) -> DataSettings:
+    """A run's own tables are read with the columns that it used. A model folder has none."""
+    path = absolute(model)
+    folds = (config.parent for config in sorted(path.glob("*/config.yaml")))
+    for run in map(RunFolder, (path, path.parent, *folds)):
+        saved = read_yaml(run.config).get("data", {}) if run.inputs.is_file() else {}
+        if saved and {*settings.sources} <= {*saved["sources"]}:
+            known = {key: saved[key] for key in ("columns", "findings") if key in saved}
+            return check(DataSettings, merge(known, settings.model_dump(exclude_unset=True)))
+    return settings

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import ModuleType
 
-from medloom.commands.open_model import OpenModel
 from medloom.core.errors import UserError, did_you_mean
 from medloom.core.results import Result
+from medloom.inference.model import LoadedModel
 from medloom.io.files import (
     PARTIAL,
     PathLike,
@@ -17,6 +19,8 @@ from medloom.io.files import (
     make_folder,
     pretty_path,
 )
+from medloom.methods import registry
+from medloom.methods.loading import load_model
 
 FORMATS = ("onnx", "timm", "open-clip", "monai-bundle")
 
@@ -47,13 +51,23 @@ def export(model: PathLike, format: str, out: PathLike) -> ExportResult:
             raise UnusableFile(own, "exists already. Choose another --out.")
     folder = path.parent if is_file else path
     path = path / "model.onnx" if format == "onnx" and not is_file else path
-    writer = import_module(f"medloom.commands.exports.{format.replace('-', '_')}")
-    opened = OpenModel(model, "cpu", "fp32")
+    loaded = load_model(model, "cpu", "fp32")
+    writer = _writer(loaded, format)
     make_folder(folder.parent)
     # Nothing appears in its place until all is written and checked.
     beside = folder if folder.is_dir() else folder.parent
     with TemporaryDirectory(prefix=PARTIAL, dir=beside) as draft:
-        usage = writer.write(opened, Path(draft), path)
+        usage = writer.write(loaded, Path(draft), path)
         make_folder(folder)
         files = [own.replace(folder / own.name) for own in sorted(Path(draft).iterdir())]
     return ExportResult(path, files, usage)
+
+
+def _writer(model: LoadedModel, format: str) -> ModuleType:
+    """A format that only one method's models have is written by that method's folder."""
+    file, method = format.replace("-", "_"), model.info.method
+    if find_spec(f"medloom.exporters.{file}"):
+        return import_module(f"medloom.exporters.{file}")
+    if method and (writer := registry.method(method).optional(f"export_{file}")):
+        return writer
+    raise UserError(f"{model} cannot be written as {format}. Try --format onnx.")

@@ -11,11 +11,13 @@ import torch
 from medloom.core.console import note
 from medloom.core.errors import UserError, listing
 from medloom.core.settings import check, merge, unflatten
+from medloom.data.preprocessing.registry import preprocessor_of
 from medloom.io.files import PathLike, UnusableFile, absolute, is_occupied
 from medloom.io.model_folder import ModelFolder
 from medloom.methods import registry
-from medloom.methods.initial_weights import misfits
-from medloom.report.model_card import model_card
+from medloom.networks.encoders.families import encoder_of
+from medloom.networks.weights import misfits
+from medloom.training.model_card import model_card
 
 
 def import_checkpoint(
@@ -31,7 +33,7 @@ def import_checkpoint(
     For `sat` it holds the network's file and its text encoder's, and may hold a list of terms.
     `set` corrects what the file does not record, as in `{"images.size": 256}`.
     """
-    read = registry.checkpoint_reader(kind)
+    read = registry.importer(kind)
     folder = absolute(out)
     # Not made absolute, since one may be a name on the Hugging Face Hub.
     sources = [*map(str, [files] if isinstance(files, str | os.PathLike) else files)]
@@ -40,14 +42,15 @@ def import_checkpoint(
     if is_occupied(folder):
         raise UnusableFile(folder, "exists already. Choose a new or empty folder for --out.")
     info, given, tokenizer = read(sources)
+    method = registry.method(str(info.method))
     settings = check(
-        registry.config_class(info.method).kept_with_model,
+        method.config.kept_with_model,
         merge(info.settings, unflatten(set or {})),
     )
     info = info.model_copy(update={"settings": settings.tree()})
-    training = registry.training_class(info.method)
     with torch.device("meta"):
-        wanted = training.network_for(info).state_dict()
+        network = method.training.network_for(info)
+    wanted = network.state_dict()
 
     if faults := misfits(wanted, given):
         share = 1 - len(faults) / len(wanted.keys() | given.keys())
@@ -60,11 +63,14 @@ def import_checkpoint(
         key: given[key].reshape(like.shape).to(like.dtype, copy=True)
         for key, like in wanted.items()
     }
-    ModelFolder(folder, info).write(weights, model_card(info, training.paper), tokenizer)
-    prepared = json.dumps(info.settings.get("images") or info.settings["preparation"]["modalities"])
-    network = f" of {info.settings['backbone']['name']}" if info.dimensions == 2 else ""
-    known = (
-        "The preparation is" if tokenizer else "The file records no preparation; this is assumed"
+    ModelFolder(folder, info).write(weights, model_card(info), tokenizer)
+    origin = (
+        "The preprocessing is"
+        if tokenizer
+        else "The file records no preprocessing; this is assumed"
     )
-    note(f"Imported {len(weights)} tensors{network}. {known} (--set changes it):\n  {prepared}")
+    note(
+        f"Imported {len(weights)} tensors of {encoder_of(info, network)}. {origin} "
+        f"(--set changes it):\n  {json.dumps(preprocessor_of(info).parameters)}"
+    )
     return folder

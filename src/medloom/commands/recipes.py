@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from medloom.commands.configuration import Request
 from medloom.core.results import Text, text_table
 from medloom.core.settings import Settings, flatten
 from medloom.io.files import to_yaml
 from medloom.methods import registry
+from medloom.training.request import Request
 
 
 def recipes(name: str | None = None) -> str:

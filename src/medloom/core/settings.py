@@ -1,10 +1,14 @@
-"""The base of all settings, and their checking."""
+"""The base class of all settings, their resume rules, and their validation messages."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
+from enum import Enum, auto
+from functools import cache
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic.fields import FieldInfo
 
 from medloom.core.errors import UserError, listing
 
@@ -21,6 +25,57 @@ NULLS = (None, "null", "~", "")
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Settings")
+
+
+USUAL_NAMES = {
+    "patch_size roi_size crop_size": ("crop", "images.size"),
+    "image_size img_size input_size resolution": ("images.size", "crop"),
+    "gradient_checkpointing grad_checkpointing activation_checkpointing": ("recompute",),
+    "gradient_accumulation gradient_accumulation_steps accumulate_grad_batches": (
+        "micro_batch_size",
+    ),
+    "mixed_precision amp dtype": ("precision",),
+    "deep_supervision": ("supervised_scales",),
+    "learning_rate": ("optimizer.lr",),
+    "grad_clip clip_grad gradient_clipping gradient_clip_val max_grad_norm": ("optimizer.clip",),
+    "scheduler lr_scheduler": ("schedule.shape",),
+    "warmup_ratio warmup_steps warmup_epochs": ("schedule.warmup",),
+    "max_epochs num_epochs": ("epochs",),
+    "max_steps iterations": ("steps",),
+    "num_workers": ("workers",),
+    "gpus num_gpus": ("devices",),
+    "spacing target_spacing pixdim": ("preparation.spacing_mm",),
+    "normalization normalisation": ("preparation.intensity", "images.mean"),
+    "preprocessing": ("preparation", "images"),
+    "augmentation": ("variation", "views", "augment"),
+    "sliding_window": ("window",),
+    "sw_batch_size": ("window.batch",),
+    "oversample_foreground_percent": ("foreground", "sampling.foreground"),
+    "val_interval": ("validate_every",),
+    "architecture model": ("network", "backbone.name"),
+}
+"""What other libraries call a setting, and medloom's keys for it. A recipe's first one counts."""
+MIN_SIMILARITY = 0.75
+
+
+class Resume(Enum):
+    """What a setting may do when a run is resumed. A field declares its rule with `Annotated`.
+
+    Under every rule but `MACHINE`, a setting that the user does not give keeps its saved value.
+    """
+
+    MUST_MATCH = auto()
+    """The default: any other value than the saved one is refused."""
+    FITTED = auto()
+    """The same, but the value is compared only after it has been fitted to the data."""
+    MAY_CHANGE = auto()
+    """It changes only speed, memory or logging."""
+    MACHINE = auto()
+    """It may change, and unless it is given it is chosen again for the current machine."""
+    PATH = auto()
+    """Files may move, so their content is compared instead."""
+    PATH_OR_HUB = auto()
+    """The same, for a folder or a name on the Hugging Face Hub."""
 
 
 class Settings(BaseModel):
@@ -46,6 +101,17 @@ class Settings(BaseModel):
             key: None if key in optional and value in NULLS else value
             for key, value in values.items()
         }
+
+    @classmethod
+    def resume_rule(cls, key: str) -> Resume:
+        """Returns the rule of a dotted key, or else that of the nearest group around it."""
+        fields = _fields(cls)
+        while key:
+            if key in fields:
+                rules = (rule for rule in fields[key].metadata if isinstance(rule, Resume))
+                return next(rules, Resume.MUST_MATCH)
+            key = key.rpartition(".")[0]
+        return Resume.MUST_MATCH
 
     def tree(self) -> Tree:
         return self.model_dump(mode="json")
@@ -119,7 +185,8 @@ def _explain(kind: type[Settings], tree: Tree, fault: Mapping[str, Any]) -> tupl
     key = ".".join(parts)
     if fault["type"] == "extra_forbidden":
         key = next(iter(flatten({key: value})), key)
-        return key, f" is not a setting. Did you mean {_nearest_key(kind, key)}?"
+        nearest = _nearest_key(key, [*_fields(kind)])
+        return key, " is not a setting." + (f" Did you mean {nearest}?" if nearest else "")
     if fault["type"] == "missing":
         last = fault["loc"][-1]
         return f"{key} ", f"needs `{last}`" if isinstance(last, str) else "has too few values"
@@ -128,21 +195,33 @@ def _explain(kind: type[Settings], tree: Tree, fault: Mapping[str, Any]) -> tupl
     return f"{key} is {value!r}, but ", fault["msg"].removeprefix("Input ")
 
 
-def _nearest_key(kind: type[Settings], key: str) -> str:
-    keys = _keys(kind)
-    last = key.rpartition(".")[2]
-    elsewhere = [other for other in keys if other.rpartition(".")[2] == last]
-    return get_close_matches(key, elsewhere or keys, n=1, cutoff=0)[0]
+def _nearest_key(key: str, keys: Sequence[str]) -> str | None:
+    """Returns the setting that an unknown key probably means, or None if it resembles none."""
+    name = key.rpartition(".")[2].lower().replace("-", "_")
+    by_usual_name = {
+        usual: next((ours for ours in candidates if ours in keys), None)
+        for names, candidates in USUAL_NAMES.items()
+        for usual in names.split()
+    }
+    by_last_part: dict[str, list[str]] = defaultdict(list)
+    for known in keys:
+        by_last_part[known.rpartition(".")[2]].append(known)
+    if name not in by_last_part:
+        names = [*by_last_part, *by_usual_name]
+        name = next(iter(get_close_matches(name, names, n=1, cutoff=MIN_SIMILARITY)), "")
+    if name in by_last_part:
+        return get_close_matches(key, by_last_part[name], n=1, cutoff=0)[0]
+    return by_usual_name.get(name)
 
 
-def _keys(annotation: Any, prefix: str = "") -> list[str]:
-    """Every dotted key under a type."""
+@cache
+def _fields(annotation: Any, prefix: str = "") -> dict[str, FieldInfo]:
+    """Returns every field under a type, by its dotted key. `NAME` stands for a dictionary's key."""
+    fields: dict[str, FieldInfo] = {}
     if isinstance(annotation, type) and issubclass(annotation, Settings):
-        return [
-            key
-            for name, field in annotation.model_fields.items()
-            for key in (prefix + name, *_keys(field.annotation, f"{prefix}{name}."))
-        ]
-    if get_origin(annotation) is dict:
-        prefix += "NAME."
-    return [key for member in get_args(annotation) for key in _keys(member, prefix)]
+        for name, info in annotation.model_fields.items():
+            inner: Any = info.annotation
+            fields |= {prefix + name: info} | _fields(inner, f"{prefix}{name}.")
+    for member in get_args(annotation):
+        fields |= _fields(member, prefix + "NAME." * (get_origin(annotation) is dict))
+    return fields

@@ -1,12 +1,27 @@
 """Settings for finding, preparing and augmenting scans."""
 
-from typing import Annotated, Literal, Self
+import os
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from medloom.core.settings import Auto, Count, Fraction, NonNegative, Positive, Settings, Spacing
+from medloom.core.errors import UserError
+from medloom.core.settings import (
+    Auto,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Resume,
+    Settings,
+    Spacing,
+    check,
+    unflatten,
+)
 from medloom.data.cases import modality_name
 from medloom.data.splits import parse_fold
+from medloom.io.files import PathLike, absolute
 from medloom.io.volume import RAS, is_orientation
 
 Role = Literal[
@@ -24,7 +39,7 @@ Role = Literal[
 
 
 class DataSettings(Settings):
-    sources: tuple[str, ...] = ()
+    sources: Annotated[tuple[str, ...], Resume.PATH] = ()
     """Folders or tables; `--data` sets them."""
     columns: dict[Role, str] = Field(default_factory=dict)
     """A table's own name for a column, such as `patient: subject_code`."""
@@ -87,7 +102,7 @@ class ModalitySettings(Settings):
 
 
 class PreprocessingSettings(Settings):
-    modalities: dict[str, ModalitySettings] = Field(default_factory=dict)
+    modalities: Annotated[dict[str, ModalitySettings], Resume.FITTED] = Field(default_factory=dict)
     """Spacing and normalisation by modality (`ct`, `mr`, `pet`, ...)."""
     spacing_mm: Spacing | None = None
     """One spacing for every modality, in place of those above."""
@@ -145,9 +160,9 @@ class ImageSettings(Settings):
     """1 for grey or 3 for colour; `auto` is 3 if `--init` or any training image has colour."""
     white: Count | Auto = "auto"
     """White in an image of more than 8 bits; `auto` fits the training images, as 4095 fits 12."""
-    mean: tuple[float, ...] | Auto = "auto"
+    mean: Annotated[tuple[float, ...] | Auto, Resume.FITTED] = "auto"
     """Of each channel, from 0 to 1; `auto` is that of `--init`, or else of the training images."""
-    std: tuple[Positive, ...] | Auto = "auto"
+    std: Annotated[tuple[Positive, ...] | Auto, Resume.FITTED] = "auto"
     """Likewise."""
 
     @field_validator("channels")
@@ -204,3 +219,26 @@ class ViewSettings(Settings):
         if self.blur_kernel % 2 == 0:
             raise ValueError("blur_kernel must be odd")
         return self
+
+
+class _DataOnly(Settings):
+    data: DataSettings
+
+
+def as_sources(data: PathLike | Sequence[PathLike]) -> tuple[str, ...]:
+    """Returns one DATA argument, or several, as absolute paths."""
+    paths = data if isinstance(data, Sequence) and not isinstance(data, str) else [data]
+    for path in paths:
+        if not isinstance(path, str | os.PathLike):
+            raise UserError(
+                f"this takes paths, and was given a {type(path).__name__}. Save a table as a file; "
+                "pass an image in memory to medloom.load(MODEL).predict or .embed."
+            )
+    return tuple(str(absolute(path)) for path in paths)
+
+
+def data_settings(
+    data: PathLike | Sequence[PathLike], overrides: Mapping[str, Any] | None
+) -> DataSettings:
+    """Builds the settings of a command whose `--set` reaches only `data.*`."""
+    return check(_DataOnly, unflatten({**(overrides or {}), "data.sources": as_sources(data)})).data

@@ -1,16 +1,13 @@
 """All that the engine knows of a method."""
 
-import math
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from medloom.core import ranks
 from medloom.engine.settings import BatchSize, ScheduleSettings
 from medloom.io.volume import Array
 
@@ -23,6 +20,8 @@ class Validation:
     scores: Scores
     """Of all the cases together; these are logged."""
     by_case: dict[int, Scores]
+    details: Sequence[Any] = ()
+    """Whatever else of each case the report needs."""
 
 
 class Objective(ABC):
@@ -107,22 +106,9 @@ class Method(Objective):
         """Those of each step in a stage, in order. `size` is the run's batch."""
         return [Update(self, size)]
 
-    def score_case(self, network: nn.Module, case: int) -> Scores:
-        """One validation case's scores; NaN where one is undefined."""
-        return {}
-
     def validate(self, network: nn.Module, cases: Sequence[int]) -> Validation:
-        """The means of `score_case`. Every process is called with all the cases."""
-        by_case = ranks.distribute(
-            lambda own: [self.score_case(network, case) for case in own], cases
-        )
-        defined = defaultdict(list)
-        for scores in by_case:
-            for name, value in scores.items():
-                if not math.isnan(value):
-                    defined[name].append(value)
-        means = {name: fmean(values) for name, values in defined.items()}
-        return Validation(means, dict(zip(cases, by_case, strict=True)))
+        """Scores these validation cases. Every process is called with all of them."""
+        return Validation({}, {})
 
 
 class ContrastiveObjective(Objective):

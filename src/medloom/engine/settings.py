@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from medloom.core.settings import Auto, Count, Fraction, NonNegative, Positive, Settings
+from medloom.core.settings import Auto, Count, Fraction, NonNegative, Positive, Resume, Settings
 
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
@@ -85,7 +85,7 @@ class ScheduleSettings(Settings):
 
 
 class HardwareSettings(Settings):
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"), Resume.MACHINE] = "auto"
     """`auto` takes CUDA, else MPS, else the CPU."""
     precision: Precision | Auto = "auto"
     """`auto` is bf16 where the hardware has it. `fp64` is for checking results."""
@@ -96,33 +96,33 @@ class TrainSettings(HardwareSettings):
     """Fixes the first weights, the order of the cases and every augmentation."""
     steps: Count | None = None
     """Updates in the run."""
-    epochs: Positive | None = None
+    epochs: Annotated[Positive | None, Resume.MAY_CHANGE] = None
     """Passes over the training cases, if `steps` is not set."""
     minutes: Positive | None = None
     """Time for the whole command, if `steps` is not set."""
     batch_size: Count = 2
     """Samples in an update, over all devices."""
-    micro_batch_size: Count | None = None
+    micro_batch_size: Annotated[Count | None, Resume.MAY_CHANGE] = None
     """Samples held at once, over all devices. Batch norm then sees only these."""
-    recompute: bool = False
+    recompute: Annotated[bool, Resume.MAY_CHANGE] = False
     """Saves memory by computing the network's activations again for the gradient."""
-    tf32: bool = True
+    tf32: Annotated[bool, Resume.MAY_CHANGE] = True
     """In fp32 on CUDA, whether products round their inputs to TF32, which is much faster."""
     freeze: str | None = None
     """A part of the network that does not train, such as `encoder`."""
     optimizer: OptimizerSettings = OptimizerSettings()
     schedule: ScheduleSettings = ScheduleSettings()
-    validate_every: Count | Auto = "auto"
+    validate_every: Annotated[Count | Auto, Resume.MAY_CHANGE] = "auto"
     """Steps between validations; `auto` is five a run, or fewer if they would be slow."""
-    validation_cases: Count | Auto = "auto"
+    validation_cases: Annotated[Count | Auto, Resume.MAY_CHANGE] = "auto"
     """Most cases in a validation; `auto` is 100 volumes or 3,200 images, or fewer if slow."""
-    save_every: Count | None = None
+    save_every: Annotated[Count | None, Resume.MAY_CHANGE] = None
     """Steps between checkpoints. If not set, about twice a minute."""
-    devices: Count = 1
+    devices: Annotated[Count, Resume.MACHINE] = 1
     """Processes on each node, each with one GPU or a share of the CPU."""
-    threads: Count | Auto = "auto"
+    threads: Annotated[Count | Auto, Resume.MAY_CHANGE] = "auto"
     """CPU threads over a node's processes. The count changes the rounding, so a run keeps it."""
-    workers: Annotated[int, Field(ge=0)] | Auto = "auto"
+    workers: Annotated[Annotated[int, Field(ge=0)] | Auto, Resume.MACHINE] = "auto"
     """Processes that prepare samples, for each device; `auto` is none on a CPU."""
 
     @property

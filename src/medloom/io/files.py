@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -165,3 +165,18 @@ _Dumper.add_representer(
 
 def to_yaml(tree: Tree) -> str:
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
+
+
+def parse_assignments(assignments: Sequence[str]) -> Tree:
+    """`--set KEY=VALUE` flags. A value is plain text, unless it is a [list] or a {mapping}."""
+    values = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not (key and equals):
+            raise UserError(
+                f"--set {assignment} needs the form KEY=VALUE, as in --set optimizer.lr=1e-3."
+            )
+        values[key.strip()] = (
+            parse_yaml(value, f"--set {key}") if value.startswith(("[", "{")) else value
+        )
+    return values

@@ -3,9 +3,10 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import to_json
 
 from medloom.core.errors import UserError
 from medloom.io import hub
@@ -19,12 +20,13 @@ from medloom.io.files import (
     write_text,
 )
 from medloom.io.torch_files import read_safetensors, write_safetensors
+from medloom.io.upgrade import upgrade_model
 from medloom.io.volume import RAS
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 GREY, COLOUR = ("grey",), ("red", "green", "blue")
 """The channels of 2D images, in the place of a volume's modalities."""
@@ -38,10 +40,6 @@ HUB = "hf:"
 """Begins the name of a model folder on the Hugging Face Hub."""
 FILES = ("config.json", "model.safetensors", TOKENIZER)
 
-Task = Literal["encoder", "masks", "labels", "reports", "terms"]
-"""A model of `reports` embeds images and texts alike, and gives labels from prompts.
-One of `terms` is the text encoder for a model that gives masks from prompts."""
-
 
 class ModelInfo(BaseModel):
     """The content of `config.json`. It holds no path and no patient's name."""
@@ -49,63 +47,41 @@ class ModelInfo(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     format_version: int = FORMAT_VERSION
-    method: str
+    method: str | None
+    """None for another library's encoder, which no method of medloom has trained."""
     recipe: str
-    task: Task
+    task: str
+    encoder: str
+    """The encoder family, one of `networks.encoders.families`."""
+    preprocessor: str
+    """One of `data.preprocessing.registry`."""
+    is_base: bool = False
+    """Whether these are pretrained weights that a method has yet to adapt."""
     modalities: tuple[tuple[str, ...], ...]
-    """The kinds of scan that it was trained on, each with a modality a channel."""
+    """The kinds of scan that it was trained on, each with one modality for each channel."""
     channel_names: tuple[str, ...] = ()
-    """In the network's order, where there are several and the training data named them."""
+    """The channels in the network's order, where the training data named several."""
     orientation: str = RAS
-    """Where the axes of its scans are turned to point."""
+    """The orientation to which its volumes are reoriented."""
     labels: dict[int, str] = {}
     """Each class's value and name, in the network's order. A mask's background is not listed."""
     label_modalities: dict[int, tuple[str, ...]] = {}
-    """Those in which a model that reads terms has seen each."""
+    """The modalities in which a text-prompted model has seen each label."""
     nesting: dict[int, tuple[int, ...]] = {}
     """The labels that lie within each label. A label map shows the innermost."""
-    flat: bool = False
-    """Whether it takes 2D images as volumes of one slice, as `segment` does."""
     settings: dict[str, Any]
-    """The method's settings that rebuild the network and prepare its input."""
+    """The method's settings that rebuild the network and preprocess its input."""
     steps: int = 0
     trained_on: tuple[str, ...] = ()
-    """Digests of the scans that it learnt from."""
+    """Digests of the training scans."""
     init_trained_on: tuple[str, ...] = ()
-    """The same for the models that it started from."""
+    """The same for the models that it was initialised from."""
     bases: tuple[str, ...] = ()
-    """The hub's models whose weights, and so whose licences, it carries."""
+    """The Hub's models whose weights, and therefore whose licences, it carries."""
     fold: str | None = None
-    """The part of a cross-validation that it did not learn from, as `K/N`."""
-    mirrored_axes: tuple[int, ...] = ()
-    """Those along which its training volumes were mirrored."""
-
-    @property
-    def channels(self) -> int:
-        return 1 if self.reads_terms else len(self.modalities[0])
-
-    @property
-    def channel_order(self) -> tuple[str, ...] | None:
-        """None where each channel is taken as a scan of its own."""
-        return None if self.reads_terms else self.channel_names
-
-    @property
-    def reads_terms(self) -> bool:
-        return "terms" in self.settings
-
-    @property
-    def has_backbone(self) -> bool:
-        """Whether it takes squares of 2D images, through one of timm's networks."""
-        return "images" in self.settings
-
-    @property
-    def sideways_axis(self) -> int:
-        """That of a prepared input which runs between left and right, not counting channels."""
-        return 1 if self.has_backbone else self.orientation.replace("L", "R").index("R")
-
-    @property
-    def dimensions(self) -> int:
-        return 2 if self.has_backbone or self.flat else 3
+    """The cross-validation fold that it held out, as `K/N`."""
+    flipped_axes: tuple[int, ...] = ()
+    """The axes along which its training volumes were randomly flipped."""
 
 
 class ImportedModel(NamedTuple):
@@ -146,8 +122,8 @@ class ModelFolder:
         config = read_json(path / "config.json")
         try:
             check_format(path, config["format_version"], FORMAT_VERSION)
-            return cls(path, ModelInfo.model_validate(config))
-        except (KeyError, ValidationError):
+            return cls(path, ModelInfo.model_validate(upgrade_model(config)))
+        except (KeyError, TypeError, ValidationError):
             raise UnusableFile(
                 path / "config.json",
                 "does not describe a medloom model. Give a folder that medloom wrote.",
@@ -170,7 +146,8 @@ class ModelFolder:
         """Of the settings and the stored weights, which it does not load."""
         with (self.path / "model.safetensors").open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")
-        digest.update(self.info.model_dump_json().encode())
+        # The file as it is stored, so that a format upgrade does not outdate earlier predictions.
+        digest.update(to_json(read_json(self.path / "config.json")))
         return digest.hexdigest()
 
     def write(self, weights: dict[str, "Tensor"], card: str, tokenizer: str | None = None) -> None:

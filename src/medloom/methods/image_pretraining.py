@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,24 +13,28 @@ from medloom.core.console import note
 from medloom.core.seeds import generator, torch_seed
 from medloom.core.settings import Tree
 from medloom.data.preprocessing.images import CachedImage
+from medloom.data.preprocessing.resize import Resize, normalise_images
+from medloom.data.training_data import TrainingData
 from medloom.engine.batches import evenly_spaced
 from medloom.engine.method import Batch, Validation
-from medloom.io.model_folder import ModelFolder, ModelInfo
-from medloom.methods import encoders
+from medloom.inference.predictor import embed_cached
+from medloom.io.model_folder import ModelInfo
+from medloom.methods.base import Training
 from medloom.methods.image_samples import (
     VIEW_HOST_KEYS,
+    describe_views,
     image_sample,
     plan_views,
     random_views,
-    set_up_for_training,
 )
-from medloom.methods.neighbours import Neighbours
 from medloom.methods.settings import ImageRunConfig
-from medloom.methods.training import Training, TrainingData
-from medloom.networks.encoders.timm import feature_width
+from medloom.networks.encoders.families import encoder_of
+from medloom.networks.encoders.timm import TimmEncoder
 from medloom.report.label_figures import case_figure
 from medloom.report.page import Section
-from medloom.tasks.features import are_alike, normalised
+from medloom.tasks.embedding.knn import knn_with_intervals, validate_knn
+from medloom.tasks.embedding.probes import are_alike, estimate_batch_norm
+from medloom.tasks.embedding.task import Embedding
 
 SHOWN_IMAGES = 6
 
@@ -41,14 +45,9 @@ Config = TypeVar("Config", bound=ImageRunConfig)
 class ImagePretraining(Training[Config, CachedImage]):
     """A batch holds the (B, C, H, W) views `first` and `second`. The model is the encoder alone."""
 
-    task = "encoder"
-    dimensions = (2,)
+    task, preprocessors, encoders = Embedding, (Resize,), (TimmEncoder,)
     on_host = VIEW_HOST_KEYS
     closing_validations = 1  # of the encoder as it began
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._neighbours = Neighbours(self.data)
 
     @abstractmethod
     def with_heads(self, encoder: nn.Module, width: int) -> nn.Module:
@@ -59,21 +58,20 @@ class ImagePretraining(Training[Config, CachedImage]):
 
     @staticmethod
     def network_for(info: ModelInfo) -> nn.Module:
-        return nn.ModuleDict({"encoder": encoders.backbone_for(info)})
-
-    @staticmethod
-    def network_settings(init: ModelFolder) -> Tree:
-        return {"backbone": init.info.settings["backbone"]}
+        return nn.ModuleDict({"encoder": encoder_of(info).module})
 
     @staticmethod
     def plan(config: Config, data: TrainingData[CachedImage]) -> Tree:
         return plan_views(config, data.train)
 
     def build_network(self) -> nn.Module:
-        encoder = super().build_network().get_submodule("encoder")
-        network = self.with_heads(encoder, feature_width(encoder))
-        set_up_for_training(network, self.config)
+        encoder = encoder_of(self.info, self.first_network()[0])
+        network = self.with_heads(encoder.module, encoder.pooled_width)
+        encoder.set_up_for_training(network, self.config.recompute)
         return network
+
+    def describe(self) -> dict[str, str]:
+        return describe_views(self.config.views)
 
     def model_weights(self, network: nn.Module) -> dict[str, Tensor]:
         return network.get_submodule("encoder").state_dict(prefix="encoder.")
@@ -83,37 +81,29 @@ class ImagePretraining(Training[Config, CachedImage]):
 
     def augment(self, batch: Batch) -> Batch:
         first, second = (
-            normalised(x, self.config.images) for x in random_views(batch, self.config)
+            normalise_images(x, self.config.images) for x in random_views(batch, self.config)
         )
         return {"first": first, "second": second}
 
     def validate(self, network: nn.Module, cases: Sequence[int]) -> Validation:
-        embedder = encoders.embedder_for(network, self.info)
-        images = [self.data.val[case] for case in cases]
-        features = encoders.features_of(embedder, images)
+        model, images = self.as_model(network), [self.data.val[case] for case in cases]
+        features = embed_cached(model, images)
         if len({image.checked.stats.digest for image in images}) > 1 and are_alike(features):
             self.see_constant_features()
-        return self._neighbours.validate(embedder, cases, features)
+        return validate_knn(model, self.data, cases, features)
 
     def score_table(self, network: nn.Module, validation: Validation) -> list[dict[str, str]]:
-        """Beside the same encoder as it began, without which a kNN score says little."""
+        """It also scores the encoder as it was initialised; a kNN score alone says little."""
         if not validation.scores:
             return []
-        began = self._as_it_began(like=next(network.parameters()))
-        before, after = map(
-            self._neighbours.with_intervals,
-            (self.validate(began, list(validation.by_case)), validation),
-        )
+        torch.manual_seed(torch_seed(self.config.seed, "weights"))
+        initial = super().build_network().to(next(network.parameters())).eval()
+        if self.init is None:
+            estimate_batch_norm(self.as_model(initial), self.data.train)
+        before = knn_with_intervals(self.data, self.validate(initial, list(validation.by_case)))
+        after = knn_with_intervals(self.data, validation)
         note(f"kNN AUROC: {before['kNN AUROC']} before pre-training, {after['kNN AUROC']} after.")
         return [{"Encoder": "before pre-training"} | before, {"Encoder": "after"} | after]
-
-    def _as_it_began(self, like: Tensor) -> nn.Module:
-        torch.manual_seed(torch_seed(self.config.seed, "weights"))
-        network = super().build_network().to(like).eval()
-        set_up_for_training(network, self.config)
-        if self.init is None:
-            encoders.estimate_batch_norm(encoders.embedder_for(network, self.info), self.data.train)
-        return network
 
     def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
         chosen = evenly_spaced(self.train_size, SHOWN_IMAGES)

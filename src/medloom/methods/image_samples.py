@@ -1,23 +1,19 @@
-"""What the 2D methods share: samples, their views, and the backbone's set-up for training."""
+"""What the 2D methods share: samples of images, and their random views."""
 
 from collections.abc import Sequence
 from statistics import mode
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from medloom.core import ranks
-from medloom.core.errors import UserError
 from medloom.core.settings import Tree
 from medloom.data.augmentation.views import DRAWS, draw_view_parameters, make_views
 from medloom.data.preprocessing.images import CachedImage
+from medloom.data.settings import ViewSettings
 from medloom.engine.method import Batch
 from medloom.io.model_folder import COLOUR, GREY
 from medloom.methods.settings import ImageRunConfig
-from medloom.networks.ops.attention import use_faster_attention
-from medloom.networks.ops.matrix_convolutions import use_matrix_products
-from medloom.networks.ops.synced_batch_norm import share_batch_norms
 
 ROTATION_DEGREES: dict[tuple[str, ...], float] = {GREY: 10, COLOUR: 180}
 """An X-ray has an up, while skin and tissue have none."""
@@ -56,14 +52,8 @@ def random_views(batch: Batch, config: ImageRunConfig) -> list[Tensor]:
         ]
 
 
-def set_up_for_training(network: nn.Module, config: ImageRunConfig) -> None:
-    use_matrix_products(network)
-    use_faster_attention(network)
-    if config.recompute:
-        try:
-            network.encoder.set_grad_checkpointing()  # type: ignore[operator, union-attr]
-        except (AssertionError, AttributeError):
-            name = config.backbone.name
-            raise UserError(f"timm's {name} cannot recompute. Set recompute=false.") from None
-    if config.recompute or ranks.world_size() > 1:
-        share_batch_norms(network)
+def describe_views(views: ViewSettings) -> dict[str, str]:
+    if views == ViewSettings():
+        return {"augmentation": "none"}
+    flipped = ", and flipped" if views.flip else ""
+    return {"augmentation": f"rotated by up to {views.rotation_degrees:g}°{flipped}"}

@@ -4,38 +4,75 @@ Another package names its own folder in an entry point of the group `medloom.met
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from medloom.core.errors import UserError, did_you_mean
-from medloom.io.model_folder import ImportedModel
 
 if TYPE_CHECKING:
-    from medloom.io.model_folder import ModelFolder
+    from medloom.io.model_folder import ImportedModel
+    from medloom.methods.base import Training
     from medloom.methods.settings import RunConfig
-    from medloom.methods.training import Training
 
 _FOLDER = Path(__file__).parent
 
 
+@dataclass(frozen=True)
+class MethodSpec:
+    """The files of a method's folder. Each is imported only when it is needed."""
+
+    package: str
+
+    @property
+    def config(self) -> type["RunConfig"]:
+        """The settings class. Those of medloom's own methods import no torch."""
+        return import_module(f"{self.package}.settings").CONFIG
+
+    @property
+    def training(self) -> type["Training[Any, Any]"]:
+        return import_module(f"{self.package}.method").TRAINING
+
+    @property
+    def folders(self) -> list[Path]:
+        spec = find_spec(self.package)
+        return [*map(Path, (spec and spec.submodule_search_locations) or ())]
+
+    def optional(self, file: str) -> ModuleType | None:
+        """Returns a file that only some methods have, such as `export_open_clip`."""
+        name = f"{self.package}.{file}"
+        return import_module(name) if find_spec(name) else None
+
+
 @cache
-def _packages() -> dict[str, str]:
-    """Each method's. One in another's folder, such as `sat.knowledge`, has a dot in its name."""
+def _methods() -> dict[str, MethodSpec]:
+    """A method inside another's folder, such as `sat.knowledge`, has a dot in its name."""
     folders = (path.parent.relative_to(_FOLDER) for path in _FOLDER.glob("*/**/method.py"))
-    own = {name: f"{__package__}.{name}" for name in (".".join(own.parts) for own in folders)}
-    return {entry.name: entry.module for entry in entry_points(group="medloom.methods")} | own
+    packages = {entry.name: entry.module for entry in entry_points(group="medloom.methods")}
+    names = sorted(".".join(folder.parts) for folder in folders)
+    # medloom's own come last, so that another package never replaces one of them or its recipes.
+    packages = {name: package for name, package in packages.items() if name not in names}
+    packages |= {name: f"{__package__}.{name}" for name in names}
+    return {name: MethodSpec(package) for name, package in packages.items()}
+
+
+def method(name: str) -> MethodSpec:
+    # The name may come from a model folder, so it is checked before it reaches an import.
+    if name not in _methods():
+        raise UserError(
+            f"{name!r} is not a method that can be used here. If it comes from another package, "
+            f"install that. {did_you_mean(name, _methods())}"
+        )
+    return _methods()[name]
 
 
 def recipe_files() -> dict[str, Path]:
-    """Another package's recipe never takes the place of one of medloom's."""
-    others = (name for name in _packages().values() if not name.startswith(f"{__package__}."))
-    specs = filter(None, map(find_spec, others))
-    folders = [Path(own) for spec in specs for own in spec.submodule_search_locations or ()]
-    folders += _FOLDER.iterdir()
+    folders = (folder for spec in _methods().values() for folder in spec.folders)
     files = {path.stem: path for folder in folders for path in folder.glob("recipes/*.yaml")}
     return dict(sorted(files.items()))
 
@@ -50,37 +87,14 @@ def recipe_file(name: str) -> Path:
     return files[name]
 
 
-def config_class(method: str) -> type["RunConfig"]:
-    """medloom's own import no torch."""
-    return _find(method, "settings", "CONFIG")
-
-
-def training_class(method: str) -> type["Training[Any, Any]"]:
-    return _find(method, "method", "TRAINING")
-
-
-def base_reader(method: str) -> Callable[[Any], "ModelFolder"] | None:
-    """For a method that adapts a pretrained model, which its settings name."""
-    folder = method.partition(".")[0]
-    return _find(folder, "base", "open_base") if (_FOLDER / folder / "base.py").exists() else None
-
-
-def checkpoint_reader(kind: str) -> Callable[[Sequence[str]], "ImportedModel"]:
-    """`published.py` reads its method's own kind of checkpoint, `published_KIND.py` another."""
+def importer(kind: str) -> Callable[[Sequence[str]], "ImportedModel"]:
+    """A method's `published.py` reads its own checkpoints, and `published_KIND.py` other ones."""
     files = {
-        (path.stem.partition("_")[2] or path.parent.name).replace("_", "-"): path
-        for path in _FOLDER.glob("*/published*.py")
+        (path.stem.partition("_")[2] or name).replace("_", "-"): f"{spec.package}.{path.stem}"
+        for name, spec in _methods().items()
+        for folder in spec.folders
+        for path in folder.glob("published*.py")
     }
     if kind not in files:
         raise UserError(f"{kind!r} is no kind that can be imported. {did_you_mean(kind, files)}")
-    return _find(files[kind].parent.name, files[kind].stem, "read_checkpoint")
-
-
-def _find(method: str, file: str, name: str) -> Any:
-    # The name may come from a model folder, so it is checked before it reaches an import.
-    if method not in _packages():
-        raise UserError(
-            f"{method!r} is not a method that can be used here. If it comes from another package, "
-            f"install that. {did_you_mean(method, _packages())}"
-        )
-    return getattr(import_module(f"{_packages()[method]}.{file}"), name)
+    return import_module(files[kind]).read_checkpoint

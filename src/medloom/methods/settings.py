@@ -1,8 +1,8 @@
 """The settings that methods build on."""
 
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
-from medloom.core.settings import Auto, Count, Settings, Shape
+from medloom.core.settings import Auto, Count, Resume, Settings, Shape
 from medloom.data.settings import (
     AugmentSettings,
     DataSettings,
@@ -23,7 +23,7 @@ class RunIdentity(Settings):
     method: str
     """The method that trains."""
     data: DataSettings = DataSettings()
-    init: str | None = None
+    init: Annotated[str | None, Resume.PATH] = None
     """A model to start from."""
 
 

@@ -1,9 +1,9 @@
 """What a user asks for in words: a name, or `NAME=TEXT`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from medloom.core.errors import UserError
+from medloom.core.errors import UserError, did_you_mean
 from medloom.data.labels import label_key
 
 
@@ -45,3 +45,14 @@ def parse_prompts(given: str | Sequence[str] | None) -> list[Prompt]:
             replace(own, typed=(*own.typed, text)) if equals else replace(own, fills_templates=True)
         )
     return [*prompts.values()]
+
+
+def require_scorable(prompts: Sequence[Prompt], labels: Collection[str]) -> None:
+    """Refuses a prompt for a label that the scored data does not have."""
+    keys = {*map(label_key, labels)}
+    for name in (prompt.name for prompt in prompts if label_key(prompt.name) not in keys):
+        raise UserError(
+            f"no scored case has the label {name}, so that prompt cannot be scored. "
+            f"{did_you_mean(name, labels)}\n"
+            'For other words than a label\'s name, write --prompt "LABEL=your words".'
+        )

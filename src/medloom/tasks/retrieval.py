@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from medloom.io.volume import Array
-from medloom.tasks.intervals import Estimate, estimate, numbered, with_interval
+from medloom.tasks.bootstrap import Estimate, estimate, numbered, with_interval
 
 DEPTHS = (1, 5, 10)
 DIRECTIONS = {"recall": "Image to report", "text_to_image_recall": "Report to image"}
 PLACES = ("place_of_report", "place_of_image")
-ABOUT = (
+ABOUT_RETRIEVAL = (
     "How often the right answer is among the nearest 1, 5 or 10 of all that were scored, "
     "with 95% intervals. Identical reports count as one."
 )

@@ -11,6 +11,7 @@ import numpy as np
 from medloom.core.settings import resolved
 from medloom.data.cache import checksum_matches, entry_path, fill_cache, writing_with_checksum
 from medloom.data.checks import CheckedCase
+from medloom.data.preprocessing.base import Input
 from medloom.data.reading import LoadedImage, in_channels, load_image
 from medloom.data.settings import ImageSettings, ViewSettings
 from medloom.data.stats import CaseStats
@@ -95,6 +96,9 @@ class CachedImage:
     def preprocessed(self) -> Array:
         """(C, size, size), exactly as `predict` prepares the image."""
         return self._read(self.sides[0], offset=0)
+
+    def as_input(self) -> Input:
+        return Input(self.checked.case, self.preprocessed(), [])
 
     def source_of_views(self) -> Array:
         side, larger = self.sides

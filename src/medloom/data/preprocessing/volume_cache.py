@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +12,13 @@ from medloom.data.cache import checksum_matches, entry_path, fill_cache, writing
 from medloom.data.checks import CheckedCase
 from medloom.data.grids import bounding_box
 from medloom.data.masks import values_in
+from medloom.data.preprocessing.base import ScanInput
 from medloom.data.preprocessing.volumes import preprocess_volume, resample_mask
-from medloom.data.reading import load_case
+from medloom.data.reading import LoadedCase, load_case
 from medloom.data.settings import PreprocessingSettings
 from medloom.data.stats import CaseStats
 from medloom.io.formats.sat_arrays import is_converted
-from medloom.io.volume import Array
+from medloom.io.volume import Array, Volume
 
 CENTRES_PER_LABEL = 2000
 
@@ -33,9 +34,13 @@ class CachedVolume:
         """(C, X, Y, Z), read only."""
         return _mapped(self.folder, "image")
 
-    def preprocessed(self) -> Array:
-        """What `predict` would give the network."""
-        return self.image()
+    def as_input(self) -> ScanInput:
+        """Its prediction stays on the preprocessed grid, where its mask lies too."""
+        stats, volume = self.checked.stats, Volume(self.image(), np.diag([*self.spacing_mm, 1]))
+        mask = self.mask() if stats.mask_digest else None
+        scan = LoadedCase((), volume, stats.modalities, mask, (), stats.overlaps)
+        case = replace(self.checked.case, modalities=stats.modalities)
+        return ScanInput(case, volume.voxels, [], volume.grid, scan)
 
     def mask(self) -> Array:
         """(X, Y, Z) in the source's values, read only."""

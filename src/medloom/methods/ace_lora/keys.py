@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from medloom.methods.ace_lora.network import IMAGE_LAYERS, TEXT_LAYERS
-from medloom.methods.pretrained import own_key
+from medloom.networks.weights import own_key
 
 BERT = {
     r"^bert\.": "",

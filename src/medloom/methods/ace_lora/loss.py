@@ -9,7 +9,7 @@ from torch import Tensor
 from medloom.data.cases import Case
 from medloom.data.classes import classes_of
 from medloom.data.labels import label_key
-from medloom.tasks.intervals import numbered
+from medloom.tasks.bootstrap import numbered
 
 
 def label_guided_loss(logits: Tensor, groups: Tensor) -> Tensor:

@@ -13,36 +13,38 @@ from medloom.core.console import note
 from medloom.core.errors import UserError, counted
 from medloom.core.settings import Tree, resolved
 from medloom.data.preprocessing.images import CachedImage
+from medloom.data.preprocessing.resize import Resize, normalise_images
 from medloom.data.settings import ViewSettings
 from medloom.data.text import Tokenizer, some_sentences
+from medloom.data.training_data import TrainingData
 from medloom.engine.batches import evenly_spaced
-from medloom.engine.method import Batch, ContrastiveObjective, Validation
+from medloom.engine.method import Batch, ContrastiveObjective
 from medloom.io.model_folder import ModelFolder, ModelInfo
-from medloom.methods.ace_lora import start
+from medloom.methods.ace_lora import base
 from medloom.methods.ace_lora.loss import label_groups, label_guided_loss, shared_findings_loss
 from medloom.methods.ace_lora.network import AceLora
 from medloom.methods.ace_lora.projection import NewImageProjection
 from medloom.methods.ace_lora.settings import AceConfig, AceModel
-from medloom.methods.ace_lora.validation import ReportValidation
+from medloom.methods.base import Training
 from medloom.methods.image_samples import (
     VIEW_HOST_KEYS,
+    describe_views,
     image_sample,
     plan_views,
     random_views,
-    set_up_for_training,
 )
-from medloom.methods.training import Training, TrainingData
-from medloom.report.page import Section
-from medloom.tasks.features import ImageEmbedder, normalised
-from medloom.tasks.image_text import report_text
+from medloom.networks.encoders.timm import TimmEncoder
 from medloom.tasks.prompts import Prompt
+from medloom.tasks.zero_shot.model import report_text
+from medloom.tasks.zero_shot.task import ZeroShot
 
 STANDARDISING_IMAGES = 128
 
 
 class AceTraining(Training[AceConfig, CachedImage], ContrastiveObjective):
-    task = "reports"
-    dimensions = (2,)
+    task, preprocessors, encoders = ZeroShot, (Resize,), (TimmEncoder,)
+    init_needs = ("text_encoder", "projection")
+    init_hint = "It needs a text tower: give a model of ace-lora or of `medloom import open-clip`."
     on_host = (*VIEW_HOST_KEYS, "ids")
     paper = (
         'Aydın, Yılmaz, Koç and Çukur, "ACE-LoRA: Graph-Attentive Context Enhancement for '
@@ -63,7 +65,6 @@ class AceTraining(Training[AceConfig, CachedImage], ContrastiveObjective):
             for part in (data.train, data.val)
         )
         self.tokenizer.warn_of_truncation([*self.texts, *held_out], "reports")
-        self.validator = ReportValidation(data, held_out, self.tokenizer, self.config)
         if not all(Prompt(name).is_in_words for name in data.classes.names):
             note(
                 "The labels are not words, so the run does not score them. `evaluate --prompt` can."
@@ -76,12 +77,16 @@ class AceTraining(Training[AceConfig, CachedImage], ContrastiveObjective):
         return AceLora(AceModel.model_validate(info.settings))
 
     @staticmethod
+    def open_base(config: AceConfig) -> ModelFolder:
+        return base.open_base(config)
+
+    @staticmethod
     def network_settings(init: ModelFolder) -> Tree:
-        return start.network_settings(init)
+        return base.network_settings(init)
 
     @staticmethod
     def default_settings(init: ModelFolder) -> Tree:
-        return start.default_settings(init)
+        return base.default_settings(init)
 
     @staticmethod
     def plan(config: AceConfig, data: TrainingData[CachedImage]) -> Tree:
@@ -89,6 +94,9 @@ class AceTraining(Training[AceConfig, CachedImage], ContrastiveObjective):
             raise UserError("a contrastive loss compares samples. Give --batch-size 2 or more.")
         follows = {"multi_label": data.classes.multi_label} if config.multi_label == "auto" else {}
         return plan_views(config, data.train) | follows
+
+    def describe(self) -> dict[str, str]:
+        return describe_views(self.config.views)
 
     def _groups(self) -> Sequence[int]:
         cases = [own.checked.case for own in self.data.train]
@@ -107,23 +115,18 @@ class AceTraining(Training[AceConfig, CachedImage], ContrastiveObjective):
     def first_network(self) -> tuple[nn.Module, str | None]:
         assert self.init is not None
         network = self.network_for(self.info)
-        return network, start.load_base(network, self.init)
-
-    def build_network(self) -> nn.Module:
-        network = super().build_network()
-        set_up_for_training(network, self.config)
-        return network
+        return network, base.load_base(network, self.init)
 
     def begin(self, network: nn.Module) -> None:
         assert isinstance(network, AceLora) and self.init is not None
         projection, cases = network.image_projection, self.data.train
         if not isinstance(projection, NewImageProjection) or self.init.info.steps:
             return
-        embedder = ImageEmbedder(network, self.config.images)
+        model = self.as_model(network)
 
         def by_region(case: int) -> Tensor:
             states = network.encoder.forward_features(
-                embedder.as_batch([cases[case].preprocessed()])
+                model.preprocessor.as_batch([cases[case].preprocessed()], model.weight)
             )
             return projection.by_region(states)[0].to("cpu", network.scale.dtype)
 
@@ -153,7 +156,7 @@ class AceTraining(Training[AceConfig, CachedImage], ContrastiveObjective):
             [images] = random_views(batch, self.config)
         elif not images.is_floating_point():
             images = images.to(batch["draws"].dtype) / 255
-        return batch | {"image": normalised(images, self.config.images)}
+        return batch | {"image": normalise_images(images, self.config.images)}
 
     def embed(self, network: nn.Module, batch: Batch) -> Batch:
         assert isinstance(network, AceLora)
@@ -169,15 +172,6 @@ class AceTraining(Training[AceConfig, CachedImage], ContrastiveObjective):
         if self.is_guided and (weight := self.config.shared_findings):
             return {"loss": shared_findings_loss(logits, batch["findings"], weight)}
         return {"loss": label_guided_loss(logits, batch["group"])}
-
-    def validate(self, network: nn.Module, cases: Sequence[int]) -> Validation:
-        return self.validator.validate(network, cases)
-
-    def score_table(self, network: nn.Module, validation: Validation) -> list[dict[str, str]]:
-        return self.validator.score_table(validation)
-
-    def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
-        return self.validator.sections(network, validation)
 
 
 TRAINING = AceTraining

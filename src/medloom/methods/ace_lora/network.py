@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from medloom.core.settings import resolved
 from medloom.core.tensors import to_device
 from medloom.methods.ace_lora.hypergraph import HypergraphHead, NoHead
-from medloom.methods.ace_lora.lora import add_lora, merge_lora
 from medloom.methods.ace_lora.projection import projections
 from medloom.methods.ace_lora.settings import AceModel
 from medloom.networks.encoders.text import TextEncoder, first_token_logits
 from medloom.networks.encoders.timm import build_vision_transformer
-from medloom.tasks.image_text import ImageTextNetwork
+from medloom.networks.lora import add_lora
+from medloom.tasks.zero_shot.model import ImageTextNetwork
 
 IMAGE_LAYERS = {"attn.qkv": "qkv", "attn.proj": "o"}
 TEXT_LAYERS = {
@@ -114,9 +114,6 @@ class AceLora(ImageTextNetwork):
         patches = torch.stack(states).detach()[:, 0, 1:]  # (blocks, N − 1, D)
         effects = (gradients * (patches - patches.mean(1, keepdim=True))).sum((0, 2))
         return effects.view(self.encoder.patch_embed.grid_size)
-
-    def finish(self) -> None:
-        merge_lora(self)
 
 
 def _projected(projection: nn.Module, states: Tensor, present: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A ViT and a BERT of transformers, trained apart, as the two towers of one base."""
 
 import re
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -8,14 +9,18 @@ import torch
 from torch import Tensor
 
 from medloom.core.errors import UserError
-from medloom.core.settings import Tree
+from medloom.core.settings import Tree, check
+from medloom.data.preprocessing.resize import Resize
 from medloom.io import hub
-from medloom.io.files import read_json
+from medloom.io.files import absolute, read_json
+from medloom.io.model_folder import COLOUR, ModelInfo
 from medloom.io.torch_files import read_state_dict
 from medloom.methods.ace_lora import keys
-from medloom.methods.ace_lora.pretrained import base_info, bert_settings
-from medloom.methods.ace_lora.settings import PairedBase
-from medloom.methods.pretrained import WEIGHTS, Base, read_tokenizer, renamed
+from medloom.methods.ace_lora.settings import AceModel, PairedBase
+from medloom.networks.encoders.timm import TimmEncoder
+from medloom.networks.pretrained import WEIGHTS, Base, read_tokenizer, text_encoder_sizes
+from medloom.networks.weights import renamed
+from medloom.tasks.zero_shot.task import ZeroShot
 
 TIMM_NAMES = {"dinov2": "vit_small_patch14_dinov2", "vit": "vit_base_patch16_224"}
 """timm's model of the same build as each of transformers' kinds; its sizes are then set."""
@@ -70,3 +75,30 @@ def _read_weights(image: Path, text: Path, depth: int, scale: float) -> dict[str
         if not (block := re.match(r"encoder\.blocks\.(\d+)", key)) or int(block[1]) < depth
     }
     return kept | renamed(read_state_dict(text), keys.BERT) | {"scale": torch.tensor(float(scale))}
+
+
+def base_info(settings: Tree, recipe: str, sources: Sequence[str]) -> ModelInfo:
+    """Of towers with no adapter yet."""
+    named = [source for source in sources if not absolute(source).exists()]  # a path is private
+    bare = settings | {"lora": {"towers": "none"}, "hypergraph": {"towers": "none"}}
+    return ModelInfo(
+        method="ace_lora",
+        recipe=recipe,
+        task=ZeroShot.name,
+        encoder=TimmEncoder.name,
+        preprocessor=Resize.name,
+        is_base=True,
+        modalities=(COLOUR,),
+        bases=tuple(named),
+        settings=check(AceModel, bare | {"multi_label": False}).tree(),
+    )
+
+
+def bert_settings(config: Tree, where: str | Path) -> Tree:
+    """From a `config.json` of transformers."""
+    kind = config.get("model_type", "bert"), config.get("hidden_act", "gelu")
+    if kind != ("bert", "gelu") or config.get("position_embedding_type", "absolute") != "absolute":
+        raise UserError(
+            f"{where} is a {kind[0]} with {kind[1]}. The text tower must be a plain BERT."
+        )
+    return text_encoder_sizes(config)

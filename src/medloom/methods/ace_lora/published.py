@@ -16,7 +16,7 @@ from medloom.methods.ace_lora.keys import adapter_key
 from medloom.methods.ace_lora.network import AceLora
 from medloom.methods.ace_lora.published_open_clip import open_clip_base
 from medloom.methods.ace_lora.settings import BIOMEDCLIP, AceModel
-from medloom.methods.initial_weights import misfits
+from medloom.networks.weights import misfits
 
 _TOWERS = {(True, True): "both", (True, False): "image", (False, True): "text"}
 
@@ -46,7 +46,9 @@ def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
             f"{listing(faults)}\nGive the base that the adapter was trained on."
         )
     note("An adapter records neither its base nor lora.alpha, which is taken as 1.")
-    info = base.info.model_copy(update={"recipe": "ace-lora", "settings": settings.tree()})
+    info = base.info.model_copy(
+        update={"recipe": "ace-lora", "is_base": False, "settings": settings.tree()}
+    )
     return ImportedModel(info, base.weights() | given, base.tokenizer())
 
 
@@ -69,7 +71,7 @@ def _open_base(sources: Sequence[str]) -> ModelFolder:
     if not (config.is_file() and "format_version" in read_json(config)):
         return open_clip_base(sources)
     model = ModelFolder.open(sources[0])
-    if model.info.recipe != "open-clip":
+    if not model.info.is_base:
         raise UnusableFile(model.path, "is no bare base. Give one of `medloom import open-clip`.")
     return model
 

@@ -13,8 +13,9 @@ from medloom.io.files import UnusableFile, absolute, pretty_path, read_json
 from medloom.io.model_folder import OPEN_CLIP_CONFIG, ImportedModel
 from medloom.io.torch_files import read_state_dict
 from medloom.methods.ace_lora import keys
-from medloom.methods.ace_lora.pretrained import base_info, bert_settings
-from medloom.methods.pretrained import Base, read_tokenizer, renamed
+from medloom.methods.ace_lora.paired_base import base_info, bert_settings
+from medloom.networks.pretrained import Base, read_tokenizer
+from medloom.networks.weights import renamed
 
 WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 COLOURS = {

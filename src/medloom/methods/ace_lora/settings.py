@@ -4,25 +4,19 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from medloom.core.settings import Auto, Count, Fraction, NonNegative, Positive, Settings
+from medloom.core.settings import Auto, Count, Fraction, NonNegative, Positive, Resume, Settings
+from medloom.inference.settings import TextSettings
 from medloom.methods.settings import ImageModelSettings, ImageRunConfig
-from medloom.networks.settings import TextEncoderSettings
-from medloom.tasks.settings import TextSettings
+from medloom.networks.settings import LoraSettings, TextEncoderSettings
 
 BIOMEDCLIP = "microsoft/BiomedCLIP-PubMedBERT_256-vit_base_patch16_224"
 
 Towers = Literal["both", "image", "text", "none"]
 
 
-class LoraSettings(Settings):
+class TowerLoraSettings(LoraSettings):
     towers: Towers = "both"
     """Which towers get low-rank updates."""
-    rank: Count = 4
-    """Of each update."""
-    alpha: Positive = 1
-    """An update is multiplied by this over the root of the rank."""
-    projections: tuple[Literal["q", "k", "v", "o"], ...] = Field(("q", "k", "v"), min_length=1)
-    """Attention's query, key, value and output."""
     image_blocks: Count | None = None
     """If set, only so many of the last blocks get updates, which saves their gradient's time."""
     text_blocks: Count | None = None
@@ -69,9 +63,9 @@ class NewProjectionSettings(Settings):
 class PairedBase(Settings):
     """Two encoders that were trained apart. Each is a name on the Hugging Face Hub, or a folder."""
 
-    image: str
+    image: Annotated[str, Resume.PATH_OR_HUB]
     """A DINOv2 or a ViT of transformers."""
-    text: str
+    text: Annotated[str, Resume.PATH_OR_HUB]
     """A BERT of transformers."""
     image_blocks: Count | None = None
     """If set, only so many of the first blocks are kept."""
@@ -85,7 +79,7 @@ class AceModel(ImageModelSettings):
     """The text tower's sizes; `auto` is the base's."""
     projection: ProjectionSettings | NewProjectionSettings | Auto = "auto"
     """From each tower to the embeddings; `auto` is the base's."""
-    lora: LoraSettings = LoraSettings()
+    lora: TowerLoraSettings = TowerLoraSettings()
     hypergraph: HypergraphSettings = HypergraphSettings()
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """Of LoRA's input, and in the text tower."""
@@ -105,7 +99,7 @@ class AceModel(ImageModelSettings):
 class AceConfig(AceModel, ImageRunConfig):
     kept_with_model = AceModel
 
-    base: PairedBase | str | None = BIOMEDCLIP
+    base: Annotated[PairedBase | str | None, Resume.PATH_OR_HUB] = BIOMEDCLIP
     """An open_clip model, by hub name or as a folder, or two encoders. `--init` replaces it."""
     label_guided: bool = True
     """Whether cases with the same labels are kept from being each other's negatives."""

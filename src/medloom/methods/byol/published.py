@@ -6,11 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from medloom.data.preprocessing.resize import Resize
 from medloom.io.files import UnusableFile
 from medloom.io.model_folder import COLOUR, ImportedModel, ModelInfo
 from medloom.io.torch_files import only_file, read_state_dict
-from medloom.networks.encoders.timm import build_backbone
+from medloom.networks.encoders.timm import TimmEncoder, build_backbone
 from medloom.networks.settings import BackboneSettings
+from medloom.tasks.embedding.task import Embedding
 
 BACKBONES = (
     *("densenet121", "densenet161", "densenet169", "densenet201"),
@@ -66,7 +68,13 @@ def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
         "images": images | (LIBRARY_COLOURS if from_library else SCRIPT_COLOURS),
     }
     info = ModelInfo(
-        method="byol", recipe="byol", task="encoder", modalities=(COLOUR,), settings=settings
+        method="byol",
+        recipe="byol",
+        task=Embedding.name,
+        encoder=TimmEncoder.name,
+        preprocessor=Resize.name,
+        modalities=(COLOUR,),
+        settings=settings,
     )
     return ImportedModel(info, weights)
 

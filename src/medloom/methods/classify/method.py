@@ -1,7 +1,6 @@
 """Learn each case's labels from a random view of the whole of it."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -24,39 +23,41 @@ from medloom.data.augmentation.patches import (
 from medloom.data.classes import UNCERTAIN
 from medloom.data.preprocessing.fingerprint import fit_patch_size
 from medloom.data.preprocessing.images import CachedImage
+from medloom.data.preprocessing.resample import Resample
+from medloom.data.preprocessing.resize import Resize, normalise_images
+from medloom.data.training_data import TrainingData
 from medloom.engine.batches import evenly_spaced
-from medloom.engine.method import Batch, Validation
-from medloom.io.files import UnusableFile
+from medloom.engine.method import Batch
+from medloom.inference.predictor import embed_cached
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.volume import Array
-from medloom.methods import encoders
+from medloom.methods.base import Training
 from medloom.methods.classify.loss import label_loss, log_shares
-from medloom.methods.classify.settings import ClassifyConfig, ClassifyModel
+from medloom.methods.classify.settings import ClassifyConfig
 from medloom.methods.image_samples import (
     VIEW_HOST_KEYS,
+    describe_views,
     image_sample,
     plan_views,
     random_views,
-    set_up_for_training,
 )
-from medloom.methods.timm_model import TimmModel
-from medloom.methods.training import Training, TrainingData
+from medloom.networks.encoders.base import Encoder
+from medloom.networks.encoders.families import encoder_of
 from medloom.networks.encoders.hybrid import HybridEncoder
-from medloom.networks.encoders.timm import feature_width, freeze_first_stages
-from medloom.report.page import Section
-from medloom.tasks.classifier import Classifier
-from medloom.tasks.features import normalised
-from medloom.tasks.label_metrics import Predictions
-from medloom.tasks.label_report import label_sections, score_table
+from medloom.networks.encoders.timm import TimmEncoder, freeze_first_stages
+from medloom.networks.heads.linear import Classifier
+from medloom.networks.pretrained import TimmModel
+from medloom.tasks.classification.task import Classification
+from medloom.tasks.embedding.probes import estimate_batch_norm
 
 STANDARDISING_BATCHES = 16
 LEAST_COVERED = 0.5
 
 
 class ClassifyTraining(Training[ClassifyConfig, Any]):
-    task = "labels"
+    task, preprocessors, encoders = Classification, (Resize, Resample), (TimmEncoder, HybridEncoder)
+    init_hint = "Give a 2D encoder, or a model of hyspark."
     on_host, ragged = VIEW_HOST_KEYS + PATCH_HOST_KEYS, PATCH_RAGGED_KEYS
-    dimensions = (2, 3)
     paper = (
         'The loss: Menon et al., "Long-tail learning via logit adjustment", ICLR 2021, '
         "arXiv:2007.07314. 2D backbones: Wightman, PyTorch Image Models (timm). "
@@ -72,21 +73,13 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
 
     @staticmethod
     def network_for(info: ModelInfo) -> Classifier:
-        settings = ClassifyModel.model_validate(info.settings)
-        if info.dimensions == 2:
-            encoder = encoders.backbone_for(info)
-            width = feature_width(encoder)
-        else:
-            encoder = HybridEncoder(info.channels, settings.encoder)
-            width = sum(settings.encoder.output_widths)
-        return Classifier(encoder, width, len(info.labels), resolved(settings.multi_label))
+        return Classifier(encoder_of(info), len(info.labels))
 
-    @staticmethod
-    def network_settings(init: ModelFolder) -> Tree:
-        given = init.info.settings
-        if given.get("network") == "unet":
-            raise UnusableFile(init.path, "is a U-Net. Give a hyspark model to --init.")
-        return {key: given[key] for key in ("backbone", "encoder") if key in given}
+    def encoder_family(self) -> type[Encoder[Any]]:
+        return self.encoders[self.preprocessors.index(self.data.preprocessor)]
+
+    def describe(self) -> dict[str, str]:
+        return describe_views(self.config.views) if self.data.dimensions == 2 else {}
 
     @staticmethod
     def plan(config: ClassifyConfig, data: TrainingData[Any]) -> Tree:
@@ -114,8 +107,6 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
 
     def build_network(self) -> nn.Module:
         network = super().build_network()
-        if self.data.dimensions == 2:
-            set_up_for_training(network, self.config)
         if isinstance(self.init, TimmModel):
             freeze_first_stages(network.encoder, self.config.kept_stages)
         return network
@@ -125,11 +116,11 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
         assert isinstance(network, Classifier)
         if self.config.freeze != "encoder":
             return
-        embedder, cases = encoders.embedder_for(network, self.info), self.data.train
+        model, cases = self.as_model(network), self.data.train
         if self.init is None:
-            encoders.estimate_batch_norm(embedder, cases)
+            estimate_batch_norm(model, cases)
         chosen = evenly_spaced(len(cases), STANDARDISING_BATCHES * self.validation_batch)
-        network.head.standardise(encoders.features_of(embedder, [cases[n] for n in chosen]))
+        network.head.standardise(embed_cached(model, [cases[n] for n in chosen]))
 
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
         config, scan = self.config, self.data.train[case]
@@ -144,7 +135,7 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
         if self.data.dimensions == 3:
             return augment_patches(batch, resolved(self.config.crop))
         [views] = random_views(batch, self.config)
-        return {"truth": batch["truth"], "image": normalised(views, self.config.images)}
+        return {"truth": batch["truth"], "image": normalise_images(views, self.config.images)}
 
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
         logits = network(batch["image"])
@@ -154,33 +145,6 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         return (
             {"loss": (batch["truth"] != UNCERTAIN).sum()} if self.data.classes.multi_label else {}
-        )
-
-    def validate(self, network: nn.Module, cases: Sequence[int]) -> Validation:
-        assert isinstance(network, Classifier)
-        if not cases:
-            return Validation({}, {})
-        embedder = encoders.embedder_for(network, self.info)
-        features = encoders.features_of(embedder, [self.data.val[case] for case in cases])
-        probabilities = network.probabilities(features)
-        names = [f"probability/{name}" for name in self.data.classes.names]
-        rows = (dict(zip(names, row, strict=True)) for row in probabilities.tolist())
-        scores = Predictions(self.data.classes, probabilities, self.data.val_truth[cases]).overall()
-        return Validation(scores, dict(zip(cases, rows, strict=True)))
-
-    def score_table(self, network: nn.Module, validation: Validation) -> list[dict[str, str]]:
-        if not validation.scores:
-            return []
-        predictions = self.data.predictions(validation)
-        return score_table(predictions, predictions.estimates(self.data.patients(validation)))
-
-    def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
-        if not validation.scores:
-            return []
-        cases = [self.data.val[case] for case in validation.by_case]
-        names = [own.checked.case.name for own in cases]
-        return label_sections(
-            self.data.predictions(validation), names, lambda n: cases[n].preprocessed()
         )
 
 

@@ -1,11 +1,14 @@
 """Hide three quarters of a crop's patches, and learn to paint them in."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from medloom.core import ranks
 from medloom.core.errors import UserError
 from medloom.core.seeds import generator
 from medloom.core.settings import Tree, resolved
@@ -19,25 +22,31 @@ from medloom.data.augmentation.patches import (
 )
 from medloom.data.labels import IGNORED
 from medloom.data.preprocessing.fingerprint import fit_patch_size
+from medloom.data.preprocessing.registry import preprocessor_of
+from medloom.data.preprocessing.resample import Resample
 from medloom.data.preprocessing.volume_cache import CachedVolume
 from medloom.data.settings import AugmentSettings
+from medloom.data.training_data import TrainingData
 from medloom.engine.batches import collated
 from medloom.engine.method import Batch, Scores, Validation
-from medloom.io.files import UnusableFile
 from medloom.io.model_folder import ModelFolder, ModelInfo
+from medloom.methods.base import Training
 from medloom.methods.hyspark.loss import patch_statistics, squared_error
 from medloom.methods.hyspark.network import HySparK
 from medloom.methods.hyspark.settings import HySparKConfig, HySparKModel
-from medloom.methods.training import Training, TrainingData
+from medloom.networks.encoders.families import encoder_of
 from medloom.networks.encoders.hybrid import HybridEncoder
 from medloom.networks.encoders.sparse import VisiblePatches, to_voxels
 from medloom.report.figures import reconstruction_figure
 from medloom.report.page import Section
+from medloom.tasks.bootstrap import estimate, with_interval
+from medloom.tasks.embedding.task import Embedding
+from medloom.tasks.segmentation.metrics import mean_of_defined
 
 
 class HySparKTraining(Training[HySparKConfig, CachedVolume]):
-    task = "encoder"
-    dimensions = (3,)
+    task, preprocessors, encoders = Embedding, (Resample,), (HybridEncoder,)
+    init_hint = "HySparK needs a hybrid encoder. Leave --init out."
     on_host, ragged = PATCH_HOST_KEYS, PATCH_RAGGED_KEYS
     paper = (
         'Tang et al., "HySparK: Hybrid Sparse Masking for Large Scale Medical Image Pre-Training", '
@@ -48,17 +57,12 @@ class HySparKTraining(Training[HySparKConfig, CachedVolume]):
     def network_for(info: ModelInfo) -> nn.Module:
         settings = HySparKModel.model_validate(info.settings)
         if settings.decoder_width is None:
-            return nn.ModuleDict({"encoder": HybridEncoder(info.channels, settings.encoder)})
-        return HySparK(info.channels, settings.encoder, settings.decoder_width)
+            return nn.ModuleDict({"encoder": encoder_of(info).module})
+        return HySparK(preprocessor_of(info).channels, settings.encoder, settings.decoder_width)
 
     @staticmethod
     def network_settings(init: ModelFolder) -> Tree:
         given = init.info.settings
-        if given.get("network") == "unet":
-            raise UnusableFile(
-                init.path,
-                "has no hybrid encoder, so HySparK cannot start from it. Leave --init out.",
-            )
         return {key: given[key] for key in ("encoder", "decoder_width") if given.get(key)}
 
     @staticmethod
@@ -112,9 +116,27 @@ class HySparKTraining(Training[HySparKConfig, CachedVolume]):
         x, y, z = (side // self.config.encoder.patch for side in batch["image"].shape[2:])
         return VisiblePatches(batch["shown"], (x, y, z))
 
-    def score_case(self, network: nn.Module, case: int) -> Scores:
-        batch = self._fixed_batch(network, self.data.val[case], case)
-        return {"loss": float(self.losses(network, batch)["error"] / self.counts(batch)["error"])}
+    def validate(self, network: nn.Module, cases: Sequence[int]) -> Validation:
+        """An encoder predicts nothing, so it is validated by its reconstruction loss."""
+
+        def loss(case: int) -> Scores:
+            batch = self._fixed_batch(network, self.data.val[case], case)
+            error = self.losses(network, batch)["error"] / self.counts(batch)["error"]
+            return {"loss": float(error)}
+
+        rows = ranks.distribute(partial(map, loss), cases)
+        mean = mean_of_defined(row["loss"] for row in rows)
+        return Validation(
+            {} if math.isnan(mean) else {"loss": mean}, dict(zip(cases, rows, strict=True))
+        )
+
+    def score_table(self, network: nn.Module, validation: Validation) -> list[dict[str, str]]:
+        if not validation.scores:
+            return []
+        losses = np.array([[row["loss"]] for row in validation.by_case.values()])
+        patients = [self.data.val[case].checked.case.patient_key for case in validation.by_case]
+        mean, count = with_interval(estimate(losses, patients)), np.isfinite(losses).sum()
+        return [{"Score": "loss", "Mean (95% interval)": mean, "Cases": str(count)}]
 
     def _fixed_batch(self, network: nn.Module, case: CachedVolume, index: int) -> Batch:
         """The same crop and mask at every validation, and in every run."""

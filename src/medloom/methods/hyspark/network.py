@@ -5,7 +5,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from medloom.networks.encoders.hybrid import HybridEncoder
+from medloom.networks.encoders.hybrid import HybridNet
 from medloom.networks.encoders.sparse import VisiblePatches
 from medloom.networks.ops.checkpointing import Checkpointable
 from medloom.networks.ops.convolutions import Conv, Pointwise
@@ -17,7 +17,7 @@ from medloom.networks.settings import HybridEncoderSettings
 class HySparK(nn.Module):
     def __init__(self, channels: int, encoder: HybridEncoderSettings, decoder_width: int) -> None:
         super().__init__()
-        self.encoder = HybridEncoder(channels, encoder)
+        self.encoder = HybridNet(channels, encoder)
         # Coarse to fine. The finest features are left out: the published decoder never reads them.
         skipped = encoder.output_widths[:0:-1]
         widths = [decoder_width // 2**stage for stage in range(len(skipped) + 1)]

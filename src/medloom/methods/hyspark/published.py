@@ -7,9 +7,13 @@ from itertools import count, takewhile
 from torch import Tensor
 
 from medloom.core.settings import Tree
+from medloom.data.preprocessing.resample import Resample
 from medloom.io.files import UnusableFile
 from medloom.io.model_folder import ImportedModel, ModelInfo
 from medloom.io.torch_files import only_file, read_state_dict
+from medloom.networks.encoders.hybrid import HybridEncoder
+from medloom.tasks.embedding.task import Embedding
+from medloom.tasks.segmentation.task import Segmentation
 
 HEADS = 12
 """The files do not say; this is the published network's."""
@@ -122,7 +126,9 @@ def _describe(weights: dict[str, Tensor]) -> ModelInfo:
         return ModelInfo(
             method="segment",
             recipe="segment",
-            task="masks",
+            task=Segmentation.name,
+            encoder=HybridEncoder.name,
+            preprocessor=Resample.name,
             modalities=modalities,
             labels=labels,
             settings=settings,
@@ -130,5 +136,11 @@ def _describe(weights: dict[str, Tensor]) -> ModelInfo:
     if "to_voxels.weight" in weights:
         settings["decoder_width"] = len(weights["stages.0.up.weight"])
     return ModelInfo(
-        method="hyspark", recipe="hyspark", task="encoder", modalities=modalities, settings=settings
+        method="hyspark",
+        recipe="hyspark",
+        task=Embedding.name,
+        encoder=HybridEncoder.name,
+        preprocessor=Resample.name,
+        modalities=modalities,
+        settings=settings,
     )

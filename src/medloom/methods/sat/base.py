@@ -9,19 +9,22 @@ from torch import Tensor
 
 from medloom.core.errors import UserError
 from medloom.core.settings import Tree, check
+from medloom.data.preprocessing.resample_channels import ResampleChannels
 from medloom.io import hub
 from medloom.io.files import absolute, read_json
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.torch_files import read_state_dict
-from medloom.methods.pretrained import WEIGHTS, Base, read_tokenizer, renamed, text_encoder_sizes
 from medloom.methods.sat import keys
 from medloom.methods.sat.settings import SharedConfig, TowerSettings
-from medloom.methods.sat.term_training import BASE
+from medloom.networks.encoders.plain_unet import PlainUNetEncoder
+from medloom.networks.pretrained import WEIGHTS, Base, read_tokenizer, text_encoder_sizes
+from medloom.networks.weights import renamed
+from medloom.tasks.term_retrieval.task import TermRetrieval
 
 MARKERS = ("[CLS]", "[SEP]")
 
 
-def open_base(config: SharedConfig) -> ModelFolder:
+def open_text_encoder(config: SharedConfig) -> ModelFolder:
     if (source := config.base) is None:
         raise UserError("there is no text encoder. Name one with --set base=NAME, or give --init.")
     try:
@@ -31,8 +34,11 @@ def open_base(config: SharedConfig) -> ModelFolder:
         raise UserError(f"{error} That is --set base=FOLDER.") from None
     info = ModelInfo(
         method="sat.knowledge",
-        recipe=BASE,
-        task="terms",
+        recipe="base",
+        task=TermRetrieval.name,
+        encoder=PlainUNetEncoder.name,
+        preprocessor=ResampleChannels.name,
+        is_base=True,
         modalities=(),
         settings={"text_encoder": sizes.tree(), "terms": {}, "atlas_stage": False},
         bases=() if absolute(source).exists() else (source,),  # a path is private

@@ -1,7 +1,5 @@
 """Learn masks from many data sets at once, each structure by its name."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -18,11 +16,10 @@ from medloom.data.augmentation.patches import (
 )
 from medloom.data.labels import IGNORED
 from medloom.data.preprocessing.volume_cache import CachedVolume
-from medloom.engine.method import Batch, Scores, Validation
+from medloom.data.training_data import TrainingData
+from medloom.engine.method import Batch
 from medloom.io.files import UnusableFile
 from medloom.io.model_folder import ModelFolder, ModelInfo
-from medloom.io.volume import Array
-from medloom.methods.mask_pictures import case_section
 from medloom.methods.sat.augmentation import (
     AUGMENTATION_HOST_KEYS,
     augment_intensities,
@@ -35,17 +32,14 @@ from medloom.methods.sat.sampling import draw_centre, draw_prompts, scan_weights
 from medloom.methods.sat.settings import SatConfig, SatModel
 from medloom.methods.sat.term_training import IMAGE_PARTS, TermTraining, check_window
 from medloom.methods.sat.vocabulary import masks_of, present
-from medloom.methods.training import TrainingData
-from medloom.report.page import Section
-from medloom.tasks.mask_metrics import dice, mean_of_defined
-from medloom.tasks.prompted_masks import THRESHOLD, LabelMap, PromptedPredictor
+from medloom.tasks.prompted_segmentation.task import PromptedSegmentation
 
 TERMS = ("dice", "dice_of_absent", "bce")
 """An absent structure's Dice loss stays near 1 whatever is predicted, so it is logged apart."""
 
 
 class SatTraining(TermTraining[SatConfig]):
-    task = "masks"
+    task = PromptedSegmentation
     on_host, ragged = (
         ("texts", *PATCH_HOST_KEYS, *AUGMENTATION_HOST_KEYS),
         (*PATCH_RAGGED_KEYS, "grain"),
@@ -55,7 +49,9 @@ class SatTraining(TermTraining[SatConfig]):
         self, config: SatConfig, data: TrainingData[CachedVolume], init: ModelFolder | None
     ) -> None:
         assert init is not None
-        has_atlas = init.info.method == "sat" or init.info.settings["atlas_stage"]
+        has_atlas = init.info.settings.get(
+            "atlas_stage", True
+        )  # only a knowledge model may lack one
         if config.text.train_projection == "auto":
             config = config.changed(
                 {"text": {"train_projection": not (has_atlas or init.info.steps)}}
@@ -80,7 +76,7 @@ class SatTraining(TermTraining[SatConfig]):
     @staticmethod
     def network_settings(init: ModelFolder) -> Tree:
         text, given = TermTraining.text_settings(init), init.info.settings
-        if init.info.method != "sat":
+        if "decoder" not in given:
             return text
         sizes = {key: own for key, own in given["decoder"].items() if key != "dropout"}
         return text | {"unet": given["unet"], "decoder": sizes}
@@ -99,8 +95,10 @@ class SatTraining(TermTraining[SatConfig]):
         assert isinstance(network, Sat)
         text = self.config.text
         # A knowledge model's spread is that of all anatomy, in which these few terms lie close.
-        if text.standardise and text.train_projection and self.init.info.method != "sat":
-            network.text_projection.standardise(self.reader(network).pooled(self.vocabulary.texts))
+        if text.standardise and text.train_projection and self.init.info.method != self.info.method:
+            network.text_projection.standardise(
+                self.as_model(network).pooled(self.vocabulary.texts)
+            )
 
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
         config, scan = self.config, self.data.train[case]
@@ -160,43 +158,8 @@ class SatTraining(TermTraining[SatConfig]):
             pooled = network.pooled(self.ids[used])
             return pooled[to_device(places, pooled.device)]
         if self._frozen_texts is None:
-            self._frozen_texts = self.reader(network).pooled(self.vocabulary.texts)
+            self._frozen_texts = self.as_model(network).pooled(self.vocabulary.texts)
         return self._frozen_texts[to_device(texts, self._frozen_texts.device)]
-
-    def _found_and_true(
-        self, network: nn.Module, scan: CachedVolume
-    ) -> Iterator[tuple[int, Array, Array]]:
-        """Each annotated term's probabilities and mask, on the prepared grid."""
-        assert isinstance(network, Sat)
-        if not (structures := self.vocabulary.structures(scan)):
-            return
-        reader, window, mask = self.reader(network), self.config.window, np.array(scan.mask())
-        pooled = self._pooled(network, torch.tensor([*structures]))
-        queries = torch.stack(
-            [reader.queries(pooled, own) for own in scan.checked.stats.modalities]
-        )
-        predictor = PromptedPredictor(network, window.size or resolved(self.config.crop), window)
-        found = predictor.probabilities(scan.image(), queries)
-        for (term, values), own in zip(structures.items(), found, strict=True):
-            yield term, own * (mask != IGNORED), np.isin(mask, values)
-
-    def score_case(self, network: nn.Module, case: int) -> Scores:
-        by_term = {
-            f"dice/{self.vocabulary.terms[term]}": dice(found > THRESHOLD, truth)
-            for term, found, truth in self._found_and_true(network, self.data.val[case])
-        }
-        return {"dice": mean_of_defined(by_term.values()), **by_term}
-
-    def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
-        def label_maps(scan: CachedVolume) -> tuple[Array, Array, list[str]]:
-            true, found, names = LabelMap(scan.shape), LabelMap(scan.shape), []
-            for term, probabilities, truth in self._found_and_true(network, scan):
-                names.append(self.vocabulary.terms[term])
-                true.add(len(names), ((), truth))
-                found.add(len(names), ((), probabilities))
-            return true.classes, found.classes, names
-
-        return [case_section(self.data, validation, label_maps)]
 
 
 TRAINING = SatTraining

@@ -8,16 +8,17 @@ from torch import Tensor, nn
 
 from medloom.methods.sat.query_decoder import QueryDecoder
 from medloom.methods.sat.settings import SatModel
-from medloom.methods.sat.text_encoder import ReadsTerms
-from medloom.methods.sat.unet import Decoder, Encoder, mlp, token_projection
-from medloom.tasks.terms import PromptedSegmenter
+from medloom.methods.sat.text_encoder import ReadsTerms, token_projection
+from medloom.networks.encoders.plain_unet import PlainDecoder, PlainNet
+from medloom.networks.heads.linear import mlp
+from medloom.tasks.prompted_segmentation.model import PromptedSegmenter
 
 
 class Sat(ReadsTerms, PromptedSegmenter):
     def __init__(self, settings: SatModel) -> None:
         super().__init__(settings)
         unet, decoder, width = settings.unet, settings.decoder, settings.width
-        self.encoder, self.decoder = Encoder(unet), Decoder(unet)
+        self.encoder, self.decoder = PlainNet(unet), PlainDecoder(unet)
         self.token_projection = token_projection(unet, width)
         self.query_decoder = QueryDecoder(width, decoder)
         self.mask_heads = nn.ModuleList(

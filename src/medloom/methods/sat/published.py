@@ -12,15 +12,19 @@ from medloom.core.errors import UserError
 from medloom.core.settings import Tree
 from medloom.data.cases import modality_name
 from medloom.data.labels import label_key
+from medloom.data.preprocessing.resample_channels import ResampleChannels
 from medloom.io import hub
 from medloom.io.files import UnusableFile, absolute, read_json
 from medloom.io.formats.sat_arrays import SPACING_MM
 from medloom.io.model_folder import ImportedModel, ModelInfo
 from medloom.io.torch_files import read_torch_file
-from medloom.methods.pretrained import renamed
 from medloom.methods.sat import keys
 from medloom.methods.sat.base import marked_tokenizer, tower_settings
 from medloom.methods.sat.settings import BIOLORD
+from medloom.networks.encoders.plain_unet import PlainUNetEncoder
+from medloom.networks.weights import renamed
+from medloom.tasks.prompted_segmentation.task import PromptedSegmentation
+from medloom.tasks.term_retrieval.task import TermRetrieval
 
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 """What BioLORD was fine-tuned from. The files hold all weights, but no sizes or vocabulary."""
@@ -76,7 +80,9 @@ def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
     info = ModelInfo(
         method="sat.knowledge" if is_knowledge else "sat",
         recipe="sat-knowledge" if is_knowledge else _recipe(settings),
-        task="terms" if is_knowledge else "masks",
+        task=(TermRetrieval if is_knowledge else PromptedSegmentation).name,
+        encoder=PlainUNetEncoder.name,
+        preprocessor=ResampleChannels.name,
         modalities=tuple((name,) for name in names),
         labels=dict(enumerate(terms, start=1)),
         label_modalities={n: own for n, own in enumerate(terms.values(), start=1) if own},

@@ -4,34 +4,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from medloom.core.settings import Auto, Count, Fraction, NonNegative, Positive, Settings
+from medloom.core.settings import Auto, Count, Fraction, NonNegative, Positive, Resume, Settings
+from medloom.inference.settings import PromptedWindowSettings, TermSettings
 from medloom.methods.settings import VolumeModelSettings, VolumeRunConfig
-from medloom.networks.settings import TextEncoderSettings
-from medloom.tasks.settings import PromptedWindowSettings, TermSettings
+from medloom.networks.settings import PlainUNetSettings, TextEncoderSettings
 
 BIOLORD = "FremyCompany/BioLORD-2023-C"
 Dropout = Annotated[float, Field(ge=0, lt=1)]
-
-
-class UNetSettings(Settings):
-    widths: tuple[Count, ...] = Field((64, 64, 128, 256, 512, 768), min_length=2)
-    """Channels at each level, fine to coarse. Each level halves the grid."""
-    blocks: Count = 2
-    """Convolutions at each level, in the encoder and in the decoder."""
-    finest_blocks: Count | None = None
-    """The same at the finest level, where they cost the most, if it has another number."""
-    copies: Count = 3
-    """How many times the scan is repeated as the input's channels."""
-    projection_width: Count = 768
-    """Hidden width of the layers that make a token of all levels' features."""
-
-    @property
-    def step(self) -> int:
-        """The side, in voxels, that one token stands for."""
-        return 2 ** (len(self.widths) - 1)
-
-    def blocks_at(self, level: int) -> int:
-        return self.blocks if level else self.finest_blocks or self.blocks
 
 
 class DecoderSettings(Settings):
@@ -67,7 +46,7 @@ class TextSettings(Settings):
 
 
 class SharedModel(VolumeModelSettings):
-    unet: UNetSettings = UNetSettings()
+    unet: PlainUNetSettings = PlainUNetSettings()
     width: Count = 768
     """Of a token, and of a prompt's vector."""
     text_encoder: TowerSettings | Auto = "auto"
@@ -79,7 +58,7 @@ class SharedModel(VolumeModelSettings):
 
 
 class SharedConfig(VolumeRunConfig):
-    base: str | None = BIOLORD
+    base: Annotated[str | None, Resume.PATH_OR_HUB] = BIOLORD
     """The text encoder, unless --init brings one: a BERT or MPNet on the hub, or its folder."""
 
     @model_validator(mode="after")

@@ -9,25 +9,25 @@ from torch import Tensor, nn
 from medloom.core.errors import UserError, listing
 from medloom.core.settings import Shape, Tree
 from medloom.data.preprocessing.fingerprint import fit_patch_size
+from medloom.data.preprocessing.resample_channels import ResampleChannels
 from medloom.data.preprocessing.volume_cache import CachedVolume
 from medloom.data.terms import check_terms
 from medloom.data.text import Tokenizer
+from medloom.data.training_data import TrainingData
+from medloom.inference.settings import TermSettings
 from medloom.io.files import UnusableFile, pretty_path
 from medloom.io.model_folder import ModelFolder
-from medloom.methods.initial_weights import misfits
+from medloom.methods.base import Training
+from medloom.methods.sat.base import open_text_encoder
 from medloom.methods.sat.settings import SharedConfig, SharedModel
-from medloom.methods.sat.text_encoder import ReadsTerms
 from medloom.methods.sat.vocabulary import Vocabulary
-from medloom.methods.training import Training, TrainingData
-from medloom.tasks.settings import TermSettings
-from medloom.tasks.terms import TermReader
+from medloom.networks.encoders.plain_unet import PlainUNetEncoder
+from medloom.networks.weights import misfits
 
 Config = TypeVar("Config", bound=SharedConfig)
 
 TEXT_PARTS = ("text_encoder", "text_projection", "modalities")
 IMAGE_PARTS = ("encoder", "token_projection")
-BASE = "base"
-"""The recipe of a bare text encoder."""
 
 
 def check_window(key: str, size: Shape, step: int) -> None:
@@ -40,8 +40,8 @@ def check_window(key: str, size: Shape, step: int) -> None:
 
 
 class TermTraining(Training[Config, CachedVolume]):
-    dimensions = (3,)
-    reads_terms = True
+    preprocessors, encoders = (ResampleChannels,), (PlainUNetEncoder,)
+    init_hint = "Give a model of sat-knowledge, or of SAT."
     paper = (
         'Zhao et al., "Large-vocabulary segmentation for medical images with text prompts", npj '
         "Digital Medicine 8, 566, 2025, arXiv:2312.17183. The folder also holds its text "
@@ -79,27 +79,27 @@ class TermTraining(Training[Config, CachedVolume]):
         self.info = self.info.model_copy(
             update={
                 "modalities": tuple((name,) for name in sorted(seen)),
-                "channel_names": (),
+                "nesting": {},
                 "labels": dict(enumerate(self.vocabulary.terms, start=1)),
                 "label_modalities": dict(enumerate(self.vocabulary.modalities.values(), start=1)),
             }
         )
 
     @staticmethod
+    def open_base(config: SharedConfig) -> ModelFolder:
+        return open_text_encoder(config)
+
+    @staticmethod
     def text_settings(init: ModelFolder) -> Tree:
         """Those that `init` fixes, whatever else it gives."""
-        if "terms" not in init.info.settings:
-            raise UnusableFile(
-                init.path, "reads no terms. Give --init a model of sat-knowledge, or of SAT."
-            )
-        if init.info.recipe == BASE:
+        if init.info.is_base:
             return {"text_encoder": init.info.settings["text_encoder"]}
         kept = ("text_encoder", "width", "modalities")
         return {key: init.info.settings[key] for key in kept} | {"base": None}
 
     @staticmethod
     def default_settings(init: ModelFolder) -> Tree:
-        return {} if init.info.recipe == BASE else {"terms": init.info.settings["terms"]}
+        return {} if init.info.is_base else {"terms": init.info.settings["terms"]}
 
     @staticmethod
     def plan_crop(config: Config, data: TrainingData[CachedVolume]) -> Tree:
@@ -118,7 +118,7 @@ class TermTraining(Training[Config, CachedVolume]):
         return {"prompts": ", ".join(worded)} if texts else {}
 
     def inherited_parts(self, network: nn.Module) -> tuple[str, ...]:
-        if self.init.info.recipe == BASE:
+        if self.init.info.is_base:
             return ("text_encoder",)
         if self.init.info.method == self.info.method:
             return tuple({key.partition(".")[0]: None for key in network.state_dict()})
@@ -144,7 +144,3 @@ class TermTraining(Training[Config, CachedVolume]):
             f"Loaded {100 * loaded // total}% of all weights from {pretty_path(self.init.path)}: "
             f"{', '.join(parts)}. {count:,} train."
         )
-
-    def reader(self, network: nn.Module) -> TermReader:
-        assert isinstance(network, ReadsTerms)
-        return TermReader(network, self.tokenizer)

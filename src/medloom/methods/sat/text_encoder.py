@@ -8,8 +8,9 @@ from medloom.core.errors import UserError
 from medloom.core.settings import resolved
 from medloom.core.tensors import to_device
 from medloom.methods.sat.settings import SharedModel, TextSettings, TowerSettings
-from medloom.methods.sat.unet import mlp
-from medloom.tasks.terms import TermNetwork
+from medloom.networks.heads.linear import mlp
+from medloom.networks.settings import PlainUNetSettings
+from medloom.tasks.prompted_segmentation.model import TermNetwork
 
 
 class TextTower(nn.Module):
@@ -93,3 +94,8 @@ class ReadsTerms(TermNetwork):
 
     def queries(self, pooled: Tensor, modality: Tensor) -> Tensor:
         return self.text_projection(pooled) + self.modalities(modality)
+
+
+def token_projection(settings: PlainUNetSettings, width: int) -> nn.Sequential:
+    """From the features of all levels, side by side."""
+    return mlp(sum(settings.widths), settings.projection_width, width)

@@ -11,8 +11,8 @@ from medloom.data.labels import label_key
 from medloom.data.overlaps import values_of
 from medloom.data.preprocessing.volume_cache import CachedVolume
 from medloom.data.terms import terms_of
+from medloom.inference.settings import TermSettings
 from medloom.io.volume import Array
-from medloom.tasks.settings import TermSettings
 
 Structures = dict[int, list[int]]
 """For each term's number, the values of a scan's mask that make it up."""

@@ -1,6 +1,6 @@
 """Learn masks from crops, half of them centred on a labelled structure."""
 
-import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,27 +16,31 @@ from medloom.data.augmentation.patches import (
     read_box,
 )
 from medloom.data.labels import IGNORED, class_numbers, labelled_in
-from medloom.data.overlaps import classes_of_overlaps, with_nested
+from medloom.data.overlaps import classes_of_overlaps
+from medloom.data.preprocessing.registry import preprocessor_of
+from medloom.data.preprocessing.resample import Resample
+from medloom.data.preprocessing.resample_2d import Resample2d
 from medloom.data.preprocessing.volume_cache import CachedVolume
-from medloom.engine.method import Batch, Scores, Validation
+from medloom.data.training_data import TrainingData
+from medloom.engine.method import Batch
 from medloom.io.model_folder import ModelFolder, ModelInfo
-from medloom.io.volume import Array, Volume
-from medloom.methods.mask_pictures import case_section
-from medloom.methods.segment.hybrid import HybridSegmenter
+from medloom.io.volume import Array
+from medloom.methods.base import Training
 from medloom.methods.segment.loss import cross_entropy_and_dice
 from medloom.methods.segment.plan import plan_network
 from medloom.methods.segment.settings import SegmentConfig, SegmentModel
-from medloom.methods.segment.unet import UNet
-from medloom.methods.training import Training, TrainingData
-from medloom.report.page import Section
-from medloom.tasks.mask_metrics import dice, mean_of_defined
-from medloom.tasks.masks import MaskPredictor
-from medloom.tasks.segmenter import Segmenter
+from medloom.networks.encoders.base import Encoder
+from medloom.networks.encoders.families import ENCODERS, encoder_of
+from medloom.networks.encoders.hybrid import HybridEncoder
+from medloom.networks.encoders.residual_unet import ResidualUNetEncoder
+from medloom.networks.heads.segmenter import EncoderDecoder, Segmenter
+from medloom.tasks.segmentation.task import Segmentation
 
 
 class SegmentTraining(Training[SegmentConfig, CachedVolume]):
-    task = "masks"
-    dimensions = (3, 2)
+    task, preprocessors = Segmentation, (Resample, Resample2d)
+    encoders = (ResidualUNetEncoder, HybridEncoder)
+    init_hint = "Give a model of hyspark or segment; in 2D, only one of segment."
     on_host, ragged = PATCH_HOST_KEYS, PATCH_RAGGED_KEYS
     paper = (
         'The hybrid network: Tang et al., "HySparK", MICCAI 2024, arXiv:2408.05815. '
@@ -45,17 +49,16 @@ class SegmentTraining(Training[SegmentConfig, CachedVolume]):
 
     @staticmethod
     def network_for(info: ModelInfo) -> Segmenter:
-        settings, classes = SegmentModel.model_validate(info.settings), len(info.labels) + 1
-        if settings.network == "unet":
-            return UNet(info.channels, classes, settings.unet, settings.supervised_scales)
-        return HybridSegmenter(info.channels, classes, settings.encoder, settings.supervised_scales)
+        scales = SegmentModel.model_validate(info.settings).supervised_scales
+        spatial_dims = preprocessor_of(info).spatial_dims
+        return EncoderDecoder(encoder_of(info), len(info.labels) + 1, scales, spatial_dims)
+
+    def encoder_family(self) -> type[Encoder[Any]]:
+        return ENCODERS[self.config.network]
 
     @staticmethod
     def network_settings(init: ModelFolder) -> Tree:
-        given = init.info.settings
-        if given.get("network") == "unet":
-            return {"network": "unet", "unet": given["unet"]}
-        return {"network": "hybrid", "encoder": given["encoder"]}
+        return Training.network_settings(init) | {"network": init.info.encoder}
 
     @staticmethod
     def default_settings(init: ModelFolder) -> Tree:
@@ -110,32 +113,6 @@ class SegmentTraining(Training[SegmentConfig, CachedVolume]):
             [weight * loss for weight, loss in zip(weights, by_scale, strict=True)]
         ).sum(0) / sum(weights)
         return {"cross_entropy": terms[0], "dice": terms[1]}
-
-    def score_case(self, network: nn.Module, case: int) -> Scores:
-        scan, labels = self.data.val[case], self.data.labels
-        truth, found = self._truth_and_found(network, scan)
-        known = labelled_in(scan.checked.labels, labels)
-        by_label = {}
-        for (value, name), is_known in zip(labels.items(), known, strict=True):
-            is_own = np.isin([0, *labels, IGNORED], with_nested(value, self.info.nesting))
-            by_label[f"dice/{name}"] = dice(is_own[found], is_own[truth]) if is_known else math.nan
-        return {"dice": mean_of_defined(by_label.values()), **by_label}
-
-    def _truth_and_found(self, network: nn.Module, scan: CachedVolume) -> tuple[Array, Array]:
-        """Classes on the prepared grid."""
-        assert isinstance(network, Segmenter)
-        volume = Volume(np.array(scan.image()), np.eye(4))
-        predictor = MaskPredictor(network, resolved(self.config.crop), self.config.window)
-        truth = self._classes(scan)[scan.mask()]
-        return truth, np.where(truth == IGNORED, IGNORED, predictor.classes(volume, volume.grid))
-
-    def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
-        names = list(self.data.labels.values())
-        return [
-            case_section(
-                self.data, validation, lambda scan: (*self._truth_and_found(network, scan), names)
-            )
-        ]
 
 
 TRAINING = SegmentTraining

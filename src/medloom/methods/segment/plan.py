@@ -6,7 +6,8 @@ from medloom.core.errors import UserError
 from medloom.core.settings import Shape, Spacing, Tree
 from medloom.data.preprocessing.fingerprint import fit_patch_size
 from medloom.io.volume import is_single_slice
-from medloom.methods.segment.settings import SegmentConfig, UNetSettings
+from medloom.methods.segment.settings import SegmentConfig
+from medloom.networks.settings import UNetSettings
 
 SMALLEST_SIDE = 4
 

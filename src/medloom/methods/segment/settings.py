@@ -1,42 +1,14 @@
 """Settings of `segment`."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from medloom.core.settings import Auto, Count, Fraction, Settings, Shape, resolved
+from medloom.core.settings import Count, Fraction, Shape, resolved
+from medloom.inference.settings import SlidingWindowSettings
 from medloom.methods.settings import VolumeModelSettings, VolumeRunConfig
-from medloom.networks.settings import HybridEncoderSettings
-from medloom.tasks.settings import SlidingWindowSettings
-
-
-class UNetSettings(Settings):
-    widths: tuple[Count, ...] = Field((32, 64, 128, 256, 320, 320), min_length=2)
-    """Channels at each level, fine to coarse. Small crops use only the first few."""
-    blocks: Count = 2
-    """Residual convolutions at each level of the encoder but the finest."""
-    finest_blocks: Annotated[int, Field(ge=0)] = 1
-    """Residual convolutions at the encoder's finest level, where they cost the most."""
-    strides: tuple[Shape, ...] | Auto = "auto"
-    """From each level to the next; `auto` halves the fine axes first, down to 4 voxels."""
-    kernels: tuple[Shape, ...] | Auto = "auto"
-    """At each level; `auto` is 3, or 1 along an axis that is still much coarser than the rest."""
-
-    @property
-    def used_widths(self) -> tuple[int, ...]:
-        return self.widths[: len(resolved(self.strides)) + 1]
-
-    @model_validator(mode="after")
-    def _check_levels(self) -> Self:
-        if self.strides != "auto" and not 0 < len(self.strides) < len(self.widths):
-            raise ValueError(f"{len(self.widths)} widths allow 1 to {len(self.widths) - 1} strides")
-        if self.kernels != "auto":
-            if self.strides == "auto" or len(self.kernels) != len(self.strides) + 1:
-                raise ValueError("kernels need strides, and one entry more than those")
-            if any(side % 2 == 0 for kernel in self.kernels for side in kernel):
-                raise ValueError("the sides of kernels must be odd")
-        return self
+from medloom.networks.settings import HybridEncoderSettings, UNetSettings
 
 
 class SegmentModel(VolumeModelSettings):

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from medloom.core.settings import Tree
+from medloom.networks.encoders.base import Encoder, halving_strides
 from medloom.networks.encoders.sparse import VisiblePatches
 from medloom.networks.ops.attention import attend
 from medloom.networks.ops.checkpointing import Checkpointable
@@ -42,7 +44,7 @@ class Block(Checkpointable):
         return x + self.mixer(_convolve(self.depthwise, x, visible))
 
 
-class HybridEncoder(nn.Module):
+class HybridNet(nn.Module):
     def __init__(self, channels: int, settings: HybridEncoderSettings) -> None:
         super().__init__()
         widths = settings.widths
@@ -120,3 +122,19 @@ class Transformer(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.norm(self.blocks(tokens))
+
+
+class HybridEncoder(Encoder[HybridEncoderSettings]):
+    name, settings_key, settings_class = "hybrid", "encoder", HybridEncoderSettings
+    default_decoder = "mednext"
+
+    def build(self, settings: Tree, channels: int) -> nn.Module:
+        return HybridNet(channels, self.settings)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.settings.output_widths
+
+    @property
+    def strides(self) -> tuple[tuple[int, ...], ...]:
+        return halving_strides(len(self.widths))

@@ -1,13 +1,19 @@
 """2D encoders: any of timm's models, without its classifier."""
 
+from collections.abc import Sequence
 from importlib.metadata import entry_points
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from medloom.core import ranks
 from medloom.core.errors import UserError, did_you_mean
 from medloom.core.settings import Tree
+from medloom.networks.encoders.base import Encoder
+from medloom.networks.ops.attention import use_faster_attention
+from medloom.networks.ops.matrix_convolutions import use_matrix_products
+from medloom.networks.ops.synced_batch_norm import share_batch_norms
 from medloom.networks.settings import BackboneSettings
 
 NARROWED: dict[str, tuple[str, dict[str, Any]]] = {
@@ -76,13 +82,61 @@ def build_vision_transformer(settings: BackboneSettings, size: int) -> Any:
     return vit
 
 
-def try_size(backbone: nn.Module, name: str, channels: int, size: int) -> None:
-    """Many models need a least size, or a multiple of their patch, and say so only when called."""
-    try:
-        with torch.no_grad():
-            backbone.eval()(torch.zeros(1, channels, size, size))
-    except (AssertionError, RuntimeError):
-        raise _wrong_size(name, size) from None
+class TimmEncoder(Encoder[BackboneSettings]):
+    """Any of timm's models. Its forward pass gives the pooled features."""
+
+    name, settings_key, settings_class = "timm", "backbone", BackboneSettings
+    module: Any
+
+    def build(self, settings: Tree, channels: int) -> nn.Module:
+        return build_backbone(self.settings, channels, settings["images"]["size"])
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return tuple(level["num_chs"] for level in self.module.feature_info)
+
+    @property
+    def strides(self) -> tuple[tuple[int, ...], ...]:
+        return tuple((level["reduction"],) * 2 for level in self.module.feature_info)
+
+    @property
+    def pooled_width(self) -> int:
+        return feature_width(self.module)
+
+    def feature_maps(self, inputs: Tensor) -> list[Tensor]:
+        return self.module.forward_intermediates(inputs, intermediates_only=True)
+
+    def pooled(self, inputs: Tensor) -> Tensor:
+        return self.module(inputs)
+
+    @classmethod
+    def input_constraints(cls, settings: Tree) -> Tree:
+        is_fixed = timm_config(settings["backbone"]["name"]).fixed_input_size
+        return {"images": {"size": settings["images"]["size"]}} if is_fixed else {}
+
+    def check_input(self, shape: Sequence[int]) -> None:
+        # Many models need a minimum size or a multiple of their patch, and say so only when called.
+        try:
+            with torch.no_grad():
+                self.module.eval()(torch.zeros(1, *shape))
+        except (AssertionError, RuntimeError):
+            raise _wrong_size(self.settings.name, shape[-1]) from None
+
+    def set_up_for_training(self, network: nn.Module, gradient_checkpointing: bool) -> None:
+        use_matrix_products(network)
+        use_faster_attention(network)
+        if gradient_checkpointing:
+            try:
+                self.module.set_grad_checkpointing()
+            except (AssertionError, AttributeError):
+                raise UserError(
+                    f"timm's {self} has no gradient checkpointing. Set recompute=false."
+                ) from None
+        if gradient_checkpointing or ranks.world_size() > 1:
+            share_batch_norms(network)
+
+    def __str__(self) -> str:
+        return self.settings.name
 
 
 def _wrong_size(name: str, size: int) -> UserError:

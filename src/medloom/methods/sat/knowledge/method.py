@@ -15,6 +15,7 @@ from medloom.core.seeds import stable_hash, torch_seed
 from medloom.core.settings import Tree, resolved
 from medloom.data.preprocessing.volume_cache import CachedVolume
 from medloom.data.terms import Statement, split_statements
+from medloom.data.training_data import TrainingData
 from medloom.engine.batches import evenly_spaced
 from medloom.engine.method import Batch, ContrastiveObjective, Update, Validation
 from medloom.engine.settings import BatchSize, ScheduleSettings
@@ -24,10 +25,10 @@ from medloom.methods.sat.knowledge.atlas import AtlasObjective
 from medloom.methods.sat.knowledge.loss import text_loss
 from medloom.methods.sat.knowledge.network import Knowledge
 from medloom.methods.sat.knowledge.settings import KnowledgeConfig, KnowledgeModel
-from medloom.methods.sat.term_training import BASE, TermTraining
-from medloom.methods.training import TrainingData
+from medloom.methods.sat.term_training import TermTraining
 from medloom.report.page import Section
-from medloom.tasks.term_retrieval import Search, recall_table, search_masks, search_texts
+from medloom.tasks.term_retrieval.search import Search, recall_table, search_masks, search_texts
+from medloom.tasks.term_retrieval.task import TermRetrieval
 
 STANDARDISING_TERMS = 256
 VALIDATION_TERMS = 500
@@ -37,7 +38,7 @@ VALIDATION_SCANS = 20
 class KnowledgeTraining(TermTraining[KnowledgeConfig], ContrastiveObjective):
     """A case is one statement about a term."""
 
-    task = "terms"
+    task = TermRetrieval
     on_host = ("ids",)
     restarts_optimizer = True
     closing_validations = 2
@@ -69,7 +70,7 @@ class KnowledgeTraining(TermTraining[KnowledgeConfig], ContrastiveObjective):
     @staticmethod
     def network_settings(init: ModelFolder) -> Tree:
         text = TermTraining.text_settings(init)
-        is_own = init.info.task == "terms" and init.info.recipe != BASE
+        is_own = "atlas_stage" in init.info.settings and not init.info.is_base
         return text | ({"unet": init.info.settings["unet"]} if is_own else {})
 
     @staticmethod
@@ -108,9 +109,9 @@ class KnowledgeTraining(TermTraining[KnowledgeConfig], ContrastiveObjective):
 
     def begin(self, network: nn.Module) -> None:
         assert isinstance(network, Knowledge)
-        if self.config.text.standardise and self.init.info.recipe == BASE:
+        if self.config.text.standardise and self.init.info.is_base:
             terms = [self.terms[n] for n in evenly_spaced(len(self.terms), STANDARDISING_TERMS)]
-            network.text_projection.standardise(self.reader(network).pooled(terms))
+            network.text_projection.standardise(self.as_model(network).pooled(terms))
 
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
         own = self.statements[case]
@@ -144,10 +145,10 @@ class KnowledgeTraining(TermTraining[KnowledgeConfig], ContrastiveObjective):
         return {}
 
     def _searches(self, network: nn.Module) -> dict[str, Search]:
-        reader, val = self.reader(network), self.data.val if self.atlas else ()
+        model, val = self.as_model(network), self.data.val if self.atlas else ()
         scans = [val[place] for place in evenly_spaced(len(val), VALIDATION_SCANS)]
         crop, rename = resolved(self.config.crop), self.config.terms.rename
-        return search_texts(reader, self.held_out) | search_masks(reader, scans, crop, rename)
+        return search_texts(model, self.held_out) | search_masks(model, scans, crop, rename)
 
     def validate(self, network: nn.Module, cases: Sequence[int]) -> Validation:
         searches = ranks.gather(self._searches(network) if ranks.is_first() else {})[0]

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medloom.methods.sat.knowledge.settings import KnowledgeModel
-from medloom.methods.sat.text_encoder import ReadsTerms
-from medloom.methods.sat.unet import Encoder, token_projection
+from medloom.methods.sat.text_encoder import ReadsTerms, token_projection
+from medloom.networks.encoders.plain_unet import PlainNet
 from medloom.networks.ops.norms import at_least_float32
-from medloom.tasks.terms import AtlasNetwork
+from medloom.tasks.prompted_segmentation.model import AtlasNetwork
 
 FIRST_SCALE = 1 / 0.07
 LARGEST_SCALE = 100
@@ -31,7 +31,7 @@ def region_means(levels: list[Tensor], masks: Tensor) -> Tensor:
 class Knowledge(ReadsTerms, AtlasNetwork):
     def __init__(self, settings: KnowledgeModel) -> None:
         super().__init__(settings)
-        self.encoder = Encoder(settings.unet)
+        self.encoder = PlainNet(settings.unet)
         self.token_projection = token_projection(settings.unet, settings.width)
         self.log_scale = nn.Parameter(torch.tensor(math.log(FIRST_SCALE)))
 

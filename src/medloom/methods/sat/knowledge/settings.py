@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from medloom.core.settings import Auto, Count, NonNegative, Settings
+from medloom.core.settings import Auto, Count, NonNegative, Resume, Settings
 from medloom.engine.settings import BatchSize
 from medloom.methods.sat.settings import SharedConfig, SharedModel
 
@@ -17,7 +17,7 @@ class KnowledgeModel(SharedModel):
 class AtlasSettings(Settings):
     crops: Count = 4
     """Crops in a step, over all devices."""
-    micro_batch_size: Count | None = None
+    micro_batch_size: Annotated[Count | None, Resume.MAY_CHANGE] = None
     """Crops held at once, over all devices. The loss still sees them all."""
     masks: Annotated[int, Field(ge=2)] = 8
     """Most structures of one crop."""

@@ -1,0 +1,1 @@
+"""Did pre-training help? The candidates, trials and statistics of `compare`."""

@@ -1,0 +1,32 @@
+"""The preprocessors, by the name that a model folder stores."""
+
+from typing import Any
+
+from medloom.data.cases import Discovered
+from medloom.data.discover import as_trained, discover, keep_dimensions
+from medloom.data.preprocessing.base import Preprocessor
+from medloom.data.preprocessing.resample import Resample
+from medloom.data.preprocessing.resample_2d import Resample2d
+from medloom.data.preprocessing.resample_channels import ResampleChannels
+from medloom.data.preprocessing.resize import Resize
+from medloom.data.settings import DataSettings
+from medloom.io.model_folder import ModelInfo
+
+PREPROCESSORS: dict[str, type[Preprocessor[Any]]] = {
+    kind.name: kind for kind in (Resize, Resample, Resample2d, ResampleChannels)
+}
+
+
+def preprocessor_of(info: ModelInfo) -> Preprocessor[Any]:
+    return PREPROCESSORS[info.preprocessor](info)
+
+
+def discover_for(
+    settings: DataSettings, model: ModelInfo, taker: str, with_masks: bool = False
+) -> Discovered:
+    """Finds the cases that a model takes, in its orientation and its order of channels."""
+    preprocessor = preprocessor_of(model)
+    found = discover(
+        as_trained(settings, model), preprocessor.channels, preprocessor.channel_order(model)
+    )
+    return keep_dimensions(found, [preprocessor.spatial_dims], taker, with_masks)

@@ -1,0 +1,244 @@
+"""Preprocessing for patch-based networks: resampling to a spacing, and intensity normalisation."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from medloom.core.console import note, warn
+from medloom.core.errors import UserError, counted, did_you_mean
+from medloom.core.results import sides
+from medloom.core.settings import Shape, Tree, check, resolved
+from medloom.data.cases import UNKNOWN, Case, modality_name
+from medloom.data.checks import CheckedCase
+from medloom.data.in_memory import channels_of, in_kind_of, is_path, scan_of, volume_case
+from medloom.data.preprocessing.base import Cached, Cases, Preprocessor, ScanInput
+from medloom.data.preprocessing.fingerprint import fit_preprocessing
+from medloom.data.preprocessing.volume_cache import cache_volumes
+from medloom.data.preprocessing.volumes import CLIPPED_HU, CLIPPED_PERCENTILES, preprocess_volume
+from medloom.data.reading import LoadedCase, assemble, load_case
+from medloom.data.settings import AugmentSettings, IntensityWindow, PreprocessingSettings
+from medloom.io.files import UnusableFile, pretty_path
+from medloom.io.model_folder import ModelInfo
+from medloom.io.volume import Array
+
+
+class Resample(Preprocessor[LoadedCase]):
+    name, spatial_dims, settings_keys = "resample", 3, ("preparation", "crop")
+
+    def __init__(self, info: ModelInfo) -> None:
+        super().__init__(info)
+        self.settings = check(PreprocessingSettings, info.settings["preparation"])
+        self.parameters = info.settings["preparation"]["modalities"]
+        self.patch_size: Shape = tuple(info.settings["crop"])
+        self.input_shape = self.patch_size
+        self.left_right_axis = info.orientation.replace("L", "R").index("R")
+
+    @classmethod
+    def harmonise(cls, train: Cases, val: Cases, init: ModelInfo | None) -> tuple[Cases, Cases]:
+        seen = {checked.stats.modalities for checked in train}
+        for checked in (*train, *val):
+            cls._check_channels(checked, train[0], seen)
+        if guessed := Counter(
+            checked.stats.modalities[0]
+            for checked in train
+            if checked.stats.modalities != checked.case.modalities
+        ):
+            counts = " and ".join(f"{count} {modality}" for modality, count in guessed.items())
+            note(
+                f"No modality is named; by their values, the scans are {counts}. "
+                "--set data.modality=NAME overrides that."
+            )
+        return train, val
+
+    @classmethod
+    def _check_channels(
+        cls, checked: CheckedCase, first: CheckedCase, seen: set[tuple[str, ...]]
+    ) -> None:
+        path, modalities = pretty_path(checked.case.images[0]), checked.stats.modalities
+        if len(modalities) != len(first.stats.modalities):
+            raise UserError(
+                f"{path} has {counted(len(modalities), 'channel')}, but "
+                f"{pretty_path(first.case.images[0])} has {len(first.stats.modalities)}. "
+                "Give every case the same channels."
+            )
+        if modalities not in seen:
+            raise unseen_modality(checked)
+
+    @classmethod
+    def fit(cls, config: Tree, train: Cases) -> Tree:
+        requested = check(PreprocessingSettings, config["preparation"])
+        fitted = fit_preprocessing(requested, [checked.stats for checked in train])
+        for name in sorted(requested.modalities.keys() - fitted.modalities.keys()):
+            note(f"No training scan is {name}, so the preprocessing for {name} is not used.")
+        return {"preparation": fitted.tree()}
+
+    @classmethod
+    def cache(cls, config: Tree, cases: Cases, augmented: bool) -> Sequence[Cached]:
+        return cache_volumes(cases, check(PreprocessingSettings, config["preparation"]))
+
+    @classmethod
+    def model_fields(cls, config: Tree, train: Cases) -> Tree:
+        flips = check(AugmentSettings, config["augment"]).flip_by_axis(
+            config["data"]["orientation"]
+        )
+        return {
+            "modalities": sorted({checked.stats.modalities for checked in train}),
+            "channel_names": max((c.case.channel_names for c in train), key=len, default=()),
+            "flipped_axes": np.flatnonzero(flips).tolist(),
+        }
+
+    @classmethod
+    def samples_per_case(cls, config: Tree) -> int:
+        return config["crops_per_scan"]
+
+    def inherited_settings(self) -> Tree:
+        return {
+            "preparation": {"modalities": self.parameters},
+            "data": {"orientation": self.info.orientation},
+        }
+
+    def with_modality(self, case: Case, modality: str | None = None) -> Case:
+        if modality:
+            known = {modalities[0]: modalities for modalities in self.info.modalities}
+            if modality_name(modality) not in known:
+                raise UserError(
+                    f"the model was not trained on {modality}. {did_you_mean(modality, known)}"
+                )
+            return replace(case, modalities=known[modality_name(modality)])
+        if len(case.modalities) == self.channels:
+            return case
+        if len(case.modalities) > 1:
+            raise UnusableFile(
+                case.images[0],
+                f"has {counted(len(case.modalities), 'channel')}, but the model takes "
+                f"{self.channels}. Give it those it was trained on.",
+            )
+        return replace(case, modalities=(UNKNOWN,) * self.channels)
+
+    def load(self, case: Case) -> LoadedCase:
+        return load_case(case)
+
+    def from_memory(
+        self, image: Any, modality: str | None, affine: ArrayLike | None
+    ) -> tuple[Case, LoadedCase]:
+        parts = channels_of(image)
+        if len(parts) not in (1, self.channels):
+            raise UserError(
+                "a list holds the channels of one scan, "
+                f"and the model takes {self.channels}. Call predict once for each scan."
+            )
+        case = replace(volume_case(parts, self.channels), orientation=self.info.orientation)
+        case = self.with_modality(case, modality)
+        if is_path(parts[0]):
+            return case, load_case(case)
+        return case, assemble(
+            case, [scan_of(part, self.channels // len(parts), affine) for part in parts]
+        )
+
+    def label_map_like(self, image: Any, label_map: Array, scan: LoadedCase) -> Any:
+        """Returns a label map on the original grid, as the same kind of object as `image`."""
+        return in_kind_of(
+            channels_of(image)[0], scan.in_original_orientation(label_map), scan.scans[0]
+        )
+
+    def __call__(self, case: Case, loaded: LoadedCase) -> ScanInput:
+        modalities = self._trained_modalities(case, loaded)
+        volume = preprocess_volume(loaded.image, modalities, self.settings, case.images[0])
+        return ScanInput(case, volume.voxels, [*loaded.warnings], volume.grid, loaded)
+
+    def _trained_modalities(self, case: Case, loaded: LoadedCase) -> tuple[str, ...]:
+        """Returns the training modalities whose preprocessing the scan gets."""
+        known, path = self.info.modalities, case.images[0]
+        if case.modalities in known:
+            return case.modalities
+        # Intensities tell CT from the rest, and no more.
+        is_ct = [modality == "ct" for modality in loaded.modalities]
+        alike = [kind for kind in known if [modality == "ct" for modality in kind] == is_ct]
+        seems, trained = "+".join(loaded.modalities), " or ".join(map("+".join, known))
+        if len(alike or known) > 1:
+            raise UnusableFile(path, f"could be {trained}. Say which: --set data.modality=NAME.")
+        if not alike:
+            warn(
+                f"{pretty_path(path)} seems to be {seems}, but the model was trained on {trained}."
+            )
+        return (alike or known)[0]
+
+    def pool(
+        self, encode: Callable[[Tensor], Tensor], arrays: Sequence[Array], like: Tensor
+    ) -> Iterator[Tensor]:
+        """Averages over the fewest patches that cover a volume, which bounds the memory."""
+        for voxels in arrays:
+            starts = (
+                np.linspace(0, max(side - patch, 0), math.ceil(side / patch)).round().astype(int)
+                for side, patch in zip(voxels.shape[1:], self.patch_size, strict=True)
+            )
+            vectors = []
+            for start in product(*starts):
+                box = map(slice, start, np.add(start, self.patch_size))
+                patch = torch.tensor(voxels[: self.channels, *box]).to(like)
+                vectors.append(encode(pad_centred(patch, self.patch_size)[None]).to(like.dtype))
+            yield torch.cat(vectors).mean(0).cpu()
+
+    def summary(self) -> dict[str, str]:
+        lines = {}
+        for name, modality in self.settings.modalities.items():
+            spacing, intensity = sides(resolved(modality.spacing_mm)), modality.intensity
+            lines[name] = f"{spacing} mm, " + (
+                f"clipped to {intensity.low:g}..{intensity.high:g}"
+                if isinstance(intensity, IntensityWindow)
+                else f"each scan {'clipped and ' * (intensity == 'clipped')}z-score normalised"
+            )
+        return lines | {"patch size": sides(self.patch_size)}
+
+    def describe(self, input_shape: Sequence[int]) -> Tree:
+        trim = (
+            "For `zscore`, crop to the bounding box of the voxels that are not 0. Otherwise crop "
+            "after resampling, to the voxels above the window's `low`, or above 0 for `clipped`."
+        )
+        steps = [
+            "Reorient the axes to `orientation`; they are (batch, channel, x, y, z).",
+            *[trim] * self.settings.trim,
+            "Resample linearly to the `spacing_mm` of the scan's modality, or of its first "
+            "channel's, keeping voxel 0 in place.",
+            "Normalise each channel as its modality says.",
+            "Run sliding-window inference with the patch size `window`, and pad a smaller scan "
+            "with zeros.",
+        ]
+        modalities = {
+            name: modality.tree() | {"normalise": _normalisation(modality.intensity, name)}
+            for name, modality in self.settings.modalities.items()
+        }
+        geometry = {"orientation": self.info.orientation, "window": input_shape}
+        return {"steps": steps, **geometry, "modalities": modalities}
+
+
+def pad_centred(volume: Tensor, size: Sequence[int]) -> Tensor:
+    """Pads a (C, X, Y, Z) volume with zeros on both sides, to at least `size`."""
+    gaps = [max(wanted - side, 0) for wanted, side in zip(size, volume.shape[1:], strict=True)]
+    pads = [pad for gap in gaps[::-1] for pad in (gap // 2, gap - gap // 2)]
+    return F.pad(volume, pads) if any(gaps) else volume
+
+
+def unseen_modality(checked: CheckedCase) -> UserError:
+    return UserError(
+        f"{pretty_path(checked.case.images[0])} is for validation and is "
+        f"{'+'.join(checked.stats.modalities)}, which no training scan is. "
+        "Correct its modality (--set data.modality=NAME), or move it to another split."
+    )
+
+
+def _normalisation(intensity: IntensityWindow | str, modality: str) -> str:
+    if isinstance(intensity, IntensityWindow):
+        return "Clip to `low` and `high`, subtract `mean`, and divide by `std`."
+    bounds = f"{CLIPPED_HU} HU" if modality == "ct" else f"the percentiles {CLIPPED_PERCENTILES}"
+    clipping = f"Clip to {bounds}. " if intensity == "clipped" else ""
+    return f"{clipping}Subtract the scan's mean, and divide by its standard deviation."

@@ -1,0 +1,88 @@
+"""Preprocessing for text-prompted models, which take each channel as a scan of its own.
+
+Such a model adds the modality to every prompt, so `predict` never guesses the modality.
+"""
+
+from dataclasses import replace
+from itertools import chain
+
+from medloom.core.console import warn
+from medloom.core.errors import UserError, did_you_mean
+from medloom.core.settings import Tree
+from medloom.data.cases import UNKNOWN, Case, modality_name
+from medloom.data.checks import CheckedCase
+from medloom.data.preprocessing.base import Cases
+from medloom.data.preprocessing.resample import Resample, unseen_modality
+from medloom.data.reading import LoadedCase, modality_by_values
+from medloom.io.files import UnusableFile, pretty_path, read_json
+from medloom.io.formats.sat_arrays import is_converted
+from medloom.io.model_folder import ModelInfo
+from medloom.io.names import stem
+
+
+class ResampleChannels(Resample):
+    name = "resample_channels"
+
+    def __init__(self, info: ModelInfo) -> None:
+        super().__init__(info)
+        self.known = [name for [name] in info.modalities]
+
+    @staticmethod
+    def channel_order(info: ModelInfo) -> None:
+        return None
+
+    @classmethod
+    def _check_channels(
+        cls, checked: CheckedCase, first: CheckedCase, seen: set[tuple[str, ...]]
+    ) -> None:
+        if not {*chain(*seen)}.issuperset(checked.stats.modalities):
+            raise unseen_modality(checked)
+
+    @classmethod
+    def model_fields(cls, config: Tree, train: Cases) -> Tree:
+        names = sorted({name for checked in train for name in checked.stats.modalities})
+        return {"modalities": [(name,) for name in names]}
+
+    def known_modality(self, modality: str) -> str:
+        if modality_name(modality) not in self.known:
+            raise UserError(
+                f"the model was not trained on the modality {modality}. "
+                + (did_you_mean(modality, self.known) or "It has seen no scan.")
+            )
+        return modality_name(modality)
+
+    def with_modality(
+        self, case: Case, modality: str | None = None, guessed: str | None = None
+    ) -> Case:
+        """Takes `modality`, else what the data or a BIDS sidecar says, else the model's only one.
+
+        `guessed` comes from the scan's intensities, which tell CT from MRI and no more.
+        """
+        path, names = case.images[0], case.modalities
+        if modality:
+            return replace(case, modalities=(self.known_modality(modality),) * len(names))
+        if UNKNOWN in names:
+            sidecar = path.with_name(f"{stem(path)}.json")
+            stated = read_json(sidecar).get("Modality") if sidecar.is_file() else None
+            stated = stated or (guessed if {*self.known} == {"ct", "mr"} else None)
+            if not stated and len(self.known) > 1:
+                raise UnusableFile(
+                    path,
+                    f"does not say whether it is {' or '.join(self.known)}. Say which, with --set "
+                    "data.modality=NAME, predict's --modality, or a table's `modality` column.",
+                )
+            names = (modality_name(str(stated or "".join(self.known))),) * len(names)
+        try:
+            return replace(case, modalities=tuple(map(self.known_modality, names)))
+        except UserError as error:
+            raise UnusableFile(
+                path,
+                f"cannot be used: {error} --modality, or --set data.modalities.OLD=NEW, renames it.",
+            ) from None
+
+    def _trained_modalities(self, case: Case, loaded: LoadedCase) -> tuple[str, ...]:
+        path, has_air = case.images[0], modality_by_values(loaded.image.voxels[0]) == "ct"
+        if has_air != (case.modalities[0] == "ct") and not is_converted(path):
+            values = "has the values of CT" if has_air else "has no air, as most CT has"
+            warn(f"{pretty_path(path)} is taken as {case.modalities[0]}, but {values}.")
+        return case.modalities

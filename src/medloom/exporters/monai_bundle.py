@@ -1,0 +1,184 @@
+"""A 3D segmenter as a bundle, with medloom's preparation in MONAI's transforms."""
+
+import shlex
+import warnings
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from medloom.core.errors import UserError
+from medloom.core.settings import Tree
+from medloom.data.preprocessing.volumes import CLIPPED_HU, CLIPPED_PERCENTILES
+from medloom.data.settings import IntensityWindow
+from medloom.exporters.graph import Graph
+from medloom.inference.model import LoadedModel
+from medloom.io.files import file_name, make_folder, pretty_path, write_json, write_text
+from medloom.methods.base import training_class_of
+from medloom.networks.heads.segmenter import Segmenter
+
+NETWORK = "models/model.pt2"
+COMMAND = (
+    "python -m monai.bundle run --config_file {config} --bundle_root {root} "
+    "--dataset_dir SCANS --output_dir MASKS"
+)
+
+
+def write(model: LoadedModel, draft: Path, path: Path) -> str:
+    info = model.info
+    if not isinstance(model.network, Segmenter) or model.preprocessor.spatial_dims != 3:
+        raise UserError(f"{model} is no 3D model of `segment`. Try --format onnx.")
+    graph = Graph(model)
+    program = graph.traced()
+    program.example_inputs = None
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # with this machine's paths
+    make_folder((draft / NETWORK).parent)
+    with warnings.catch_warnings(action="ignore"):  # of channels last; the check below covers it
+        torch.export.save(program, draft / NETWORK)
+        copy = torch.export.load(draft / NETWORK).module()
+    graph.check(lambda inputs: [copy(*inputs).detach().numpy()], "torch.export")
+
+    configs = {}
+    for number, kind in enumerate(info.modalities):
+        configs[kind] = f"inference{'_' + file_name('_'.join(kind)) if number else ''}.json"
+        write_json(draft / "configs" / configs[kind], _inference(model, kind))
+    write_json(draft / "configs" / "metadata.json", _metadata(model))
+    files = (
+        "NAME_0000.nii.gz, NAME_0001.nii.gz, ..."
+        if model.preprocessor.channels > 1
+        else "NIfTI files"
+    )
+    notes = [
+        "# A medloom segmenter for MONAI\n\nFor research, not for clinical use. In this folder:",
+        *(
+            f"    # {'+'.join(kind)!r}\n    " + COMMAND.format(config=f"configs/{name}", root=".")
+            for kind, name in configs.items()
+        ),
+        f"SCANS is a folder of {files}",
+    ]
+    write_text(draft / "docs" / "README.md", "\n\n".join(notes) + "\n")
+    config, root = (
+        shlex.quote(pretty_path(own)) for own in (path / "configs" / "inference.json", path)
+    )
+    return COMMAND.format(config=config, root=root)
+
+
+def _step(name: str, key: str = "image", **arguments: Any) -> Tree:
+    return {"_target_": name, "keys": key, **arguments}
+
+
+def _inference(model: LoadedModel, kind: Sequence[str]) -> Tree:
+    """Only numbers go into its expressions, which MONAI runs as Python."""
+    info, count = model.info, len(kind)
+    values = [0, *info.labels]
+    afterwards = [
+        _step(
+            "Invertd", "pred", transform="@preprocessing", orig_keys="image", nearest_interp=False
+        ),
+        _step("AsDiscreted", "pred", argmax=True),
+        _step("MapLabelValued", "pred", orig_labels=[*range(len(values))], target_labels=values),
+        _step(
+            "SaveImaged",
+            "pred",
+            output_dir="@output_dir",
+            output_postfix="",
+            output_dtype="uint8" if max(values) < 256 else "int32",
+            separate_folder=False,
+            resample=False,
+        ),
+    ]
+    return {
+        "imports": ["$import pathlib", "$import sys"],
+        "bundle_root": ".",
+        "dataset_dir": "$@bundle_root + '/scans'",
+        "output_dir": "$@bundle_root + '/masks'",
+        "device": "$torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')",
+        "files": "$sorted(map(str, pathlib.Path(@dataset_dir).glob('[!.]*.nii*'))) "
+        "or sys.exit('No NIfTI file lies directly in ' + str(@dataset_dir))",
+        "datalist": f"$[{{'image': @files[n:n+{count}]}} for n in range(0, len(@files), {count})]",
+        "network": f"$torch.export.load(@bundle_root + '/{NETWORK}').module().to(@device)",
+        "preprocessing": {"_target_": "Compose", "transforms": _preparation(model, kind)},
+        "inferer": {
+            "_target_": "SlidingWindowInferer",
+            "roi_size": model.input_shape,
+            "overlap": model.settings.window.overlap,
+            "mode": "gaussian",
+        },
+        "postprocessing": {"_target_": "Compose", "transforms": afterwards},
+        "logits": "$torch.no_grad()(lambda x: @inferer(x[None].to(@device), @network)[0].cpu())",
+        "run": [
+            "$[bool(@postprocessing(dict(case, pred=@logits(case['image'])))) "
+            "for case in map(@preprocessing, @datalist)]"
+        ],
+    }
+
+
+def _preparation(model: LoadedModel, kind: Sequence[str]) -> list[Tree]:
+    """As `data.preparation.prepare`."""
+    settings = model.settings.preparation
+    intensities = [settings.modalities[name].intensity for name in kind]
+    filled = ", ".join(
+        f"x[{n}] != 0" if own == "zscore" else f"x[{n}] > {getattr(own, 'low', 0)}"
+        for n, own in enumerate(intensities)
+    )
+    select = f"$lambda x: (lambda y: y | ~y.any())(torch.stack([{filled}]))"
+    trim = [_step("CropForegroundd", source_key="image", select_fn=select)] * settings.trim
+    spacing = settings.modalities[kind[0]].spacing_mm
+    resample = [_step("Spacingd", pixdim=spacing, mode="bilinear", diagonal=False)]
+    normalised = ", ".join(map(_normalised, range(len(kind)), intensities, kind))
+    return [
+        _step("LoadImaged", ensure_channel_first=True),
+        _step("Orientationd", axcodes=model.info.orientation, labels=None),
+        *(trim + resample if {*intensities} == {"zscore"} else resample + trim),
+        _step("Lambdad", func=f"$lambda x: x.copy_(torch.stack([{normalised}]))"),
+    ]
+
+
+def _normalised(channel: int, intensity: IntensityWindow | str, modality: str) -> str:
+    x = f"x.as_tensor()[{channel}]"
+    if isinstance(intensity, IntensityWindow):
+        return (
+            f"({x}.clamp({intensity.low}, {intensity.high}) - {intensity.mean}) / {intensity.std}"
+        )
+    if intensity == "clipped":
+        bounds = CLIPPED_HU if modality == "ct" else f"np.percentile({x}, {CLIPPED_PERCENTILES})"
+        x = f"{x}.clamp(*{bounds})"
+    return f"(lambda y: (y - y.mean()) / (y.std(correction=0) or 1))({x})"
+
+
+def _metadata(model: LoadedModel) -> Tree:
+    info = model.info
+
+    def tensor(kind: str, names: Sequence[str]) -> Tree:
+        return {
+            "type": "image",
+            "format": kind,
+            "num_channels": len(names),
+            "spatial_shape": model.input_shape,
+            "dtype": "float32",
+            "value_range": [],
+            "is_patch_data": True,
+            "channel_def": {str(number): name for number, name in enumerate(names)},
+        }
+
+    image = tensor("magnitude", info.channel_names or info.modalities[0])
+    return {
+        "version": "1.0.0",
+        **{f"{own}_version": metadata.version(own) for own in ("monai", "numpy")},
+        "pytorch_version": torch.__version__,
+        "required_packages_version": {"nibabel": metadata.version("nibabel")},
+        "name": f"medloom {info.recipe}",
+        "task": "Segmentation",
+        "description": f"Trained for {info.steps:,} steps on {len(info.trained_on):,} scans.",
+        "authors": "",
+        "copyright": "",
+        "intended_use": "For research, not clinical use.",
+        "references": [training_class_of(info).paper],
+        "network_data_format": {
+            "inputs": {"image": image | {"modality": info.modalities[0][0]}},
+            "outputs": {"pred": tensor("segmentation", ["background", *info.labels.values()])},
+        },
+    }

@@ -1,0 +1,83 @@
+"""ONNX, checked in onnxruntime."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from medloom.core.errors import UserError, require_extra
+from medloom.core.settings import Tree
+from medloom.exporters.graph import Graph
+from medloom.inference.model import LoadedModel
+from medloom.io.files import write_json
+from medloom.io.volume import Array
+from medloom.methods.loading import task_of
+
+
+def write(model: LoadedModel, draft: Path, path: Path) -> str:
+    description = _describe(model)
+    require_extra("onnx", "the export to ONNX")
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    graph, file = Graph(model), draft / path.name
+    inputs = graph.input_names
+    _save(graph, inputs, file)
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+
+    def run(values: Sequence[Tensor]) -> list[Array]:
+        return session.run(None, dict(zip(inputs, map(Tensor.numpy, values), strict=True)))
+
+    apart = graph.check(run, "onnxruntime")
+    shapes = {
+        "inputs": {own.name: own.shape for own in session.get_inputs()},
+        "outputs": {own.name: own.shape for own in session.get_outputs()},
+    }
+    write_json(file.with_suffix(".json"), shapes | description | {"difference": apart})
+    return (
+        f"onnxruntime gives PyTorch's numbers within {apart:.0e} of the largest. "
+        f"{path.with_suffix('.json').name} describes the pre-processing."
+    )
+
+
+def _save(graph: Graph, inputs: list[str], file: Path) -> None:
+    name, traced = task_of(graph.model.info).output_name, graph.traced()
+    count = len(traced.graph_signature.user_outputs)
+    # The exporter reports on its own workings, which say nothing to a user.
+    for library in ("torch.onnx", "onnxscript"):
+        logging.getLogger(library).setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            program = torch.onnx.export(
+                traced,
+                input_names=inputs,
+                output_names=[f"{name}_{n}" for n in range(count)] if count > 1 else [name],
+                dynamic_shapes=graph.free_axes,
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            raise UserError(
+                f"{graph.model} has a layer that ONNX lacks ({error.__cause__}). "
+                "Try another --format."
+            ) from None
+    assert program
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    program.save(file)
+
+
+def _describe(model: LoadedModel) -> Tree:
+    """Returns what another tool must do before and after the network, in words and numbers."""
+    info = model.info
+    modalities = [" or ".join(dict.fromkeys(names)) for names in zip(*info.modalities, strict=True)]
+    return {
+        "task": info.task,
+        "use": "For research, not clinical use.",
+        "channels": info.channel_names or modalities,
+        "labels": {str(value): name for value, name in info.labels.items()},
+        "preprocessing": model.preprocessor.describe(model.input_shape),
+        "postprocessing": task_of(info).describe_output(model),
+    }

@@ -1,0 +1,36 @@
+"""A 2D encoder, in the folder that timm keeps on the Hugging Face Hub."""
+
+from pathlib import Path
+
+from medloom.core.errors import UserError
+from medloom.data.preprocessing.resize import Resize
+from medloom.inference.model import LoadedModel
+from medloom.io.files import pretty_path, write_json
+from medloom.io.torch_files import write_safetensors
+from medloom.networks.encoders.timm import TimmEncoder, timm_arguments
+
+
+def write(model: LoadedModel, draft: Path, path: Path) -> str:
+    encoder, preprocessor = model.encoder, model.preprocessor
+    if not (isinstance(encoder, TimmEncoder) and isinstance(preprocessor, Resize)):
+        raise UserError(f"{model} has no 2D encoder of timm's. Try --format onnx.")
+    images, module = preprocessor.settings, encoder.module
+    name, arguments = timm_arguments(encoder.settings, preprocessor.channels, images.size)
+    layers = {key: module.pretrained_cfg[key] for key in ("first_conv", "classifier")}
+    preparation = {
+        "input_size": [preprocessor.channels, images.size, images.size],
+        "interpolation": images.resampling,
+        "crop_pct": 1.0,
+        "crop_mode": "squash" if images.fit == "squash" else "center",
+        "mean": images.mean,
+        "std": images.std,
+    }
+    config = {
+        "architecture": name.partition(".")[0],
+        "num_classes": 0,
+        "model_args": arguments,
+        "pretrained_cfg": preparation | layers,
+    }
+    write_json(draft / "config.json", config)
+    write_safetensors(draft / "model.safetensors", module.state_dict())
+    return f"In Python: timm.create_model({f'local-dir:{pretty_path(path)}'!r}, pretrained=True)"

@@ -1,0 +1,204 @@
+"""The inference path: read, preprocess, predict with each model, and average.
+
+`predict`, `evaluate`, `compare`, `embed`, `medloom.load` and validation all go through it. They
+differ in where a case comes from, and in what they do with its output.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from medloom.core import ranks
+from medloom.core.console import progress
+from medloom.core.errors import UserError
+from medloom.data.cache import READER_THREADS
+from medloom.data.cases import Case, Discovered, Problem
+from medloom.data.checks import stop_at_errors
+from medloom.data.in_memory import is_batch_of_images
+from medloom.data.preprocessing.base import Cached, Input
+from medloom.data.preprocessing.registry import discover_for
+from medloom.data.settings import DataSettings
+from medloom.inference.model import Ensemble, LoadedModel
+from medloom.io.files import UnusableFile
+from medloom.io.volume import Array
+
+CASES_PER_EXCHANGE = 1024
+"""How many results each process holds before the processes exchange them."""
+
+Model = TypeVar("Model", bound=LoadedModel)
+In = TypeVar("In", bound=Input)
+Output = TypeVar("Output")
+R = TypeVar("R")
+
+
+class Predictor(ABC, Generic[Model, In, Output]):
+    def __init__(self, models: Ensemble[Model], modality: str | None = None) -> None:
+        self.models, self.model, self.modality = models, models.first, modality
+        self._cached: dict[int, Cached] = {}
+
+    @abstractmethod
+    def predict(self, model: Model, inputs: Sequence[In]) -> Sequence[Output]:
+        """Returns one model's output for each input. An output may be computed lazily."""
+
+    @abstractmethod
+    def average(self, outputs: Sequence[Output]) -> Output:
+        """Combines the outputs of several models for one case."""
+
+    def with_modality(self, case: Case) -> Case:
+        return self.model.preprocessor.with_modality(case, self.modality)
+
+    def from_cache(self, cached: Sequence[Cached]) -> list[Case]:
+        """Returns cases that will be read from a run's cache, and not from their files."""
+        self._cached |= {id(entry.checked.case): entry for entry in cached}
+        return [entry.checked.case for entry in cached]
+
+    def input_of(self, case: Case) -> In:
+        """Returns a case as a network sees it."""
+        return next(iter(self._read(case).values()))
+
+    def one(self, case: Case) -> tuple[In, Output]:
+        """Predicts one case in this process alone."""
+        [result] = self._outputs([self._read(case)])
+        return result
+
+    def in_memory(
+        self, consume: Callable[[Any, In, Output], R], image: Any, affine: ArrayLike | None
+    ) -> R | list[R]:
+        """Predicts what a loaded model was given. A 2D model also takes a list of images."""
+        preprocessor = self.model.preprocessor
+        is_batch = preprocessor.spatial_dims == 2 and is_batch_of_images(image)
+        if not (images := list(image) if is_batch else [image]):
+            raise UserError("the list holds no image.")
+        results, problems = [], []
+        for batch in self._batches(images):
+            loaded = (preprocessor.from_memory(given, self.modality, affine) for given in batch)
+            outputs = self._outputs([self._preprocess(*pair) for pair in loaded])
+            for given, (preprocessed, output) in zip(batch, outputs, strict=True):
+                results.append(consume(given, preprocessed, output))
+                problems += preprocessed.problems
+        stop_at_errors(problems, "")
+        return results if is_batch else results[0]
+
+    def each(
+        self,
+        consume: Callable[[In, Output], R],
+        cases: Sequence[Case],
+        problems: list[Problem],
+        title: str = "",
+    ) -> Iterator[tuple[Case, R]]:
+        """Yields `consume(input, output)` for each case, in order, in every process.
+
+        The processes divide the cases among them, and `consume` runs where the output is. A case
+        that cannot be used is added to `problems` and does not stop the others.
+        """
+        count = ranks.world_size()
+        with closing(self._outcomes(consume, cases[ranks.rank() :: count], title)) as outcomes:
+            for start in range(0, len(cases), CASES_PER_EXCHANGE * count):
+                chunk = cases[start : start + CASES_PER_EXCHANGE * count]
+                gathered = ranks.distribute(lambda local: islice(outcomes, len(local)), chunk)
+                for case, (result, noticed) in zip(chunk, gathered, strict=True):
+                    problems += noticed
+                    if result is not None:
+                        yield case, result
+
+    def _outcomes(
+        self, consume: Callable[[In, Output], R], cases: Sequence[Case], title: str
+    ) -> Generator[tuple[R | None, list[Problem]], None, None]:
+        def read(case: Case) -> dict[Model, In] | Problem:
+            try:
+                return self._read(case)
+            except UnusableFile as error:
+                return Problem.of(error)
+
+        def finish(preprocessed: In, output: Output) -> tuple[R | None, list[Problem]]:
+            try:
+                return consume(preprocessed, output), preprocessed.problems
+            except UnusableFile as error:
+                return None, [*preprocessed.problems, Problem.of(error)]
+
+        # A function of its own, so that a batch's memory is freed before the next one is read.
+        def run(batch: Sequence[Case]) -> list[tuple[R | None, list[Problem]]]:
+            inputs = [*pool.map(read, batch)] if len(batch) > 1 else [read(batch[0])]
+            outputs = iter(self._outputs([entry for entry in inputs if isinstance(entry, dict)]))
+            return [
+                finish(*next(outputs)) if isinstance(entry, dict) else (None, [entry])
+                for entry in inputs
+            ]
+
+        with (
+            ThreadPoolExecutor(READER_THREADS) as pool,
+            progress(title, len(cases), shown=bool(title)) as advance,
+        ):
+            for outcome in chain.from_iterable(map(run, self._batches(cases))):
+                advance("")
+                yield outcome
+
+    def _batches(self, cases: Sequence[R]) -> Iterator[Sequence[R]]:
+        size = self.model.preprocessor.batch_size
+        return (cases[start : start + size] for start in range(0, len(cases), size))
+
+    def _read(self, case: Case) -> dict[Model, Any]:
+        if cached := self._cached.get(id(case)):
+            return {self.model: cached.as_input()}
+        case = self.with_modality(case)
+        return self._preprocess(case, self.model.preprocessor.load(case))
+
+    def _preprocess(self, case: Case, loaded: object) -> dict[Model, Any]:
+        """A file is read once, and each model preprocesses it in its own way."""
+        return {model: model.preprocessor(case, loaded) for model in self.models.members_for(case)}
+
+    def _outputs(self, batch: Sequence[dict[Model, In]]) -> list[tuple[In, Output]]:
+        by_model = {
+            model: iter(self.predict(model, [case[model] for case in batch if model in case]))
+            for model in self.models.members
+        }
+        results = []
+        for inputs in batch:
+            first, *others = inputs.values()
+            noticed = dict.fromkeys(problem for other in others for problem in other.problems)
+            first.problems.extend(problem for problem in noticed if problem not in first.problems)
+            outputs = [next(by_model[model]) for model in inputs]
+            results.append((first, self.average(outputs) if others else outputs[0]))
+        return results
+
+
+class Embedder(Predictor[LoadedModel, Input, Array]):
+    """Gives the embeddings of any model, whatever its task."""
+
+    def __init__(self, model: LoadedModel, modality: str | None = None) -> None:
+        super().__init__(Ensemble([model]), modality)
+
+    def predict(self, model: LoadedModel, inputs: Sequence[Input]) -> list[Array]:
+        return model.embed([preprocessed.array for preprocessed in inputs])
+
+    def average(self, outputs: Sequence[Array]) -> Array:
+        return np.mean(outputs, axis=0)
+
+    def embeddings(
+        self, cases: Sequence[Case], problems: list[Problem], title: str = ""
+    ) -> Iterator[tuple[Case, Array]]:
+        return self.each(lambda _, embedding: embedding, cases, problems, title)
+
+
+def embed_cached(model: LoadedModel, cached: Sequence[Cached], title: str = "") -> Array:
+    """Returns the (cases, D) embeddings of a run's cases. Every process must call it."""
+    embedder = Embedder(model)
+    return np.array([row for _, row in embedder.embeddings(embedder.from_cache(cached), [], title)])
+
+
+def find_inputs(settings: DataSettings, model: LoadedModel) -> Discovered:
+    """Returns each scan that the model takes once, without its mask."""
+    found = discover_for(settings, model.info, str(model))
+    # Two lines of SAT's data may ask one scan for different labels.
+    cases = {
+        (case.scan_key, case.source.data_set and id(case.source)): replace(case, mask=None)
+        for case in found.cases
+    }
+    return Discovered([*cases.values()], found.problems)

@@ -1,0 +1,224 @@
+"""The method interface: how to build a model, and how to train it on one data set.
+
+The engine runs the steps. The task validates the model and draws its report.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from medloom.core.settings import Tree
+from medloom.data.cases import Case
+from medloom.data.checks import nesting_in
+from medloom.data.preprocessing.base import Preprocessor
+from medloom.data.training_data import Sample, TrainingData
+from medloom.engine.method import Method, Validation
+from medloom.io.files import UnusableFile, pretty_path
+from medloom.io.model_folder import ModelFolder, ModelInfo
+from medloom.methods import registry
+from medloom.methods.settings import RunConfig
+from medloom.networks.encoders.base import Encoder
+from medloom.networks.encoders.families import ENCODERS, encoder_of
+from medloom.networks.lora import has_lora, merge_lora
+from medloom.networks.weights import load_initial_weights
+from medloom.report.page import Section
+from medloom.tasks.base import PredictionTask, Task
+from medloom.tasks.embedding.task import Embedding
+
+Config = TypeVar("Config", bound=RunConfig)
+
+
+class Training(Method, Generic[Config, Sample]):
+    """The class is all that loading a model needs. An instance trains one."""
+
+    task: ClassVar[type[Task]]
+    preprocessors: ClassVar[tuple[type[Preprocessor[Any]], ...]]
+    """One for each number of dimensions that it takes. The first wins a tie in mixed data."""
+    encoders: ClassVar[tuple[type[Encoder[Any]], ...]]
+    """The encoder families that it can train."""
+    paper: ClassVar[str]
+    """The credit on the model card."""
+    init_needs: ClassVar[tuple[str, ...]] = ()
+    """The settings groups, beyond an encoder's, that a model must have to serve as `--init`."""
+    init_hint: ClassVar[str] = "Give another model or recipe."
+    """What to do about an `--init` that does not fit."""
+    tokenizer_json: str | None = None
+    """The tokenizer of a model that reads text."""
+
+    def __init__(
+        self, config: Config, data: TrainingData[Sample], init: ModelFolder | None
+    ) -> None:
+        self.config = config.changed(self.plan(config, data))
+        self.data, self.init = data, init
+        self.train_size, self.validation_size = len(data.train), len(data.val)
+        self.validation_batch = data.preprocessor.batch_size
+        self.samples_per_case = data.preprocessor.samples_per_case(config.tree())
+        self.info = self._model_info()
+        self._further_tables: list[Section] = []
+
+    def _model_info(self) -> ModelInfo:
+        config, data, init = self.config, self.data, self.init
+        encoder, train = self.encoder_family(), [cached.checked for cached in data.train]
+        unused = {key for kind in self.preprocessors for key in kind.settings_keys}
+        unused |= {family.settings_key for family in self.encoders}
+        unused -= {*data.preprocessor.settings_keys, encoder.settings_key}
+        inherited = {*init.info.trained_on, *init.info.init_trained_on} if init else ()
+        return ModelInfo(
+            method=config.method,
+            recipe=config.recipe,
+            task=self.task.name,
+            encoder=encoder.name,
+            preprocessor=data.preprocessor.name,
+            orientation=config.data.orientation,
+            labels=data.labels,
+            nesting=nesting_in(train, data.labels),
+            settings=config.model_dump(
+                mode="json", include=config.kept_with_model.model_fields.keys() - unused
+            ),
+            trained_on=tuple(sorted({checked.stats.digest for checked in train})),
+            init_trained_on=tuple(sorted(inherited)),
+            bases=init.info.bases if init else (),
+            fold=config.data.fold,
+            **data.preprocessor.model_fields(config.tree(), train),
+        )
+
+    # The model
+
+    @staticmethod
+    @abstractmethod
+    def network_for(info: ModelInfo) -> nn.Module:
+        """Builds the network that a model folder describes, with random weights."""
+
+    @staticmethod
+    @abstractmethod
+    def plan(config: Config, data: TrainingData[Sample]) -> Tree:
+        """Returns a value for each of the method's `auto` settings."""
+
+    def encoder_family(self) -> type[Encoder[Any]]:
+        return self.encoders[0]
+
+    def model_weights(self, network: nn.Module) -> dict[str, Tensor]:
+        """Returns those weights of the network in training that the model folder keeps."""
+        return network.state_dict()
+
+    def as_model(self, network: nn.Module) -> Any:
+        """Returns the network in training as its task's model, without copying it."""
+        return self.task.model_class(self.info, self.config, network, self.tokenizer_json)
+
+    def describe(self) -> dict[str, str]:
+        """Returns the method's own lines on what it is about to learn."""
+        return {}
+
+    # Initialisation
+
+    @staticmethod
+    def open_base(config: Any) -> ModelFolder | None:
+        """Opens the pretrained model that the settings name, for a method that adapts one."""
+        return None
+
+    @staticmethod
+    def network_settings(init: ModelFolder) -> Tree:
+        """Returns the settings that make this method's network fit `init`."""
+        key = ENCODERS[init.info.encoder].settings_key
+        return {key: init.info.settings[key]}
+
+    @staticmethod
+    def default_settings(init: ModelFolder) -> Tree:
+        """Returns the settings that `init`, or a base, hands on unless the user sets them."""
+        return {}
+
+    def initial_weights(self, init: ModelFolder) -> dict[str, Tensor]:
+        """Returns those weights of `init` that mean the same here."""
+        weights = init.weights()
+        if has_lora(weights):
+            weights = load_network(init).state_dict()
+        is_same = init.info.method == self.info.method
+        return {key: weights[key] for key in weights if is_same or key.startswith("encoder.")}
+
+    def first_network(self) -> tuple[nn.Module, str | None]:
+        """Returns the model before training, and a sentence on what `--init` gave it."""
+        network = self.network_for(self.info)
+        if self.init is None:
+            return network, None
+        weights = self.initial_weights(self.init)
+        return network, load_initial_weights(network, weights, self.init.path)
+
+    def build_network(self) -> nn.Module:
+        network, _ = self.first_network()
+        encoder_of(self.info, network).set_up_for_training(network, self.config.recompute)
+        return network
+
+    def uses_batch_norm(self, model: nn.Module) -> bool:
+        """Whether a sample's loss depends on the other samples of its micro-batch."""
+        trained = (part for name, part in model.named_children() if name != self.config.freeze)
+        return any(isinstance(layer, _BatchNorm) for part in trained for layer in part.modules())
+
+    def case_name(self, case: int) -> str:
+        cases = self.data.train
+        if self.train_size == len(cases) > case:
+            return pretty_path(cases[case].checked.case.images[0])
+        return super().case_name(case)
+
+    # Validation. A method whose task predicts nothing overrides these three.
+
+    def validate(self, network: nn.Module, cases: Sequence[int]) -> Validation:
+        if not cases:
+            return Validation({}, {})
+        task, chosen = self._validation_task(network, cases)
+        scores = task.score_cases(chosen)
+        metrics, rows = task.monitor(chosen, scores)
+        return Validation(metrics, dict(zip(cases, rows, strict=True)), scores)
+
+    def score_table(self, network: nn.Module, validation: Validation) -> list[dict[str, str]]:
+        """Returns the last validation's metrics with their intervals. Every process calls it."""
+        if not validation.scores:
+            return []
+        task, cases = self._validation_task(network, validation.by_case)
+        main, *self._further_tables = task.tables(task.summarise("val", cases, validation.details))
+        return [*map(dict, main.table)]
+
+    def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
+        """Returns the rest of the report. The first process calls it, after `score_table`."""
+        task, cases = self._validation_task(network, validation.by_case)
+        if not validation.scores:
+            return task.training_example(*task.from_cache(self.data.train[:1]))
+        return self._further_tables + task.figures(cases, validation.details)
+
+    def _validation_task(
+        self, network: nn.Module, cases: Iterable[int]
+    ) -> tuple[PredictionTask[Any, Any, Any, Any], list[Case]]:
+        assert issubclass(self.task, PredictionTask)
+        task = self.task.for_validation(self.as_model(network), self.data)
+        return task, task.from_cache([self.data.val[case] for case in cases])
+
+
+def training_class_of(info: ModelInfo) -> type[Training[Any, Any]]:
+    return registry.method(info.method).training if info.method else ExternalEncoder
+
+
+class ExternalEncoder(Training[Any, Any]):
+    """Describes another library's encoder, so that it loads like any other model."""
+
+    task = Embedding
+
+    @staticmethod
+    def network_for(info: ModelInfo) -> nn.Module:
+        return nn.ModuleDict({"encoder": encoder_of(info).module})
+
+
+def load_network(folder: ModelFolder) -> nn.Module:
+    """Builds a model folder's network with its weights, and merges any LoRA into them."""
+    with torch.random.fork_rng([]):
+        network = training_class_of(folder.info).network_for(folder.info)
+    try:
+        network.load_state_dict(folder.weights())
+    except RuntimeError:
+        raise UnusableFile(
+            folder.path, "has weights that do not fit its config.json. Copy the model again."
+        ) from None
+    merge_lora(network)
+    return network

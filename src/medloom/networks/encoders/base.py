@@ -1,0 +1,79 @@
+"""The interface that every encoder family offers to heads, tasks and methods."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from medloom.core.settings import Settings, Tree, check
+from medloom.networks.ops.checkpointing import enable_gradient_checkpointing
+
+EncoderSettings = TypeVar("EncoderSettings", bound=Settings)
+
+
+class Encoder(ABC, Generic[EncoderSettings]):
+    """A handle on an encoder module.
+
+    It is no wrapper: a network registers `module` as its `encoder`, so tensor names are the
+    module's own. Inputs are (B, C, H, W) images or (B, C, X, Y, Z) volumes.
+    """
+
+    name: ClassVar[str]
+    """The family's name in a model folder."""
+    settings_key: ClassVar[str]
+    """The settings group that holds the family's sizes."""
+    settings_class: type[EncoderSettings]
+    default_decoder: ClassVar[str | None] = None
+    """The segmentation decoder that fits, one of `heads.segmenter.DECODERS`."""
+
+    def __init__(self, settings: Tree, channels: int, module: nn.Module | None = None) -> None:
+        """Takes a model's `settings`. Without a `module`, it builds one with random weights."""
+        self.settings = check(self.settings_class, settings[self.settings_key])
+        self.module = self.build(settings, channels) if module is None else module
+
+    @abstractmethod
+    def build(self, settings: Tree, channels: int) -> nn.Module: ...
+
+    @property
+    @abstractmethod
+    def widths(self) -> tuple[int, ...]:
+        """The channels of each feature map, from fine to coarse."""
+
+    @property
+    @abstractmethod
+    def strides(self) -> tuple[tuple[int, ...], ...]:
+        """Each feature map's stride along each axis. An input must be a multiple of the last."""
+
+    @property
+    def pooled_width(self) -> int:
+        return sum(self.widths)
+
+    def feature_maps(self, inputs: Tensor) -> list[Tensor]:
+        return self.module(inputs)
+
+    def pooled(self, inputs: Tensor) -> Tensor:
+        """Returns (B, `pooled_width`) features: by default, the spatial means of all maps."""
+        return torch.cat([level.mean((2, 3, 4)) for level in self.feature_maps(inputs)], dim=1)
+
+    @classmethod
+    def input_constraints(cls, settings: Tree) -> Tree:
+        """Returns the preprocessing settings that a trained encoder cannot do without."""
+        return {}
+
+    def check_input(self, shape: Sequence[int]) -> None:
+        """Refuses a (C, ...) input shape that only a forward pass shows to be wrong."""
+
+    def set_up_for_training(self, network: nn.Module, gradient_checkpointing: bool) -> None:
+        """Prepares the whole `network` that holds this encoder, without changing its results."""
+        if gradient_checkpointing:
+            enable_gradient_checkpointing(network)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def halving_strides(levels: int) -> tuple[tuple[int, ...], ...]:
+    """Returns the strides of a 3D encoder in which each level halves the grid."""
+    return tuple((2**level,) * 3 for level in range(levels))

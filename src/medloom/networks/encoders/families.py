@@ -1,0 +1,24 @@
+"""The encoder families, by the name that a model folder stores."""
+
+from typing import Any
+
+from torch import nn
+
+from medloom.data.preprocessing.registry import preprocessor_of
+from medloom.io.model_folder import ModelInfo
+from medloom.networks.encoders.base import Encoder
+from medloom.networks.encoders.hybrid import HybridEncoder
+from medloom.networks.encoders.plain_unet import PlainUNetEncoder
+from medloom.networks.encoders.residual_unet import ResidualUNetEncoder
+from medloom.networks.encoders.timm import TimmEncoder
+
+ENCODERS: dict[str, type[Encoder[Any]]] = {
+    family.name: family
+    for family in (TimmEncoder, HybridEncoder, ResidualUNetEncoder, PlainUNetEncoder)
+}
+
+
+def encoder_of(info: ModelInfo, network: nn.Module | None = None) -> Encoder[Any]:
+    """Returns the encoder within `network` or, without one, a new encoder with random weights."""
+    module = None if network is None else network.get_submodule("encoder")
+    return ENCODERS[info.encoder](info.settings, preprocessor_of(info).channels, module)

@@ -1,0 +1,89 @@
+"""Low-rank updates beside frozen linear layers (Hu et al., 2021, arXiv:2106.09685)."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from medloom.networks.settings import LoraSettings
+
+
+class Update(nn.Module):
+    """The paper's A and B."""
+
+    def __init__(self, inputs: int, outputs: int, rank: int) -> None:
+        super().__init__()
+        self.down = nn.Parameter(torch.empty(rank, inputs).uniform_(-1, 1) / inputs**0.5)
+        self.up = nn.Parameter(torch.zeros(outputs, rank))
+
+
+class LoraLinear(nn.Module):
+    """y = Wx + b + (α/√r)·B·A·dropout(x). Its outputs may be several `parts`, such as q, k, v."""
+
+    def __init__(
+        self, base: nn.Linear, parts: Sequence[str], settings: LoraSettings, dropout: float
+    ) -> None:
+        super().__init__()
+        self.dropout = dropout
+        self.weight, self.bias, self.parts, self.settings = base.weight, base.bias, parts, settings
+        self.updates = nn.ModuleDict(
+            {
+                part: Update(base.in_features, base.out_features // len(parts), settings.rank)
+                for part in parts
+                if part in settings.projections
+            }
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        # B·(A·x): the product BA would be a second full layer, with a full gradient.
+        rows, dropout = x.flatten(0, -2), self.dropout
+        if self.training and dropout:  # each part draws its own mask
+            low = torch.cat(
+                [F.linear(F.dropout(rows, dropout), down) for down in self._downs()], dim=1
+            )
+        else:
+            low = F.linear(rows, torch.cat(self._downs()))
+        y = F.linear(rows, self.weight, self.bias)
+        return y.addmm_(low, self._ups().T.to(low.dtype)).unflatten(0, x.shape[:-1])
+
+    def _downs(self) -> list[Tensor]:
+        return [update.get_parameter("down") for update in self.updates.values()]
+
+    def _ups(self) -> Tensor:
+        """(outputs, all ranks): each B at its own part's rows, times the factor."""
+        absent = self.weight.new_zeros(len(self.weight) // len(self.parts), 0)
+        ups = (self.updates[part].up if part in self.updates else absent for part in self.parts)
+        return torch.block_diag(*ups) * (self.settings.alpha / self.settings.rank**0.5)
+
+    @torch.no_grad()
+    def merged(self) -> nn.Linear:
+        """A plain layer that gives the same. The frozen weight is not written to."""
+        (outputs, inputs), downs = self.weight.shape, torch.cat(self._downs())
+        layer = nn.Linear(inputs, outputs, device="meta")
+        layer.weight = nn.Parameter(self.weight + self._ups() @ downs, requires_grad=False)
+        layer.bias = self.bias
+        return layer
+
+
+def add_lora(
+    blocks: Iterable[nn.Module], layers: dict[str, str], settings: LoraSettings, dropout: float
+) -> None:
+    """`layers` names a block's linear layers, each with the letters of the parts that it holds."""
+    for block in blocks:
+        for name, parts in layers.items():
+            if set(parts) & set(settings.projections):
+                base = block.get_submodule(name)
+                assert isinstance(base, nn.Linear)
+                block.set_submodule(name, LoraLinear(base, parts, settings, dropout))
+
+
+def merge_lora(network: nn.Module) -> None:
+    for name, layer in [*network.named_modules()]:
+        if isinstance(layer, LoraLinear):
+            network.set_submodule(name, layer.merged())
+
+
+def has_lora(weights: Iterable[str]) -> bool:
+    """Whether the keys of a state dict include low-rank updates that are not yet merged."""
+    return any(".updates." in key for key in weights)

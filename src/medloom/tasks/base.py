@@ -1,0 +1,233 @@
+"""The task interface: everything that depends on what a model outputs.
+
+A task knows no method. Its `Target` says what a case needs in order to be trained on or scored.
+The task itself predicts, scores, reports and writes files.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from medloom.core.errors import UserError
+from medloom.data.cache import file_states
+from medloom.data.cases import Case, Discovered, Problem
+from medloom.data.checks import CheckedCase, stop_at_errors
+from medloom.data.classes import Classes
+from medloom.data.settings import DataSettings
+from medloom.data.training_data import TrainingData
+from medloom.engine.method import Scores
+from medloom.inference.model import Ensemble, LoadedModel
+from medloom.inference.predictor import In, Model, Output, Predictor
+from medloom.io.manifest import digest_of
+from medloom.io.model_folder import ModelInfo
+from medloom.io.volume import Array
+from medloom.report.page import Section
+from medloom.tasks.bootstrap import Statistic
+from medloom.tasks.prompts import Prompt
+from medloom.tasks.results import Evaluation, PredictResult, Scored
+from medloom.tasks.targets import NOTHING_SCORED, Target, select_scored_cases
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags of a command that reach a task."""
+
+    prompt: Sequence[Prompt] = ()
+    multi_label: bool = False
+    tta: bool = False
+    separate: bool = False
+    probabilities: bool = False
+    format: str = "nifti"
+    modality: str | None = None
+    tolerance_mm: float | None = None
+    """The tolerance of the surface Dice. Without it, no surface metric is computed."""
+
+    def refuse_others(self, accepted: Collection[str], taker: str) -> None:
+        """Refuses the flags that only some tasks take, unless they are among `accepted`."""
+        for name, purpose in _TASK_FLAGS.items():
+            if name not in accepted and getattr(self, name) not in ([], getattr(Options, name)):
+                flag = f"--{name.replace('_', '-')}"
+                raise UserError(f"{taker} takes no {flag}, which is for {purpose}. Leave it out.")
+
+
+_TASK_FLAGS = {
+    "prompt": "a model of ace-lora or SAT",
+    "multi_label": "a model of ace-lora (--separate writes masks that overlap)",
+    "tta": "a model that predicts masks or labels",
+    "separate": "masks",
+    "format": "masks",
+}
+
+
+class PrimaryMetric(ABC):
+    """The metric by which `compare` ranks models on one set of held-out cases."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+    validation_cases: ClassVar[int]
+    """Enough for the validation of a trial, whose model `compare` scores by itself."""
+    linear_probe: ClassVar[Callable[..., Array] | None] = None
+    """Predicts from frozen features, where the task can be learnt that way."""
+
+    def __init__(self, cases: Sequence[Case], classes: Classes) -> None:
+        """`classes` are those of the training cases."""
+        self.cases, self.classes = cases, classes
+        self.patients = [case.patient_key for case in cases]
+
+    @abstractmethod
+    def statistic(self, values: Mapping[str, Array]) -> Statistic:
+        """Returns the metric for any resample of the cases, given `Task.values_by_label`."""
+
+    def caveat(self) -> tuple[bool, str | None]:
+        """Returns whether the cases are too few for a verdict, and what to warn of."""
+        return False, None
+
+
+Score = TypeVar("Score")
+
+
+class Task(ABC):
+    """What a kind of model is for. An encoder has only this; see `PredictionTask` for the rest."""
+
+    name: ClassVar[str]
+    """Its name in a model folder and in results."""
+    model_kind: ClassVar[str]
+    """What such a model is called, such as "a classifier"."""
+    target: ClassVar[Target]
+    model_class: ClassVar[type[LoadedModel]] = LoadedModel
+    flags: ClassVar[tuple[str, ...]] = ()
+    """Which of the flags that depend on the task it takes."""
+    primary_metric: ClassVar[type[PrimaryMetric] | None] = None
+    output_name: ClassVar[str] = "logits"
+    """The name of an exported network's output."""
+
+    @staticmethod
+    @abstractmethod
+    def usage(info: ModelInfo, model: str) -> str:
+        """Returns the command that uses such a model, for its card and for messages."""
+
+    @staticmethod
+    @abstractmethod
+    def describe_output(model: Any) -> str:
+        """Says what another tool must do with the output of an exported network."""
+
+    @classmethod
+    def ensemble_traits(cls, info: ModelInfo) -> dict[str, object]:
+        """Returns what the members of an ensemble must have in common, beside their input."""
+        return {}
+
+    @classmethod
+    def evaluate(
+        cls, models: Ensemble[Any], options: Options, data: DataSettings, split: str | None
+    ) -> Scored:
+        raise cls.needs_fine_tuning(models.first)
+
+    @classmethod
+    def needs_fine_tuning(cls, model: LoadedModel) -> UserError:
+        return UserError(
+            f"{model} is {cls.model_kind}, which gives no masks or labels. Fine-tune it first: "
+            f"{cls.usage(model.info, str(model))}\n"
+            "`medloom embed` writes its features, and `medloom compare` scores an image encoder."
+        )
+
+
+class PredictionTask(Task, Predictor[Model, In, Output], Generic[Model, In, Output, Score]):
+    """A task with a prediction for each case. An instance serves one command or one validation."""
+
+    def __init__(self, models: Ensemble[Model], options: Options) -> None:
+        super().__init__(models, options.modality)
+        self.options = options
+
+    # A task that takes prompts finds them elsewhere for each of its three uses.
+
+    @classmethod
+    def for_prediction(
+        cls, models: Ensemble[Model], options: Options, cases: Sequence[Case] = ()
+    ) -> Self:
+        return cls(models, options)
+
+    @classmethod
+    def for_scoring(
+        cls, models: Ensemble[Model], options: Options, cases: Sequence[CheckedCase]
+    ) -> Self:
+        return cls(models, options)
+
+    @classmethod
+    def for_validation(cls, model: Model, data: TrainingData[Any]) -> Self:
+        return cls(Ensemble([model]), Options())
+
+    # Scoring
+
+    @classmethod
+    def evaluate(
+        cls, models: Ensemble[Model], options: Options, data: DataSettings, split: str | None
+    ) -> Scored:
+        split, checked = select_scored_cases(
+            data, split, cls.target, models.info, models.cross_validation_scans
+        )
+        models.hold_out(checked)
+        task, cases = cls.for_scoring(models, options, checked), [entry.case for entry in checked]
+        scores = task.score_cases(cases, "Scoring")
+        evaluation = task.summarise(split, cases, scores)
+        return Scored(evaluation, lambda: task.tables(evaluation) + task.figures(cases, scores))
+
+    def score_cases(self, cases: Sequence[Case], title: str = "") -> list[Score]:
+        """Predicts and scores the cases. Every process must call it."""
+        problems: list[Problem] = []
+        scores = [score for _, score in self.each(self.score, cases, problems, title)]
+        # The warnings were printed when the cases were checked.
+        stop_at_errors([found for found in problems if found.severity == "error"], NOTHING_SCORED)
+        return scores
+
+    @abstractmethod
+    def score(self, preprocessed: In, output: Output) -> Score:
+        """Reduces one case's output to the little that the metrics need."""
+
+    @abstractmethod
+    def monitor(
+        self, cases: Sequence[Case], scores: Sequence[Score]
+    ) -> tuple[Scores, list[Scores]]:
+        """Returns the metrics that a run logs, and a row of `validation.csv` for each case."""
+
+    @abstractmethod
+    def summarise(self, split: str, cases: Sequence[Case], scores: Sequence[Score]) -> Evaluation:
+        """Computes all metrics, with their confidence intervals."""
+
+    @abstractmethod
+    def tables(self, evaluation: Evaluation) -> list[Section]:
+        """Returns the report's tables of metrics, the main one first."""
+
+    @abstractmethod
+    def figures(self, cases: Sequence[Case], scores: Sequence[Score]) -> list[Section]:
+        """Returns the rest of the report. Only the first process calls it."""
+
+    def training_example(self, case: Case) -> list[Section]:
+        """Returns what a run without validation cases can show instead."""
+        return []
+
+    def values_by_label(self, scores: Sequence[Score]) -> dict[str, Array]:
+        """Returns what `primary_metric` needs: for each label, a value for each case."""
+        raise NotImplementedError
+
+    # Output
+
+    @abstractmethod
+    def write(self, found: Discovered, folder: Path, sources: Sequence[str]) -> PredictResult:
+        """Writes the predictions that `folder` still lacks. Failures join `found.problems`."""
+
+    @abstractmethod
+    def to_python(self, image: Any, preprocessed: In, output: Output) -> Any:
+        """Returns what `medloom.load(MODEL).predict(image)` gives for one case."""
+
+    def request(self) -> list[object]:
+        """Returns all that decides a prediction, except for the scan."""
+        options, digests = self.options, [model.digest() for model in self.models.members]
+        models = " ".join([*digests, *["mirrored"] * options.tta])
+        return [models, repr([*options.prompt]), options.multi_label, options.modality]
+
+
+def input_state(case: Case) -> str:
+    """Returns a digest that changes when a case's files change, or the way they are read."""
+    return digest_of(file_states(case), case.modalities, case.orientation)

@@ -1,0 +1,1 @@
+"""Labels for whole images or volumes."""

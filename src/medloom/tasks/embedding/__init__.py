@@ -1,0 +1,1 @@
+"""Encoders, whose output is features."""

@@ -1,0 +1,245 @@
+"""Segmentation from text prompts. Each prompt has its own mask, whatever else is asked for."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from medloom.core.console import note, warn
+from medloom.core.errors import UserError, listing
+from medloom.data.cases import UNKNOWN, Case
+from medloom.data.checks import CheckedCase
+from medloom.data.labels import IGNORED, label_key
+from medloom.data.preprocessing.base import ScanInput
+from medloom.data.terms import terms_of
+from medloom.data.training_data import TrainingData
+from medloom.inference.model import Ensemble, LoadedModel
+from medloom.io.model_folder import ModelInfo
+from medloom.io.volume import Array
+from medloom.tasks.base import Options
+from medloom.tasks.prompted_segmentation.model import PromptedModel, TermMaskTarget
+from medloom.tasks.prompted_segmentation.probabilities import (
+    THRESHOLD,
+    LabelMap,
+    Part,
+    PromptedPredictor,
+    filled,
+    mean_of,
+    on_grid,
+)
+from medloom.tasks.prompted_segmentation.prompts import (
+    AnnotatedTerms,
+    annotated_terms,
+    prompts_for_scoring,
+    warn_of_untrained,
+)
+from medloom.tasks.prompts import Prompt
+from medloom.tasks.segmentation.base import BLEND, MaskTask
+from medloom.tasks.segmentation.metrics import MatchedMasks
+from medloom.tasks.segmentation.outputs import MaskFiles, Sizes, class_sizes
+from medloom.tasks.tta import mean_mask, other_side
+
+Masks = list[tuple[PromptedModel, ScanInput]]
+"""The models that are to segment a case, each with its input. `_parts` runs them on demand."""
+
+
+class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
+    model_kind, model_class = "a text-prompted segmentation model", PromptedModel
+    target, flags = TermMaskTarget(), ("prompt", "tta", "separate", "format")
+
+    def __init__(
+        self, models: Ensemble[PromptedModel], options: Options, prompts: Sequence[Prompt]
+    ) -> None:
+        """Each prompt is embedded once, however many scans follow."""
+        super().__init__(models, options)
+        self.labels = {value: prompt.name for value, prompt in enumerate(prompts, start=1)}
+        self.rename = self.model.settings.terms.rename
+        self.annotated: AnnotatedTerms = {}
+        self.listed_by_data = False
+        """Whether each case is asked for the labels that its line of SAT's data lists."""
+        self._wordings = [[*map(label_key, prompt.texts(["{}"]))] for prompt in prompts]
+        self.texts = [*dict.fromkeys(chain(*self._wordings))]
+        self._pooled = {model: model.pooled(self.texts) for model in models.members}
+        self._pooled_flipped = {
+            model: model.pooled([other_side(text) or text for text in self.texts])
+            for model in models.members
+            if options.tta
+        }
+        self._guessed_modalities: dict[object, str] = {}
+        self._reported: set[tuple[str, ...]] = set()
+
+    @classmethod
+    def for_prediction(
+        cls, models: Ensemble[PromptedModel], options: Options, cases: Sequence[Case] = ()
+    ) -> Self:
+        """Without prompts, it asks for what SAT's data lists, or else for all trained terms."""
+        model, names = models.first, [*models.first.info.labels.values()]
+        is_listed = bool(cases and not options.prompt) and all(c.source.data_set for c in cases)
+        if is_listed:
+            sources = {id(case.source): case.source for case in cases}.values()
+            names = [*chain(*(terms_of(source, model.settings.terms.rename) for source in sources))]
+        prompts = options.prompt or [*{label_key(name): Prompt(name) for name in names}.values()]
+        if not prompts:
+            raise UserError(
+                f"{model} does not list its terms. Say what to look for, as in "
+                '--prompt liver --prompt "left kidney".'
+            )
+        task = cls(models, options, prompts)
+        task.listed_by_data = is_listed
+        warn_of_untrained(model, task.texts)
+        return task
+
+    @classmethod
+    def for_scoring(
+        cls, models: Ensemble[PromptedModel], options: Options, cases: Sequence[CheckedCase]
+    ) -> Self:
+        model = models.first
+        annotated = annotated_terms(cases, model.settings.terms.rename)
+        task = cls(models, options, prompts_for_scoring(model, options.prompt, cases, annotated))
+        task.annotated = annotated
+        warn_of_untrained(model, task.texts)
+        # As in training, intensities tell an unnamed modality, so the training data can be scored.
+        task._guessed_modalities = {c.case.scan_key: c.stats.modalities[0] for c in cases}
+        unnamed = Counter(
+            task.with_modality(c.case).modalities[0] for c in cases if UNKNOWN in c.case.modalities
+        )
+        if unnamed and len(model.info.modalities) > 1:
+            counts = " and ".join(f"{count} {name}" for name, count in unnamed.items())
+            note(f"Scans whose data names no modality are taken as {counts}.")
+        return task
+
+    @classmethod
+    def for_validation(cls, model: PromptedModel, data: TrainingData[Any]) -> Self:
+        task = cls(Ensemble([model]), Options(), [*map(Prompt, model.info.labels.values())])
+        cases = (cached.checked for cached in (*data.train, *data.val))
+        task.annotated = annotated_terms(cases, task.rename)
+        return task
+
+    def with_modality(self, case: Case) -> Case:
+        guessed = self._guessed_modalities.get(case.scan_key)
+        return self.model.preprocessor.with_modality(case, self.modality, guessed)
+
+    def predict(self, model: PromptedModel, inputs: Sequence[ScanInput]) -> list[Masks]:
+        return [[(model, scan)] for scan in inputs]
+
+    def _parts_of_model(
+        self, model: PromptedModel, scan: ScanInput, values: Sequence[int], above: float
+    ) -> Iterator[Iterator[Part]]:
+        predictor = PromptedPredictor(model.network, model.input_shape, model.settings.window)
+
+        def probabilities(voxels: Array, pooled: Tensor) -> Iterator[Array]:
+            by_text = [model.queries(pooled, modality) for modality in scan.case.modalities]
+            queries = torch.stack([self._label_queries(values, rows) for rows in by_text])
+            with model.autocast():
+                return predictor.probabilities(voxels, queries)
+
+        maps = probabilities(scan.array, self._pooled[model])
+        if self.options.tta:
+            axis = model.preprocessor.left_right_axis
+            flipped = np.flip(scan.array, axis + 1).copy()
+            views = probabilities(flipped, self._pooled_flipped[model])
+            maps = map(mean_mask, maps, (np.flip(view, axis) for view in views))
+        return (on_grid(volume, scan.grid, scan.scan.image.grid, above) for volume in maps)
+
+    def _label_queries(self, values: Sequence[int], queries: Tensor) -> Tensor:
+        """Returns each label's mean over the queries of its texts."""
+        by_text = dict(zip(self.texts, queries, strict=True))
+        wordings = (self._wordings[value - 1] for value in values)
+        return torch.stack([torch.stack([by_text[t] for t in texts]).mean(0) for texts in wordings])
+
+    def average(self, outputs: Sequence[Masks]) -> Masks:
+        return [*chain(*outputs)]
+
+    def _parts(
+        self, output: Masks, values: Sequence[int], above: float
+    ) -> Iterator[Iterator[Part]]:
+        """Yields, for each label, the parts of the grid where its probability may be `above`."""
+        if not values:
+            return iter(())
+        if len(output) == 1:
+            return self._parts_of_model(*output[0], values, above)
+        by_model = [self._parts_of_model(model, scan, values, above=0) for model, scan in output]
+        shape = output[0][1].scan.image.grid.shape
+        return (mean_of(parts, shape) for parts in zip(*by_model, strict=True))
+
+    def _asked(self, case: Case) -> list[int]:
+        """Returns the labels to look for. It leaves out those of other modalities, if it may."""
+        labels, is_explicit = self.labels, bool(self.options.prompt) or self.listed_by_data
+        if self.listed_by_data:
+            listed = terms_of(case.source, self.rename)
+            labels = {value: name for value, name in labels.items() if name in listed}
+        info = self.model.info
+        seen_in = {label_key(info.labels[n]): seen for n, seen in info.label_modalities.items()}
+        foreign = {
+            value: name
+            for value, name in labels.items()
+            if {*case.modalities}.isdisjoint(seen_in.get(label_key(name), case.modalities))
+        }
+        if foreign and case.modalities not in self._reported:
+            self._reported.add(case.modalities)
+            kind, names = "+".join(case.modalities), listing([*foreign.values()])
+            if is_explicit:
+                warn(f"the model never saw these in {kind}; do not trust their masks\n{names}")
+            else:
+                note(f"In {kind}, only --prompt looks for what the model never saw there\n{names}")
+        return [value for value in labels if is_explicit or value not in foreign]
+
+    def label_map(self, scan: ScanInput, output: Masks) -> Array:
+        values, label_map = self._asked(scan.case), LabelMap(scan.scan.image.grid.shape)
+        for value, parts in zip(values, self._parts(output, values, THRESHOLD), strict=True):
+            for part in parts:
+                label_map.add(value, part)
+        return label_map.classes
+
+    def match(self, scan: ScanInput, output: Masks) -> MatchedMasks:
+        source, loaded = scan.case.source, scan.scan
+        terms = terms_of(source, self.rename)
+        terms = {term: terms[term] for term in terms if term in self.annotated[source.key]}
+        value_of = {label_key(name): value for value, name in self.labels.items()}
+        asked = [term for term in terms if term in value_of]
+
+        def pairs() -> Iterator[tuple[str, Array, Array]]:
+            masks = self._parts(output, [value_of[term] for term in asked], THRESHOLD)
+            for term, parts in zip(asked, masks, strict=True):
+                predicted = filled(parts, loaded.image.grid.shape) > THRESHOLD
+                yield term, loaded.region(*terms[term]), predicted & (loaded.mask != IGNORED)
+
+        unscored = [] if self.options.prompt else [term for term in terms if term not in asked]
+        return MatchedMasks(loaded, pairs(), unscored)
+
+    def save(self, scan: ScanInput, output: Masks, files: MaskFiles) -> Sizes:
+        """Separate masks may overlap, and the reported volumes are then theirs."""
+        options, values, grid = self.options, self._asked(scan.case), scan.scan.image.grid
+        separate_sizes: Sizes = {}
+        if not (options.separate or options.probabilities):
+            classes = self.label_map(scan, output)
+        else:
+            label_map = LabelMap(grid.shape)
+            masks = self._parts(output, values, 0 if options.probabilities else THRESHOLD)
+            for value, parts in zip(values, masks, strict=True):
+                label, probability = self.labels[value], filled(parts, grid.shape)
+                label_map.add(value, ((), probability))
+                if options.probabilities:
+                    files.probability(label, probability)
+                if options.separate:
+                    files.separate(label, mask := probability > THRESHOLD)
+                    separate_sizes[label] = float(np.count_nonzero(mask)) * grid.voxel_ml
+            classes = label_map.classes
+        files.label_map(classes, self.labels)
+        sizes = class_sizes(classes, len(self.labels), grid)
+        return separate_sizes or {self.labels[value]: sizes[value] for value in values}
+
+    @staticmethod
+    def usage(info: ModelInfo, model: str) -> str:
+        return f"medloom predict {model} SCAN --prompt TERM --modality M --out masks"
+
+    @staticmethod
+    def describe_output(model: LoadedModel) -> str:
+        return (
+            "`prompts` are the rows that `medloom embed MODEL --text TERM --modality M` writes. "
+            f"Take the sigmoid. {BLEND} A prompt's mask is where that is above 0.5."
+        )

@@ -1,0 +1,1 @@
+"""Masks for a fixed set of labels."""

@@ -1,0 +1,180 @@
+"""What every task that predicts masks shares: scoring, reports and files."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from medloom.core import ranks
+from medloom.core.console import warn
+from medloom.core.errors import UserError
+from medloom.data.cases import Case, Discovered, Problem
+from medloom.data.checks import CheckedCase, labels_of
+from medloom.data.labels import Labels, label_key, to_label_values
+from medloom.data.preprocessing.base import ScanInput
+from medloom.data.preprocessing.resample import Resample
+from medloom.engine.method import Scores
+from medloom.inference.predictor import Model, Output
+from medloom.io.files import UnusableFile
+from medloom.io.manifest import ManifestEntry, digest_of
+from medloom.io.mask_folder import MaskFolder
+from medloom.io.volume import Array
+from medloom.report.page import Section
+from medloom.tasks.base import PredictionTask, input_state
+from medloom.tasks.results import Evaluation, PredictResult
+from medloom.tasks.segmentation.metrics import (
+    CaseScores,
+    MatchedMasks,
+    mean_of_defined,
+    metric_by_label,
+)
+from medloom.tasks.segmentation.outputs import (
+    MaskFiles,
+    Sizes,
+    case_names,
+    check_source,
+    manifest_key,
+    suffix_for,
+)
+from medloom.tasks.segmentation.report import mask_figures, mask_table, overlay, summarise_masks
+from medloom.tasks.targets import Target
+
+BLEND = "Blend overlapping windows with Gaussian weights, and resample to the scan's grid."
+
+
+class MaskTarget(Target):
+    noun, uses_masks = "a mask", True
+    missing = (
+        "no scan has a mask. Give the folder that holds both `images/` and `labels/`, "
+        "a table with a `mask` column, or a Decathlon or nnU-Net folder."
+    )
+
+    def is_in(self, case: Case) -> bool:
+        return case.mask is not None
+
+    def labels(self, train: Sequence[CheckedCase], all_cases: Sequence[Case]) -> Labels:
+        labels = labels_of(train)
+        present = {label_key(c.labels[value]) for c in train for value in c.stats.mask_values}
+        if not present:
+            raise UserError(
+                "every training mask is empty, so there is nothing to learn. Check the masks."
+            )
+        if absent := [name for name in labels.values() if label_key(name) not in present]:
+            warn(f"no training mask holds {', '.join(absent)}, so the model cannot learn that.")
+        return labels
+
+
+class MaskTask(PredictionTask[Model, ScanInput, Output, CaseScores]):
+    """An output is lazy: the network runs while one of the three methods below consumes it."""
+
+    name = "masks"
+    labels: Labels
+    """The values and names of a predicted label map."""
+
+    @abstractmethod
+    def label_map(self, scan: ScanInput, output: Output) -> Array:
+        """Returns class indices, which count `labels` from 1, on the scan's original grid."""
+
+    @abstractmethod
+    def match(self, scan: ScanInput, output: Output) -> MatchedMasks: ...
+
+    @abstractmethod
+    def save(self, scan: ScanInput, output: Output, files: MaskFiles) -> Sizes: ...
+
+    def score(self, preprocessed: ScanInput, output: Output) -> CaseScores:
+        return CaseScores.of(self.match(preprocessed, output), self.options.tolerance_mm)
+
+    def values_by_label(self, scores: Sequence[CaseScores]) -> dict[str, Array]:
+        return metric_by_label(scores, "dice")
+
+    def monitor(
+        self, cases: Sequence[Case], scores: Sequence[CaseScores]
+    ) -> tuple[Scores, list[Scores]]:
+        dices = {f"dice/{label}": values for label, values in self.values_by_label(scores).items()}
+        means = {name: mean_of_defined(values) for name, values in dices.items()}
+        means = {"dice": mean_of_defined(means.values())} | means
+        rows = [
+            {"dice": case.dice} | {name: float(values[row]) for name, values in dices.items()}
+            for row, case in enumerate(scores)
+        ]
+        return {name: mean for name, mean in means.items() if not math.isnan(mean)}, rows
+
+    def summarise(
+        self, split: str, cases: Sequence[Case], scores: Sequence[CaseScores]
+    ) -> Evaluation:
+        return summarise_masks(split, cases, scores)
+
+    def tables(self, evaluation: Evaluation) -> list[Section]:
+        return [mask_table(evaluation, self.options.tolerance_mm)]
+
+    def figures(self, cases: Sequence[Case], scores: Sequence[CaseScores]) -> list[Section]:
+        return mask_figures(cases, scores, lambda case: self.match(*self.one(case)))
+
+    def training_example(self, case: Case) -> list[Section]:
+        title = f"A training case, which shows the fit and is no test: {case.name}"
+        return [Section("Cases", figures=[overlay(title, self.match(*self.one(case)))])]
+
+    def to_python(self, image: Any, preprocessed: ScanInput, output: Output) -> Any:
+        preprocessor = self.model.preprocessor
+        assert isinstance(preprocessor, Resample)
+        label_map = to_label_values(self.label_map(preprocessed, output), self.labels)
+        return preprocessor.label_map_like(image, label_map, preprocessed.scan)
+
+    def write(self, found: Discovered, folder: Path, sources: Sequence[str]) -> PredictResult:
+        options, is_2d = self.options, self.model.preprocessor.spatial_dims == 2
+        out = MaskFolder(folder, self.labels, suffix_for(options.format, is_2d))
+        request = digest_of(self.request(), options.separate, options.probabilities, options.format)
+        names = case_names(found.cases, out.manifest)
+        out.refuse_to_overwrite(names, {path for case in found.cases for path in case.images})
+        sizes, missing = self._already_written(found, names, out, request)
+        kept = len(sizes)
+        if ranks.world_size() > 1:
+            ranks.wait_for_all()  # every process has seen the folder as it was
+            out.claim(writes=ranks.is_first())
+            ranks.wait_for_all()
+
+        def write_case(scan: ScanInput, output: Output) -> Sizes:
+            case, name = scan.case, scan.case.name
+            key, state = manifest_key(case), input_state(case)
+            out.begin(name)
+            out.manifest.add(ManifestEntry(key, name))
+            sizes[name] = self.save(scan, output, MaskFiles(out, case, scan.scan, scan.problems))
+            out.manifest.add(ManifestEntry(key, name, request, state, sizes[name], out.suffix))
+            return sizes[name]
+
+        try:
+            for case, written in self.each(write_case, missing, found.problems, "Predicting"):
+                sizes[case.name] = written
+        finally:  # after a Ctrl-C, the finished cases still get their rows
+            sizes = {name: sizes[name] for name in names if name in sizes}
+            if sizes and ranks.is_first():
+                out.add_sizes(sizes, "pixels" if is_2d else "volume_ml")
+        masks = {name: out.label_map(name) for name in sizes}
+        volumes_ml, pixels = ({}, sizes) if is_2d else (sizes, {})
+        return PredictResult(out.path, masks, volumes_ml, pixels=pixels, kept=kept)
+
+    def _already_written(
+        self, found: Discovered, names: Sequence[str], out: MaskFolder, request: str
+    ) -> tuple[dict[str, Sizes], list[Case]]:
+        """Returns the sizes of the cases that an earlier call finished, and the other cases."""
+        finished, missing, options = {}, [], self.options
+        for name, case in zip(names, found.cases, strict=True):
+            try:
+                case = self.with_modality(case)
+                check_source(case, out)
+            except UnusableFile as error:
+                found.problems.append(Problem.of(error))
+                continue
+            sizes = out.manifest.result(manifest_key(case), request, input_state(case))
+            paths = [out.label_map(name)]
+            paths += (out.separate(name, label) for label in sizes or () if options.separate)
+            paths += (
+                out.probability(name, label) for label in sizes or () if options.probabilities
+            )
+            if sizes is not None and all(path.is_file() and path.stat().st_size for path in paths):
+                finished[name] = sizes
+            else:
+                missing.append(replace(case, name=name))
+        return finished, missing

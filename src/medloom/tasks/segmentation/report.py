@@ -1,0 +1,152 @@
+"""From the scores of each case's masks to the result of `evaluate`, and to its report."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from medloom.core.console import warn
+from medloom.core.errors import UserError
+from medloom.data.cases import Case
+from medloom.io.files import pretty_path
+from medloom.report.figures import ReportFigure, best_median_worst, overlay_figure
+from medloom.report.page import Section
+from medloom.tasks.bootstrap import estimate, with_interval
+from medloom.tasks.results import Evaluation
+from medloom.tasks.segmentation.metrics import CaseScores, MatchedMasks, metric_by_label
+
+HEADINGS = {"dice": "Dice", "nsd": "Surface Dice", "hd95": "HD95, mm"}
+COUNT_HEADINGS = {"cases": "Cases", "missed": "Missed", "falsely_found": "False positives"}
+
+
+def summarise_masks(split: str, cases: Sequence[Case], scores: Sequence[CaseScores]) -> Evaluation:
+    """Summarises all the cases and, where they come from several data sets, each of those."""
+    if unscored := sorted({label for case in scores for label in case.unscored}):
+        warn(f"the predictions have no label for {', '.join(unscored)}, which is not scored.")
+    overall, names = _summarise(split, cases, scores), {c.source.key: c.source.name for c in cases}
+    if len(names) == 1:
+        return overall
+    if len({*names.values()}) < len(names):
+        names = {key: f"{name} ({pretty_path(key[0])})" for key, name in names.items()}
+    rows, data_sets = [], {}
+    for key, name in names.items():
+        keep = [case.source.key == key for case in cases]
+        part = [*compress(cases, keep)], [*compress(scores, keep)]
+        rows += [{"data_set": name} | row for row in _rows(*part)]
+        if not all(math.isnan(case.dice) for case in part[1]):
+            data_sets[name] = _summarise(split, *part)
+    return replace(
+        overall,
+        data_sets={
+            name: {key: getattr(part, key) for key in ("cases", "metrics", "intervals", "labels")}
+            for name, part in data_sets.items()
+        },
+        per_case=rows,
+        table=[{"Data set": name} | row for name, part in data_sets.items() for row in part.table]
+        + [{"Data set": "all"} | overall.table[-1]],
+    )
+
+
+def _rows(cases: Sequence[Case], scores: Sequence[CaseScores]) -> list[dict[str, Any]]:
+    return [
+        {"case": case.name, "patient": case.patient, "label": label} | metrics
+        for case, scored in zip(cases, scores, strict=True)
+        for label, metrics in scored.by_label.items()
+    ]
+
+
+def _summarise(split: str, cases: Sequence[Case], scores: Sequence[CaseScores]) -> Evaluation:
+    if all(math.isnan(case.dice) for case in scores):
+        raise UserError(
+            "every true mask and every prediction is empty, so no score is defined. "
+            "Check the masks."
+        )
+    patients, is_2d = [case.patient_key for case in cases], cases[0].dimensions == 2
+    computed = next(metrics for case in scores for metrics in case.by_label.values())
+    values = {  # each is (cases, labels)
+        name: np.stack([*metric_by_label(scores, name).values()], axis=1) for name in computed
+    }
+    true, predicted = (
+        values[f"{side}_{'pixels' if is_2d else 'ml'}"] for side in ("true", "found")
+    )
+    counted_cases = {
+        "cases": np.isfinite(values["dice"]),
+        "missed": (true > 0) & (predicted == 0),
+        "falsely_found": (true == 0) & (predicted > 0),
+    }
+    table = []
+
+    def add_row(label: str, columns: slice) -> tuple[dict[str, Any], dict[str, int]]:
+        means = {
+            name: estimate(values[name][:, columns], patients)
+            for name in HEADINGS
+            if name in values
+        }
+        counts = {name: int(mask[:, columns].any(1).sum()) for name, mask in counted_cases.items()}
+        row = {"Label": label}
+        for name, mean in means.items():
+            heading = HEADINGS[name].replace("mm", "pixels" if is_2d else "mm")
+            row[heading] = with_interval(mean, decimals=2 if name == "hd95" else 3)
+        table.append(row | {COUNT_HEADINGS[name]: str(count) for name, count in counts.items()})
+        return means, counts
+
+    by_label = {}
+    for index, label in enumerate(metric_by_label(scores, "dice")):
+        means, counts = add_row(label, slice(index, index + 1))
+        by_label[label] = {name: mean and mean.mean for name, mean in means.items()} | counts
+    overall, _ = add_row("mean", slice(None))
+    worst = {"hd95": max(case.diagonal_mm for case in scores)}
+    return Evaluation(
+        task="masks",
+        split=split,
+        cases=len(cases),
+        metrics={name: mean.mean for name, mean in overall.items()},
+        intervals={
+            name: mean.interval or (0.0, worst.get(name, 1.0)) for name, mean in overall.items()
+        },
+        labels=by_label,
+        per_case=_rows(cases, scores),
+        table=table,
+    )
+
+
+def mask_table(evaluation: Evaluation, tolerance_mm: float | None) -> Section:
+    unit = "pixels" if "true_pixels" in evaluation.per_case[0] else "mm"
+    about = (
+        "Means on each scan's original grid, with 95% intervals from a bootstrap over patients. "
+        f"The tolerance of the surface Dice is {tolerance_mm or 0:g} {unit}. A missed structure and "
+        "a false positive get the worst scores, and a true negative is not counted."
+    )
+    return Section("Scores", about, table=evaluation.table)
+
+
+def mask_figures(
+    cases: Sequence[Case], scores: Sequence[CaseScores], match: Callable[[Case], MatchedMasks]
+) -> list[Section]:
+    """Shows the best, the median and the worst case, which `match` predicts again."""
+    figures = [
+        overlay(f"{rank}, Dice {scores[row].dice:.3f}: {cases[row].name}", match(cases[row]))
+        for rank, row in best_median_worst({n: case.dice for n, case in enumerate(scores)}).items()
+    ]
+    by_case = [
+        {key: f"{value:.3f}" if isinstance(value, float) else value for key, value in row.items()}
+        for row in _rows(cases, scores)
+    ]
+    return [Section("Cases", figures=figures), Section("Every case", table=by_case, folded=True)]
+
+
+def overlay(title: str, masks: MatchedMasks) -> ReportFigure:
+    """Where structures overlap, the smaller one is drawn on top."""
+    image = masks.scan.image
+    labels, sizes = [], [math.prod(image.grid.shape) + 1]
+    truth, predicted = both = np.zeros((2, *image.grid.shape), np.int16)
+    for number, (label, *regions) in enumerate(masks.pairs, start=1):
+        labels.append(label)
+        sizes.append(sum(map(np.count_nonzero, regions)) // 2)
+        for classes, region in zip(both, regions, strict=True):
+            under = classes[region]
+            classes[region] = np.where(np.array(sizes)[under] < sizes[-1], under, number)
+    return overlay_figure(title, image.grid.spacing_mm, image.voxels[0], truth, predicted, labels)

@@ -1,0 +1,1 @@
+"""Text encoders for anatomical terms, scored by retrieval."""

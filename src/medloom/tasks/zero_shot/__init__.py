@@ -1,0 +1,1 @@
+"""Labels from text prompts, and image-report retrieval."""

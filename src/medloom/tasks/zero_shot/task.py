@@ -1,0 +1,254 @@
+"""Zero-shot classification from prompts, and retrieval between images and their reports."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import compress
+from operator import or_
+from typing import Any, Self
+
+import numpy as np
+import torch
+from scipy.special import expit, softmax
+
+from medloom.core import ranks
+from medloom.core.console import note
+from medloom.core.errors import UserError, counted
+from medloom.data.cases import Case
+from medloom.data.checks import CheckedCase
+from medloom.data.classes import Classes
+from medloom.data.labels import label_key
+from medloom.data.training_data import TrainingData
+from medloom.engine.method import Scores
+from medloom.inference.model import Ensemble
+from medloom.io.model_folder import ModelInfo
+from medloom.io.volume import Array
+from medloom.report.label_figures import heatmap_figure
+from medloom.report.page import Section
+from medloom.tasks.base import Options
+from medloom.tasks.classification.base import LabelTask, Prediction
+from medloom.tasks.classification.metrics import scorable
+from medloom.tasks.prompts import Prompt, require_scorable
+from medloom.tasks.results import Evaluation
+from medloom.tasks.retrieval import ABOUT_RETRIEVAL, Retrieval
+from medloom.tasks.zero_shot.model import ImageTextModel, report_text
+from medloom.tasks.zero_shot.target import ReportTarget
+
+LOGGED = ("auroc", "recall_at_1", "recall_at_10")
+MAX_HEATMAPS = 12
+ABOUT_HEATMAPS = (
+    "For each label, the case that has it and matched its prompt best. Red marks the patches that "
+    "raise the match, by its gradient. A map shows what the model used, not where a finding is."
+)
+RETRIEVAL_ALONE = "Retrieval is scored for one model at a time, without --tta."
+
+
+class ZeroShot(LabelTask[ImageTextModel]):
+    name, model_kind, output_name = "reports", "an image-text model", "embeddings"
+    target, model_class = ReportTarget(), ImageTextModel
+    flags = ("prompt", "multi_label", "tta")
+
+    def __init__(
+        self,
+        models: Ensemble[ImageTextModel],
+        options: Options,
+        prompts: Sequence[Prompt],
+        multi_label: bool,
+    ) -> None:
+        """Without any prompts, it scores only retrieval."""
+        super().__init__(models, options)
+        self.prompts, multi_label = prompts, multi_label or len(prompts) == 1
+        self.classes = Classes(tuple(prompt.name for prompt in prompts), multi_label)
+        self.scored_classes = self.classes
+        self.keeps_embeddings = len(models.members) == 1 and not options.tta
+        self._weights = {
+            model: model.zero_shot_weights(prompts, multi_label)
+            for model in models.members
+            if prompts
+        }
+
+    @classmethod
+    def for_prediction(
+        cls, models: Ensemble[ImageTextModel], options: Options, cases: Sequence[Case] = ()
+    ) -> Self:
+        """Without prompts, it asks for the labels of the model's training table."""
+        model, prompts, multi_label = models.first, options.prompt, options.multi_label
+        if not prompts:
+            prompts = [*map(Prompt, model.info.labels.values())]
+            multi_label = multi_label or model.settings.multi_label
+            if not (prompts and all(prompt.is_in_words for prompt in prompts)):
+                raise UserError(
+                    f"{model} predicts labels from prompts. Say what to look for, as in "
+                    '--prompt cardiomegaly --prompt "pleural effusion" --multi-label.'
+                )
+        _warn_of_truncation(model, prompts)
+        return cls(models, options, prompts, multi_label)
+
+    @classmethod
+    def for_scoring(
+        cls, models: Ensemble[ImageTextModel], options: Options, cases: Sequence[CheckedCase]
+    ) -> Self:
+        """It asks for the data's labels. A given prompt chooses or rewords one."""
+        classes = _competing_classes([c.case for c in cases if c.case.class_labels is not None])
+        prompts, model = _prompts_for(classes, options.prompt), models.first
+        _warn_of_truncation(model, prompts)
+        task = cls(models, options, prompts, classes.multi_label)
+        reports = task._reports([checked.case for checked in cases])
+        if not task.keeps_embeddings:
+            if not prompts:
+                raise UserError(f"no case has a label. {RETRIEVAL_ALONE}")
+            note(RETRIEVAL_ALONE)
+        elif reports:
+            model.tokenizer.warn_of_truncation([*reports.values()], "reports")
+            if lacking := len(cases) - len(reports):
+                note(f"Retrieval leaves out {counted(lacking, 'case')} without a report.")
+        elif not prompts:
+            raise UserError("no case has a label or a report, so nothing can be scored.")
+        return task
+
+    @classmethod
+    def for_validation(cls, model: ImageTextModel, data: TrainingData[Any]) -> Self:
+        prompts = [*map(Prompt, data.labels.values())]
+        is_scorable = all(p.is_in_words for p in prompts) and scorable(data.val_truth).any()
+        prompts = prompts if is_scorable else []
+        return cls(Ensemble([model]), Options(), prompts, data.classes.multi_label)
+
+    def probabilities(self, model: ImageTextModel, embedding: Array) -> Array:
+        if not self.prompts:
+            return np.zeros(0)
+        logits = self._weights[model] @ embedding
+        return expit(logits) if self.classes.multi_label else softmax(logits)
+
+    def _labelled(
+        self, cases: Sequence[Case], scores: Sequence[Prediction]
+    ) -> tuple[list[Case], list[Prediction]]:
+        keep = [bool(self.prompts) and case.class_labels is not None for case in cases]
+        return [*compress(cases, keep)], [*compress(scores, keep)]
+
+    def _reports(self, cases: Sequence[Case]) -> dict[int, str]:
+        """Returns the text of each case that takes part in retrieval, by its row."""
+        return {
+            row: report_text(case.report, self.model.settings.text)
+            for row, case in enumerate(cases)
+            if case.report and self.keeps_embeddings
+        }
+
+    def _retrieval(self, reports: dict[int, str], scores: Sequence[Prediction]) -> Retrieval:
+        def embed(texts: Sequence[str]) -> Array:
+            title = "Embedding reports" if self.model.folder else ""
+            return np.array(ranks.distribute(partial(self.model.embed_reports, title=title), texts))
+
+        images = np.array([scores[row].embedding for row in reports])
+        return Retrieval.of(images, [*reports.values()], embed)
+
+    def monitor(
+        self, cases: Sequence[Case], scores: Sequence[Prediction]
+    ) -> tuple[Scores, list[Scores]]:
+        retrieval = self._retrieval(self._reports(cases), scores)
+        metrics, rows = retrieval.overall(), retrieval.rows()
+        if self.prompts:
+            of_labels, probabilities = super().monitor(cases, scores)
+            metrics, rows = metrics | of_labels, [*map(or_, rows, probabilities)]
+        return {name: metrics[name] for name in LOGGED if name in metrics}, rows
+
+    def summarise(
+        self, split: str, cases: Sequence[Case], scores: Sequence[Prediction]
+    ) -> Evaluation:
+        """Labels are scored on the cases that have some, and retrieval on those with a report."""
+        result = Evaluation("retrieval", split, len(cases), {}, {}, {}, [], [])
+        labelled, predictions = self._labelled(cases, scores)
+        if labelled:
+            result = super().summarise(split, labelled, predictions)
+        if not (reports := self._reports(cases)):
+            return result
+        retrieval = self._retrieval(reports, scores)
+        estimates = retrieval.estimates([cases[row].patient_key for row in reports])
+        of_labels = dict(zip(map(id, labelled), result.per_case, strict=True))
+        of_retrieval = dict(zip(reports, retrieval.rows(), strict=True))
+        return replace(
+            result,
+            cases=len(cases),
+            metrics=result.metrics | {name: value.mean for name, value in estimates.items()},
+            intervals=result.intervals
+            | {name: value.interval or (0.0, 1.0) for name, value in estimates.items()},
+            per_case=[
+                {"case": case.name, "patient": case.patient}
+                | of_labels.get(id(case), {})
+                | of_retrieval.get(row, {})
+                for row, case in enumerate(cases)
+            ],
+            retrieval_table=retrieval.table(estimates),
+        )
+
+    def tables(self, evaluation: Evaluation) -> list[Section]:
+        retrieval = Section("Retrieval", ABOUT_RETRIEVAL, table=evaluation.retrieval_table)
+        return [section for section in (*super().tables(evaluation), retrieval) if section.table]
+
+    def figures(self, cases: Sequence[Case], scores: Sequence[Prediction]) -> list[Section]:
+        cases, scores = self._labelled(cases, scores)
+        if not cases:
+            return []
+        heatmaps = [self._heatmaps(cases, scores)] if self.keeps_embeddings else []
+        return [*super().figures(cases, scores), *heatmaps]
+
+    def _heatmaps(self, cases: Sequence[Case], scores: Sequence[Prediction]) -> Section:
+        model, predictions, figures = self.model, self._with_truth(cases, scores), []
+        # In a multi-class problem, what speaks for a class is its difference from the mean.
+        weights = self._weights[model]
+        weights = weights if self.classes.multi_label else weights - weights.mean(0)
+        for column in np.flatnonzero((predictions.truth == 1).any(0))[:MAX_HEATMAPS].tolist():
+            probabilities = predictions.probabilities[:, column]
+            row = int(np.where(predictions.truth[:, column] == 1, probabilities, -1).argmax())
+            pixels = self.input_of(cases[row]).array
+            [image] = model.preprocessor.as_batch([pixels], model.weight)
+            with model.autocast():
+                heat = model.network.match_map(image, torch.from_numpy(weights[column]).to(image))
+            caption = f"{cases[row].name}, with the probability {probabilities[row]:.2f}"
+            title = self.classes.names[column]
+            figures.append(heatmap_figure(title, caption, pixels, heat.float().cpu().numpy()))
+        return Section("Where the prompts matched", ABOUT_HEATMAPS, figures=figures, figure_rem=16)
+
+    @staticmethod
+    def usage(info: ModelInfo, model: str) -> str:
+        return f"medloom predict {model} IMAGE --prompt FINDING --out labels"
+
+    @staticmethod
+    def describe_output(model: ImageTextModel) -> str:
+        return (
+            f"A logit is {model.network.scale.item():.6g} times the product with a text's "
+            "embedding, which `medloom embed MODEL --text TEXT` writes."
+        )
+
+
+def _warn_of_truncation(model: ImageTextModel, prompts: Sequence[Prompt]) -> None:
+    texts = [text for prompt in prompts for text in prompt.texts(model.settings.text.templates)]
+    model.tokenizer.warn_of_truncation(texts, "prompts")
+
+
+def _competing_classes(cases: Sequence[Case]) -> Classes:
+    """A rival that no scored case has still competes: leaving it out would flatter."""
+    classes = Classes.of(cases)
+    if classes.multi_label:
+        return classes
+    names = {label_key(name): name for case in cases for name in case.source.classes}
+    return Classes(tuple(names.values()), len(names) == 1)
+
+
+def _prompts_for(classes: Classes, given: Sequence[Prompt]) -> list[Prompt]:
+    """Of findings, those that are asked for or else all; of rivals, always all."""
+    asked = {label_key(prompt.name): prompt for prompt in given}
+    names = {label_key(name): name for name in classes.names}
+    if given and not names:
+        raise UserError("no scored case has a label, so no prompt can be scored. Leave it out.")
+    require_scorable(given, classes.names)
+    prompts = [
+        replace(asked.get(key, Prompt(name)), name=name)
+        for key, name in names.items()
+        if key in asked or not (asked and classes.multi_label)
+    ]
+    if mute := [own.name for own in prompts if own.fills_templates and not own.is_in_words]:
+        raise UserError(
+            f"a model that reads words can make nothing of the labels {', '.join(mute[:20])}. "
+            f'Say what each means, with --prompt "{mute[0]}=YOUR WORDS".'
+        )
+    return prompts

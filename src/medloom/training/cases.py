@@ -1,0 +1,179 @@
+"""Which cases a run trains and validates on, and fitting its preprocessing to them.
+
+Every case is checked before the long work begins.
+"""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from medloom.core.console import note
+from medloom.core.errors import UserError, counted
+from medloom.core.seeds import stable_hash
+from medloom.core.settings import check
+from medloom.data.cases import Case, with_unique_names
+from medloom.data.checks import CheckedCase, check_cases, stop_at_errors
+from medloom.data.classes import Classes
+from medloom.data.discover import discover, keep_dimensions
+from medloom.data.labels import Labels
+from medloom.data.preprocessing.base import Preprocessor
+from medloom.data.preprocessing.registry import PREPROCESSORS
+from medloom.data.settings import DataSettings
+from medloom.data.splits import (
+    assign_splits,
+    first_cases,
+    fraction_of_patients,
+    patients_in_two_splits,
+)
+from medloom.data.terms import Statement
+from medloom.data.training_data import TrainingData
+from medloom.io.model_folder import ModelFolder
+from medloom.methods import registry
+from medloom.methods.base import Training
+from medloom.methods.settings import RunConfig
+from medloom.tasks.targets import Target
+
+NOTHING_TRAINED = "Nothing was trained. `medloom inspect DATA` checks the data again."
+
+
+@dataclass(frozen=True)
+class TrainingCases:
+    target: Target
+    preprocessor: type[Preprocessor[Any]]
+    statements: Sequence[Statement]
+    train: Sequence[CheckedCase] = ()
+    val: Sequence[CheckedCase] = ()
+    labels: Labels = field(default_factory=dict)
+    classes: Classes = field(default_factory=lambda: Classes.of([]))
+    split_rows: Sequence[dict[str, str]] = ()
+    """The rows of `splits.csv`."""
+
+    def digest(self) -> str:
+        """Changes with anything in the data that would change the weights."""
+        parts: list[object] = [
+            (stats.digest, stats.mask_digest, stats.spacing_mm, stats.modalities, checked.labels)
+            for checked in self.train
+            for stats in [checked.stats]
+        ]
+        parts += self.target.identity(self.train, self.labels, self.classes)
+        parts += map(repr, self.statements)
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    def digests_by_name(self) -> dict[str, str]:
+        """These say which cases differ, once `digest` does."""
+
+        def digest(checked: CheckedCase) -> str:
+            stats, case = checked.stats, checked.case
+            parts = stats.digest, stats.mask_digest, stats.spacing_mm
+            return f"{stable_hash(repr((*parts, case.class_labels, case.report))):016x}"
+
+        return {checked.case.name: digest(checked) for checked in self.train}
+
+
+def select_training_cases(config: RunConfig, init: ModelFolder | None) -> TrainingCases:
+    """The run keeps the number of dimensions of `init`, and its order of channels."""
+    training = registry.method(config.method).training
+    target, preprocessors = training.task.target, training.preprocessors
+    statements, data = target.split_sources(config.data)
+    if statements and not data.sources:
+        return TrainingCases(target, preprocessors[0], statements)
+    by_dimensions = {kind.spatial_dims: kind for kind in preprocessors}
+    dimensions, taker = [*by_dimensions], config.recipe
+    channel_order: Sequence[str] | None = ()
+    if init:
+        kind = PREPROCESSORS[init.info.preprocessor]
+        dimensions = [kind.spatial_dims]
+        channel_order = kind.channel_order(init.info)
+        taker = "the model of --init" if config.init else taker
+    found = discover(data, channel_names=channel_order)
+    found = keep_dimensions(found, dimensions, taker, target.uses_masks and not init)
+    found = target.read(found)
+    cases = with_unique_names(assign_splits(found.cases))
+    used = _used_cases(cases, config.data, target)
+    checked = check_cases(
+        [case if target.uses_masks else replace(case, mask=None) for case in used]
+    )
+    stop_at_errors(
+        [*found.problems, *checked.problems, *patients_in_two_splits(cases)], NOTHING_TRAINED
+    )
+    if not any(map(target.is_in, cases)):
+        raise UserError(target.missing)
+    train, val = (
+        [entry for entry in checked.cases if entry.case.split == split]
+        for split in ("train", "val")
+    )
+    if not train:
+        raise UserError(
+            f"no scan with {target.noun} is in the train split. "
+            "Give a table whose `split` column has some."
+        )
+    if config.data.fold and not val:
+        raise UserError(
+            f"fold {config.data.fold} has no patient with {target.noun} to validate on. "
+            "Choose fewer folds."
+        )
+    if not val and any(case.split == "test" for case in cases):
+        note(
+            "No case is in val, so the run scores nothing. `medloom evaluate` scores test, "
+            "and --fold 1/5 would validate on a fifth of train."
+        )
+    in_use = set(map(id, used))
+    rows = [
+        {
+            "case": case.name,
+            "image": ";".join(map(str, case.images)),
+            "mask": str(case.mask or ""),
+            "patient": case.patient,
+            "split": str(case.split) if id(case) in in_use or case.split == "test" else "unused",
+        }
+        for case in cases
+    ]
+    return TrainingCases(
+        target,
+        by_dimensions[train[0].case.dimensions],
+        statements,
+        train,
+        val,
+        target.labels(train, cases),
+        Classes.of([entry.case for entry in train]),
+        rows,
+    )
+
+
+def _used_cases(cases: Sequence[Case], settings: DataSettings, target: Target) -> list[Case]:
+    usable = [case for case in cases if target.is_in(case)]
+    if 0 < len(usable) < len(cases):
+        note(f"Leaving out {counted(len(cases) - len(usable), 'scan')} without {target.noun}.")
+    train = [case for case in usable if case.split == "train"]
+    if settings.train_share < 1:
+        train = fraction_of_patients(train, settings.train_share, settings.share_seed)
+    if settings.train_cases:
+        if settings.train_cases > len(train) > 0:
+            raise UserError(
+                f"data.train_cases is {settings.train_cases}, but there are only {len(train)}. "
+                "Lower it."
+            )
+        train = first_cases(train, settings.train_cases)
+    return train + [case for case in usable if case.split == "val"]
+
+
+def fit_preprocessor(
+    config: RunConfig, cases: TrainingCases, init: ModelFolder | None
+) -> tuple[RunConfig, TrainingCases]:
+    """Resolves the preprocessing settings from the training cases."""
+    train, val = cases.preprocessor.harmonise(cases.train, cases.val, init.info if init else None)
+    fitted = config.tree() | cases.preprocessor.fit(config.tree(), train)
+    return check(type(config), fitted), replace(cases, train=train, val=val)
+
+
+def build_training(
+    config: RunConfig, cases: TrainingCases, init: ModelFolder | None
+) -> Training[Any, Any]:
+    """Preprocesses the cases into the cache, and lets the method resolve its other settings."""
+    preprocessor = cases.preprocessor
+    train = preprocessor.cache(config.tree(), cases.train, augmented=True)
+    val = preprocessor.cache(config.tree(), cases.val, augmented=False)
+    data = TrainingData(train, val, preprocessor, cases.labels, cases.classes, cases.statements)
+    return registry.method(config.method).training(config, data, init)

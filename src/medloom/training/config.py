@@ -1,0 +1,71 @@
+"""The settings of a new run: its recipe, what the data and `--init` bring, and the user's own."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from medloom.core.errors import UserError
+from medloom.core.settings import NULLS, check, flatten, merge, unflatten
+from medloom.data.discover import KINDS, discover, most_common_dimensions
+from medloom.data.preprocessing.registry import preprocessor_of
+from medloom.engine.settings import ScheduleSettings
+from medloom.io.files import pretty_path
+from medloom.io.model_folder import ModelFolder
+from medloom.methods.loading import task_of
+from medloom.methods.settings import RunConfig
+from medloom.networks.encoders.families import ENCODERS
+from medloom.networks.pretrained import open_model_folder
+from medloom.training.request import Request, with_paths_from
+
+
+def configure(
+    request: Request, init: ModelFolder | None = None
+) -> tuple[RunConfig, ModelFolder | None]:
+    """Returns the checked settings and the model to start from, which may be open already."""
+    if init is None and request.typed.get("init") not in NULLS:
+        init = open_model_folder(str(request.typed["init"]))
+    if request.by_dimensions:
+        changes = request.by_dimensions.get(_dimensions(request, init), {})
+        request = replace(request, recipe=merge(request.recipe, changes))
+    if init:
+        config = _from_init(request, init)
+    elif init := request.method.training.open_base(config := request.config()):
+        config = _from_base(request, init)
+    # With absolute paths, `config.yaml` repeats the run from any working folder.
+    return check(type(config), with_paths_from(Path.cwd(), config.tree(), type(config))), init
+
+
+def _dimensions(request: Request, init: ModelFolder | None) -> int:
+    if init:
+        return preprocessor_of(init.info).spatial_dims
+    found, training = discover(request.config().data), request.method.training
+    dimensions = [kind.spatial_dims for kind in training.preprocessors]
+    return most_common_dimensions(found, dimensions, training.task.target.uses_masks)
+
+
+def _from_init(request: Request, init: ModelFolder) -> RunConfig:
+    training, info = request.method.training, init.info
+    preprocessor, encoder = preprocessor_of(info), ENCODERS[info.encoder]
+    if not (
+        type(preprocessor) in training.preprocessors
+        and encoder in training.encoders
+        and info.settings.keys() >= {*training.init_needs}
+    ):
+        raise UserError(
+            f"{pretty_path(init.path)} is {task_of(info).model_kind} for "
+            f"{KINDS[preprocessor.spatial_dims]}s, with the network {info.encoder}, which "
+            f"{request.recipe['recipe']} cannot start from. {training.init_hint}"
+        )
+    defaults = preprocessor.inherited_settings()
+    if request.recipe.get("schedule", {}).get("warmup") == "0":
+        # Full steps through a new head would spoil what the encoder has learnt.
+        defaults["schedule"] = {"warmup": ScheduleSettings().warmup}
+    fixed = merge(training.network_settings(init), encoder.input_constraints(info.settings))
+    return request.config(fixed, defaults | training.default_settings(init))
+
+
+def _from_base(request: Request, base: ModelFolder) -> RunConfig:
+    """A base fixes its towers. Its preprocessing holds where the recipe has none of its own."""
+    training, in_recipe = request.method.training, flatten(request.recipe)
+    offered = flatten(training.default_settings(base))
+    defaults = unflatten({key: value for key, value in offered.items() if key not in in_recipe})
+    return request.config(training.network_settings(base), defaults, giver="the base")

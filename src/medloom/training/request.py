@@ -1,0 +1,109 @@
+"""What the user asked `train` for: a recipe, and the settings that they gave on top of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from medloom.core.errors import UserError, listing
+from medloom.core.settings import NULLS, Resume, Tree, check, flatten, merge, unflatten
+from medloom.io.files import PathLike, UnusableFile, absolute, read_yaml
+from medloom.io.model_folder import is_name
+from medloom.methods import registry
+from medloom.methods.registry import MethodSpec
+from medloom.methods.settings import RunConfig
+
+LENGTHS = ("steps", "epochs", "minutes")
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe: Tree
+    typed: Tree
+    """The settings from the user's flags and YAML file."""
+    by_dimensions: dict[int, Tree]
+    """What a recipe for both 2D and 3D data changes for one of them."""
+
+    @classmethod
+    def read(cls, recipe: PathLike, overrides: Mapping[str, Any]) -> "Request":
+        path = absolute(recipe)
+        from_file = path.is_file() and str(recipe) not in registry.recipe_files()
+        in_file = unflatten(read_yaml(path)) if from_file else {}
+        if from_file and not in_file.keys() & {"recipe", "method"}:
+            raise UnusableFile(
+                path, "names no recipe. Start it with a line such as `recipe: segment-small`."
+            )
+        name = str(in_file.pop("recipe", in_file.get("method")) if from_file else recipe)
+        flags = unflatten(overrides)
+        if len(lengths := [key for key in LENGTHS if flags.get(key) is not None]) > 1:
+            raise UserError(
+                f"--{lengths[0]} and --{lengths[1]} both set the run's length. Give one."
+            )
+        base: Tree = {"recipe": name} | read_yaml(registry.recipe_file(name))
+        in_file = with_paths_from(path.parent, in_file, registry.method(base["method"]).config)
+        typed = merge(_with_one_length(in_file), _with_one_length(flags))
+        for key in ("recipe", "method"):
+            if typed.get(key, base[key]) != base[key]:
+                raise UserError(
+                    f"{key} is {base[key]} in the recipe {name}, and cannot be set. "
+                    "Name another recipe."
+                )
+        changes = {2: base.pop("for_images", {}), 3: base.pop("for_volumes", {})}
+        return cls(base, typed, {dims: tree for dims, tree in changes.items() if tree})
+
+    @property
+    def method(self) -> MethodSpec:
+        return registry.method(self.recipe["method"])
+
+    def config(
+        self, fixed: Tree | None = None, defaults: Tree | None = None, giver: str = "--init"
+    ) -> RunConfig:
+        """`fixed` and `defaults` come from `giver`. The user may override only the defaults."""
+        fixed, inherited = fixed or {}, merge(defaults or {}, fixed or {})
+        # `auto` asks for what fits, which is the inherited value.
+        inherited_keys = [f"{key}." for key in flatten(inherited)]
+        typed = {
+            key: value
+            for key, value in flatten(self.typed).items()
+            if not (value == "auto" and any(k.startswith(f"{key}.") for k in inherited_keys))
+        }
+        config = check(self.method.config, merge(self.recipe, inherited, unflatten(typed)))
+        final = flatten(config.tree())
+        if clashes := [
+            f"{key} is {final.get(key, 'set')}, but {value} there"
+            for key, value in flatten(fixed).items()
+            if final.get(key, "set") != value
+        ]:
+            raise UserError(
+                f"the network of {giver} does not fit these settings\n{listing(clashes)}\n"
+                f"{giver} brings its own network: remove those settings."
+            )
+        return config
+
+
+def _with_one_length(layer: Tree) -> Tree:
+    """A layer that sets the run's length replaces that of the layers under it."""
+    return dict.fromkeys(LENGTHS) | layer if layer.keys() & LENGTHS else layer
+
+
+def with_paths_from(folder: Path, settings: Tree, kind: type[RunConfig]) -> Tree:
+    """Returns the settings with every path absolute, taking relative ones from `folder`."""
+
+    def resolve(value: Any, may_be_on_hub: bool) -> Any:
+        if isinstance(value, list | tuple):
+            return [resolve(path, may_be_on_hub) for path in value]
+        if value in NULLS or is_name(value):
+            return value
+        path = absolute(folder / Path(str(value)).expanduser())
+        return value if may_be_on_hub and not path.is_dir() else str(path)
+
+    if isinstance(settings.get("data"), str | list):
+        settings = settings | {"data": {"sources": settings["data"]}}
+    paths = {
+        key: resolve(value, rule is Resume.PATH_OR_HUB)
+        for key, value in flatten(settings).items()
+        if (rule := kind.resume_rule(key)) in (Resume.PATH, Resume.PATH_OR_HUB)
+    }
+    if isinstance(sources := paths.get("data.sources"), str):
+        paths["data.sources"] = [sources] if sources else []
+    return merge(settings, unflatten(paths))
