@@ -1,1 +1,1 @@
-"""From a folder or a table to the samples that a network sees."""
+"""Data loading, from a folder or a table to the samples that a network is trained on."""

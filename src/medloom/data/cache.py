@@ -1,4 +1,4 @@
-"""Where decoded scans are kept between runs. Any of it may be deleted while nothing runs."""
+"""The on-disk cache of decoded scans. Any of it may be deleted while no command is running."""
 
 import hashlib
 import os
@@ -21,7 +21,7 @@ from medloom.io.formats.itk import data_files, is_itk
 
 Kind = Literal["surveys", "prepared", "images"]
 
-# Raise it whenever reading or preparing a scan gives another result, so that old entries miss.
+# Increase this whenever reading or preprocessing changes its output, to invalidate old entries.
 _REVISION = 5
 
 # Each thread holds a few copies of a scan.
@@ -35,28 +35,33 @@ def cache_folder() -> Path:
 
 
 def entry_path(kind: Kind, key: str) -> Path:
-    """`key` spells out everything that the entry depends on."""
+    """`key` must contain everything that the entry depends on."""
     name = hashlib.sha256(f"{_REVISION}/{key}".encode()).hexdigest()[:32]
     return cache_folder() / f"medloom-{kind}" / name
 
 
 def file_states(case: Case) -> list[object] | None:
-    """Changes when any of the case's files does. None if one cannot be reached."""
-    masks = [case.mask, *(own.path for own in case.structures)]
-    masks += (own.path for own in case.pieces or ())
+    """Returns a value that changes when any of the case's files does, or None if one is missing.
+
+    A file that cannot be accessed counts as missing.
+    """
+    masks = [case.mask, *(structure.path for structure in case.structures)]
+    masks += (piece.path for piece in case.pieces or ())
     paths = [*case.images, *filter(None, masks if case.mask else ())]
     try:
         files = [
             *map(str, paths),
-            *(str(data) for own in filter(is_itk, paths) for data in data_files(own)),
+            *(str(data) for path in filter(is_itk, paths) for data in data_files(path)),
         ]
         files += (file for series in case.series for file in series.files)
         stats = {file: os.stat(file) for file in files}  # noqa: PTH116
     except (OSError, UserError):
         return None
-    # The change time also catches a file that was replaced with its dates kept.
-    states = [(file, own.st_size, own.st_mtime_ns, own.st_ctime_ns) for file, own in stats.items()]
-    return [*states, *(own.frames for own in case.series)]
+    # The ctime also detects a file that was replaced with its modification time preserved.
+    states = [
+        (file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats.items()
+    ]
+    return [*states, *(series.frames for series in case.series)]
 
 
 def check_cache() -> None:
@@ -66,51 +71,51 @@ def check_cache() -> None:
     except OSError as error:
         raise UserError(
             f"the cache {cache_folder()} cannot be written: {error.strerror}. "
-            "Set MEDLOOM_CACHE to a folder that can."
+            "Set MEDLOOM_CACHE to a writable folder."
         ) from None
 
 
 def fill_cache(ensure: Callable[[T], None], entries: Sequence[T]) -> None:
-    """The processes that share a cache folder share this work. Each node may have its own."""
-    sharing = _ranks_with_this_cache()
-    own = entries[sharing.index(ranks.rank()) :: len(sharing)]
-    map_in_threads("Caching", ensure, own, READER_THREADS)
+    """Divides the work among the ranks that share a cache folder. Nodes may have separate ones."""
+    sharing_ranks = _ranks_with_this_cache()
+    local_entries = entries[sharing_ranks.index(ranks.rank()) :: len(sharing_ranks)]
+    map_in_threads("Caching", ensure, local_entries, READER_THREADS)
     ranks.wait_for_all()
 
 
 def _ranks_with_this_cache() -> list[int]:
-    """One path may be two disks, so each process looks for the others' marks."""
+    """Each rank looks for the others' marker files, as a path's disk may differ by node."""
     if ranks.world_size() == 1:
         return [0]
-    with tempfile.NamedTemporaryFile(dir=cache_folder(), prefix=".mark-") as mark:
-        marks = ranks.gather(Path(mark.name).name, patiently=True)
-        views = ranks.gather([(cache_folder() / own).exists() for own in marks])
-    return [rank for rank, view in enumerate(views) if view == views[ranks.rank()]]
+    with tempfile.NamedTemporaryFile(dir=cache_folder(), prefix=".mark-") as marker:
+        markers = ranks.gather(Path(marker.name).name, patiently=True)
+        visible = ranks.gather([(cache_folder() / name).exists() for name in markers])
+    return [rank for rank, seen in enumerate(visible) if seen == visible[ranks.rank()]]
 
 
 def cache_subfolders() -> list[Path]:
-    """Only these are medloom's: `MEDLOOM_CACHE` may name a folder that holds other things."""
+    """Returns the folders that belong to medloom. `MEDLOOM_CACHE` may hold other files too."""
     return [cache_folder() / f"medloom-{kind}" for kind in get_args(Kind)]
 
 
 CHECKSUM_BYTES = 4
-_SEALED = zlib.crc32(bytes(CHECKSUM_BYTES))
-"""The CRC of any content that is followed by its own."""
+_CRC_RESIDUE = zlib.crc32(bytes(CHECKSUM_BYTES))
+"""The CRC-32 of any content followed by its checksum is this constant."""
 
 
 @contextmanager
 def writing_with_checksum(path: Path) -> Iterator[Path]:
-    """Like `replacing`, for a file that can be made again, and so need not wait for the disk."""
-    with replacing(path, synced=False) as unsealed:
-        yield unsealed
-        seal = _checksum(unsealed).to_bytes(CHECKSUM_BYTES, "little")
-        with unsealed.open("ab") as file:
-            file.write(seal)
+    """Writes atomically and appends a checksum. It skips fsync, as the file can be rebuilt."""
+    with replacing(path, synced=False) as temporary:
+        yield temporary
+        checksum = _checksum(temporary).to_bytes(CHECKSUM_BYTES, "little")
+        with temporary.open("ab") as file:
+            file.write(checksum)
 
 
 def checksum_matches(path: Path) -> bool:
     try:
-        return _checksum(path) == _SEALED
+        return _checksum(path) == _CRC_RESIDUE
     except OSError:
         return False
 

@@ -1,4 +1,4 @@
-"""The one table of cases that every layout becomes."""
+"""The cases, sources and problems that the reader of every layout returns."""
 
 import re
 from collections import Counter
@@ -14,7 +14,7 @@ from medloom.io.formats.dicom.series import Series
 from medloom.io.volume import RAS
 
 UNKNOWN = "auto"
-"""The modality of a channel whose source names none."""
+"""The modality of a channel whose source does not declare one."""
 
 
 @dataclass(frozen=True)
@@ -23,21 +23,21 @@ class Source:
 
     path: Path
     labels: dict[int, str] | None = None
-    """The name of each mask value but 0, or None where the source names none."""
+    """The name of each non-zero mask value, or None if the source declares no names."""
     ignore: int | None = None
     """The mask value of voxels that were left unlabelled."""
     classes: tuple[str, ...] = ()
-    """The labels that whole cases have."""
+    """The names of the image-level classes."""
     multi_label: bool = False
-    """Whether a case may have several of them, or none."""
+    """Whether a case may have any number of classes, rather than exactly one."""
     regions: dict[int, tuple[int, ...]] | None = None
-    """The stored values that make up each label, where a label is not one value."""
+    """The stored values that make up each label, for region-based labels."""
     data_set: str | None = None
-    """The name that SAT's lines give. One file of them may hold many sources."""
+    """The data set's name in a SAT JSON Lines file. One such file may hold many sources."""
 
     @property
     def key(self) -> tuple[Path, str | None]:
-        """The same for the sources of one data set."""
+        """All sources of one data set have the same key."""
         return self.path, self.data_set
 
     @property
@@ -47,7 +47,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Piece:
-    """One label's mask in a file of its own, cut to its box."""
+    """One label's mask in a separate file, cropped to its bounding box."""
 
     label: int
     path: Path
@@ -60,37 +60,37 @@ class Structure:
 
     path: Path
     name: str | None = None
-    """None where the file names its own segments."""
+    """It is None if the file names its segments itself."""
 
 
 @dataclass(frozen=True, slots=True)
 class Case:
     source: Source
     images: tuple[Path, ...]
-    """A file a channel, or one 4D file. A DICOM series has its first file here."""
+    """One file per channel, or one 4D file. A DICOM series is represented by its first file."""
     modalities: tuple[str, ...]
-    """One a channel."""
+    """The modality of each channel."""
     name: str
     patient: str
     mask: Path | None = None
     split: str | None = None
     channel_names: tuple[str, ...] = ()
-    """Such as `t1` and `t2`, where there are several and the source names them."""
+    """Names such as `t1` and `t2`, if there are several channels and the source names them."""
     class_labels: dict[str, int] | None = None
-    """1 for each class that the case has, −1 for an uncertain one. None if it is unlabelled."""
+    """Maps each positive class to 1 and each uncertain one to −1. It is None if unlabelled."""
     report: str | None = None
-    """Its report as the table has it: a text, or the path of a text file. None if it is empty."""
+    """The table's report cell: a text, the path of a text file, or None if it is empty."""
     pieces: tuple[Piece, ...] | None = None
-    """What the folder `mask` holds, in SAT's converted form."""
+    """The cropped masks in the folder `mask`, in SAT's converted format."""
     orientation: str = RAS
-    """Where the axes are turned to point."""
+    """The axis codes that the scan is reoriented to."""
     series: tuple[Series, ...] = ()
-    """What its DICOM files stand for."""
+    """The DICOM series that the files in `images` represent."""
     structures: tuple[Structure, ...] = ()
-    """In the place of a label map; `mask` is then their folder, or the first."""
+    """Mask files used instead of a label map. `mask` is then their folder, or the first file."""
 
     def series_of(self, path: Path) -> Series | None:
-        return next((own for own in self.series if own.files[0] == str(path)), None)
+        return next((series for series in self.series if series.files[0] == str(path)), None)
 
     @property
     def dimensions(self) -> int:
@@ -100,20 +100,20 @@ class Case:
 
     @property
     def place(self) -> Path:
-        """Where it lies among other scans."""
+        """The path that represents the case: its first image, or the location of its series."""
         series = self.series_of(self.images[0])
         return series.place if series else self.images[0]
 
     @property
     def scan_key(self) -> tuple[str, ...]:
-        """The same for one scan, however it was found, and whichever slices it has."""
+        """Identifies a scan, regardless of how it was found and which slices it has."""
         return tuple(
-            str(own.place if (own := self.series_of(path)) else path) for path in self.images
+            str(series.place if (series := self.series_of(path)) else path) for path in self.images
         )
 
     @property
     def patient_key(self) -> tuple[Path, str]:
-        """Two sources may both number their patients from 1."""
+        """Includes the source, because two sources may both number their patients from 1."""
         return self.source.path, self.patient
 
 
@@ -123,7 +123,7 @@ class Problem:
     severity: Literal["error", "warning"]
     """An error makes a case unusable; a warning does not."""
     message: str
-    """Words that follow the path."""
+    """The rest of a sentence that begins with the path."""
 
     @classmethod
     def of(cls, error: UnusableFile) -> "Problem":
@@ -140,56 +140,58 @@ class Discovered:
 
 
 def modality_name(text: str) -> str:
-    """`ct`, `mr` or `pet` for their usual spellings and sequences; anything else in lower case."""
+    """Normalises common spellings and MR sequences to `ct`, `mr` or `pet`; lower-cases others."""
     words = re.findall(r"[a-z0-9]+", text.lower())
     spellings = {
         "ct": r"(cb|ce|nc)?cta?",
         "pet": r"pe?t|suv",
         "mr": r"mr[ia]?|t[12]\w*|flair|dwi|adc|swi|pd|mprage",
     }
-    named = [
+    matches = [
         name
         for name, pattern in spellings.items()
         if any(re.fullmatch(pattern, word) for word in words)
     ]
     # `PET/CT` does not say which of the two a file is.
-    is_hybrid = len(words) == len(named) == 2 and "pet" in named
-    return named[0] if named and not is_hybrid else "_".join(words) or UNKNOWN
+    is_hybrid = len(words) == len(matches) == 2 and "pet" in matches
+    return matches[0] if matches and not is_hybrid else "_".join(words) or UNKNOWN
 
 
 def split_channel(path: Path) -> tuple[str, int | None]:
-    """nnU-Net's `NAME_0001.nii.gz` as its name and its channel."""
+    """Splits nnU-Net's `NAME_0001.nii.gz` into the case name and the channel index."""
     name = names.stem(path)
     is_2d = names.has_suffix(path, names.IMAGES + names.DICOM)
-    found = None if is_2d else re.fullmatch(r"(.+)_(\d{4})", name)
-    return (found[1], int(found[2])) if found else (name, None)
+    match = None if is_2d else re.fullmatch(r"(.+)_(\d{4})", name)
+    return (match[1], int(match[2])) if match else (name, None)
 
 
 def with_unique_names(cases: Sequence[Case]) -> list[Case]:
     return [replace(case, name=name) for case, name in zip(cases, unique_names(cases), strict=True)]
 
 
-def unique_names(cases: Sequence[Case], taken: Collection[str] = ()) -> list[str]:
-    """Each case's name, with as much of its folder as makes it unique, in any letter case."""
+def unique_names(cases: Sequence[Case], reserved: Collection[str] = ()) -> list[str]:
+    """Prefixes each case's name with enough parent folders to make it unique, ignoring case."""
 
-    def counts(chosen: Sequence[str]) -> Counter[str]:
-        return Counter(name.casefold() for name in (*chosen, *taken))
+    def counts(candidates: Sequence[str]) -> Counter[str]:
+        return Counter(name.casefold() for name in (*candidates, *reserved))
 
-    # A name of dots alone would lead out of the results' folder.
+    # A name made only of dots would point outside the output folder.
     short = [case.name if case.name.strip(".") else "scan" for case in cases]
     longer = list(short)
     for depth in count():
         seen = counts(longer)
-        alike = [index for index, name in enumerate(longer) if seen[name.casefold()] > 1]
+        duplicates = [index for index, name in enumerate(longer) if seen[name.casefold()] > 1]
         folders = {
-            n: parts[-2 - depth] for n in alike if len(parts := cases[n].place.parts) > depth + 2
+            n: parts[-2 - depth]
+            for n in duplicates
+            if len(parts := cases[n].place.parts) > depth + 2
         }
         if not folders:
             break
         for index, folder in folders.items():
             longer[index] = f"{folder}/{longer[index]}"
-    # What is still alike lies in one folder, like a.nii and a.nii.gz.
-    for index in alike:
+    # The remaining duplicates share a folder, like a.nii and a.nii.gz.
+    for index in duplicates:
         numbered = (f"{short[index]}-{number}" for number in count(1))
         longer[index] = next(other for other in numbered if not seen[other.casefold()])
         seen[longer[index].casefold()] = 1

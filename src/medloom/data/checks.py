@@ -1,4 +1,4 @@
-"""One look at every case before the long work: is it usable, and what is it like?"""
+"""Validates every case and collects its statistics before any long computation starts."""
 
 import json
 from collections import defaultdict
@@ -32,7 +32,7 @@ from medloom.io.files import UnusableFile, pretty_path
 @dataclass(frozen=True, slots=True)
 class CheckedCase:
     case: Case
-    """If it has a mask, its source's labels are named."""
+    """If the case has a mask, the labels of its source are always named."""
     stats: CaseStats
 
     @property
@@ -41,17 +41,17 @@ class CheckedCase:
 
 
 def labels_of(cases: Sequence[CheckedCase]) -> Labels:
-    """Those of all their sources, one for each name."""
-    return merge_labels({id(own.case.source): own.labels for own in cases}.values())
+    """Returns the labels of all the cases' sources, merged by name."""
+    return merge_labels({id(checked.case.source): checked.labels for checked in cases}.values())
 
 
 def nesting_in(cases: Sequence[CheckedCase], labels: Labels) -> Nesting:
-    if not any(own.stats.overlaps for own in cases):
+    if not any(checked.stats.overlaps for checked in cases):
         return {}
     sets = (
-        [own.labels[value] for value in values]
-        for own in cases
-        for values in own.stats.label_sets or zip(own.stats.mask_values)
+        [checked.labels[value] for value in values]
+        for checked in cases
+        for values in checked.stats.label_sets or zip(checked.stats.mask_values)
     )
     return nested_labels(sets, labels)
 
@@ -62,38 +62,38 @@ class CheckedCases:
     problems: list[Problem] = field(default_factory=list)
 
 
-_FACTS = TypeAdapter(CaseStats)
+_STATS_ADAPTER = TypeAdapter(CaseStats)
 
 
 def check_cases(cases: Sequence[Case], cached: bool = True) -> CheckedCases:
-    def look(case: Case) -> CaseStats | Problem:
+    def check(case: Case) -> CaseStats | Problem:
         try:
-            return _cached_facts(case) if cached else case_stats(case)
+            return _cached_stats(case) if cached else case_stats(case)
         except UnusableFile as error:
             return Problem.of(error)
 
     if cached:
         check_cache()
     result = CheckedCases()
-    seen = ranks.distribute(
-        lambda own: map_in_threads("Checking", look, own, READER_THREADS), cases
+    outcomes = ranks.distribute(
+        lambda shard: map_in_threads("Checking", check, shard, READER_THREADS), cases
     )
-    for case, facts in zip(cases, seen, strict=True):
-        if isinstance(facts, Problem):
-            result.problems.append(facts)
+    for case, stats in zip(cases, outcomes, strict=True):
+        if isinstance(stats, Problem):
+            result.problems.append(stats)
         else:
-            result.cases.append(CheckedCase(case, facts))
-            result.problems += facts.warnings
+            result.cases.append(CheckedCase(case, stats))
+            result.problems += stats.warnings
     result.problems += _masks_among_scans(result.cases)
     result.problems += _mixed_binary_masks(result.cases)
-    result.problems += _mixed_depths(result.cases)
+    result.problems += _mixed_bit_depths(result.cases)
     result.cases = _name_undeclared_labels(result.cases)
     result.problems += _duplicates(result.cases)
     return result
 
 
 def stop_at_errors(problems: Sequence[Problem], consequence: str) -> None:
-    """Print the warnings, and raise every error at once."""
+    """Prints the warnings, and raises one error that lists every unusable file."""
     if warnings := [str(problem) for problem in problems if problem.severity == "warning"]:
         warn(
             warnings[0]
@@ -109,31 +109,35 @@ def stop_at_errors(problems: Sequence[Problem], consequence: str) -> None:
         )
 
 
-def _cached_facts(case: Case) -> CaseStats:
+def _cached_stats(case: Case) -> CaseStats:
     if (states := file_states(case)) is None:
-        return case_stats(case)  # whose reader says what is wrong
+        return case_stats(case)  # the reader will report what is wrong
     key: list[object] = [states, case.modalities, case.source.labels, case.source.ignore]
     key += [case.source.regions, case.orientation, repr(case.pieces), repr(case.structures)]
     path = entry_path("surveys", json.dumps(key))
     if checksum_matches(path):
         with suppress(OSError, ValueError):
-            return _FACTS.validate_json(path.read_bytes()[:-CHECKSUM_BYTES])
-    facts = case_stats(case)
-    with writing_with_checksum(path) as partial:
-        partial.write_bytes(_FACTS.dump_json(facts))
-    return facts
+            return _STATS_ADAPTER.validate_json(path.read_bytes()[:-CHECKSUM_BYTES])
+    stats = case_stats(case)
+    with writing_with_checksum(path) as temporary:
+        temporary.write_bytes(_STATS_ADAPTER.dump_json(stats))
+    return stats
 
 
 def _name_undeclared_labels(cases: list[CheckedCase]) -> list[CheckedCase]:
-    """A source that names no labels has those that its masks hold, called "1", "2", ..."""
+    """Gives a source without label names the values in its masks, named "1", "2", ..."""
     values: dict[Path, set[int]] = defaultdict(set)
-    if not any(own.case.mask and not own.labels for own in cases):
+    if not any(checked.case.mask and not checked.labels for checked in cases):
         return cases
-    sources = {own.case.source.path: own.case.source for own in cases if not own.labels}
+    sources = {
+        checked.case.source.path: checked.case.source for checked in cases if not checked.labels
+    }
     for checked in cases:
         values[checked.case.source.path].update(checked.stats.mask_values)
     for path, source in sources.items():
-        sources[path] = replace(source, labels={own: str(own) for own in sorted(values[path])})
+        sources[path] = replace(
+            source, labels={value: str(value) for value in sorted(values[path])}
+        )
     return [
         checked
         if checked.labels
@@ -143,35 +147,43 @@ def _name_undeclared_labels(cases: list[CheckedCase]) -> list[CheckedCase]:
 
 
 def _masks_among_scans(cases: Sequence[CheckedCase]) -> list[Problem]:
-    odd = [own.case for own in cases if own.stats.looks_like_mask]
+    suspects = [checked.case for checked in cases if checked.stats.looks_like_mask]
     message = (
-        f"is taken as a scan, but has 0 and few other values, like a mask ({len(odd):,} such in "
-        "all). If it is one, pair it with its scan in a table of `image` and `mask`."
+        f"is taken as a scan, but has only 0 and a few other values, like a mask "
+        f"({len(suspects):,} in total). If it is a mask, pair it with its scan in a table with "
+        "the columns `image` and `mask`."
     )
-    return [Problem(own.images[0], "warning", message) for own in odd[:1]]
+    return [Problem(case.images[0], "warning", message) for case in suspects[:1]]
 
 
 def _mixed_binary_masks(cases: Sequence[CheckedCase]) -> list[Problem]:
-    unnamed = {own.stats.mask_values: own.case.mask for own in cases if not own.labels}
+    unnamed = {
+        checked.stats.mask_values: checked.case.mask for checked in cases if not checked.labels
+    }
     if unnamed.keys() - {()} != {(1,), (255,)}:
         return []
     message = (
-        "holds 255 where other masks hold 1, and those are read as two labels. "
-        'If they are one, name it in a labels.json: {"1": "lesion"}.'
+        "holds 255 where other masks hold 1, so they are read as two labels. "
+        'If they are the same label, name it in a labels.json: {"1": "lesion"}.'
     )
     return [Problem(unnamed[(255,)] or Path(), "warning", message)]
 
 
-def _mixed_depths(cases: Sequence[CheckedCase]) -> list[Problem]:
-    whites = {own.case.images[0]: own.stats.pixels.full_scale for own in cases if own.stats.pixels}
-    white = max(filter(None, whites.values()), default=0)
-    dark = [path for path, own in whites.items() if is_nearly_black(own, white)]
+def _mixed_bit_depths(cases: Sequence[CheckedCase]) -> list[Problem]:
+    full_scales = {
+        checked.case.images[0]: checked.stats.pixels.full_scale
+        for checked in cases
+        if checked.stats.pixels
+    }
+    white = max(filter(None, full_scales.values()), default=0)
+    dark = [path for path, scale in full_scales.items() if is_nearly_black(scale, white)]
     return [
         Problem(
             path,
             "warning",
-            f"has no value above {whites[path]}, and is nearly black beside images whose white is "
-            f"{white} ({len(dark):,} such in all). Save all on one scale, or in 8 bits.",
+            f"has no value above {full_scales[path]}, and is nearly black next to images whose "
+            f"white level is {white} ({len(dark):,} in total). Save all images on the same scale, "
+            "or in 8 bits.",
         )
         for path in dark[:1]
     ]

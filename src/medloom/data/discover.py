@@ -1,4 +1,4 @@
-"""Recognising what a DATA argument is."""
+"""Detects the layout of each DATA argument and lists its cases."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,15 +15,15 @@ from medloom.data.layouts.channels import (
     image_cases,
     in_channel_order,
 )
-from medloom.data.layouts.columns import find_tables, is_table, unread_tables
+from medloom.data.layouts.columns import find_tables, is_table, unused_table_warnings
 from medloom.data.layouts.decathlon import read_decathlon, with_listed_fold
 from medloom.data.layouts.dicom import SeriesFinder, as_slices, as_volumes, with_series
 from medloom.data.layouts.folder import read_folder
 from medloom.data.layouts.mimic import mimic_tables, read_mimic
-from medloom.data.layouts.patients import add_patients_and_splits
+from medloom.data.layouts.published_tables import read_tables
 from medloom.data.layouts.sat_lines import holds_sat_lines, read_sat_lines
-from medloom.data.layouts.several_tables import read_tables
 from medloom.data.layouts.structures import with_structures_as_labels
+from medloom.data.layouts.table import add_patients_and_splits
 from medloom.data.layouts.terms import term_files
 from medloom.data.settings import DataSettings
 from medloom.data.splits import in_fold
@@ -40,13 +40,14 @@ KINDS = {2: "2D image", 3: "3D volume"}
 def discover(
     settings: DataSettings, channels: int | None = None, channel_names: Sequence[str] | None = ()
 ) -> Discovered:
-    """The cases of every source, each once. The channels are a model's, where there is one.
+    """Lists the cases of every source, without duplicates.
 
-    With None for their names, the channels stay in each source's own order.
+    `channels` and `channel_names` are those of the model, if there is one. If `channel_names` is
+    None, each source keeps its channel order.
     """
     if not settings.sources:
         raise UserError("no data was given. Name a folder of scans or a table with --data.")
-    found = Discovered()
+    result = Discovered()
     seen: dict[object, Case] = {}
     for path in dict.fromkeys(map(absolute, settings.sources)):
         try:
@@ -61,75 +62,78 @@ def discover(
                 source.cases = [in_channel_order(case, channel_names) for case in source.cases]
         except UnusableFile as error:
             source = Discovered(problems=[Problem.of(error)])
-        found.problems += source.problems
+        result.problems += source.problems
         for case in source.cases:
-            # Two of SAT's lines may ask one scan for other labels.
-            asked = (*(case.source.labels or {}).values(),) if case.source.data_set else ()
-            first = seen.setdefault((case.scan_key, case.mask, asked), case)
+            # Two lines of a SAT file may list the same scan with different labels.
+            label_names = (*(case.source.labels or {}).values(),) if case.source.data_set else ()
+            first = seen.setdefault((case.scan_key, case.mask, label_names), case)
             if first is case:
-                found.cases.append(_with_defaults(case, settings))
+                result.cases.append(_with_defaults(case, settings))
             elif (
                 None not in (first.class_labels, case.class_labels)
                 and first.class_labels != case.class_labels
             ):
-                message = "is listed twice, with other labels. Keep one row, with all its labels."
-                found.problems.append(Problem(case.images[0], "warning", message))
+                message = "is listed twice, with different labels. Merge them into one row."
+                result.problems.append(Problem(case.images[0], "warning", message))
             elif first.split != case.split:
                 message = (
                     f"is listed twice, in two splits; it stays in {first.split or 'the first'}."
                 )
-                found.problems.append(Problem(case.images[0], "warning", message))
+                result.problems.append(Problem(case.images[0], "warning", message))
             elif first.report != case.report and case.report:
-                message = "is listed twice, with another report; only the first row's counts."
-                found.problems.append(Problem(case.images[0], "warning", message))
-    return found
+                message = "is listed twice, with different reports; only the first is used."
+                result.problems.append(Problem(case.images[0], "warning", message))
+    return result
 
 
 def as_trained(settings: DataSettings, model: ModelInfo) -> DataSettings:
-    """Scans are turned as the model's training scans were, unless the user says otherwise."""
+    """Uses the orientation that the model was trained with, unless the user has set one."""
     if "orientation" in settings.model_fields_set:
         return settings
     return settings.model_copy(update={"orientation": model.orientation})
 
 
 def most_common_dimensions(
-    found: Discovered, dimensions: Sequence[int], with_masks: bool = False
+    discovered: Discovered, dimensions: Sequence[int], with_masks: bool = False
 ) -> int:
-    counts = Counter(case.dimensions for case in found.cases if case.mask or not with_masks)
+    counts = Counter(case.dimensions for case in discovered.cases if case.mask or not with_masks)
     if with_masks and not counts:
-        return most_common_dimensions(found, dimensions)
+        return most_common_dimensions(discovered, dimensions)
     return max(dimensions, key=counts.__getitem__)
 
 
 def keep_dimensions(
-    found: Discovered, dimensions: Sequence[int], taker: str, with_masks: bool = False
+    discovered: Discovered, dimensions: Sequence[int], consumer: str, with_masks: bool = False
 ) -> Discovered:
-    """The cases of the kind that `taker` takes; if it takes both, of the more common one."""
-    chosen = most_common_dimensions(found, dimensions, with_masks)
-    if chosen == 3 and any(case.series and case.dimensions == 2 for case in found.cases):
-        found = as_volumes(found)
-    elif chosen == 2 and all(case.dimensions == 3 for case in found.cases):
-        found, stacked = as_slices(found), len(found.cases)
-        if len(found.cases) > stacked:
-            note(f"Taking each of {len(found.cases):,} DICOM slices as a 2D image.")
-    counts = Counter(case.dimensions for case in found.cases)
+    """Keeps the 2D or 3D cases that `consumer` accepts. If it accepts both, the majority wins."""
+    chosen = most_common_dimensions(discovered, dimensions, with_masks)
+    if chosen == 3 and any(case.series and case.dimensions == 2 for case in discovered.cases):
+        discovered = as_volumes(discovered)
+    elif chosen == 2 and all(case.dimensions == 3 for case in discovered.cases):
+        discovered, volume_count = as_slices(discovered), len(discovered.cases)
+        if len(discovered.cases) > volume_count:
+            note(f"Using each of {len(discovered.cases):,} DICOM slices as a 2D image.")
+    counts = Counter(case.dimensions for case in discovered.cases)
     other = 5 - chosen
     if counts[other] and not counts[chosen]:
         raise UserError(
-            f"{taker} takes {KINDS[chosen]}s, but {pretty_path(found.cases[0].images[0])} is a "
-            f"{KINDS[other]}. `medloom recipes` lists the recipes for each."
+            f"{consumer} takes {KINDS[chosen]}s, but {pretty_path(discovered.cases[0].images[0])} "
+            f"is a {KINDS[other]}. `medloom recipes` lists the recipes for each."
         )
     if counts[other]:
-        note(f"Taking the {KINDS[chosen]}s; leaving out {counted(counts[other], KINDS[other])}.")
-    return Discovered([case for case in found.cases if case.dimensions == chosen], found.problems)
+        note(f"Using the {KINDS[chosen]}s; leaving out {counted(counts[other], KINDS[other])}.")
+    return Discovered(
+        [case for case in discovered.cases if case.dimensions == chosen], discovered.problems
+    )
 
 
 def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Discovered:
     if not path.exists():
-        beside = [other.name for other in path.parent.glob("*")]
-        near = get_close_matches(path.name, beside, n=1)
+        siblings = [other.name for other in path.parent.glob("*")]
+        matches = get_close_matches(path.name, siblings, n=1)
         raise UnusableFile(
-            path, "does not exist. " + (f"Did you mean {near[0]}?" if near else "Check the path.")
+            path,
+            "does not exist. " + (f"Did you mean {matches[0]}?" if matches else "Check the path."),
         )
     if term_files(path):
         raise UnusableFile(path, "holds terms, not scans. Only sat-knowledge learns from them.")
@@ -143,24 +147,24 @@ def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Di
         return _read_file(path, channels)
     description = path if path.is_file() else path / "dataset.json"
     if description.is_file():
-        found = read_decathlon(description)
+        result = read_decathlon(description)
     elif tables := find_tables(path, settings, "image"):
         if len(tables) == 1 and holds_sat_lines(tables[0]):
             return read_sat_lines(tables[0])
         return read_tables(tables, settings)
     else:
-        found = read_folder(path, channels)
-    if not (found.cases or found.problems):
+        result = read_folder(path, channels)
+    if not (result.cases or result.problems):
         raise UnusableFile(
             path,
             f"holds no scans. Give a folder of {FORMATS} files, a Decathlon or nnU-Net folder, "
             "or a table with an `image` column. Unpack any archive first.",
         )
-    for table in (of_patients := find_tables(description.parent, settings, "case")):
-        add_patients_and_splits(found, table, settings)
+    for table in (patient_tables := find_tables(description.parent, settings, "case")):
+        add_patients_and_splits(result, table, settings)
     if not description.is_file():
-        found.problems += unread_tables(path, of_patients)
-    return found
+        result.problems += unused_table_warnings(path, patient_tables)
+    return result
 
 
 def _read_file(path: Path, channels: int | None) -> Discovered:
@@ -178,11 +182,11 @@ def _with_defaults(case: Case, settings: DataSettings) -> Case:
         return case
     modality = modality_name(settings.modality)
     renamed = {modality_name(old): modality_name(new) for old, new in settings.modalities.items()}
-    keeps = case.orientation != RAS or is_converted(case.images[0])
+    keep_orientation = case.orientation != RAS or is_converted(case.images[0])
     return replace(
         case,
         modalities=tuple(
-            renamed.get(own, modality if own == UNKNOWN else own) for own in case.modalities
+            renamed.get(name, modality if name == UNKNOWN else name) for name in case.modalities
         ),
-        orientation=case.orientation if keeps else settings.orientation,
+        orientation=case.orientation if keep_orientation else settings.orientation,
     )

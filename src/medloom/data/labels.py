@@ -1,4 +1,4 @@
-"""The names of mask values, and how several sources' labels become one set."""
+"""Segmentation labels: parsing their names, and matching and merging them across sources."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,16 +10,16 @@ from medloom.io.files import UnusableFile, read_json
 from medloom.io.volume import Array
 
 Labels = dict[int, str]
-"""The name of each mask value but 0, the background."""
+"""The name of each mask value except 0, the background."""
 
 IGNORED = -1
-"""The value of voxels that no loss or score may use: padding, and a data set's ignore label."""
+"""The value of voxels that losses and metrics skip: padding, and a data set's ignore label."""
 
 MAX_VALUE = np.iinfo(np.int16).max
 
 
 def parse_labels(declared: Any, path: Path) -> tuple[Labels | None, int | None]:
-    """Labels and the ignore label, from Decathlon's number → name or nnU-Net's name → number."""
+    """Parses Decathlon's value → name or nnU-Net's name → value into labels and an ignore label."""
     if not isinstance(declared, dict):
         raise UnusableFile(path, 'must give its labels as {"background": 0, "liver": 1}.')
     labels: Labels = {}
@@ -40,19 +40,21 @@ def parse_labels(declared: Any, path: Path) -> tuple[Labels | None, int | None]:
 def parse_regions(
     declared: dict[str, Any], path: Path
 ) -> tuple[Labels, int | None, dict[int, tuple[int, ...]]]:
-    """nnU-Net's labels of several values each. They are numbered 1, 2, ... in their order."""
-    values = {name: own if isinstance(own, list) else [own] for name, own in declared.items()}
-    for name, own in values.items():
-        if not (own and all(type(value) is int and 0 <= value <= MAX_VALUE for value in own)):
-            raise UnusableFile(path, f"gives {name!r} the values {own}. Use 0 to {MAX_VALUE}.")
+    """Parses nnU-Net's region-based labels, and numbers them 1, 2, ... in the declared order."""
+    values = {
+        name: entry if isinstance(entry, list) else [entry] for name, entry in declared.items()
+    }
+    for name, region in values.items():
+        if not (region and all(type(value) is int and 0 <= value <= MAX_VALUE for value in region)):
+            raise UnusableFile(path, f"gives {name!r} the values {region}. Use 0 to {MAX_VALUE}.")
     ignore = values.pop("ignore", [None])[0]
-    names = [name for name, own in values.items() if own != [0]]
+    names = [name for name, region in values.items() if region != [0]]
     labels = parse_labels({name: number for number, name in enumerate(names, start=1)}, path)[0]
     return labels or {}, ignore, {n: tuple(values[name]) for n, name in enumerate(names, start=1)}
 
 
 def read_label_names(*folders: Path) -> Labels | None:
-    """The first `labels.json` in these folders, in the form that `predict` writes."""
+    """Reads the first `labels.json` in these folders, in the format that `predict` writes."""
     for path in (folder / "labels.json" for folder in folders):
         if path.is_file():
             return parse_labels(read_json(path), path)[0]
@@ -60,7 +62,7 @@ def read_label_names(*folders: Path) -> Labels | None:
 
 
 def label_key(name: str) -> str:
-    """`Left_Kidney` and `left kidney` are one label."""
+    """Normalises a name, so that `Left_Kidney` and `left kidney` are the same label."""
     return " ".join(name.casefold().replace("_", " ").split())
 
 
@@ -68,22 +70,25 @@ def is_unnamed(labels: Labels) -> bool:
     return all(name == str(value) for value, name in labels.items())
 
 
-def pair_labels(truth: Labels, found: Labels) -> dict[str, tuple[int, int]]:
-    """Each shared label's value on both sides: matched by name or, lacking names, by value."""
+def pair_labels(truth: Labels, predicted: Labels) -> dict[str, tuple[int, int]]:
+    """Returns each shared label's ground-truth and predicted value.
+
+    Labels are matched by name, or by value if either side has no names.
+    """
     if is_unnamed(truth):
-        return {name: (value, value) for value, name in found.items()}
-    if is_unnamed(found):
-        return {name: (value, value) for value, name in truth.items() if value in found}
+        return {name: (value, value) for value, name in predicted.items()}
+    if is_unnamed(predicted):
+        return {name: (value, value) for value, name in truth.items() if value in predicted}
     values = {label_key(name): value for value, name in truth.items()}
     return {
         name: (values[label_key(name)], value)
-        for value, name in found.items()
+        for value, name in predicted.items()
         if label_key(name) in values
     }
 
 
 def merge_labels(sources: Iterable[Labels]) -> Labels:
-    """One label a name. It keeps its first source's value, unless another label has that."""
+    """Merges labels by name. Each keeps its value from the first source, unless that is in use."""
     merged: Labels = {}
     for labels in sources:
         names = set(map(label_key, merged.values()))
@@ -94,23 +99,23 @@ def merge_labels(sources: Iterable[Labels]) -> Labels:
 
 
 def to_label_values(classes: Array, labels: Labels) -> Array:
-    """Classes 0, 1, ... as the labels' own values."""
+    """Converts class indices 0, 1, ... to label values."""
     values = np.array([0, *labels])
     return values.astype(np.uint8 if values.max() < 256 else np.int16)[classes]
 
 
-def labelled_in(source: Labels, wanted: Labels) -> list[bool]:
-    """Which of the wanted labels a source has. One that it lacks is unknown there, not absent."""
+def labelled_in(source: Labels, target: Labels) -> list[bool]:
+    """Returns which `target` labels the source has. One that it lacks is unknown, not absent."""
     names = set(map(label_key, source.values()))
-    return [label_key(name) in names for name in wanted.values()]
+    return [label_key(name) in names for name in target.values()]
 
 
-def class_numbers(source: Labels, wanted: Labels) -> Array:
-    """A look-up table from a source's mask values to classes 1, 2, ... in the order of `wanted`.
+def class_numbers(source: Labels, target: Labels) -> Array:
+    """Returns a look-up table from a source's mask values to class indices, in `target` order.
 
-    Labels that are not wanted become background, and `IGNORED` stays.
+    Labels that are not in `target` become background, and `IGNORED` is preserved.
     """
-    classes = {label_key(name): number for number, name in enumerate(wanted.values(), start=1)}
+    classes = {label_key(name): number for number, name in enumerate(target.values(), start=1)}
     table = np.zeros(max(source, default=0) + 2, np.int16)
     for value, name in source.items():
         table[value] = classes.get(label_key(name), 0)

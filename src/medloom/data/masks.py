@@ -1,4 +1,4 @@
-"""A case's masks, however they are stored, as one upright label map."""
+"""Reads a case's masks, in any supported form, as one reoriented label map."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,7 +8,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from medloom.data.cases import Case, Problem, Source
-from medloom.data.grids import box_in, on_grid_of
+from medloom.data.grids import aligned_voxels, locate_in_scan
 from medloom.data.labels import IGNORED, MAX_VALUE, label_key
 from medloom.data.overlaps import Overlaps, combined
 from medloom.io.files import UnusableFile
@@ -21,62 +21,68 @@ from medloom.io.volume import Array, Volume
 def read_labels(
     case: Case, image: Volume, warnings: list[Problem]
 ) -> tuple[Array | None, Overlaps]:
-    """`image` is the case's first, as it is stored."""
+    """`image` is the case's first image, in its stored orientation."""
     source, path = case.source, case.mask
     if path is None:
         return None, {}
     labels, shape = source.labels or {}, image.reoriented(case.orientation).grid.shape
     if case.pieces is not None:
-        pieces = ((own.label, *read_piece(own.path, own.start, shape)) for own in case.pieces)
+        pieces = (
+            (piece.label, *read_piece(piece.path, piece.start, shape)) for piece in case.pieces
+        )
         return combined(pieces, shape, labels, path)
     if case.structures:
         return combined(_structures(case, image), shape, labels, path)
     channels = len(labels) if source.data_set else 1
-    stored = on_grid_of(image, read_label_file(path, image.grid, channels), path, case.orientation)
+    stored = aligned_voxels(
+        image, read_label_file(path, image.grid, channels), path, case.orientation
+    )
     if len(stored) > 1:
-        each = zip(labels, stored, strict=True)
-        return combined(((label, (), own > 0.5) for label, own in each), shape, labels, path)
+        pairs = zip(labels, stored, strict=True)
+        return combined(
+            ((label, (), channel > 0.5) for label, channel in pairs), shape, labels, path
+        )
     if source.regions is None:
         return _label_map(stored[0], path, source, warnings), {}
-    named = {value: str(value) for values in source.regions.values() for value in values}
-    plain = _label_map(stored[0], path, replace(source, labels=named), warnings)
-    regions = ((label, (), np.isin(plain, values)) for label, values in source.regions.items())
+    value_names = {value: str(value) for values in source.regions.values() for value in values}
+    label_map = _label_map(stored[0], path, replace(source, labels=value_names), warnings)
+    regions = ((label, (), np.isin(label_map, values)) for label, values in source.regions.items())
     mask, overlaps = combined(regions, shape, labels, path)
-    mask[plain == IGNORED] = IGNORED
+    mask[label_map == IGNORED] = IGNORED
     return mask, overlaps
 
 
 def _structures(case: Case, image: Volume) -> Iterator[tuple[int, tuple[slice, ...], Array]]:
     values = {label_key(name): value for value, name in (case.source.labels or {}).items()}
     grid = image.reoriented(case.orientation).grid
-    for path, name in ((own.path, own.name) for own in case.structures):
+    for path, name in ((structure.path, structure.name) for structure in case.structures):
         if name is None:
             for segment, part in read_segments(path, image.grid):
                 if part.voxels.any():
-                    yield values[label_key(segment)], *box_in(grid, part, path)
+                    yield values[label_key(segment)], *locate_in_scan(grid, part, path)
             continue
-        stored = on_grid_of(image, read_label_file(path, image.grid), path, case.orientation)[0]
+        stored = aligned_voxels(image, read_label_file(path, image.grid), path, case.orientation)[0]
         inside = stored != 0
-        if len(held := values_in(_label_map(stored[inside], path, Source(path), []))) > 1:
+        if len(present := values_in(_label_map(stored[inside], path, Source(path), []))) > 1:
             raise UnusableFile(
                 path,
-                f"holds the values {held[0]} and {held[1]}, but stands for one structure. "
-                "Keep one, or give it as the scan's label map.",
+                f"holds the values {present[0]} and {present[1]}, but should mask a single "
+                "structure. Keep one value, or give it as the scan's label map.",
             )
         yield values[label_key(unquote(name))], (), stored > 0.5
 
 
 def _label_map(stored: Array, path: Path, source: Source, warnings: list[Problem]) -> Array:
-    """As int16, with the source's ignore label as `IGNORED`."""
-    whole = np.rint(stored)
-    valid = (abs(stored - whole) < 0.01) & (whole >= 0) & (whole <= MAX_VALUE)
+    """Validates a label map and returns it as int16, with the ignore label set to `IGNORED`."""
+    rounded = np.rint(stored)
+    valid = (abs(stored - rounded) < 0.01) & (rounded >= 0) & (rounded <= MAX_VALUE)
     if not valid.all():
         raise UnusableFile(
             path,
             f"holds the value {stored[~valid][0]:.6g}, but labels are whole numbers from 0 to "
             f"{MAX_VALUE}. Export it again, with nearest-neighbour resampling.",
         )
-    mask = whole.astype(np.int16)
+    mask = rounded.astype(np.int16)
     if source.ignore is not None:
         mask[mask == source.ignore] = IGNORED
     if source.labels is None:
@@ -89,7 +95,8 @@ def _label_map(stored: Array, path: Path, source: Source, warnings: list[Problem
         mask[mask == 255] = value
     elif undeclared:
         raise UnusableFile(
-            path, f"holds the value {undeclared[0]}, which no label has. Declare it, or remove it."
+            path,
+            f"holds the value {undeclared[0]}, which is not a label. Declare it, or remove it.",
         )
     return mask
 

@@ -1,4 +1,4 @@
-"""Which case goes where. A patient is never divided."""
+"""Patient-level training, validation and test splits, subsets, and cross-validation folds."""
 
 import re
 from collections import Counter, defaultdict
@@ -23,25 +23,25 @@ def split_name(text: str) -> str | None:
     return _SPELLINGS.get(text.strip().lower())
 
 
-def unknown_split(text: str, row: int) -> str:
+def unknown_split_message(text: str, row: int) -> str:
     return f"has the split {text!r} in row {row}. Write train, val or test."
 
 
 def assign_splits(cases: Sequence[Case]) -> list[Case]:
-    """Give every case a split: its own, else its patient's, else by a hash of the patient.
+    """Gives each case its declared split, else its patient's, else one from a hash of the patient.
 
-    The hash makes the split the same for every recipe, and keeps it when scans are added.
+    The hash makes the split the same for every recipe, and keeps it stable when scans are added.
     """
-    given = {case.patient_key: case.split for case in cases if case.split}
+    assigned = {case.patient_key: case.split for case in cases if case.split}
     already_split = {case.source.key for case in cases if case.split in ("train", "val")}
     patients: dict[tuple[Path, str | None], set[str]] = defaultdict(set)
     for case in cases:
-        if case.source.key not in already_split and case.patient_key not in given:
+        if case.source.key not in already_split and case.patient_key not in assigned:
             patients[case.source.key].add(case.patient)
     for (source, _), names in patients.items():
-        given |= {(source, patient): "val" for patient in _val_patients(names)}
+        assigned |= {(source, patient): "val" for patient in _val_patients(names)}
     return [
-        replace(case, split=case.split or given.get(case.patient_key, "train")) for case in cases
+        replace(case, split=case.split or assigned.get(case.patient_key, "train")) for case in cases
     ]
 
 
@@ -49,38 +49,40 @@ def _val_patients(patients: set[str]) -> list[str]:
     if len(patients) < VAL_ONE_IN:
         return []
     chosen = [patient for patient in patients if stable_hash(patient) % VAL_ONE_IN == 0]
-    # Among a few patients the hash may choose none. One then stands in until it does.
+    # With few patients the hash may select none. The one with the lowest hash is then used.
     return chosen or [min(patients, key=stable_hash)]
 
 
 def first_cases(cases: Sequence[Case], count: int) -> list[Case]:
-    """`count` cases, patient by patient in a fixed random order, so that choices are nested."""
+    """Takes `count` cases in a fixed random order of patients, so that subsets are nested."""
     order = sorted(range(len(cases)), key=lambda index: stable_hash(f"few/{cases[index].patient}"))
     return [cases[index] for index in sorted(order[:count])]
 
 
-def fraction_of_patients(cases: Sequence[Case], share: float, seed: int) -> list[Case]:
-    """The cases of the first patients in one order, so that a smaller share lies in a larger.
+def fraction_of_patients(cases: Sequence[Case], fraction: float, seed: int) -> list[Case]:
+    """Returns the cases of a stratified fraction of the patients. Subsets of one seed are nested.
 
-    Each patient counts towards their rarest class. The order holds every class from the start,
-    even if that takes more than the share, and keeps the classes in proportion after that.
+    Patients are stratified by their rarest class. Every class is represented, even if that takes
+    more than `fraction`, and further patients keep the classes in proportion.
     """
-    held: dict[tuple[Path, str], set[str]] = defaultdict(set)
+    classes: dict[tuple[Path, str], set[str]] = defaultdict(set)
     for case in cases:
-        held[case.patient_key] |= {
-            name for name, mark in (case.class_labels or {}).items() if mark > 0
+        classes[case.patient_key] |= {
+            name for name, value in (case.class_labels or {}).items() if value > 0
         }
-    sizes = Counter(name for names in held.values() for name in names)
+    sizes = Counter(name for names in classes.values() for name in names)
     groups = defaultdict(list)
-    for patient in sorted(held, key=lambda key: stable_hash(f"share/{seed}/{key[1]}")):
-        groups[min(((sizes[name], name) for name in held[patient]), default=None)].append(patient)
-    places = {
+    for patient in sorted(classes, key=lambda key: stable_hash(f"share/{seed}/{key[1]}")):
+        groups[min(((sizes[name], name) for name in classes[patient]), default=None)].append(
+            patient
+        )
+    positions = {
         patient: index / len(group)
         for group in groups.values()
         for index, patient in enumerate(group)
     }
-    count = max(len(groups), round(share * len(held)))
-    chosen = set(sorted(places, key=places.__getitem__)[:count])
+    count = max(len(groups), round(fraction * len(classes)))
+    chosen = set(sorted(positions, key=positions.__getitem__)[:count])
     return [case for case in cases if case.patient_key in chosen]
 
 
@@ -91,40 +93,42 @@ def patients_in_two_splits(cases: Sequence[Case]) -> list[Problem]:
         if case.split and (other := first.setdefault(case.patient_key, case)).split != case.split:
             message = (
                 f"is in {case.split}, but its patient {case.patient} is also in {other.split}, "
-                "which flatters the scores. Keep each patient in one split."
+                "which inflates the metrics. Keep each patient in one split."
             )
             problems.append(Problem(case.images[0], "warning", message))
     return problems
 
 
 def parse_fold(text: str) -> tuple[int, int]:
-    """K and N, with K from 1. Fold 0 is fold N, so that a loop may count from either."""
-    found = re.fullmatch(r"(\d{1,6}) */ *(\d{1,6})", text.strip())
-    if not found or int(found[2]) < max(2, int(found[1])):
+    """Parses `K/N` into K, counted from 1, and N. Fold 0 is fold N, for loops that start at 0."""
+    match = re.fullmatch(r"(\d{1,6}) */ *(\d{1,6})", text.strip())
+    if not match or int(match[2]) < max(2, int(match[1])):
         raise ValueError("write K/N, as in 1/5, with N at least 2 and K at most N")
-    return int(found[1]) or int(found[2]), int(found[2])
+    return int(match[1]) or int(match[2]), int(match[2])
 
 
 def in_fold(cases: Sequence[Case], fold: str) -> list[Case]:
-    """Patients are dealt out like cards, class by class, so that the folds are alike."""
+    """Assigns the splits of one fold. Patients go to the folds in turn, stratified by class."""
     number, count = parse_fold(fold)
-    tested = {case.patient_key for case in cases if case.split == "test"}
-    held: dict[tuple[Path, str], set[str]] = defaultdict(set)
+    test_patients = {case.patient_key for case in cases if case.split == "test"}
+    strata: dict[tuple[Path, str], set[str]] = defaultdict(set)
     for case in cases:
-        if case.patient_key not in tested:
-            held[case.patient_key] |= _kinds(case)
-    sizes = Counter(name for names in held.values() for name in names)
+        if case.patient_key not in test_patients:
+            strata[case.patient_key] |= _strata(case)
+    sizes = Counter(name for names in strata.values() for name in names)
 
     def order(patient: tuple[Path, str]) -> tuple[tuple[int, str], int]:
-        rarest = min(((sizes[name], name) for name in held[patient]), default=(len(cases) + 1, ""))
+        rarest = min(
+            ((sizes[name], name) for name in strata[patient]), default=(len(cases) + 1, "")
+        )
         return rarest, stable_hash(f"fold/{patient[1]}")
 
-    splits = dict.fromkeys(held, "train")
-    splits |= dict.fromkeys(sorted(held, key=order)[number - 1 :: count], "val")
+    splits = dict.fromkeys(strata, "train")
+    splits |= dict.fromkeys(sorted(strata, key=order)[number - 1 :: count], "val")
     return [replace(case, split=splits.get(case.patient_key, case.split)) for case in cases]
 
 
-def _kinds(case: Case) -> set[str]:
-    """Its classes. To have a mask counts as one, since few scans may have any."""
-    classes = {name for name, mark in (case.class_labels or {}).items() if mark > 0}
+def _strata(case: Case) -> set[str]:
+    """Returns the case's classes. Having a mask counts as a class, since masks may be rare."""
+    classes = {name for name, value in (case.class_labels or {}).items() if value > 0}
     return classes | ({""} if case.mask else set())

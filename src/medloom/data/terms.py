@@ -1,4 +1,4 @@
-"""Labels as terms: the words by which a model that reads text knows each structure."""
+"""Terms that name labels for text-prompted models, and statements for knowledge pre-training."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -12,44 +12,49 @@ from medloom.data.checks import CheckedCase
 from medloom.data.labels import label_key
 from medloom.io.files import pretty_path
 
+HELD_OUT_ONE_IN = 10
+
 
 def terms_of(source: Source, rename: Mapping[str, str]) -> dict[str, list[int]]:
-    """The source's labels under each term. Several that are renamed alike make one structure."""
-    words = {label_key(label): term for label, term in rename.items()}
+    """Returns the source's label values by term. Labels renamed to the same term are merged."""
+    renamed = {label_key(label): term for label, term in rename.items()}
     terms = defaultdict(list)
     for value, label in (source.labels or {}).items():
-        in_set = label_key(f"{source.name}/{label}")
-        terms[label_key(words.get(in_set) or words.get(label_key(label)) or label)].append(value)
+        qualified = label_key(f"{source.name}/{label}")
+        term = renamed.get(qualified) or renamed.get(label_key(label)) or label
+        terms[label_key(term)].append(value)
     return terms
 
 
 def check_terms(
     cases: Sequence[CheckedCase], rename: Mapping[str, str], inherited: Mapping[str, str]
 ) -> None:
-    """Every label must be words, and every renaming that is not `inherited` must find its label."""
+    """Checks that every term has letters, and that every renaming names an existing label.
+
+    The renamings in `inherited` are not checked.
+    """
     labels = set()
-    for own in {id(own.case.source): own for own in cases}.values():
-        source = own.case.source
-        for label in own.labels.values():
+    for checked in {id(checked.case.source): checked for checked in cases}.values():
+        source = checked.case.source
+        for label in checked.labels.values():
             labels |= {label_key(label), label_key(f"{source.name}/{label}")}
-        if mute := [term for term in terms_of(source, rename) if not any(map(str.isalpha, term))]:
+        if unnamed := [
+            term for term in terms_of(source, rename) if not any(map(str.isalpha, term))
+        ]:
             raise UserError(
-                f"{pretty_path(source.path)} has the label {mute[0]}, but a prompt needs words. "
-                f'Name it in a labels.json, or with --set "terms.rename.{mute[0]}=liver".'
+                f"{pretty_path(source.path)} has the label {unnamed[0]}, but a prompt needs words. "
+                f'Name it in a labels.json, or with --set "terms.rename.{unnamed[0]}=liver".'
             )
     for label in rename.keys() - inherited.keys():
         if label_key(label) not in labels:
             raise UserError(
-                f"terms.rename names {label}, which is no label. {did_you_mean(label, labels)}"
+                f"terms.rename names {label}, which is not a label. {did_you_mean(label, labels)}"
             )
-
-
-HELD_OUT_ONE_IN = 10
 
 
 @dataclass(frozen=True)
 class Statement:
-    """A term with its definition or a synonym, or related to another term."""
+    """A term's definition, one of its synonyms, or its relation to another term."""
 
     kind: Literal["definition", "synonym", "relation"]
     term: str
@@ -57,11 +62,14 @@ class Statement:
     """The definition, the synonym, or the other term."""
     relation: str = ""
     file: str = ""
-    """The name of the file that it is from."""
+    """The name of the file that the statement was read from."""
 
 
 def is_held_out(term: str, labels: Collection[str]) -> bool:
-    """By a hash, so alike in every run. `labels`, as keys, are learnt from masks anyway."""
+    """Decides by a hash, so that every run holds out the same terms.
+
+    `labels` holds label keys. They are never held out, because they are learnt from masks anyway.
+    """
     key = label_key(term)
     return stable_hash(key) % HELD_OUT_ONE_IN == 0 and key not in labels
 
@@ -69,13 +77,17 @@ def is_held_out(term: str, labels: Collection[str]) -> bool:
 def split_statements(
     statements: Sequence[Statement], labels: Collection[str]
 ) -> tuple[list[Statement], list[Statement]]:
-    """Those to train on, and the held-out terms' own.
+    """Returns the training statements, and the statements about held-out terms.
 
-    One that has a held-out term as its synonym, or as the other end of a relation, is in neither.
+    A statement whose synonym or related term is held out belongs to neither.
     """
     keys = {*map(label_key, labels)}
-    named = {own.term for own in statements}
-    named |= {own.text for own in statements if own.kind == "relation"}
-    held = {label_key(term) for term in named if is_held_out(term, keys)}
-    train = [own for own in statements if held.isdisjoint(map(label_key, (own.term, own.text)))]
-    return train, [own for own in statements if label_key(own.term) in held]
+    terms = {entry.term for entry in statements}
+    terms |= {entry.text for entry in statements if entry.kind == "relation"}
+    held_out = {label_key(term) for term in terms if is_held_out(term, keys)}
+    train = [
+        entry
+        for entry in statements
+        if held_out.isdisjoint(map(label_key, (entry.term, entry.text)))
+    ]
+    return train, [entry for entry in statements if label_key(entry.term) in held_out]

@@ -1,1 +1,1 @@
-"""One reader for each way of laying data out; each gives the same table of cases."""
+"""One reader for each data set layout. All of them return the same kind of cases."""

@@ -1,4 +1,4 @@
-"""nnU-Net's way to name the channels of a scan: `NAME_0000`, `NAME_0001`, ..."""
+"""Groups and orders the channels of a scan, named as in nnU-Net: `NAME_0000`, `NAME_0001`, ..."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from medloom.io.files import UnusableFile
 
 
 def channel_files(path: Path, channels: int) -> Sequence[Path]:
-    """One channel's file stands for its whole case."""
+    """Returns the files of all channels of a case, given the file of one."""
     name, channel = split_channel(path)
     if channels == 1 or channel is None:
         return [path]
@@ -21,10 +21,10 @@ def channel_files(path: Path, channels: int) -> Sequence[Path]:
 
 
 def image_cases(files: Sequence[Path], source: Source) -> Discovered:
-    """A picture holds all its channels, so `_0000` is a channel only where every name has it."""
+    """Makes a case of each 2D image. `_0000` is a channel suffix only if every name has it."""
     stems = [*map(names.stem, files)]
-    if all(own[1:].endswith("_0000") for own in stems):
-        stems = [own.removesuffix("_0000") for own in stems]
+    if all(stem[1:].endswith("_0000") for stem in stems):
+        stems = [stem.removesuffix("_0000") for stem in stems]
     pairs = zip(files, stems, strict=True)
     return Discovered(
         [Case(source, (path,), (UNKNOWN,), name, patient=name) for path, name in pairs]
@@ -32,14 +32,14 @@ def image_cases(files: Sequence[Path], source: Source) -> Discovered:
 
 
 def group_channels(files: Sequence[Path], source: Source, channels: int | None) -> Discovered:
-    """Cases from files, of which `NAME_0000`, `NAME_0001`, ... may be the channels of one."""
+    """Makes cases from files, grouping `NAME_0000`, `NAME_0001`, ... as the channels of one."""
     numbered: dict[Path, dict[int, Path]] = defaultdict(dict)
     for path in files:
         name, channel = split_channel(path)
         if channel is not None:
             numbered[path.parent / name][channel] = path
     channels = channels or _count_channels(list(numbered.values()))
-    found = Discovered()
+    result = Discovered()
     for path in files:
         name, channel = split_channel(path)
         siblings = numbered.get(path.parent / name, {})
@@ -52,40 +52,40 @@ def group_channels(files: Sequence[Path], source: Source, channels: int | None) 
         else:
             present = ", ".join(f"_{number:04d}" for number in sorted(siblings))
             message = f"needs _0000 to _{channels - 1:04d}, but has {present}. Give every channel."
-            found.problems.append(Problem(path, "error", message))
+            result.problems.append(Problem(path, "error", message))
             continue
-        found.cases.append(Case(source, tuple(images), (UNKNOWN,) * channels, name, patient=name))
-    return found
+        result.cases.append(Case(source, tuple(images), (UNKNOWN,) * channels, name, patient=name))
+    return result
 
 
 def _count_channels(groups: list[dict[int, Path]]) -> int:
-    """Several names that count alike from 0000 have channels; else the digits number scans."""
+    """The digits are channels if several names count equally far from 0000, else scan numbers."""
     sizes = Counter(len(group) for group in groups if set(group) == set(range(len(group))))
-    size, alike = next(iter(sizes.most_common(1)), (1, 0))
-    return size if alike > max(1, len(groups) / 2) else 1
+    size, frequency = next(iter(sizes.most_common(1)), (1, 0))
+    return size if frequency > max(1, len(groups) / 2) else 1
 
 
-def in_channel_order(case: Case, wanted: Sequence[str]) -> Case:
-    """The case with its channels in the wanted order. Names that it lacks go by their place."""
-    own = case.channel_names
-    if all(own.index(name) == place for place, name in enumerate(wanted) if name in own):
+def in_channel_order(case: Case, target: Sequence[str]) -> Case:
+    """Reorders the case's channels to match `target`. Names that it lacks match by position."""
+    current = case.channel_names
+    if all(current.index(name) == index for index, name in enumerate(target) if name in current):
         return case
-    if sorted(own) != sorted(wanted) or len(case.images) != len(own):
+    if sorted(current) != sorted(target) or len(case.images) != len(current):
         raise UnusableFile(
             case.images[0],
-            f"has the channels {', '.join(own)}, where {', '.join(wanted)} are needed. "
+            f"has the channels {', '.join(current)}, where {', '.join(target)} are needed. "
             "Give those, in that order.",
         )
-    order = [own.index(name) for name in wanted]
+    order = [current.index(name) for name in target]
     return replace(
         case,
-        images=tuple(case.images[place] for place in order),
-        modalities=tuple(case.modalities[place] for place in order),
-        channel_names=tuple(wanted),
+        images=tuple(case.images[index] for index in order),
+        modalities=tuple(case.modalities[index] for index in order),
+        channel_names=tuple(target),
     )
 
 
-def telling_names(names: Sequence[str]) -> tuple[str, ...]:
-    """The names in one spelling, or none if they do not tell several channels apart."""
+def distinct_channel_names(names: Sequence[str]) -> tuple[str, ...]:
+    """Returns the normalised names, or nothing unless there are several and all are distinct."""
     keys = tuple(name.strip().lower() for name in names)
     return keys if len(set(keys)) == len(keys) > 1 else ()

@@ -1,4 +1,4 @@
-"""Finding a table's header, and the role of each of its columns."""
+"""Finds a table's header and the role of each column, and warns about unused columns."""
 
 import re
 import shlex
@@ -9,21 +9,21 @@ from statistics import fmean
 
 from medloom.core.errors import counted, did_you_mean
 from medloom.data.cases import Problem
+from medloom.data.layouts.label_columns import REPORT_SECTIONS, WHOLE_REPORT, ReportColumns
 from medloom.data.layouts.paths import path_in
-from medloom.data.layouts.report_columns import SECTIONS, WHOLE, ReportColumns
 from medloom.data.settings import DataSettings, Role
 from medloom.data.splits import split_name
 from medloom.io import names, tables
 from medloom.io.files import UnusableFile
 from medloom.io.predictions_file import PredictionsFile
 
-LEAST_REPORT_WORDS = 6
-MOST_LIKELY_CLASSES = 30
+MIN_REPORT_WORDS = 6
+MAX_LIKELY_CLASSES = 30
 
 _ID_NAMES = re.compile(r"(?!class|label|image)(.*_)?(id|uid|no|nr|number|code)|case|study|person")
 _IDS = ("image_id", "image_name", "image_index", "isic_id")
-"""They give the image only where no column has its path."""
-USUAL_NAMES: dict[Role, tuple[str, ...]] = {
+"""These columns identify the image only if no column holds its path."""
+DEFAULT_HEADINGS: dict[Role, tuple[str, ...]] = {
     "image": (
         *("image", "image_path", "image_file", "img", "scan", "path", "file", "filename"),
         *("file_name", "file_path", "filepath", *_IDS),
@@ -57,18 +57,18 @@ USUAL_NAMES: dict[Role, tuple[str, ...]] = {
 
 
 def _names(role: Role, settings: DataSettings) -> tuple[str, ...]:
-    chosen = settings.columns.get(role)
-    return (tables.column_key(chosen),) if chosen else USUAL_NAMES[role]
+    configured = settings.columns.get(role)
+    return (tables.column_key(configured),) if configured else DEFAULT_HEADINGS[role]
 
 
 class Columns:
-    """Which of a table's columns plays which role."""
+    """Maps each role to a column of the table."""
 
     def __init__(self, table: Path, rows: tables.Rows, settings: DataSettings) -> None:
         first = next(iter(rows.values()))
         self.of = {
             role: next((name for name in _names(role, settings) if name in first), None)
-            for role in USUAL_NAMES
+            for role in DEFAULT_HEADINGS
         }
         for role, name in settings.columns.items():
             if self.of[role] is None:
@@ -82,71 +82,73 @@ class Columns:
 
         def holds_files(column: str) -> bool:
             cells = [row[column] for row in rows.values() if row[column]]
-            is_named = any(own.lower().endswith(names.SCANS) for own in cells)
-            return is_named or any(
-                ("/" in own or "\\" in own) and path_in(table.parent, own).is_dir()
-                for own in cells[:1]
+            has_suffix = any(cell.lower().endswith(names.SCANS) for cell in cells)
+            return has_suffix or any(
+                ("/" in cell or "\\" in cell) and path_in(table.parent, cell).is_dir()
+                for cell in cells[:1]
             )
 
         if (label := self.of["label"]) and holds_files(label):
             self.of["label"], self.of["mask"] = None, self.of["mask"] or label
         self.reports = ReportColumns.find(rows, self.of, settings)
-        self.of |= dict.fromkeys((*WHOLE, *SECTIONS))
-        if self.of["label"] in self.reports.taken:
+        self.of |= dict.fromkeys((*WHOLE_REPORT, *REPORT_SECTIONS))
+        if self.of["label"] in self.reports.columns:
             self.of["label"] = None
         channels = [name for name in first if name.startswith("image_") and holds_files(name)]
         image, channels = self.of["image"], [name for name in channels if name not in _IDS]
-        is_overruled = channels and image in _IDS and "image" not in settings.columns
-        self.images = [image] if image and not is_overruled else channels
+        prefer_channels = channels and image in _IDS and "image" not in settings.columns
+        self.images = [image] if image and not prefer_channels else channels
         self.structures = {
             name: rows.headings[name][len("mask_") :].strip()
             for name in first
             if name.startswith("mask_") and not self.of["mask"] and holds_files(name)
         }
-        """The structure of each column such as `mask_liver`."""
+        """Maps each column such as `mask_liver` to the name of its structure."""
 
     def cell(self, row: dict[str, str], role: Role) -> str:
         column = self.of[role]
         return row[column] if column else ""
 
 
-def doubts_about_patients(table: Path, rows: tables.Rows, columns: Columns) -> list[Problem]:
-    """A row without a patient counts as one, and may then be in another split than their others."""
+def patient_warnings(table: Path, rows: tables.Rows, columns: Columns) -> list[Problem]:
+    """Warns about missing patient ids, which can put one patient's scans in different splits."""
     if column := columns.of["patient"]:
         blank = [number for number, row in rows.items() if not row[column]]
         message = (
             f"has no {rows.headings[column]} in {counted(len(blank), 'row')}, such as row "
-            f"{min(blank, default=0)}. Each of those counts as a patient of its own."
+            f"{min(blank, default=0)}. Each of those rows counts as a separate patient."
         )
         return [Problem(table, "warning", message)] if blank else []
     for column, heading in rows.headings.items():
         is_id = _ID_NAMES.fullmatch(column) and column not in columns.images
         if is_id and len(rows) / 50 < len({row[column] for row in rows.values()}) < len(rows):
             message = (
-                f"names no patients, but its column {heading} repeats. If rows that share it must "
-                f"stay in one split, add {_naming('patient', heading)}."
+                f"has no patient column, but values of {heading} repeat. If rows that share a "
+                f"value must stay in one split, add {_set_option('patient', heading)}."
             )
             return [Problem(table, "warning", message)]
     return []
 
 
-def doubts_about_unread(table: Path, rows: tables.Rows, taken: Collection[object]) -> list[Problem]:
-    """For a table that gives nothing but scans: columns that look like labels, or like reports."""
+def unused_column_warnings(
+    table: Path, rows: tables.Rows, used: Collection[object]
+) -> list[Problem]:
+    """Warns about unused columns that look like labels or reports, if a table gave only scans."""
     likely: dict[Role, list[str]] = defaultdict(list)
     for column, heading in rows.headings.items():
         cells = [row[column] for row in rows.values() if row[column]]
-        if column in taken or _ID_NAMES.fullmatch(column) or not cells:
+        if column in used or _ID_NAMES.fullmatch(column) or not cells:
             continue
-        if fmean(len(own.split()) for own in cells) >= LEAST_REPORT_WORDS:
+        if fmean(len(cell.split()) for cell in cells) >= MIN_REPORT_WORDS:
             likely["text"].append(heading)
-        elif 1 < len({*cells}) <= min(MOST_LIKELY_CLASSES, len(cells) / 3):
+        elif 1 < len({*cells}) <= min(MAX_LIKELY_CLASSES, len(cells) / 3):
             likely["label"].append(heading)
     return [
         Problem(
             table,
             "warning",
-            f"has no column `{role}`. To take {' or '.join(headings[:5])} for it, "
-            f"add {_naming(role, headings[0])}.",
+            f"has no column `{role}`. To use {' or '.join(headings[:5])} instead, "
+            f"add {_set_option(role, headings[0])}.",
         )
         for role, headings in likely.items()
     ]
@@ -156,7 +158,7 @@ def _read(table: Path, settings: DataSettings, role: Role) -> tables.Rows | None
     usual = _names(role, settings)
 
     def is_header(cells: Sequence[str]) -> bool:
-        # A line cut at the wrong separator leaves that separator in its cells.
+        # A line that was split at the wrong separator still has the right one in its cells.
         words = [cell for cell in cells if cell.replace("_", "").isalnum()]
         channels = [word for word in words if word.startswith("image_")]
         return any(cell in usual for cell in cells) or (role == "image" and len(channels) > 1)
@@ -165,14 +167,14 @@ def _read(table: Path, settings: DataSettings, role: Role) -> tables.Rows | None
 
 
 def read_rows(table: Path, settings: DataSettings, role: Role) -> tables.Rows:
-    """The rows of a table that must have a column for `role`."""
+    """Reads a table that must have a column for `role`."""
     rows = _read(table, settings, role)
     if rows is None:
         name = (role == "image" and tables.heading_of_scans(table)) or "NAME"
         raise UnusableFile(
             table,
             f"has no column `{_names(role, settings)[0]}`. "
-            f"Add one, or name it with {_naming(role, name)}.",
+            f"Add one, or name it with {_set_option(role, name)}.",
         )
     if not rows:
         raise UnusableFile(table, "has a header but no rows. Add a row for each case.")
@@ -180,30 +182,30 @@ def read_rows(table: Path, settings: DataSettings, role: Role) -> tables.Rows:
 
 
 def find_tables(folder: Path, settings: DataSettings, role: Role) -> list[Path]:
-    """The tables directly in a folder that have a column for `role`."""
+    """Returns the tables directly in a folder that have a column for `role`."""
     return [path for path in _tables_in(folder) if _read(path, settings, role)]
 
 
 def _tables_in(folder: Path) -> list[Path]:
     files = sorted(path for path in folder.iterdir() if not names.is_litter(path.name))
-    # What `predict` wrote among the data is not its truth.
+    # A table that `predict` saved among the data is not ground truth.
     return [path for path in files if is_table(path) and path != PredictionsFile(folder).path]
 
 
-def unread_tables(folder: Path, read: Collection[Path]) -> list[Problem]:
-    """Those that list scans, but under a heading that is not known."""
+def unused_table_warnings(folder: Path, read: Collection[Path]) -> list[Problem]:
+    """Warns about tables that list scans under an unknown heading."""
     return [
         Problem(
             path,
             "warning",
-            f"has no column `image`, and is not read. To use it, add {_naming('image', name)}.",
+            f"has no column `image`, and is not read. To use it, add {_set_option('image', name)}.",
         )
         for path in _tables_in(folder)
         if path not in read and (name := tables.heading_of_scans(path))
     ]
 
 
-def _naming(role: Role, heading: str) -> str:
+def _set_option(role: Role, heading: str) -> str:
     return f"--set {shlex.quote(f'data.columns.{role}={heading}')}"
 
 

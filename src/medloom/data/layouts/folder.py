@@ -1,4 +1,4 @@
-"""A folder of scans, whose sub-folders may name splits, classes and masks."""
+"""Reads a folder of scans, whose sub-folders may name splits, classes and masks."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,56 +9,51 @@ from medloom.data.labels import read_label_names
 from medloom.data.layouts.channels import group_channels, image_cases
 from medloom.data.layouts.dicom import read_export, with_series
 from medloom.data.layouts.folder_masks import add_masks, masks_among, scans_named_by
-from medloom.data.layouts.folder_names import (
+from medloom.data.layouts.folder_tree import (
     PATIENT_NAMES,
+    files_under,
     is_among_masks,
     own_folders,
     patient_by_path,
     split_of_folder,
 )
-from medloom.data.layouts.walking import files_under
 from medloom.io import names
 from medloom.io.formats.dicom.series import Series
 
 
 def read_folder(folder: Path, channels: int | None = None) -> Discovered:
     files = files_under(folder)
-    volumes, pictures = ([*filter(own, files)] for own in (names.is_volume, names.is_2d_image))
-    export = read_export(files, apart=scans_named_by(masks_among(pictures, folder, True)))
-    found = Discovered(problems=export.problems)
-    for stray in (own for own in export.series if is_among_masks(own.path, folder)):
+    volumes, images_2d = [*filter(names.is_volume, files)], [*filter(names.is_2d_image, files)]
+    export = read_export(files, keep_2d=scans_named_by(masks_among(images_2d, folder, True)))
+    result = Discovered(problems=export.problems)
+    for stray in (series for series in export.series if is_among_masks(series.path, folder)):
         message = "is a DICOM image among masks, and is left out. Save it as DICOM SEG or NIfTI."
-        found.problems.append(Problem(stray.place, "warning", message))
-    export.series = [own for own in export.series if not is_among_masks(own.path, folder)]
-    stacks, images = (
-        [own for own in export.series if bool(own.affine) == n] for n in (True, False)
-    )
-    for is_single_slice, own_files, series in ((False, volumes, stacks), (True, pictures, images)):
-        masks = masks_among(own_files, folder, beside_series=bool(series))
-        scans = [path for path in own_files if path not in masks]
-        classes = _classes_by_folder([*scans, *(own.place for own in series)], folder)
+        result.problems.append(Problem(stray.place, "warning", message))
+    export.series = [series for series in export.series if not is_among_masks(series.path, folder)]
+    series_3d = [series for series in export.series if series.affine]
+    series_2d = [series for series in export.series if not series.affine]
+    for is_2d, paths, dicom in ((False, volumes, series_3d), (True, images_2d, series_2d)):
+        masks = masks_among(paths, folder, beside_series=bool(dicom))
+        scans = [path for path in paths if path not in masks]
+        classes = _classes_by_folder([*scans, *(series.place for series in dicom)], folder)
         labels = read_label_names(folder, *sorted({path.parent for path in masks}))
         source = Source(folder, labels, classes=tuple(sorted({*classes.values()})))
-        own = (
-            image_cases(scans, source)
-            if is_single_slice
-            else group_channels(scans, source, channels)
-        )
-        own.cases = [_in_folder(case, classes) for case in own.cases]
-        own.cases += (_of_series(one, source, classes) for one in series)
-        takes_drawn = is_single_slice != bool(stacks or volumes)
-        add_masks(own, masks, {*export.segmentations} if takes_drawn else (), folder)
-        found.cases += own.cases
-        found.problems += own.problems
-    return found
+        subset = image_cases(scans, source) if is_2d else group_channels(scans, source, channels)
+        subset.cases = [_with_folder_metadata(case, classes) for case in subset.cases]
+        subset.cases += (_series_case(series, source, classes) for series in dicom)
+        gets_dicom_seg = is_2d != bool(series_3d or volumes)
+        add_masks(subset, masks, {*export.segmentations} if gets_dicom_seg else (), folder)
+        result.cases += subset.cases
+        result.problems += subset.problems
+    return result
 
 
-def _of_series(series: Series, source: Source, classes: dict[Path, str]) -> Case:
+def _series_case(series: Series, source: Source, classes: dict[Path, str]) -> Case:
     case = Case(source, (series.place,), (UNKNOWN,), names.stem(series.place), "")
-    return with_series(_in_folder(case, classes), [series])
+    return with_series(_with_folder_metadata(case, classes), [series])
 
 
-def _in_folder(case: Case, classes: dict[Path, str]) -> Case:
+def _with_folder_metadata(case: Case, classes: dict[Path, str]) -> Case:
     path, is_2d_image = case.images[0], names.is_2d_image(case.images[0])
     parents = path.parts[len(case.source.path.parts) : -1]
     return replace(
@@ -74,13 +69,18 @@ def _in_folder(case: Case, classes: dict[Path, str]) -> Case:
 
 
 def _classes_by_folder(scans: Sequence[Path], root: Path) -> dict[Path, str]:
-    """The first folders that tell scans apart. Those of splits and patients are no classes."""
+    """Takes the classes from the first folder level at which the scans differ.
+
+    Folders that name splits or patients are not classes.
+    """
     folders = {
-        path: own
+        path: parts
         for path in scans
-        if (own := own_folders(path.parts[len(root.parts) : -1]))
-        and not PATIENT_NAMES.match(own[0])
+        if (parts := own_folders(path.parts[len(root.parts) : -1]))
+        and not PATIENT_NAMES.match(parts[0])
     }
     depths = range(min(map(len, folders.values()), default=1))
-    depth = next((n for n in depths if len({own[n] for own in folders.values()}) > 1), depths[-1])
-    return {path: own[depth] for path, own in folders.items()}
+    depth = next(
+        (n for n in depths if len({parts[n] for parts in folders.values()}) > 1), depths[-1]
+    )
+    return {path: parts[depth] for path, parts in folders.items()}

@@ -1,11 +1,11 @@
-"""MIMIC-CXR as published: ids in place of paths, and findings and reports by study."""
+"""Reads MIMIC-CXR as published, with ids instead of paths, and labels and reports per study."""
 
 import re
 from pathlib import Path
 
 from medloom.core.errors import counted
 from medloom.data.cases import UNKNOWN, Case, Discovered, Problem, Source
-from medloom.data.layouts.class_columns import TableClasses, read_classes
+from medloom.data.layouts.label_columns import TableClasses, read_classes
 from medloom.data.settings import DataSettings
 from medloom.data.splits import split_name
 from medloom.io.files import UnusableFile
@@ -16,34 +16,37 @@ _IDS = ("subject_id", "study_id", "dicom_id")
 
 
 def mimic_tables(path: Path) -> dict[str, Path]:
-    """By kind, for their folder or any one of them; none unless some table lists the images."""
+    """Returns MIMIC-CXR's tables by kind, given their folder or any one of them.
+
+    The result is empty unless one of the tables lists the images.
+    """
     if not (path.is_dir() or _TABLE.fullmatch(path.name)):
         return {}
     files = sorted((path if path.is_dir() else path.parent).glob("mimic-cxr-*"))
-    tables = {own[1]: file for file in (*files, path) if (own := _TABLE.fullmatch(file.name))}
+    tables = {match[1]: file for file in (*files, path) if (match := _TABLE.fullmatch(file.name))}
     if path == tables.get("negbio"):
         tables["chexpert"] = path
     return tables if tables.keys() & {"split", "metadata"} else {}
 
 
 def read_mimic(tables: dict[str, Path], settings: DataSettings) -> Discovered:
-    table, found = tables.get("split") or tables["metadata"], Discovered()
+    table, result = tables.get("split") or tables["metadata"], Discovered()
     classes, studies = TableClasses((), False, {}), {}
-    if labelled := tables.get("chexpert") or tables.get("negbio"):
-        rows = _rows(labelled, _IDS[:2])
-        classes = read_classes(labelled, rows, None, _IDS, settings, found.problems)
+    if label_table := tables.get("chexpert") or tables.get("negbio"):
+        rows = _rows(label_table, _IDS[:2])
+        classes = read_classes(label_table, rows, None, _IDS, settings, result.problems)
         studies = {
             row["study_id"]: classes.class_labels.get(number) for number, row in rows.items()
         }
-    source, absent = Source(table, classes=classes.names, multi_label=True), []
+    source, missing = Source(table, classes=classes.names, multi_label=True), []
     for row in _rows(table, _IDS).values():
         patient, study, image = (row[column] for column in _IDS)
         folder = f"files/p{patient[:2]}/p{patient}/s{study}"
         files = [table.parent / folder / f"{image}{suffix}" for suffix in (".jpg", ".dcm", ".png")]
         if not (file := next(filter(Path.is_file, files), None)):
-            absent.append(f"{folder}/{image}.jpg")
+            missing.append(f"{folder}/{image}.jpg")
             continue
-        found.cases.append(
+        result.cases.append(
             Case(
                 source,
                 (file,),
@@ -55,10 +58,10 @@ def read_mimic(tables: dict[str, Path], settings: DataSettings) -> Discovered:
                 report=f"{folder}.txt" if (table.parent / f"{folder}.txt").is_file() else None,
             )
         )
-    if absent:  # few download all of it
-        message = f"lists {counted(len(absent), 'image')} that do not exist, such as {absent[0]}."
-        found.problems.append(Problem(table, "warning" if found.cases else "error", message))
-    return found
+    if missing:  # partial downloads are common
+        message = f"lists {counted(len(missing), 'image')} that do not exist, such as {missing[0]}."
+        result.problems.append(Problem(table, "warning" if result.cases else "error", message))
+    return result
 
 
 def _rows(table: Path, columns: tuple[str, ...]) -> Rows:

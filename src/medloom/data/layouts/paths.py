@@ -1,4 +1,4 @@
-"""From what a table's cell says to the file that it means."""
+"""Resolves the paths and ids in a table's cells to files."""
 
 import unicodedata
 from collections import defaultdict
@@ -6,21 +6,20 @@ from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
-from medloom.data.layouts.folder_names import is_among_masks
-from medloom.data.layouts.walking import files_under
+from medloom.data.layouts.folder_tree import files_under, is_among_masks
 from medloom.io import names
 from medloom.io.files import UnusableFile, absolute, pretty_path
 
 
-def path_in(folder: Path, written: str) -> Path:
-    path = Path(written.replace("\\", "/"))
-    # CheXpert's paths begin with the name of the table's own folder.
-    from_above = path.parts[:1] == (folder.name,) and not (folder / folder.name).exists()
-    return absolute((folder.parent if from_above else folder) / path)
+def path_in(folder: Path, cell: str) -> Path:
+    path = Path(cell.replace("\\", "/"))
+    # CheXpert's paths begin with the name of the folder that holds the table.
+    from_parent = path.parts[:1] == (folder.name,) and not (folder / folder.name).exists()
+    return absolute((folder.parent if from_parent else folder) / path)
 
 
 def _key(name: str) -> str:
-    """Windows ignores letter case, and macOS stores accents apart from their letters."""
+    """Normalises a name: Windows ignores case, and macOS stores accents as separate characters."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
@@ -28,56 +27,61 @@ class TablePaths:
     def __init__(self, table: Path, cells: Iterable[str]) -> None:
         self._table = table
         self._listings: dict[Path, dict[str, list[Path]]] = {}
-        self._left_behind: dict[tuple[str, ...], int] = {}
-        """How many parts of a drive's paths lie above the table: as few as any row needs."""
-        for cell in (own for own in cells if own[1:2] == ":" or own.startswith("\\\\")):
+        self._prefix_lengths: dict[tuple[str, ...], int] = {}
+        """The number of leading parts to drop from a drive's paths: the fewest for any row."""
+        for cell in (text for text in cells if text[1:2] == ":" or text.startswith("\\\\")):
             parts = PureWindowsPath(cell).parts
-            starts = range(1, self._left_behind.get(parts[:2], len(parts)))
-            if start := next((n for n in starts if self._spelt(table.parent, parts[n:])), None):
-                self._left_behind[parts[:2]] = start
+            starts = range(1, self._prefix_lengths.get(parts[:2], len(parts)))
+            if start := next((n for n in starts if self._match(table.parent, parts[n:])), None):
+                self._prefix_lengths[parts[:2]] = start
 
     def holds_ids(self, cells: Iterable[str]) -> bool:
-        """Whether a column has bare names, of files that lie in some folder below the table."""
+        """Returns whether a column holds bare names of files in sub-folders of the table's."""
         folder = self._table.parent
         return not any(
-            "/" in own or "\\" in own or self._spelt(folder, [own]) for own in cells if own
+            "/" in cell or "\\" in cell or self._match(folder, [cell]) for cell in cells if cell
         )
 
-    def find(self, written: str, row: int, is_id: bool = False, is_mask: bool = False) -> Path:
+    def find(self, cell: str, row: int, is_id: bool = False, is_mask: bool = False) -> Path:
         folder, where = self._table.parent, f"(row {row} of {self._table.name})"
-        path = path_in(folder, written)
+        path = path_in(folder, cell)
         if not is_id and path.exists():
             return path
         if is_id:
-            found = self._by_name.get(_key(written), [])
-            fitting = [own for own in found if is_among_masks(own, folder) == is_mask]
-            found = fitting or (found if is_mask else [])
-        elif (foreign := PureWindowsPath(written)).drive:
-            # The folder has moved from the machine that the table was made on.
-            found = self._spelt(
-                folder, foreign.parts[self._left_behind.get(foreign.parts[:2], 0) :]
+            matches = self._by_name.get(_key(cell), [])
+            same_kind = [
+                candidate for candidate in matches if is_among_masks(candidate, folder) == is_mask
+            ]
+            matches = same_kind or (matches if is_mask else [])
+        elif (windows_path := PureWindowsPath(cell)).drive:
+            # The table was written on another machine, and its folder has moved since.
+            matches = self._match(
+                folder, windows_path.parts[self._prefix_lengths.get(windows_path.parts[:2], 0) :]
             )
         else:
-            below = path.is_relative_to(folder)
-            found = self._spelt(folder, path.relative_to(folder).parts) if below else []
-            found = found or [
-                own
-                for end in names.SCANS
-                if (own := Path(f"{path}{end}")).exists()
+            is_inside = path.is_relative_to(folder)
+            matches = self._match(folder, path.relative_to(folder).parts) if is_inside else []
+            matches = matches or [
+                file
+                for suffix in names.SCANS
+                if (file := Path(f"{path}{suffix}")).exists()
                 and not names.has_suffix(path, names.SCANS)
             ]
-        if len(found) > 1:
-            both = " or ".join(map(pretty_path, found[:2]))
-            raise UnusableFile(path, f"{where} could be {both}. Write its whole path.")
-        if not found:
-            raise UnusableFile(path, f"{where} does not exist. {_remedy(path)}")
-        return found[0]
+        if len(matches) > 1:
+            both = " or ".join(map(pretty_path, matches[:2]))
+            raise UnusableFile(path, f"{where} could be {both}. Write its full path.")
+        if not matches:
+            raise UnusableFile(path, f"{where} does not exist. {_hint(path)}")
+        return matches[0]
 
-    def _spelt(self, folder: Path, parts: Iterable[str]) -> list[Path]:
-        found = [folder]
+    def _match(self, folder: Path, parts: Iterable[str]) -> list[Path]:
+        """Returns the paths under `folder` that match `parts`, ignoring case and Unicode form."""
+        matches = [folder]
         for part in parts:
-            found = [own for parent in found for own in self._listing(parent).get(_key(part), [])]
-        return found
+            matches = [
+                path for parent in matches for path in self._listing(parent).get(_key(part), [])
+            ]
+        return matches
 
     def _listing(self, folder: Path) -> dict[str, list[Path]]:
         if folder not in self._listings:
@@ -90,23 +94,23 @@ class TablePaths:
     def _by_name(self) -> dict[str, list[Path]]:
         index = defaultdict(list)
         scans = [
-            own
-            for own in files_under(self._table.parent)
-            if not own.suffix or names.has_suffix(own, names.SCANS)
+            file
+            for file in files_under(self._table.parent)
+            if not file.suffix or names.has_suffix(file, names.SCANS)
         ]
         for path in scans:
             for name in {path.name, names.stem(path)}:
                 index[_key(name)].append(path)
         # An id may also name the folder of a DICOM series.
         for folder in {
-            own.parent for own in scans if not (names.is_volume(own) or names.is_2d_image(own))
+            file.parent for file in scans if not (names.is_volume(file) or names.is_2d_image(file))
         }:
             index.setdefault(_key(folder.name), []).append(folder)
         return index
 
 
-def _remedy(missing: Path) -> str:
-    # Only a few likely names: comparing each missing file with a whole folder takes n² time.
+def _hint(missing: Path) -> str:
+    # Only likely names are tried: comparing every missing file with a whole folder is O(n²).
     likely = [names.stem(missing) + suffix for suffix in names.SCANS]
     likely += [f"images/{name}" for name in likely]
     present = [name for name in likely if (missing.parent / name).exists()]

@@ -1,4 +1,4 @@
-"""SAT's JSON Lines: a scan a line, each with its own data set and list of labels."""
+"""Reads SAT's JSON Lines format, in which each line gives a scan, its data set and its labels."""
 
 import json
 from dataclasses import replace
@@ -20,7 +20,7 @@ from medloom.data.cases import (
 )
 from medloom.data.labels import label_key
 from medloom.data.layouts.dicom import SeriesFinder, with_series
-from medloom.data.layouts.folder_names import patient_by_path
+from medloom.data.layouts.folder_tree import patient_by_path
 from medloom.data.layouts.paths import path_in
 from medloom.data.splits import split_name
 from medloom.io.files import UnusableFile, read_text
@@ -59,48 +59,52 @@ def holds_sat_lines(path: Path) -> bool:
 
 
 def read_sat_lines(path: Path) -> Discovered:
-    found = Discovered()
+    result = Discovered()
     sources: dict[tuple[str, ...], Source] = {}
     for number, text in enumerate(read_text(path).split("\n"), start=1):
         if not text.strip():
             continue
         try:
-            line = _checked(text)
+            line = _parse_line(text)
             labels = dict(enumerate(line.label, start=1))
             source = Source(path, labels, data_set=line.dataset)
-            found.cases.append(_case(line, sources.setdefault((line.dataset, *line.label), source)))
+            result.cases.append(
+                _case(line, sources.setdefault((line.dataset, *line.label), source))
+            )
         except ValueError as error:
-            found.problems.append(Problem(path, "error", f"line {number}: {error}. Mend it there."))
+            result.problems.append(
+                Problem(path, "error", f"line {number}: {error}. Correct the line.")
+            )
         except UnusableFile as error:
             message = f"(line {number} of {path.name}) {error.reason}"
-            found.problems.append(Problem(error.path, "error", message))
-    if turned := [case.orientation for case in found.cases if case.orientation != RAS]:
+            result.problems.append(Problem(error.path, "error", message))
+    if non_ras := [case.orientation for case in result.cases if case.orientation != RAS]:
         note(
-            f"{path.name} turns {counted(len(turned), 'scan')} from {RAS}. Outside such a "
-            f"file, scans of that kind need --set data.orientation={turned[0]}."
+            f"{path.name} gives {counted(len(non_ras), 'scan')} an orientation other than {RAS}. "
+            f"Outside such a file, scans of that kind need --set data.orientation={non_ras[0]}."
         )
-    return found
+    return result
 
 
-def _checked(text: str) -> _Line:
+def _parse_line(text: str) -> _Line:
     try:
         line = _Line.model_validate_json(text)
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise ValueError(": ".join([*map(str, fault["loc"][:1]), fault["msg"]])) from None
+        first = error.errors()[0]
+        raise ValueError(": ".join([*map(str, first["loc"][:1]), first["msg"]])) from None
     if not (line.image or line.renorm_image):
-        raise ValueError("it names no image")
+        raise ValueError("it does not name an image")
     if len({*map(label_key, line.label)}) < len(line.label):
         raise ValueError("it lists a label twice")
     if not is_orientation(line.orientation_code):
-        raise ValueError(f"{line.orientation_code} is no orientation, such as RAS")
+        raise ValueError(f"{line.orientation_code} is not an orientation code such as RAS")
     if line.renorm_segmentation_dir and len(line.renorm_y1x1z1_y2x2z2) != len(line.label):
         raise ValueError("renorm_y1x1z1_y2x2z2 needs a box, or false, for each label")
     return line
 
 
 def _case(line: _Line, source: Source) -> Case:
-    """The converted files are taken where they are named: only they define every label."""
+    """Prefers the converted files if the line names them, since only they define every label."""
     image = _file(line.renorm_image or line.image, source.path)
     name = split_channel(image)[0]
     case = Case(
@@ -119,18 +123,18 @@ def _case(line: _Line, source: Source) -> Case:
         return case
     folder = _file(line.renorm_segmentation_dir, source.path)
     boxes = enumerate(zip(line.label, line.renorm_y1x1z1_y2x2z2, strict=True), start=1)
-    pieces = (Piece(n, folder / f"{own}.npy", tuple(box[:3])) for n, (own, box) in boxes if box)
+    pieces = (Piece(n, folder / f"{name}.npy", tuple(box[:3])) for n, (name, box) in boxes if box)
     return replace(case, mask=folder, pieces=tuple(pieces))
 
 
-def _patient(image: Path, name: str, lines: Path) -> str:
-    folders = [folder.name for folder in reversed(image.parents) if folder not in lines.parents]
+def _patient(image: Path, name: str, jsonl: Path) -> str:
+    folders = [folder.name for folder in reversed(image.parents) if folder not in jsonl.parents]
     return patient_by_path(folders, name)
 
 
-def _file(written: str, lines: Path) -> Path:
-    """Beside the lines or, as the published code has it, from the working folder."""
-    places = [path_in(folder, written) for folder in (lines.parent, Path.cwd())]
-    if path := next(filter(Path.exists, places), None):
+def _file(text: str, jsonl: Path) -> Path:
+    """Resolves a path from the file's folder or, as SAT's code does, from the working directory."""
+    candidates = [path_in(folder, text) for folder in (jsonl.parent, Path.cwd())]
+    if path := next(filter(Path.exists, candidates), None):
         return path
-    raise UnusableFile(places[0], "does not exist. Correct the path, or remove the line.")
+    raise UnusableFile(candidates[0], "does not exist. Correct the path, or remove the line.")

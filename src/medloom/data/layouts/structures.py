@@ -1,4 +1,4 @@
-"""Masks that are known by name: a file for each structure, or a file of named segments."""
+"""Reads masks that are identified by name: one file per structure, or a file of named segments."""
 
 from collections import Counter
 from dataclasses import replace
@@ -17,14 +17,14 @@ def with_mask(case: Case, mask: Path | None) -> Case:
     """`mask` is a label map, a file of segments, or a folder of structures."""
     structures: list[Structure] = []
     if mask and mask.is_dir():
-        for path in sorted(own for own in mask.iterdir() if not names.is_litter(own.name)):
+        for path in sorted(file for file in mask.iterdir() if not names.is_litter(file.name)):
             if holds_segments(path):
                 structures.append(Structure(path))
             elif names.is_volume(path) or names.is_2d_image(path):
                 structures.append(Structure(path, names.stem(path)))
         if not structures:
             raise UnusableFile(
-                mask, "holds no masks. Give a file, or a folder with one a structure."
+                mask, "holds no masks. Give a file, or a folder with one file per structure."
             )
     elif mask and holds_segments(mask):
         structures.append(Structure(mask))
@@ -32,41 +32,47 @@ def with_mask(case: Case, mask: Path | None) -> Case:
 
 
 def names_in(structure: Structure) -> list[str]:
-    # `predict --separate` writes %XX for what a file's name cannot hold.
+    # `predict --separate` percent-encodes characters that a file name cannot hold.
     return [unquote(structure.name)] if structure.name else segment_names(structure.path)
 
 
-def with_structures_as_labels(found: Discovered) -> Discovered:
-    """A case has the labels that its files name. Any other is unknown there, not absent."""
-    held: dict[int, set[str]] = {}
+def with_structures_as_labels(discovered: Discovered) -> Discovered:
+    """Gives each case the labels that its files name. Other labels are unknown, not absent."""
+    case_keys: dict[int, set[str]] = {}
     spellings: dict[str, str] = {}
-    result = Discovered(problems=[*found.problems])
-    for case in found.cases:
+    result = Discovered(problems=[*discovered.problems])
+    for case in discovered.cases:
         if case.structures:
             case = replace(case, structures=tuple(filter(_is_mask, case.structures)))
             try:
-                own = _names_of(case, result.problems)
+                case_names = _names_by_key(case, result.problems)
             except UnusableFile as error:
                 result.problems.append(Problem.of(error))
                 continue
-            spellings = own | spellings
-            held[len(result.cases)] = {*own}
-            case = case if own else replace(case, mask=None, structures=())
+            spellings = case_names | spellings
+            case_keys[len(result.cases)] = {*case_names}
+            case = case if case_names else replace(case, mask=None, structures=())
         result.cases.append(case)
     sources: dict[frozenset[str], Source] = {}
-    for index, keys in held.items():
+    for index, keys in case_keys.items():
         case = result.cases[index]
         if (key := frozenset(keys)) not in sources:
-            numbered = dict(enumerate((spellings[own] for own in sorted(spellings)), start=1))
+            numbered = dict(
+                enumerate((spellings[name_key] for name_key in sorted(spellings)), start=1)
+            )
             labels = merge_labels([case.source.labels or {}, numbered]).items()
-            own_labels = {value: name for value, name in labels if label_key(name) in keys}
-            sources[key] = replace(case.source, labels=own_labels, regions=None, ignore=None)
+            case_labels = {value: name for value, name in labels if label_key(name) in keys}
+            sources[key] = replace(case.source, labels=case_labels, regions=None, ignore=None)
         result.cases[index] = replace(case, source=sources[key])
-    if lacking := [index for index, keys in held.items() if 0 < len(keys) < len(spellings)]:
-        case, absent = result.cases[lacking[0]], min(spellings.keys() - held[lacking[0]])
+    if incomplete := [index for index, keys in case_keys.items() if 0 < len(keys) < len(spellings)]:
+        case, missing = (
+            result.cases[incomplete[0]],
+            min(spellings.keys() - case_keys[incomplete[0]]),
+        )
         message = (
-            f"has no mask of {spellings[absent]}. In {counted(len(lacking), 'case')}, such a "
-            "structure is neither taught nor scored; an empty mask says that it is absent."
+            f"has no mask of {spellings[missing]}. In {counted(len(incomplete), 'case')}, "
+            "a structure without a mask is left out of the loss and the metrics. "
+            "Add an empty mask to mark it as absent."
         )
         result.problems.append(Problem(case.mask or case.place, "warning", message))
     return result
@@ -76,15 +82,15 @@ def _is_mask(structure: Structure) -> bool:
     return not (structure.name or "").endswith(".probability")
 
 
-def _names_of(case: Case, problems: list[Problem]) -> dict[str, str]:
-    """By their keys; none where two files disagree on what one name is."""
+def _names_by_key(case: Case, problems: list[Problem]) -> dict[str, str]:
+    """Returns the case's structure names by key, or none if two files use the same name."""
     listed = [
-        (own.path, name)
-        for own in case.structures
-        for name in {label_key(name): name for name in names_in(own)}.values()
+        (structure.path, name)
+        for structure in case.structures
+        for name in {label_key(name): name for name in names_in(structure)}.values()
     ]
-    for key, times in Counter(label_key(name) for _, name in listed).items():
-        if times > 1:
+    for key, count in Counter(label_key(name) for _, name in listed).items():
+        if count > 1:
             first, second, *_ = (path for path, name in listed if label_key(name) == key)
             message = (
                 f"and {pretty_path(second)} both mark {key} in one scan, whose masks are left out. "

@@ -1,4 +1,4 @@
-"""A table with a row a case, and paths relative to itself."""
+"""Reads a table of cases, or a table that adds metadata to the cases of a folder."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,63 +15,106 @@ from medloom.data.cases import (
     split_channel,
 )
 from medloom.data.labels import read_label_names
-from medloom.data.layouts.channels import telling_names
-from medloom.data.layouts.class_columns import read_classes
+from medloom.data.layouts.channels import distinct_channel_names
 from medloom.data.layouts.columns import (
     Columns,
-    doubts_about_patients,
-    doubts_about_unread,
+    patient_warnings,
     read_rows,
+    unused_column_warnings,
 )
 from medloom.data.layouts.dicom import SeriesFinder, with_series
-from medloom.data.layouts.folder_names import patient_by_path, split_of_folder
+from medloom.data.layouts.folder_tree import patient_by_path, split_of_folder
+from medloom.data.layouts.label_columns import read_classes
 from medloom.data.layouts.paths import TablePaths
 from medloom.data.layouts.structures import with_mask
 from medloom.data.settings import DataSettings
-from medloom.data.splits import split_name, unknown_split
+from medloom.data.splits import split_name, unknown_split_message
 from medloom.io import names
 from medloom.io.files import UnusableFile
 from medloom.io.tables import Rows
 
 
 def read_case_table(table: Path, settings: DataSettings) -> Discovered:
+    """Reads a table with one row per case, whose paths are relative to the table."""
     rows = read_rows(table, settings, "image")
     columns = Columns(table, rows, settings)
     if not columns.images:
         raise UnusableFile(table, "has no column of files. Add one named `image`.")
-    found = Discovered()
-    taken = {*columns.of.values(), *columns.images, *columns.structures, *columns.reports.taken}
-    classes = read_classes(table, rows, columns.of["label"], taken, settings, found.problems)
+    result = Discovered()
+    used = {*columns.of.values(), *columns.images, *columns.structures, *columns.reports.columns}
+    classes = read_classes(table, rows, columns.of["label"], used, settings, result.problems)
     source = Source(table, read_label_names(table.parent), None, classes.names, classes.multi_label)
-    found.problems += doubts_about_patients(table, rows, columns)
+    result.problems += patient_warnings(table, rows, columns)
     read_row = _RowReader(source, rows, columns)
     with progress("Finding", len(rows)) as advance:
         for number, row in rows.items():
             try:
-                marks, report = classes.class_labels.get(number), columns.reports.report(row)
-                found.cases.append(
-                    replace(read_row(row, number), class_labels=marks, report=report)
+                labels, report = classes.class_labels.get(number), columns.reports.report(row)
+                result.cases.append(
+                    replace(read_row(row, number), class_labels=labels, report=report)
                 )
             except UnusableFile as error:
-                found.problems.append(Problem.of(error))
+                result.problems.append(Problem.of(error))
             advance("")
-    if not any(case.class_labels or case.mask or case.report for case in found.cases):
-        found.problems += doubts_about_unread(table, rows, taken)
+    if not any(case.class_labels or case.mask or case.report for case in result.cases):
+        result.problems += unused_column_warnings(table, rows, used)
     if not columns.of["split"]:
-        found.problems += _doubts_about_splits(table, found.cases)
-    return found
+        result.problems += _split_warnings(table, result.cases)
+    return result
 
 
-def _doubts_about_splits(table: Path, cases: Sequence[Case]) -> list[Problem]:
-    """Folders name the splits only where the folder is the data."""
+def add_patients_and_splits(discovered: Discovered, table: Path, settings: DataSettings) -> None:
+    """Adds the patients, splits and classes of a table with a `case` column to existing cases."""
+    rows = read_rows(table, settings, "case")
+    columns = Columns(table, rows, settings)
+    indices = {case.name: index for index, case in enumerate(discovered.cases)}
+    if len(indices) < len(discovered.cases):
+        raise UnusableFile(table, "names cases, but scans share a name. Add an `image` column.")
+    # Next to `volume_ml`, the column `label` names a structure that `predict` measured.
+    label = None if "volume_ml" in rows.headings else columns.of["label"]
+    classes = read_classes(
+        table, rows, label, {*columns.of.values()}, settings, discovered.problems
+    )
+    if classes.names and discovered.cases:
+        source = replace(
+            discovered.cases[0].source, classes=classes.names, multi_label=classes.multi_label
+        )
+        discovered.cases = [
+            replace(case, source=source, class_labels=None) for case in discovered.cases
+        ]
+    for number, row in rows.items():
+        name, split = columns.cell(row, "case"), columns.cell(row, "split")
+        index = indices.get(name, indices.get(names.stem(Path(name))))
+        if index is None:
+            message = f"names the case {name!r} in row {number}, but there is no such scan."
+            discovered.problems.append(Problem(table, "warning", message))
+        elif split and not split_name(split):
+            raise UnusableFile(table, unknown_split_message(split, number))
+        else:
+            case = discovered.cases[index]
+            patient = columns.cell(row, "patient") or case.patient
+            discovered.cases[index] = replace(
+                case,
+                patient=patient,
+                split=split_name(split) or case.split,
+                class_labels=classes.class_labels.get(number, case.class_labels),
+            )
+
+
+def _split_warnings(table: Path, cases: Sequence[Case]) -> list[Problem]:
+    """Warns about split folders, which only count when the folder itself is given as the data."""
     folders = {case.images[0].parent for case in cases}
-    below = (own.relative_to(table.parent) for own in folders if own.is_relative_to(table.parent))
-    splits = {next(filter(None, map(split_of_folder, own.parts)), None) for own in below}
-    if len(named := sorted(filter(None, splits))) < 2:
+    relative = (
+        folder.relative_to(table.parent)
+        for folder in folders
+        if folder.is_relative_to(table.parent)
+    )
+    splits = {next(filter(None, map(split_of_folder, folder.parts)), None) for folder in relative}
+    if len(split_names := sorted(filter(None, splits))) < 2:
         return []
     message = (
-        f"has no `split` column, so training mixes the scans of the folders {' and '.join(named)}. "
-        "Add one to keep them apart."
+        f"has no `split` column, so training mixes the scans of the folders "
+        f"{' and '.join(split_names)}. Add one to keep them apart."
     )
     return [Problem(table, "warning", message)]
 
@@ -79,18 +122,18 @@ def _doubts_about_splits(table: Path, cases: Sequence[Case]) -> list[Problem]:
 class _RowReader:
     def __init__(self, source: Source, rows: Rows, columns: Columns) -> None:
         self._source, self._columns = source, columns
-        of_files = [*filter(None, (*columns.images, *columns.structures, columns.of["mask"]))]
-        cells = (row[column] for row in rows.values() for column in of_files)
+        file_columns = [*filter(None, (*columns.images, *columns.structures, columns.of["mask"]))]
+        cells = (row[column] for row in rows.values() for column in file_columns)
         self._paths, self._finder = TablePaths(source.path, cells), SeriesFinder()
         self._ids = {
             column
-            for column in of_files
+            for column in file_columns
             if self._paths.holds_ids(row[column] for row in rows.values())
         }
-        named = [column.removeprefix("image_") for column in columns.images]
-        self._channel_names = telling_names(named)
+        suffixes = [column.removeprefix("image_") for column in columns.images]
+        self._channel_names = distinct_channel_names(suffixes)
         self._modalities = [
-            own if own in ("ct", "mr", "pet") else None for own in map(modality_name, named)
+            name if name in ("ct", "mr", "pet") else None for name in map(modality_name, suffixes)
         ]
 
     def __call__(self, row: dict[str, str], number: int) -> Case:
@@ -101,7 +144,7 @@ class _RowReader:
             )
         split = columns.cell(row, "split")
         if split and not split_name(split):
-            raise UnusableFile(table, unknown_split(split, number))
+            raise UnusableFile(table, unknown_split_message(split, number))
 
         def file(column: str) -> Path:
             is_mask = column not in columns.images
@@ -110,38 +153,38 @@ class _RowReader:
         images = tuple(map(file, columns.images))
         if names.is_2d_image(images[0]) and len(images) > 1:
             raise UnusableFile(
-                table, f"has several pictures in row {number}. Give each its own row."
+                table, f"has several 2D images in row {number}. Put each in a separate row."
             )
         modality = modality_name(columns.cell(row, "modality"))
-        modalities = tuple(own or modality for own in self._modalities)
+        modalities = tuple(declared or modality for declared in self._modalities)
         case = Case(
             self._source, images, modalities, "", "", None, split_name(split), self._channel_names
         )
         if (column := columns.of["mask"]) and row[column]:
             case = with_mask(case, file(column))
-        elif own := [
+        elif structures := [
             Structure(file(key), name) for key, name in columns.structures.items() if row[key]
         ]:
-            case = replace(case, mask=own[0].path, structures=tuple(own))
+            case = replace(case, mask=structures[0].path, structures=tuple(structures))
         if case.mask in images:
             raise UnusableFile(
-                images[0], f"(row {number} of {table.name}) has no mask but itself. Give its mask."
+                images[0], f"(row {number} of {table.name}) is both image and mask. Give its mask."
             )
-        return self._named(case, columns.cell(row, "patient"))
+        return self._with_name_and_patient(case, columns.cell(row, "patient"))
 
-    def _named(self, case: Case, patient: str) -> Case:
+    def _with_name_and_patient(self, case: Case, patient: str) -> Case:
         mask = case.structures[0].path if case.structures else case.mask
         as_volume = len(case.images) > 1 or bool(mask and not names.is_2d_image(mask))
         series = [self._finder.at(path, as_volume) for path in case.images]
-        place = series[0].place if series[0] else case.images[0]
+        location = series[0].place if series[0] else case.images[0]
         # Whichever channel comes first, `NAME_0001` belongs to the case NAME.
-        name, channel = split_channel(place)
+        name, channel = split_channel(location)
         if series[0] or (channel and len(series) == 1):
-            name = names.stem(place)
-        if not (given := patient):
-            # From the table's folder on, however the path is spelt, so that the data can move.
-            ours, theirs = self._source.path.parts[:-1], place.parts[:-1]
-            pairs = enumerate(zip(ours, theirs, strict=False))
-            shared = next((n for n, (one, other) in pairs if one != other), len(ours))
-            patient = patient_by_path(theirs[shared:], name, names.is_2d_image(place))
-        return with_series(replace(case, name=name, patient=patient), series, bool(given))
+            name = names.stem(location)
+        if not (declared := patient):
+            # The path is made relative to the table's folder, so that the data can be moved.
+            table_parts, scan_parts = self._source.path.parts[:-1], location.parts[:-1]
+            pairs = enumerate(zip(table_parts, scan_parts, strict=False))
+            shared = next((n for n, (a, b) in pairs if a != b), len(table_parts))
+            patient = patient_by_path(scan_parts[shared:], name, names.is_2d_image(location))
+        return with_series(replace(case, name=name, patient=patient), series, bool(declared))

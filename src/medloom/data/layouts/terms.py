@@ -1,4 +1,4 @@
-"""Files of terms, in the layouts of SAT's knowledge pre-training."""
+"""Reads files of terms in the formats of SAT's knowledge pre-training."""
 
 import csv
 import io
@@ -13,7 +13,7 @@ from medloom.io.files import UnusableFile, absolute, read_json, read_text
 from medloom.io.names import SCANS, has_suffix, is_litter
 
 DEFINITIONS, RELATIONS = "umls_def.csv", "umls_kg.csv"
-_MARKS = ('"cleaned_definition"', '"relations"', '"synonyms"')
+_JSON_KEYS = ('"cleaned_definition"', '"relations"', '"synonyms"')
 
 
 class _Entry(BaseModel):
@@ -23,7 +23,10 @@ class _Entry(BaseModel):
 
 
 def term_files(source: Path) -> list[Path]:
-    """The file itself, or those directly in a folder that holds no volumes or pictures."""
+    """Returns the source if it is a file of terms, or such files directly in a folder.
+
+    A folder that holds volumes or 2D images has none.
+    """
     if not source.is_dir():
         return [source] if _holds_terms(source) else []
     is_data_set = (source / "dataset.json").exists() or any(source.glob("*.jsonl"))
@@ -37,43 +40,43 @@ def _holds_terms(path: Path) -> bool:
         return False
     if path.suffix.lower() != ".json" or path.name == "dataset.json":
         return path.name in (DEFINITIONS, RELATIONS)
-    if not any(map(read_text(path).__contains__, _MARKS)):
+    if not any(map(read_text(path).__contains__, _JSON_KEYS)):
         return False
     return all(isinstance(entry, dict) for entry in read_json(path).values())
 
 
 def take_terms(settings: DataSettings) -> tuple[list[Statement], DataSettings]:
-    """All that the sources of terms state, and the settings without those sources."""
+    """Returns the statements in all files of terms, and the settings without those sources."""
     files = {source: term_files(absolute(source)) for source in settings.sources}
-    paths = dict.fromkeys(path for own in files.values() for path in own)
-    others = tuple(source for source, own in files.items() if not own)
-    statements = [own for path in paths for own in _read(path)]
+    paths = dict.fromkeys(path for source_files in files.values() for path in source_files)
+    others = tuple(source for source, source_files in files.items() if not source_files)
+    statements = [statement for path in paths for statement in _read(path)]
     return statements, settings.model_copy(update={"sources": others})
 
 
 def _read(path: Path) -> Sequence[Statement]:
-    found = _of_json(path) if path.suffix.lower() == ".json" else _of_table(path)
-    if usable := [*dict.fromkeys(own for own in found if own.term and own.text)]:
+    statements = _read_json_terms(path) if path.suffix.lower() == ".json" else _read_csv_terms(path)
+    if usable := [*dict.fromkeys(entry for entry in statements if entry.term and entry.text)]:
         return usable
     raise UnusableFile(path, "has no term with a definition, a synonym or a relation. Add some.")
 
 
-def _term(written: str) -> str:
-    return written.strip().lower()
+def _term(text: str) -> str:
+    return text.strip().lower()
 
 
-def _of_json(path: Path) -> Iterator[Statement]:
-    for name, written in read_json(path).items():
+def _read_json_terms(path: Path) -> Iterator[Statement]:
+    for name, content in read_json(path).items():
         try:
-            entry = _Entry.model_validate(written)
+            entry = _Entry.model_validate(content)
         except ValidationError:
             raise UnusableFile(
                 path,
                 f'must give {name!r} as {{"cleaned_definition": TEXT, "synonyms": [TEXT], '
-                '"relations": [[RELATION, TERM]]}. Mend it there.',
+                '"relations": [[RELATION, TERM]]}. Correct the file.',
             ) from None
-        term, defined = _term(name), entry.cleaned_definition or ()
-        for text in [defined] if isinstance(defined, str) else defined:
+        term, definitions = _term(name), entry.cleaned_definition or ()
+        for text in [definitions] if isinstance(definitions, str) else definitions:
             yield Statement("definition", term, text.strip(), file=path.name)
         for text in entry.synonyms or ():
             yield Statement("synonym", term, text.strip(), file=path.name)
@@ -81,8 +84,8 @@ def _of_json(path: Path) -> Iterator[Statement]:
             yield Statement("relation", term, _term(target), relation.strip(), path.name)
 
 
-def _of_table(path: Path) -> Iterator[Statement]:
-    """The columns go by their place, under a header."""
+def _read_csv_terms(path: Path) -> Iterator[Statement]:
+    """Skips the header row, and identifies the columns by position."""
     rows = csv.reader(io.StringIO(read_text(path), newline=""))
     try:
         next(rows, None)
@@ -93,5 +96,5 @@ def _of_table(path: Path) -> Iterator[Statement]:
                 yield Statement("relation", _term(first), _term(second), third.strip(), path.name)
     except (ValueError, csv.Error):
         raise UnusableFile(
-            path, f"needs three cells in line {rows.line_num}, with commas between. Mend it there."
+            path, f"needs three comma-separated cells in line {rows.line_num}. Correct the file."
         ) from None
