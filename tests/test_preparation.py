@@ -15,7 +15,7 @@ from medloom.commands.configuration import Request
 from medloom.data.augmentation.patches import crop_mask, draw_location
 from medloom.data.checks import check_cases
 from medloom.data.discover import discover
-from medloom.data.layouts.folder_names import own_folders
+from medloom.data.layouts.folder_tree import own_folders
 from medloom.data.preprocessing.fingerprint import fit_preprocessing
 from medloom.data.preprocessing.volume_cache import cache_volumes
 from medloom.data.preprocessing.volumes import preprocess_volume

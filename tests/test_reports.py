@@ -13,7 +13,7 @@ from torchvision import transforms
 import medloom
 from medloom.data.classes import Classes, classes_of
 from medloom.data.discover import discover
-from medloom.data.layouts.published_tests import CHEXPERT_FIVE
+from medloom.data.layouts.published_tables import CHEXPERT_FIVE
 from medloom.data.preprocessing.images import resize_image
 from medloom.data.reading import LoadedImage, load_image
 from medloom.data.settings import DataSettings, ImageSettings
