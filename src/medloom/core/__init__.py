@@ -1,1 +1,1 @@
-"""What every layer needs: settings, the user error, messages, seeds and ranks."""
+"""Basics that every layer uses: settings, errors, console output, seeds and process ranks."""

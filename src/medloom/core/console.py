@@ -1,4 +1,4 @@
-"""Progress and warnings. They go to stderr, which leaves stdout to results."""
+"""Progress bars and warnings. They are written to stderr, so that stdout holds only results."""
 
 import sys
 import time
@@ -28,7 +28,7 @@ LOG_LINE_EVERY_S = 15
 
 
 def note(message: str) -> None:
-    if ranks.speaks():
+    if ranks.should_print():
         print(message, file=sys.stderr, flush=True)
 
 
@@ -42,10 +42,10 @@ def progress(
 ) -> Iterator[Callable[[str], None]]:
     """Yields a function to call, with a short status, after each unit of work.
 
-    A terminal gets a bar with the time left; a log file gets a line now and then.
+    A terminal shows a bar with the time left; a log file gets an occasional line.
     """
     console, shown = Console(stderr=True), shown and ranks.is_first()
-    if ranks.is_on_own_share():
+    if ranks.is_in_shard():
         title += f" (the first of {ranks.world_size()} processes)"
     live = console.is_terminal or console.is_jupyter
     bar = Progress(
@@ -79,26 +79,26 @@ def progress(
 
 
 def map_distributed(title: str, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """`work` done on every item by one of the processes, in order, under a progress bar."""
+    """Maps `work` over the items, split across processes, in order and with a progress bar."""
 
-    def each(own: Sequence[T]) -> Iterator[R]:
-        with progress(title, len(own)) as advance:
-            for item in own:
+    def map_shard(shard: Sequence[T]) -> Iterator[R]:
+        with progress(title, len(shard)) as advance:
+            for item in shard:
                 yield work(item)
                 advance("")
 
-    return ranks.distribute(each, items)
+    return ranks.distribute(map_shard, items)
 
 
 def map_in_threads(title: str, work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
-    """`work` done on every item, in order, under a progress bar."""
+    """Maps `work` over the items in a thread pool, in order and with a progress bar."""
     results = []
     with ThreadPoolExecutor(threads) as pool, progress(title, len(items)) as advance:
-        # A few at a time: each waiting item would hold a kilobyte or two, and delay Ctrl-C.
+        # Submit only a few at a time: each pending item takes a kilobyte or two and delays Ctrl-C.
         upcoming = (pool.submit(work, item) for item in items)
-        waiting = deque(islice(upcoming, 8 * threads))
-        while waiting:
-            results.append(waiting.popleft().result())
-            waiting.extend(islice(upcoming, 1))
+        pending = deque(islice(upcoming, 8 * threads))
+        while pending:
+            results.append(pending.popleft().result())
+            pending.extend(islice(upcoming, 1))
             advance("")
     return results

@@ -1,4 +1,4 @@
-"""Where each process stands among those of a command, from its flags and from its launcher."""
+"""Determines each process's rank and the world size from the flags and the launcher."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from medloom.core.errors import UserError, counted
 
-ALONE_HINT = "For processes that work independently, give each --nodes 1 --devices 1."
+INDEPENDENT_HINT = "For processes that work independently, give each --nodes 1 --devices 1."
 
 
 @dataclass(frozen=True)
@@ -16,11 +16,11 @@ class Layout:
     world_size: int = 1
     local_rank: int = 0
     devices: int = 1
-    """The processes on one machine."""
+    """The number of processes on each node."""
     address: str | None = None
-    """Where those of a launcher meet."""
+    """The rendezvous address of processes that a launcher started."""
     sees_one_gpu: bool = False
-    """Whether the scheduler shows each process only its own."""
+    """Whether the scheduler makes only one GPU visible to each process."""
 
     @property
     def nodes(self) -> int:
@@ -28,63 +28,67 @@ class Layout:
 
 
 def layouts_for(devices: int | None, nodes: int | None) -> list[Layout]:
-    """The processes that this one stands for: itself, or several that it is to start."""
+    """Returns the layout of this process, or the layouts of the processes that it must start."""
     for flag, count in {"--devices": devices, "--nodes": nodes}.items():
         if count is not None and count < 1:
             raise UserError(f"{flag} is {count}. Give 1 or more.")
-    own = Layout() if devices == nodes == 1 else launcher_layout()
-    if nodes not in (None, own.nodes):
+    current = Layout() if devices == nodes == 1 else launcher_layout()
+    if nodes not in (None, current.nodes):
         raise UserError(
-            f"--nodes is {nodes}, but the command was started on {counted(own.nodes, 'node')}. "
+            f"--nodes is {nodes}, but the command was started on {counted(current.nodes, 'node')}. "
             "Start it on each of them, with srun or torchrun."
         )
-    if devices in (None, own.devices):
-        return [own]
-    if own.devices > 1:
+    if devices in (None, current.devices):
+        return [current]
+    if current.devices > 1:
         raise UserError(
-            f"--devices is {devices}, but the launcher started {own.devices} processes on this "
-            f"node. Give --devices {own.devices}. {ALONE_HINT}"
+            f"--devices is {devices}, but the launcher started {current.devices} processes on this "
+            f"node. Give --devices {current.devices}. {INDEPENDENT_HINT}"
         )
     assert devices is not None
-    grown = Layout(world_size=own.world_size * devices, devices=devices, address=own.address)
-    return [replace(grown, rank=own.rank * devices + n, local_rank=n) for n in range(devices)]
+    expanded = Layout(
+        world_size=current.world_size * devices, devices=devices, address=current.address
+    )
+    return [
+        replace(expanded, rank=current.rank * devices + n, local_rank=n) for n in range(devices)
+    ]
 
 
 def launcher_layout() -> Layout:
-    """What `torchrun` or `srun` says. The first may run within the second."""
+    """Reads the variables of `torchrun` or `srun`. `torchrun` wins, as it may run under `srun`."""
     by_torchrun = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
-    layout = _of_torchrun() if by_torchrun else _of_srun()
+    layout = _torchrun_layout() if by_torchrun else _srun_layout()
     return layout if layout.world_size > 1 else Layout()
 
 
-def _of_torchrun() -> Layout:
+def _torchrun_layout() -> Layout:
     return Layout(
-        rank=_number("RANK"),
-        world_size=_number("WORLD_SIZE"),
-        local_rank=_number("LOCAL_RANK"),
-        devices=_number("LOCAL_WORLD_SIZE", 1),
-        address=_address(os.environ["MASTER_ADDR"], _number("MASTER_PORT")),
+        rank=_env_int("RANK"),
+        world_size=_env_int("WORLD_SIZE"),
+        local_rank=_env_int("LOCAL_RANK"),
+        devices=_env_int("LOCAL_WORLD_SIZE", 1),
+        address=_address(os.environ["MASTER_ADDR"], _env_int("MASTER_PORT")),
     )
 
 
-def _of_srun() -> Layout:
-    # Not SLURM_NTASKS, which the job's script also has, where only one process runs.
-    tasks = _number("SLURM_STEP_NUM_TASKS", 1)
+def _srun_layout() -> Layout:
+    # SLURM_NTASKS would be wrong: it is also set in the batch script, which is a single process.
+    tasks = _env_int("SLURM_STEP_NUM_TASKS", 1)
     hosts = re.sub(r"\[(\d+)[^]]*]", r"\1", os.environ.get("SLURM_STEP_NODELIST", ""))
-    port = 20000 + (16 * _number("SLURM_JOB_ID") + _number("SLURM_STEP_ID")) % 10000
+    port = 20000 + (16 * _env_int("SLURM_JOB_ID") + _env_int("SLURM_STEP_ID")) % 10000
     return Layout(
-        rank=_number("SLURM_PROCID"),
+        rank=_env_int("SLURM_PROCID"),
         world_size=tasks,
-        local_rank=_number("SLURM_LOCALID"),
-        devices=math.ceil(tasks / _number("SLURM_STEP_NUM_NODES", 1)),
+        local_rank=_env_int("SLURM_LOCALID"),
+        devices=math.ceil(tasks / _env_int("SLURM_STEP_NUM_NODES", 1)),
         address=_address(
-            os.environ.get("MASTER_ADDR", hosts.split(",")[0]), _number("MASTER_PORT", port)
+            os.environ.get("MASTER_ADDR", hosts.split(",")[0]), _env_int("MASTER_PORT", port)
         ),
         sees_one_gpu="SLURM_GPUS_PER_TASK" in os.environ,
     )
 
 
-def _number(variable: str, default: int = 0) -> int:
+def _env_int(variable: str, default: int = 0) -> int:
     return int(os.environ.get(variable) or default)
 
 

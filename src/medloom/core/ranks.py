@@ -1,4 +1,4 @@
-"""This process's place among those of a command, and the work that they share.
+"""The rank of this process, and helpers that split work across processes.
 
 Everything here also works in a single process, without torch, so callers need no second code path.
 """
@@ -18,21 +18,21 @@ R = TypeVar("R")
 @dataclass
 class _State:
     layout: Layout
-    patient_group: Any = None
-    """For waits that may outlast a step by far, such as for another process's cases."""
-    is_on_own_share: bool = False
+    long_timeout_group: Any = None
+    """A process group with a long timeout, for waits such as for another rank's cases."""
+    is_in_shard: bool = False
 
 
 _state = _State(Layout())
 
 
 @contextmanager
-def placed(own: Layout, patient_group: Any) -> Iterator[None]:
-    _state.layout, _state.patient_group = own, patient_group
+def placed(process_layout: Layout, long_timeout_group: Any) -> Iterator[None]:
+    _state.layout, _state.long_timeout_group = process_layout, long_timeout_group
     try:
         yield
     finally:
-        _state.layout, _state.patient_group = Layout(), None
+        _state.layout, _state.long_timeout_group = Layout(), None
 
 
 def layout() -> Layout:
@@ -48,40 +48,40 @@ def world_size() -> int:
 
 
 def is_first() -> bool:
-    """Whether this is the process that writes what there is only one of."""
+    """Returns whether this is rank 0, which writes the outputs that all ranks have in common."""
     return rank() == 0
 
 
-def is_on_own_share() -> bool:
-    return _state.is_on_own_share and world_size() > 1
+def is_in_shard() -> bool:
+    return _state.is_in_shard and world_size() > 1
 
 
-def speaks() -> bool:
-    """What all processes know, the first one says."""
-    return is_first() or is_on_own_share()
+def should_print() -> bool:
+    """Rank 0 prints what all ranks know. Within `distribute`, each rank prints for its shard."""
+    return is_first() or is_in_shard()
 
 
 @contextmanager
-def noticing_lost_processes() -> Iterator[None]:
+def detecting_lost_processes() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         if "gloo" not in str(error).lower():
             raise
         raise ProcessLost(
-            f"process {rank()} lost touch with another, whose own message says why. "
-            "Run the same command to go on."
+            f"process {rank()} lost contact with another process, whose message gives the cause.  "
+            "Run the same command to resume."
         ) from None
 
 
 def gather(value: T, patiently: bool = False) -> list[T]:
-    """Every process's Python value, in rank order."""
+    """Returns every rank's Python value, in rank order."""
     values = [value] * world_size()
     if world_size() > 1:
         from torch.distributed import all_gather_object
 
-        with noticing_lost_processes():
-            all_gather_object(values, value, _state.patient_group if patiently else None)
+        with detecting_lost_processes():
+            all_gather_object(values, value, _state.long_timeout_group if patiently else None)
     return values
 
 
@@ -90,8 +90,8 @@ def wait_for_all() -> None:
 
 
 def on_first(work: Callable[[], R]) -> R:
-    """The first process does `work`, and all get its result."""
-    [result] = distribute(lambda own: [work() for _ in own], [None])
+    """Runs `work` on rank 0 and returns its result on every rank."""
+    [result] = distribute(lambda shard: [work() for _ in shard], [None])
     return result
 
 
@@ -101,13 +101,13 @@ def require_same(value: object, message: str) -> None:
 
 
 def distribute(work: Callable[[Sequence[T]], Iterable[R]], items: Sequence[T]) -> list[R]:
-    """A result for each item, in order. Each process does `work` on its own part, even if empty."""
-    count, before = world_size(), _state.is_on_own_share
-    _state.is_on_own_share = True
+    """Returns each item's result, in order. Every rank runs `work` on its shard, even if empty."""
+    count, was_in_shard = world_size(), _state.is_in_shard
+    _state.is_in_shard = True
     try:
-        # Dealt out like cards, since neighbours tend to be alike in cost.
-        own = list(work(items[rank() :: count]))
+        # Items are assigned round-robin, because neighbouring items tend to be similar in cost.
+        results = list(work(items[rank() :: count]))
     finally:
-        _state.is_on_own_share = before
-    parts = gather(own, patiently=True)
-    return [parts[place % count][place // count] for place in range(len(items))]
+        _state.is_in_shard = was_in_shard
+    shards = gather(results, patiently=True)
+    return [shards[index % count][index // count] for index in range(len(items))]

@@ -1,10 +1,10 @@
-"""What a command returns, and how its numbers and tables are written as text."""
+"""The base class of command results, and text formatting for their numbers and tables."""
 
 from collections.abc import Mapping, Sequence
 
 
 class Result:
-    """A notebook shows it as the command line prints it."""
+    """A result that a notebook displays in the same way as the command line prints it."""
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         return {"text/plain": str(self)}

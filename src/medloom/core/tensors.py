@@ -11,21 +11,21 @@ from medloom.core import ranks
 
 
 def sum_over_ranks(values: Tensor) -> Tensor:
-    """The sum of every process's tensor. Gradients flow back to each of them."""
+    """Sums a tensor over all ranks. Gradients flow back to each of them."""
     return _SumOverRanks.apply(values) if ranks.world_size() > 1 else values
 
 
 def concat_over_ranks(rows: Tensor, counts: Sequence[int]) -> Tensor:
-    """Every process's rows, of which each has its count. Gradients flow back to their owners."""
-    others, own = [rows.new_zeros(count, *rows.shape[1:]) for count in counts], ranks.rank()
-    return sum_over_ranks(torch.cat([*others[:own], rows, *others[own + 1 :]]))
+    """Concatenates the rows of all ranks, given each one's count. Gradients flow back to each."""
+    zeros, rank = [rows.new_zeros(count, *rows.shape[1:]) for count in counts], ranks.rank()
+    return sum_over_ranks(torch.cat([*zeros[:rank], rows, *zeros[rank + 1 :]]))
 
 
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
         total = values.clone(memory_format=torch.contiguous_format)
-        with ranks.noticing_lost_processes():
+        with ranks.detecting_lost_processes():
             dist.all_reduce(total)
         return total
 
@@ -35,7 +35,7 @@ class _SumOverRanks(torch.autograd.Function):
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """`new_tensor` and a plain `to` would wait. MPS needs that, or it may read freed memory."""
+    """Copies without blocking, unlike `new_tensor`. MPS must block, or it may read freed memory."""
     return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type != "mps")
 
 

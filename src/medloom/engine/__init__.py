@@ -1,1 +1,1 @@
-"""The one training loop. It knows no method."""
+"""The training loop that all methods share. It contains no method-specific code."""

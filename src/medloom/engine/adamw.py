@@ -1,7 +1,7 @@
-"""PyTorch's fused AdamW, without its copy of each kernel's gradient.
+"""PyTorch's fused AdamW, without its needless copy of each convolution's gradient.
 
-On a CPU it makes every gradient contiguous and then ignores that copy, which with channels last
-takes longer than the update.
+On a CPU, PyTorch makes every gradient contiguous and then ignores that copy. With channels-last
+weights, the copy takes longer than the update.
 """
 
 from typing import Any
@@ -13,9 +13,9 @@ class AdamW(optim.AdamW):
     def _init_group(self, group: dict[str, Any], *lists: list[Tensor]) -> bool:
         is_complex = super()._init_group(group, *lists)
         for tensors in lists:
-            tensors[:] = map(_in_stored_order, tensors)
+            tensors[:] = map(_in_memory_order, tensors)
         return is_complex
 
 
-def _in_stored_order(tensor: Tensor) -> Tensor:
+def _in_memory_order(tensor: Tensor) -> Tensor:
     return tensor.movedim(1, -1) if tensor.is_cpu and not tensor.is_contiguous() else tensor

@@ -1,7 +1,7 @@
-"""A sample is a pure function of (seed, step, place in the global batch).
+"""Batch loading. A sample is a pure function of (seed, step, index in the global batch).
 
-No iterator or random state is saved. Exact resume, and the same update on any number of devices,
-both follow from this.
+No iterator or random state is saved. This is why a run resumes exactly, and makes the same update
+on any number of devices.
 """
 
 import math
@@ -17,13 +17,13 @@ from medloom.core import ranks
 from medloom.core.seeds import generator
 from medloom.core.settings import resolved
 from medloom.engine import schedules
-from medloom.engine.launch import leave_stopping_to_parent
+from medloom.engine.launch import ignore_stop_signals
 from medloom.engine.method import Batch, Method, Objective, Update
 from medloom.engine.settings import BatchSize, TrainSettings
 from medloom.io.volume import Array
 
-ENDLESS = 10**9
-"""The length of a run that has none yet."""
+UNKNOWN_STEPS = 10**9
+"""A placeholder step count for a run whose length is not yet known."""
 
 
 def steps_per_epoch(objective: Objective, batch_size: int) -> int:
@@ -38,16 +38,16 @@ def updates_of_step(
 
 
 def cases_of_update(update: Update, seed: int, step: int) -> list[int]:
-    """An epoch goes through a fresh permutation, and fills its last batch from the start."""
+    """Returns the batch's cases. Each epoch is a new permutation; its last batch wraps around."""
     objective, size = update.objective, update.size.whole
-    if (sums := objective.summed_weights) is not None:
+    if (cumulative := objective.summed_weights) is not None:
         rng = generator(seed, f"draw{update.name}", step)
-        drawn = np.searchsorted(sums, sums[-1] * rng.random(size), side="right")
+        drawn = np.searchsorted(cumulative, cumulative[-1] * rng.random(size), side="right")
         return drawn.repeat(objective.samples_per_case)[:size].tolist()
-    epoch, within = divmod(step, steps_per_epoch(objective, size))
-    places = within * size + np.arange(size)
+    epoch, step_in_epoch = divmod(step, steps_per_epoch(objective, size))
+    indices = step_in_epoch * size + np.arange(size)
     order = _permutation(seed, epoch, objective.train_size)
-    return order[places // objective.samples_per_case % objective.train_size].tolist()
+    return order[indices // objective.samples_per_case % objective.train_size].tolist()
 
 
 @lru_cache(maxsize=2)
@@ -55,46 +55,49 @@ def _permutation(seed: int, epoch: int, size: int) -> Array:
     return generator(seed, "order", epoch).permutation(size)
 
 
-def evenly_spaced(size: int, most: int) -> list[int]:
-    """Up to `most` evenly spread places among `size`."""
-    return [index * size // min(size, most) for index in range(min(size, most))]
+def evenly_spaced(size: int, max_count: int) -> list[int]:
+    """Returns up to `max_count` evenly spaced indices below `size`."""
+    return [index * size // min(size, max_count) for index in range(min(size, max_count))]
 
 
 def micro_batch_indices(size: BatchSize) -> list[Array]:
-    """The places in the global batch that each micro-batch holds.
+    """Returns the indices into the global batch of each micro-batch of gradient accumulation.
 
-    The devices share every micro-batch, so their number does not change what batch norm sees.
+    Every micro-batch is split across the devices, so batch norm statistics do not depend on the
+    number of devices.
     """
     return np.array_split(np.arange(size.whole), size.passes)
 
 
-class _Steps(Dataset[list[Batch]]):
-    """This process's micro-batches, by step: those of one update after those of another."""
+class _StepDataset(Dataset[list[Batch]]):
+    """This rank's micro-batches for each step, in the order of the step's updates."""
 
     def __init__(self, method: Method, settings: TrainSettings) -> None:
         self.method, self.settings = method, settings
         self.rank, self.world_size = ranks.rank(), ranks.world_size()
 
     def __getitem__(self, step: int) -> list[Batch]:
-        updates = updates_of_step(self.method, self.settings, step, self.settings.steps or ENDLESS)
+        updates = updates_of_step(
+            self.method, self.settings, step, self.settings.steps or UNKNOWN_STEPS
+        )
         return [batch for update in updates for batch in self._micro_batches(update, step)]
 
     def _micro_batches(self, update: Update, step: int) -> Iterator[Batch]:
         seed, purpose = self.settings.seed, f"sample{update.name}"
         cases = cases_of_update(update, seed, step)
-        for places in micro_batch_indices(update.size):
-            own = np.array_split(places, self.world_size)[self.rank].tolist()
+        for indices in micro_batch_indices(update.size):
+            shard = np.array_split(indices, self.world_size)[self.rank].tolist()
             samples = [
-                update.objective.sample(cases[n], generator(seed, purpose, step, n)) for n in own
+                update.objective.sample(cases[n], generator(seed, purpose, step, n)) for n in shard
             ]
             yield collated(samples, update.objective.ragged)
 
 
 def collated(samples: Sequence[Batch], ragged: Container[str]) -> Batch:
     return {
-        key: torch.cat([own[key].flatten() for own in samples])
+        key: torch.cat([sample[key].flatten() for sample in samples])
         if key in ragged
-        else default_collate([own[key] for own in samples])
+        else default_collate([sample[key] for sample in samples])
         for key in samples[0]
     }
 
@@ -102,15 +105,15 @@ def collated(samples: Sequence[Batch], ragged: Container[str]) -> Batch:
 def load_steps(
     method: Method, settings: TrainSettings, steps: Iterable[int]
 ) -> Generator[list[Batch], None, None]:
-    """Closing it ends the workers."""
+    """Yields each step's micro-batches. Closing the generator shuts down the loader's workers."""
     loader = DataLoader(
-        _Steps(method, settings),
+        _StepDataset(method, settings),
         batch_size=None,
         sampler=steps,
         num_workers=resolved(settings.workers),
-        worker_init_fn=leave_stopping_to_parent,
+        worker_init_fn=ignore_stop_signals,
         pin_memory=settings.device.startswith("cuda"),
-        generator=torch.Generator(),  # or the loader draws from the global one
+        generator=torch.Generator(),  # otherwise the loader draws from the global generator
     )
     batches: Any = iter(loader)
     try:

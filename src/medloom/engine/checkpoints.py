@@ -1,4 +1,4 @@
-"""All that a run needs to go on: one file a step, written atomically."""
+"""Checkpoints hold all that a run needs to resume. Each is one file, written atomically."""
 
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from medloom.io.model_folder import check_format
 from medloom.io.torch_files import UnsafeFile, read_torch_file
 
 FORMAT_VERSION = 1
-KEPT = 2
-PARTS = {"step", "network", "optimizer", "scaler"}
+MAX_CHECKPOINTS = 2
+REQUIRED_KEYS = {"step", "network", "optimizer", "scaler"}
 
 
 def _oldest_first(folder: Path) -> list[Path]:
@@ -22,17 +22,17 @@ def _oldest_first(folder: Path) -> list[Path]:
 
 def save_checkpoint(folder: Path, step: int, state: dict[str, Any]) -> None:
     path = folder / f"step-{step:09d}.pt"
-    # Through a Python file, a full disk is an OSError that says so.
+    # Writing through a Python file object makes a full disk raise a clear OSError.
     with replacing(path) as partial, partial.open("wb") as file:
         torch.save({"format_version": FORMAT_VERSION, "step": step, **state}, file)
-    sound = [other for other in _oldest_first(folder) if other <= path][-KEPT:]
+    kept = [other for other in _oldest_first(folder) if other <= path][-MAX_CHECKPOINTS:]
     for other in _oldest_first(folder):
-        if other not in sound:
+        if other not in kept:
             other.unlink()
 
 
 def load_checkpoint(folder: Path) -> dict[str, Any] | None:
-    """The newest one that can be read, or None for a run that has saved none."""
+    """Returns the newest readable checkpoint, or None if the run has saved none."""
     paths = _oldest_first(folder)
     for path in reversed(paths):
         if state := _read(path):
@@ -47,7 +47,7 @@ def load_checkpoint(folder: Path) -> dict[str, Any] | None:
 
 
 def _read(path: Path) -> dict[str, Any] | None:
-    """None for a damaged one. What was put there on purpose is refused, not passed over."""
+    """Returns None for a damaged checkpoint. An unsafe one raises an error, and is not skipped."""
     try:
         state = read_torch_file(path)
     except UnsafeFile:
@@ -59,4 +59,4 @@ def _read(path: Path) -> dict[str, Any] | None:
     if not isinstance(state, dict) or "format_version" not in state:
         return None
     check_format(path, state["format_version"], FORMAT_VERSION)
-    return state if state.keys() >= PARTS else None
+    return state if state.keys() >= REQUIRED_KEYS else None

@@ -1,4 +1,4 @@
-"""Plain words for what the machine does to a run."""
+"""Clear messages for failures in training: a full disk, lack of memory, or a non-finite loss."""
 
 import errno
 import math
@@ -14,7 +14,7 @@ from medloom.core import ranks
 from medloom.core.console import warn
 from medloom.core.errors import RunStopped, UserError, counted, listing
 from medloom.engine.batches import cases_of_update, micro_batch_indices
-from medloom.engine.logs import TakenStep
+from medloom.engine.logs import StepResult
 from medloom.engine.method import Update
 from medloom.engine.settings import TrainSettings
 from medloom.io.files import pretty_path
@@ -25,79 +25,83 @@ def explaining_failures(run: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # Libraries wrap these in errors of their own, but keep the words.
-        words = " ".join(map(str, _with_causes(error)))
-        for number in (errno.ENOSPC, errno.EDQUOT):
-            if os.strerror(number) in words:
+        # Libraries wrap these errors in other exception types, but keep the message.
+        message = " ".join(map(str, _exception_chain(error)))
+        for code in (errno.ENOSPC, errno.EDQUOT):
+            if os.strerror(code) in message:
                 raise OSError(
-                    number,
-                    f"{os.strerror(number)}, in {pretty_path(run)}. Any checkpoint from before is kept: "
-                    "make room, and run the same command to go on.",
+                    code,
+                    f"{os.strerror(code)}, in {pretty_path(run)}. Earlier checkpoints are kept. "
+                    "Free some disk space, and run the same command to resume.",
                 ) from None
-        if "DataLoader worker (pid" in words:
+        if "DataLoader worker (pid" in message:
             raise RunStopped(
-                "a process that loads samples was killed, as Linux does when memory runs out. "
-                "Run the same command to go on, perhaps with fewer: --set workers=N."
+                "a data loader worker was killed, which Linux does when memory runs out. "
+                "Run the same command to resume, perhaps with fewer workers: --set workers=N."
             ) from None
         raise
 
 
-def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
+def _exception_chain(error: BaseException | None) -> Iterator[BaseException]:
     while error:
         yield error
         error = error.__context__
 
 
-SIGNS = ("out of memory", "can't allocate memory", "not enough memory")
-"""Only CUDA has an error class of its own. These are its words, MPS's, and the CPU's."""
+OUT_OF_MEMORY_MESSAGES = ("out of memory", "can't allocate memory", "not enough memory")
+"""The out-of-memory messages of CUDA, MPS and the CPU. Only CUDA has an exception type for it."""
 
 
 @contextmanager
-def advising_on_memory(update: Update, device: torch.device) -> Iterator[None]:
+def explaining_out_of_memory(update: Update, device: torch.device) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not any(sign in str(error) for sign in SIGNS):
+        if not any(text in str(error) for text in OUT_OF_MEMORY_MESSAGES):
             raise
-        held, devices = len(micro_batch_indices(update.size)[0]), ranks.world_size()
-        fewer = devices * (math.ceil(held / devices) // 2)
+        current, devices = len(micro_batch_indices(update.size)[0]), ranks.world_size()
+        halved = devices * (math.ceil(current / devices) // 2)
         key = ".".join(filter(None, [update.name, "micro_batch_size"]))
         remedy = (
-            f"Add --set {key}={fewer} to the same command; the batch stays {update.size.whole}."
-            if fewer
-            else "Add --set recompute=true, or start a run with a smaller crop, image or network."
+            f"Add --set {key}={halved} to the same command; the batch size "
+            f"stays {update.size.whole}."
+            if halved
+            else "Add --set recompute=true for gradient checkpointing, or start a run with a "
+            "smaller patch size, image size or network."
         )
         raise UserError(
-            f"{device} ran out of memory with {counted(held, 'sample')} at a time. {remedy}"
+            f"{device} ran out of memory with {counted(current, 'sample')} at a time. {remedy}"
         ) from None
 
 
-MOST_SKIPS, AMONG_STEPS = 5, 50
+MAX_SKIPS, SKIP_WINDOW_STEPS = 5, 50
 
 
-class Skips:
+class SkipMonitor:
+    """Warns of updates skipped for a non-finite loss, and stops the run if they recur."""
+
     def __init__(self, settings: TrainSettings) -> None:
         self.settings = settings
-        self.latest: deque[tuple[int, list[str]]] = deque(maxlen=MOST_SKIPS)
+        self.recent: deque[tuple[int, list[str]]] = deque(maxlen=MAX_SKIPS)
 
-    def check(self, taken: TakenStep) -> None:
-        if not (skipped := taken.skipped()):
+    def check(self, result: StepResult) -> None:
+        if not (skipped := result.skipped()):
             return
-        settings, step = self.settings, taken.number
+        settings, step = self.settings, result.number
         names = {
             update.objective.case_name(case): None
             for update in skipped
             for case in cases_of_update(update, settings.seed, step - 1)
         }
-        self.latest.append((step, [*names]))
-        fault = f"the loss or its gradient is not finite at step {step}"
-        repeats = len(self.latest) == MOST_SKIPS and step - self.latest[0][0] < AMONG_STEPS
-        if repeats or len(self.latest) == step == settings.steps:  # or no step was sound
-            counts = Counter(name for _, own in self.latest for name in own)
+        self.recent.append((step, [*names]))
+        problem = f"the loss or its gradient is not finite at step {step}"
+        repeats = len(self.recent) == MAX_SKIPS and step - self.recent[0][0] < SKIP_WINDOW_STEPS
+        if repeats or len(self.recent) == step == settings.steps:  # or every step was skipped
+            counts = Counter(name for _, batch in self.recent for name in batch)
             cases = [f"{name} (in {count} of them)" for name, count in counts.most_common()]
             raise RunStopped(
-                f"{fault}, as in {len(self.latest) - 1} steps shortly before; the last checkpoint "
-                f"is kept. Those steps held\n{listing(cases)}\nCheck those cases, or start a new "
-                "run with a lower optimizer.lr, or with --precision fp32."
+                f"{problem}, as in {len(self.recent) - 1} steps shortly before; the last "
+                f"checkpoint is kept. Those steps contained\n{listing(cases)}\nCheck those cases, "
+                "or start a new run with a lower optimizer.lr, or with --precision fp32."
             )
-        warn(f"{fault}, so that update is skipped. It held\n{listing([*names])}")
+        warn(f"{problem}, so that update is skipped. Its batch contained\n{listing([*names])}")

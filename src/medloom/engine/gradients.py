@@ -1,4 +1,4 @@
-"""The gradient of the global batch, from its micro-batches on every process."""
+"""Computes the gradient of the global batch, by gradient accumulation and an all-reduce."""
 
 from collections import defaultdict
 from itertools import product
@@ -21,7 +21,7 @@ def backward(
     hardware: Hardware,
     scaler: torch.GradScaler,
 ) -> dict[str, Tensor]:
-    """Leaves the gradient in the network, and returns each term's mean over the global batch."""
+    """Sets the network's gradients, and returns each loss term's mean over the global batch."""
     if isinstance(objective, ContrastiveObjective):
         terms = backward_contrastive(
             objective, network, micro_batches, batch_size, hardware, scaler
@@ -29,7 +29,7 @@ def backward(
     else:
         terms = _accumulate(objective, network, micro_batches, batch_size, hardware, scaler)
     if ranks.world_size() > 1:
-        _add_up_gradients([weight for weight in network.parameters() if weight.requires_grad])
+        _all_reduce_gradients([weight for weight in network.parameters() if weight.requires_grad])
     return dict(zip(terms, sum_over_ranks(torch.stack([*terms.values()])), strict=True))
 
 
@@ -41,7 +41,7 @@ def _accumulate(
     hardware: Hardware,
     scaler: torch.GradScaler,
 ) -> dict[str, Tensor]:
-    """This process's share of the gradient and of each term."""
+    """Accumulates this rank's gradients, and returns its contribution to each loss term."""
     counts: dict[str, Any] = defaultdict(int)
     for batch in micro_batches:
         for name, count in objective.counts(batch).items():
@@ -52,32 +52,32 @@ def _accumulate(
     for batch in map(objective.augment, micro_batches):
         with hardware.autocast():
             sums = objective.losses(network, batch)
-        shares = {name: total / counts.get(name, batch_size) for name, total in sums.items()}
-        scaler.scale(torch.stack([*shares.values()]).sum()).backward()
-        for name, share in shares.items():
-            terms[name] += share.detach()
+        contributions = {name: total / counts.get(name, batch_size) for name, total in sums.items()}
+        scaler.scale(torch.stack([*contributions.values()]).sum()).backward()
+        for name, contribution in contributions.items():
+            terms[name] += contribution.detach()
     return terms
 
 
-def _add_up_gradients(weights: list[nn.Parameter]) -> None:
-    """One all-reduce, always in the same order.
+def _all_reduce_gradients(parameters: list[nn.Parameter]) -> None:
+    """Sums the gradients over all ranks in one all-reduce, always in the same order.
 
-    DDP regroups its buckets after the first step, which changes the bits of a resumed run.
+    DDP rebuilds its buckets after the first step, so a resumed run would not be bitwise identical.
     """
-    present = sum_over_ranks(torch.tensor([int(own.grad is not None) for own in weights]))
-    own = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
-    summed = sum_over_ranks(torch.cat([*map(torch.flatten, own)]))
-    totals = summed.split([*map(torch.numel, own)])
-    for weight, gradient, total, anywhere in zip(
-        weights, own, totals, present.tolist(), strict=True
+    present = sum_over_ranks(
+        torch.tensor([int(parameter.grad is not None) for parameter in parameters])
+    )
+    gradients = [
+        torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        for parameter in parameters
+    ]
+    summed = sum_over_ranks(torch.cat([*map(torch.flatten, gradients)]))
+    totals = summed.split([*map(torch.numel, gradients)])
+    for parameter, gradient, total, is_present in zip(
+        parameters, gradients, totals, present.tolist(), strict=True
     ):
-        # A gradient that no process has stays absent, or weight decay would act on its weight.
-        weight.grad = gradient.copy_(total.view(gradient.shape)) if anywhere else None
-
-
-# The gradient of a loss that compares every sample with the whole global batch.
-# Adding up the micro-batches' own losses would give each sample fewer negatives. So all are embedded
-# first, and then run again with their part of the gradient (Gao et al., 2021, arXiv:2101.06983).
+        # A gradient that is None on every rank stays None, or weight decay would be applied.
+        parameter.grad = gradient.copy_(total.view(gradient.shape)) if is_present else None
 
 
 def backward_contrastive(
@@ -88,32 +88,39 @@ def backward_contrastive(
     hardware: Hardware,
     scaler: torch.GradScaler,
 ) -> dict[str, Tensor]:
-    """This process's share of the gradient and of each term."""
+    """Does the same as `_accumulate` for a loss that compares each sample with the global batch.
+
+    Summing per-micro-batch losses would give each sample fewer negatives. So, as in gradient
+    caching (Gao et al., 2021, arXiv:2101.06983), all micro-batches are embedded first, and each is
+    then run again to backpropagate its part of the gradient.
+    """
     seeds = torch.randint(2**31, (len(micro_batches),)).tolist()
 
     def embed(index: int) -> Batch:
-        torch.manual_seed(seeds[index])  # the same dropout in both runs
+        torch.manual_seed(seeds[index])  # the same dropout in both passes
         batch = objective.augment(micro_batches[index])
         with hardware.autocast():
             return objective.embed(network, batch)
 
-    # The last one keeps its activations, and so runs once.
+    # The last micro-batch keeps its activations, so it needs only one forward pass.
     *earlier, last = range(len(micro_batches))
     with torch.no_grad():
         cached = [embed(index) for index in earlier]
     parts = [*cached, embed(last)]
-    learning = [key for key, rows in parts[-1].items() if rows.requires_grad]
-    for part, key in product(cached, learning):
+    differentiable = [key for key, rows in parts[-1].items() if rows.requires_grad]
+    for part, key in product(cached, differentiable):
         part[key].requires_grad_()
-    own = {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
-    counts = ranks.gather(len(next(iter(own.values()))))
-    whole = {key: concat_over_ranks(rows, counts) for key, rows in own.items()}
+    local = {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+    counts = ranks.gather(len(next(iter(local.values()))))
+    gathered = {key: concat_over_ranks(rows, counts) for key, rows in local.items()}
 
-    # Every process computes the whole loss, and the gradients of all are added.
+    # Every rank computes the whole loss, and the gradients are then summed over ranks.
     divisor = batch_size * ranks.world_size()
-    shares = {name: total / divisor for name, total in objective.losses(network, whole).items()}
-    scaler.scale(torch.stack([*shares.values()]).sum()).backward()
+    contributions = {
+        name: total / divisor for name, total in objective.losses(network, gathered).items()
+    }
+    scaler.scale(torch.stack([*contributions.values()]).sum()).backward()
     for index, part in zip(earlier, cached, strict=True):
-        again = {key: rows for key, rows in embed(index).items() if key in learning}
-        torch.autograd.backward([*again.values()], [part[key].grad for key in again])
-    return {name: share.detach() for name, share in shares.items()}
+        recomputed = {key: rows for key, rows in embed(index).items() if key in differentiable}
+        torch.autograd.backward([*recomputed.values()], [part[key].grad for key in recomputed])
+    return {name: contribution.detach() for name, contribution in contributions.items()}

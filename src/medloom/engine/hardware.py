@@ -1,4 +1,4 @@
-"""Which device computes, and in which precision."""
+"""Selects the device and the precision, including mixed precision."""
 
 from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -17,7 +17,7 @@ from medloom.engine.settings import HardwareSettings, Precision
 
 Network = TypeVar("Network", bound=nn.Module)
 
-_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,18 @@ class Hardware:
 
     @classmethod
     def choose(cls, settings: HardwareSettings) -> "Hardware":
-        """That of this machine's first process; an error if any of them would lack a device."""
+        """Returns the hardware of local rank 0. Raises an error if any rank would lack a device."""
         layout = ranks.layout()
         device = torch.device(
             _best_device(layout.world_size) if settings.device == "auto" else settings.device
         )
         if device.type != "cpu":
             devices = 1 if layout.sees_one_gpu else layout.devices
-            present = torch.get_device_module(device).device_count()
-            if (device.index or 0) + devices > present:
+            available = torch.get_device_module(device).device_count()
+            if (device.index or 0) + devices > available:
                 raise UserError(
-                    f"{counted(devices, 'device')} from {device} on cannot be used: PyTorch finds "
-                    f"{present} of that kind here. Ask for fewer, or use --device cpu."
+                    f"{counted(devices, 'device')} starting at {device} cannot be used: PyTorch "
+                    f"finds {available} of that type. Request fewer, or use --device cpu."
                 )
         precision = _best_precision(device) if settings.precision == "auto" else settings.precision
         if device.type == "mps" and precision == "fp64":
@@ -54,7 +54,7 @@ class Hardware:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the weights. Half precision applies to single operations, under `autocast`."""
+        """The parameters' dtype. Mixed precision casts single operations, under `autocast`."""
         return torch.float64 if self.precision == "fp64" else torch.float32
 
     def place(self, network: Network) -> Network:
@@ -68,7 +68,7 @@ class Hardware:
 
     @property
     def steps_read_together(self) -> int:
-        """While the host reads a step's figures, an accelerator runs out of queued work."""
+        """The number of steps whose metrics are read at once. Each read stalls an accelerator."""
         return 1 if self.device.type == "cpu" else 10
 
     def move(self, batch: dict[str, Tensor], on_host: Container[str] = ()) -> dict[str, Tensor]:
@@ -78,23 +78,26 @@ class Hardware:
 
         if self.device.type != "cuda":
             return {key: moved(key, value) for key, value in batch.items()}
-        # On a stream of its own, the copy runs beside the step before.
-        computing, copying = torch.cuda.current_stream(self.device), _copy_stream(self.device)
-        with torch.cuda.stream(copying):
+        # On a separate stream, the copy overlaps with the previous step.
+        compute_stream, copy_stream = (
+            torch.cuda.current_stream(self.device),
+            _copy_stream(self.device),
+        )
+        with torch.cuda.stream(copy_stream):
             batch = {key: moved(key, value) for key, value in batch.items()}
-        computing.wait_stream(copying)
+        compute_stream.wait_stream(copy_stream)
         for value in batch.values():
             if value.is_cuda:
-                value.record_stream(computing)
+                value.record_stream(compute_stream)
         return batch
 
     def autocast(self) -> AbstractContextManager[object]:
-        half = _HALF.get(self.precision)
+        half = _HALF_DTYPES.get(self.precision)
         return torch.autocast(self.device.type, half, enabled=half is not None)
 
     @contextmanager
     def claimed(self, threads: int, tf32: bool) -> Iterator[None]:
-        """Sets up this process for training, and afterwards leaves a notebook as it was."""
+        """Configures this process for training, then restores its state for a notebook's sake."""
         before = torch.get_num_threads()
         torch.set_num_threads(threads)
         gpus = [self.device] if self.device.type == "cuda" else []
@@ -104,7 +107,7 @@ class Hardware:
                 torch.cuda.device(gpus[0] if gpus else -1),
                 torch.enable_grad(),
                 keeping_freed_memory(),
-                # What a half-precision run keeps in float32 needs all of its bits.
+                # Mixed precision keeps in float32 only what needs all its bits, so no TF32.
                 _cuda_kernels(tf32 and self.precision == "fp32"),
             ):
                 yield
@@ -119,16 +122,16 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextmanager
 def _cuda_kernels(tf32: bool) -> Iterator[None]:
-    """A run's shapes repeat, so it pays to time cuDNN's kernels once."""
+    """Sets TF32, and enables cuDNN's autotuner, which pays off because a run's shapes repeat."""
     cudnn: Any = torch.backends.cudnn
-    products = torch.backends.cuda.matmul
-    before = cudnn.benchmark, cudnn.conv.fp32_precision, products.fp32_precision
+    matmul = torch.backends.cuda.matmul
+    before = cudnn.benchmark, cudnn.conv.fp32_precision, matmul.fp32_precision
     cudnn.benchmark = True
-    cudnn.conv.fp32_precision = products.fp32_precision = "tf32" if tf32 else "ieee"
+    cudnn.conv.fp32_precision = matmul.fp32_precision = "tf32" if tf32 else "ieee"
     try:
         yield
     finally:
-        cudnn.benchmark, cudnn.conv.fp32_precision, products.fp32_precision = before
+        cudnn.benchmark, cudnn.conv.fp32_precision, matmul.fp32_precision = before
 
 
 def _best_device(devices: int) -> str:
@@ -141,9 +144,10 @@ def _best_precision(device: torch.device) -> Precision:
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     # Emulated bf16 is many times slower than fp32.
-    has = torch.cpu.get_capabilities()
+    capabilities = torch.cpu.get_capabilities()
     return (
         "bf16"
-        if device.type == "cpu" and (has.get("avx512_bf16") or has.get("amx_bf16"))
+        if device.type == "cpu"
+        and (capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
         else "fp32"
     )

@@ -1,7 +1,7 @@
-"""Keeping freed memory between steps.
+"""Stops glibc from releasing freed memory between steps.
 
-glibc hands a step's activations back to the system, and the next step faults them in again page by
-page. That took a tenth of a ResNet-18's step.
+By default, glibc returns a step's activations to the system, and the next step faults them in again
+page by page. That took a tenth of a ResNet-18's step time.
 """
 
 import ctypes
@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
-_LARGEST_ON_HEAP = 32 * 2**20
-"""glibc's own limit, to which it grows by itself. Larger blocks always go back."""
+_MAX_HEAP_BLOCK_BYTES = 32 * 2**20
+"""The upper limit of glibc's dynamic mmap threshold. Larger blocks are always released."""
 
 
 @contextmanager
@@ -20,10 +20,10 @@ def keeping_freed_memory() -> Iterator[None]:
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_THRESHOLD, _LARGEST_ON_HEAP)
+    libc.mallopt(_MMAP_THRESHOLD, _MAX_HEAP_BLOCK_BYTES)
     libc.mallopt(_TRIM_THRESHOLD, -1)
     try:
         yield
     finally:
-        libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_ON_HEAP)
+        libc.mallopt(_TRIM_THRESHOLD, 2 * _MAX_HEAP_BLOCK_BYTES)
         libc.malloc_trim(0)

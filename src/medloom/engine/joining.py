@@ -1,4 +1,4 @@
-"""Joining this process to the others of its command, on PyTorch's distributed engine."""
+"""Initialises the `torch.distributed` process group of a command."""
 
 import atexit
 import os
@@ -14,25 +14,28 @@ import torch.distributed as dist
 from medloom.core import ranks
 from medloom.core.layout import Layout
 
-PATIENCE = timedelta(days=2)
-"""For another process's share of the cases. One that dies is noticed at once."""
+LONG_TIMEOUT = timedelta(days=2)
+"""The timeout for another rank to finish its cases. A rank that dies is detected immediately."""
 
 
 @contextmanager
-def joined(layout: Layout, device: str) -> Iterator[None]:
-    """The group outlives this, for a script's next command: a launcher's store takes only one."""
-    atexit.unregister(_leave)
-    with ranks.noticing_lost_processes():
+def process_group(layout: Layout, device: str) -> Iterator[None]:
+    """Joins the process group.
+
+    The group is kept for a script's next command, because a launcher's store accepts only one.
+    """
+    atexit.unregister(_destroy_group)
+    with ranks.detecting_lost_processes():
         if not dist.is_initialized():
             on_gpus = device != "cpu" and torch.cuda.is_available()
             dist.init_process_group(
-                # Flags and counts go between the hosts, so that no GPU is waited for.
+                # Flags and counts are exchanged as CPU tensors, so that no GPU has to synchronise.
                 "cpu:gloo,cuda:nccl" if on_gpus else "gloo",
                 init_method=layout.address,
                 rank=layout.rank,
                 world_size=layout.world_size,
             )
-        group = _patient_group()
+        group = _long_timeout_group()
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, min(threads, (os.cpu_count() or 1) // layout.devices)))
     try:
@@ -41,16 +44,16 @@ def joined(layout: Layout, device: str) -> Iterator[None]:
             ranks.wait_for_all()
     finally:
         torch.set_num_threads(threads)
-    # Not after a failure, when it would wait for processes that may never come.
-    atexit.register(_leave)
+    # This is skipped after a failure, when it would wait for ranks that may never arrive.
+    atexit.register(_destroy_group)
 
 
 @cache
-def _patient_group() -> Any:
-    return dist.new_group(backend="gloo", timeout=PATIENCE)
+def _long_timeout_group() -> Any:
+    return dist.new_group(backend="gloo", timeout=LONG_TIMEOUT)
 
 
-def _leave() -> None:
-    _patient_group.cache_clear()
+def _destroy_group() -> None:
+    _long_timeout_group.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -1,8 +1,8 @@
-"""Running one function in all processes of a command.
+"""Runs one function in all processes of a command, and handles the signals that stop them.
 
-Those that no launcher has started are started with `python -m`, not forked, so this also works
-from a notebook. Each holds a pipe from the parent and exits when it closes, so none outlives a
-`kill -9`.
+Without a launcher, the processes are started with `python -m`, not forked, so this also works from
+a notebook. Each holds a pipe from the parent and exits when it closes, so none outlives a `kill
+-9`.
 """
 
 import os
@@ -25,46 +25,46 @@ from typing import Any, ParamSpec, TypeVar
 
 from medloom.core import ranks
 from medloom.core.errors import ProcessLost, RunStopped, UserError
-from medloom.core.layout import ALONE_HINT, Layout, launcher_layout, layouts_for
+from medloom.core.layout import INDEPENDENT_HINT, Layout, launcher_layout, layouts_for
 
 R = TypeVar("R")
 Children = Sequence[subprocess.Popen[bytes]]
 
 GRACE_S = 3
-"""After one process has failed, for the others to say their last and tidy up."""
+"""The time that the other processes get to report and clean up after one has failed."""
 
 
 def launch(work: Callable[[], R], layouts: Sequence[Layout], device: str) -> R:
-    """`work` and its result must be picklable. One process's failure ends them all."""
+    """Runs `work` on every rank; one failure ends all. `work` and its result must be picklable."""
     if len(layouts) > 1:
-        return _in_children(work, layouts, device)
+        return _run_in_children(work, layouts, device)
     if layouts[0].world_size == 1:
         return work()
-    from medloom.engine.joining import joined
+    from medloom.engine.joining import process_group
 
-    with joined(layouts[0], device):
+    with process_group(layouts[0], device):
         return work()
 
 
-def _in_children(work: Callable[[], R], layouts: Sequence[Layout], device: str) -> R:
+def _run_in_children(work: Callable[[], R], layouts: Sequence[Layout], device: str) -> R:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     if os.name == "posix" and layouts[0].nodes == 1:
-        # The processes talk over the loopback interface, which comes first, and no other.
+        # The processes communicate only over the loopback interface, which has the lowest index.
         environment.setdefault("GLOO_SOCKET_IFNAME", min(socket.if_nameindex())[1])
     with tempfile.TemporaryDirectory(prefix="medloom-") as name:
-        meeting = Path(name)
-        address = layouts[0].address or f"file://{(meeting / 'store').as_posix()}"
-        layouts = [replace(own, address=address) for own in layouts]
-        # Only this user can write to the folder, so the pickles are these processes' own.
-        (meeting / "work").write_bytes(pickle.dumps((work, layouts, device)))
+        exchange_dir = Path(name)
+        address = layouts[0].address or f"file://{(exchange_dir / 'store').as_posix()}"
+        layouts = [replace(layout, address=address) for layout in layouts]
+        # Only this user can write to the folder, so the pickles in it can be trusted.
+        (exchange_dir / "work").write_bytes(pickle.dumps((work, layouts, device)))
         children = [
             subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, meeting, str(own.local_rank)],
+                [sys.executable, "-P", "-m", __name__, exchange_dir, str(layout.local_rank)],
                 stdin=subprocess.PIPE,
                 env=environment,
                 start_new_session=True,  # Ctrl-C reaches them once, through the parent
             )
-            for own in layouts
+            for layout in layouts
         ]
         try:
             with on_stop_request(lambda: [*map(subprocess.Popen.terminate, children)]):
@@ -74,9 +74,11 @@ def _in_children(work: Callable[[], R], layouts: Sequence[Layout], device: str) 
                 child.kill()
                 child.communicate()
         ended = zip(layouts, statuses, strict=True)
-        if errors := [_error_of(meeting, own, status) for own, status in ended if status]:
+        if errors := [
+            _child_error(exchange_dir, layout, status) for layout, status in ended if status
+        ]:
             raise min(errors, key=lambda error: isinstance(error, ProcessLost))
-        return pickle.loads((meeting / "outcome-0").read_bytes())
+        return pickle.loads((exchange_dir / "outcome-0").read_bytes())
 
 
 def _wait(children: Children) -> list[int | None]:
@@ -90,26 +92,26 @@ def _wait(children: Children) -> list[int | None]:
     return statuses
 
 
-def _error_of(meeting: Path, layout: Layout, status: int) -> Exception:
+def _child_error(exchange_dir: Path, layout: Layout, status: int) -> Exception:
     with suppress(OSError, EOFError, pickle.UnpicklingError):
-        error = pickle.loads((meeting / f"outcome-{layout.local_rank}").read_bytes())
+        error = pickle.loads((exchange_dir / f"outcome-{layout.local_rank}").read_bytes())
         if isinstance(error, Exception):
             return error
     how = f"with status {status}" if status > 0 else f"by a signal ({signal.strsignal(-status)})"
-    return RunStopped(f"process {layout.rank} ended {how}. Run the same command to go on.")
+    return RunStopped(f"process {layout.rank} ended {how}. Run the same command to resume.")
 
 
-def _exit_with_parent(meeting: Path) -> None:
-    # Not `sys.stdin`, whose lock would stop Python from shutting down.
+def _exit_with_parent(exchange_dir: Path) -> None:
+    # Reading `sys.stdin` would hold its lock, which stops Python from shutting down.
     with suppress(OSError):
         os.read(0, 1)
-    shutil.rmtree(meeting, ignore_errors=True)
+    shutil.rmtree(exchange_dir, ignore_errors=True)
     os._exit(1)
 
 
-def _serve(meeting: Path, local_rank: int) -> None:
-    threading.Thread(target=_exit_with_parent, args=[meeting], daemon=True).start()
-    work, layouts, device = pickle.loads((meeting / "work").read_bytes())
+def _child_main(exchange_dir: Path, local_rank: int) -> None:
+    threading.Thread(target=_exit_with_parent, args=[exchange_dir], daemon=True).start()
+    work, layouts, device = pickle.loads((exchange_dir / "work").read_bytes())
     layout, status = layouts[local_rank], 1
     outcome: Any
     try:
@@ -119,40 +121,42 @@ def _serve(meeting: Path, local_rank: int) -> None:
     except Exception as error:
         traceback.print_exc()
         outcome = RunStopped(f"process {layout.rank} failed with {error!r}")
-    (meeting / f"outcome-{local_rank}").write_bytes(pickle.dumps(outcome))
-    # At once: after a failure, tearing the group down would wait for the others.
+    (exchange_dir / f"outcome-{local_rank}").write_bytes(pickle.dumps(outcome))
+    # Exit immediately: after a failure, destroying the group would wait for the other ranks.
     os._exit(status)
 
 
-STOP_SIGNALS = [own for own in signal.Signals if own.name in ("SIGINT", "SIGTERM", "SIGUSR1")]
-"""Ctrl-C, a scheduler's end of a job, and its warning before that, which Windows lacks."""
+STOP_SIGNALS = [sig for sig in signal.Signals if sig.name in ("SIGINT", "SIGTERM", "SIGUSR1")]
+"""Ctrl-C, a scheduler's termination signal, and its advance warning, which Windows lacks."""
 
 
 @contextmanager
-def on_stop_request(react: Callable[[], object]) -> Iterator[None]:
-    """Calls `react` at each of those signals. A Ctrl-C after the first acts as it usually does.
+def on_stop_request(callback: Callable[[], object]) -> Iterator[None]:
+    """Calls `callback` on each stop signal. After the first, Ctrl-C has its usual effect again.
 
-    The others may come twice unasked: from the scheduler, and passed on by a parent.
+    The other signals may arrive twice: once from the scheduler, and once forwarded by the parent.
     """
     # Only the main thread may handle signals.
     in_main = threading.current_thread() is threading.main_thread()
-    before = {own: signal.getsignal(own) or signal.SIG_DFL for own in STOP_SIGNALS if in_main}
+    previous = {
+        number: signal.getsignal(number) or signal.SIG_DFL for number in STOP_SIGNALS if in_main
+    }
 
     def handle(*_: object) -> None:
-        signal.signal(signal.SIGINT, before[signal.SIGINT])
-        react()
+        signal.signal(signal.SIGINT, previous[signal.SIGINT])
+        callback()
 
-    for number in before:
+    for number in previous:
         signal.signal(number, handle)
     try:
         yield
     finally:
-        for number, handler in before.items():
+        for number, handler in previous.items():
             signal.signal(number, handler)
 
 
-def leave_stopping_to_parent(_worker: int) -> None:
-    """A scheduler signals a job's every process, and the step under way still needs its loaders."""
+def ignore_stop_signals(_worker: int) -> None:
+    """Keeps a loader worker alive for the current step when a scheduler signals every process."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
@@ -161,16 +165,16 @@ P = ParamSpec("P")
 
 
 def on_all_devices(command: Callable[P, R]) -> Callable[P, R]:
-    """Acts on the command's `devices` and `nodes`."""
+    """Decorates a command so that it runs on the `devices` and `nodes` that it is given."""
 
     @wraps(command)
     def launched(*args: P.args, **kwargs: P.kwargs) -> R:
-        given: dict[str, Any] = kwargs
+        options: dict[str, Any] = kwargs
         if ranks.world_size() == 1:
-            layouts = layouts_for(given.get("devices"), given.get("nodes"))
+            layouts = layouts_for(options.get("devices"), options.get("nodes"))
             if layouts[0].world_size > 1:
                 return launch(
-                    partial(launched, *args, **kwargs), layouts, given.get("device", "auto")
+                    partial(launched, *args, **kwargs), layouts, options.get("device", "auto")
                 )
         require_same_call(args, kwargs)
         return command(*args, **kwargs)
@@ -180,7 +184,8 @@ def on_all_devices(command: Callable[P, R]) -> Callable[P, R]:
 
 def require_same_call(*arguments: object) -> None:
     ranks.require_same(
-        repr(arguments), f"the launcher's processes were given different commands. {ALONE_HINT}"
+        repr(arguments),
+        f"the launcher's processes were given different commands. {INDEPENDENT_HINT}",
     )
 
 
@@ -190,4 +195,4 @@ def refuse_launcher(command: str) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Path(sys.argv[1]), int(sys.argv[2]))
+    _child_main(Path(sys.argv[1]), int(sys.argv[2]))

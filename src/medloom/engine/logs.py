@@ -1,4 +1,4 @@
-"""A step that the device may still be working on. Only reading it waits for the device."""
+"""The results of training steps, and the JSON Lines and TensorBoard logs that record them."""
 
 import json
 import math
@@ -18,54 +18,58 @@ from medloom.io.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
-class TakenUpdate:
+class UpdateResult:
     update: Update
     terms: dict[str, Tensor]
     grad_norm: Tensor
     is_finite: Tensor
     """Whether the loss and its gradient were finite."""
-    watched: Batch
+    monitored: Batch
 
 
 @dataclass(frozen=True)
-class TakenStep:
+class StepResult:
+    """A step that may still be running on the device. Only reading its values synchronises."""
+
     number: int
-    """From 1."""
+    """The step number, counted from 1."""
     unix_time: float
-    rates: Scores
-    updates: list[TakenUpdate]
+    hyperparameters: Scores
+    updates: list[UpdateResult]
 
     def skipped(self) -> list[Update]:
-        return [own.update for own in self.updates if not own.is_finite]
+        return [result.update for result in self.updates if not result.is_finite]
 
     def figures(self) -> Scores:
-        """Of the global batch. A method may keep count of them, so ask once."""
-        terms = {name: term for own in self.updates for name, term in own.terms.items()}
-        largest_norm = torch.stack([own.grad_norm for own in self.updates]).max()
+        """Returns the global batch's metrics. Call it once: a method may keep running totals."""
+        terms = {name: term for result in self.updates for name, term in result.terms.items()}
+        largest_norm = torch.stack([result.grad_norm for result in self.updates]).max()
         *values, grad_norm = torch.stack([*terms.values(), largest_norm]).tolist()
-        figures = {"loss": sum(values), **self.rates, "grad_norm": grad_norm}
+        metrics = {"loss": sum(values), **self.hyperparameters, "grad_norm": grad_norm}
         if len(terms) > 1:
-            figures |= {f"loss/{name}": value for name, value in zip(terms, values, strict=True)}
-        for own in self.updates:
-            figures |= own.update.objective.figures({k: v.cpu() for k, v in own.watched.items()})
-        return figures
+            metrics |= {f"loss/{name}": value for name, value in zip(terms, values, strict=True)}
+        for result in self.updates:
+            metrics |= result.update.objective.figures(
+                {k: v.cpu() for k, v in result.monitored.items()}
+            )
+        return metrics
 
 
 class Logs:
     def __init__(self, run: RunFolder, steps_done: int) -> None:
-        """Drops the steps after `steps_done`: they are about to be taken again."""
+        """Drops the entries after `steps_done`, because those steps are about to be repeated."""
         self._lines = run.metrics.open("a+b")
         self._lines.seek(0)
         self._lines.truncate(sum(map(len, islice(self._lines, steps_done))))
-        # Not `SummaryWriter`, whose own thread would meet a full disk out of the run's sight.
+        # `SummaryWriter` writes in a background thread, where a full disk would go unnoticed.
         run.tensorboard.mkdir(exist_ok=True)
         events = run.tensorboard / f"events.out.tfevents.{time.time():.6f}"
         self._board = RecordWriter(events.open("wb"))
         self._add_event(file_version="brain.Event:2")
         self._add_event(step=steps_done + 1, session_log=SessionLog(status=SessionLog.START))
 
-    def write(self, step: int, unix_time: float, figures: Scores) -> None:
-        finite = {name: value for name, value in figures.items() if math.isfinite(value)}
+    def write(self, step: int, unix_time: float, metrics: Scores) -> None:
+        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         self._lines.write(json.dumps({"step": step, "time": unix_time, **finite}).encode() + b"\n")
         self._lines.flush()
         values = [Summary.Value(tag=name, simple_value=value) for name, value in finite.items()]
@@ -76,7 +80,7 @@ class Logs:
         self._board.flush()
 
     def sync(self) -> None:
-        """A checkpoint must never be ahead of the logs on the disk."""
+        """Flushes the log to disk, so that a checkpoint is never ahead of it."""
         os.fsync(self._lines.fileno())
 
     def close(self) -> None:

@@ -14,21 +14,21 @@ from medloom.core.settings import resolved
 from medloom.core.tensors import sum_over_ranks
 from medloom.engine.batches import load_steps
 from medloom.engine.checkpoints import load_checkpoint, save_checkpoint
-from medloom.engine.failures import Skips
+from medloom.engine.failures import SkipMonitor
 from medloom.engine.launch import on_stop_request
-from medloom.engine.logs import Logs, TakenStep
+from medloom.engine.logs import Logs, StepResult
 from medloom.engine.method import Validation
 from medloom.engine.trainer import Trainer
 from medloom.io.run_folder import RunFolder
 
 SAVE_EVERY_S = 30
-MOST_TIME_SAVING = 0.02
+MAX_SAVING_FRACTION = 0.02
 
 
 def train(trainer: Trainer, run: RunFolder, save_model: Callable[[int], None]) -> Validation:
-    """Takes the steps that the run still lacks, and returns the last validation.
+    """Runs the remaining steps, and returns the last validation.
 
-    The first process calls `save_model` with the step, at each checkpoint.
+    At each checkpoint, rank 0 calls `save_model` with the step.
     """
     settings, steps = trainer.settings, trainer.settings.steps
     assert steps is not None
@@ -37,25 +37,25 @@ def train(trainer: Trainer, run: RunFolder, save_model: Callable[[int], None]) -
         on_stop_request(stop.set),
         closing(load_steps(trainer.method, settings, range(done, steps))) as batches,
         progress("Training", steps, done) as advance,
-        closing(_Record(trainer, run, done, save_model)) as record,
+        closing(_Recorder(trainer, run, done, save_model)) as recorder,
     ):
         for step, micro_batches in enumerate(batches, start=done + 1):
-            taken = trainer.take_step(micro_batches, step - 1, steps)
-            stopping = step < steps and _any_process(stop.is_set())
-            record.add(taken, must_save=stopping or step == steps)
-            advance(record.status)
+            result = trainer.take_step(micro_batches, step - 1, steps)
+            stopping = step < steps and _on_any_rank(stop.is_set())
+            recorder.add(result, must_save=stopping or step == steps)
+            advance(recorder.status)
             if stopping:
                 ranks.wait_for_all()  # a launcher kills the rest once one has ended
                 raise RunStopped(
-                    f"stopped at step {step} of {steps}. Run the same command to go on."
+                    f"stopped at step {step} of {steps}. Run the same command to resume."
                 )
-    if record.validation is None and ranks.is_first():  # stopped after its last checkpoint
+    if recorder.validation is None and ranks.is_first():  # stopped after its last checkpoint
         save_model(steps)
-    return record.validation or trainer.validate(resolved(settings.validation_cases))
+    return recorder.validation or trainer.validate(resolved(settings.validation_cases))
 
 
-class _Record:
-    """Reads, validates and checks the steps in every process. The first also writes them down."""
+class _Recorder:
+    """Checks and validates the steps on every rank. Rank 0 also writes logs and checkpoints."""
 
     def __init__(
         self, trainer: Trainer, run: RunFolder, done: int, save_model: Callable[[int], None]
@@ -64,28 +64,28 @@ class _Record:
         self.validation: Validation | None = None
         self.status = ""
         self._logs = Logs(run, done) if ranks.is_first() else None
-        self._skips = Skips(trainer.settings)
-        self._unread: list[TakenStep] = []
+        self._skips = SkipMonitor(trainer.settings)
+        self._pending: list[StepResult] = []
         self._save_at = time.monotonic() + SAVE_EVERY_S
 
-    def add(self, latest: TakenStep, must_save: bool) -> None:
+    def add(self, latest: StepResult, must_save: bool) -> None:
         settings, step = self.trainer.settings, latest.number
-        self._unread.append(latest)
+        self._pending.append(latest)
         validating = step % resolved(settings.validate_every) == 0 or step == settings.steps
         saving = must_save or self._is_save_due(step)
         if not (validating or saving or step % self.trainer.hardware.steps_read_together == 0):
             return
-        while self._unread:
-            self._skips.check(taken := self._unread.pop(0))
-            figures = taken.figures()
-            if validating and taken is latest:
+        while self._pending:
+            self._skips.check(result := self._pending.pop(0))
+            metrics = result.figures()
+            if validating and result is latest:
                 self.validation = self.trainer.validate(resolved(settings.validation_cases))
-                figures |= {f"val_{name}": mean for name, mean in self.validation.scores.items()}
+                metrics |= {f"val_{name}": mean for name, mean in self.validation.scores.items()}
             if self._logs:
-                self._logs.write(taken.number, taken.unix_time, figures)
+                self._logs.write(result.number, result.unix_time, metrics)
         means = self.validation.scores.items() if self.validation else ()
         score = next((f", val {name} {mean:.3f}" for name, mean in means), "")
-        self.status = f"loss {figures['loss']:.3f}{score}"
+        self.status = f"loss {metrics['loss']:.3f}{score}"
         if saving and self._logs:
             self._save(self._logs, step)
 
@@ -99,7 +99,7 @@ class _Record:
         logs.sync()
         self.save_model(step)
         save_checkpoint(self.run.checkpoints, step, self.trainer.state())
-        self._save_at = now + max(SAVE_EVERY_S, (time.monotonic() - now) / MOST_TIME_SAVING)
+        self._save_at = now + max(SAVE_EVERY_S, (time.monotonic() - now) / MAX_SAVING_FRACTION)
 
     def close(self) -> None:
         if self._logs:
@@ -110,15 +110,15 @@ def _resume(trainer: Trainer, run: RunFolder) -> int:
     checkpoint = load_checkpoint(run.checkpoints)
     done = checkpoint["step"] if checkpoint else 0
     ranks.require_same(
-        done, f"the nodes see different checkpoints in {run.path}. Use a folder that all share."
+        done, f"the nodes see different checkpoints in {run.path}. Use a shared folder."
     )
     if checkpoint:
         trainer.restore(checkpoint)
-        note(f"Going on from step {done} of {trainer.settings.steps}.")
+        note(f"Resuming from step {done} of {trainer.settings.steps}.")
     else:
         trainer.begin()
     return done
 
 
-def _any_process(flag: bool) -> bool:
+def _on_any_rank(flag: bool) -> bool:
     return bool(sum_over_ranks(torch.tensor(int(flag))))

@@ -1,4 +1,4 @@
-"""The optimiser and its parameter groups."""
+"""The optimisers (SGD, AdamW and Muon) and their parameter groups."""
 
 from collections import defaultdict
 from typing import Any
@@ -18,12 +18,12 @@ def build_optimizer(network: nn.Module, settings: OptimizerSettings) -> optim.Op
     for name in settings.groups:
         if name not in valid:
             raise UserError(
-                f"optimizer.groups.{name} is no part of the network. {did_you_mean(name, valid)}"
+                f"optimizer.groups.{name} is not a part of the network. {did_you_mean(name, valid)}"
             )
     by_scales: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
     for key, parameter in network.named_parameters():
         lr_scale = decay_scale = 1.0
-        if settings.name == "muon" and is_kernel(parameter):
+        if settings.name == "muon" and is_muon_kernel(parameter):
             lr_scale, decay_scale = settings.muon.lr_scale, settings.muon.decay_scale
         for name, group in settings.groups.items():
             if name == key.partition(".")[0] or (name == VECTORS and parameter.ndim <= 1):
@@ -37,8 +37,8 @@ def build_optimizer(network: nn.Module, settings: OptimizerSettings) -> optim.Op
     if settings.name == "sgd":
         nesterov = settings.nesterov and settings.momentum > 0
         return optim.SGD(groups, settings.lr, settings.momentum, nesterov=nesterov)
-    kind = Muon if settings.name == "muon" else AdamW
-    return kind(groups, settings.lr, settings.betas, fused=True)
+    optimizer_class = Muon if settings.name == "muon" else AdamW
+    return optimizer_class(groups, settings.lr, settings.betas, fused=True)
 
 
 def set_lr_and_decay(optimizer: optim.Optimizer, lr: float, weight_decay: float) -> None:
@@ -48,9 +48,10 @@ def set_lr_and_decay(optimizer: optim.Optimizer, lr: float, weight_decay: float)
 
 
 def step_if(is_finite: Tensor, optimizer: optim.Optimizer) -> None:
-    """A fused optimiser decides on its device, by the flag that `GradScaler` would hand it.
+    """Steps the optimiser only if `is_finite`.
 
-    MPS's kernels cannot be relied on to read that flag.
+    A fused optimiser decides on the device, from the flag that `GradScaler` would set. MPS's
+    kernels cannot be relied on to read that flag.
     """
     if optimizer.defaults["fused"] and not is_finite.is_mps:
         optimizer.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
@@ -59,52 +60,53 @@ def step_if(is_finite: Tensor, optimizer: optim.Optimizer) -> None:
         optimizer.step()
 
 
-# Muon (Jordan et al., 2024) for the kernels of convolutions, and AdamW for all other weights.
-# A kernel moves along its momentum with all singular values set to about 1, so that rare directions
-# learn as fast as common ones. PyTorch's own Muon takes only matrices, and always computes in bf16.
+MIN_CHANNELS = 4
+NEWTON_SCHULZ_STEPS = 3
+NEWTON_SCHULZ_COEFFICIENTS = 3.4445, -4.7750, 2.0315
+"""Jordan's coefficients, which raise small singular values fast but do not quite converge to 1."""
 
 
-LEAST_CHANNELS = 4
-ROUNDS = 3
-QUINTIC = 3.4445, -4.7750, 2.0315
-"""Jordan's polynomial, which lifts small singular values fast, and does not quite settle at 1."""
-
-
-def is_kernel(weight: Tensor) -> bool:
-    """Not a first layer's, nor a depthwise one, which have few directions to balance."""
-    return weight.ndim >= 4 and min(weight.shape[:2]) >= LEAST_CHANNELS
+def is_muon_kernel(weight: Tensor) -> bool:
+    """Excludes first-layer and depthwise kernels, which have few directions to balance."""
+    return weight.ndim >= 4 and min(weight.shape[:2]) >= MIN_CHANNELS
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
     if len(matrix) > matrix.shape[1]:
         return orthogonalised(matrix.T).T
-    (a, b, c), x = QUINTIC, matrix / matrix.norm().clamp(min=1e-7)
-    for _ in range(ROUNDS):
+    (a, b, c), x = NEWTON_SCHULZ_COEFFICIENTS, matrix / matrix.norm().clamp(min=1e-7)
+    for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
 
 
 class Muon(AdamW):
+    """Muon (Jordan et al., 2024) for convolution kernels, and AdamW for all other parameters.
+
+    A kernel's update is its momentum with all singular values set to about 1, so rare directions
+    learn as fast as common ones. PyTorch's Muon takes only matrices, and always computes in bf16.
+    """
+
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         first = self.param_groups[0]["params"][0]
         is_finite = getattr(self, "found_inf", first.new_zeros(())) == 0
         for group in self.param_groups:
-            for weight in filter(is_kernel, group["params"]):
+            for weight in filter(is_muon_kernel, group["params"]):
                 if weight.grad is not None:
-                    self._move(weight, weight.grad, group, is_finite)
-                    weight.grad = None  # so AdamW passes over it
+                    self._update_kernel(weight, weight.grad, group, is_finite)
+                    weight.grad = None  # so that AdamW skips it
         super().step()
 
-    def _move(
+    def _update_kernel(
         self, weight: nn.Parameter, gradient: Tensor, group: dict[str, Any], is_finite: Tensor
     ) -> None:
         if not (state := self.state[weight]):
-            # AdamW's loader asks every state for its step.
+            # AdamW's `load_state_dict` expects a step in every parameter's state.
             state |= {"step": torch.zeros(()), "momentum": torch.zeros_like(weight)}
-        momentum, kept, lr = state["momentum"], group["betas"][0], group["lr"] * is_finite
+        momentum, beta, lr = state["momentum"], group["betas"][0], group["lr"] * is_finite
         gradient = gradient.where(is_finite, momentum)
-        ahead = gradient.lerp_(momentum.lerp_(gradient, 1 - kept), kept).movedim(1, -1)
-        direction = orthogonalised(ahead.flatten(1)).reshape(ahead.shape).movedim(-1, 1)
+        nesterov = gradient.lerp_(momentum.lerp_(gradient, 1 - beta), beta).movedim(1, -1)
+        direction = orthogonalised(nesterov.flatten(1)).reshape(nesterov.shape).movedim(-1, 1)
         weight.addcmul_(direction.add_(weight, alpha=group["weight_decay"]), -lr)

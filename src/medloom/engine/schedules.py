@@ -1,4 +1,4 @@
-"""A schedule is a function of the step, counted from 0, so it has no state to save."""
+"""Learning rate and weight decay schedules: stateless functions of the step, counted from 0."""
 
 import math
 from bisect import bisect_right
@@ -8,7 +8,7 @@ from medloom.engine.settings import OptimizerSettings, ScheduleSettings
 
 
 def stage_starts(settings: ScheduleSettings, steps: int) -> list[int]:
-    """Each stage's first step, and then `steps`."""
+    """Returns the first step of each stage, followed by `steps`."""
     lengths = list(accumulate((stage.length for stage in settings.stages), initial=0.0))
     return [round(steps * length / lengths[-1]) for length in lengths]
 
@@ -18,7 +18,7 @@ def stage_of(settings: ScheduleSettings, step: int, steps: int) -> int:
 
 
 def lr_factor(settings: ScheduleSettings, step: int, steps: int) -> float:
-    """The learning rate as a share of its peak."""
+    """Returns the learning rate as a fraction of its peak."""
     starts, index = stage_starts(settings, steps), stage_of(settings, step, steps)
     stage = settings.stages[index]
     step, steps = step - starts[index], starts[index + 1] - starts[index]
@@ -30,9 +30,13 @@ def lr_factor(settings: ScheduleSettings, step: int, steps: int) -> float:
     last = steps if settings.ends_after_last_step else steps - 1
     if settings.counts_from_one:
         last = steps + (step == steps)
-    done = (step - warmup) / max(last - warmup, 1)
-    left = {"cosine": _cosine(done), "polynomial": (1 - done) ** settings.power, "constant": 1}
-    return stage.peak * (settings.end + (1 - settings.end) * left[settings.shape])
+    progress = (step - warmup) / max(last - warmup, 1)
+    decay = {
+        "cosine": _cosine(progress),
+        "polynomial": (1 - progress) ** settings.power,
+        "constant": 1,
+    }
+    return stage.peak * (settings.end + (1 - settings.end) * decay[settings.shape])
 
 
 def weight_decay(settings: OptimizerSettings, step: int, steps: int) -> float:
@@ -40,5 +44,5 @@ def weight_decay(settings: OptimizerSettings, step: int, steps: int) -> float:
     return first if last is None else last + (first - last) * _cosine(step / max(steps - 1, 1))
 
 
-def _cosine(done: float) -> float:
-    return (1 + math.cos(math.pi * done)) / 2
+def _cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2

@@ -1,4 +1,4 @@
-"""A network with its optimiser: one step, and one validation."""
+"""Holds a network and its optimiser, and runs single training steps and validations."""
 
 import time
 from collections.abc import Iterable
@@ -14,10 +14,10 @@ from medloom.core.errors import UserError, did_you_mean
 from medloom.core.seeds import torch_seed
 from medloom.engine import schedules
 from medloom.engine.batches import evenly_spaced, micro_batch_indices, updates_of_step
-from medloom.engine.failures import advising_on_memory
+from medloom.engine.failures import explaining_out_of_memory
 from medloom.engine.gradients import backward
 from medloom.engine.hardware import Hardware
-from medloom.engine.logs import TakenStep, TakenUpdate
+from medloom.engine.logs import StepResult, UpdateResult
 from medloom.engine.method import Batch, Method, Scores, Update, Validation
 from medloom.engine.optimizers import build_optimizer, set_lr_and_decay, step_if
 from medloom.engine.settings import TrainSettings
@@ -35,14 +35,14 @@ class Trainer:
 
     @cached_property
     def _running_statistics(self) -> list[Tensor]:
-        return [own for name, own in self.network.named_buffers() if ".running_" in name]
+        return [buffer for name, buffer in self.network.named_buffers() if ".running_" in name]
 
     def update(self, micro_batches: list[Batch], step: int, steps: int) -> Scores:
-        """Takes a step, and waits for its figures."""
+        """Takes a step, and waits for its metrics."""
         return self.take_step(micro_batches, step, steps).figures()
 
-    def take_step(self, micro_batches: list[Batch], step: int, steps: int) -> TakenStep:
-        """Step `step` of `steps`, counted from 0. It never waits for the device."""
+    def take_step(self, micro_batches: list[Batch], step: int, steps: int) -> StepResult:
+        """Takes step `step` of `steps`, counted from 0, without synchronising with the device."""
         settings, schedule = self.settings.optimizer, self.method.schedule(self.settings.schedule)
         torch.manual_seed(torch_seed(self.settings.seed, "dropout", step, ranks.rank()))
         if self.method.restarts_optimizer and step in schedules.stage_starts(schedule, steps):
@@ -51,15 +51,17 @@ class Trainer:
         decay = schedules.weight_decay(settings, step, steps)
         set_lr_and_decay(self.optimizer, lr, decay)
 
-        taken, waiting = [], iter(micro_batches)
+        results, remaining = [], iter(micro_batches)
         for update in updates_of_step(self.method, self.settings, step, steps):
-            with advising_on_memory(update, self.hardware.device):
-                taken.append(
-                    self._take(update, islice(waiting, len(micro_batch_indices(update.size))))
+            with explaining_out_of_memory(update, self.hardware.device):
+                results.append(
+                    self._run_update(
+                        update, islice(remaining, len(micro_batch_indices(update.size)))
+                    )
                 )
-        return TakenStep(step + 1, time.time(), {"lr": lr, "weight_decay": decay}, taken)
+        return StepResult(step + 1, time.time(), {"lr": lr, "weight_decay": decay}, results)
 
-    def _take(self, update: Update, micro_batches: Iterable[Batch]) -> TakenUpdate:
+    def _run_update(self, update: Update, micro_batches: Iterable[Batch]) -> UpdateResult:
         objective, statistics = update.objective, self._running_statistics
         self.optimizer.zero_grad()
         before = torch.cat(statistics) if statistics else None
@@ -67,8 +69,8 @@ class Trainer:
         terms = backward(
             objective, self.network, moved, update.size.whole, self.hardware, self.scaler
         )
-        norm = self._clipped_norm()
-        # Both are those of the global batch, so every process decides alike.
+        norm = self._clip_gradients()
+        # The loss and the norm are those of the global batch, so all ranks decide alike.
         if self.scaler.is_enabled():  # an overflowing gradient is routine, and the scaler skips it
             is_finite = torch.stack([*terms.values()]).isfinite().all()
             self.scaler.step(self.optimizer)
@@ -79,10 +81,10 @@ class Trainer:
         if before is not None:
             kept = torch.cat(statistics).where(is_finite, before)
             torch.split_with_sizes_copy(kept, [*map(len, statistics)], out=statistics)
-        return TakenUpdate(update, terms, norm, is_finite, objective.after_update(self.network))
+        return UpdateResult(update, terms, norm, is_finite, objective.after_update(self.network))
 
-    def _clipped_norm(self) -> Tensor:
-        """The gradient's, before it is clipped. A weight without one stays as it is."""
+    def _clip_gradients(self) -> Tensor:
+        """Clips the gradients, skipping parameters without one, and returns the norm before it."""
         self.scaler.unscale_(self.optimizer)
         trained = [weight for weight in self.network.parameters() if weight.grad is not None]
         norm = nn.utils.get_total_norm(
@@ -99,9 +101,9 @@ class Trainer:
         self._set_training()
 
     @torch.no_grad()
-    def validate(self, most_cases: int) -> Validation:
-        """The scores of evenly spread validation cases, which the processes share."""
-        cases = evenly_spaced(self.method.validation_size, most_cases)
+    def validate(self, max_cases: int) -> Validation:
+        """Scores evenly spaced validation cases, which are split across the ranks."""
+        cases = evenly_spaced(self.method.validation_size, max_cases)
         with self.hardware.autocast():
             validation = self.method.validate(self.network.eval(), cases)
         self._set_training()
@@ -116,7 +118,7 @@ class Trainer:
         state = {name: part.state_dict() for name, part in self._stateful().items()}
         if self.method.base_digest:
             state["base_digest"] = self.method.base_digest
-            for key in self._left_out():
+            for key in self._frozen_parameters():
                 del state["network"][key]
         return state
 
@@ -124,20 +126,24 @@ class Trainer:
         if "base_digest" in state:
             if state["base_digest"] != self.method.base_digest:
                 raise UserError(
-                    "the checkpoint was trained on other frozen weights than these. "
-                    "Give the base that the run was started with, or choose another --out."
+                    "the checkpoint was trained with different frozen weights. "
+                    "Give the base model that the run was started with, or choose another --out."
                 )
-            state = state | {"network": self._left_out() | state["network"]}
+            state = state | {"network": self._frozen_parameters() | state["network"]}
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
-        # A fused optimiser walks raw memory, and another device may have laid it out otherwise.
+        # A fused optimiser reads raw memory, and another device may have used another layout.
         for weight, moments in self.optimizer.state.items():
             for name, moment in moments.items():
                 if moment is not None and moment.shape == weight.shape:
                     moments[name] = torch.empty_like(weight).copy_(moment)
 
-    def _left_out(self) -> dict[str, nn.Parameter]:
-        return {key: own for key, own in self.network.named_parameters() if not own.requires_grad}
+    def _frozen_parameters(self) -> dict[str, nn.Parameter]:
+        return {
+            key: parameter
+            for key, parameter in self.network.named_parameters()
+            if not parameter.requires_grad
+        }
 
     def _stateful(self) -> dict[str, Any]:
         return {"network": self.network, "optimizer": self.optimizer, "scaler": self.scaler}
@@ -148,5 +154,5 @@ def _freeze(network: nn.Module, name: str | None) -> nn.Module | None:
         return None
     parts = dict(network.named_children())
     if name not in parts:
-        raise UserError(f"freeze={name} is no part of the network. {did_you_mean(name, parts)}")
+        raise UserError(f"freeze={name} is not a part of the network. {did_you_mean(name, parts)}")
     return parts[name].requires_grad_(False)

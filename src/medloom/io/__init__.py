@@ -1,1 +1,1 @@
-"""Files to arrays with geometry, and back."""
+"""Reads and writes files: images with their geometry, tables, models and predictions."""

@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old one whole, and naming them safely."""
+"""File helpers: errors, paths, atomic writes, safe file names, and text, JSON and YAML."""
 
 import gzip
 import json
@@ -20,15 +20,15 @@ from medloom.core.settings import Tree
 
 PARTIAL = ".partial-"
 
-LONGEST_NAME = 255 - len(".probability.nii.gz")
+MAX_NAME_BYTES = 255 - len(".probability.nii.gz")
 
-LARGEST_TEXT = 2**30
+MAX_TEXT_BYTES = 2**30
 
 PathLike = str | os.PathLike[str]
 
 
 class UnusableFile(UserError):
-    """A file that cannot be used, with the reason in words that follow its name."""
+    """A file that cannot be used. The reason is worded to follow the file's name."""
 
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(f"{pretty_path(path)} {reason}")
@@ -40,27 +40,27 @@ class UnusableFile(UserError):
 
 
 def damaged(path: Path, cause: object) -> UnusableFile:
-    """For whatever a reader raised on this file."""
+    """Returns the error to show for an exception that a reader raised on this file."""
     if isinstance(cause, FileNotFoundError):
         return UnusableFile(path, "does not exist. Restore it, or correct the path.")
     if isinstance(cause, OSError) and cause.strerror:
         return UnusableFile(path, f"cannot be read: {cause.strerror}.")
-    words = " ".join(str(cause).split())[:200].rstrip(".")
-    return UnusableFile(path, f"is truncated or damaged: {words}. Copy or export it again.")
+    detail = " ".join(str(cause).split())[:200].rstrip(".")
+    return UnusableFile(path, f"is truncated or damaged: {detail}. Copy or export it again.")
 
 
 def absolute(path: PathLike) -> Path:
-    # Not `resolve`: a link's own name is the name of its case.
+    # `resolve` would follow symbolic links, but a case is named after the link itself.
     return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
 
 
 def pretty_path(path: Path) -> str:
-    """A path as short as it can be written from the working folder."""
+    """Returns the path relative to the working directory, if it is inside it."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def is_occupied(path: Path) -> bool:
-    """Whether a file is there, or a folder with more than hidden files in it."""
+    """Returns whether the path is a file, or a folder that contains more than hidden files."""
     return path.is_file() or any(path.glob("[!.]*"))
 
 
@@ -69,15 +69,15 @@ def make_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UnusableFile(
-            folder, f"cannot be made a folder ({error.strerror}). Choose another place."
+            folder, f"cannot be created as a folder ({error.strerror}). Choose another path."
         ) from None
 
 
 @contextmanager
 def replacing(path: Path, synced: bool = True) -> Iterator[Path]:
-    """Yields a temporary path, whose file takes the place of `path` once it is on the disk.
+    """Yields a temporary path, whose file atomically replaces `path` once it is on disk.
 
-    A file that is checked when read, and can be made again, need not be `synced`.
+    A file that is verified when read, and can be regenerated, need not be `synced`.
     """
     make_folder(path.parent)
     partial = path.with_name(f"{PARTIAL}{secrets.token_hex(4)}{''.join(path.suffixes[-2:])}")
@@ -101,46 +101,43 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_text(path: Path) -> str:
-    """A text file in one of the encodings that editors and spreadsheets save."""
+    """Reads a text file in any of the encodings that editors and spreadsheets save."""
     from charset_normalizer import from_bytes
 
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             blocks = iter(lambda: file.read(2**20), b"")
-            content = b"".join(islice(blocks, LARGEST_TEXT // 2**20 + 1))
+            content = b"".join(islice(blocks, MAX_TEXT_BYTES // 2**20 + 1))
     except (OSError, EOFError, zlib.error) as error:
         raise damaged(path, error) from None
-    if len(content) > LARGEST_TEXT:
-        raise UnusableFile(path, f"is too large: it holds over {LARGEST_TEXT:,} bytes. Divide it.")
-    # Left to itself, the library takes a short table with a few accents for Chinese.
-    readings = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10)
-    return str(readings.best() or "")
+    if len(content) > MAX_TEXT_BYTES:
+        raise UnusableFile(path, f"is too large: it holds over {MAX_TEXT_BYTES:,} bytes. Split it.")
+    # Without this restriction, a short table with a few accents is detected as Chinese.
+    decodings = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10)
+    return str(decodings.best() or "")
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(read_text(path))
     except ValueError as error:
-        raise UnusableFile(path, f"is not valid JSON: {error}. Mend it there.") from None
+        raise UnusableFile(path, f"is not valid JSON: {error}. Correct the file.") from None
     if not isinstance(value, dict):
         raise UnusableFile(path, "must hold one JSON object, {...}.")
     return value
 
 
 def file_name(text: str) -> str:
-    """A label as one file name. What a file system would act on is written as %XX."""
+    """Converts a label to a file name. Characters special to a file system are escaped as %XX."""
     unsafe = r'[\x00-\x1f%/\\:*?"<>|]|^\.|[. ]$'
-    name = re.sub(unsafe, lambda found: f"%{ord(found[0]):02X}", text)
-    if len(encoded := os.fsencode(name)) <= LONGEST_NAME:
+    name = re.sub(unsafe, lambda match: f"%{ord(match[0]):02X}", text)
+    if len(encoded := os.fsencode(name)) <= MAX_NAME_BYTES:
         return name
     return f"{encoded[:200].decode(errors='ignore')}-{stable_hash(text):016x}"
 
 
-# YAML in which every value is text until a setting's type converts it.
-# The usual loader reads `1e-4` as text and `no` as false.
-
-
 def parse_yaml(text: str, origin: str) -> Any:
+    """Keeps every value as text. The usual loader reads `1e-4` as text but `no` as false."""
     try:
         return yaml.load(text, Loader=yaml.BaseLoader)
     except yaml.YAMLError as error:
@@ -155,7 +152,7 @@ def read_yaml(path: Path) -> Tree:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Lists on one line, so that a shape reads as a shape."""
+    """Writes each list on one line, so that shapes are easy to read."""
 
 
 _Dumper.add_representer(

@@ -1,4 +1,4 @@
-"""A pretrained model's files: a local folder, or a name on the Hugging Face Hub."""
+"""Finds a pretrained model's files in a local folder or on the Hugging Face Hub."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,22 +12,22 @@ class NotFetched(UserError):
 
 
 def fetch(source: str, names: Sequence[str]) -> Path:
-    """The first of these files that the model has."""
+    """Returns the first of the named files that the model has."""
     for name in names:
         if (file := folder_of(source, [name]) / name).is_file():
             return file
-    raise UserError(f"{source} has no {' or '.join(names)}. Give a whole model.")
+    raise UserError(f"{source} has no {' or '.join(names)}. Give a complete model.")
 
 
 def folder_of(source: str, names: Sequence[str]) -> Path:
-    """A folder that holds those of the named files that the model has."""
+    """Returns a local folder that contains whichever of the named files the model has."""
     if (folder := absolute(source)).is_dir():
         return folder
-    return download(source, names, f"{source} is no folder, and")
+    return download(source, names, f"{source} is not a folder, and")
 
 
 def download(name: str, files: Sequence[str], subject: str | None = None) -> Path:
-    """`name` is OWNER/NAME, perhaps with @REVISION. No other file of it is fetched."""
+    """Downloads only the given files. `name` is OWNER/NAME, optionally followed by @REVISION."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
@@ -35,7 +35,7 @@ def download(name: str, files: Sequence[str], subject: str | None = None) -> Pat
     try:
         validate_repo_id(repository)
     except ValueError:
-        raise UserError(f"{subject} is no name on the Hugging Face Hub.") from None
+        raise UserError(f"{subject} is not a valid name on the Hugging Face Hub.") from None
     try:
         with disable_progress_bars():
             return Path(

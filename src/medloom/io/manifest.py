@@ -1,4 +1,4 @@
-"""What `predict` has written to a folder, so that a later call neither repeats nor replaces it."""
+"""Records what `predict` wrote to a folder, so a later call neither repeats nor replaces it."""
 
 import hashlib
 import json
@@ -19,18 +19,18 @@ class ManifestEntry:
     scan: str
     """A digest of the input's path."""
     name: str
-    """What it is called among the results."""
+    """The name of the case in the output folder."""
     request: str = ""
-    """A digest of the model and of what it was asked. Empty while the files are being written."""
+    """A digest of the model and the options. It is empty while the files are being written."""
     state: str = ""
-    """A digest of the input's sizes and dates."""
+    """A digest of the sizes and modification times of the input's files."""
     result: Any = None
     suffix: str = ""
-    """Of its mask."""
+    """The file extension of the mask."""
 
 
 class Manifest:
-    """A line an entry, appended, so that it outlives a crash. A scan's last line counts."""
+    """An append-only JSON Lines file, which survives a crash. A scan's last entry wins."""
 
     def __init__(self, folder: Path, kind: str, is_valid: bool) -> None:
         self._path = folder / f".medloom-{kind}.jsonl"
@@ -47,7 +47,7 @@ class Manifest:
         return entry.result if entry and (entry.request, entry.state) == (request, state) else None
 
     def add(self, entry: ManifestEntry, writes: bool = True) -> None:
-        """Of processes that add the same entry, only one `writes`."""
+        """Adds an entry. If several ranks add the same one, only one of them `writes` it."""
         self.entries[entry.scan] = entry
         if writes:
             make_folder(self._path.parent)

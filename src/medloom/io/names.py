@@ -1,4 +1,4 @@
-"""What a file's name says of its format."""
+"""Recognises file formats by their extensions."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ VOLUMES = (*NIFTI, *NRRD, *METAIMAGE)
 SLICER = (".seg.nrrd",)
 IMAGES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 DICOM = (".dcm", ".dicom", ".ima")
-"""Many DICOM files have no extension; their content tells."""
+"""Many DICOM files have no extension, and are recognised by their content."""
 SCANS = (*VOLUMES, *IMAGES, *DICOM)
 
 
@@ -26,10 +26,12 @@ def is_2d_image(path: Path) -> bool:
 
 
 def stem(path: Path) -> str:
-    """The name without a scan's extensions; other dots belong to the name."""
+    """Returns the file name without its image extension. Other dots are part of the name."""
     name = path.name
     suffixes = (*SLICER, *SCANS, ".npy")
-    return next((name[: -len(own)] for own in suffixes if name.lower().endswith(own)), name)
+    return next(
+        (name[: -len(suffix)] for suffix in suffixes if name.lower().endswith(suffix)), name
+    )
 
 
 def is_litter(name: str) -> bool:

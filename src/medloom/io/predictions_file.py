@@ -1,4 +1,4 @@
-"""`predictions.csv`: an image, its label, and a probability for each class."""
+"""Reads and writes `predictions.csv`: each image, its label, and each class's probability."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from medloom.io.files import UnusableFile
 from medloom.io.tables import Rows, column_key, read_table, unquoted, write_csv
 from medloom.io.volume import Array
 
-_FIRST = ("image", "label")
+_LEADING_COLUMNS = ("image", "label")
 
 
 @dataclass(frozen=True)
@@ -23,39 +23,40 @@ class PredictionsFile:
         return self.folder / "predictions.csv"
 
     def _rows(self) -> Rows | None:
-        return read_table(self.path, lambda cells: _FIRST[0] in cells)
+        return read_table(self.path, lambda cells: _LEADING_COLUMNS[0] in cells)
 
     def refuse_to_overwrite(self, classes: Sequence[str], inputs: Iterable[Path]) -> None:
         """Only an earlier prediction of the same classes may be replaced."""
         if self.folder.is_file() or self.folder.suffix == ".csv":
-            raise UnusableFile(self.folder, "names a file. Choose a folder for --out.")
+            raise UnusableFile(self.folder, "is a file name. Choose a folder for --out.")
         if self.path.exists():
             rows = self._rows()
             earlier = [unquoted(text) for text in rows.headings.values()] if rows else []
-            if self.path in inputs or earlier != [*_FIRST, *map(_heading, classes)]:
+            if self.path in inputs or earlier != [*_LEADING_COLUMNS, *map(_heading, classes)]:
                 raise UnusableFile(
                     self.path,
-                    "exists, and is no earlier prediction of these classes. Choose another --out.",
+                    "exists, and is not an earlier prediction of these classes. "
+                    "Choose another --out.",
                 )
 
     def write(
         self, images: Sequence[str], labels: Sequence[str], classes: Sequence[str], values: Array
     ) -> None:
-        headings = [*_FIRST, *map(_heading, classes)]
+        headings = [*_LEADING_COLUMNS, *map(_heading, classes)]
         rows = zip(images, labels, *values.T.tolist(), strict=True)
         write_csv(self.path, [dict(zip(headings, row, strict=True)) for row in rows], rounded=False)
 
     def read(self) -> tuple[list[str], list[str], Array]:
-        """The images as they are written, the classes, and (images, classes) probabilities."""
+        """Returns the image names as written, the classes, and (images, classes) probabilities."""
         rows = self._rows()
-        columns = [key for key in rows.headings if key not in _FIRST] if rows else []
+        columns = [key for key in rows.headings if key not in _LEADING_COLUMNS] if rows else []
         if not (rows and columns):
             raise UnusableFile(
                 self.path, "needs a column `image`, and a column of probabilities for each class."
             )
         values = np.array([[_number(row[key]) for key in columns] for row in rows.values()])
-        if (wrong := np.argwhere(~((values >= 0) & (values <= 1)))).size:
-            number, key = list(rows)[wrong[0, 0]], columns[wrong[0, 1]]
+        if (invalid := np.argwhere(~((values >= 0) & (values <= 1)))).size:
+            number, key = list(rows)[invalid[0, 0]], columns[invalid[0, 1]]
             raise UnusableFile(
                 self.path,
                 f"has {rows[number][key]!r} in row {number} of the column {rows.headings[key]}. "
@@ -66,7 +67,7 @@ class PredictionsFile:
 
 
 def _heading(name: str) -> str:
-    return f"{name} (class)" if column_key(name) in _FIRST else name
+    return f"{name} (class)" if column_key(name) in _LEADING_COLUMNS else name
 
 
 def _number(cell: str) -> float:

@@ -1,4 +1,4 @@
-"""Any file as a scan: voxels, and where they lie."""
+"""Reads a file of any supported format as a scan: its voxels and its geometry."""
 
 from pathlib import Path
 
@@ -26,22 +26,22 @@ def read_scan(path: Path, channels: int = 1, series: Series | None = None) -> Sc
         return itk.read_itk(path, channels)
     if path.exists() and not names.is_volume(path):
         raise UnusableFile(
-            path, f"is no volume. medloom reads {FORMATS}; export it as one of those."
+            path, f"is not a volume. medloom reads {FORMATS}; export it as one of those."
         )
     return read_nifti(path, channels)
 
 
 def single_slice_scan(pixels: Array) -> Scan:
-    """(H, W, C) pixels as one slice, whose top is to the front."""
+    """Converts (H, W, C) pixels to a single-slice scan. The top of the image is anterior."""
     affine = np.diag([1, -1, IMAGE_THICKNESS_MM, 1])
     return Scan(Volume(pixels.T[..., None].astype(np.float32), affine), None, ())
 
 
 def read_label_file(path: Path, scan: Grid, channels: int = 1) -> Volume:
-    """The values that a mask stores. One of a 2D image lies on it pixel for pixel."""
+    """Reads a mask's stored values. A 2D mask is aligned with its image pixel for pixel."""
     if names.is_2d_image(path):
         if not scan.is_single_slice:
-            raise UnusableFile(path, "is a picture, but its scan is a volume. Give a 3D mask.")
+            raise UnusableFile(path, "is a 2D image, but its scan is a volume. Give a 3D mask.")
         return single_slice_scan(read_2d_mask(path)[..., None]).volume
     volume = read_scan(path, channels).volume
     if scan.is_single_slice:

@@ -1,4 +1,4 @@
-"""Probabilities arrive by place and leave by label. In between, they may wait on the disk."""
+"""Disk buffers for probabilities, which are computed by region but written out by label."""
 
 import math
 import shutil
@@ -16,7 +16,7 @@ from medloom.io.volume import Array
 
 class SpilledProbabilities:
     def __init__(self, folder: Path, shape: tuple[int, int, int]) -> None:
-        """`folder` is where the results go: the system's temporary folder may be in memory."""
+        """`folder` is the output folder, since the system's temporary folder may be in memory."""
         self._folder, self._shape = folder, shape
 
     def __enter__(self) -> Self:
@@ -27,7 +27,7 @@ class SpilledProbabilities:
         self._file.close()
 
     def add(self, box: tuple[int, slice, slice], probabilities: Array) -> None:
-        """`probabilities` is (y, z, classes), for a part of one plane."""
+        """Stores (y, z, classes) probabilities for a part of one plane."""
         plane = np.zeros(self._shape[1:], np.float32)
         for number in range(1, probabilities.shape[-1]):
             plane[box[1:]] = probabilities[..., number]
@@ -35,7 +35,7 @@ class SpilledProbabilities:
             self._file.write(plane.data)
 
     def read(self, number: int) -> Array:
-        """Class `number`, from 1. It is 0 wherever nothing was added."""
+        """Returns the volume of class `number`, counted from 1. It is 0 where nothing was added."""
         volume = np.zeros(self._shape, np.float32)
         self._file.seek((number - 1) * volume.nbytes)
         self._file.readinto(volume.data)
@@ -43,7 +43,7 @@ class SpilledProbabilities:
 
 
 class Sums:
-    """A volume of float32 sums for each prompt. Beyond `MOST_BYTES`, they are kept on the disk."""
+    """A float32 accumulator volume for each prompt. Above a size limit, they are kept on disk."""
 
     MOST_BYTES = 2**30
 
@@ -51,14 +51,14 @@ class Sums:
         self._shape, size = shape, 4 * count * math.prod(shape)
         self._file: IO[bytes] | None = None
         if size <= self.MOST_BYTES:
-            self._held = np.zeros((count, *shape), np.float32)
+            self._in_memory = np.zeros((count, *shape), np.float32)
             return
         make_folder(folder)
-        # A mapped file on a full disk would end the process without a word.
+        # Writing to a memory-mapped file on a full disk would kill the process without a message.
         if shutil.disk_usage(folder).free < size:
             raise UserError(
-                f"{count:,} prompts on this scan need {size / 1e9:.1f} GB in {folder}, which lacks "
-                "the room. Give fewer prompts, or set MEDLOOM_CACHE to a larger disk."
+                f"{count:,} prompts on this scan need {size / 1e9:.1f} GB in {folder}, which has "
+                "too little free space. Give fewer prompts, or set MEDLOOM_CACHE to a larger disk."
             )
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._file.truncate(size)
@@ -68,9 +68,9 @@ class Sums:
         self.read(number)[box] += values
 
     def read(self, number: int) -> Array:
-        """Mapped anew each time, so that the pages that it touches do not stay in the process."""
+        """Maps the file anew on each call, so that the pages it touches do not stay resident."""
         if not self._file:
-            return self._held[number]
+            return self._in_memory[number]
         return np.memmap(
             self._file, np.float32, "r+", 4 * number * math.prod(self._shape), self._shape
         )

@@ -1,4 +1,4 @@
-"""Tables as rows of text: `None` is a class and `0012` an id."""
+"""Reads and writes tables. Cells are read as text: `None` can be a class and `0012` an ID."""
 
 import csv
 import io
@@ -16,27 +16,27 @@ from medloom.io.files import UnusableFile, read_text, write_text
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".jsonl", ".csv.gz", ".tsv.gz")
 SEPARATORS = ",;\t|"
 _SCAN_NAME = re.compile(r"\.(png|jpe?g|tiff?|bmp|webp|dcm|nii|nrrd|mha|mhd)\b", re.IGNORECASE)
-LONGEST_CELL = 10**7
+MAX_CELL_LENGTH = 10**7
 MISSING = ("na", "n/a", "#n/a", "nan", "null")
-"""What R, pandas and spreadsheets write for no value. `None` may well be a class."""
+"""What R, pandas and spreadsheets write for a missing value. `None` may be a real class."""
 
 
 class Rows(dict[int, dict[str, str]]):
-    """Cells by column, for each row's number as its editor shows it."""
+    """Maps each row's number, as an editor shows it, to the row's cells by column."""
 
     def __init__(self, headings: Sequence[str]) -> None:
         self.headings = {column_key(heading): heading for heading in headings if heading}
-        """Each column as it was written."""
+        """The original spelling of each column's heading."""
 
 
 def column_key(name: str) -> str:
-    """A header without regard to letter case, or to spaces, hyphens and underscores."""
+    """Normalises a heading's letter case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
 def read_table(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Rows | None:
-    """The rows under the first one that `is_header` accepts, or None if there is no such row."""
-    for numbered in _readings(path):
+    """Returns the rows below the first one that `is_header` accepts, or None if it accepts none."""
+    for numbered in _candidate_parses(path):
         lines = ((number, [_text(cell) for cell in cells]) for number, cells in numbered)
         for _, cells in lines:
             if is_header([column_key(cell) for cell in cells]):
@@ -45,29 +45,29 @@ def read_table(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Rows |
 
 
 def heading_of_scans(path: Path) -> str | None:
-    """That of a column whose cells name scans, whatever it is called."""
-    found = [
+    """Returns the heading of a column whose cells are file names of scans, if there is one."""
+    candidates = [
         (len(cells), _text(heading))
-        for numbered in _readings(path)
+        for numbered in _candidate_parses(path)
         for (_, above), (_, cells) in pairwise(islice(numbered, 20))
         for heading, cell in zip(above, cells, strict=False)
         if _SCAN_NAME.search(_text(cell)) and not _SCAN_NAME.search(_text(heading))
     ]
     # The right separator gives the most cells.
-    return max(found, key=lambda own: own[0], default=(0, None))[1]
+    return max(candidates, key=lambda candidate: candidate[0], default=(0, None))[1]
 
 
 def _rows_under(headings: list[str], lines: Iterator[tuple[int, list[str]]], path: Path) -> Rows:
     header = [column_key(heading) for heading in headings]
-    if twice := [name for name in header if name and header.count(name) > 1]:
-        raise UnusableFile(path, f"has two columns named {twice[0]}. Rename one.")
+    if duplicates := [name for name in header if name and header.count(name) > 1]:
+        raise UnusableFile(path, f"has two columns named {duplicates[0]}. Rename one.")
     rows = Rows(headings)
     for number, cells in lines:
         if any(cells[len(header) :]):
             raise UnusableFile(
                 path, f"has more cells in row {number} than in its header. Quote that row's text."
             )
-        if any(_holds_rows(cell, len(header)) for cell in cells if "\n" in cell):
+        if any(_contains_rows(cell, len(header)) for cell in cells if "\n" in cell):
             raise UnusableFile(
                 path,
                 f'has a " in row {number} that is not closed, and hides later rows. Remove it.',
@@ -77,15 +77,15 @@ def _rows_under(headings: list[str], lines: Iterator[tuple[int, list[str]]], pat
     return rows
 
 
-def _holds_rows(cell: str, columns: int) -> bool:
-    """Whether a cell's second line is a row of the table: it has the cells, and names a scan."""
+def _contains_rows(cell: str, columns: int) -> bool:
+    """Returns whether a cell's second line looks like a row: it has enough cells and a scan."""
     line = cell.split("\n", 2)[1]
-    is_whole = any(line.count(separator) >= columns - 1 for separator in SEPARATORS)
-    return is_whole and bool(_SCAN_NAME.search(line))
+    has_all_cells = any(line.count(separator) >= columns - 1 for separator in SEPARATORS)
+    return has_all_cells and bool(_SCAN_NAME.search(line))
 
 
-def _readings(path: Path) -> Iterator[Iterable[tuple[int, Sequence[Any]]]]:
-    """Each way in which the file may hold the table: a sheet, or a separator."""
+def _candidate_parses(path: Path) -> Iterator[Iterable[tuple[int, Sequence[Any]]]]:
+    """Yields each candidate parse of the file: one for each sheet, or for each separator."""
     suffix = path.suffix.lower()
     try:
         if suffix in (".xlsx", ".xlsm"):
@@ -93,9 +93,9 @@ def _readings(path: Path) -> Iterator[Iterable[tuple[int, Sequence[Any]]]]:
 
             for sheet in load_workbook(path, data_only=True).worksheets:
                 _fill_merged_cells(sheet)
-                # Excel stores a carriage return so, and openpyxl leaves it as it is.
+                # Excel escapes a carriage return like this, and openpyxl does not unescape it.
                 cells = (
-                    [_text(own).replace("_x000D_", "\r").strip() for own in row]
+                    [_text(cell).replace("_x000D_", "\r").strip() for cell in row]
                     for row in sheet.values
                 )
                 yield enumerate(cells, start=1)
@@ -110,7 +110,7 @@ def _readings(path: Path) -> Iterator[Iterable[tuple[int, Sequence[Any]]]]:
         else:
             text = read_text(path)
             for separator in SEPARATORS:
-                yield enumerate(_cut_at(separator, text), start=1)
+                yield enumerate(_parse_csv(separator, text), start=1)
     except (BadZipFile, csv.Error, KeyError, TypeError, ValueError) as error:
         raise UnusableFile(
             path, f"is not a readable {suffix} table ({error}). Save it again."
@@ -118,7 +118,7 @@ def _readings(path: Path) -> Iterator[Iterable[tuple[int, Sequence[Any]]]]:
 
 
 def _fill_merged_cells(sheet: Any) -> None:
-    """A cell that spans rows holds for each. One that spans columns is a title, and stays one."""
+    """Copies a merged cell to each of its rows. One that spans columns is a title, and is kept."""
     for merged in [*sheet.merged_cells.ranges]:
         if merged.min_col == merged.max_col:
             value = sheet.cell(merged.min_row, merged.min_col).value
@@ -127,13 +127,13 @@ def _fill_merged_cells(sheet: Any) -> None:
                 sheet.cell(row, column, value)
 
 
-def _cut_at(separator: str, text: str) -> list[list[str]]:
-    usual = csv.field_size_limit(LONGEST_CELL)
+def _parse_csv(separator: str, text: str) -> list[list[str]]:
+    previous_limit = csv.field_size_limit(MAX_CELL_LENGTH)
     try:
         lines = io.StringIO(text, newline="")
         return list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
     finally:
-        csv.field_size_limit(usual)
+        csv.field_size_limit(previous_limit)
 
 
 def _text(cell: Any) -> str:
@@ -141,7 +141,7 @@ def _text(cell: Any) -> str:
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], rounded: bool = True) -> None:
-    """Probabilities are not `rounded`: confident ones would tie, which changes an AUROC."""
+    """Probabilities must not be `rounded`: confident ones would tie, which changes the AUROC."""
     columns = list({column: None for row in rows for column in row})
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -157,10 +157,13 @@ def _cell(value: Any, rounded: bool = True) -> Any:
 
 
 def _is_formula(text: str) -> bool:
-    """A spreadsheet would run it. Behind apostrophes it gets one more, so that it reads back."""
+    """Returns whether a spreadsheet would run the text as a formula.
+
+    Leading apostrophes are ignored, so that quoted text is quoted again and reads back unchanged.
+    """
     return text.lstrip("'").startswith(("=", "+", "-", "@", "\t", "\r"))
 
 
 def unquoted(cell: str) -> str:
-    """A text as it was before `write_csv`."""
+    """Removes the apostrophe that `write_csv` puts before text that looks like a formula."""
     return cell.removeprefix("'") if _is_formula(cell) else cell

@@ -1,4 +1,4 @@
-"""PyTorch's own files, read without running any code they may hold."""
+"""Reads PyTorch checkpoints without running any code in them, and reads and writes safetensors."""
 
 import pickle
 import zipfile
@@ -16,19 +16,19 @@ if TYPE_CHECKING:
 
 
 _SCALAR = np.float64().__reduce__()[0]
-_NUMPY_NUMBERS: list[Any] = [
+_NUMPY_SCALARS: list[Any] = [
     *(_SCALAR, (_SCALAR, "numpy.core.multiarray.scalar")),  # the second is NumPy 1's name
     *(np.dtype, np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int64DType),
 ]
-"""Training scripts save a learning rate or a loss as one of these."""
+"""Training scripts often save a learning rate or a loss as one of these NumPy scalars."""
 
 
 class UnsafeFile(UnusableFile):
-    """Its pickle names a function or a class."""
+    """A file whose pickle refers to a function or a class."""
 
 
 def read_torch_file(path: Path, mapped: bool = False) -> Any:
-    """A `mapped` file's tensors take memory only when they are used."""
+    """With `mapped`, the file is memory-mapped, so tensors take memory only when they are used."""
     import torch
 
     if not path.is_file():
@@ -39,12 +39,12 @@ def read_torch_file(path: Path, mapped: bool = False) -> Any:
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip() is not None:
                     raise zipfile.BadZipFile
-        with torch.serialization.safe_globals(_NUMPY_NUMBERS):
+        with torch.serialization.safe_globals(_NUMPY_SCALARS):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped and zipped)
     except pickle.UnpicklingError as error:
-        kind = UnsafeFile if "GLOBAL" in str(error) else UnusableFile
+        error_class = UnsafeFile if "GLOBAL" in str(error) else UnusableFile
         reason = "is not a checkpoint of plain tensors; loading anything else could run code."
-        raise kind(path, f"{reason} Save its state dict alone.") from None
+        raise error_class(path, f"{reason} Save its state dict alone.") from None
     except (OSError, EOFError, LookupError, RuntimeError, ValueError, zipfile.BadZipFile):
         raise UnusableFile(path, "is damaged or not a PyTorch checkpoint. Copy it again.") from None
 
@@ -68,15 +68,17 @@ def read_safetensors(path: Path) -> dict[str, "Tensor"]:
 
 
 def read_state_dict(path: Path) -> dict[str, "Tensor"]:
-    """A published file's tensors, which training scripts often keep under one of two keys."""
+    """Reads a published checkpoint's tensors, which may be under `module` or `state_dict`."""
     from torch import Tensor
 
     if path.suffix == ".safetensors":
         return read_safetensors(path)
     content = read_torch_file(path)
     while isinstance(content, dict):
-        inner = (content.get(key) for key in ("module", "state_dict"))
-        if (nested := next((own for own in inner if isinstance(own, dict)), None)) is None:
+        candidates = (content.get(key) for key in ("module", "state_dict"))
+        if (
+            nested := next((value for value in candidates if isinstance(value, dict)), None)
+        ) is None:
             return {str(key): value for key, value in content.items() if isinstance(value, Tensor)}
         content = nested
     return {}

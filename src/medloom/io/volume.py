@@ -1,4 +1,4 @@
-"""A volume is voxels plus an affine: geometry travels with the array."""
+"""Volumes and grids. A volume is voxels plus an affine, so geometry stays with the array."""
 
 import math
 from collections.abc import Sequence
@@ -16,17 +16,17 @@ Array = NDArray[Any]
 
 RAS = "RAS"
 MAX_VOXELS = 2**31
-"""The largest scan, over all its channels: 8 GiB as float32."""
+"""The maximum size of a scan, over all its channels: 8 GiB as float32."""
 
 
 MAX_PIXELS = 178_956_970
-"""The largest 2D image; Pillow's own limit."""
+"""The maximum size of a 2D image, which is also Pillow's limit."""
 
 IMAGE_THICKNESS_MM = 999.0
-"""As a volume, a 2D image is one slice this thick, so that nothing turns or pools across it."""
+"""A 2D image is stored as one slice this thick, so that nothing rotates or pools across it."""
 
 LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
-"""Between the world of DICOM and ITK and that of NIfTI, either way."""
+"""Converts between LPS (DICOM, ITK) and RAS (NIfTI) coordinates, in either direction."""
 
 
 def is_single_slice(spacing_mm: tuple[float, float, float]) -> bool:
@@ -39,11 +39,11 @@ def is_orientation(code: str) -> bool:
 
 @dataclass(frozen=True)
 class Grid:
-    """Where the voxels of an array lie in the patient."""
+    """The shape of a voxel array and its position in patient coordinates."""
 
     shape: tuple[int, int, int]
     affine: Array
-    """4 × 4, from a voxel's index to millimetres towards the patient's right, front and top."""
+    """The 4 × 4 matrix from voxel indices to RAS coordinates in millimetres."""
 
     @property
     def spacing_mm(self) -> tuple[float, float, float]:
@@ -60,7 +60,7 @@ class Grid:
         return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1000
 
     def distance_mm(self, other: "Grid") -> float:
-        """How far apart the same voxel lies in two grids of one shape, at the worst corner."""
+        """Returns the largest distance between matching corners of two grids of the same shape."""
         corners = np.indices((2, 2, 2)).reshape(3, -1) * (np.array(self.shape)[:, None] - 1)
         offsets = (self.affine - other.affine)[:3] @ np.vstack([corners, np.ones(8)])
         return float(np.linalg.norm(offsets, axis=0).max())
@@ -78,45 +78,47 @@ class Volume:
         return Grid((x, y, z), self.affine)
 
     def reoriented(self, orientation: str = RAS) -> "Volume":
-        """The same voxels, permuted and flipped so that the axes run right, front and up.
-
-        Another `orientation` has a letter for where each axis points.
-        """
+        """Permutes and flips the axes to `orientation`, whose letters say where each points."""
         affine = np.diag([0.0, 0, 0, 1])
         for column, letter in enumerate(orientation):
-            away, row = divmod("RASLPI".index(letter), 3)
-            affine[row, column] = -1 if away else 1
+            is_flipped, row = divmod("RASLPI".index(letter), 3)
+            affine[row, column] = -1 if is_flipped else 1
         return self.reoriented_like(affine)
 
     def reoriented_like(self, affine: Array) -> "Volume":
-        """The same voxels, permuted and flipped into the axis order of another affine."""
+        """Permutes and flips the axes to match the orientation of another affine."""
         from nibabel import orientations
 
-        turn = _turn(*(np.float64(own[:3, :3]).tobytes() for own in (self.affine, affine)))
-        voxels = orientations.apply_orientation(np.moveaxis(self.voxels, 0, -1), turn)
-        moved = self.affine @ orientations.inv_ornt_aff(turn, self.grid.shape)
-        return Volume(np.moveaxis(voxels, -1, 0), moved)
+        transform = _orientation_transform(
+            *(np.float64(matrix[:3, :3]).tobytes() for matrix in (self.affine, affine))
+        )
+        voxels = orientations.apply_orientation(np.moveaxis(self.voxels, 0, -1), transform)
+        new_affine = self.affine @ orientations.inv_ornt_aff(transform, self.grid.shape)
+        return Volume(np.moveaxis(voxels, -1, 0), new_affine)
 
 
 @lru_cache(maxsize=64)
-def _turn(*axes: bytes) -> Array:
-    """From one 3 × 3 matrix to another. Finding it takes longer than reading a small scan."""
+def _orientation_transform(*axes: bytes) -> Array:
+    """Returns the reorientation between two 3 × 3 matrices.
+
+    It is cached, because computing it takes longer than reading a small scan.
+    """
     from nibabel import affines, orientations
 
-    both = (affines.from_matvec(np.frombuffer(own).reshape(3, 3)) for own in axes)
-    return orientations.ornt_transform(*map(orientations.io_orientation, both))
+    pair = (affines.from_matvec(np.frombuffer(matrix).reshape(3, 3)) for matrix in axes)
+    return orientations.ornt_transform(*map(orientations.io_orientation, pair))
 
 
-def size_text(sides: Sequence[int]) -> str:
-    return " × ".join(f"{side:,}" for side in sides)
+def size_text(shape: Sequence[int]) -> str:
+    return " × ".join(f"{size:,}" for size in shape)
 
 
-def check_voxels(path: Path, sides: Sequence[int]) -> None:
-    if not 0 < math.prod(sides) <= MAX_VOXELS:
-        fault = "is too large" if all(sides) else "is empty"
+def check_voxels(path: Path, shape: Sequence[int]) -> None:
+    if not 0 < math.prod(shape) <= MAX_VOXELS:
+        problem = "is too large" if all(shape) else "is empty"
         raise UnusableFile(
             path,
-            f"{fault}: it claims {size_text(sides)} voxels, and a scan may have 1 to "
+            f"{problem}: it claims {size_text(shape)} voxels, and a scan may have 1 to "
             f"{MAX_VOXELS:,}. Crop it, or export it again.",
         )
 

@@ -1,4 +1,4 @@
-"""Curves and slices as PNG pictures. Users' text stays out of them, and goes into the page."""
+"""Draws curves and slices as PNG figures. Text from users goes into the page, not the figures."""
 
 import io
 import math
@@ -42,7 +42,7 @@ def best_median_worst(scores: Mapping[Key, float]) -> dict[str, Key]:
 
 
 def curve_figure(title: str, series: Mapping[str, Mapping[int, float]]) -> ReportFigure:
-    """Values by step. A long series is drawn faintly under its running mean."""
+    """Plots values by step. A long series is drawn faintly under its running mean."""
     figure = new_figure(4.6, 2.9)
     plot = figure.subplots()
     for index, (name, by_step) in enumerate(series.items()):
@@ -73,59 +73,74 @@ def curve_figure(title: str, series: Mapping[str, Mapping[int, float]]) -> Repor
 
 
 def reconstruction_figure(
-    title: str, spacing_mm: Spacing, image: Array, visible: Array, painted: Array
+    title: str, spacing_mm: Spacing, image: Array, visible: Array, reconstruction: Array
 ) -> ReportFigure:
     x, y, z = (side // 2 for side in image.shape)
-    shown = {
+    panels = {
         "Scan": (image, None),
         "What the encoder sees": (np.where(visible, image, np.nan), None),
-        "Reconstruction": (np.where(visible, image, painted), None),
+        "Reconstruction": (np.where(visible, image, reconstruction), None),
     }
     caption = (
-        "Hidden patches are blue. The network predicts the pattern within each; "
+        "Masked patches are blue. The network predicts each patch's normalised intensities; "
         "a patch's mean and contrast are taken from the scan, not predicted."
     )
-    return ReportFigure(title, caption, _slices(shown, (x, y, z), spacing_mm))
+    return ReportFigure(title, caption, _draw_slices(panels, (x, y, z), spacing_mm))
 
 
 def overlay_figure(
-    title: str, spacing_mm: Spacing, image: Array, truth: Array, found: Array, labels: Sequence[str]
+    title: str,
+    spacing_mm: Spacing,
+    image: Array,
+    truth: Array,
+    prediction: Array,
+    labels: Sequence[str],
 ) -> ReportFigure:
-    """`truth` and `found` hold classes 1, 2, ... in the order of `labels`."""
-    marked = (truth > 0) | (found > 0)
+    """`truth` and `prediction` hold classes 1, 2, ... in the order of `labels`."""
+    foreground = (truth > 0) | (prediction > 0)
     x, y, z = (
-        int(marked.sum(others).argmax()) if marked.any() else image.shape[axis] // 2
+        int(foreground.sum(others).argmax()) if foreground.any() else image.shape[axis] // 2
         for axis, others in enumerate(((1, 2), (0, 2), (0, 1)))
     )
-    shown = {"Scan": (image, None), "True mask": (image, truth), "Prediction": (image, found)}
+    panels = {
+        "Scan": (image, None),
+        "Ground truth": (image, truth),
+        "Prediction": (image, prediction),
+    }
     legend = {name: COLOURS[index % len(COLOURS)] for index, name in enumerate(labels)}
-    return ReportFigure(title, "", _slices(shown, (x, y, z), spacing_mm), legend)
+    return ReportFigure(title, "", _draw_slices(panels, (x, y, z), spacing_mm), legend)
 
 
-def _slices(
+def _draw_slices(
     columns: Mapping[str, tuple[Array, Array | None]],
-    through: tuple[int, int, int],
+    centre: tuple[int, int, int],
     spacing_mm: Spacing,
 ) -> bytes:
-    """Three views of upright volumes, each with its classes on top."""
+    """Draws three views of volumes in RAS orientation, each with its label map overlaid."""
     from matplotlib import colormaps
     from matplotlib.colors import ListedColormap
 
     first = next(iter(columns.values()))[0]
     views = (("", 2, "  "),) if is_single_slice(spacing_mm) else _VIEWS
-    cuts = [(slice(None),) * axis + (through[axis],) for _, axis, _ in views]
-    low, high = np.percentile(np.concatenate([first[cut].ravel() for cut in cuts]), (0.5, 99.5))
+    planes = [(slice(None),) * axis + (centre[axis],) for _, axis, _ in views]
+    low, high = np.percentile(
+        np.concatenate([first[plane].ravel() for plane in planes]), (0.5, 99.5)
+    )
     extents = [np.delete(np.multiply(first.shape, spacing_mm), axis) for _, axis, _ in views]
     heights = np.clip([height / width for width, height in extents], 0.4, 1.5)
     figure = new_figure(1.6 * len(columns) + 0.3, 1.6 * heights.sum() + 0.9)
     grid = figure.subplots(len(views), len(columns), height_ratios=heights, squeeze=False)
     grey = colormaps["gray"].with_extremes(bad="#27476e")
-    for row, (view, _, sides), cut, (width, height) in zip(grid, views, cuts, extents, strict=True):
+    for row, (view, _, directions), plane, (width, height) in zip(
+        grid, views, planes, extents, strict=True
+    ):
         for plot, (image, classes) in zip(row, columns.values(), strict=True):
             style = {"origin": "lower", "extent": (0, width, 0, height), "interpolation": "nearest"}
-            plot.imshow(image[cut].T, cmap=grey, vmin=low, vmax=high, **style)
+            plot.imshow(image[plane].T, cmap=grey, vmin=low, vmax=high, **style)
             if classes is not None:
-                colours = np.ma.masked_where(classes[cut] <= 0, (classes[cut] - 1) % len(COLOURS)).T
+                colours = np.ma.masked_where(
+                    classes[plane] <= 0, (classes[plane] - 1) % len(COLOURS)
+                ).T
                 plot.imshow(
                     colours,
                     cmap=ListedColormap(COLOURS),
@@ -134,7 +149,7 @@ def _slices(
                     alpha=0.55,
                     **style,
                 )
-            plot.set_xticks([0.04 * width, 0.96 * width], list(sides), fontsize=7)
+            plot.set_xticks([0.04 * width, 0.96 * width], list(directions), fontsize=7)
             plot.set_yticks([])
             plot.tick_params(length=0, pad=2)
         row[0].set_ylabel(view, fontsize=9)
@@ -144,7 +159,7 @@ def _slices(
 
 
 def new_figure(width: float, height: float) -> "Figure":
-    # Not pyplot, which would take over a notebook's backend.
+    # pyplot is avoided because it would take over a notebook's backend.
     from matplotlib.figure import Figure
 
     return Figure((width, height), dpi=130, layout="constrained")

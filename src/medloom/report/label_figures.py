@@ -1,4 +1,4 @@
-"""Pictures for labels and for 2D images."""
+"""Draws the figures for classification and for 2D images."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -23,54 +23,55 @@ def _unit_square(x_label: str, y_label: str) -> Any:
 
 
 def roc_figure(names: Sequence[str], probabilities: Array, truth: Array) -> ReportFigure:
-    """`truth` is (cases, classes) of 1 and 0; any other value is left out."""
+    """`truth` is a (cases, classes) array of 1 and 0; any other value is ignored."""
     plot, legend = _unit_square("1 − specificity", "sensitivity"), {}
-    for index, (name, scores, marks) in enumerate(
+    for index, (name, scores, targets) in enumerate(
         zip(names, probabilities.T, truth.T, strict=True)
     ):
-        groups = [np.sort(scores[marks == mark]) for mark in (0, 1)]
+        groups = [np.sort(scores[targets == target]) for target in (0, 1)]
         if all(map(len, groups)):
             thresholds = np.append(np.unique(scores), np.inf)
             legend[name] = COLOURS[index % len(COLOURS)]
-            rates = (1 - np.searchsorted(own, thresholds) / len(own) for own in groups)
+            rates = (1 - np.searchsorted(group, thresholds) / len(group) for group in groups)
             plot.plot(*rates, color=legend[name], linewidth=1.3)
     return ReportFigure("ROC curves", "", png_of(plot.figure), legend)
 
 
-def calibration_figure(confidence: Array, right: Array, multi_label: bool) -> ReportFigure:
-    plot = _unit_square("probability", "share present" if multi_label else "share right")
+def calibration_figure(confidence: Array, correct: Array, multi_label: bool) -> ReportFigure:
+    plot = _unit_square("probability", "fraction positive" if multi_label else "accuracy")
     bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
-    said, seen, shares = np.array(
+    predicted, observed, fractions = np.array(
         [
-            (confidence[own].mean(), right[own].mean(), own.mean())
-            for own in bins == np.unique(bins)[:, None]
+            (confidence[in_bin].mean(), correct[in_bin].mean(), in_bin.mean())
+            for in_bin in bins == np.unique(bins)[:, None]
         ]
     ).T
-    plot.plot(said, seen, color="C0", linewidth=1)
-    plot.scatter(said, seen, s=10 + 300 * shares, color="C0")
+    plot.plot(predicted, observed, color="C0", linewidth=1)
+    plot.scatter(predicted, observed, s=10 + 300 * fractions, color="C0")
     caption = (
         f"{'Every label' if multi_label else 'The predicted class'} of each case; a dot's area "
-        f"shows how many. Expected calibration error {shares @ abs(said - seen):.3f}. "
-        "Balanced classes, and prompts, raise the probabilities of rare labels."
+        f"shows their number. "
+        f"Expected calibration error {fractions @ abs(predicted - observed):.3f}. "
+        "Class balancing and text prompts raise the probabilities of rare labels."
     )
     return ReportFigure("Calibration", caption, png_of(plot.figure))
 
 
 def case_figure(title: str, caption: str, inputs: Sequence[Array]) -> ReportFigure:
-    """Side by side: (C, H, W) images, uint8 or 0 to 1, or the middle slices of volumes."""
+    """Shows (C, H, W) images, uint8 or 0 to 1, or the middle slices of volumes, side by side."""
     return _side_by_side(title, caption, [tile for values in inputs for tile in _tiles(values)])
 
 
 def heatmap_figure(title: str, caption: str, image: Array, values: Array) -> ReportFigure:
-    """A (C, H, W) image, and beside it the same with the positive part of a coarse map in red."""
+    """Shows a (C, H, W) image beside a copy with the positive part of a coarse heatmap in red."""
     from PIL import Image
 
     [tile] = _tiles(image)
     smooth = Image.fromarray(values).resize(tile.shape[1::-1], Image.Resampling.BICUBIC)
     heat = np.asarray(smooth).clip(min=0)[..., None]
     heat *= MAP_OPACITY / (heat.max() or 1)
-    marked = np.atleast_3d(tile) * (1 - heat) + heat * np.array([255, 30, 0])
-    return _side_by_side(title, caption, [tile, marked.astype(np.uint8)])
+    overlay = np.atleast_3d(tile) * (1 - heat) + heat * np.array([255, 30, 0])
+    return _side_by_side(title, caption, [tile, overlay.astype(np.uint8)])
 
 
 def _side_by_side(title: str, caption: str, tiles: Sequence[Array]) -> ReportFigure:
@@ -88,10 +89,10 @@ def _tiles(values: Array) -> list[Array]:
     if values.ndim == 4:
         volume = values[0]
         slices = [volume.take(volume.shape[axis] // 2, axis).T[::-1] for axis in (2, 1, 0)]
-        ends = np.percentile(np.concatenate(slices, axis=None), (0.5, 99.5))
-        return [np.interp(own, ends, (0, 255)).astype(np.uint8) for own in slices]
-    bytes_ = values if values.dtype == np.uint8 else (values.clip(0, 1) * 255).astype(np.uint8)
-    return [np.moveaxis(bytes_, 0, -1) if len(values) == 3 else bytes_[0]]
+        limits = np.percentile(np.concatenate(slices, axis=None), (0.5, 99.5))
+        return [np.interp(plane, limits, (0, 255)).astype(np.uint8) for plane in slices]
+    pixels = values if values.dtype == np.uint8 else (values.clip(0, 1) * 255).astype(np.uint8)
+    return [np.moveaxis(pixels, 0, -1) if len(values) == 3 else pixels[0]]
 
 
 def label_efficiency_figure(
@@ -99,15 +100,15 @@ def label_efficiency_figure(
     curves: Mapping[str, Mapping[int, tuple[float, float, float]]],
     dashed: Sequence[str],
 ) -> ReportFigure:
-    """Each curve holds a score and its interval for each number of labelled patients."""
+    """Each curve holds a score and its confidence interval for each number of labelled patients."""
     plot: Any = new_figure(6.4, 4.2).subplots()
     for index, (name, by_patients) in enumerate(curves.items()):
         score, low, high = np.array([*by_patients.values()]).T
-        # Side by side, or the intervals would hide each other.
-        places = np.array([*by_patients]) * 1.025 ** (index - (len(curves) - 1) / 2)
+        # Offset the curves slightly, so that their intervals do not hide each other.
+        positions = np.array([*by_patients]) * 1.025 ** (index - (len(curves) - 1) / 2)
         style: dict[str, Any] = {"color": f"C{index}", "linestyle": "--" if name in dashed else "-"}
-        plot.plot(places, score, marker="o", markersize=4, **style)
-        plot.vlines(places, low, high, color=style["color"], linewidth=1)
+        plot.plot(positions, score, marker="o", markersize=4, **style)
+        plot.vlines(positions, low, high, color=style["color"], linewidth=1)
     counts = sorted({count for curve in curves.values() for count in curve})
     plot.set(xscale="log", xlabel="labelled patients", ylabel=metric)
     plot.set_xticks(counts, [f"{count:,}" for count in counts])
@@ -119,4 +120,4 @@ def label_efficiency_figure(
     )
     for text in legend.get_texts():
         text.set_parse_math(False)  # a `$` in a model's name is not mathematics
-    return ReportFigure("Label efficiency", "With 95% intervals.", png_of(plot.figure))
+    return ReportFigure("Label efficiency", "With 95% confidence intervals.", png_of(plot.figure))

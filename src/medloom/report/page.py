@@ -1,4 +1,4 @@
-"""One self-contained HTML page, of tables and pictures."""
+"""Writes a self-contained HTML page of tables and figures."""
 
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
@@ -18,9 +18,9 @@ class Section:
     code: str = ""
     folded: bool = False
     wraps: bool = False
-    """Whether the table holds sentences."""
+    """Whether the table holds sentences, which may wrap."""
     figure_rem: int = 21
-    """The least width of a picture."""
+    """The minimum width of a figure, in rem."""
 
 
 def write_page(
@@ -28,14 +28,15 @@ def write_page(
 ) -> None:
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
-    pages = Environment(
+    environment = Environment(
         loader=PackageLoader("medloom.report", "."),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters["base64"] = lambda data: b64encode(data).decode()
+    environment.filters["base64"] = lambda data: b64encode(data).decode()
     write_text(
-        path, pages.get_template("page.html").render(title=title, facts=facts, sections=sections)
+        path,
+        environment.get_template("page.html").render(title=title, facts=facts, sections=sections),
     )

@@ -1,1 +1,1 @@
-"""One file for each format of scans and masks."""
+"""Readers and writers for scans and masks, with one module for each format."""

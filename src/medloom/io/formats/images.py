@@ -1,4 +1,4 @@
-"""PNG, JPEG, TIFF and their like, as they are displayed, at their own bit depth."""
+"""Reads PNG, JPEG, TIFF and similar images in display orientation and at full bit depth."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,36 +18,34 @@ if TYPE_CHECKING:
     from PIL.ImageFile import ImageFile
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
-_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _ORIENTATION_TAG = 274
 
 
 @dataclass(frozen=True)
 class DecodedImage:
     pixels: Array
-    """(H, W, 1 or 3), in the file's own values."""
+    """An (H, W, 1 or 3) array of the file's values, not rescaled."""
     spacing_mm: tuple[float, float] | None = None
     is_ct: bool = False
 
 
 def read_2d_image(path: Path) -> DecodedImage:
-    """The content decides the format."""
+    """Detects the format from the file's content."""
     if is_dicom(path):
         return DecodedImage(*read_image(path))
-    if (deep := read_deep_tiff(path)) is not None:
-        return DecodedImage(deep)
-    with opened_image(path) as picture:
+    if (high_depth := read_high_depth_tiff(path)) is not None:
+        return DecodedImage(high_depth)
+    with opened_image(path) as image:
         # Pillow keeps only the upper byte of 16-bit colour.
-        if (
-            picture.format == "PNG"
-            and picture.mode.startswith("RGB")
-            and ";16" in str(picture.tile)
-        ):
+        if image.format == "PNG" and image.mode.startswith("RGB") and ";16" in str(image.tile):
             from imagecodecs import png_decode
 
-            pixels = _without_alpha(png_decode(path.read_bytes()))
-            return DecodedImage(_upright(pixels, picture.getexif().get(_ORIENTATION_TAG, 1)))
-        return DecodedImage(pixels_of(picture))
+            pixels = _drop_alpha(png_decode(path.read_bytes()))
+            return DecodedImage(
+                _apply_orientation(pixels, image.getexif().get(_ORIENTATION_TAG, 1))
+            )
+        return DecodedImage(pixels_of(image))
 
 
 @contextmanager
@@ -55,49 +53,53 @@ def opened_image(path: Path) -> Iterator["ImageFile"]:
     from PIL import Image, UnidentifiedImageError
 
     try:
-        # Given a path, Pillow maps a plain TIFF, and scrambles one that is stored on its side.
-        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as picture:
-            # The further frames of a camera's JPEG are previews; a TIFF's have been counted.
-            if picture.format not in ("MPO", "TIFF"):
-                _check_frames(path, getattr(picture, "n_frames", 1))
-            yield picture
+        # Given a path, Pillow memory-maps a plain TIFF, and scrambles one that is stored rotated.
+        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
+            # A camera JPEG's extra frames are previews, and a TIFF's frames are already checked.
+            if image.format not in ("MPO", "TIFF"):
+                _check_frames(path, getattr(image, "n_frames", 1))
+            yield image
     except Image.DecompressionBombError:
-        fault = f"is too large: it claims over {MAX_PIXELS:,} pixels"
-        raise UnusableFile(path, f"{fault}. Save a smaller copy, or tiles.") from None
+        problem = f"is too large: it claims over {MAX_PIXELS:,} pixels"
+        raise UnusableFile(path, f"{problem}. Save a smaller copy, or tiles.") from None
     except UnidentifiedImageError:
-        fault = "is no PNG, JPEG or TIFF that can be read" if path.stat().st_size else "is empty"
-        raise UnusableFile(path, f"{fault}. Copy or export it again.") from None
+        problem = "is not a readable PNG, JPEG or TIFF" if path.stat().st_size else "is empty"
+        raise UnusableFile(path, f"{problem}. Copy or export it again.") from None
     except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
         raise damaged(path, error) from None
 
 
-def read_deep_tiff(path: Path) -> Array | None:
-    """A TIFF of more than 8 bits, most kinds of which Pillow cuts or refuses; else None."""
+def read_high_depth_tiff(path: Path) -> Array | None:
+    """Reads a TIFF of over 8 bits, which Pillow mostly truncates or rejects; else returns None."""
     if path.is_dir():
         raise UnusableFile(path, "is a folder. Give one image; `medloom predict` takes folders.")
     try:
         with path.open("rb") as file:
-            if file.read(4) not in _TIFF_STARTS:
+            if file.read(4) not in _TIFF_SIGNATURES:
                 return None
         import tifffile
 
         with tifffile.TiffFile(path) as tiff:
             page = tiff.pages.first
             check_pixels(path, page.imagewidth, page.imagelength)
-            full = [own for own in tiff.pages if own.shape == page.shape]  # not its thumbnails
-            _check_frames(path, len(full) * page.imagedepth)
+            full_size = [
+                other for other in tiff.pages if other.shape == page.shape
+            ]  # not its thumbnails
+            _check_frames(path, len(full_size) * page.imagedepth)
             is_grey = page.photometric in (0, 1)
             if page.samplesperpixel > (2 if is_grey else 4):
-                fault = f"has {page.samplesperpixel} channels. Save it as grey, or as RGB."
-                raise UnusableFile(path, fault)
+                problem = f"has {page.samplesperpixel} channels. Save it as greyscale or RGB."
+                raise UnusableFile(path, problem)
             if np.max(page.bitspersample) <= 8 or page.photometric not in (0, 1, 2):
                 return None
             pixels = page.asarray()
-            pixels = _without_alpha(np.moveaxis(pixels, 0, -1) if page.axes[0] == "S" else pixels)
+            pixels = _drop_alpha(np.moveaxis(pixels, 0, -1) if page.axes[0] == "S" else pixels)
             if page.photometric == 0:  # white is the lowest value
-                top = {"u": 2**page.bitspersample - 1, "i": -1}.get(pixels.dtype.kind, pixels.max())
-                pixels = top - pixels
-            return _upright(pixels, page.tags.valueof(_ORIENTATION_TAG, 1))
+                maximum = {"u": 2**page.bitspersample - 1, "i": -1}.get(
+                    pixels.dtype.kind, pixels.max()
+                )
+                pixels = maximum - pixels
+            return _apply_orientation(pixels, page.tags.valueof(_ORIENTATION_TAG, 1))
     except (OSError, ValueError, LookupError, RuntimeError, TypeError, ArithmeticError) as error:
         raise damaged(path, error) from None
 
@@ -106,27 +108,29 @@ def _check_frames(path: Path, frames: int) -> None:
     if frames > 1:
         raise UnusableFile(
             path,
-            f"holds {frames} frames. Save each as a file of its own, or all as a NIfTI volume.",
+            f"holds {frames} frames. Save each as a separate file, or all as a NIfTI volume.",
         )
 
 
-def _without_alpha(pixels: Array) -> Array:
+def _drop_alpha(pixels: Array) -> Array:
     pixels = np.atleast_3d(pixels)
     return pixels[..., : 3 if pixels.shape[2] >= 3 else 1]
 
 
-def _upright(pixels: Array, orientation: int) -> Array:
-    """By the orientation tag of TIFF and EXIF."""
+def _apply_orientation(pixels: Array, orientation: int) -> Array:
+    """Applies the orientation tag of TIFF and EXIF."""
     pixels = pixels.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else pixels
-    down, across = (-1 if orientation in own else 1 for own in ((3, 4, 7, 8), (2, 3, 6, 7)))
-    return pixels[::down, ::across]
+    row_step, column_step = (
+        -1 if orientation in flipped else 1 for flipped in ((3, 4, 7, 8), (2, 3, 6, 7))
+    )
+    return pixels[::row_step, ::column_step]
 
 
-def pixels_of(picture: "Image") -> Array:
-    """Upright, with a palette's colours and without alpha."""
+def pixels_of(image: "Image") -> Array:
+    """Returns the pixels with the EXIF orientation and the palette applied, and without alpha."""
     from PIL import ImageOps
 
-    reoriented = ImageOps.exif_transpose(picture)
+    reoriented = ImageOps.exif_transpose(image)
     if reoriented.mode in ("1", "LA"):
         reoriented = reoriented.convert("L")
     elif reoriented.mode == "P":  # by way of RGBA, because a palette may hold transparency

@@ -1,4 +1,4 @@
-"""NRRD and MetaImage, through SimpleITK, with the checks that it leaves out."""
+"""Reads NRRD and MetaImage files through SimpleITK, and adds the checks that it omits."""
 
 import re
 import threading
@@ -16,7 +16,7 @@ from medloom.io.volume import LPS, Array, check_voxels
 _HEADER_BYTES = 2**20
 _DATA_FILE = re.compile(rb"^(?:ElementDataFile *=|data ?file:) *([^\r\n]*?) *\r?\n", re.MULTILINE)
 _MM_PER_UNIT = {b"m": 1000, b"cm": 10, b"um": 0.001, b"micron": 0.001, b"microns": 0.001}
-_ONE_READER = threading.Lock()
+_READ_LOCK = threading.Lock()
 """Both of ITK's readers keep state in global variables."""
 
 
@@ -26,20 +26,20 @@ def is_itk(path: Path) -> bool:
 
 def read_itk(path: Path, channels: int = 1) -> Scan:
     voxels, affine, fields = read_voxels(path)
-    is_placed = "NRRD_space" in fields or not names.has_suffix(path, names.NRRD)
-    doubts = () if is_placed else ("names no `space`, so its orientation is unknown.",)
-    return from_array(voxels, affine, path, channels, doubts)
+    has_orientation = "NRRD_space" in fields or not names.has_suffix(path, names.NRRD)
+    warnings = () if has_orientation else ("has no `space` field, so its orientation is unknown.",)
+    return from_array(voxels, affine, path, channels, warnings)
 
 
 def read_fields(path: Path) -> dict[str, str]:
-    """The header's own keys and values."""
-    with _ONE_READER:
+    """Returns the header's keys and values."""
+    with _READ_LOCK:
         return _fields(_open(path))
 
 
 def read_voxels(path: Path) -> tuple[Array, Array, dict[str, str]]:
-    """(X, Y, Z, C) voxels, their affine, and the header's fields."""
-    with _ONE_READER:
+    """Returns the (X, Y, Z, C) voxels, their affine, and the header's fields."""
+    with _READ_LOCK:
         reader = _open(path)
         size = reader.GetSize()
         check_voxels(
@@ -56,17 +56,17 @@ def read_voxels(path: Path) -> tuple[Array, Array, dict[str, str]]:
 
 
 def is_image(value: object) -> bool:
-    """Whether it is one of SimpleITK's, which this does not import."""
+    """Returns whether the value is a SimpleITK image, without importing SimpleITK."""
     return hasattr(value, "GetPixelID")
 
 
 def voxels_of(image: Any, path: Path) -> tuple[Array, Array]:
-    """(X, Y, Z, C), and their affine; `path` names the image in messages."""
+    """Returns the (X, Y, Z, C) voxels and their affine. `path` names the image in messages."""
     import SimpleITK
 
     stored, size = SimpleITK.GetArrayFromImage(image), image.GetSize()
     if stored.dtype.kind == "c":
-        raise UnusableFile(path, "holds complex voxels. Save one real value a voxel.")
+        raise UnusableFile(path, "holds complex voxels. Save one real value per voxel.")
     by_axis = np.moveaxis(stored.reshape(*size[::-1], -1), -1, 0).T
     axes, affine = min(len(size), 3), np.eye(4)
     directions = np.reshape(image.GetDirection(), (len(size), -1)) * image.GetSpacing()
@@ -75,17 +75,17 @@ def voxels_of(image: Any, path: Path) -> tuple[Array, Array]:
 
 
 def image_like(voxels: Array, like: Any) -> Any:
-    """(X, Y, Z) voxels, in the place of the first three axes of another image."""
+    """Returns (X, Y, Z) voxels as an image with the geometry of the first three axes of `like`."""
     import SimpleITK
 
-    place = like[:, :, :, 0] if like.GetDimension() == 4 else like
-    image = SimpleITK.GetImageFromArray(voxels.reshape(place.GetSize()).T, isVector=False)
-    image.CopyInformation(place)
+    reference = like[:, :, :, 0] if like.GetDimension() == 4 else like
+    image = SimpleITK.GetImageFromArray(voxels.reshape(reference.GetSize()).T, isVector=False)
+    image.CopyInformation(reference)
     return image
 
 
 def _mm_per_unit(path: Path) -> float:
-    """ITK overlooks a NRRD's `space units`."""
+    """Reads a NRRD's `space units`, which ITK ignores."""
     with path.open("rb") as file:
         header = re.split(rb"\r?\n\r?\n", file.read(_HEADER_BYTES), maxsplit=1)[0]
     unit = re.search(rb'^space units: *"(\w+)"', header, re.MULTILINE)
@@ -93,10 +93,10 @@ def _mm_per_unit(path: Path) -> float:
 
 
 def data_files(path: Path) -> list[Path]:
-    """Those that a detached header's voxels are in; for a list or a pattern, all beside it."""
-    data, offset, _ = _data_place(path)
+    """Returns a detached header's data files. For a list or a pattern, returns its whole folder."""
+    data, offset, _ = _locate_data(path)
     if data != path:
-        return [own for own in (data, Path(f"{data}.gz")) if own.exists()]
+        return [file for file in (data, Path(f"{data}.gz")) if file.exists()]
     return (
         []
         if offset or not names.has_suffix(path, (".mhd", ".nhdr"))
@@ -104,8 +104,8 @@ def data_files(path: Path) -> list[Path]:
     )
 
 
-def _data_place(path: Path) -> tuple[Path, int, bytes]:
-    """The file, the offset of a MetaImage's voxels in it, and the header."""
+def _locate_data(path: Path) -> tuple[Path, int, bytes]:
+    """Returns the data file, the offset of a MetaImage's voxels in it, and the header."""
     try:
         with path.open("rb") as file:
             start = file.read(_HEADER_BYTES)
@@ -123,13 +123,13 @@ def _data_place(path: Path) -> tuple[Path, int, bytes]:
 
 
 def _check_data(path: Path) -> None:
-    data, offset, header = _data_place(path)
+    data, offset, header = _locate_data(path)
     if not any(Path(f"{data}{suffix}").is_file() for suffix in ("", ".gz")):
         raise UnusableFile(
             path, f"has its voxels in {data.name}, which does not exist. Put it beside the header."
         )
     if re.search(rb"^CompressedData *= *[Tt1]", header, re.MULTILINE):
-        # Where the checksum fails, ITK gives wrong voxels and no error.
+        # If the checksum fails, ITK returns wrong voxels and raises no error.
         stream = zlib.decompressobj(32 + zlib.MAX_WBITS)
         try:
             with data.open("rb") as file:
@@ -145,7 +145,7 @@ def _check_data(path: Path) -> None:
 def _open(path: Path) -> Any:
     import SimpleITK
 
-    _data_place(path)  # which names a missing or locked file
+    _locate_data(path)  # raises a clear error for a missing or unreadable file
     reader = SimpleITK.ImageFileReader()
     reader.SetImageIO("NrrdImageIO" if names.has_suffix(path, names.NRRD) else "MetaImageIO")
     try:

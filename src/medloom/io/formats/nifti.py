@@ -1,4 +1,4 @@
-"""Reading NIfTI files whole, and writing results that lie exactly over them."""
+"""Reads and verifies NIfTI files, and writes results with exactly the same geometry."""
 
 import gzip
 import math
@@ -15,7 +15,7 @@ from medloom.io.files import UnusableFile, damaged, replacing
 from medloom.io.volume import Array, Grid, Volume, check_voxels, size_text
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and micrometres
-_DEFLATE_BEST_RATIO = 1032
+_MAX_DEFLATE_RATIO = 1032
 _GEOMETRY_FIELDS = (
     *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
     *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
@@ -25,7 +25,7 @@ _GEOMETRY_FIELDS = (
 @dataclass(frozen=True)
 class Scan:
     volume: Volume
-    """In the file's own voxel order, as float32."""
+    """The float32 voxels, in the file's axis order."""
     header: Any
     warnings: tuple[str, ...]
 
@@ -37,21 +37,23 @@ def read_nifti(path: Path, channels: int = 1) -> Scan:
 
     try:
         with path.open("rb") as file:
-            # The content decides: browsers unpack a .nii.gz and keep its name.
-            packed = file.peek(2)[:2] == b"\x1f\x8b"
-            stream: Any = gzip.GzipFile(fileobj=file) if packed else file
+            # Detect gzip from the content: browsers decompress a .nii.gz but keep its name.
+            is_gzipped = file.peek(2)[:2] == b"\x1f\x8b"
+            stream: Any = gzip.GzipFile(fileobj=file) if is_gzipped else file
             start = stream.read(Nifti2Header.sizeof_hdr)
             if not (
                 Nifti1Header.may_contain_header(start) or Nifti2Header.may_contain_header(start)
             ):
-                what = "is empty" if not start else "is not a NIfTI file, or its header is damaged"
-                raise UnusableFile(path, f"{what}. Copy or export it again.")
+                problem = (
+                    "is empty" if not start else "is not a NIfTI file, or its header is damaged"
+                )
+                raise UnusableFile(path, f"{problem}. Copy or export it again.")
             stream.seek(0)
-            kind = Nifti1Image if Nifti1Header.may_contain_header(start) else Nifti2Image
-            image = kind.from_stream(stream)
-            room = path.stat().st_size * (_DEFLATE_BEST_RATIO if packed else 1)
+            image_class = Nifti1Image if Nifti1Header.may_contain_header(start) else Nifti2Image
+            image = image_class.from_stream(stream)
+            max_bytes = path.stat().st_size * (_MAX_DEFLATE_RATIO if is_gzipped else 1)
             needed = math.prod(image.shape) * image.get_data_dtype().itemsize
-            if needed > room:
+            if needed > max_bytes:
                 claim = f"its header claims {needed:,} bytes, more than the file holds"
                 raise damaged(path, claim)
             scan = from_image(image, path, channels)
@@ -62,9 +64,9 @@ def read_nifti(path: Path, channels: int = 1) -> Scan:
 
 
 def from_array(
-    voxels: Array, affine: Array, path: Path, channels: int = 1, doubts: Sequence[str] = ()
+    voxels: Array, affine: Array, path: Path, channels: int = 1, warnings: Sequence[str] = ()
 ) -> Scan:
-    """(X, Y, Z) or (X, Y, Z, C) voxels of any format, with the header that their masks get."""
+    """Wraps (X, Y, Z) or (X, Y, Z, C) voxels as a scan, with a NIfTI header for its masks."""
     from nibabel import Nifti1Image
 
     _check_affine(affine, path)
@@ -74,7 +76,7 @@ def from_array(
     # A qform cannot hold the shear of a tilted gantry.
     image.set_qform(affine, "scanner" if np.allclose(axes.T @ axes, np.eye(3), atol=1e-3) else 0)
     image.header.set_xyzt_units("mm")
-    return replace(from_image(image, path, channels), warnings=tuple(doubts))
+    return replace(from_image(image, path, channels), warnings=tuple(warnings))
 
 
 def _check_affine(affine: Array, path: Path) -> None:
@@ -83,41 +85,44 @@ def _check_affine(affine: Array, path: Path) -> None:
 
 
 def from_image(image: Any, path: Path, channels: int = 1) -> Scan:
-    """The scan in a nibabel image; `path` names it in messages."""
+    """Converts a nibabel image to a scan. `path` names it in messages."""
     shape = (*image.shape, 1, 1)[: max(3, len(image.shape))]
     check_voxels(path, image.shape)
     if math.prod(shape[3:]) not in (1, channels):
         raise UnusableFile(
             path,
-            f"is 4D ({size_text(image.shape)}), where {counted(channels, 'channel')} should be. "
+            f"is 4D ({size_text(image.shape)}), but should have {counted(channels, 'channel')}. "
             "Save each frame as a 3D file, or name the channels in a dataset.json.",
         )
-    if image.get_data_dtype().kind not in "biuf":
-        raise UnusableFile(path, "holds colour or complex voxels. Save one real value a voxel.")
+    if image.get_data_dtype().image_class not in "biuf":
+        raise UnusableFile(path, "holds colour or complex voxels. Save one real value per voxel.")
     affine = np.array(image.affine, dtype=np.float64)
     affine[:3] *= _MM_PER_UNIT.get(int(image.header["xyzt_units"]) % 8, 1.0)
     _check_affine(affine, path)
     voxels = image.get_fdata(caching="unchanged", dtype=np.float32).reshape(*shape[:3], -1)
     volume = Volume(np.moveaxis(voxels, -1, 0), affine)
-    return Scan(volume, image.header, _doubts_about_geometry(image.header, volume.grid))
+    return Scan(volume, image.header, _geometry_warnings(image.header, volume.grid))
 
 
-def _doubts_about_geometry(header: Any, grid: Grid) -> tuple[str, ...]:
+def _geometry_warnings(header: Any, grid: Grid) -> tuple[str, ...]:
     if not (header["sform_code"] or header["qform_code"]):
         return ("has neither a qform nor an sform, so its orientation is unknown.",)
     if header["sform_code"] and header["qform_code"]:
-        apart = Grid(grid.shape, header.get_sform()).distance_mm(
+        distance = Grid(grid.shape, header.get_sform()).distance_mm(
             Grid(grid.shape, header.get_qform())
         )
-        if apart > min(grid.spacing_mm) / 2:
-            return (f"has a qform and an sform that lie {apart:.0f} mm apart; the sform is used.",)
+        if distance > min(grid.spacing_mm) / 2:
+            return (
+                f"has a qform and an sform that lie {distance:.0f} mm apart; the sform is used.",
+            )
     return ()
 
 
 def to_image(voxels: Array, like: Any) -> Any:
-    """(X, Y, Z) voxels with both forms of the header `like`, since viewers differ in which counts.
+    """Returns (X, Y, Z) voxels as an image with the qform and the sform of the header `like`.
 
-    Nothing else is copied: free-text fields and extensions may name the patient.
+    Both are copied because viewers differ in which they use. Nothing else is copied: free-text
+    fields and extensions may identify the patient.
     """
     from nibabel import Nifti1Image, Nifti2Header, Nifti2Image
 
@@ -126,8 +131,8 @@ def to_image(voxels: Array, like: Any) -> Any:
     header.set_data_shape(voxels.shape)
     for field in _GEOMETRY_FIELDS:
         header[field] = like[field]
-    kind = Nifti2Image if isinstance(like, Nifti2Header) else Nifti1Image
-    return kind(voxels, header.get_best_affine(), header)
+    image_class = Nifti2Image if isinstance(like, Nifti2Header) else Nifti1Image
+    return image_class(voxels, header.get_best_affine(), header)
 
 
 def write_nifti(path: Path, voxels: Array, like: Any) -> None:

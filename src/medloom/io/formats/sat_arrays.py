@@ -1,4 +1,4 @@
-"""The NumPy files of SAT's converted data: scans already prepared, and masks cut to their box."""
+"""Reads SAT's converted NumPy data: preprocessed scans, and masks cropped to a bounding box."""
 
 import threading
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ from medloom.io.formats.nifti import Scan, from_image
 from medloom.io.volume import Array
 
 SPACING_MM = (1.0, 1.0, 3.0)
-_ONE_READER = threading.Lock()
-"""NumPy reads a header with `ast`, which Python 3.11 cannot run in two threads at once."""
+_READ_LOCK = threading.Lock()
+"""NumPy parses a header with `ast`, which is not thread-safe in Python 3.11."""
 
 
 def is_converted(path: Path) -> bool:
@@ -31,22 +31,22 @@ def read_converted(path: Path) -> Scan:
 
 
 def read_piece(
-    path: Path, start: Sequence[int], within: Sequence[int]
+    path: Path, start: Sequence[int], scan_shape: Sequence[int]
 ) -> tuple[tuple[slice, ...], Array]:
-    """Its box in a scan of the shape `within`, and its voxels."""
-    piece = _read(path)
-    if piece.ndim != 3 or (np.add(start, piece.shape) > within).any():
+    """Returns a cropped mask's bounding box in a scan of the given shape, and its voxels."""
+    mask = _read(path)
+    if mask.ndim != 3 or (np.add(start, mask.shape) > scan_shape).any():
         raise UnusableFile(
-            path, f"has the shape {piece.shape}, which does not fit its scan. Convert it again."
+            path, f"has the shape {mask.shape}, which does not fit its scan. Convert it again."
         )
-    return tuple(map(slice, start, np.add(start, piece.shape))), piece > 0
+    return tuple(map(slice, start, np.add(start, mask.shape))), mask > 0
 
 
 def _read(path: Path) -> Array:
     try:
-        with _ONE_READER:
+        with _READ_LOCK:
             return np.lib.format.open_memmap(path, "r")
     except FileNotFoundError:
         raise UnusableFile(path, "does not exist. Restore it, or correct the path.") from None
     except (OSError, ValueError, EOFError):
-        raise UnusableFile(path, "is damaged, or no array of numbers. Convert it again.") from None
+        raise UnusableFile(path, "is damaged, or not a numeric array. Convert it again.") from None

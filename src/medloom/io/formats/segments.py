@@ -1,6 +1,6 @@
-"""Masks that name their own structures, and may cover only a part of their scan.
+"""Reads DICOM SEG (PS3.3 C.8.20) and 3D Slicer's `.seg.nrrd`.
 
-Those are DICOM SEG (PS3.3 C.8.20) and 3D Slicer's `.seg.nrrd`.
+These masks name their structures, and may cover only a part of their scan.
 """
 
 import re
@@ -17,8 +17,15 @@ from medloom.io import names
 from medloom.io.files import UnusableFile, damaged
 from medloom.io.formats import itk
 from medloom.io.formats.dicom.decoding import stored_frames
-from medloom.io.formats.dicom.files import frame_count, group_of, is_dicom, number, opened, text
-from medloom.io.formats.dicom.headers import plane_of, read_header
+from medloom.io.formats.dicom.files import (
+    frame_count,
+    functional_group,
+    is_dicom,
+    number,
+    opened,
+    text,
+)
+from medloom.io.formats.dicom.headers import frame_plane, read_header
 from medloom.io.volume import LPS, Array, Grid, Volume, check_pixels
 
 
@@ -38,14 +45,14 @@ def segment_names(path: Path) -> list[str]:
 
 
 def sources_of(path: Path) -> set[str]:
-    """The UIDs of the series that a DICOM SEG was drawn on."""
+    """Returns the UIDs of the series that a DICOM SEG refers to."""
     with opened(path, pixels=False) as dataset:
-        listed = dataset.get("ReferencedSeriesSequence") or ()
-        return {text(own, "SeriesInstanceUID") for own in listed} - {""}
+        references = dataset.get("ReferencedSeriesSequence") or ()
+        return {text(reference, "SeriesInstanceUID") for reference in references} - {""}
 
 
 def read_segments(path: Path, scan: Grid) -> Iterator[tuple[str, Volume]]:
-    """Parts of the structures, each with its name, as booleans that lie anywhere on the scan."""
+    """Yields the parts of each structure by name, as boolean volumes with separate geometry."""
     if itk.is_itk(path):
         voxels, affine, fields = itk.read_voxels(path)
         for name, layer, value in _slicer_segments(fields):
@@ -57,30 +64,28 @@ def read_segments(path: Path, scan: Grid) -> Iterator[tuple[str, Volume]]:
     with opened(path) as dataset:
         check_pixels(path, dataset.Columns, dataset.Rows)
         segments, frames = _dicom_segments(dataset), range(frame_count(dataset))
-        is_map = text(dataset, "SegmentationType") == "LABELMAP"
-        half = number(dataset, "MaximumFractionalValue", 1) / 2
+        is_label_map = text(dataset, "SegmentationType") == "LABELMAP"
+        threshold = number(dataset, "MaximumFractionalValue", 1) / 2
         for frame, stored in zip(frames, stored_frames(dataset, frames, path), strict=True):
             if not stored.any():
                 continue
-            placed = partial(Volume, affine=_affine(dataset, frame, scan, path))
+            to_volume = partial(Volume, affine=_affine(dataset, frame, scan, path))
             values = stored.T[None, :, :, None]
-            if is_map:
+            if is_label_map:
                 present = segments.keys() & np.unique(stored).tolist()
-                yield from ((segments[own], placed(values == own)) for own in present)
+                yield from ((segments[label], to_volume(values == label)) for label in present)
             else:
-                own = group_of(
-                    dataset, frame, "SegmentIdentificationSequence"
-                ).ReferencedSegmentNumber
-                yield segments[own], placed(values > half)
+                group = functional_group(dataset, frame, "SegmentIdentificationSequence")
+                yield segments[group.ReferencedSegmentNumber], to_volume(values > threshold)
 
 
 def _affine(dataset: Any, frame: int, scan: Grid, path: Path) -> Array:
-    """A frame is one slice, as thick as the scan's own across it."""
-    plane = plane_of(dataset, frame)
+    """Returns a frame's affine: one slice, as thick as the scan's spacing along its normal."""
+    plane = frame_plane(dataset, frame)
     if scan.is_single_slice and (dataset.Columns, dataset.Rows) == scan.shape[:2]:
         return scan.affine
     if plane is None:
-        raise UnusableFile(path, "does not say where its frames lie. Export it again.")
+        raise UnusableFile(path, "has no positions for its frames. Export it again.")
     affine = np.eye(4)
     affine[:3, [0, 1, 3]] = np.column_stack([plane.steps[:3], plane.steps[3:], plane.position])
     affine = LPS @ affine
@@ -90,26 +95,26 @@ def _affine(dataset: Any, frame: int, scan: Grid, path: Path) -> Array:
 
 
 def _dicom_segments(dataset: Any) -> dict[int, str]:
-    is_map = text(dataset, "SegmentationType") == "LABELMAP"
+    is_label_map = text(dataset, "SegmentationType") == "LABELMAP"
     return {
-        int(own.SegmentNumber): text(own, "SegmentLabel") or str(own.SegmentNumber)
-        for own in dataset.SegmentSequence
-        if not (is_map and own.SegmentNumber == 0)
+        int(segment.SegmentNumber): text(segment, "SegmentLabel") or str(segment.SegmentNumber)
+        for segment in dataset.SegmentSequence
+        if not (is_label_map and segment.SegmentNumber == 0)
     }
 
 
 def _slicer_segments(fields: dict[str, str]) -> list[tuple[str, int, int]]:
-    """Each one's name, layer and value. Slicer 4.10 gave each a layer, and no value."""
+    """Returns each segment's name, layer and value. Slicer 4.10 wrote a layer each, no value."""
     segments: dict[int, dict[str, str]] = defaultdict(dict)
     for key, value in fields.items():
-        found = re.fullmatch(r"Segment(\d+)_(Name|Layer|LabelValue)", key)
-        if found and (found[2] == "Name" or value.isdecimal()):
-            segments[int(found[1])][found[2]] = value
+        match = re.fullmatch(r"Segment(\d+)_(Name|Layer|LabelValue)", key)
+        if match and (match[2] == "Name" or value.isdecimal()):
+            segments[int(match[1])][match[2]] = value
     return [
         (
-            own.get("Name") or str(n + 1),
-            int(own.get("Layer", 0 if "LabelValue" in own else n)),
-            int(own.get("LabelValue", 0)),
+            segment.get("Name") or str(n + 1),
+            int(segment.get("Layer", 0 if "LabelValue" in segment else n)),
+            int(segment.get("LabelValue", 0)),
         )
-        for n, own in sorted(segments.items())
+        for n, segment in sorted(segments.items())
     ]

@@ -1,4 +1,4 @@
-"""Trading time for memory: activations that are computed again for the gradient."""
+"""Gradient checkpointing, which saves memory by recomputing activations in the backward pass."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 
 class Checkpointable(nn.Module):
-    """A part of a network of which `recompute_parts` keeps only the input."""
+    """A block of which only the input is stored when gradient checkpointing is enabled."""
 
 
 def enable_gradient_checkpointing(network: nn.Module) -> None:
@@ -20,5 +20,5 @@ def enable_gradient_checkpointing(network: nn.Module) -> None:
 
 
 def is_recomputation() -> bool:
-    """Running statistics have counted such a pass already."""
+    """Returns whether this forward pass is a repeat, which running statistics must not count."""
     return ModuleTracker().is_bw

@@ -1,4 +1,4 @@
-"""3D convolutions that give PyTorch's numbers but avoid its slow paths on a CPU."""
+"""3D convolutions that match PyTorch's results but avoid its slow paths on a CPU."""
 
 import math
 from collections.abc import Sequence
@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.compiler import is_exporting
 from torch.nn.grad import conv2d_weight
 
-_SMALL = 20480  # the bound in PyTorch's `use_mkldnn`
-_FEW = 64
+_MKLDNN_THRESHOLD = 20480  # the bound in PyTorch's `use_mkldnn`
+_MIN_AUTOCAST_ROWS = 64
 
-Sides = tuple[int, ...]
+Shape = tuple[int, ...]
 
 
 def channels_last(volumes: Tensor) -> Tensor:
@@ -29,13 +29,13 @@ def _channels_first(tensor: Tensor) -> Tensor:
 
 
 def needs_float32(x: Tensor, kernel: Sequence[int]) -> bool:
-    """In bf16, oneDNN's weight gradient reads stray memory on a map narrower than the kernel."""
+    """In bf16, oneDNN's weight gradient reads stray memory on inputs narrower than the kernel."""
     is_narrow = any(side < size for side, size in zip(x.shape[2:], kernel, strict=True))
     return is_narrow and x.is_cpu and torch.is_autocast_enabled("cpu")
 
 
 class Conv(nn.Conv3d):
-    """A convolution that pads to keep the grid, and returns channels last."""
+    """A convolution with "same" padding, whose output is channels-last."""
 
     def __init__(
         self,
@@ -50,14 +50,14 @@ class Conv(nn.Conv3d):
         super().__init__(inputs, outputs, kernel, stride, self.margin, groups=groups, bias=bias)
 
     def forward(self, x: Tensor, pad: bool = True) -> Tensor:
-        """Without `pad`, the input brings its own margin and the output is smaller by it."""
+        """Without `pad`, the input must include the margin, and the output is that much smaller."""
         padding = self.margin if pad else (0, 0, 0)
         if (
             x.shape[-1] == self.kernel_size[-1] == 1
             and self.groups == 1
             and not needs_float32(x, self.kernel_size)
         ):
-            # A 2D image. The 3D kernels run along the last axis, and would idle.
+            # This is a 2D image. The 3D kernels vectorise along the last axis, and would idle.
             flat = F.conv2d(x[..., 0], self.weight[..., 0], self.bias, self.stride[:2], padding[:2])
             return channels_last(flat[..., None])
         if not x.is_cpu or is_exporting():
@@ -70,17 +70,17 @@ class Conv(nn.Conv3d):
         if needs_float32(x, self.kernel_size):
             with torch.autocast("cpu", enabled=False):
                 return self.forward(x.float(), pad).to(torch.get_autocast_dtype("cpu"))
-        # PyTorch takes a slow general kernel for a small batch of one, but never for two.
+        # PyTorch uses a slow generic kernel for a small input at batch size 1, but never at 2.
         if (
             pad
             and len(x) == 1
-            and x[0, ..., 0].numel() <= _SMALL
+            and x[0, ..., 0].numel() <= _MKLDNN_THRESHOLD
             and x.shape[2] % (2 * self.stride[0]) == 0
         ):
-            return self._in_halves(x)
-        return self._in_fastest_layout(x, padding)
+            return self._convolve_in_halves(x)
+        return self._convolve_in_fastest_layout(x, padding)
 
-    def _in_fastest_layout(self, x: Tensor, padding: tuple[int, int, int]) -> Tensor:
+    def _convolve_in_fastest_layout(self, x: Tensor, padding: tuple[int, int, int]) -> Tensor:
         # Channels last is the faster layout, except on a scan's few channels (5 times slower).
         if self.in_channels < 4:
             x, weight = _channels_first(x), _channels_first(self.weight)
@@ -88,53 +88,57 @@ class Conv(nn.Conv3d):
             x, weight = channels_last(x), self.weight
         return channels_last(F.conv3d(x, weight, self.bias, self.stride, padding))
 
-    def _in_halves(self, x: Tensor) -> Tensor:
-        """One sample as a batch of its two halves, each with its margin."""
+    def _convolve_in_halves(self, x: Tensor) -> Tensor:
+        """Convolves one sample as a batch of its two halves, each with its margin."""
         half, margin = x.shape[2] // 2, self.margin[0]
         halves = F.pad(x, (0, 0, 0, 0, margin, margin))
         halves = torch.cat([halves[:, :, : half + 2 * margin], halves[:, :, half:]])
-        both = self._in_fastest_layout(halves, (0, *self.margin[1:]))
+        both = self._convolve_in_fastest_layout(halves, (0, *self.margin[1:]))
         return rearrange(both, "half c x y z -> 1 (half x) y z c").movedim(-1, 1)
 
 
 def _as_matrix_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]
 ) -> Tensor:
-    """Where the weights outnumber the activations, oneDNN spends its time rearranging them.
+    """Convolves by im2col, because oneDNN is slow to reorder weights that outnumber activations.
 
-    With channels last they already are the matrix that is needed.
+    Channels-last weights already are the matrix that the product needs.
     """
-    taps = _taps((len(x), *x.shape[2:]), weight.shape[2:], (*stride,), (*padding,))
+    taps = _tap_indices((len(x), *x.shape[2:]), weight.shape[2:], (*stride,), (*padding,))
     rows = F.pad(x.movedim(1, -1).flatten(0, 3).to(weight.dtype), (0, 0, 0, 1))
     patches = rows.index_select(0, taps.flatten()).view(*taps.shape[:4], -1)
-    # Rounding the weights takes longer than multiplying them with a few rows.
-    with torch.autocast("cpu", enabled=False) if taps[..., 0].numel() < _FEW else nullcontext():
+    # Casting the weights to half precision takes longer than multiplying them with a few rows.
+    with (
+        torch.autocast("cpu", enabled=False)
+        if taps[..., 0].numel() < _MIN_AUTOCAST_ROWS
+        else nullcontext()
+    ):
         y = F.linear(patches, weight.movedim(1, -1).flatten(1), bias)
     is_half = torch.is_autocast_enabled("cpu")
     return (y.to(torch.get_autocast_dtype("cpu")) if is_half else y).movedim(-1, 1)
 
 
 @lru_cache(maxsize=64)
-@torch.inference_mode(False)  # or a later gradient could not use what is cached
-def _taps(shape: Sides, kernel: Sides, stride: Sides, padding: Sides) -> Tensor:
-    """(B, X, Y, Z, taps): the voxel under each, row-major. Padding is one past the last."""
+@torch.inference_mode(False)  # otherwise a later backward pass could not use the cached tensor
+def _tap_indices(shape: Shape, kernel: Shape, stride: Shape, padding: Shape) -> Tensor:
+    """Returns the flat voxel index of each tap, (B, X, Y, Z, taps). Padding is one past the end."""
     count = math.prod(shape)
-    margins = [own for own in padding[::-1] for _ in range(2)]
-    numbers = F.pad(torch.arange(count).view(shape), margins, value=count)
+    margins = [width for width in padding[::-1] for _ in range(2)]
+    indices = F.pad(torch.arange(count).view(shape), margins, value=count)
     for axis, (size, step) in enumerate(zip(kernel, stride, strict=True), start=1):
-        numbers = numbers.unfold(axis, size, step)
-    return numbers.flatten(4).contiguous()
+        indices = indices.unfold(axis, size, step)
+    return indices.flatten(4).contiguous()
 
 
 class Pointwise(nn.Linear):
-    """A convolution with kernel 1: on channels-last volumes, one matrix product."""
+    """A 1 × 1 × 1 convolution, computed as one matrix product on channels-last volumes."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.movedim(1, -1)).movedim(-1, 1)
 
 
 class _Depthwise(torch.autograd.Function):
-    """PyTorch's own backward of a depthwise 3D convolution takes about ten times its forward."""
+    """A depthwise 3D convolution. PyTorch's backward pass takes about ten times its forward."""
 
     @staticmethod
     @torch.amp.custom_fwd(device_type="cpu")  # type: ignore[untyped-decorator]
@@ -152,16 +156,16 @@ class _Depthwise(torch.autograd.Function):
         gradient = channels_last(gradient)
         channels, _, *kernel = weight.shape
         full = [side - 1 - pad for side, pad in zip(kernel, ctx.padding, strict=True)]
-        for_x = F.conv3d(gradient, weight.flip(2, 3, 4), padding=full, groups=channels)
+        grad_x = F.conv3d(gradient, weight.flip(2, 3, 4), padding=full, groups=channels)
 
         # Each plane of the kernel is a 2D depthwise kernel on the volume's slices.
         def slices(volumes: Tensor) -> Tensor:
             return rearrange(volumes, "b c x y z -> (b x) y z c").movedim(-1, 1)
 
-        along, *within = ctx.padding
+        slice_padding, *plane_padding = ctx.padding
         x = (
-            F.pad(x.to(gradient.dtype), (0, 0, 0, 0, along, along))
-            if along
+            F.pad(x.to(gradient.dtype), (0, 0, 0, 0, slice_padding, slice_padding))
+            if slice_padding
             else x.to(gradient.dtype)
         )
         planes = [
@@ -169,9 +173,9 @@ class _Depthwise(torch.autograd.Function):
                 slices(x.narrow(2, plane, gradient.shape[2])),
                 (channels, 1, *kernel[1:]),
                 slices(gradient),
-                padding=within,
+                padding=plane_padding,
                 groups=channels,
             )
             for plane in range(kernel[0])
         ]
-        return for_x, torch.stack(planes, dim=2), gradient.sum((0, 2, 3, 4)), None
+        return grad_x, torch.stack(planes, dim=2), gradient.sum((0, 2, 3, 4)), None

@@ -1,7 +1,7 @@
-"""2D convolutions as one matrix product, where PyTorch's own are slow on a CPU.
+"""2D convolutions as one matrix product (im2col), for shapes where PyTorch is slow on a CPU.
 
-On a small map with many channels, oneDNN spends more time rearranging the weights than multiplying.
-With channels last, the weights already are the matrix that is needed.
+On a small feature map with many channels, oneDNN spends more time reordering the weights than
+multiplying. Channels-last weights already are the matrix that the product needs.
 """
 
 from functools import partial
@@ -14,42 +14,42 @@ from torch import Tensor, nn
 
 from medloom.networks.ops.convolutions import needs_float32
 
-MOST_POSITIONS = 16
-LEAST_CHANNELS = 64
+MAX_OUTPUT_PIXELS = 16
+MIN_CHANNELS = 64
 
 
 def use_matrix_products(network: nn.Module) -> None:
-    """The layers keep their class, their weights and, up to rounding, their results."""
+    """Patches the convolutions, which keep their class, weights and, up to rounding, results."""
     for conv in network.modules():
         if type(conv) is nn.Conv2d and _is_plain(conv):
             conv.forward = partial(_forward, conv)  # type: ignore[method-assign]
 
 
 def _is_plain(conv: nn.Conv2d) -> bool:
-    spaced = conv.dilation != (1, 1) or isinstance(conv.padding, str)
-    return conv.groups == 1 and conv.padding_mode == "zeros" and not spaced
+    is_unsupported = conv.dilation != (1, 1) or isinstance(conv.padding, str)
+    return conv.groups == 1 and conv.padding_mode == "zeros" and not is_unsupported
 
 
 def _forward(conv: nn.Conv2d, x: Tensor) -> Tensor:
-    down, across = conv.stride
-    small = x.shape[2:].numel() <= MOST_POSITIONS * down * across
+    stride_h, stride_w = conv.stride
+    small = x.shape[2:].numel() <= MAX_OUTPUT_PIXELS * stride_h * stride_w
     pointwise = conv.kernel_size == (1, 1) and conv.padding == (0, 0)
     # With channels last, oneDNN's strided 1 × 1 gradient overruns its memory for a few channels.
-    if x.is_cpu and pointwise and (small or down * across > 1):
-        pixels = x.movedim(1, -1)[:, ::down, ::across]
+    if x.is_cpu and pointwise and (small or stride_h * stride_w > 1):
+        pixels = x.movedim(1, -1)[:, ::stride_h, ::stride_w]
         return F.linear(pixels, conv.weight.flatten(1), conv.bias).movedim(-1, 1)
     if needs_float32(x, conv.kernel_size):
         with torch.autocast("cpu", enabled=False):
             return _forward(conv, x.float()).to(torch.get_autocast_dtype("cpu"))
-    suits = x.is_cpu and small and conv.in_channels >= LEAST_CHANNELS
-    if not suits or torch.is_autocast_enabled("cpu"):
+    is_faster = x.is_cpu and small and conv.in_channels >= MIN_CHANNELS
+    if not is_faster or torch.is_autocast_enabled("cpu"):
         return nn.Conv2d.forward(conv, x)
     y = _Convolve.apply(x.movedim(1, -1), conv.weight.movedim(1, -1), conv.stride, conv.padding)
     return (y if conv.bias is None else y + conv.bias).movedim(-1, 1)
 
 
 class _Convolve(torch.autograd.Function):
-    """Of (B, H, W, C) maps and (O, KH, KW, C) weights."""
+    """Convolves (B, H, W, C) feature maps with (O, KH, KW, C) weights."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, stride: Any, padding: Any) -> Tensor:
@@ -62,25 +62,25 @@ class _Convolve(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, for_y: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         padded, weight = ctx.saved_tensors
-        rows, patches = for_y.flatten(0, 2), _patches(padded, weight, ctx.stride)
-        for_x = for_weight = None
+        rows, patches = grad_y.flatten(0, 2), _patches(padded, weight, ctx.stride)
+        grad_x = grad_weight = None
         if ctx.needs_input_grad[1]:
-            for_weight = (rows.T @ patches.flatten(3).flatten(0, 2)).view(weight.shape)
+            grad_weight = (rows.T @ patches.flatten(3).flatten(0, 2)).view(weight.shape)
         if ctx.needs_input_grad[0]:
-            for_patches = (rows @ weight.flatten(1)).view(patches.shape)
-            for_padded = padded.new_zeros(padded.shape)
-            places = _patches(for_padded, weight, ctx.stride)
-            # A tap at a time, because the patches overlap.
+            grad_patches = (rows @ weight.flatten(1)).view(patches.shape)
+            grad_padded = padded.new_zeros(padded.shape)
+            targets = _patches(grad_padded, weight, ctx.stride)
+            # Add one tap at a time, because the patches overlap.
             for i, j in product(*map(range, weight.shape[1:3])):
-                places[:, :, :, i, j] += for_patches[:, :, :, i, j]
+                targets[:, :, :, i, j] += grad_patches[:, :, :, i, j]
             (top, left), (_, height, width, _) = ctx.padding, padded.shape
-            for_x = for_padded[:, top : height - top, left : width - left].contiguous()
-        return for_x, for_weight, None, None
+            grad_x = grad_padded[:, top : height - top, left : width - left].contiguous()
+        return grad_x, grad_weight, None, None
 
 
 def _patches(padded: Tensor, weight: Tensor, stride: tuple[int, int]) -> Tensor:
-    """A view, (B, H', W', KH, KW, C)."""
+    """Returns the input patches as a (B, H', W', KH, KW, C) view."""
     rows = padded.unfold(1, weight.shape[1], stride[0])
     return rows.unfold(2, weight.shape[2], stride[1]).movedim(3, -1)

@@ -1,7 +1,7 @@
-"""Makes the batch norms of any 2D network span all processes, and safe to recompute.
+"""Synchronises any 2D network's batch norms across ranks, also under gradient checkpointing.
 
-timm has batch norms of its own, fused with activations. All of them end in `F.batch_norm`, so that
-call is replaced, and the layers stay what they are.
+timm has separate batch norm classes, fused with activations. All of them call `F.batch_norm`, so
+that call is intercepted and the layers keep their classes.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from medloom.core import ranks
 from medloom.networks.ops.checkpointing import is_recomputation
-from medloom.networks.ops.norms import shared_batch_norm
+from medloom.networks.ops.norms import synced_batch_norm
 
 
 def batch_norms(network: nn.Module) -> list[nn.BatchNorm1d | nn.BatchNorm2d]:
@@ -27,11 +27,11 @@ def share_batch_norms(network: nn.Module) -> None:
 
 
 def _forward(norm: nn.Module, x: Tensor) -> Tensor:
-    with _Replacing():
+    with _InterceptBatchNorm():
         return type(norm).forward(norm, x)
 
 
-class _Replacing(TorchFunctionMode):
+class _InterceptBatchNorm(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -54,4 +54,4 @@ def _batch_norm(
         return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
     volumes = x.view(*x.shape[:2], *[1] * (5 - x.ndim), *x.shape[2:])
     running = running_mean, running_var
-    return shared_batch_norm(volumes, *running, weight, bias, momentum, eps).view(x.shape)
+    return synced_batch_norm(volumes, *running, weight, bias, momentum, eps).view(x.shape)

@@ -1,1 +1,1 @@
-"""DICOM: headers, series, pixels and segmentations. Sections are those of the standard's PS3.3."""
+"""DICOM headers, series, pixels and segmentations. Section numbers refer to DICOM PS3.3."""

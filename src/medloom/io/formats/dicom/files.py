@@ -1,4 +1,4 @@
-"""Telling a DICOM file from others, and opening it."""
+"""Recognises and opens DICOM files, and reads their attributes."""
 
 import warnings
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from medloom.io.files import damaged
 
 
 def is_dicom(path: Path) -> bool:
-    """By its extension or, without that of another scan, by its first bytes."""
+    """Decides by the extension if it is that of a known format, and else by the first bytes."""
     if names.has_suffix(path, names.SCANS):
         return names.has_suffix(path, names.DICOM)
     if not path.is_file():
@@ -21,15 +21,20 @@ def is_dicom(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             start = file.read(132)
-        return start[128:] == b"DICM" if path.suffix[1:].isalpha() else _begins_as_dicom(start)
+        return start[128:] == b"DICM" if path.suffix[1:].isalpha() else _has_dicom_signature(start)
     except OSError:
         return True  # it may be a slice, and its reader will say why it cannot be opened
 
 
-def _begins_as_dicom(start: bytes) -> bool:
+def _has_dicom_signature(start: bytes) -> bool:
     # Old exports have no preamble, and begin with one of the first tags of the group 0008.
-    is_bare = start[:2] == b"\x08\0" and start[2:4] in (b"\0\0", b"\5\0", b"\x08\0", b"\x16\0")
-    return start[128:] == b"DICM" or is_bare
+    lacks_preamble = start[:2] == b"\x08\0" and start[2:4] in (
+        b"\0\0",
+        b"\5\0",
+        b"\x08\0",
+        b"\x16\0",
+    )
+    return start[128:] == b"DICM" or lacks_preamble
 
 
 @cache
@@ -40,17 +45,17 @@ def _ignore_invalid_values() -> None:
 
 @contextmanager
 def opened(path: Path, pixels: bool = True) -> Iterator[Any]:
-    """The data set. pydicom parses a value when it is asked for, so its errors are caught too."""
+    """Yields the dataset. pydicom parses values lazily, so errors in the block are caught too."""
     import pydicom
 
     _ignore_invalid_values()
     try:
         with path.open("rb") as file:
-            if not _begins_as_dicom(start := file.read(132)):
-                raise damaged(path, "it does not begin as DICOM does" if start else "it is empty")
+            if not _has_dicom_signature(start := file.read(132)):
+                raise damaged(path, "it has no DICOM signature" if start else "it is empty")
             file.seek(0)
             dataset = pydicom.dcmread(file, stop_before_pixels=not pixels, force=True)
-            # pydicom takes a header that is cut off for a short one.
+            # pydicom does not distinguish a truncated header from a short one.
             dataset.stopped_at_pixels = bool(file.read(1))
         if not dataset.file_meta.get("TransferSyntaxUID"):
             implicit, uid = dataset.original_encoding[0], pydicom.uid
@@ -59,7 +64,7 @@ def opened(path: Path, pixels: bool = True) -> Iterator[Any]:
         yield dataset
     except (UserError, MemoryError, ImportError):
         raise
-    except Exception as error:  # damaged bytes raise a dozen kinds
+    except Exception as error:  # damaged bytes raise many different exception types
         raise damaged(path, error) from None
 
 
@@ -76,10 +81,13 @@ def frame_count(dataset: Any) -> int:
     return int(number(dataset, "NumberOfFrames", 1)) or 1
 
 
-def group_of(dataset: Any, frame: int, sequence: str) -> Any:
-    """Where a frame's attributes are: its own functional group, the shared one, or the top."""
-    own = dataset.get("PerFrameFunctionalGroupsSequence") or ()
-    for groups in (*own[frame : frame + 1], *(dataset.get("SharedFunctionalGroupsSequence") or ())):
+def functional_group(dataset: Any, frame: int, sequence: str) -> Any:
+    """Returns a frame's functional group, or else the shared one, or else the dataset itself."""
+    per_frame = dataset.get("PerFrameFunctionalGroupsSequence") or ()
+    for groups in (
+        *per_frame[frame : frame + 1],
+        *(dataset.get("SharedFunctionalGroupsSequence") or ()),
+    ):
         if items := groups.get(sequence):
             return items[0]
     return dataset

@@ -1,4 +1,4 @@
-"""What one file's header says: whose image it is, and where each of its frames lies."""
+"""Reads a DICOM file's header: its patient and series, and the position of each frame."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from medloom.io.files import UnusableFile, damaged
-from medloom.io.formats.dicom.files import frame_count, group_of, number, opened, text
+from medloom.io.formats.dicom.files import frame_count, functional_group, number, opened, text
 from medloom.io.volume import check_voxels
 
 PROJECTIONS = ("CR", "DX", "MG", "IO", "PX", "RF", "XA")
-MOST_FRAMES = 200_000
+MAX_FRAMES = 200_000
 _DEFLATED = "1.2.840.10008.1.2.1.99"
 _VARIANTS = (
     ("MREchoSequence", "EffectiveEchoTime"),
@@ -26,16 +26,16 @@ _VARIANTS = (
     ("", "AcquisitionNumber"),
     ("", "TriggerTime"),
 )
-"""What may tell apart images at one position, each with the functional group that holds it."""
+"""Attributes that may distinguish images at one position, each with its functional group."""
 
 
 class Plane(NamedTuple):
-    """In the patient's LPS millimetres (C.7.6.2)."""
+    """An image plane in LPS patient coordinates, in millimetres (C.7.6.2)."""
 
     position: tuple[float, ...]
-    """Of the first pixel's centre."""
+    """The centre of the first pixel."""
     steps: tuple[float, ...]
-    """To the next pixel in a row, then to the next row: six numbers."""
+    """Six numbers: the offset to the next pixel in a row, then the offset to the next row."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,23 +44,23 @@ class Header:
     kind: str
     """`image`, `segmentation`, `contours`, `other`, or `damaged`."""
     series: tuple[str, ...] = ()
-    """The UID first; then what tells series apart where an anonymiser has emptied or shared it."""
+    """The UID, then the series number, for when an anonymiser has emptied or reused the UID."""
     patient: str = ""
     study: str = ""
     modality: str = ""
     description: str = ""
     """The image's type and the series' description, in upper case."""
     size: tuple[int, int] = (0, 0)
-    """Columns and rows."""
+    """The numbers of columns and rows."""
     is_colour: bool = False
     planes: tuple[Plane | None, ...] = ()
-    """One for each frame."""
+    """The plane of each frame."""
     syntax: str = ""
     fault: UnusableFile | None = None
 
 
 def read_header(path: Path) -> Header:
-    """It raises nothing: a file that cannot be used has a `fault`."""
+    """Never raises an error: the header of an unusable file has a `fault` instead."""
     series: tuple[str, ...] = ()
     try:
         with opened(path, pixels=False) as dataset:
@@ -74,16 +74,16 @@ def _header(path: Path, dataset: Any, series: tuple[str, ...]) -> Header:
     modality, patient = text(dataset, "Modality").upper(), text(dataset, "PatientID")
     kind = {"SEG": "segmentation", "RTSTRUCT": "contours", "RTDOSE": "other"}.get(modality)
     if kind or "BitsAllocated" not in dataset:
-        stored = dataset.file_meta.get("MediaStorageSOPClassUID")
-        if not kind and ("Image Storage" in stored.name if stored else not modality):
+        sop_class = dataset.file_meta.get("MediaStorageSOPClassUID")
+        if not kind and ("Image Storage" in sop_class.name if sop_class else not modality):
             raise damaged(path, "its header ends early")
         return Header(path, kind or "other", series, patient, modality=modality)
     if not (dataset.stopped_at_pixels or dataset.file_meta.TransferSyntaxUID == _DEFLATED):
         raise damaged(path, "it ends before its pixels")
     size, frames = (int(dataset.Columns), int(dataset.Rows)), frame_count(dataset)
     check_voxels(path, (*size, frames))
-    if frames > MOST_FRAMES:
-        raise UnusableFile(path, f"is too large: it claims over {MOST_FRAMES:,} frames. Divide it.")
+    if frames > MAX_FRAMES:
+        raise UnusableFile(path, f"is too large: it claims over {MAX_FRAMES:,} frames. Split it.")
     return Header(
         path,
         "image",
@@ -95,27 +95,33 @@ def _header(path: Path, dataset: Any, series: tuple[str, ...]) -> Header:
         size,
         dataset.get("SamplesPerPixel") == 3
         or "PALETTE" in text(dataset, "PhotometricInterpretation"),
-        # Tomosynthesis is the one volume among the projections' modalities.
+        # Tomosynthesis is the only volume among the projection modalities.
         (None,)
         if modality in PROJECTIONS and frames == 1
-        else tuple(plane_of(dataset, n) for n in range(frames)),
+        else tuple(frame_plane(dataset, n) for n in range(frames)),
         intern(str(dataset.file_meta.TransferSyntaxUID)),
     )
 
 
-def plane_of(dataset: Any, frame: int) -> Plane | None:
-    placed, turned = (
-        group_of(dataset, frame, f"Plane{own}Sequence") for own in ("Position", "Orientation")
+def frame_plane(dataset: Any, frame: int) -> Plane | None:
+    position_group, orientation_group = (
+        functional_group(dataset, frame, f"Plane{name}Sequence")
+        for name in ("Position", "Orientation")
     )
-    is_own = placed is not dataset
-    if not is_own and (detectors := dataset.get("DetectorInformationSequence")):  # SPECT, C.8.4.11
-        placed = turned = detectors[0]
-    position, cosines = placed.get("ImagePositionPatient"), turned.get("ImageOrientationPatient")
-    spacing = group_of(dataset, frame, "PixelMeasuresSequence").get("PixelSpacing")
+    has_group = position_group is not dataset
+    if not has_group and (
+        detectors := dataset.get("DetectorInformationSequence")
+    ):  # SPECT, C.8.4.11
+        position_group = orientation_group = detectors[0]
+    position, cosines = (
+        position_group.get("ImagePositionPatient"),
+        orientation_group.get("ImageOrientationPatient"),
+    )
+    spacing = functional_group(dataset, frame, "PixelMeasuresSequence").get("PixelSpacing")
     if not (position and cosines and spacing):
         return None
     start, (across, down) = np.array(position, float), np.array(cosines, float).reshape(2, 3)
-    if frame and not is_own:
+    if frame and not has_group:
         if not (step := number(dataset, "SpacingBetweenSlices", 0)):
             return None
         start += frame * step * np.cross(across, down)
@@ -126,8 +132,8 @@ def plane_of(dataset: Any, frame: int) -> Plane | None:
     return Plane(tuple(start.reshape(3).tolist()), tuple(steps.tolist()))
 
 
-def variants_of(dataset: Any, frame: int) -> dict[str, str]:
+def frame_variants(dataset: Any, frame: int) -> dict[str, str]:
     return {
-        keyword: text(group_of(dataset, frame, group) if group else dataset, keyword)
+        keyword: text(functional_group(dataset, frame, group) if group else dataset, keyword)
         for group, keyword in _VARIANTS
     }

@@ -1,4 +1,4 @@
-"""Writing a mask as a DICOM SEG that refers to the images it was found in."""
+"""Writes a mask as a DICOM SEG that refers to its source images."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,19 +12,19 @@ from medloom.io.formats.dicom.files import frame_count, opened, text
 from medloom.io.formats.dicom.series import Series
 from medloom.io.volume import Array
 
-LONGEST_LABEL = 64
+MAX_LABEL_LENGTH = 64
 _MAY_BE_EMPTY = (
     *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
     *("StudyID", "StudyDate", "StudyTime", "SliceThickness"),
 )
-"""highdicom needs them to be present, and anonymisers remove them."""
+"""highdicom requires these attributes to be present, but anonymisers remove them."""
 
 
 class SegmentationWriter:
     def __init__(self, series: Series) -> None:
         self._series = series
         self.made_up: set[str] = set()
-        """The UIDs that the source lacks. Nothing can then link the two but their geometry."""
+        """The UIDs that the source lacks. Only geometry then links the segmentation to it."""
         self._sources = {file: self._source(Path(file)) for file in dict.fromkeys(series.files)}
 
     def _source(self, path: Path) -> Any:
@@ -41,11 +41,11 @@ class SegmentationWriter:
             dataset.SOPInstanceUID = text(dataset, "SOPInstanceUID") or text(
                 meta, "MediaStorageSOPInstanceUID"
             )
-            wanted = ["StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID"]
-            for keyword in wanted + ["FrameOfReferenceUID"] * bool(series.affine):
+            required = ["StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID"]
+            for keyword in required + ["FrameOfReferenceUID"] * bool(series.affine):
                 if not text(dataset, keyword):
-                    of = path if keyword == "SOPInstanceUID" else series.path
-                    setattr(dataset, keyword, generate_uid(entropy_srcs=[keyword, ascii(of)]))
+                    origin = path if keyword == "SOPInstanceUID" else series.path
+                    setattr(dataset, keyword, generate_uid(entropy_srcs=[keyword, ascii(origin)]))
                     self.made_up.add(keyword)
             for keyword in _MAY_BE_EMPTY:
                 dataset.setdefault(keyword, None)
@@ -55,19 +55,21 @@ class SegmentationWriter:
             return dataset
 
     def write(self, path: Path, voxels: Array, labels: Sequence[str]) -> None:
-        """(columns, rows, slices) of classes 1, 2, ... or of one label's probabilities."""
+        """Writes (columns, rows, slices) classes 1, 2, ... or one label's probabilities."""
         import highdicom as hd
 
-        is_fraction = voxels.dtype.kind == "f"
-        frames = voxels.T.clip(0, 1) if is_fraction else voxels.T.astype(np.uint16)
-        # Of an empty mask, highdicom would keep every slice of every label.
+        is_fractional = voxels.dtype.kind == "f"
+        frames = voxels.T.clip(0, 1) if is_fractional else voxels.T.astype(np.uint16)
+        # For an empty mask, highdicom would keep every slice of every label.
         kept = range(len(frames) if frames.any() else 1)
-        files = dict.fromkeys(self._series.files[place] for place in kept)
+        files = dict.fromkeys(self._series.files[index] for index in kept)
         try:
             segmentation = hd.seg.Segmentation(
                 source_images=[self._sources[file] for file in files],
-                segmentation_type="FRACTIONAL" if is_fraction else "BINARY",
-                segment_descriptions=[_segment(n, own) for n, own in enumerate(labels, start=1)],
+                segmentation_type="FRACTIONAL" if is_fractional else "BINARY",
+                segment_descriptions=[
+                    _segment(n, label) for n, label in enumerate(labels, start=1)
+                ],
                 series_instance_uid=hd.UID(),
                 series_number=900,
                 sop_instance_uid=hd.UID(),
@@ -79,18 +81,18 @@ class SegmentationWriter:
                 content_label="MEDLOOM",
                 series_description="medloom: for research, not clinical use",
                 specific_character_set="ISO_IR 192",
-                **self._placed(frames, kept),
+                **self._pixel_arguments(frames, kept),
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UnusableFile(
                 self._series.path,
-                f"has a header that no DICOM SEG can be made from ({error}). Use --format nifti.",
+                f"has a header that is unsuitable for a DICOM SEG ({error}). Use --format nifti.",
             ) from None
         with replacing(path) as partial:
             segmentation.save_as(partial)
 
-    def _placed(self, frames: Array, kept: range) -> dict[str, Any]:
-        """highdicom takes the planes from the sources, if those are the frames and in order."""
+    def _pixel_arguments(self, frames: Array, kept: range) -> dict[str, Any]:
+        """Returns the pixels and geometry. highdicom copies the planes of single-frame sources."""
         import highdicom as hd
 
         series, first = self._series, self._sources[self._series.files[0]]
@@ -122,7 +124,7 @@ def _segment(number: int, label: str) -> Any:
 
     return hd.seg.SegmentDescription(
         segment_number=number,
-        segment_label=" ".join(label.replace("\\", "/").split())[:LONGEST_LABEL],
+        segment_label=" ".join(label.replace("\\", "/").split())[:MAX_LABEL_LENGTH],
         segmented_property_category=codes.SCT.Tissue,
         segmented_property_type=codes.SCT.Tissue,
         algorithm_type="AUTOMATIC",
