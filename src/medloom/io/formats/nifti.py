@@ -94,7 +94,7 @@ def from_image(image: Any, path: Path, channels: int = 1) -> Scan:
             f"is 4D ({size_text(image.shape)}), but should have {counted(channels, 'channel')}. "
             "Save each frame as a 3D file, or name the channels in a dataset.json.",
         )
-    if image.get_data_dtype().image_class not in "biuf":
+    if image.get_data_dtype().kind not in "biuf":
         raise UnusableFile(path, "holds colour or complex voxels. Save one real value per voxel.")
     affine = np.array(image.affine, dtype=np.float64)
     affine[:3] *= _MM_PER_UNIT.get(int(image.header["xyzt_units"]) % 8, 1.0)
