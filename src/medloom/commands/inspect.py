@@ -13,7 +13,7 @@ from medloom.data.labels import label_key
 from medloom.data.layouts.terms import take_terms
 from medloom.data.settings import data_settings
 from medloom.data.splits import patients_in_two_splits
-from medloom.data.text import with_reports_read
+from medloom.data.text import read_report_files
 from medloom.inspection.page import checked_page, write_inspection
 from medloom.inspection.summary import (
     class_counts,
@@ -66,7 +66,7 @@ def inspect(
     settings = data_settings(data, set)
     statements, of_scans = take_terms(settings)
     found = (
-        with_reports_read(discover(of_scans))
+        read_report_files(discover(of_scans))
         if of_scans.sources or not statements
         else Discovered()
     )

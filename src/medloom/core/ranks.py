@@ -74,19 +74,19 @@ def detecting_lost_processes() -> Iterator[None]:
         ) from None
 
 
-def gather(value: T, patiently: bool = False) -> list[T]:
+def gather(value: T, long_timeout: bool = False) -> list[T]:
     """Returns every rank's Python value, in rank order."""
     values = [value] * world_size()
     if world_size() > 1:
         from torch.distributed import all_gather_object
 
         with detecting_lost_processes():
-            all_gather_object(values, value, _state.long_timeout_group if patiently else None)
+            all_gather_object(values, value, _state.long_timeout_group if long_timeout else None)
     return values
 
 
 def wait_for_all() -> None:
-    gather(None, patiently=True)
+    gather(None, long_timeout=True)
 
 
 def on_first(work: Callable[[], R]) -> R:
@@ -96,7 +96,7 @@ def on_first(work: Callable[[], R]) -> R:
 
 
 def require_same(value: object, message: str) -> None:
-    if any(other != value for other in gather(value, patiently=True)):
+    if any(other != value for other in gather(value, long_timeout=True)):
         raise UserError(message)
 
 
@@ -109,5 +109,5 @@ def distribute(work: Callable[[Sequence[T]], Iterable[R]], items: Sequence[T]) -
         results = list(work(items[rank() :: count]))
     finally:
         _state.is_in_shard = was_in_shard
-    shards = gather(results, patiently=True)
+    shards = gather(results, long_timeout=True)
     return [shards[index % count][index // count] for index in range(len(items))]

@@ -88,7 +88,7 @@ def _ranks_with_this_cache() -> list[int]:
     if ranks.world_size() == 1:
         return [0]
     with tempfile.NamedTemporaryFile(dir=cache_folder(), prefix=".mark-") as marker:
-        markers = ranks.gather(Path(marker.name).name, patiently=True)
+        markers = ranks.gather(Path(marker.name).name, long_timeout=True)
         visible = ranks.gather([(cache_folder() / name).exists() for name in markers])
     return [rank for rank, seen in enumerate(visible) if seen == visible[ranks.rank()]]
 

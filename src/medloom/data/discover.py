@@ -26,7 +26,7 @@ from medloom.data.layouts.structures import with_structures_as_labels
 from medloom.data.layouts.table import add_patients_and_splits
 from medloom.data.layouts.terms import term_files
 from medloom.data.settings import DataSettings
-from medloom.data.splits import in_fold
+from medloom.data.splits import assign_fold
 from medloom.io import names
 from medloom.io.files import UnusableFile, absolute, pretty_path
 from medloom.io.formats.sat_arrays import is_converted
@@ -56,7 +56,7 @@ def discover(
                 listed = with_listed_fold(
                     source.cases, path if path.is_dir() else path.parent, fold
                 )
-                source.cases = listed or in_fold(source.cases, fold)
+                source.cases = listed or assign_fold(source.cases, fold)
             if channel_names is not None:
                 channel_names = channel_names or next((c.channel_names for c in source.cases), ())
                 source.cases = [in_channel_order(case, channel_names) for case in source.cases]
@@ -86,7 +86,7 @@ def discover(
     return result
 
 
-def as_trained(settings: DataSettings, model: ModelInfo) -> DataSettings:
+def with_model_orientation(settings: DataSettings, model: ModelInfo) -> DataSettings:
     """Uses the orientation that the model was trained with, unless the user has set one."""
     if "orientation" in settings.model_fields_set:
         return settings

@@ -10,9 +10,9 @@ import numpy as np
 from medloom.data.cases import Case, Problem, Source
 from medloom.data.grids import aligned_voxels, locate_in_scan
 from medloom.data.labels import IGNORED, MAX_VALUE, label_key
-from medloom.data.overlaps import Overlaps, combined
+from medloom.data.overlaps import Overlaps, combine_masks
 from medloom.io.files import UnusableFile
-from medloom.io.formats.sat_arrays import read_piece
+from medloom.io.formats.sat_arrays import read_cropped_mask
 from medloom.io.formats.segments import read_segments
 from medloom.io.scans import read_label_file
 from medloom.io.volume import Array, Volume
@@ -28,18 +28,19 @@ def read_labels(
     labels, shape = source.labels or {}, image.reoriented(case.orientation).grid.shape
     if case.pieces is not None:
         pieces = (
-            (piece.label, *read_piece(piece.path, piece.start, shape)) for piece in case.pieces
+            (piece.label, *read_cropped_mask(piece.path, piece.start, shape))
+            for piece in case.pieces
         )
-        return combined(pieces, shape, labels, path)
+        return combine_masks(pieces, shape, labels, path)
     if case.structures:
-        return combined(_structures(case, image), shape, labels, path)
+        return combine_masks(_structures(case, image), shape, labels, path)
     channels = len(labels) if source.data_set else 1
     stored = aligned_voxels(
         image, read_label_file(path, image.grid, channels), path, case.orientation
     )
     if len(stored) > 1:
         pairs = zip(labels, stored, strict=True)
-        return combined(
+        return combine_masks(
             ((label, (), channel > 0.5) for label, channel in pairs), shape, labels, path
         )
     if source.regions is None:
@@ -47,7 +48,7 @@ def read_labels(
     value_names = {value: str(value) for values in source.regions.values() for value in values}
     label_map = _label_map(stored[0], path, replace(source, labels=value_names), warnings)
     regions = ((label, (), np.isin(label_map, values)) for label, values in source.regions.items())
-    mask, overlaps = combined(regions, shape, labels, path)
+    mask, overlaps = combine_masks(regions, shape, labels, path)
     mask[label_map == IGNORED] = IGNORED
     return mask, overlaps
 

@@ -16,7 +16,7 @@ Nesting = dict[int, tuple[int, ...]]
 """Maps a label to the labels that it contains entirely, as a tumour contains its core."""
 
 
-def combined(
+def combine_masks(
     masks: Iterable[tuple[int, tuple[slice, ...], Array]],
     shape: tuple[int, ...],
     labels: Labels,

@@ -59,7 +59,7 @@ class LoadedCase:
 class LoadedImage:
     pixels: Array
     """(H, W, 1 or 3) finite values. An RGB image with identical channels is stored as grey."""
-    doubts: tuple[str, ...]
+    warnings: tuple[str, ...]
     spacing_mm: tuple[float, float] | None = None
     hounsfield: tuple[float, float] | None = None
     """The minimum and maximum of a CT slice in HU. Its `pixels` are offset so that air is 0."""
@@ -104,7 +104,9 @@ def load_case(case: Case) -> LoadedCase:
     if case.dimensions == 2:
         return image_as_volume(case, load_image(case.images[0]))
     per_file = len(case.modalities) if len(case.images) == 1 else 1
-    return assemble(case, [read_scan(path, per_file, case.series_of(path)) for path in case.images])
+    return assemble_case(
+        case, [read_scan(path, per_file, case.series_of(path)) for path in case.images]
+    )
 
 
 def image_as_volume(case: Case, image: LoadedImage) -> LoadedCase:
@@ -112,10 +114,10 @@ def image_as_volume(case: Case, image: LoadedImage) -> LoadedCase:
     stored = GREY if image.pixels.shape[2] == 1 else COLOUR
     modalities = case.modalities if case.modalities in (GREY, COLOUR) else stored
     scan = single_slice_scan(in_channels(image.pixels, len(modalities)))
-    return assemble(replace(case, modalities=modalities, orientation=RAS), [scan])
+    return assemble_case(replace(case, modalities=modalities, orientation=RAS), [scan])
 
 
-def assemble(case: Case, scans: Sequence[Scan]) -> LoadedCase:
+def assemble_case(case: Case, scans: Sequence[Scan]) -> LoadedCase:
     warnings: list[Problem] = []
     channels, first = [], scans[0].volume
     for path, scan in zip(case.images, scans, strict=True):
@@ -130,7 +132,7 @@ def assemble(case: Case, scans: Sequence[Scan]) -> LoadedCase:
             "Give a file for each: NAME_0000.nii.gz, NAME_0001.nii.gz, ...",
         )
     modalities = tuple(
-        modality_by_values(values) if modality == UNKNOWN else modality
+        infer_modality(values) if modality == UNKNOWN else modality
         for modality, values in zip(case.modalities, voxels, strict=True)
     )
     mask, overlaps = read_labels(case, first, warnings)
@@ -138,7 +140,7 @@ def assemble(case: Case, scans: Sequence[Scan]) -> LoadedCase:
     return LoadedCase(scans, image, modalities, mask, warnings, overlaps)
 
 
-def modality_by_values(values: Array) -> str:
+def infer_modality(values: Array) -> str:
     """Tells CT from MR: only CT has values far below 0, from the air in or around the patient."""
     return "ct" if np.mean(values[::2, ::2, ::2] < AIR_HU) > 0.001 else "mr"
 

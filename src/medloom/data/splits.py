@@ -53,7 +53,7 @@ def _val_patients(patients: set[str]) -> list[str]:
     return chosen or [min(patients, key=stable_hash)]
 
 
-def first_cases(cases: Sequence[Case], count: int) -> list[Case]:
+def subsample_cases(cases: Sequence[Case], count: int) -> list[Case]:
     """Takes `count` cases in a fixed random order of patients, so that subsets are nested."""
     order = sorted(range(len(cases)), key=lambda index: stable_hash(f"few/{cases[index].patient}"))
     return [cases[index] for index in sorted(order[:count])]
@@ -107,7 +107,7 @@ def parse_fold(text: str) -> tuple[int, int]:
     return int(match[1]) or int(match[2]), int(match[2])
 
 
-def in_fold(cases: Sequence[Case], fold: str) -> list[Case]:
+def assign_fold(cases: Sequence[Case], fold: str) -> list[Case]:
     """Assigns the splits of one fold. Patients go to the folds in turn, stratified by class."""
     number, count = parse_fold(fold)
     test_patients = {case.patient_key for case in cases if case.split == "test"}

@@ -95,7 +95,7 @@ def _image_stats(case: Case) -> CaseStats:
         digest=array_digest(pixels),
         modalities=GREY if channels == 1 else COLOUR,
         shape=(width, height, 1),
-        warnings=tuple(Problem(path, "warning", message) for message in image.doubts),
+        warnings=tuple(Problem(path, "warning", message) for message in image.warnings),
         looks_like_mask=intensity[0] == 0 and _has_few_values(sample),
         pixels=PixelStats(
             image.is_deep,

@@ -31,7 +31,7 @@ def is_blank(text: str) -> bool:
     return text.strip().lower() in (*MISSING, "none") or not re.search(r"[^\W_]", text)
 
 
-def cleaned(text: str) -> str:
+def clean_text(text: str) -> str:
     """Cleans a text as open_clip does before tokenizing."""
     import ftfy
 
@@ -45,7 +45,7 @@ def findings_and_impression(text: str) -> str:
     return " ".join(filter(None, kept)) or text
 
 
-def with_reports_read(discovered: Discovered) -> Discovered:
+def read_report_files(discovered: Discovered) -> Discovered:
     """Replaces each report that names a `.txt` file with the text of that file."""
     result = Discovered(problems=[*discovered.problems])
     for case in discovered.cases:
@@ -68,7 +68,7 @@ def _report_text(case: Case) -> str | None:
     return None if is_blank(text := read_text(path)) else text
 
 
-def some_sentences(text: str, probability: float, rng: np.random.Generator) -> str:
+def sample_sentences(text: str, probability: float, rng: np.random.Generator) -> str:
     """Keeps each sentence with the given probability, but at least one, and shuffles them."""
     # The "1." of a numbered list is not a sentence.
     sentences = [part for part in re.split(r"(?<=[.!?]) ", text) if re.search(r"[^\W\d_]", part)]
@@ -99,7 +99,7 @@ class Tokenizer:
         # Not batched, because the library's threads do not survive a data loader's fork.
         return np.array([self._tokenizer.encode(text).ids for text in texts], np.int64)
 
-    def some_of(self, text: str, rng: np.random.Generator) -> Array:
+    def encode_random_span(self, text: str, rng: np.random.Generator) -> Array:
         """Encodes a text. If it is too long, a random span is taken with probability 0.5.
 
         The span is put between the start and end tokens.

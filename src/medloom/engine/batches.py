@@ -90,10 +90,10 @@ class _StepDataset(Dataset[list[Batch]]):
             samples = [
                 update.objective.sample(cases[n], generator(seed, purpose, step, n)) for n in shard
             ]
-            yield collated(samples, update.objective.ragged)
+            yield collate_samples(samples, update.objective.ragged)
 
 
-def collated(samples: Sequence[Batch], ragged: Container[str]) -> Batch:
+def collate_samples(samples: Sequence[Batch], ragged: Container[str]) -> Batch:
     return {
         key: torch.cat([sample[key].flatten() for sample in samples])
         if key in ragged

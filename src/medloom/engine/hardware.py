@@ -67,7 +67,7 @@ class Hardware:
         return network
 
     @property
-    def steps_read_together(self) -> int:
+    def metrics_read_interval(self) -> int:
         """The number of steps whose metrics are read at once. Each read stalls an accelerator."""
         return 1 if self.device.type == "cpu" else 10
 
@@ -96,7 +96,7 @@ class Hardware:
         return torch.autocast(self.device.type, half, enabled=half is not None)
 
     @contextmanager
-    def claimed(self, threads: int, tf32: bool) -> Iterator[None]:
+    def configured(self, threads: int, tf32: bool) -> Iterator[None]:
         """Configures this process for training, then restores its state for a notebook's sake."""
         before = torch.get_num_threads()
         torch.set_num_threads(threads)

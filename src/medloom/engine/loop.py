@@ -73,7 +73,7 @@ class _Recorder:
         self._pending.append(latest)
         validating = step % resolved(settings.validate_every) == 0 or step == settings.steps
         saving = must_save or self._is_save_due(step)
-        if not (validating or saving or step % self.trainer.hardware.steps_read_together == 0):
+        if not (validating or saving or step % self.trainer.hardware.metrics_read_interval == 0):
             return
         while self._pending:
             self._skips.check(result := self._pending.pop(0))

@@ -7,7 +7,7 @@ from medloom.core.errors import UserError
 from medloom.io.files import absolute
 
 
-class NotFetched(UserError):
+class DownloadFailed(UserError):
     pass
 
 
@@ -42,7 +42,7 @@ def download(name: str, files: Sequence[str], subject: str | None = None) -> Pat
                 snapshot_download(repository, revision=revision or None, allow_patterns=[*files])
             )
     except OSError as error:
-        raise NotFetched(
+        raise DownloadFailed(
             f"{subject} cannot be fetched from the Hugging Face Hub "
             f"({str(error).strip().splitlines()[0]})\nCheck the name and the connection, or "
             "download the model elsewhere and give its folder."

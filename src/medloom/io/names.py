@@ -34,5 +34,5 @@ def stem(path: Path) -> str:
     )
 
 
-def is_litter(name: str) -> bool:
+def is_hidden_or_temporary(name: str) -> bool:
     return name.startswith((".", "~$")) or name == "__MACOSX"

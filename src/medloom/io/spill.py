@@ -42,15 +42,15 @@ class SpilledProbabilities:
         return volume
 
 
-class Sums:
+class ProbabilityAccumulator:
     """A float32 accumulator volume for each prompt. Above a size limit, they are kept on disk."""
 
-    MOST_BYTES = 2**30
+    MAX_BYTES = 2**30
 
     def __init__(self, count: int, shape: tuple[int, ...], folder: Path) -> None:
         self._shape, size = shape, 4 * count * math.prod(shape)
         self._file: IO[bytes] | None = None
-        if size <= self.MOST_BYTES:
+        if size <= self.MAX_BYTES:
             self._in_memory = np.zeros((count, *shape), np.float32)
             return
         make_folder(folder)

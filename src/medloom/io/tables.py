@@ -44,7 +44,7 @@ def read_table(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Rows |
     return None
 
 
-def heading_of_scans(path: Path) -> str | None:
+def find_scan_column(path: Path) -> str | None:
     """Returns the heading of a column whose cells are file names of scans, if there is one."""
     candidates = [
         (len(cells), _text(heading))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from medloom.core.settings import Tree
-from medloom.data.augmentation.views import DRAWS, draw_view_parameters, make_views
+from medloom.data.augmentation.views import DRAWS_PER_VIEW, draw_view_parameters, make_views
 from medloom.data.preprocessing.images import CachedImage
 from medloom.data.settings import ViewSettings
 from medloom.engine.method import Batch
@@ -33,7 +33,7 @@ def image_sample(image: CachedImage, views: int, rng: np.random.Generator) -> Ba
     return {
         "pixels": torch.from_numpy(image.source_of_views()),
         "aspect": torch.from_numpy(np.array(image.aspect)),
-        "draws": torch.from_numpy(rng.random((views, DRAWS))),
+        "draws": torch.from_numpy(rng.random((views, DRAWS_PER_VIEW))),
     }
 
 

@@ -55,7 +55,7 @@ def load_initial_weights(network: nn.Module, given: dict[str, Tensor], path: Pat
     )
 
 
-def own_key(published: str, renames: Mapping[str, str]) -> str:
+def rename_key(published: str, renames: Mapping[str, str]) -> str:
     """Empty for a tensor that has no use here."""
     for pattern, replacement in renames.items():
         published = re.sub(pattern, replacement, published, count=1)
@@ -63,4 +63,4 @@ def own_key(published: str, renames: Mapping[str, str]) -> str:
 
 
 def renamed(state: Mapping[str, Tensor], renames: Mapping[str, str]) -> dict[str, Tensor]:
-    return {key: own.float() for name, own in state.items() if (key := own_key(name, renames))}
+    return {key: own.float() for name, own in state.items() if (key := rename_key(name, renames))}

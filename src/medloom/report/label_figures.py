@@ -10,7 +10,7 @@ from medloom.io.volume import Array
 from medloom.report.figures import COLOURS, ReportFigure, new_figure, png_of
 
 CALIBRATION_BINS = 10
-CASE_SIDE = 160
+TILE_SIZE = 160
 MAP_OPACITY = 0.7
 
 
@@ -77,9 +77,9 @@ def heatmap_figure(title: str, caption: str, image: Array, values: Array) -> Rep
 def _side_by_side(title: str, caption: str, tiles: Sequence[Array]) -> ReportFigure:
     from PIL import Image
 
-    row = Image.new("RGB", (len(tiles) * (CASE_SIDE + 4) - 4, CASE_SIDE), "white")
+    row = Image.new("RGB", (len(tiles) * (TILE_SIZE + 4) - 4, TILE_SIZE), "white")
     for index, tile in enumerate(tiles):
-        row.paste(Image.fromarray(tile).resize((CASE_SIDE,) * 2), (index * (CASE_SIDE + 4), 0))
+        row.paste(Image.fromarray(tile).resize((TILE_SIZE,) * 2), (index * (TILE_SIZE + 4), 0))
     buffer = io.BytesIO()
     row.save(buffer, "PNG")
     return ReportFigure(title, caption, buffer.getvalue())

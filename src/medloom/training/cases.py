@@ -23,9 +23,9 @@ from medloom.data.preprocessing.registry import PREPROCESSORS
 from medloom.data.settings import DataSettings
 from medloom.data.splits import (
     assign_splits,
-    first_cases,
     fraction_of_patients,
     patients_in_two_splits,
+    subsample_cases,
 )
 from medloom.data.terms import Statement
 from medloom.data.training_data import TrainingData
@@ -155,7 +155,7 @@ def _used_cases(cases: Sequence[Case], settings: DataSettings, target: Target) -
                 f"data.train_cases is {settings.train_cases}, but there are only {len(train)}. "
                 "Lower it."
             )
-        train = first_cases(train, settings.train_cases)
+        train = subsample_cases(train, settings.train_cases)
     return train + [case for case in usable if case.split == "val"]
 
 

@@ -39,7 +39,7 @@ class TrainingJob:
     def __call__(self) -> None:
         config, hardware = self.config, self.hardware
         threads = max(1, resolved(config.threads) // config.devices)
-        with hardware.claimed(threads, config.tf32):
+        with hardware.configured(threads, config.tf32):
             if config.steps is None:
                 deadline = self.started + 60 * (config.minutes or 0)
                 config = config.changed(

@@ -15,7 +15,7 @@ from medloom.data.settings import ViewSettings
 from medloom.io.volume import Array
 
 CROP_ATTEMPTS = 10
-DRAWS = 2 * CROP_ATTEMPTS + 17
+DRAWS_PER_VIEW = 2 * CROP_ATTEMPTS + 17
 """The number of uniform random values that one view uses."""
 
 

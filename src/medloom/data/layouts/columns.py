@@ -170,7 +170,7 @@ def read_rows(table: Path, settings: DataSettings, role: Role) -> tables.Rows:
     """Reads a table that must have a column for `role`."""
     rows = _read(table, settings, role)
     if rows is None:
-        name = (role == "image" and tables.heading_of_scans(table)) or "NAME"
+        name = (role == "image" and tables.find_scan_column(table)) or "NAME"
         raise UnusableFile(
             table,
             f"has no column `{_names(role, settings)[0]}`. "
@@ -187,7 +187,7 @@ def find_tables(folder: Path, settings: DataSettings, role: Role) -> list[Path]:
 
 
 def _tables_in(folder: Path) -> list[Path]:
-    files = sorted(path for path in folder.iterdir() if not names.is_litter(path.name))
+    files = sorted(path for path in folder.iterdir() if not names.is_hidden_or_temporary(path.name))
     # A table that `predict` saved among the data is not ground truth.
     return [path for path in files if is_table(path) and path != PredictionsFile(folder).path]
 
@@ -201,7 +201,7 @@ def unused_table_warnings(folder: Path, read: Collection[Path]) -> list[Problem]
             f"has no column `image`, and is not read. To use it, add {_set_option('image', name)}.",
         )
         for path in _tables_in(folder)
-        if path not in read and (name := tables.heading_of_scans(path))
+        if path not in read and (name := tables.find_scan_column(path))
     ]
 
 

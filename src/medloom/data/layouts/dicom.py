@@ -117,7 +117,9 @@ class SeriesFinder:
             return _single_series(export.series, export.problems, path)
         if (folder := path.parent) not in self._by_file:
             export = read_export(
-                sorted(file for file in folder.iterdir() if not names.is_litter(file.name))
+                sorted(
+                    file for file in folder.iterdir() if not names.is_hidden_or_temporary(file.name)
+                )
             )
             self._errors[folder], self._by_file[folder] = export.problems, defaultdict(list)
             for series in export.series:

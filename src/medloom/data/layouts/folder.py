@@ -12,8 +12,8 @@ from medloom.data.layouts.folder_masks import add_masks, masks_among, scans_name
 from medloom.data.layouts.folder_tree import (
     PATIENT_NAMES,
     files_under,
+    informative_folders,
     is_among_masks,
-    own_folders,
     patient_by_path,
     split_of_folder,
 )
@@ -76,7 +76,7 @@ def _classes_by_folder(scans: Sequence[Path], root: Path) -> dict[Path, str]:
     folders = {
         path: parts
         for path in scans
-        if (parts := own_folders(path.parts[len(root.parts) : -1]))
+        if (parts := informative_folders(path.parts[len(root.parts) : -1]))
         and not PATIENT_NAMES.match(parts[0])
     }
     depths = range(min(map(len, folders.values()), default=1))

@@ -10,7 +10,7 @@ from medloom.data.cases import Case, Discovered, Problem, Structure, modality_na
 from medloom.data.layouts.folder_tree import IMAGE_FOLDERS, MASK_FOLDERS, is_among_masks
 from medloom.data.layouts.structures import with_mask
 from medloom.io.files import UnusableFile, pretty_path
-from medloom.io.formats.segments import sources_of
+from medloom.io.formats.segments import referenced_series
 from medloom.io.names import SLICER, has_suffix, stem
 
 MASK_NAMES = re.compile(r"(?:(.*)[_.-])?(mask|d?seg|segmentation|labels?|gt)", re.IGNORECASE)
@@ -158,7 +158,7 @@ class _MaskMatcher:
         return next(((indices[0], name) for indices, name in candidates if len(indices) == 1), None)
 
     def match_dicom_seg(self, path: Path) -> int | None:
-        sources = sources_of(path)
+        sources = referenced_series(path)
         index = _first_unique(
             [[match for uid in sources for match in self._by_series.get(uid, [])]]
         )

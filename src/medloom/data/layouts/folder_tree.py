@@ -8,7 +8,7 @@ from pathlib import Path
 
 from medloom.data.splits import split_name
 from medloom.io.mask_folder import holds_predictions
-from medloom.io.names import is_litter
+from medloom.io.names import is_hidden_or_temporary
 
 IMAGE_FOLDERS = re.compile(r"(images?|imgs?|scans?|volumes?)(tr|ts|val?)?", re.IGNORECASE)
 MASK_FOLDERS = re.compile(
@@ -30,14 +30,16 @@ def files_under(folder: Path) -> list[Path]:
         visited.add(real)
         # Predictions that were saved among the data are neither scans nor ground truth.
         folders[:] = sorted(
-            name for name in folders if not (is_litter(name) or holds_predictions(real / name))
+            name
+            for name in folders
+            if not (is_hidden_or_temporary(name) or holds_predictions(real / name))
         )
-        files += (Path(parent, name) for name in names if not is_litter(name))
+        files += (Path(parent, name) for name in names if not is_hidden_or_temporary(name))
     return sorted(files, key=lambda path: path.parts)
 
 
 @lru_cache(maxsize=1024)
-def own_folders(parents: tuple[str, ...]) -> tuple[str, ...]:
+def informative_folders(parents: tuple[str, ...]) -> tuple[str, ...]:
     """Drops the folders that only name a split or are generic, such as `images`."""
     return tuple(
         part for part in parents if not (split_name(part) or IMAGE_FOLDERS.fullmatch(part))
@@ -59,6 +61,6 @@ def patient_by_path(parents: Sequence[str], name: str, is_2d_image: bool = False
     """Derives a patient id from a path, the same for a folder and for a table of that folder."""
     # 2D images are often numbered afresh in each split, while a volume's name is usually an id.
     held_out = [split for split in map(split_of_folder, parents) if split and split != "train"]
-    path = "/".join([*held_out * is_2d_image, *own_folders(tuple(parents)), name])
+    path = "/".join([*held_out * is_2d_image, *informative_folders(tuple(parents)), name])
     match = PATIENT_NAMES.search(path)
     return match[0] if match else path

@@ -10,15 +10,17 @@ from medloom.data.cases import Case, Discovered, Problem, Source, Structure
 from medloom.data.labels import label_key, merge_labels
 from medloom.io import names
 from medloom.io.files import UnusableFile, pretty_path
-from medloom.io.formats.segments import holds_segments, segment_names
+from medloom.io.formats.segments import has_segments, segment_names
 
 
 def with_mask(case: Case, mask: Path | None) -> Case:
     """`mask` is a label map, a file of segments, or a folder of structures."""
     structures: list[Structure] = []
     if mask and mask.is_dir():
-        for path in sorted(file for file in mask.iterdir() if not names.is_litter(file.name)):
-            if holds_segments(path):
+        for path in sorted(
+            file for file in mask.iterdir() if not names.is_hidden_or_temporary(file.name)
+        ):
+            if has_segments(path):
                 structures.append(Structure(path))
             elif names.is_volume(path) or names.is_2d_image(path):
                 structures.append(Structure(path, names.stem(path)))
@@ -26,12 +28,12 @@ def with_mask(case: Case, mask: Path | None) -> Case:
             raise UnusableFile(
                 mask, "holds no masks. Give a file, or a folder with one file per structure."
             )
-    elif mask and holds_segments(mask):
+    elif mask and has_segments(mask):
         structures.append(Structure(mask))
     return replace(case, mask=mask, structures=tuple(structures))
 
 
-def names_in(structure: Structure) -> list[str]:
+def structure_names(structure: Structure) -> list[str]:
     # `predict --separate` percent-encodes characters that a file name cannot hold.
     return [unquote(structure.name)] if structure.name else segment_names(structure.path)
 
@@ -87,7 +89,7 @@ def _names_by_key(case: Case, problems: list[Problem]) -> dict[str, str]:
     listed = [
         (structure.path, name)
         for structure in case.structures
-        for name in {label_key(name): name for name in names_in(structure)}.values()
+        for name in {label_key(name): name for name in structure_names(structure)}.values()
     ]
     for key, count in Counter(label_key(name) for _, name in listed).items():
         if count > 1:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from medloom.data.settings import DataSettings
 from medloom.data.terms import Statement
 from medloom.io.files import UnusableFile, absolute, read_json, read_text
-from medloom.io.names import SCANS, has_suffix, is_litter
+from medloom.io.names import SCANS, has_suffix, is_hidden_or_temporary
 
 DEFINITIONS, RELATIONS = "umls_def.csv", "umls_kg.csv"
 _JSON_KEYS = ('"cleaned_definition"', '"relations"', '"synonyms"')
@@ -36,7 +36,7 @@ def term_files(source: Path) -> list[Path]:
 
 
 def _holds_terms(path: Path) -> bool:
-    if is_litter(path.name) or not path.is_file():
+    if is_hidden_or_temporary(path.name) or not path.is_file():
         return False
     if path.suffix.lower() != ".json" or path.name == "dataset.json":
         return path.name in (DEFINITIONS, RELATIONS)

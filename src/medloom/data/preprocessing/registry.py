@@ -3,7 +3,7 @@
 from typing import Any
 
 from medloom.data.cases import Discovered
-from medloom.data.discover import as_trained, discover, keep_dimensions
+from medloom.data.discover import discover, keep_dimensions, with_model_orientation
 from medloom.data.preprocessing.base import Preprocessor
 from medloom.data.preprocessing.resample import Resample
 from medloom.data.preprocessing.resample_2d import Resample2d
@@ -27,6 +27,8 @@ def discover_for(
     """Finds the cases that a model takes, in its orientation and its order of channels."""
     preprocessor = preprocessor_of(model)
     found = discover(
-        as_trained(settings, model), preprocessor.channels, preprocessor.channel_order(model)
+        with_model_orientation(settings, model),
+        preprocessor.channels,
+        preprocessor.channel_order(model),
     )
     return keep_dimensions(found, [preprocessor.spatial_dims], taker, with_masks)

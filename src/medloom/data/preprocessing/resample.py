@@ -24,7 +24,7 @@ from medloom.data.preprocessing.base import Cached, Cases, Preprocessor, ScanInp
 from medloom.data.preprocessing.fingerprint import fit_preprocessing
 from medloom.data.preprocessing.volume_cache import cache_volumes
 from medloom.data.preprocessing.volumes import CLIPPED_HU, CLIPPED_PERCENTILES, preprocess_volume
-from medloom.data.reading import LoadedCase, assemble, load_case
+from medloom.data.reading import LoadedCase, assemble_case, load_case
 from medloom.data.settings import AugmentSettings, IntensityWindow, PreprocessingSettings
 from medloom.io.files import UnusableFile, pretty_path
 from medloom.io.model_folder import ModelInfo
@@ -140,7 +140,7 @@ class Resample(Preprocessor[LoadedCase]):
         case = self.with_modality(case, modality)
         if is_path(parts[0]):
             return case, load_case(case)
-        return case, assemble(
+        return case, assemble_case(
             case, [scan_of(part, self.channels // len(parts), affine) for part in parts]
         )
 

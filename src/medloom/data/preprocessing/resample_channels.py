@@ -13,7 +13,7 @@ from medloom.data.cases import UNKNOWN, Case, modality_name
 from medloom.data.checks import CheckedCase
 from medloom.data.preprocessing.base import Cases
 from medloom.data.preprocessing.resample import Resample, unseen_modality
-from medloom.data.reading import LoadedCase, modality_by_values
+from medloom.data.reading import LoadedCase, infer_modality
 from medloom.io.files import UnusableFile, pretty_path, read_json
 from medloom.io.formats.sat_arrays import is_converted
 from medloom.io.model_folder import ModelInfo
@@ -81,7 +81,7 @@ class ResampleChannels(Resample):
             ) from None
 
     def _trained_modalities(self, case: Case, loaded: LoadedCase) -> tuple[str, ...]:
-        path, has_air = case.images[0], modality_by_values(loaded.image.voxels[0]) == "ct"
+        path, has_air = case.images[0], infer_modality(loaded.image.voxels[0]) == "ct"
         if has_air != (case.modalities[0] == "ct") and not is_converted(path):
             values = "has the values of CT" if has_air else "has no air, as most CT has"
             warn(f"{pretty_path(path)} is taken as {case.modalities[0]}, but {values}.")

@@ -80,7 +80,7 @@ class Resize(Preprocessor[LoadedImage]):
         return Input(case, resize_image(loaded, self.settings.size, self.settings), problems)
 
     def _warnings(self, image: LoadedImage) -> Iterator[str]:
-        yield from image.doubts
+        yield from image.warnings
         white, full_scale = resolved(self.settings.white), image.full_scale or 0
         if white < full_scale != 2**16 - 1:  # an image that uses all 16 bits is not ambiguous
             yield (

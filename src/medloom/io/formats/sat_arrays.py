@@ -30,7 +30,7 @@ def read_converted(path: Path) -> Scan:
     return from_image(Nifti1Image(voxels[0].astype(np.float32), np.diag([*SPACING_MM, 1])), path)
 
 
-def read_piece(
+def read_cropped_mask(
     path: Path, start: Sequence[int], scan_shape: Sequence[int]
 ) -> tuple[tuple[slice, ...], Array]:
     """Returns a cropped mask's bounding box in a scan of the given shape, and its voxels."""

@@ -29,7 +29,7 @@ from medloom.io.formats.dicom.headers import frame_plane, read_header
 from medloom.io.volume import LPS, Array, Grid, Volume, check_pixels
 
 
-def holds_segments(path: Path) -> bool:
+def has_segments(path: Path) -> bool:
     if is_dicom(path):
         return read_header(path).kind == "segmentation"
     with suppress(UnusableFile):  # the mask's reader will say what is wrong
@@ -44,7 +44,7 @@ def segment_names(path: Path) -> list[str]:
         return [*dict.fromkeys(_dicom_segments(dataset).values())]
 
 
-def sources_of(path: Path) -> set[str]:
+def referenced_series(path: Path) -> set[str]:
     """Returns the UIDs of the series that a DICOM SEG refers to."""
     with opened(path, pixels=False) as dataset:
         references = dataset.get("ReferencedSeriesSequence") or ()

@@ -7,7 +7,7 @@ from timm.layers import resample_abs_pos_embed
 from medloom.core.errors import UserError, listing
 from medloom.core.settings import Tree
 from medloom.io.files import absolute, pretty_path
-from medloom.io.hub import NotFetched
+from medloom.io.hub import DownloadFailed
 from medloom.io.model_folder import OPEN_CLIP_CONFIG, ModelFolder
 from medloom.methods.ace_lora.network import AceLora
 from medloom.methods.ace_lora.paired_base import paired_base
@@ -20,7 +20,7 @@ from medloom.networks.weights import misfits
 def open_base(config: AceConfig) -> ModelFolder:
     try:
         return _open(config)
-    except NotFetched as error:
+    except DownloadFailed as error:
         flag = "base=FOLDER" if isinstance(config.base, str) else "base.image=FOLDER, or base.text"
         raise UserError(f"{error} That is --set {flag}.") from None
 

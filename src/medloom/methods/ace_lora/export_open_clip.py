@@ -20,7 +20,7 @@ from medloom.methods.ace_lora.published_open_clip import WEIGHTS
 from medloom.methods.ace_lora.settings import AceModel, ProjectionSettings
 from medloom.networks.encoders.text import bert_config
 from medloom.networks.encoders.timm import timm_arguments
-from medloom.networks.weights import own_key
+from medloom.networks.weights import rename_key
 
 KEYS = {
     r"^encoder\.": "visual.trunk.",
@@ -34,7 +34,7 @@ KEYS = {
 
 def weights(network: AceLora) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Of a network whose LoRA is merged: those for open_clip, and those it has no place for."""
-    state = {own_key(key, KEYS): weight for key, weight in network.state_dict().items()}
+    state = {rename_key(key, KEYS): weight for key, weight in network.state_dict().items()}
     if "text.proj.0.weight" in state and "text.proj.2.weight" not in state:
         state["text.proj.weight"] = state.pop("text.proj.0.weight")
     kept = {key: state.pop(key) for key in [*state] if key.startswith(("visual.", "text."))}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from medloom.methods.ace_lora.network import IMAGE_LAYERS, TEXT_LAYERS
-from medloom.networks.weights import own_key
+from medloom.networks.weights import rename_key
 
 BERT = {
     r"^bert\.": "",
@@ -61,7 +61,7 @@ def adapter_key(published: str, text_blocks: int) -> str:
     """The file numbers the text tower's blocks first, and then the image tower's."""
     found = re.fullmatch(r"layer_(\d+)\.(?:([qkv])_)?proj\.w_lora_([AB])", published)
     if not found:
-        return own_key(published, _ADAPTER)
+        return rename_key(published, _ADAPTER)
     number, part, matrix = int(found[1]), found[2] or "o", {"A": "down", "B": "up"}[found[3]]
     block, layers = (
         (f"text_encoder.blocks.{number}", TEXT_LAYERS)

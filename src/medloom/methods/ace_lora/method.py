@@ -15,7 +15,7 @@ from medloom.core.settings import Tree, resolved
 from medloom.data.preprocessing.images import CachedImage
 from medloom.data.preprocessing.resize import Resize, normalise_images
 from medloom.data.settings import ViewSettings
-from medloom.data.text import Tokenizer, some_sentences
+from medloom.data.text import Tokenizer, sample_sentences
 from medloom.data.training_data import TrainingData
 from medloom.engine.batches import evenly_spaced
 from medloom.engine.method import Batch, ContrastiveObjective
@@ -143,7 +143,7 @@ class AceTraining(Training[AceConfig, CachedImage], ContrastiveObjective):
 
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
         text, share = self.texts[case], self.config.sentence_share
-        [ids] = self.tokenizer([some_sentences(text, share, rng) if share < 1 else text])
+        [ids] = self.tokenizer([sample_sentences(text, share, rng) if share < 1 else text])
         return image_sample(self.data.train[case], views=1, rng=rng) | {
             "ids": torch.from_numpy(ids),
             "group": torch.tensor(self.groups[case]),

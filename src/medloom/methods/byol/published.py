@@ -36,7 +36,7 @@ _RENAMES = {
 _CLASSIFIER = re.compile(r"(target\.)?encoder\.(classifier|fc)\..*")
 
 
-def own_key(published: str) -> str | None:
+def rename_key(published: str) -> str | None:
     """medloom's name for a published tensor, or None for the classifier, which never trained."""
     key = published
     for pattern, replacement in _RENAMES.items():
@@ -51,7 +51,7 @@ def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
     weights = {
         key: weight
         for name, weight in state.items()
-        if (key := own_key(name)) and key.startswith("encoder.")
+        if (key := rename_key(name)) and key.startswith("encoder.")
     }
     shares = {name: _share_that_fits(name, weights) for name in BACKBONES}
     best = max(shares, key=shares.__getitem__)

@@ -27,7 +27,7 @@ from medloom.data.preprocessing.resample import Resample
 from medloom.data.preprocessing.volume_cache import CachedVolume
 from medloom.data.settings import AugmentSettings
 from medloom.data.training_data import TrainingData
-from medloom.engine.batches import collated
+from medloom.engine.batches import collate_samples
 from medloom.engine.method import Batch, Scores, Validation
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.methods.base import Training
@@ -142,7 +142,7 @@ class HySparKTraining(Training[HySparKConfig, CachedVolume]):
         """The same crop and mask at every validation, and in every run."""
         weight = next(network.parameters())
         sample = self._sample(case, AugmentSettings(), generator(0, "validation", index))
-        batch = self.augment(collated([sample], self.ragged))
+        batch = self.augment(collate_samples([sample], self.ragged))
         batch["image"] = batch["image"].to(weight.dtype)
         return {key: value.to(weight.device) for key, value in batch.items()}
 

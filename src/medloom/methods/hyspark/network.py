@@ -9,7 +9,7 @@ from medloom.networks.encoders.hybrid import HybridNet
 from medloom.networks.encoders.sparse import VisiblePatches
 from medloom.networks.ops.checkpointing import Checkpointable
 from medloom.networks.ops.convolutions import Conv, Pointwise
-from medloom.networks.ops.folding import folding_pays, upsample_and_convolve
+from medloom.networks.ops.folding import fusing_is_faster, upsample_and_convolve
 from medloom.networks.ops.norms import BatchNorm
 from medloom.networks.settings import HybridEncoderSettings
 
@@ -81,7 +81,7 @@ class UpStage(DoubleConv):
         nn.init.zeros_(self.up.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not folding_pays(x, self.up):
+        if not fusing_is_faster(x, self.up):
             return super().forward(self.up(x))
         return self.after_first(
             upsample_and_convolve(x, self.up, self.first.weight, self.first.bias)

@@ -62,7 +62,7 @@ _RENAMES = {
 }
 
 
-def own_key(published: str) -> str | None:
+def rename_key(published: str) -> str | None:
     """medloom's name for a published tensor, or None for one that is dropped."""
     key = _WRAPPERS.sub("", published)
     if _UNUSED.fullmatch(key):
@@ -82,7 +82,7 @@ def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
     """An encoder, an encoder with its reconstruction decoder, or a fine-tuned network."""
     path = only_file(sources)
     state = read_state_dict(path)
-    weights = {key: weight for name, weight in state.items() if (key := own_key(name))}
+    weights = {key: weight for name, weight in state.items() if (key := rename_key(name))}
     try:
         return ImportedModel(_describe(weights), weights)
     except (KeyError, IndexError):

@@ -30,7 +30,7 @@ def open_text_encoder(config: SharedConfig) -> ModelFolder:
     try:
         sizes = tower_settings(read_json(hub.fetch(source, ["config.json"])), source)
         tokenizer, weights = marked_tokenizer(source), hub.fetch(source, WEIGHTS)
-    except hub.NotFetched as error:
+    except hub.DownloadFailed as error:
         raise UserError(f"{error} That is --set base=FOLDER.") from None
     info = ModelInfo(
         method="sat.knowledge",

@@ -11,7 +11,7 @@ from medloom.core.settings import Tree
 from medloom.networks.encoders.base import Encoder, halving_strides
 from medloom.networks.ops.checkpointing import Checkpointable
 from medloom.networks.ops.convolutions import Conv, channels_last
-from medloom.networks.ops.folding import folding_pays, upsample_and_convolve
+from medloom.networks.ops.folding import fusing_is_faster, upsample_and_convolve
 from medloom.networks.ops.norms import InstanceNorm, at_least_float32
 from medloom.networks.settings import PlainUNetSettings
 
@@ -97,7 +97,7 @@ class UpStage(nn.Module):
 
     def _mix(self, x: Tensor, skip: Tensor) -> Tensor:
         conv: Any = self.blocks.get_submodule("0.conv")
-        if not folding_pays(x, self.up):
+        if not fusing_is_faster(x, self.up):
             return conv(torch.cat([channels_last(self.up(x)), channels_last(skip)], dim=1))
         for_x, for_skip = conv.weight.chunk(2, dim=1)
         mixed = upsample_and_convolve(x, self.up, for_x, conv.bias)

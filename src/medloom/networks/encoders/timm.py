@@ -13,7 +13,7 @@ from medloom.core.settings import Tree
 from medloom.networks.encoders.base import Encoder
 from medloom.networks.ops.attention import use_faster_attention
 from medloom.networks.ops.matrix_convolutions import use_matrix_products
-from medloom.networks.ops.synced_batch_norm import share_batch_norms
+from medloom.networks.ops.synced_batch_norm import sync_batch_norms
 from medloom.networks.settings import BackboneSettings
 
 NARROWED: dict[str, tuple[str, dict[str, Any]]] = {
@@ -133,7 +133,7 @@ class TimmEncoder(Encoder[BackboneSettings]):
                     f"timm's {self} has no gradient checkpointing. Set recompute=false."
                 ) from None
         if gradient_checkpointing or ranks.world_size() > 1:
-            share_batch_norms(network)
+            sync_batch_norms(network)
 
     def __str__(self) -> str:
         return self.settings.name

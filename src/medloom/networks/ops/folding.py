@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from medloom.networks.ops.convolutions import channels_last
 
 
-def folding_pays(x: Tensor, up: nn.ConvTranspose3d) -> bool:
+def fusing_is_faster(x: Tensor, up: nn.ConvTranspose3d) -> bool:
     """Returns whether fusing is faster, which it is not for wide layers on small grids.
 
     For each pair of channels, building the kernel costs 216 multiplications per channel of `up`,

@@ -21,7 +21,7 @@ def batch_norms(network: nn.Module) -> list[nn.BatchNorm1d | nn.BatchNorm2d]:
     return [part for part in network.modules() if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d)]
 
 
-def share_batch_norms(network: nn.Module) -> None:
+def sync_batch_norms(network: nn.Module) -> None:
     for norm in batch_norms(network):
         norm.forward = partial(_forward, norm)  # type: ignore[method-assign]
 

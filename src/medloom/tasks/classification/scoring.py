@@ -17,7 +17,7 @@ from medloom.data.settings import DataSettings, ImageSettings
 from medloom.io.files import UnusableFile, absolute, pretty_path
 from medloom.io.predictions_file import PredictionsFile
 from medloom.io.volume import Array
-from medloom.report.label_figures import CASE_SIDE
+from medloom.report.label_figures import TILE_SIZE
 from medloom.report.page import Section
 from medloom.tasks.classification.metrics import METRICS, Predictions
 from medloom.tasks.classification.report import ABOUT_LABEL_METRICS, label_sections, score_table
@@ -153,4 +153,4 @@ def _pixels_of(case: Case) -> Array:
     """Reads a case for the report, where no model is there to preprocess it."""
     if case.dimensions == 3:
         return load_case(case).image.voxels
-    return resize_image(load_image(case.images[0]), CASE_SIDE, ImageSettings(channels=3, white=255))
+    return resize_image(load_image(case.images[0]), TILE_SIZE, ImageSettings(channels=3, white=255))

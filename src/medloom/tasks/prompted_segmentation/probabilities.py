@@ -15,7 +15,7 @@ from medloom.data.cache import cache_folder
 from medloom.data.grids import bounding_box, interpolated, positions
 from medloom.inference.settings import SlidingWindowSettings
 from medloom.inference.sliding_window import window_weights
-from medloom.io.spill import Sums
+from medloom.io.spill import ProbabilityAccumulator
 from medloom.io.volume import Array, Grid
 from medloom.tasks.prompted_segmentation.model import PromptedSegmenter
 
@@ -40,13 +40,15 @@ class PromptedPredictor:
 
         `image` is (C, X, Y, Z) and `queries` (C, N, D): channels are averaged, each as a scan.
         """
-        sums = Sums(queries.shape[1], image.shape[1:], cache_folder())
+        sums = ProbabilityAccumulator(queries.shape[1], image.shape[1:], cache_folder())
         for channel, own in zip(image, queries, strict=True):
             self._add_windows(sums, channel, own, share=1 / len(image))
         return map(sums.read, range(queries.shape[1]))
 
     @torch.no_grad()
-    def _add_windows(self, sums: Sums, volume: Array, queries: Tensor, share: float) -> None:
+    def _add_windows(
+        self, sums: ProbabilityAccumulator, volume: Array, queries: Tensor, share: float
+    ) -> None:
         xs, ys, zs = (
             window_weights(side, window, self.settings.overlap, torch.zeros(()), fixed_stride=True)
             for side, window in zip(volume.shape, self.size, strict=True)

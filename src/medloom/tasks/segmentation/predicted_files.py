@@ -9,8 +9,8 @@ from medloom.core.errors import UserError, counted, listing
 from medloom.data.cases import Case, Source
 from medloom.data.checks import CheckedCase, labels_of, nesting_in
 from medloom.data.labels import is_unnamed, label_key, read_label_names
-from medloom.data.layouts.structures import names_in, with_mask
-from medloom.data.layouts.walking import files_under
+from medloom.data.layouts.folder_tree import files_under
+from medloom.data.layouts.structures import structure_names, with_mask
 from medloom.data.masks import read_labels, values_in
 from medloom.data.overlaps import values_of
 from medloom.data.reading import load_case
@@ -97,7 +97,7 @@ class PredictedFiles:
         case = with_mask(replace(truth, pieces=None), self.files[truth.name])
         labels, regions = self.labels, None
         if case.structures:
-            labels = dict(enumerate(names_in(case.structures[0]), start=1))
+            labels = dict(enumerate(structure_names(case.structures[0]), start=1))
         elif labels is None and not is_unnamed(true_labels):
             labels, regions = true_labels, case.source.regions
         case = replace(case, source=Source(case.source.path, labels, regions=regions))

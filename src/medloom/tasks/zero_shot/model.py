@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from medloom.core.console import progress
 from medloom.data.labels import label_key
-from medloom.data.text import Tokenizer, cleaned, findings_and_impression
+from medloom.data.text import Tokenizer, clean_text, findings_and_impression
 from medloom.inference.model import LoadedModel
 from medloom.inference.settings import TextSettings
 from medloom.io.volume import Array
@@ -41,7 +41,7 @@ class ImageTextNetwork(nn.Module, ABC):
 
 def report_text(report: str, settings: TextSettings) -> str:
     """The words of a report that a model reads."""
-    text = cleaned(report)
+    text = clean_text(report)
     return findings_and_impression(text) if settings.sections else text
 
 
@@ -73,7 +73,7 @@ class ImageTextModel(LoadedModel):
 
     @torch.no_grad()
     def _embed_prompt(self, prompt: Prompt) -> Array:
-        texts = [*map(cleaned, prompt.texts(self.settings.text.templates))]
+        texts = [*map(clean_text, prompt.texts(self.settings.text.templates))]
         with self.autocast():
             embedding = self.network.embed_class(torch.from_numpy(self.tokenizer(texts)))
         return embedding.cpu().numpy().astype(np.float64)

@@ -10,7 +10,7 @@ from medloom.data.cases import Case, Discovered
 from medloom.data.checks import CheckedCase
 from medloom.data.classes import Classes, classes_of
 from medloom.data.labels import Labels, label_key
-from medloom.data.text import with_reports_read
+from medloom.data.text import read_report_files
 from medloom.data.training_data import TrainingData
 from medloom.io.model_folder import ModelInfo
 from medloom.tasks.classification.target import ClassTarget
@@ -33,7 +33,7 @@ class ReportTarget(ClassTarget):
         return _ReportOrLabel()
 
     def read(self, found: Discovered) -> Discovered:
-        return with_reports_read(found)
+        return read_report_files(found)
 
     def labels(self, train: Sequence[CheckedCase], all_cases: Sequence[Case]) -> Labels:
         """Returns the model's default prompts. Free text must not reach a model folder."""

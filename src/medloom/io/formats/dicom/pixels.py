@@ -45,7 +45,7 @@ def read_series(series: Series) -> Scan:
         is_inverted and series.modality not in ("PT", "NM")
     )
     return from_array(
-        voxels.T, np.reshape(series.affine, (4, 4)), series.path, 1, [*series.doubts, *warnings]
+        voxels.T, np.reshape(series.affine, (4, 4)), series.path, 1, [*series.warnings, *warnings]
     )
 
 

@@ -43,7 +43,7 @@ class Series:
     patient: str
     study: str
     modality: str
-    doubts: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     @property
     def path(self) -> Path:

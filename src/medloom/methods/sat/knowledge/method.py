@@ -119,7 +119,7 @@ class KnowledgeTraining(TermTraining[KnowledgeConfig], ContrastiveObjective):
         if own.kind == "relation":
             ways = (own.text, f"{term} {own.relation}"), (term, f"{own.relation} {own.text}")
             term, text = ways[rng.integers(2)]
-        ids = [self.tokenizer.some_of(words, rng) for words in (term, text)]
+        ids = [self.tokenizer.encode_random_span(words, rng) for words in (term, text)]
         return {
             "ids": torch.from_numpy(np.stack(ids)),
             "term": torch.tensor(stable_hash(term) >> 1),
