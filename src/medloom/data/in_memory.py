@@ -63,7 +63,7 @@ def scan_of(image: Any, channels: int, affine: ArrayLike | None) -> Scan:
         if affine is not None:
             raise UserError("this image has its own place. Give an affine only with an array.")
         if itk.is_image(image):
-            return from_array(*itk.voxels_of(image, IN_MEMORY), channels)
+            return from_array(*itk.voxels_of(image, IN_MEMORY), IN_MEMORY, channels)
         if hasattr(image.header, "get_sform") and image.affine is not None:
             return from_image(image, IN_MEMORY, channels)
         image, affine = image.get_fdata(), image.affine

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from medloom.core.settings import Shape
 from medloom.data.grids import neighbours, positions
-from medloom.data.preprocessing.base import ScanInput
 from medloom.inference.settings import SlidingWindowSettings
 from medloom.inference.sliding_window import sliding_window
-from medloom.io.volume import Array, Grid
+from medloom.io.volume import Array, Grid, Volume
 from medloom.networks.heads.segmenter import Segmenter
 
 Box = tuple[int, slice, slice]
@@ -25,18 +24,18 @@ OnProbabilities = Callable[[Box, Array], None]
 
 
 def logit_planes(
-    network: Segmenter, scan: ScanInput, patch_size: Shape, window: SlidingWindowSettings
+    network: Segmenter, image: Volume, grid: Grid, patch_size: Shape, window: SlidingWindowSettings
 ) -> Planes:
-    """Yields the logits of a preprocessed scan, resampled to its original grid."""
+    """Yields the logits of a preprocessed image, resampled to `grid`."""
     head = network.heads[0]
     assert isinstance(head, torch.nn.Linear)
     # An array from the cache is read-only, which torch does not support.
-    volume = torch.from_numpy(np.require(scan.array, requirements="W")).to(head.weight)
+    volume = torch.from_numpy(np.require(image.voxels, requirements="W")).to(head.weight)
     # Blending and resampling commute with the head, so they take whichever side is narrower.
     head_last = head.out_features > head.in_features
     compute = (lambda x: network.decode(x)[0]) if head_last else network
     planes = sliding_window(compute, volume, patch_size, window)
-    for box, plane in _resample(planes, scan.grid, scan.scan.image.grid):
+    for box, plane in _resample(planes, image.grid, grid):
         # In half precision, near-ties would go to the lower class.
         with torch.autocast(plane.device.type, enabled=False):
             logits = F.linear(plane, head.weight, head.bias) if head_last else plane

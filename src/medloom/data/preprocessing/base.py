@@ -15,7 +15,7 @@ from medloom.data.cases import Case, Problem
 from medloom.data.checks import CheckedCase
 from medloom.data.reading import LoadedCase
 from medloom.io.model_folder import ModelInfo
-from medloom.io.volume import Array, Grid
+from medloom.io.volume import Array, Grid, Volume
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,17 @@ class Input:
 class ScanInput(Input):
     """An input that keeps its geometry, so that a mask can be resampled to the original grid."""
 
-    grid: Grid
-    """The grid of `array`."""
-    scan: LoadedCase
+    affine: Array
+    original: LoadedCase
     """The case before preprocessing."""
+
+    @property
+    def volume(self) -> Volume:
+        return Volume(self.array, self.affine)
+
+    @property
+    def original_grid(self) -> Grid:
+        return self.original.image.grid
 
 
 class Cached(Protocol):

@@ -153,7 +153,7 @@ class Resample(Preprocessor[LoadedCase]):
     def __call__(self, case: Case, loaded: LoadedCase) -> ScanInput:
         modalities = self._trained_modalities(case, loaded)
         volume = preprocess_volume(loaded.image, modalities, self.settings, case.images[0])
-        return ScanInput(case, volume.voxels, [*loaded.warnings], volume.grid, loaded)
+        return ScanInput(case, volume.voxels, [*loaded.warnings], volume.affine, loaded)
 
     def _trained_modalities(self, case: Case, loaded: LoadedCase) -> tuple[str, ...]:
         """Returns the training modalities whose preprocessing the scan gets."""

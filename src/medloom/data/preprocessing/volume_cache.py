@@ -40,7 +40,7 @@ class CachedVolume:
         mask = self.mask() if stats.mask_digest else None
         scan = LoadedCase((), volume, stats.modalities, mask, (), stats.overlaps)
         case = replace(self.checked.case, modalities=stats.modalities)
-        return ScanInput(case, volume.voxels, [], volume.grid, scan)
+        return ScanInput(case, volume.voxels, [], volume.affine, scan)
 
     def mask(self) -> Array:
         """(X, Y, Z) in the source's values, read only."""

@@ -143,7 +143,7 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
             flipped = np.flip(scan.array, axis + 1).copy()
             views = probabilities(flipped, self._pooled_flipped[model])
             maps = map(mean_mask, maps, (np.flip(view, axis) for view in views))
-        return (on_grid(volume, scan.grid, scan.scan.image.grid, above) for volume in maps)
+        return (on_grid(volume, scan.volume.grid, scan.original_grid, above) for volume in maps)
 
     def _label_queries(self, values: Sequence[int], queries: Tensor) -> Tensor:
         """Returns each label's mean over the queries of its texts."""
@@ -163,7 +163,7 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
         if len(output) == 1:
             return self._parts_of_model(*output[0], values, above)
         by_model = [self._parts_of_model(model, scan, values, above=0) for model, scan in output]
-        shape = output[0][1].scan.image.grid.shape
+        shape = output[0][1].original_grid.shape
         return (mean_of(parts, shape) for parts in zip(*by_model, strict=True))
 
     def _asked(self, case: Case) -> list[int]:
@@ -189,14 +189,14 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
         return [value for value in labels if is_explicit or value not in foreign]
 
     def label_map(self, scan: ScanInput, output: Masks) -> Array:
-        values, label_map = self._asked(scan.case), LabelMap(scan.scan.image.grid.shape)
+        values, label_map = self._asked(scan.case), LabelMap(scan.original_grid.shape)
         for value, parts in zip(values, self._parts(output, values, THRESHOLD), strict=True):
             for part in parts:
                 label_map.add(value, part)
         return label_map.classes
 
     def match(self, scan: ScanInput, output: Masks) -> MatchedMasks:
-        source, loaded = scan.case.source, scan.scan
+        source, loaded = scan.case.source, scan.original
         terms = terms_of(source, self.rename)
         terms = {term: terms[term] for term in terms if term in self.annotated[source.key]}
         value_of = {label_key(name): value for value, name in self.labels.items()}
@@ -213,7 +213,7 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
 
     def save(self, scan: ScanInput, output: Masks, files: MaskFiles) -> Sizes:
         """Separate masks may overlap, and the reported volumes are then theirs."""
-        options, values, grid = self.options, self._asked(scan.case), scan.scan.image.grid
+        options, values, grid = self.options, self._asked(scan.case), scan.original_grid
         separate_sizes: Sizes = {}
         if not (options.separate or options.probabilities):
             classes = self.label_map(scan, output)

@@ -120,7 +120,7 @@ class MaskTask(PredictionTask[Model, ScanInput, Output, CaseScores]):
         preprocessor = self.model.preprocessor
         assert isinstance(preprocessor, Resample)
         label_map = to_label_values(self.label_map(preprocessed, output), self.labels)
-        return preprocessor.label_map_like(image, label_map, preprocessed.scan)
+        return preprocessor.label_map_like(image, label_map, preprocessed.original)
 
     def write(self, found: Discovered, folder: Path, sources: Sequence[str]) -> PredictResult:
         options, is_2d = self.options, self.model.preprocessor.spatial_dims == 2
@@ -140,7 +140,9 @@ class MaskTask(PredictionTask[Model, ScanInput, Output, CaseScores]):
             key, state = manifest_key(case), input_state(case)
             out.begin(name)
             out.manifest.add(ManifestEntry(key, name))
-            sizes[name] = self.save(scan, output, MaskFiles(out, case, scan.scan, scan.problems))
+            sizes[name] = self.save(
+                scan, output, MaskFiles(out, case, scan.original, scan.problems)
+            )
             out.manifest.add(ManifestEntry(key, name, request, state, sizes[name], out.suffix))
             return sizes[name]
 

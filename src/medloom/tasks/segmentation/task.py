@@ -95,7 +95,10 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
             axis = model.preprocessor.left_right_axis
             network = Mirrored(network, [*self.labels.values()], axis, model.info.flipped_axes)
         patch_size = resolved(settings.crop)
-        return [[logit_planes(network, scan, patch_size, settings.window)] for scan in inputs]
+        return [
+            [logit_planes(network, scan.volume, scan.original_grid, patch_size, settings.window)]
+            for scan in inputs
+        ]
 
     def average(self, outputs: Sequence[list[Planes]]) -> list[Planes]:
         return [*chain(*outputs)]  # `most_probable` averages them plane by plane
@@ -104,15 +107,15 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
         self, scan: ScanInput, output: list[Planes], on_probabilities: OnProbabilities | None = None
     ) -> Array:
         with self.model.autocast():
-            return most_probable(output, scan.scan.image.grid, on_probabilities)
+            return most_probable(output, scan.original_grid, on_probabilities)
 
     def match(self, scan: ScanInput, output: list[Planes]) -> MatchedMasks:
         label_map = to_label_values(self.label_map(scan, output), self.labels)
-        return match_label_map(scan.case, scan.scan, label_map, self.labels, self.nesting)
+        return match_label_map(scan.case, scan.original, label_map, self.labels, self.nesting)
 
     def save(self, scan: ScanInput, output: list[Planes], files: MaskFiles) -> Sizes:
         """A label's own files and its size include the labels that are nested within it."""
-        grid, index_of = scan.scan.image.grid, {value: n for n, value in enumerate(self.labels, 1)}
+        grid, index_of = scan.original_grid, {value: n for n, value in enumerate(self.labels, 1)}
         indices = {
             label: [index_of[inner] for inner in with_nested(value, self.nesting)]
             for value, label in self.labels.items()
