@@ -21,10 +21,6 @@ import torch
 from PIL import Image
 from torch import nn
 
-from medloom.commands.configuration import Request
-from medloom.commands.training_cases import select_cases
-from medloom.commands.training_config import configure
-from medloom.commands.training_data import fit_to_data
 from medloom.engine.batches import load_steps
 from medloom.engine.hardware import Hardware
 from medloom.engine.heap import keeping_freed_memory
@@ -32,8 +28,11 @@ from medloom.engine.logs import Logs
 from medloom.engine.trainer import Trainer
 from medloom.io.run_folder import RunFolder
 from medloom.methods.byol.network import view_loss
-from medloom.methods.encoders import backbone_for
+from medloom.networks.encoders.families import encoder_of
 from medloom.networks.encoders.timm import feature_width
+from medloom.training.cases import build_training, fit_preprocessor, select_training_cases
+from medloom.training.config import configure
+from medloom.training.request import Request
 
 Step = Callable[[], None]
 
@@ -111,7 +110,7 @@ def lightly_step(training: Any, hardware: Hardware, workers: int, tuned: bool) -
     from lightly.models.modules import BYOLPredictionHead, BYOLProjectionHead
     from lightly.models.utils import update_momentum
 
-    heads, backbone = training.config.heads, backbone_for(training.info)
+    heads, backbone = training.config.heads, encoder_of(training.info).module
     layout = torch.channels_last if tuned else torch.contiguous_format
     projector = BYOLProjectionHead(feature_width(backbone), heads.hidden_width, heads.width)
     online = nn.Sequential(backbone, projector).to(memory_format=layout)
@@ -155,7 +154,9 @@ def main() -> None:
     settings |= {"images.size": options.size, "batch_size": options.batch, "device": "cpu"}
     config, _ = configure(Request.read(options.recipe, settings))
     began = time.perf_counter()
-    training = fit_to_data(config, select_cases(config, None), None)
+    training = build_training(
+        *fit_preprocessor(config, select_training_cases(config, None), None), None
+    )
     once_s = (time.perf_counter() - began) / (training.train_size + training.validation_size)
 
     hardware = Hardware(torch.device("cpu"), options.precision)

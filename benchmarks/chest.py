@@ -7,6 +7,7 @@ python benchmarks/chest.py TABLE OUT scores    of those runs, and of supervised 
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +15,13 @@ import torch
 from timing import timed
 
 import medloom
-from medloom.commands.configuration import Request
-from medloom.commands.training_cases import select_cases
-from medloom.commands.training_config import configure
-from medloom.commands.training_data import fit_to_data
 from medloom.io.volume import Array
-from medloom.tasks.features import ImageEmbedder
 from medloom.tasks.bootstrap import Estimate, bootstrap, with_interval
 from medloom.tasks.classification.metrics import Predictions
 from medloom.tasks.embedding.probes import linear_probe
+from medloom.training.cases import build_training, fit_preprocessor, select_training_cases
+from medloom.training.config import configure
+from medloom.training.request import Request
 
 FINDINGS = [
     *("cardiomegaly", "opacity", "atelectasis", "pleural_effusion", "edema", "emphysema"),
@@ -39,7 +38,9 @@ RUNS = {
 def scores(table: Path, out: Path) -> None:
     asked = {"data.sources": [str(table)], "data.findings": FINDINGS}
     config, base = configure(Request.read("ace-lora-small", asked))
-    training = fit_to_data(config, select_cases(config, None), base)
+    training = build_training(
+        *fit_preprocessor(config, select_training_cases(config, base), base), base
+    )
     data, network = training.data, training.first_network()[0].eval()
 
     found: dict[str, Array] = {}
@@ -48,12 +49,12 @@ def scores(table: Path, out: Path) -> None:
         found[run] = np.array([[row[f"probability/{name}"] for name in FINDINGS] for row in rows])
 
     # The frozen base's features, as the new projection is given them.
-    embedder = ImageEmbedder(network, training.config.images)
+    as_batch = partial(training.as_model(network).preprocessor.as_batch, like=network.scale)
     train, val = (
         torch.cat(
             [
                 network.image_projection.by_region(
-                    network.encoder.forward_features(embedder.as_batch([case.preprocessed()]))
+                    network.encoder.forward_features(as_batch([case.preprocessed()]))
                 )
                 for case in part
             ]

@@ -7,10 +7,10 @@ from typing import Any, get_args, get_origin
 
 from pydantic_core import to_jsonable_python
 
-from medloom.commands.configuration import Request
 from medloom.core.settings import Settings
 from medloom.methods import registry
 from medloom.methods.settings import ImageRunConfig, RunConfig, VolumeRunConfig
+from medloom.training.request import Request
 
 PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """\

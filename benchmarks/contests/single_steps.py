@@ -52,7 +52,7 @@ def simsiam(setting: Setting, batch: int = 8, steps: int = 2) -> Iterator[Row]:
     skin, hardware = setting.data / "skin", Hardware(CPU, setting.precision)
     training = training_of("simsiam", skin, {"batch_size": batch, "steps": 1000})
     rival = setting.peer("byol_pytorch_simsiam.py", skin / "images", batch, steps)
-    with hardware.claimed(torch.get_num_threads(), tf32=False):
+    with hardware.configured(torch.get_num_threads(), tf32=False):
         step = _stepping(training, hardware)
         turns = [
             (float(subprocess.check_output(rival)), seconds_of(step, CPU, steps))
@@ -92,7 +92,7 @@ def data_shares(setting: Setting) -> Iterator[Row]:
     hardware = Hardware(CPU, setting.precision)
     for recipe, folders in SMALL.items():
         training = training_of(recipe, [setting.data / own for own in folders], {"steps": 1000})
-        with hardware.claimed(torch.get_num_threads(), tf32=False):
+        with hardware.configured(torch.get_num_threads(), tf32=False):
             step, data_alone = _stepping(training, hardware), _stepping(training, hardware, False)
             repeats = max(1, round(TIMED_S / TURNS / seconds_of(step, CPU)))
             turns = [

@@ -44,7 +44,7 @@ def two_nodes(bench: Bench) -> str:
     for pid in (*children_of(victim.pid), victim.pid):
         os.kill(pid, signal.SIGKILL)
     began = time.monotonic()
-    assert "lost touch" in survivor.communicate(timeout=60)[0]
+    assert "lost contact" in survivor.communicate(timeout=60)[0]
     ended_s = time.monotonic() - began
     victim.communicate()
     _finish(_agents(words, run))
@@ -69,7 +69,7 @@ def slurm(bench: Bench) -> str:
         state, version = call("scontrol", "show", "job", job), call("sbatch", "--version")
     output = log.read_text()
     assert "JobState=COMPLETED" in state and "Restarts=1" in state, state + output
-    [step] = re.findall(r"Going on from step (\d+)", output)
+    [step] = re.findall(r"Resuming from step (\d+)", output)
     assert f"stopped at step {step} " in output, output
     assert_like(run, bench.start(words, processes=2).end())
     return (

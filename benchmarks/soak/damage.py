@@ -36,7 +36,7 @@ def full_disk(bench: Bench) -> str:
             os.kill(job.ranks[0].pid, signal.SIGCONT)
             job.end(1, "No space left on device, in")
             (disk / "filler").unlink()
-            assert_like(bench.start(words, job.run).end(0, "Going on from step"), twin)
+            assert_like(bench.start(words, job.run).end(0, "Resuming from step"), twin)
             shutil.rmtree(job.run)
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
@@ -59,7 +59,7 @@ def killed_loader(bench: Bench) -> str:
     twin, job = bench.start(words).end(), bench.start(words)
     job.reach(12)
     os.kill(children_of(job.ranks[0].pid)[0], signal.SIGKILL)
-    job.end(1, "a process that loads samples was killed")
+    job.end(1, "a data loader worker was killed")
     job = bench.start(words, job.run)
     job.reach(40)
     for pid in (*children_of(job.ranks[0].pid), job.ranks[0].pid):  # as a scheduler does

@@ -56,7 +56,7 @@ def _kill_one(job: Job, rng: random.Random, before: int, delays: list[float]) ->
     if was_training and 0 < step < STEPS and len(job.ranks) > 1:
         wait_until(job.has_ended, "the survivor's end", PROMPTLY_S)
         delays.append(time.monotonic() - began)
-        assert "lost touch" in job.output, job.output
+        assert "lost contact" in job.output, job.output
     job.kill()  # as a launcher does
     if victim.exitcode == 0:
         return None

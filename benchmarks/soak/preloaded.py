@@ -3,7 +3,7 @@
 from importlib import import_module
 
 MODULES = """
-    medloom.cli medloom.commands.train medloom.commands.training_plan medloom.engine.joining
+    medloom.cli medloom.commands.train medloom.engine.joining
     medloom.methods.ace_lora.method medloom.methods.sat.method medloom.methods.byol.method
     torch._dynamo timm matplotlib.figure sklearn.linear_model
     transformers.models.bert.modeling_bert transformers.models.auto.tokenization_auto

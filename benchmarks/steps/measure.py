@@ -60,7 +60,7 @@ class Comparison:
 def compare(recipe: str, hardware: Hardware, turns: int, folder: Path, **sizes: Any) -> Comparison:
     on_gpu = hardware.device.type != "cpu"
     training = made_up_training(recipe, on_gpu, folder, sizes)
-    with hardware.claimed(torch.get_num_threads(), training.config.tf32):
+    with hardware.configured(torch.get_num_threads(), training.config.tf32):
         steps = _steps(recipe, training, hardware)
         # The first step also makes the optimiser's state, and chooses kernels.
         plain_loss, own_loss = (step()() for step in steps)

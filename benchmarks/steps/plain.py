@@ -17,11 +17,11 @@ from torch import Tensor
 
 from medloom.methods.ace_lora import keys as ace_keys
 from medloom.methods.byol.network import Byol, view_loss
-from medloom.methods.encoders import backbone_for
-from medloom.methods.hyspark.published import own_key as hyspark_key
-from medloom.networks.pretrained import own_key
+from medloom.methods.hyspark.published import rename_key as hyspark_key
 from medloom.methods.sat import keys as sat_keys
 from medloom.methods.sat.knowledge.loss import atlas_loss, text_loss
+from medloom.networks.encoders.families import encoder_of
+from medloom.networks.weights import rename_key
 
 import weights
 from support.dense_hyspark import DenseHySparK
@@ -68,7 +68,7 @@ def segment(training: Any, network: Any) -> Plain:
 
 def ace_lora(training: Any, network: Any) -> Plain:
     base = _published(
-        network, "ace-lora/manifest.json", partial(own_key, renames=ace_keys.OPEN_CLIP)
+        network, "ace-lora/manifest.json", partial(rename_key, renames=ace_keys.OPEN_CLIP)
     )
     adapter = _published(
         network, "ace-lora/adapter-manifest.json", lambda key: ace_keys.adapter_key(key, 12)
@@ -82,8 +82,8 @@ def ace_lora(training: Any, network: Any) -> Plain:
 
 def sat(manifest: str, training: Any, network: Any) -> Plain:
     """It is spared the text encoder, which the published code runs in every step."""
-    state = _published(network, manifest, partial(own_key, renames=sat_keys.NETWORK))
-    plain, pooled = PlainSat(state), training.reader(network).pooled(training.vocabulary.texts)
+    state = _published(network, manifest, partial(rename_key, renames=sat_keys.NETWORK))
+    plain, pooled = PlainSat(state), training.as_model(network).pooled(training.vocabulary.texts)
 
     def loss(batch: Batch) -> Tensor:
         with torch.no_grad():
@@ -96,7 +96,7 @@ def sat(manifest: str, training: Any, network: Any) -> Plain:
 def sat_knowledge(training: Any, network: Any) -> Plain:
     """Both updates of the last stage. Texts are padded only to the batch's longest."""
     state = _published(
-        network, "sat-knowledge/manifest.json", partial(own_key, renames=sat_keys.TEXT)
+        network, "sat-knowledge/manifest.json", partial(rename_key, renames=sat_keys.TEXT)
     )
     state = {key: own for key, own in state.items() if "atlas_tower" in key}
     plain, texts = PlainSat(state), deepcopy(network)
@@ -123,7 +123,9 @@ def sat_knowledge(training: Any, network: Any) -> Plain:
 
 def byol(training: Any, network: Any) -> Plain:
     """As published, SimSiam runs its own network again for the targets."""
-    plain = Byol(backbone_for(training.info), training.config.heads, network.target is not None)
+    plain = Byol(
+        encoder_of(training.info).module, training.config.heads, network.target is not None
+    )
     plain.to(next(network.parameters()).device).load_state_dict(network.state_dict())
     online = torch.nn.Sequential(plain.encoder, plain.projector)
 
