@@ -28,7 +28,7 @@ def pytest_addoption(parser):
 @pytest.fixture
 def device(request):
     hardware = Hardware(torch.device(request.config.getoption("device")), "fp32")
-    with hardware.claimed(threads=1, tf32=False):
+    with hardware.configured(threads=1, tf32=False):
         torch.backends.cudnn.benchmark = False  # each shape occurs once
         yield hardware.device
 

@@ -88,7 +88,7 @@ def test_reading_steps_together_changes_no_record(pictures, tmp_path, monkeypatc
         return metrics_of(folder), model_bytes(folder)
 
     one_by_one = records("each")
-    monkeypatch.setattr(Hardware, "steps_read_together", 4)
+    monkeypatch.setattr(Hardware, "metrics_read_interval", 4)
     assert records("together") == one_by_one
 
 
@@ -137,6 +137,6 @@ def test_tf32_is_for_float32_runs_and_ends_with_them(precision, allowed, used):
         return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
 
     before = state()
-    with Hardware(torch.device("cpu"), precision).claimed(1, allowed):
+    with Hardware(torch.device("cpu"), precision).configured(1, allowed):
         assert state() == (used, used)
     assert state() == before and torch.backends.cudnn.allow_tf32

@@ -197,7 +197,7 @@ def test_a_run_goes_on_only_with_its_base_and_its_reports(reports, adapted, tmp_
     with pytest.raises(medloom.UserError, match="another base"):
         train(reports, folder, steps=3, base=str(other))
     inputs = (folder / "inputs.json").rename(tmp_path / "inputs.json")
-    with pytest.raises(medloom.UserError, match="other frozen weights"):
+    with pytest.raises(medloom.UserError, match="different frozen weights"):
         train(reports, folder, steps=3, base=str(other))
 
     inputs.replace(folder / "inputs.json")
@@ -212,7 +212,7 @@ def test_empty_and_long_reports_are_counted(reports, tmp_path, capsys):
     train(write_rows(tmp_path / "table.csv", rows), tmp_path / "run", steps=1)
     said = capsys.readouterr().err
     assert "Leaving out 4 scans without a report" in said
-    assert said.count("are cut") == 1
+    assert said.count("are truncated") == 1
     assert "2 of 32 reports are longer than 32 tokens" in said
 
 
@@ -277,7 +277,7 @@ def test_a_base_is_the_same_however_it_is_given(reports, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"base": "./no/such/folder"}, "is no folder"),
+        ({"base": "./no/such/folder"}, "is not a folder"),
         ({"base": str(BASES / "bert")}, "has no open_clip_config.json. Give a medloom model"),
         ({"images.size": 30}, "multiple of the 8-pixel patch"),
         ({"text.length": 100}, "at most 64"),

@@ -13,17 +13,17 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import medloom
-from medloom.commands.configuration import Request
 from medloom.data.cases import Case, Source
 from medloom.engine.schedules import lr_factor
 from medloom.io.model_folder import ModelFolder
 from medloom.methods.ace_lora import hypergraph
+from medloom.methods.ace_lora.base import load_base
 from medloom.methods.ace_lora.keys import adapter_key
 from medloom.methods.ace_lora.loss import label_groups, label_guided_loss, shared_findings_loss
 from medloom.methods.ace_lora.method import AceTraining
 from medloom.methods.ace_lora.paired_base import paired_base
 from medloom.methods.ace_lora.settings import PairedBase
-from medloom.methods.ace_lora.base import load_base
+from medloom.training.request import Request
 
 import weights
 from support import distances

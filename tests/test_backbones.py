@@ -9,9 +9,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from medloom import UserError
-from medloom.methods.image_samples import set_up_for_training
-from medloom.methods.settings import ImageRunConfig
-from medloom.networks.encoders.timm import build_backbone, feature_width, freeze_first_stages
+from medloom.networks.encoders.timm import (
+    TimmEncoder,
+    build_backbone,
+    feature_width,
+    freeze_first_stages,
+)
 from medloom.networks.ops.matrix_convolutions import use_matrix_products
 from medloom.networks.settings import BackboneSettings
 
@@ -63,8 +66,7 @@ def test_recomputing_changes_no_gradient_and_no_statistic(name):
     torch.manual_seed(0)
     plain = build_backbone(BackboneSettings(name=name), 1, 64).double()
     saving, x = deepcopy(plain), torch.randn(3, 1, 64, 64).double()
-    config = ImageRunConfig(recipe="", method="", steps=1, recompute=True)
-    set_up_for_training(nn.ModuleDict({"encoder": saving}), config)
+    TimmEncoder({"backbone": {"name": name}}, 1, saving).set_up_for_training(saving, True)
 
     found, wanted = (
         [own for own in output_and_gradients(network, x) if own.is_floating_point()]

@@ -8,10 +8,10 @@ import torch
 import yaml
 
 import medloom
-from medloom.commands.configuration import Request
-from medloom.commands.training_config import configure
 from medloom.methods.byol.collapse import CollapseWatch, collapse_figures
 from medloom.methods.byol.network import Byol
+from medloom.training.config import configure
+from medloom.training.request import Request
 
 from support.commands import metrics_of, model_bytes, run, weights_of
 from support.pictures import TINY, picture, save_picture, write_pictures

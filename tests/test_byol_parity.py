@@ -12,10 +12,9 @@ import torchvision
 import medloom
 from medloom.engine.hardware import Hardware
 from medloom.methods.byol.network import Byol, view_loss
-from medloom.methods.byol.published import own_key
-from medloom.methods.byol.settings import ByolConfig, HeadSettings
-from medloom.methods.image_samples import set_up_for_training
-from medloom.networks.encoders.timm import build_backbone
+from medloom.methods.byol.published import rename_key
+from medloom.methods.byol.settings import HeadSettings
+from medloom.networks.encoders.timm import TimmEncoder, build_backbone
 from medloom.networks.settings import BackboneSettings
 
 import weights
@@ -41,9 +40,9 @@ def run_pass(variant, precision, device):
     network = Byol(build_backbone(BackboneSettings(), 3, 64), heads, variant == "byol")
     kept = (key for key in published(manifest) if network.target or not key.startswith("target"))
     network.load_state_dict(
-        {own: published(manifest)[key] for key in kept if (own := own_key(key))}
+        {own: published(manifest)[key] for key in kept if (own := rename_key(key))}
     )
-    set_up_for_training(network, ByolConfig(recipe="byol", method="byol", steps=1))
+    TimmEncoder({"backbone": {}}, 3, network.encoder).set_up_for_training(network, False)
     hardware = Hardware(device, precision)
     hardware.place(network)
 
@@ -70,7 +69,9 @@ def test_outputs_match(variant, device):
     if variant == "byol":
         network.move_target(0.99)
         after = [key for key in vector if key.startswith("after.") and f"{key}.step" in vector]
-        outputs |= {key: network.state_dict()[own_key(key.removeprefix("after."))] for key in after}
+        outputs |= {
+            key: network.state_dict()[rename_key(key.removeprefix("after."))] for key in after
+        }
         assert len(after) == 6
     errors = {name: distances.error(vector, name, value) for name, value in outputs.items()}
     assert max(errors.values()) < 1e-4, errors
@@ -85,7 +86,7 @@ def test_gradients_match_in_float64(variant, device):
     own = {
         key: weight.grad for key, weight in network.named_parameters() if weight.grad is not None
     }
-    gradients = {str(key): own.pop(own_key(str(key))) for key in vector["grad.keys"]}
+    gradients = {str(key): own.pop(rename_key(str(key))) for key in vector["grad.keys"]}
     assert max(distances.gradient_errors(vector, gradients).values()) < 1e-6
     assert not own
 

@@ -135,7 +135,7 @@ def test_predict_names_a_broken_file_and_overwrites_only_its_own(classifier, tmp
     medloom.predict(classifier, INPUTS / "class-folders", tmp_path)
     assert len({row["image"] for row in rows_of(tmp_path / "predictions.csv")}) == 1 + 3
     write_table(tmp_path / "predictions.csv", "image,label,remark")
-    with pytest.raises(medloom.UserError, match="no earlier prediction"):
+    with pytest.raises(medloom.UserError, match="not an earlier prediction"):
         medloom.predict(classifier, INPUTS / "class-folders", tmp_path)
 
 

@@ -11,8 +11,9 @@ import pytest
 import yaml
 
 import medloom
-from medloom.commands.configuration import Request, parse_assignments
+from medloom.io.files import parse_assignments
 from medloom.methods import registry
+from medloom.training.request import Request
 
 from support.commands import contents, run
 from support.phantoms import INPUTS, phantom, save
@@ -216,4 +217,4 @@ def test_the_demo_runs_the_whole_chain(capsys, tmp_path, monkeypatch):
     assert 0 <= float(dice.split()[-1]) <= 1
     assert Path(report.removeprefix("Report: ")).is_file()
     assert len(list((tmp_path / "masks").glob("*.nii.gz"))) == 1
-    assert "flatters" not in outcome.err
+    assert "inflates" not in outcome.err

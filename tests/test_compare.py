@@ -8,8 +8,9 @@ import pytest
 import yaml
 
 import medloom
-from medloom.commands import probing_trials
 from medloom.engine.trainer import Trainer
+from medloom.tasks.classification.task import MeanAuroc
+from medloom.tasks.embedding.probes import linear_probe
 
 from support import phantoms as volumes
 from support.commands import run
@@ -77,7 +78,7 @@ def test_a_finished_trial_is_used_again_only_for_the_same_inputs(
 ):
     table, fitted = write_pictures(tmp_path / "data", 12, 12), []
 
-    def counting(*arguments, fit=probing_trials.linear_probe):
+    def counting(*arguments, fit=linear_probe):
         fitted.append(arguments)
         return fit(*arguments)
 
@@ -87,7 +88,7 @@ def test_a_finished_trial_is_used_again_only_for_the_same_inputs(
             image_encoder, table, tmp_path / "out", fractions=fractions, seeds=1
         ), len(fitted)
 
-    monkeypatch.setattr(probing_trials, "linear_probe", counting)
+    monkeypatch.setattr(MeanAuroc, "linear_probe", counting)
     first, _ = compare([1])
     more, count = compare([0.5, 1])
     assert (more.rows[2:], count) == (first.rows, 2)

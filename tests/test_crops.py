@@ -18,7 +18,7 @@ from medloom.data.augmentation.patches import (
     read_box,
 )
 from medloom.data.settings import AugmentSettings
-from medloom.engine.batches import collated
+from medloom.engine.batches import collate_samples
 
 from support.phantoms import phantom
 
@@ -47,7 +47,7 @@ def test_warped_and_mirrored_crops_equal_scipy_s(seed, threads):
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "get_num_threads", lambda: threads)
-        batch = augment_patches(collated(samples, PATCH_RAGGED_KEYS), SIZE)
+        batch = augment_patches(collate_samples(samples, PATCH_RAGGED_KEYS), SIZE)
 
     for placement, crop, classes in zip(placements, batch["image"], batch["mask"], strict=True):
         expected = by_scipy(image, placement, 1, 0)
@@ -65,7 +65,7 @@ def test_each_channel_gets_its_own_intensities_and_a_blank_one_stays_finite(seed
     samples = [
         patch_sample(image, PatchLocation(SIZE, np.zeros(3, int)), settings, rng) for _ in "ab"
     ]
-    crops = augment_patches(collated(samples, PATCH_RAGGED_KEYS), SIZE)["image"]
+    crops = augment_patches(collate_samples(samples, PATCH_RAGGED_KEYS), SIZE)["image"]
 
     for sample, crop in zip(samples, crops, strict=True):
         noise = iter(sample["noise"].numpy())

@@ -203,7 +203,7 @@ def test_slices_of_ct_share_one_scale_whatever_their_intercept(tmp_path):
         for shift in (0, 1000)
     )
     np.testing.assert_array_equal(first.pixels, second.pixels)
-    assert not first.doubts
+    assert not first.warnings
 
 
 def test_a_film_and_an_enormous_claim_are_named(tmp_path):

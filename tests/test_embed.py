@@ -7,10 +7,10 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 import medloom
-from medloom.tasks.features import VolumeEmbedder
+from medloom.data.preprocessing.resample import Resample
+from medloom.io.model_folder import ModelInfo
 
 from support.commands import run
 from support.phantoms import INPUTS
@@ -44,14 +44,16 @@ def test_a_volume_has_one_embedding_in_any_orientation(request, tmp_path, model,
 
 
 def test_windows_cover_a_large_volume():
-    class Voxels(nn.Conv3d):
-        def forward(self, x):
-            assert x.shape[2:] == (4, 3, 2)
-            return [x]
+    def mean_of_patch(x):
+        assert x.shape[2:] == (4, 3, 2)
+        return x.mean((2, 3, 4))
 
+    info = ModelInfo.model_construct(
+        modalities=[("mr", "mr")], settings={"preparation": {"modalities": {}}, "crop": (4, 3, 2)}
+    )
     voxels = np.random.default_rng(0).random((2, 12, 6, 2), np.float32)
-    [found] = VolumeEmbedder(Voxels(1, 1, 1), (4, 3, 2))([voxels])
-    torch.testing.assert_close(found, voxels.mean((1, 2, 3)))
+    [found] = Resample(info).pool(mean_of_patch, [voxels], torch.zeros(()))
+    torch.testing.assert_close(found.numpy(), voxels.mean((1, 2, 3)))
 
 
 def test_broken_files_are_named_and_foreign_files_are_kept(image_encoder, tmp_path):

@@ -16,7 +16,7 @@ from monai import bundle
 from PIL import Image
 
 import medloom
-from medloom.commands.exports import graph
+from medloom.exporters import graph
 
 from support.commands import run
 from support.phantoms import TINY, phantom, save, voxels_of, write_data_set

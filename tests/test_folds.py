@@ -14,7 +14,7 @@ import medloom
 from medloom.data.cases import Case, Source
 from medloom.data.discover import discover
 from medloom.data.settings import DataSettings
-from medloom.data.splits import in_fold
+from medloom.data.splits import assign_fold
 
 from support.commands import run
 from support.phantoms import TINY
@@ -37,7 +37,7 @@ def test_each_patient_outside_test_is_validated_once_in_even_folds(scans, count)
     ]
     validated, sizes, rare = Counter(), [], []
     for number in range(1, count + 1):
-        split = in_fold(cases, f"{number}/{count}")
+        split = assign_fold(cases, f"{number}/{count}")
         of = {
             name: {int(own.patient) for own in split if own.split == name}
             for name in ("train", "val", "test")
@@ -48,7 +48,7 @@ def test_each_patient_outside_test_is_validated_once_in_even_folds(scans, count)
         rare.append(sum(patient < 6 for patient in of["val"]))
     assert validated == Counter({n for n, _ in scans if n <= 20})
     assert max(sizes) - min(sizes) <= 1 and max(rare) - min(rare) <= 1
-    assert in_fold(cases[::-1], f"0/{count}")[::-1] == split
+    assert assign_fold(cases[::-1], f"0/{count}")[::-1] == split
 
 
 def test_nnu_net_s_folds_keep_their_numbers(phantoms, tmp_path):

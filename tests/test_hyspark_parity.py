@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import medloom
-from medloom.commands.open_model import OpenModel
 from medloom.engine.hardware import Hardware
 from medloom.engine.method import Method
 from medloom.engine.settings import TrainSettings
@@ -17,6 +16,7 @@ from medloom.io.model_folder import ModelFolder
 from medloom.methods.hyspark import published
 from medloom.methods.hyspark.loss import squared_error
 from medloom.methods.hyspark.network import HySparK
+from medloom.methods.loading import load_model
 from medloom.methods.segment.loss import cross_entropy_and_dice
 from medloom.networks.encoders.hybrid import position_table
 from medloom.networks.encoders.sparse import VisiblePatches, to_voxels
@@ -39,7 +39,7 @@ def imported(tmp_path, monkeypatch, device):
             "hyspark", tmp_path / "published.pth", tmp_path / manifest
         )
         (tmp_path / "published.pth").unlink()
-        return OpenModel(folder, str(device), precision).network.train()
+        return load_model(folder, str(device), precision).network.train()
 
     return network
 
@@ -97,7 +97,7 @@ def assert_tensors_match(vector, tensors):
 
 def assert_gradients_match(vector, network):
     own = dict(network.named_parameters())
-    keys = {str(key): published.own_key(str(key)) for key in vector["grad.keys"]}
+    keys = {str(key): published.rename_key(str(key)) for key in vector["grad.keys"]}
     assert set(keys.values()) == set(own)
     errors = distances.gradient_errors(vector, {key: own[name].grad for key, name in keys.items()})
     assert max(errors.values()) < 0.1
@@ -241,7 +241,7 @@ def test_the_fast_path_equals_the_dense_one_in_float64(imported):
     (fast + dense).backward()
 
     assert fast.item() == pytest.approx(dense.item(), rel=1e-10)
-    plain = {published.own_key(key): value.grad for key, value in state.items()}
+    plain = {published.rename_key(key): value.grad for key, value in state.items()}
     for key, weight in network.named_parameters():
         torch.testing.assert_close(
             weight.grad, plain[key].view(weight.shape), rtol=1e-10, atol=1e-10

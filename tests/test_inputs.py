@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import medloom
-from medloom.data.text import with_reports_read
-from medloom.networks.encoders.residual_unet import UNet
+from medloom.data.text import read_report_files
+from medloom.networks.heads.segmenter import EncoderDecoder
 
 from support.commands import contents, run
 from support.geometry import found_in
@@ -80,7 +80,9 @@ def threshold(phantoms, tmp_path_factory, monkeypatch):
     }
     out = tmp_path_factory.mktemp("threshold")
     run = medloom.train("segment-small", phantoms, out, steps=1, set=settings).run
-    monkeypatch.setattr(UNet, "forward", lambda _, x: torch.cat([0 * x, x, 0 * x - 1], dim=1))
+    monkeypatch.setattr(
+        EncoderDecoder, "forward", lambda _, x: torch.cat([0 * x, x, 0 * x - 1], dim=1)
+    )
     return run
 
 
@@ -152,7 +154,7 @@ def test_the_published_layouts_know_their_patients(data, patients):
 
 
 def test_each_image_of_mimic_has_its_study_s_report():
-    cases = with_reports_read(found_in(INPUTS / "mimic")).cases
+    cases = read_report_files(found_in(INPUTS / "mimic")).cases
     assert [case.report for case in cases] == [
         Path(f"{case.images[0].parent}.txt").read_text() for case in cases
     ]

@@ -15,7 +15,7 @@ import medloom
 from medloom.data.cases import Case, Source, unique_names
 from medloom.data.discover import discover
 from medloom.data.settings import DataSettings
-from medloom.data.splits import assign_splits, first_cases
+from medloom.data.splits import assign_splits, subsample_cases
 
 from support.phantoms import phantom, save
 
@@ -251,7 +251,7 @@ def test_a_fifth_of_the_patients_validate_unless_there_are_few():
 
 def test_few_cases_lie_within_more():
     cases = of_patients(map(str, range(30)))
-    few, more = ({case.name for case in first_cases(cases, count)} for count in (5, 12))
+    few, more = ({case.name for case in subsample_cases(cases, count)} for count in (5, 12))
     assert len(few) == 5 and few < more
 
 

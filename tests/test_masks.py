@@ -75,7 +75,7 @@ def test_a_mask_of_two_contrasts_is_given_to_neither(tmp_path):
         save(tmp_path / path, MASK)
     found = found_in(tmp_path)
     assert [case.mask for case in found.cases] == [None, None]
-    assert "or of several" in str(found.problems[0])
+    assert "or several" in str(found.problems[0])
 
 
 def test_a_structure_without_a_file_is_not_scored_and_a_label_map_among_them_is_named(

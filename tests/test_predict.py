@@ -19,12 +19,12 @@ from scipy.spatial.transform import Rotation
 from torch import nn
 
 import medloom
-from medloom.io.volume import Grid, Volume
-from medloom.networks.ops.convolutions import Pointwise
-from medloom.inference.label_maps import MaskPredictor
-from medloom.tasks.segmenter import Segmenter
+from medloom.inference.label_maps import logit_planes, most_probable
 from medloom.inference.settings import SlidingWindowSettings
 from medloom.inference.sliding_window import sliding_window
+from medloom.io.volume import Grid, Volume
+from medloom.networks.heads.segmenter import Segmenter
+from medloom.networks.ops.convolutions import Pointwise
 
 from support.commands import contents, run
 from support.phantoms import INPUTS, TINY, phantom, save, voxels_of, write_data_set
@@ -63,6 +63,11 @@ def test_windows_are_blended_as_in_monai():
     torch.testing.assert_close(stitched(network, volume, size), theirs[0])
 
 
+def label_map(network, volume, grid, on_probabilities=None):
+    planes = logit_planes(network, volume, grid, (4, 4, 4), SlidingWindowSettings())
+    return most_probable([planes], grid, on_probabilities)
+
+
 class VoxelByVoxel(Segmenter):
     def __init__(self, classes):
         super().__init__()
@@ -81,9 +86,7 @@ def test_streamed_classes_equal_dense_resampling(classes, zoom):
     affine[:3, 3] = (1, 0, 2)
     home = Grid((12, 9, 10), np.eye(4))
 
-    found = MaskPredictor(network, (4, 4, 4), SlidingWindowSettings()).classes(
-        Volume(voxels.numpy(), affine), home
-    )
+    found = label_map(network, Volume(voxels.numpy(), affine), home)
 
     places = nib.affines.apply_affine(
         np.linalg.inv(affine), np.moveaxis(np.indices(home.shape), 0, -1)
@@ -187,7 +190,7 @@ def test_scans_and_true_masks_are_never_overwritten(segmenter, phantoms, scan, t
     data = shutil.copytree(phantoms, tmp_path / "data")
     before = contents(tmp_path)
     for inputs, out in ((scan, scan.parent), (data / "imagesTr", data / "labelsTr")):
-        with pytest.raises(medloom.UserError, match="no earlier prediction"):
+        with pytest.raises(medloom.UserError, match="not an earlier prediction"):
             medloom.predict(segmenter, inputs, out)
     assert contents(tmp_path) == before
 
@@ -259,9 +262,7 @@ def test_many_classes_get_full_precision_probabilities_in_bf16():
     network, volume = VoxelByVoxel(20), Volume(torch.randn(4, 4, 4, 4).numpy(), np.eye(4))
     planes = []
     with torch.autocast("cpu", torch.bfloat16):
-        MaskPredictor(network, (4, 4, 4), SlidingWindowSettings()).classes(
-            volume, volume.grid, lambda _, plane: planes.append(plane)
-        )
+        label_map(network, volume, volume.grid, lambda _, plane: planes.append(plane))
     expected = network(torch.from_numpy(volume.voxels)[None])[0].softmax(0).movedim(0, -1)
     torch.testing.assert_close(torch.from_numpy(np.stack(planes)), expected)
 
@@ -269,16 +270,16 @@ def test_many_classes_get_full_precision_probabilities_in_bf16():
 MANY_CLASSES = """
 import re, numpy as np, torch
 from medloom.io.volume import Grid, Volume
-from medloom.methods.segment.settings import UNetSettings
-from medloom.networks.encoders.residual_unet import UNet
-from medloom.inference.label_maps import MaskPredictor
-from medloom.inference.settings import WindowSettings
+from medloom.inference.label_maps import logit_planes, most_probable
+from medloom.inference.settings import SlidingWindowSettings
+from medloom.networks.encoders.residual_unet import ResidualUNetEncoder
+from medloom.networks.heads.segmenter import EncoderDecoder
 
-sizes = UNetSettings(widths=(8, 8), strides=[(2, 2, 2)], kernels=[(3, 3, 3)] * 2)
-predictor = MaskPredictor(UNet(1, 100, sizes, 1), (32, 32, 32), WindowSettings())
+sizes = {"widths": (8, 8), "strides": [(2, 2, 2)], "kernels": [(3, 3, 3)] * 2}
+network = EncoderDecoder(ResidualUNetEncoder({"unet": sizes}, 1), classes=100, scales=1)
 small = Volume(torch.randn(1, 32, 32, 32).numpy(), np.diag([191 / 31] * 3 + [1]))
 for grid in (small.grid, Grid((192, 192, 192), np.eye(4))):
-    predictor.classes(small, grid)
+    most_probable([logit_planes(network, small, grid, (32,) * 3, SlidingWindowSettings())], grid)
     print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 

@@ -51,7 +51,7 @@ def test_a_changed_scan_model_or_request_is_predicted_anew(segmenter, phantoms, 
 
 
 def test_a_call_that_was_cut_off_keeps_what_it_finished(segmenter, phantoms, tmp_path, monkeypatch):
-    from medloom.commands import mask_files
+    from medloom.tasks.segmentation import outputs as mask_files
 
     def write_three(path, *given, write=mask_files.write_nifti):
         if len([*tmp_path.glob("*.gz")]) == 3:
@@ -115,7 +115,7 @@ def test_evaluate_finds_each_scan_s_own_mask_and_a_user_s_file_stays(segmenter, 
     )
 
     save(tmp_path / "out" / "b.nii.gz", mask, affine)
-    with pytest.raises(medloom.UserError, match="no earlier prediction"):
+    with pytest.raises(medloom.UserError, match="not an earlier prediction"):
         medloom.predict(segmenter, save(tmp_path / "b.nii", image, affine), tmp_path / "out")
 
 

@@ -11,17 +11,17 @@ from hypothesis import strategies as st
 from monai.data import MetaTensor
 from monai.transforms import Compose, CropForeground, Orientation, ScaleIntensityRange, Spacing
 
-from medloom.commands.configuration import Request
 from medloom.data.augmentation.patches import crop_mask, draw_location
+from medloom.data.cache import cache_subfolders
 from medloom.data.checks import check_cases
 from medloom.data.discover import discover
-from medloom.data.layouts.folder_tree import own_folders
 from medloom.data.preprocessing.fingerprint import fit_preprocessing
 from medloom.data.preprocessing.volume_cache import cache_volumes
 from medloom.data.preprocessing.volumes import preprocess_volume
 from medloom.data.settings import AugmentSettings, DataSettings, PreprocessingSettings
 from medloom.io.volume import Volume
 from medloom.methods.segment.plan import plan_network
+from medloom.training.request import Request
 
 from support.phantoms import phantom, save, write_data_set
 
@@ -88,7 +88,7 @@ def test_the_cache_follows_the_settings_the_file_and_damage(tmp_path):
     os.truncate(first.folder / "image.npy", 1000)
     np.testing.assert_array_equal(prepared(tmp_path)[0].image(), values)
 
-    for entry in [*first.folder.iterdir(), *own_folders()[0].iterdir()]:
+    for entry in [*first.folder.iterdir(), *cache_subfolders()[0].iterdir()]:
         content = bytearray(entry.read_bytes())
         content[len(content) // 2] ^= 1
         entry.write_bytes(content)

@@ -17,9 +17,9 @@ from medloom.data.layouts.published_tables import CHEXPERT_FIVE
 from medloom.data.preprocessing.images import resize_image
 from medloom.data.reading import LoadedImage, load_image
 from medloom.data.settings import DataSettings, ImageSettings
-from medloom.data.text import some_sentences, with_reports_read
-from medloom.tasks.image_text import report_text
+from medloom.data.text import read_report_files, sample_sentences
 from medloom.inference.settings import TextSettings
+from medloom.tasks.zero_shot.model import report_text
 
 from support.phantoms import INPUTS
 from support.pictures import picture, save_picture, write_table
@@ -29,7 +29,7 @@ CLEAN = "The heart's size is normal. No finding."
 
 
 def cases_of(table, **settings):
-    found = with_reports_read(discover(DataSettings(sources=(str(table),), **settings)))
+    found = read_report_files(discover(DataSettings(sources=(str(table),), **settings)))
     assert not [problem for problem in found.problems if problem.severity == "error"]
     return found.cases
 
@@ -98,7 +98,7 @@ def test_findings_and_impression_are_cut_from_a_whole_report(whole, kept):
 def test_some_sentences_are_whole_and_as_many_as_asked():
     sentences = [f"Finding {letter} is 1.5 cm." for letter in "abcdefghij"]
     rng, text = np.random.default_rng(0), "1. " + " ".join(sentences)
-    draws = [some_sentences(text, 0.5, rng) for _ in range(200)]
+    draws = [sample_sentences(text, 0.5, rng) for _ in range(200)]
     assert all(sum(len(own) + 1 for own in sentences if own in it) == len(it) + 1 for it in draws)
     assert np.mean([own.count("cm.") for own in draws]) == pytest.approx(5, abs=0.4)
 

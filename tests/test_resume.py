@@ -107,7 +107,7 @@ def test_a_signal_saves_and_leaves_a_model(phantoms, tmp_path, devices, number):
 
     process.send_signal(number)
 
-    assert "Run the same command to go on" in process.communicate(timeout=60)[0]
+    assert "Run the same command to resume" in process.communicate(timeout=60)[0]
     assert process.returncode == 1
     [checkpoint] = (tmp_path / "checkpoints").iterdir()
     assert torch.load(checkpoint)["step"] == steps_logged(tmp_path)

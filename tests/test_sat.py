@@ -12,10 +12,10 @@ import torch
 
 import medloom
 from medloom.engine.trainer import Trainer
-from medloom.networks.pretrained import own_key
 from medloom.methods.sat import keys
 from medloom.methods.sat.network import Sat
 from medloom.methods.sat.text_encoder import TextTower
+from medloom.networks.weights import rename_key
 from medloom.tasks.segmentation.metrics import dice
 
 from support.commands import metrics_of, model_bytes, run, weights_of
@@ -320,7 +320,7 @@ def test_released_files_import_strictly_and_run_no_code(phantoms, tmp_path, caps
     parity = Path(__file__).parent / "parity/sat"
     for name, renames in {"manifest": keys.NETWORK, "manifest_text": keys.TEXT}.items():
         published = json.loads((parity / f"{name}.json").read_text())
-        state = {key: own[ours] for key in published if (ours := own_key(key, renames)) in own}
+        state = {key: own[ours] for key in published if (ours := rename_key(key, renames)) in own}
         rate = {"param_groups": [{"lr": np.float64(1e-4)}]}
         files[name] = {"step": 9, "model_state_dict": state, "optimizer_state_dict": rate}
     files["cut"] = {"model_state_dict": dict([*files["manifest"]["model_state_dict"].items()][:-1])}

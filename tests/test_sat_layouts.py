@@ -13,7 +13,7 @@ from medloom.data.cases import modality_name
 from medloom.data.discover import discover
 from medloom.data.grids import bounding_box
 from medloom.data.layouts.terms import take_terms
-from medloom.data.overlaps import combined, values_of
+from medloom.data.overlaps import combine_masks, values_of
 from medloom.data.reading import load_case
 from medloom.data.settings import DataSettings
 from medloom.data.splits import assign_splits
@@ -87,7 +87,7 @@ def test_any_masks_come_back_out_of_one_label_map(seed, count):
     masks = np.random.default_rng(seed).random((count, 5, 4, 3)) < 0.4
     labels = {2 * n + 1: "" for n in range(count)}
     each = ((label, (), own) for label, own in zip(labels, masks, strict=True))
-    whole, overlaps = combined(each, (5, 4, 3), labels, Path())
+    whole, overlaps = combine_masks(each, (5, 4, 3), labels, Path())
     assert np.array_equal([np.isin(whole, values_of([n], overlaps)) for n in labels], masks)
 
 
@@ -116,7 +116,7 @@ def test_each_line_has_its_own_labels_split_and_orientation(tmp_path, monkeypatc
     [
         ({"modality": None}, "line 2: modality"),
         ({"label": ["a", "A", "b"]}, "a label twice"),
-        ({"orientation_code": "RRS"}, "no orientation"),
+        ({"orientation_code": "RRS"}, "not an orientation"),
         ({"renorm_image": "gone.npy"}, "(line 2 of lines.jsonl) does not exist"),
         ({"renorm_y1x1z1_y2x2z2": [False]}, "for each label"),
         ({"renorm_y1x1z1_y2x2z2": [[20] * 6, False, False]}, "does not fit its scan"),

@@ -10,24 +10,25 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from medloom.commands.configuration import Request
 from medloom.data.preprocessing.volumes import preprocess_volume
 from medloom.data.settings import PreprocessingSettings
 from medloom.data.text import Tokenizer
 from medloom.engine.schedules import lr_factor
-from medloom.io.hub import NotFetched
+from medloom.inference.settings import SlidingWindowSettings
+from medloom.inference.sliding_window import window_weights
+from medloom.io.hub import DownloadFailed
 from medloom.io.volume import Volume
 from medloom.methods import registry
-from medloom.networks.pretrained import own_key
 from medloom.methods.sat import keys, published
 from medloom.methods.sat.base import marked_tokenizer
 from medloom.methods.sat.knowledge.loss import atlas_loss, text_loss
 from medloom.methods.sat.knowledge.network import region_means
 from medloom.methods.sat.loss import dice_and_bce, level_weights, mask_losses
 from medloom.methods.sat.query_decoder import position_table
+from medloom.networks.weights import rename_key
+from medloom.tasks.prompted_segmentation.probabilities import PromptedPredictor
 from medloom.tasks.segmentation.metrics import mask_scores
-from medloom.tasks.prompted_segmentation.probabilities import PromptedPredictor, axis_weights
-from medloom.inference.settings import SlidingWindowSettings
+from medloom.training.request import Request
 
 import weights
 from support import distances
@@ -50,7 +51,7 @@ def close(vector, tolerance=1e-4, **found):
 
 def gradients_off(vector, network, renames, tolerance, convolutions):
     own = dict(network.named_parameters())
-    found = {str(key): own[own_key(str(key), renames)].grad for key in vector["grad.keys"]}
+    found = {str(key): own[rename_key(str(key), renames)].grad for key in vector["grad.keys"]}
     return {
         key: error
         for key, error in distances.gradient_errors(vector, found).items()
@@ -70,7 +71,7 @@ def imported(folder, states, recipe):
     assert (info.recipe, read.unet, read.modalities) == (recipe, config.unet, config.modalities)
     assert getattr(read, "decoder", None) == getattr(config, "decoder", None)
     settings = config.model_dump(mode="json", include={*config.kept_with_model.model_fields})
-    network = registry.training_class(info.method).network_for(
+    network = registry.method(info.method).training.network_for(
         info.model_copy(update={"settings": settings})
     )
     network.load_state_dict(state, assign=True)
@@ -191,7 +192,7 @@ def test_both_knowledge_stages_give_the_published_numbers(tmp_path, device):
     close(vector, pooled=pooled, projected=projected, logits=logits[0])
     close(vector, loss_pooled=losses[0], loss_projected=losses[1])
     assert not gradients_off(vector, network, keys.TEXT, 1e-3, "atlas_tower")
-    assert trained() == {own_key(str(key), keys.TEXT) for key in vector["grad.keys"]}
+    assert trained() == {rename_key(str(key), keys.TEXT) for key in vector["grad.keys"]}
 
     network.zero_grad()
     vector = np.load(KNOWLEDGE / "atlas.npz")
@@ -210,13 +211,13 @@ def test_both_knowledge_stages_give_the_published_numbers(tmp_path, device):
     close(vector, stage0=levels[0], stage2=levels[2], stage5=levels[5], roi=roi, atlas=atlas)
     close(vector, text=F.normalize(text), logits=logits, loss=loss)
     assert not gradients_off(vector, network, keys.TEXT, 1e-3, "atlas_tower.encoder")
-    assert trained() == {own_key(str(key), keys.TEXT) for key in vector["grad.keys"]}
+    assert trained() == {rename_key(str(key), keys.TEXT) for key in vector["grad.keys"]}
 
 
 def test_terms_get_the_published_tokens():
     try:
         tokenizer = marked_tokenizer(published.MPNET)
-    except NotFetched:
+    except DownloadFailed:
         pytest.skip("MPNet's vocabulary cannot be downloaded here")
     vector = np.load(SAT / "text.npz")
     expected = vector["input_ids"]
@@ -252,7 +253,9 @@ def test_windows_are_placed_and_blended_as_published():
     [stitched] = predictor.probabilities(volume.numpy(), torch.ones(1, 1, 1))
     close(PIPELINE, stitched=torch.from_numpy(stitched))
     for axis, (side, window) in enumerate(zip(volume.shape[1:], size, strict=True)):
-        assert {*axis_weights(side, window, 0.5)} == {*PIPELINE["windows"][:, 2 * axis]}
+        assert {*window_weights(side, window, 0.5, torch.zeros(()), fixed_stride=True)} == {
+            *PIPELINE["windows"][:, 2 * axis]
+        }
 
 
 def test_the_loss_the_positions_and_the_scores_are_the_published_ones():

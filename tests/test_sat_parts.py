@@ -9,18 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.ndimage import map_coordinates
 
-from medloom.commands.configuration import Request
-from medloom.commands.training_cases import select_cases
-from medloom.commands.training_config import configure
-from medloom.commands.training_data import fit_to_data
 from medloom.data.terms import Statement
 from medloom.data.text import Tokenizer
-from medloom.engine.batches import cases_of_update, collated
+from medloom.engine.batches import cases_of_update, collate_samples
 from medloom.engine.method import Update
 from medloom.engine.settings import BatchSize
-from medloom.io.spill import Sums
+from medloom.io.spill import ProbabilityAccumulator
 from medloom.io.volume import Grid
-from medloom.methods.sat import loss, unet
+from medloom.methods.sat import loss
 from medloom.methods.sat.augmentation import (
     augment_intensities,
     draw_augmentation,
@@ -30,8 +26,13 @@ from medloom.methods.sat.augmentation import (
 from medloom.methods.sat.base import marked_tokenizer
 from medloom.methods.sat.knowledge.method import statement_weights
 from medloom.methods.sat.sampling import draw_prompts
-from medloom.methods.sat.settings import SamplingSettings, SatAugmentSettings, UNetSettings
+from medloom.methods.sat.settings import SamplingSettings, SatAugmentSettings
+from medloom.networks.encoders import plain_unet as unet
+from medloom.networks.settings import UNetSettings
 from medloom.tasks.prompted_segmentation.probabilities import LabelMap, filled, on_grid
+from medloom.training.cases import build_training, fit_preprocessor, select_training_cases
+from medloom.training.config import configure
+from medloom.training.request import Request
 
 from support.phantoms import TINY, write_data_set
 from support.terms import WORDS, write_base
@@ -40,7 +41,9 @@ from support.terms import WORDS, write_base
 def training_of(recipe, sources, **settings):
     asked = TINY[recipe] | {"data.sources": [*map(str, sources)]} | settings
     config, base = configure(Request.read(recipe, asked))
-    return fit_to_data(config, select_cases(config, base.info), base)
+    return build_training(
+        *fit_preprocessor(config, select_training_cases(config, base), base), base
+    )
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +116,9 @@ def test_a_batch_is_varied_as_monai_varies_each_crop(seed):
         draw_augmentation(size, settings, rng) | {"image": torch.from_numpy(image)}
         for image in rng.random((2, 1, *size), np.float32)
     ]
-    for own, found in zip(samples, augment_intensities(collated(samples, ["grain"])), strict=True):
+    for own, found in zip(
+        samples, augment_intensities(collate_samples(samples, ["grain"])), strict=True
+    ):
         image = Zoom(own["zoom"].item(), mode="area")(own["image"])
         if own["grain"].numel():
             image = image + own["grain"]
@@ -178,9 +183,9 @@ def test_the_more_probable_mask_wins():
 
 
 def test_sums_on_the_disk_are_those_in_memory(tmp_path, monkeypatch):
-    held = Sums(4, (6, 5, 4), tmp_path)
-    monkeypatch.setattr(Sums, "MOST_BYTES", 0)
-    spilled, rng = Sums(4, (6, 5, 4), tmp_path), np.random.default_rng(0)
+    held = ProbabilityAccumulator(4, (6, 5, 4), tmp_path)
+    monkeypatch.setattr(ProbabilityAccumulator, "MAX_BYTES", 0)
+    spilled, rng = ProbabilityAccumulator(4, (6, 5, 4), tmp_path), np.random.default_rng(0)
     for number, start in [(2, 3), (0, 0), (2, 1), (0, 2)]:
         values = rng.random((3, 2, 4), np.float32)
         for sums in (held, spilled):
@@ -194,7 +199,7 @@ def test_texts_in_groups_give_what_transformers_gives_for_each(phantoms, tmp_pat
     model = write_base(tmp_path, kind)
     training = training_of("sat-nano", [phantoms], base=str(tmp_path))
     texts = [" ".join(WORDS[:count]) for count in (9, 1, 4, 10, 2)]
-    found = training.reader(training.build_network().eval()).pooled(texts)
+    found = training.as_model(training.build_network().eval()).pooled(texts)
     for text, own in zip(texts, found, strict=True):
         ids = torch.tensor([[2, *(5 + WORDS.index(word) for word in text.split()), 3]])
         torch.testing.assert_close(own, model(ids).last_hidden_state[0].mean(0), atol=1e-5, rtol=0)
@@ -202,6 +207,8 @@ def test_texts_in_groups_give_what_transformers_gives_for_each(phantoms, tmp_pat
 
 def test_a_long_text_is_cut_anywhere_and_keeps_its_markers(term_base):
     tokenizer, rng = Tokenizer(marked_tokenizer(str(term_base)), 5, 0), np.random.default_rng(0)
-    drawn = Counter(tuple(tokenizer.some_of(" ".join(WORDS[:7]), rng)) for _ in range(300))
+    drawn = Counter(
+        tuple(tokenizer.encode_random_span(" ".join(WORDS[:7]), rng)) for _ in range(300)
+    )
     assert set(drawn) == {(2, n, n + 1, n + 2, 3) for n in range(5, 10)}
     assert drawn[2, 5, 6, 7, 3] / 300 == pytest.approx(0.6, abs=0.08)

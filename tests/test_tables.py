@@ -129,7 +129,7 @@ def test_a_missing_file_is_not_replaced_by_another_of_its_name(tmp_path):
     rows = (f"D:\\study\\{patient}\\images\\1.png" for patient in ("p1", "p2"))
     assert len(found_in(write_table(tmp_path / "t.csv", "image", *rows)).cases) == 1
     [problem] = found_in(write_table(tmp_path / "t.csv", "image,mask", "2.png,2.png")).problems
-    assert "no mask but itself" in problem.message
+    assert "both image and mask" in problem.message
 
 
 def test_merged_cells_hold_for_each_row_and_a_split_is_known_by_its_words(tmp_path):
@@ -192,6 +192,6 @@ def test_labels_and_reports_under_other_names_are_pointed_out(tmp_path):
     rows = [f"{n}.png,{'AB'[n % 2]},The lungs are clear on day {n},{40 + n}" for n in range(6)]
     table = write_table(tmp_path / "t.csv", "image,Befund,Bericht,age", *rows)
     label, text = map(str, found_in(table).problems)
-    assert "To take Befund for it, add --set data.columns.label=Befund" in label
+    assert "To use Befund instead, add --set data.columns.label=Befund" in label
     assert "--set data.columns.text=Bericht" in text
     assert not found_in(table, columns={"label": "Befund"}).problems

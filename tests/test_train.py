@@ -32,9 +32,7 @@ DEVICES = [
     ),
     pytest.param(
         "mps",
-        marks=pytest.mark.skipif(
-            not torch.backends.mps.is_available(), reason="no MPS device"
-        ),
+        marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no MPS device"),
     ),
 ]
 

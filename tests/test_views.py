@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import ndimage, stats
 from torchvision.transforms import RandomResizedCrop
 
-from medloom.data.augmentation.views import DRAWS, draw_view_parameters, make_views
+from medloom.data.augmentation.views import DRAWS_PER_VIEW, draw_view_parameters, make_views
 from medloom.data.settings import ViewSettings
 
 STRONG = {"jitter": 0.8, "brightness": 0.8, "contrast": 0.8, "saturation": 0.8, "hue": 0.5}
@@ -17,7 +17,7 @@ COLOURS = STRONG | {"grey": 0.3, "blur": (0.5, 0), "solarise": (0.3, 0), "flip":
 
 
 def variation_of(count, seed=0, aspect=1.0, view=0, **settings):
-    draws = np.random.default_rng(seed).random((count, DRAWS))
+    draws = np.random.default_rng(seed).random((count, DRAWS_PER_VIEW))
     return draw_view_parameters(draws, np.full(count, aspect), ViewSettings(**settings), view)
 
 

@@ -1,13 +1,14 @@
 """A recipe as the engine sees it, without a run folder."""
 
-from medloom.commands.configuration import Request
-from medloom.commands.training_cases import select_cases
-from medloom.commands.training_config import configure
-from medloom.commands.training_data import fit_to_data
+from medloom.training.cases import build_training, fit_preprocessor, select_training_cases
+from medloom.training.config import configure
+from medloom.training.request import Request
 
 
 def training_of(recipe, data, settings=()):
     sources = [str(own) for own in (data if isinstance(data, list) else [data])]
     given = {"data.sources": sources, "workers": 0} | dict(settings)
     config, base = configure(Request.read(recipe, given))
-    return fit_to_data(config, select_cases(config, base.info if base else None), base)
+    return build_training(
+        *fit_preprocessor(config, select_training_cases(config, base), base), base
+    )
