@@ -1,4 +1,4 @@
-"""Runs medloom and its peers by turns on the CPU, and writes their rows in docs/performance.md.
+"""Benchmarks medloom against its peers on the CPU, and writes the rows in docs/performance.md.
 
 DATA holds the folders abdomen, chest, hippocampus, knowledge and skin. Run nothing else meanwhile.
 """
@@ -19,7 +19,7 @@ from contests.setting import Row, Setting
 ROOT = Path(__file__).resolve().parents[1]
 sys.path += [str(ROOT / "tests"), str(ROOT / "tests" / "parity")]
 
-CONTESTS = {
+BENCHMARKS = {
     "start_up": "commands",
     "hippocampus": "accuracy",
     "nnunet": "accuracy",
@@ -32,29 +32,31 @@ CONTESTS = {
     "data_shares": "single_steps",
 }
 PEERS = ["byol-pytorch", "lightly", "nnunetv2"]
-"""MONAI and timm come with medloom."""
+"""MONAI and timm are installed with medloom."""
 PAGE = ROOT / "docs" / "performance.md"
-HEADER = "| Work | Precision | Against | medloom | Result | Target | Met |\n" + "|---" * 7 + "|\n"
+HEADER = (
+    "| Benchmark | Precision | Baseline | medloom | Result | Target | Met |\n" + "|---" * 7 + "|\n"
+)
 
 
 def peers_python() -> Path:
-    """Of an environment with the peers, and with the same torch."""
+    """Returns the Python of an environment that has the peers and the same version of torch."""
     folder = ROOT / ".venv-peers"
     if not (folder / "installed").exists():
         venv.create(folder, with_pip=True)
-        wanted = ["-e", ROOT, *PEERS, f"torch=={metadata.version('torch')}"]
-        subprocess.run([folder / "bin" / "pip", "install", "--quiet", *wanted], check=True)
+        requirements = ["-e", ROOT, *PEERS, f"torch=={metadata.version('torch')}"]
+        subprocess.run([folder / "bin" / "pip", "install", "--quiet", *requirements], check=True)
         (folder / "installed").touch()
     return folder / "bin" / "python"
 
 
-def rows_of(contest: str, setting: Setting) -> list[Row]:
+def run_benchmark(benchmark: str, setting: Setting) -> list[Row]:
     os.environ["MEDLOOM_CACHE"] = str(setting.scratch / "cache")
-    return [*getattr(import_module(f"contests.{CONTESTS[contest]}"), contest)(setting)]
+    return [*getattr(import_module(f"contests.{BENCHMARKS[benchmark]}"), benchmark)(setting)]
 
 
 def write_rows(lines: list[str]) -> None:
-    """Each takes the place of the one with its work and precision."""
+    """Each line replaces the row with the same benchmark and precision."""
     before, _, rest = PAGE.read_text(encoding="utf-8").partition(HEADER)
     table, _, after = f"\n{rest}".partition("\n\n")
     rows = {tuple(line.split("|")[1:3]): line for line in [*table.strip().splitlines(), *lines]}
@@ -64,13 +66,13 @@ def write_rows(lines: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--only", nargs="+", choices=CONTESTS, default=CONTESTS)
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=BENCHMARKS)
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--quick", action="store_true", help="a short trial, which writes nothing")
     options = parser.parse_args()
     python, factor = peers_python(), 0.02 if options.quick else 1
-    for contest in options.only:
-        # A process each: a child's peak memory starts at its parent's.
+    for benchmark in options.only:
+        # Each gets a fresh process, because a child's peak memory starts at its parent's.
         with (
             tempfile.TemporaryDirectory() as folder,
             ProcessPoolExecutor(1, get_context("spawn")) as pool,
@@ -78,10 +80,10 @@ def main() -> None:
             setting = Setting(
                 options.data.resolve(), Path(folder), options.precision, python, factor
             )
-            rows = pool.submit(rows_of, contest, setting).result()
+            rows = pool.submit(run_benchmark, benchmark, setting).result()
         lines = [
-            f"| {' | '.join([work, options.precision, *cells, 'yes' if is_met else '**no**'])} |"
-            for work, *cells, is_met in rows
+            f"| {' | '.join([title, options.precision, *cells, 'yes' if is_met else '**no**'])} |"
+            for title, *cells, is_met in rows
         ]
         print(*lines, sep="\n", flush=True)
         if not options.quick:

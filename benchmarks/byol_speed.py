@@ -1,9 +1,10 @@
-"""Images per second of BYOL, from JPEG files to optimiser step: lightly, medloom, and no data.
+"""Measures BYOL's images per second in lightly, in medloom, and without data loading.
 
     pip install lightly
     python benchmarks/byol_speed.py TABLE [--backbone resnet18] [--size 64] [--batch 64]
 
-All have the same backbone, heads, views, optimiser and precision, and take turns in one process.
+The time runs from reading the JPEG files to the optimiser step. All variants have the same
+backbone, heads, augmentation, optimiser and precision, and are timed alternately in one process.
 """
 
 import argparse
@@ -38,18 +39,18 @@ Step = Callable[[], None]
 
 
 def medloom_step(trainer: Trainer, folder: Path) -> Step:
-    """As the training loop takes it, with its logs and its watch for a collapse."""
+    """Returns a step as the training loop takes it, with logging and collapse monitoring."""
     batches = enumerate(load_steps(trainer.method, trainer.settings, count()))
     logs = Logs(RunFolder(folder), 0)
 
     def step() -> None:
-        number, batch = next(batches)
-        logs.write(number + 1, time.time(), trainer.update(batch, number, 10**6))
+        index, batch = next(batches)
+        logs.write(index + 1, time.time(), trainer.update(batch, index, 10**6))
 
     return step
 
 
-def bare_step(trainer: Any) -> Step:
+def network_only_step(trainer: Any) -> Step:
     [batch] = next(load_steps(trainer.method, trainer.settings, count()))
     batch = trainer.hardware.move(batch, trainer.method.on_host)
     views = list(trainer.method.augment(batch).values())
@@ -80,7 +81,7 @@ def lightly_batches(training: Any, workers: int) -> Iterator[list[torch.Tensor]]
     from lightly import transforms
 
     config, views = training.config, training.config.views
-    alike = {
+    shared_options = {
         "input_size": config.images.size,
         "min_scale": views.area[0],
         "cj_prob": views.jitter,
@@ -94,10 +95,11 @@ def lightly_batches(training: Any, workers: int) -> Iterator[list[torch.Tensor]]
         "rr_prob": float(views.rotation_degrees > 0),
         "rr_degrees": views.rotation_degrees,
     }
-    both = transforms.BYOLTransform(
-        transforms.BYOLView1Transform(**alike), transforms.BYOLView2Transform(**alike)
+    transform = transforms.BYOLTransform(
+        transforms.BYOLView1Transform(**shared_options),
+        transforms.BYOLView2Transform(**shared_options),
     )
-    images = Jpegs([image.checked.case.images[0] for image in training.data.train], both)
+    images = Jpegs([image.checked.case.images[0] for image in training.data.train], transform)
     loader = torch.utils.data.DataLoader(
         images, config.batch_size, shuffle=True, drop_last=True, num_workers=workers
     )
@@ -116,8 +118,8 @@ def lightly_step(training: Any, hardware: Hardware, workers: int, tuned: bool) -
     online = nn.Sequential(backbone, projector).to(memory_format=layout)
     predictor = BYOLPredictionHead(heads.width, heads.predictor_width, heads.width)
     target, distance = copy.deepcopy(online).requires_grad_(False), NegativeCosineSimilarity()
-    weights = [*online.parameters(), *predictor.parameters()]
-    optimizer = torch.optim.AdamW(weights, training.config.optimizer.lr, fused=tuned)
+    parameters = [*online.parameters(), *predictor.parameters()]
+    optimizer = torch.optim.AdamW(parameters, training.config.optimizer.lr, fused=tuned)
     batches = lightly_batches(training, workers)
 
     def step() -> None:
@@ -142,7 +144,7 @@ def main() -> None:
     parser.add_argument("--backbone", default="resnet18")
     parser.add_argument("--size", type=int, default=64)
     parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--workers", type=int, default=0, help="of lightly's loader")
+    parser.add_argument("--workers", type=int, default=0, help="workers of lightly's data loader")
     parser.add_argument("--turns", type=int, default=20)
     parser.add_argument("--precision", default="fp32")
     options = parser.parse_args()
@@ -153,11 +155,11 @@ def main() -> None:
     settings = {"data.sources": [options.data], "backbone.name": options.backbone, "workers": 0}
     settings |= {"images.size": options.size, "batch_size": options.batch, "device": "cpu"}
     config, _ = configure(Request.read(options.recipe, settings))
-    began = time.perf_counter()
+    start = time.perf_counter()
     training = build_training(
         *fit_preprocessor(config, select_training_cases(config, None), None), None
     )
-    once_s = (time.perf_counter() - began) / (training.train_size + training.validation_size)
+    caching_s = (time.perf_counter() - start) / (training.train_size + training.validation_size)
 
     hardware = Hardware(torch.device("cpu"), options.precision)
 
@@ -168,25 +170,27 @@ def main() -> None:
         "lightly": lightly_step(training, hardware, options.workers, tuned=False),
         "lightly, tuned": lightly_step(training, hardware, options.workers, tuned=True),
         "medloom": medloom_step(trainer(), folder),
-        "bare network": bare_step(trainer()),
+        "network alone": network_only_step(trainer()),
     }
     seconds: dict[str, list[float]] = {name: [] for name in steps}
     for turn in range(-2, options.turns):  # the first two also allocate memory and choose kernels
         for name, step in steps.items():
-            began = time.perf_counter()
+            start = time.perf_counter()
             step()
             if turn >= 0:
-                seconds[name].append(time.perf_counter() - began)
+                seconds[name].append(time.perf_counter() - start)
 
-    for name, own in seconds.items():
-        ratios = [theirs / ours for theirs, ours in zip(own, seconds["medloom"], strict=True)]
-        rate = options.batch / median(own)
-        print(f"{name:<16}{rate:8.1f} images/s; medloom has {median(ratios):.3f} times that")
-    first_epoch = 1 / (median(seconds["medloom"]) / options.batch + once_s)
-    print(f"medloom checks and caches an image once, in {1000 * once_s:.1f} ms.")
-    print(f"With that, its first epoch has {first_epoch:.1f} images/s.")
+    for name, timings in seconds.items():
+        ratios = [theirs / ours for theirs, ours in zip(timings, seconds["medloom"], strict=True)]
+        throughput = options.batch / median(timings)
+        print(
+            f"{name:<16}{throughput:8.1f} images/s; medloom is {median(ratios):.3f} times as fast"
+        )
+    first_epoch = 1 / (median(seconds["medloom"]) / options.batch + caching_s)
+    print(f"medloom checks and caches an image once, in {1000 * caching_s:.1f} ms.")
+    print(f"Including that, its first epoch runs at {first_epoch:.1f} images/s.")
 
 
 if __name__ == "__main__":
-    with keeping_freed_memory():  # as in every run; here lightly gains from it too
+    with keeping_freed_memory():  # as in every medloom run; here lightly benefits too
         main()

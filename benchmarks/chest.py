@@ -1,9 +1,9 @@
-"""Zero-shot accuracy of `ace-lora-small` on a table of X-rays with reports, findings and splits.
+"""Measures `ace-lora-small`'s zero-shot AUROC on X-rays with reports, findings and splits.
 
 python benchmarks/chest.py TABLE OUT timed     the recipe, with --minutes 20
 python benchmarks/chest.py TABLE OUT ace       the recipe, for 400 steps
 python benchmarks/chest.py TABLE OUT plain     the same without heads, and with the published loss
-python benchmarks/chest.py TABLE OUT scores    of those runs, and of supervised linear probes
+python benchmarks/chest.py TABLE OUT scores    the AUROC of those runs and of linear probes
 """
 
 import argparse
@@ -36,19 +36,21 @@ RUNS = {
 
 @torch.no_grad()
 def scores(table: Path, out: Path) -> None:
-    asked = {"data.sources": [str(table)], "data.findings": FINDINGS}
-    config, base = configure(Request.read("ace-lora-small", asked))
+    settings = {"data.sources": [str(table)], "data.findings": FINDINGS}
+    config, base = configure(Request.read("ace-lora-small", settings))
     training = build_training(
         *fit_preprocessor(config, select_training_cases(config, base), base), base
     )
     data, network = training.data, training.first_network()[0].eval()
 
-    found: dict[str, Array] = {}
+    probabilities: dict[str, Array] = {}
     for run in (name for name in RUNS if (out / name / "report.html").exists()):
         rows = medloom.evaluate(out / run, table, split="val", prompt=FINDINGS).per_case
-        found[run] = np.array([[row[f"probability/{name}"] for name in FINDINGS] for row in rows])
+        probabilities[run] = np.array(
+            [[row[f"probability/{name}"] for name in FINDINGS] for row in rows]
+        )
 
-    # The frozen base's features, as the new projection is given them.
+    # The probes use the frozen base model's features, which are the new projection's input.
     as_batch = partial(training.as_model(network).preprocessor.as_batch, like=network.scale)
     train, val = (
         torch.cat(
@@ -56,29 +58,32 @@ def scores(table: Path, out: Path) -> None:
                 network.image_projection.by_region(
                     network.encoder.forward_features(as_batch([case.preprocessed()]))
                 )
-                for case in part
+                for case in cases
             ]
         )
-        for part in (data.train, data.val)
+        for cases in (data.train, data.val)
     )
-    patients = [own.checked.case.patient_key for own in data.train]
+    patients = [cached.checked.case.patient_key for cached in data.train]
     for name, pool in {
         "probe, mean": lambda x: x.mean(1),
         "probe, regions": lambda x: x.flatten(1),
     }.items():
-        found[name] = linear_probe(
+        probabilities[name] = linear_probe(
             pool(train).numpy(), data.train_truth, patients, pool(val).numpy(), data.classes
         )
 
-    patients = [own.checked.case.patient_key for own in data.val]
-    draws = {
-        name: bootstrap(Predictions(data.classes, own, data.val_truth).scores, patients)[:, :, 0]
-        for name, own in found.items()
+    patients = [cached.checked.case.patient_key for cached in data.val]
+    resamples = {
+        name: bootstrap(Predictions(data.classes, values, data.val_truth).scores, patients)[:, :, 0]
+        for name, values in probabilities.items()
     }
-    for name, own in draws.items():
-        mean, gap = (Estimate.of(it[:, 0]) for it in (own, own - draws["ace"]))
+    for name, aurocs in resamples.items():
+        mean, difference = (
+            Estimate.of(values[:, 0]) for values in (aurocs, aurocs - resamples["ace"])
+        )
+        by_finding = aurocs[0, 1:].round(2)
         print(
-            f"{name:15} {with_interval(mean)}; less ace {with_interval(gap)}; {own[0, 1:].round(2)}"
+            f"{name:15} {with_interval(mean)}; minus ace {with_interval(difference)}; {by_finding}"
         )
 
 
@@ -93,8 +98,8 @@ def main() -> None:
     data, out, what = options.data, options.out, options.what
     if what == "scores":
         return scores(data, out)
-    took = timed("train", "ace-lora-small", *RUNS[what], "--data", data, "--out", out / what)
-    print(f"{what}: {took}")
+    cost = timed("train", "ace-lora-small", *RUNS[what], "--data", data, "--out", out / what)
+    print(f"{what}: {cost}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The parity tests on a device, then each published recipe's step against its plain version.
+"""Runs the parity tests on a device, then times each published recipe against its plain version.
 
 It needs no data and no network. Without a GPU it runs on the CPU, at small sizes.
 """
@@ -24,7 +24,7 @@ from steps.made_up import SIZES  # noqa: E402
 from steps.measure import compare  # noqa: E402
 
 
-def parity_holds(device: torch.device) -> bool:
+def parity_tests_pass(device: torch.device) -> bool:
     files = sorted(TESTS.glob("test_*_parity.py"))
     command = [sys.executable, "-m", "pytest", "-q", "-m", "on_device", f"--device={device}"]
     return subprocess.run([*command, *files], check=False).returncode == 0
@@ -32,11 +32,13 @@ def parity_holds(device: torch.device) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipes", nargs="*", help=f"only these steps, of {', '.join(SIZES)}")
+    parser.add_argument(
+        "recipes", nargs="*", help=f"time only these recipes, from {', '.join(SIZES)}"
+    )
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--crop", type=int, nargs=3, help="for recipes of volumes")
+    parser.add_argument("--crop", type=int, nargs=3, help="patch size, for 3D recipes")
     options = parser.parse_args()
     hardware = Hardware.choose(HardwareSettings(device=options.device, precision=options.precision))
     on_cuda = hardware.device.type == "cuda"
@@ -45,14 +47,14 @@ def main() -> None:
 
     sizes = {"crop": options.crop} if options.crop else {}
     os.environ["HF_HUB_OFFLINE"] = "1"
-    failed = [] if options.recipes or parity_holds(hardware.device) else ["parity"]
+    failed = [] if options.recipes or parity_tests_pass(hardware.device) else ["parity"]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["MEDLOOM_CACHE"] = folder
         for recipe in options.recipes or SIZES:
             try:
                 row = compare(recipe, hardware, options.turns, Path(folder), **sizes).row()
                 print("; ".join(f"{key}: {value}" for key, value in row.items()), flush=True)
-            except Exception:  # time on a GPU is dear, so the others still run
+            except Exception:  # GPU time is expensive, so the other recipes still run
                 traceback.print_exc()
                 failed.append(recipe)
             gc.collect()

@@ -1,4 +1,4 @@
-"""Time and peak memory of `medloom predict` on one large scan, with 2 labels and with 100.
+"""Measures the time and peak memory of `medloom predict` on a large scan, with 2 and 100 labels.
 
 python benchmarks/predict_memory.py
 """
@@ -24,7 +24,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scan = save(Path(name, "scan.nii"), rng.random(SHAPE, np.float32))
         for labels in (2, 100):
-            # The weights do not change the cost, so one step on noise will do.
+            # The weights do not change the cost, so one step on noise is enough.
             folder = Path(name, str(labels))
             save(folder / "images/a.nii", rng.random((32, 48, 32), np.float32))
             save(

@@ -1,9 +1,9 @@
-"""Accuracy of one `sat-small` model on the hippocampus and on three abdominal CTs.
+"""Measures the Dice of one `sat-small` model on the hippocampus and on three abdominal CTs.
 
 python benchmarks/sat.py DATA OUT terms     sat-knowledge-small, with --minutes 5
 python benchmarks/sat.py DATA OUT sat       sat-small from that run, with --minutes 20
 python benchmarks/sat.py DATA OUT plain     as many steps, without the knowledge stage
-python benchmarks/sat.py DATA OUT scores    of those runs: by name, by synonym, with sides swapped
+python benchmarks/sat.py DATA OUT scores    their Dice by name, by synonym and with sides swapped
 
 DATA holds the folders `hippocampus`, `abdomen` and `knowledge`.
 """
@@ -40,21 +40,24 @@ SYNONYMS = {
 OPPOSITES = {"left": "right", "right": "left", "anterior": "posterior", "posterior": "anterior"}
 
 
-def dices(run: Path, data: Path, words: dict[str, str]) -> dict[str, float]:
-    """Of each label, asked for in these words: the hippocampus on val, the CTs as a fit."""
-    found = {}
+def dices(run: Path, data: Path, texts: dict[str, str]) -> dict[str, float]:
+    """Returns each label's Dice for its prompt, on `val` (hippocampus) or on the training CTs."""
+    dice_by_label = {}
     for folder, split in (("hippocampus", "val"), ("abdomen", "all")):
-        own = [name for name in words if ("hippocampus" in name) == (folder == "hippocampus")]
-        if own:
-            prompts = [f"{name}={words[name]}" for name in own]
+        labels = [name for name in texts if ("hippocampus" in name) == (folder == "hippocampus")]
+        if labels:
+            prompts = [f"{name}={texts[name]}" for name in labels]
             result = medloom.evaluate(run, data / folder, split=split, prompt=prompts)
-            found |= {name: scores["dice"] for name, scores in result.labels.items()}
-    return found
+            dice_by_label |= {name: scores["dice"] for name, scores in result.labels.items()}
+    return dice_by_label
 
 
-def show(title: str, found: dict[str, float]) -> None:
-    each = ", ".join(f"{name} {dice:.3f}" for name, dice in found.items())
-    print(f"{title}: mean {sum(found.values()) / len(found):.3f}; {each}", flush=True)
+def show(title: str, dice_by_label: dict[str, float]) -> None:
+    details = ", ".join(f"{name} {dice:.3f}" for name, dice in dice_by_label.items())
+    print(
+        f"{title}: mean {sum(dice_by_label.values()) / len(dice_by_label):.3f}; {details}",
+        flush=True,
+    )
 
 
 def scores(data: Path, out: Path) -> None:
@@ -67,9 +70,9 @@ def scores(data: Path, out: Path) -> None:
             for name in [*ORGANS, "anterior hippocampus", "posterior hippocampus"]
             if (side := name.split()[0]) in OPPOSITES
         }
-        show("with the other side's word", dices(run, data, swapped))
-        for title, words in SYNONYMS.items():
-            show(f"synonyms {title}", dices(run, data, words))
+        show("prompted with the opposite side", dices(run, data, swapped))
+        for title, synonyms in SYNONYMS.items():
+            show(f"synonyms {title}", dices(run, data, synonyms))
 
 
 def main() -> None:
@@ -84,9 +87,9 @@ def main() -> None:
     if what == "scores":
         return scores(data, out)
     if what == "terms":
-        words = ["sat-knowledge-small", "--data", data / "knowledge", "--minutes", 5]
+        arguments = ["sat-knowledge-small", "--data", data / "knowledge", "--minutes", 5]
     elif what == "sat":
-        words = [
+        arguments = [
             "sat-small",
             "--data",
             data / "hippocampus",
@@ -97,8 +100,8 @@ def main() -> None:
         ]
     else:
         steps = json.loads((out / "sat/model/config.json").read_text())["steps"]
-        words = ["sat-small", "--data", data / "hippocampus", "--steps", steps]
-    print(f"{what}: {timed('train', *words, '--data', data / 'abdomen', '--out', out / what)}")
+        arguments = ["sat-small", "--data", data / "hippocampus", "--steps", steps]
+    print(f"{what}: {timed('train', *arguments, '--data', data / 'abdomen', '--out', out / what)}")
 
 
 if __name__ == "__main__":

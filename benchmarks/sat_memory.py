@@ -1,4 +1,4 @@
-"""Time and peak memory of the whole `medloom predict` command, with SAT.
+"""Measures the time and peak memory of the whole `medloom predict` command, with SAT.
 
 python benchmarks/sat_memory.py prompts MODEL CT    1 and 100 prompts, on CT at 512 × 512 × 300 mm
 python benchmarks/sat_memory.py window              one window of SAT-Nano, with its text encoder
@@ -13,11 +13,11 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 from nibabel.processing import conform
-from timing import apart, timed
+from timing import run_in_subprocess, timed
 
 PARITY = Path(__file__).parents[1] / "tests" / "parity"
-SIDED = ["kidney", "lung", "adrenal gland", "femur", "hip", "humerus", "scapula", "clavicle"]
-OTHERS = [
+PAIRED = ["kidney", "lung", "adrenal gland", "femur", "hip", "humerus", "scapula", "clavicle"]
+OTHER_STRUCTURES = [
     *("liver", "spleen", "gallbladder", "stomach", "pancreas", "aorta", "inferior vena cava"),
     *("portal and splenic vein", "duodenum", "small bowel", "colon", "spinal cord", "heart"),
     *("esophagus", "trachea", "thyroid", "urinary bladder", "prostate", "sacrum", "sternum"),
@@ -26,8 +26,8 @@ OTHERS = [
 ]
 MUSCLES = ["iliopsoas", "gluteus maximus", "gluteus medius", "autochthon"]
 PROMPTS = [
-    *OTHERS,
-    *map(" ".join, product(("left", "right"), [*SIDED, *MUSCLES])),
+    *OTHER_STRUCTURES,
+    *map(" ".join, product(("left", "right"), [*PAIRED, *MUSCLES])),
     *(f"{side} rib {n}" for side in ("left", "right") for n in range(1, 13)),
     *(
         f"{part} vertebra {n + 1}"
@@ -42,14 +42,16 @@ def write_large_ct(ct: Path, folder: Path) -> None:
 
 
 def write_nano(folder: Path) -> None:
-    """The published layout with random weights, which cost what the real ones do."""
+    """Writes SAT-Nano with random weights, which cost as much to run as the real ones."""
     import torch
 
     import medloom
 
     for name in ("manifest", "manifest_text"):
         shapes = json.loads((PARITY / "sat" / f"{name}.json").read_text())
-        state = {key: torch.randn(own) / 50 for key, own in shapes.items() if isinstance(own, list)}
+        state = {
+            key: torch.randn(shape) / 50 for key, shape in shapes.items() if isinstance(shape, list)
+        }
         torch.save({"model_state_dict": state}, folder / name)
     medloom.import_checkpoint(
         "sat", [folder / "manifest", folder / "manifest_text"], folder / "nano"
@@ -69,16 +71,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if options.what == "window":
-            apart(write_nano, folder)
+            run_in_subprocess(write_nano, folder)
             model, counts = folder / "nano", [100]
         else:
-            apart(write_large_ct, options.ct, folder)
+            run_in_subprocess(write_large_ct, options.ct, folder)
             model, counts = options.model, [1, 100, 1, 100]
         for count in counts:
             flags = [f"--prompt={prompt}" for prompt in PROMPTS[:count]]
             out = ["--modality", "ct", "--out", folder / str(count)]
-            took = timed("predict", model, folder / "ct.nii.gz", *flags, *out)
-            print(f"{len(flags)} prompts: {took}", flush=True)
+            cost = timed("predict", model, folder / "ct.nii.gz", *flags, *out)
+            print(f"{len(flags)} prompts: {cost}", flush=True)
 
 
 if __name__ == "__main__":

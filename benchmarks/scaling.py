@@ -1,4 +1,4 @@
-"""What each published recipe exchanges in a step, and an estimate of its scaling from that.
+"""Counts each published recipe's communication per step, and estimates its multi-GPU scaling.
 
 The step runs on PyTorch's `meta` device, at the size that one GPU holds, as one of two processes.
 """
@@ -21,12 +21,12 @@ from medloom.engine.trainer import Trainer
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path += [str(TESTS), str(TESTS / "parity")]
 
-from steps.counting import flops_of  # noqa: E402
-from steps.made_up import SIZES, made_up_training  # noqa: E402
+from steps.counting import count_flops  # noqa: E402
+from steps.made_up import SIZES, synthetic_training  # noqa: E402
 
 FLOPS_PER_S = 100e12
 LINKS = {8: (150e9, 20e-6), 64: (20e9, 100e-6)}
-"""By GPUs: an all-reduce's bytes a second, and its latency. Assumed, like the speed above."""
+"""Maps a number of GPUs to an all-reduce's bandwidth and latency. These are assumed values."""
 
 
 @torch.library.register_fake("aten::batch_norm_update_stats")
@@ -35,29 +35,30 @@ def _statistics(x: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.Tensor
 
 
 def row(recipe: str, folder: Path) -> str:
-    training = made_up_training(recipe, True, folder, {})
+    training = synthetic_training(recipe, True, folder, {})
     config, last = training.config, training.config.steps - 1
-    batches, to_device = next(load_steps(training, config, [last])), []
+    batches, message_bytes = next(load_steps(training, config, [last])), []
     with (
         ranks.placed(Layout(world_size=2), None),
-        patch("torch.distributed.all_reduce", lambda values: to_device.append(values.nbytes)),
-        patch("torch.distributed.all_gather_object", lambda *_: to_device.append(0)),
+        patch("torch.distributed.all_reduce", lambda values: message_bytes.append(values.nbytes)),
+        patch("torch.distributed.all_gather_object", lambda *_: message_bytes.append(0)),
         patch("medloom.engine.trainer.step_if"),
         patch("torch.autocast", lambda *_, **__: nullcontext()),
     ):
         trainer = Trainer(training, config, Hardware(torch.device("meta"), "fp32"))
-        flops = flops_of(lambda: trainer.take_step(batches, last, config.steps))
+        flops = count_flops(lambda: trainer.take_step(batches, last, config.steps))
     step_s, cells = flops / FLOPS_PER_S, []
     for gpus, (bytes_per_s, latency_s) in LINKS.items():
-        exchange_s = (
-            2 * (gpus - 1) / gpus * sum(to_device) / bytes_per_s + len(to_device) * latency_s
+        communication_s = (
+            2 * (gpus - 1) / gpus * sum(message_bytes) / bytes_per_s
+            + len(message_bytes) * latency_s
         )
-        cells.append(f"{gpus * step_s / (step_s + exchange_s):.1f}")
+        cells.append(f"{gpus * step_s / (step_s + communication_s):.1f}")
     measured = [
         config.batch_size,
         f"{flops / 1e12:.2f}",
-        f"{sum(to_device) / 1e6:.1f}",
-        len(to_device),
+        f"{sum(message_bytes) / 1e6:.1f}",
+        len(message_bytes),
     ]
     return f"| `{recipe}` | {' | '.join(map(str, measured + cells))} |"
 

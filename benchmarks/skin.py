@@ -1,4 +1,4 @@
-"""Accuracy, time and memory of the small 2D recipes on a labelled table with a `val` split.
+"""Measures the AUROC, time and memory of the small 2D recipes on a table with a `val` split.
 
 python benchmarks/skin.py TABLE OUT byol        byol-small for 10 minutes
 python benchmarks/skin.py TABLE OUT imagenet    classify-small from ImageNet, 5 minutes
@@ -28,15 +28,15 @@ def main() -> None:
     options = parser.parse_args()
     data, out, seed = options.data, options.out, options.seed
     folder, encoder = out / f"{options.what}-{seed}", out / f"byol-{seed}"
-    words = {
+    arguments = {
         "byol": ["train", "byol-small", "--minutes", 10, "--seed", seed],
         "imagenet": ["train", "classify-small", "--init", IMAGENET, "--minutes", 5, "--seed", seed],
         "chain": ["train", "classify-small", "--init", encoder, "--minutes", 5, "--seed", seed],
         "compare": ["compare", encoder, IMAGENET],
         "twins": ["compare", out / "byol-0", out / "byol-1"],
     }[options.what]
-    print(f"{folder.name}: {timed(*words, '--data', data, '--out', folder)}", flush=True)
-    if "classify-small" in words:
+    print(f"{folder.name}: {timed(*arguments, '--data', data, '--out', folder)}", flush=True)
+    if "classify-small" in arguments:
         print(medloom.evaluate(folder, data, split="val"))
 
 

@@ -1,1 +1,1 @@
-"""Each contest measures medloom and its rival by turns, and gives rows of the table."""
+"""Each benchmark times medloom and a baseline alternately, and yields rows of the table."""

@@ -1,6 +1,6 @@
-"""Is medloom, in a part of the time, as good as its rival is after all of it?
+"""Checks whether medloom matches a peer's accuracy in a fraction of the peer's training time.
 
-medloom's seconds are the whole command's, from an empty cache. A rival's count training alone.
+medloom's time covers the whole command, from an empty cache. A peer's covers only its training.
 """
 
 import csv
@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Iterator
 from statistics import fmean, median
 
-from timing import cost_of, timed
+from timing import measure_command, timed
 
 from contests.setting import Row, Setting
 
@@ -21,7 +21,7 @@ def hippocampus(setting: Setting) -> Iterator[Row]:
 
 
 def nnunet(setting: Setting) -> Iterator[Row]:
-    """One seed is enough against the weaker rival."""
+    """One seed is enough against the weaker peer."""
     return _hippocampus_against(setting, "nnU-Net", "nnunet_hippocampus.py", seeds=1)
 
 
@@ -51,8 +51,8 @@ def _hippocampus_against(
             shutil.copy(data / "imagesTr" / f"{row['case']}.nii.gz", scans)
 
     peer, masks = setting.peer(script, folder / "peer"), folder / "peer-masks"
-    cost_of(*peer, "train", data, minutes)
-    seconds, dices, theirs, ours = [], [], [], []
+    measure_command(*peer, "train", data, minutes)
+    seconds, dices, peer_predict_s, predict_s = [], [], [], []
     for seed in range(seeds):
         timed("cache", "--clear")
         run = folder / f"run-{seed}"
@@ -60,49 +60,55 @@ def _hippocampus_against(
         seconds.append(
             setting.medloom("train", "segment-small", "--data", data, "--out", run, *length).seconds
         )
-        theirs.append(cost_of(*peer, "predict", scans, masks).seconds)
-        ours.append(setting.medloom("predict", run, scans, "--out", folder / str(seed)).seconds)
+        peer_predict_s.append(measure_command(*peer, "predict", scans, masks).seconds)
+        predict_s.append(
+            setting.medloom("predict", run, scans, "--out", folder / str(seed)).seconds
+        )
         dices.append(setting.score("dice", data, "--predictions", folder / str(seed)))
-    rival, own = setting.score("dice", data, "--predictions", masks), fmean(dices)
-    share, speed = fmean(seconds) / (60 * minutes), median(theirs) / median(ours)
+    peer_score, score = setting.score("dice", data, "--predictions", masks), fmean(dices)
+    time_ratio, speedup = (
+        fmean(seconds) / (60 * minutes),
+        median(peer_predict_s) / median(predict_s),
+    )
     spread = f" ({min(dices):.4f} to {max(dices):.4f} by seed)" if seeds > 1 else ""
     yield Row(
         f"Hippocampus, Dice against {name}",
-        f"{name}: {rival:.4f} after {60 * minutes:.0f} s",
-        f"{own:.4f}{spread} after {fmean(seconds):.0f} s",
-        f"{own - rival:+.4f} in {share:.2f} of the time",
-        "no lower, in a fifth",
-        own >= rival and round(share, 2) <= 0.2,
+        f"{name}: {peer_score:.4f} after {60 * minutes:.0f} s",
+        f"{score:.4f}{spread} after {fmean(seconds):.0f} s",
+        f"{score - peer_score:+.4f} in {time_ratio:.2f} of the time",
+        "no lower, in a fifth of the time",
+        score >= peer_score and round(time_ratio, 2) <= 0.2,
     )
     yield Row(
         f"Predicting its {len([*scans.iterdir()])} cases, against {name}",
-        f"{name}: {median(theirs):.1f} s",
-        f"{median(ours):.1f} s",
-        f"{speed:.2f} times",
+        f"{name}: {median(peer_predict_s):.1f} s",
+        f"{median(predict_s):.1f} s",
+        f"{speedup:.2f} times",
         "2 times, at no lower Dice",
-        speed >= 2 and own >= rival,
+        speedup >= 2 and score >= peer_score,
     )
 
 
 def skin(setting: Setting) -> Iterator[Row]:
     table, minutes = setting.data / "skin" / "metadata.csv", 5 * setting.time_factor
-    theirs = setting.scratch / "timm"
-    subprocess.run(setting.peer("timm_skin.py", table, minutes, theirs), check=True)
-    start = ["--init", "timm:resnet18.a1_in1k", "--minutes", minutes / 2]
+    predictions = setting.scratch / "timm"
+    subprocess.run(setting.peer("timm_skin.py", table, minutes, predictions), check=True)
+    flags = ["--init", "timm:resnet18.a1_in1k", "--minutes", minutes / 2]
     seconds, scores = [], []
     for seed in range(SEEDS):
         timed("cache", "--clear")
         run = setting.scratch / f"run-{seed}"
-        words = ["--data", table, "--out", run, *start, "--seed", seed]
-        seconds.append(setting.medloom("train", "classify-small", *words).seconds)
+        arguments = ["--data", table, "--out", run, *flags, "--seed", seed]
+        seconds.append(setting.medloom("train", "classify-small", *arguments).seconds)
         scores.append(setting.score("auroc", table, run))
-    rival, own = setting.score("auroc", table, "--predictions", theirs), fmean(scores)
-    share = fmean(seconds) / (60 * minutes)
+    peer_score, score = setting.score("auroc", table, "--predictions", predictions), fmean(scores)
+    time_ratio = fmean(seconds) / (60 * minutes)
+    spread = f"({min(scores):.3f} to {max(scores):.3f} by seed)"
     yield Row(
         "Skin, AUROC",
-        f"timm: {rival:.3f} after {60 * minutes:.0f} s",
-        f"{own:.3f} ({min(scores):.3f} to {max(scores):.3f} by seed) after {fmean(seconds):.0f} s",
-        f"{own - rival:+.3f} in {share:.2f} of the time",
-        "no lower, in half",
-        own >= rival and round(share, 2) <= 0.5,
+        f"timm: {peer_score:.3f} after {60 * minutes:.0f} s",
+        f"{score:.3f} {spread} after {fmean(seconds):.0f} s",
+        f"{score - peer_score:+.3f} in {time_ratio:.2f} of the time",
+        "no lower, in half the time",
+        score >= peer_score and round(time_ratio, 2) <= 0.5,
     )

@@ -1,59 +1,61 @@
-"""Whole commands, from the start of the process to the last file."""
+"""Times whole commands, from the start of the process until the last file is written."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from timing import Cost, apart, cost_of, timed
+from timing import Cost, measure_command, run_in_subprocess, timed
 
 from contests.setting import Row, Setting
 
 CLASSES = 100
 FIRST_SIDE = 160
-MEMORY_SHARE = 0.75
-"""Of the machine's, at which the rival's peak is aimed."""
+MEMORY_FRACTION = 0.75
+"""The scan is sized so that MONAI's peak is this fraction of the machine's memory."""
 
 
 def start_up(setting: Setting) -> Iterator[Row]:
     scans = setting.data / "hippocampus"
-    for work, words, most in [
+    for title, arguments, max_seconds in [
         ("`medloom --help`", ["--help"], 0.3),
         ("`inspect` of the hippocampus scans", ["inspect", scans], 3),
     ]:
-        seconds = median(timed(*words).seconds for _ in range(5))
-        yield Row(work, "", f"{seconds:.2f} s", "", f"{most} s", seconds <= most)
+        seconds = median(timed(*arguments).seconds for _ in range(5))
+        yield Row(title, "", f"{seconds:.2f} s", "", f"{max_seconds} s", seconds <= max_seconds)
 
 
 def whole_ct(setting: Setting) -> Iterator[Row]:
-    """The weights do not change the cost, so one step on noise will do."""
+    """The weights do not change the cost, so one step on noise is enough."""
     folder, scan = setting.scratch, setting.scratch / "ct.nii.gz"
-    apart(_write_noise, folder / "noise")
+    run_in_subprocess(_write_noise, folder / "noise")
     fixed = ["--steps", 1, "--set=data.modality=ct", "--set=preparation.trim=false"]
     setting.medloom(
         "train", "segment-small", "--data", folder / "noise", "--out", folder / "run", *fixed
     )
 
-    def rival_at(side: int) -> Cost:
-        apart(_write_ct, setting.data / "abdomen/imagesTr/ct_001_0000.nii.gz", side, scan)
-        return cost_of(
+    def peer_cost(side: int) -> Cost:
+        run_in_subprocess(
+            _write_ct, setting.data / "abdomen/imagesTr/ct_001_0000.nii.gz", side, scan
+        )
+        return measure_command(
             *setting.peer("monai_whole_ct.py", folder / "run/model", scan, folder / "monai")
         )
 
     memory_gb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9
-    side, rival = FIRST_SIDE, rival_at(FIRST_SIDE)
+    side, peer = FIRST_SIDE, peer_cost(FIRST_SIDE)
     if setting.time_factor >= 1:
-        side = round(side * (MEMORY_SHARE * memory_gb / rival.peak_gb) ** (1 / 3))
-        rival = rival_at(side)
-    own = setting.medloom("predict", folder / "run", scan, "--out", folder / "medloom")
-    speed, memory = rival.seconds / own.seconds, own.peak_gb / rival.peak_gb
+        side = round(side * (MEMORY_FRACTION * memory_gb / peer.peak_gb) ** (1 / 3))
+        peer = peer_cost(side)
+    cost = setting.medloom("predict", folder / "run", scan, "--out", folder / "medloom")
+    speedup, memory = peer.seconds / cost.seconds, cost.peak_gb / peer.peak_gb
     yield Row(
         f"A whole CT with {CLASSES} classes",
-        f"MONAI: {rival.seconds:.0f} s, {rival.peak_gb:.1f} GB of {memory_gb:.0f}, at {side}³",
-        f"{own.seconds:.0f} s, {own.peak_gb:.2f} GB",
-        f"{speed:.1f} times, in {memory:.0%}",
-        "2 times, in 25%",
-        speed >= 2 and memory <= 0.25,
+        f"MONAI: {peer.seconds:.0f} s, {peer.peak_gb:.1f} GB of {memory_gb:.0f}, at {side}³",
+        f"{cost.seconds:.0f} s, {cost.peak_gb:.2f} GB",
+        f"{speedup:.1f} times, in {memory:.0%} of the memory",
+        "2 times, in 25% of the memory",
+        speedup >= 2 and memory <= 0.25,
     )
 
 

@@ -1,4 +1,4 @@
-"""What every contest is given, and what it gives."""
+"""The conditions under which every benchmark runs, and the table row that it yields."""
 
 import json
 import subprocess
@@ -13,8 +13,8 @@ PEERS = Path(__file__).parents[1] / "peers"
 
 
 class Row(NamedTuple):
-    work: str
-    rival: str
+    title: str
+    baseline: str
     medloom: str
     result: str
     target: str
@@ -28,16 +28,16 @@ class Setting:
     precision: str
     peers_python: Path
     time_factor: float
-    """On every training's minutes. Under 1, a run only shows that the contests work."""
+    """Scales every training budget. Below 1, a run only shows that the benchmarks work."""
 
-    def peer(self, script: str, *words: object) -> list[str]:
-        return [*map(str, (self.peers_python, PEERS / script, self.precision, *words))]
+    def peer(self, script: str, *arguments: object) -> list[str]:
+        return [*map(str, (self.peers_python, PEERS / script, self.precision, *arguments))]
 
-    def medloom(self, *words: object) -> Cost:
-        return timed(*words, "--device", "cpu", "--precision", self.precision)
+    def medloom(self, *arguments: object) -> Cost:
+        return timed(*arguments, "--device", "cpu", "--precision", self.precision)
 
-    def score(self, metric: str, data: Path, *words: object) -> float:
-        """On `val`, by the same code for medloom and its peers."""
-        own = ["evaluate", *words, "--data", data, "--split", "val", "--json"]
-        output = subprocess.check_output([sys.executable, "-m", "medloom", *map(str, own)])
+    def score(self, metric: str, data: Path, *arguments: object) -> float:
+        """Returns a metric on `val`, computed by the same code for medloom and its peers."""
+        command = ["evaluate", *arguments, "--data", data, "--split", "val", "--json"]
+        output = subprocess.check_output([sys.executable, "-m", "medloom", *map(str, command)])
         return json.loads(output)["metrics"][metric]

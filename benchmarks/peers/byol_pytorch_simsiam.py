@@ -1,4 +1,4 @@
-"""Prints byol-pytorch's seconds for a SimSiam step of DenseNet-121, from JPEG files on.
+"""Prints byol-pytorch's seconds for a SimSiam step of DenseNet-121, including JPEG decoding.
 
 python byol_pytorch_simsiam.py PRECISION IMAGES BATCH STEPS
 """
@@ -22,8 +22,8 @@ def main(precision: str, folder: Path, batch: int, steps: int) -> None:
     optimizer = torch.optim.AdamW(trainer.parameters(), 5e-5, fused=True)
     paths, ends = sorted(folder.glob("*.jpg")), []
     for step in range(1 + steps):
-        some = paths[step * batch :][:batch]
-        images = torch.stack([to_tensor(Image.open(own).resize((224, 224))) for own in some])
+        chosen = paths[step * batch :][:batch]
+        images = torch.stack([to_tensor(Image.open(path).resize((224, 224))) for path in chosen])
         optimizer.zero_grad()
         with torch.autocast("cpu", enabled=precision == "bf16"):
             loss = trainer(images)

@@ -1,4 +1,4 @@
-"""MONAI's residual U-Net, with a cached data set, channels last and a fused optimiser.
+"""Trains MONAI's residual U-Net, with a cached data set, channels last and a fused optimiser.
 
 python monai_hippocampus.py PRECISION WEIGHTS train DATA MINUTES
 python monai_hippocampus.py PRECISION WEIGHTS predict SCANS OUT
@@ -19,42 +19,44 @@ from monai.losses import DiceCELoss
 from monai.networks.nets import UNet
 from monai.utils import set_determinism
 
-CROP = (32, 48, 32)
+PATCH_SIZE = (32, 48, 32)
 KEYS = ("image", "label")
 
 
 def train(data: Path, seconds: float) -> None:
     rows = csv.DictReader((data / "cases.csv").read_text().splitlines())
     names = [f"{row['case']}.nii.gz" for row in rows if row["split"] == "train"]
-    files = [{"image": data / "imagesTr" / own, "label": data / "labelsTr" / own} for own in names]
-    steps = [
+    files = [
+        {"image": data / "imagesTr" / name, "label": data / "labelsTr" / name} for name in names
+    ]
+    transforms = [
         t.LoadImaged(KEYS, ensure_channel_first=True),
         t.NormalizeIntensityd("image"),
-        t.SpatialPadd(KEYS, CROP),
+        t.SpatialPadd(KEYS, PATCH_SIZE),
         t.EnsureTyped(KEYS, track_meta=False),
-        t.RandSpatialCropd(KEYS, CROP),
+        t.RandSpatialCropd(KEYS, PATCH_SIZE),
         t.RandAffined(
-            KEYS, CROP, 0.3, [0.2] * 3, scale_range=[0.1] * 3, mode=("bilinear", "nearest")
+            KEYS, PATCH_SIZE, 0.3, [0.2] * 3, scale_range=[0.1] * 3, mode=("bilinear", "nearest")
         ),
         t.RandScaleIntensityd("image", 0.1, prob=0.3),
         t.RandShiftIntensityd("image", 0.1, prob=0.3),
         t.EnsureTyped(KEYS, track_meta=False),
     ]
-    cases = CacheDataset(files, t.Compose(steps), progress=False)
+    cases = CacheDataset(files, t.Compose(transforms), progress=False)
     optimizer = torch.optim.AdamW(network.parameters(), fused=True)
-    loss_of, began = DiceCELoss(to_onehot_y=True, softmax=True), time.perf_counter()
+    criterion, start = DiceCELoss(to_onehot_y=True, softmax=True), time.perf_counter()
     batches = chain.from_iterable(repeat(DataLoader(cases, batch_size=2, shuffle=True)))
     for step, batch in enumerate(batches):
-        if (done := (time.perf_counter() - began) / seconds) >= 1:
+        if (progress := (time.perf_counter() - start) / seconds) >= 1:
             print(f"MONAI took {step} steps")
             break
         optimizer.param_groups[0]["lr"] = 2e-3 * min(
-            done / 0.02, (1 + math.cos(math.pi * done)) / 2
+            progress / 0.02, (1 + math.cos(math.pi * progress)) / 2
         )
         optimizer.zero_grad()
         with autocast:
             logits = network(batch["image"])
-        loss_of(logits.float().contiguous(), batch["label"]).backward()
+        criterion(logits.float().contiguous(), batch["label"]).backward()
         optimizer.step()
     torch.save(network.state_dict(), weights)
 
@@ -68,7 +70,7 @@ def predict(scans: Path, out: Path) -> None:
         image = read(path)
         with autocast:
             logits = sliding_window_inference(
-                image.as_tensor()[None], CROP, 4, network, 0.5, "gaussian"
+                image.as_tensor()[None], PATCH_SIZE, 4, network, 0.5, "gaussian"
             )
         save(logits[0].max(0, keepdim=True).indices, image.meta)
 

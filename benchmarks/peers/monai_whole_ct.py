@@ -1,4 +1,4 @@
-"""MONAI's usual way from a CT to a mask on its grid, with the network of a medloom model.
+"""Segments a CT with MONAI's usual sliding-window pipeline and the network of a medloom model.
 
 python monai_whole_ct.py PRECISION MODEL SCAN OUT
 """
@@ -20,7 +20,7 @@ def main(precision: str, model: str, scan: str, out: str) -> None:
     settings = json.loads(Path(model, "config.json").read_text())["settings"]
     spacing = settings["preparation"]["modalities"]["ct"]["spacing_mm"]
     network = medloom.load(model, device="cpu", precision=precision)
-    preprocess_volume = t.Compose(
+    preprocess = t.Compose(
         [
             t.LoadImaged("image", ensure_channel_first=True),
             t.Orientationd("image", "RAS", labels=None),
@@ -28,7 +28,7 @@ def main(precision: str, model: str, scan: str, out: str) -> None:
             t.ScaleIntensityRanged("image", -1000, 1000, -1, 1, clip=True),
         ]
     )
-    case = preprocess_volume({"image": scan})
+    case = preprocess({"image": scan})
     with torch.autocast("cpu", enabled=precision == "bf16"):
         batch, window = case["image"].as_tensor()[None], settings["window"]
         logits = sliding_window_inference(
@@ -36,7 +36,7 @@ def main(precision: str, model: str, scan: str, out: str) -> None:
         )[0]
     case["logits"] = MetaTensor(logits, meta=case["image"].meta)
     del logits
-    logits = t.Invertd("logits", preprocess_volume, "image", nearest_interp=False)(case)["logits"]
+    logits = t.Invertd("logits", preprocess, "image", nearest_interp=False)(case)["logits"]
     assert logits.shape[1:] == tuple(logits.meta["spatial_shape"].tolist())
     save = t.SaveImage(out, "", output_dtype="uint8", separate_folder=False, print_log=False)
     save(logits.as_tensor().max(0, keepdim=True).indices, logits.meta)

@@ -1,4 +1,4 @@
-"""nnU-Net's `3d_fullres` as it plans it, but with a batch of 2, no mirroring and channels last.
+"""Trains nnU-Net's `3d_fullres` as planned, but with batch 2, no mirroring and channels last.
 
 python nnunet_hippocampus.py PRECISION FOLDER train DATA MINUTES
 python nnunet_hippocampus.py PRECISION FOLDER predict SCANS OUT
@@ -18,7 +18,7 @@ import torch
 NAME = "Dataset004_Hippocampus"
 
 
-def planned(data: Path) -> tuple[dict, dict]:
+def plan(data: Path) -> tuple[dict, dict]:
     raw = home / "raw" / NAME
     rows = csv.DictReader((data / "cases.csv").read_text().splitlines())
     cases = [row["case"] for row in rows if row["split"] == "train"]
@@ -26,29 +26,33 @@ def planned(data: Path) -> tuple[dict, dict]:
         (raw / kind).mkdir(parents=True)
         for case in cases:
             shutil.copy(data / kind / f"{case}.nii.gz", raw / kind / f"{case}{channel}.nii.gz")
-    about = {"channel_names": {"0": "MRI"}, "numTraining": len(cases), "file_ending": ".nii.gz"}
-    about["labels"] = {"background": 0, "anterior": 1, "posterior": 2}
-    (raw / "dataset.json").write_text(json.dumps(about))
+    dataset_json = {
+        "channel_names": {"0": "MRI"},
+        "numTraining": len(cases),
+        "file_ending": ".nii.gz",
+    }
+    dataset_json["labels"] = {"background": 0, "anterior": 1, "posterior": 2}
+    (raw / "dataset.json").write_text(json.dumps(dataset_json))
     planner = Path(sys.executable).with_name("nnUNetv2_plan_and_preprocess")
     options = ["-d", "4", "-c", "3d_fullres", "-np", "2", "-npfp", "2"]
     subprocess.run([planner, *options], check=True, capture_output=True)
     plans = json.loads((home / "preprocessed" / NAME / "nnUNetPlans.json").read_text())
     plans["configurations"]["3d_fullres"]["batch_size"] = 2
-    return plans | {"continue_training": False}, about
+    return plans | {"continue_training": False}, dataset_json
 
 
 def train(data: Path, seconds: float) -> None:
     from nnunetv2.training.nnUNetTrainer.variants.data_augmentation import nnUNetTrainerNoMirroring
 
-    plans, about = planned(data)
+    plans, dataset_json = plan(data)
     trainer = nnUNetTrainerNoMirroring.nnUNetTrainerNoMirroring(
-        plans, "3d_fullres", "all", about, torch.device("cpu")
+        plans, "3d_fullres", "all", dataset_json, torch.device("cpu")
     )
     trainer.on_train_start()
-    in_precision(trainer.network).train()
-    began, steps = time.perf_counter(), 0
-    while (done := (time.perf_counter() - began) / seconds) < 1:
-        trainer.optimizer.param_groups[0]["lr"] = trainer.initial_lr * (1 - done) ** 0.9
+    with_autocast(trainer.network).train()
+    start, steps = time.perf_counter(), 0
+    while (progress := (time.perf_counter() - start) / seconds) < 1:
+        trainer.optimizer.param_groups[0]["lr"] = trainer.initial_lr * (1 - progress) ** 0.9
         trainer.train_step(next(trainer.dataloader_train))
         steps += 1
     trainer.on_train_end()
@@ -61,25 +65,25 @@ def predict(scans: Path, out: Path) -> None:
     predictor = nnUNetPredictor(use_mirroring=False, device=torch.device("cpu"), allow_tqdm=False)
     [model] = (home / "results" / NAME).iterdir()
     predictor.initialize_from_trained_model_folder(str(model), ["all"])
-    in_precision(predictor.network)
+    with_autocast(predictor.network)
     out.mkdir(exist_ok=True)
     paths = sorted(scans.iterdir())
     predictor.predict_from_files_sequential(
         [[str(path)] for path in paths],
         [str(out / path.name.removesuffix(".nii.gz")) for path in paths],
     )
-    for note in out.glob("*.json"):
-        note.unlink()
+    for sidecar in out.glob("*.json"):
+        sidecar.unlink()
 
 
-def in_precision(network: torch.nn.Module) -> torch.nn.Module:
+def with_autocast(network: torch.nn.Module) -> torch.nn.Module:
     """nnU-Net autocasts only on CUDA."""
     forward = torch.autocast("cpu", enabled=precision == "bf16")(network.forward)
 
     def with_float_logits(images: torch.Tensor) -> object:
         logits = forward(images)
         if isinstance(logits, list):
-            return [own.float().contiguous() for own in logits]
+            return [level.float().contiguous() for level in logits]
         return logits.float()
 
     network.forward = with_float_logits
@@ -87,11 +91,13 @@ def in_precision(network: torch.nn.Module) -> torch.nn.Module:
 
 
 if __name__ == "__main__":
-    precision, place, verb, folder, last = sys.argv[1:]
-    home = Path(place)
-    os.environ |= {f"nnUNet_{own}": str(home / own) for own in ("raw", "preprocessed", "results")}
+    precision, home_path, verb, folder, last = sys.argv[1:]
+    home = Path(home_path)
+    os.environ |= {
+        f"nnUNet_{name}": str(home / name) for name in ("raw", "preprocessed", "results")
+    }
     os.environ |= {"nnUNet_compile": "false", "nnUNet_n_proc_DA": "1"}
-    os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # or it takes 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # else it uses 1
     torch.manual_seed(0)
     if verb == "train":
         train(Path(folder), 60 * float(last))

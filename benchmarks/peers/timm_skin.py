@@ -1,4 +1,4 @@
-"""Plain fine-tuning of ImageNet's ResNet-18, with channels last and a fused optimiser.
+"""Fine-tunes an ImageNet ResNet-18 with timm, with channels last and a fused optimiser.
 
 python timm_skin.py PRECISION TABLE MINUTES OUT    writes OUT/predictions.csv for the `val` split
 """
@@ -24,44 +24,44 @@ def main(precision: str, table: Path, seconds: float, out: Path) -> None:
     seed(0)
     torch.manual_seed(0)
     rows = [*csv.DictReader(table.read_text().splitlines())]
-    train, val = ([row for row in rows if row["split"] == own] for own in ("train", "val"))
+    train, val = ([row for row in rows if row["split"] == split] for split in ("train", "val"))
     counts = Counter(row["dx"] for row in train)
-    classes, chances = sorted(counts), [1 / counts[row["dx"]] for row in train]
+    classes, class_weights = sorted(counts), [1 / counts[row["dx"]] for row in train]
     network = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=len(classes))
     network.to(memory_format=torch.channels_last)
-    augment_intensities = create_transform(
+    train_transform = create_transform(
         SIZE, is_training=True, scale=(0.5, 1), vflip=0.5, color_jitter=0.1
     )
-    whole = create_transform(SIZE, crop_pct=1, crop_mode="squash")
+    val_transform = create_transform(SIZE, crop_pct=1, crop_mode="squash")
 
-    def logits_of(some: list[dict[str, str]]) -> torch.Tensor:
-        preprocess_volume = augment_intensities if network.training else whole
-        images = torch.stack(
-            [preprocess_volume(Image.open(table.parent / row["image"])) for row in some]
-        )
+    def logits_of(batch: list[dict[str, str]]) -> torch.Tensor:
+        transform = train_transform if network.training else val_transform
+        images = torch.stack([transform(Image.open(table.parent / row["image"])) for row in batch])
         with torch.autocast("cpu", enabled=precision == "bf16"):
             return network(images.contiguous(memory_format=torch.channels_last)).float()
 
-    optimizer, began = torch.optim.AdamW(network.parameters(), fused=True), time.perf_counter()
-    while (done := (time.perf_counter() - began) / seconds) < 1:
+    optimizer, start = torch.optim.AdamW(network.parameters(), fused=True), time.perf_counter()
+    while (progress := (time.perf_counter() - start) / seconds) < 1:
         optimizer.param_groups[0]["lr"] = 1e-3 * min(
-            done / 0.05, (1 + math.cos(math.pi * done)) / 2
+            progress / 0.05, (1 + math.cos(math.pi * progress)) / 2
         )
         optimizer.zero_grad()
-        some = choices(train, chances, k=BATCH)
-        truth = torch.tensor([classes.index(row["dx"]) for row in some])
-        F.cross_entropy(logits_of(some), truth).backward()
+        batch = choices(train, class_weights, k=BATCH)
+        targets = torch.tensor([classes.index(row["dx"]) for row in batch])
+        F.cross_entropy(logits_of(batch), targets).backward()
         optimizer.step()
 
     network.eval()
     with torch.inference_mode():
-        found = torch.cat([logits_of(val[n : n + BATCH]) for n in range(0, len(val), BATCH)])
+        logits = torch.cat([logits_of(val[n : n + BATCH]) for n in range(0, len(val), BATCH)])
     out.mkdir(exist_ok=True)
     with (out / "predictions.csv").open("w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["image", "label", *classes])
-        for row, own in zip(val, found.softmax(1), strict=True):
-            writer.writerow([table.parent / row["image"], classes[own.argmax()], *own.tolist()])
+        for row, scores in zip(val, logits.softmax(1), strict=True):
+            writer.writerow(
+                [table.parent / row["image"], classes[scores.argmax()], *scores.tolist()]
+            )
 
 
 if __name__ == "__main__":

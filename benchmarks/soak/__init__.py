@@ -1,1 +1,1 @@
-"""What a run must survive, tried at length on tiny recipes. `make soak` runs it, on Linux."""
+"""A soak test of the failures that a run must survive. `make soak` runs it, on Linux."""

@@ -1,4 +1,4 @@
-"""Runs the soak's trials, and prints a line on each."""
+"""Runs the trials of the soak test, and prints a line for each."""
 
 import argparse
 import os
@@ -9,7 +9,7 @@ import traceback
 from pathlib import Path
 
 from soak import cluster, damage, flat, kills
-from soak.jobs import Bench, NotHere
+from soak.jobs import Bench, Unavailable
 
 TRIALS = {
     trial.__name__: trial
@@ -35,12 +35,13 @@ def main() -> None:
         os.environ |= {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
         names, bench = parser.parse_args().only, Bench(Path(folder))
         for name in names:
-            began = time.monotonic()
+            started = time.monotonic()
             try:
                 print(
-                    f"{name}: {TRIALS[name](bench)} ({time.monotonic() - began:.0f} s)", flush=True
+                    f"{name}: {TRIALS[name](bench)} ({time.monotonic() - started:.0f} s)",
+                    flush=True,
                 )
-            except NotHere as reason:
+            except Unavailable as reason:
                 print(f"{name}: NOT RUN, since {reason}", flush=True)
             except AssertionError:
                 traceback.print_exc()

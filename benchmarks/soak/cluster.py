@@ -1,4 +1,4 @@
-"""The real launchers, on this one machine."""
+"""Tests multi-node training under torchrun and SLURM, on a single machine."""
 
 import os
 import re
@@ -8,8 +8,8 @@ import sys
 import time
 from pathlib import Path
 
-from soak.jobs import Bench, assert_like, children_of, free_port, wait_until
-from soak.slurm_cluster import own_slurm
+from soak.jobs import Bench, assert_identical, children_of, free_port, wait_until
+from soak.slurm_cluster import temporary_slurm
 
 from support.commands import steps_logged, weights_of
 
@@ -17,10 +17,10 @@ CLUSTER_PAGE = Path(__file__).parents[2] / "docs" / "clusters.md"
 SETTINGS = {"steps": 150, "save_every": 20}
 
 
-def _agents(words: list[str], run: Path) -> list[subprocess.Popen[str]]:
+def _agents(arguments: list[str], run: Path) -> list[subprocess.Popen[str]]:
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    command = ["-m", "medloom", *words, "--nodes=2", f"--out={run}"]
+    command = ["-m", "medloom", *arguments, "--nodes=2", f"--out={run}"]
     piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return [subprocess.Popen([*launcher, f"--node-rank={n}", *command], **piped) for n in (0, 1)]
 
@@ -32,26 +32,29 @@ def _finish(agents: list[subprocess.Popen[str]]) -> None:
 
 
 def two_nodes(bench: Bench) -> str:
-    words, run = bench.words("hyspark-small", steps=1, precision="fp64"), bench.new_path("first")
-    _finish(_agents(words, run))
-    ours, theirs = weights_of(run), weights_of(bench.start(words).end())
-    apart = max((ours[key] - theirs[key]).abs().max().item() for key in theirs)
-    assert apart < 1e-9, apart
+    arguments, run = (
+        bench.arguments("hyspark-small", steps=1, precision="fp64"),
+        bench.new_path("first"),
+    )
+    _finish(_agents(arguments, run))
+    weights, expected = weights_of(run), weights_of(bench.start(arguments).end())
+    error = max((weights[key] - expected[key]).abs().max().item() for key in expected)
+    assert error < 1e-9, error
 
-    words, run = bench.words("hyspark-small", **SETTINGS), bench.new_path("killed")
-    survivor, victim = _agents(words, run)
+    arguments, run = bench.arguments("hyspark-small", **SETTINGS), bench.new_path("killed")
+    survivor, victim = _agents(arguments, run)
     wait_until(lambda: steps_logged(run) > 30, "the nodes' steps")
     for pid in (*children_of(victim.pid), victim.pid):
         os.kill(pid, signal.SIGKILL)
-    began = time.monotonic()
+    started = time.monotonic()
     assert "lost contact" in survivor.communicate(timeout=60)[0]
-    ended_s = time.monotonic() - began
+    ended_s = time.monotonic() - started
     victim.communicate()
-    _finish(_agents(words, run))
-    assert_like(run, bench.start(words, processes=2).end())
+    _finish(_agents(arguments, run))
+    assert_identical(run, bench.start(arguments, processes=2).end())
     return (
-        f"the first update is one process's within {apart:.0e}; with one node killed, the other "
-        f"ended in {ended_s:.1f} s; restarted, they reached their twin's bits"
+        f"the first update matches one process's within {error:.0e}; with one node killed, "
+        f"the other exited in {ended_s:.1f} s; the resumed run matched its reference"
     )
 
 
@@ -59,19 +62,17 @@ def slurm(bench: Bench) -> str:
     script, run, log = (bench.new_path(name) for name in ("script", "slurm-run", "slurm-log"))
     [text] = re.findall(r"#!/bin/bash.*?(?=```)", CLUSTER_PAGE.read_text("utf-8"), re.DOTALL)
     script.write_text(text)
-    words = bench.words("segment-small", steps=400, workers=1)
-    with own_slurm(bench.new_path("slurm")) as call:
+    arguments = bench.arguments("segment-small", steps=400, workers=1)
+    with temporary_slurm(bench.new_path("slurm")) as call:
         resources = ["--nodes=1", "--ntasks-per-node=2", f"--output={log}"]
-        job = call("sbatch", "--parsable", *resources, script, *words[1:], f"--out={run}")
+        job = call("sbatch", "--parsable", *resources, script, *arguments[1:], f"--out={run}")
         wait_until(lambda: steps_logged(run) > 20, "the job's steps")
-        call("scancel", "--batch", "--signal=USR1", job)  # what the time limit's warning does
+        call("scancel", "--batch", "--signal=USR1", job)  # as SLURM does before the time limit
         wait_until(lambda: not call("squeue", "--noheader") or time.sleep(1), "the job's end", 400)
         state, version = call("scontrol", "show", "job", job), call("sbatch", "--version")
     output = log.read_text()
     assert "JobState=COMPLETED" in state and "Restarts=1" in state, state + output
     [step] = re.findall(r"Resuming from step (\d+)", output)
     assert f"stopped at step {step} " in output, output
-    assert_like(run, bench.start(words, processes=2).end())
-    return (
-        f"{version}: two tasks saved at step {step}, were requeued, and reached their twin's bits"
-    )
+    assert_identical(run, bench.start(arguments, processes=2).end())
+    return f"{version}: two tasks saved at step {step}, were requeued, and matched the reference"

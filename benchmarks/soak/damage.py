@@ -1,4 +1,4 @@
-"""A full disk, a damaged checkpoint, a dead loader and a volume of NaN."""
+"""Tests a full disk, a damaged checkpoint, a killed data loader worker and NaN voxels."""
 
 import os
 import shutil
@@ -9,75 +9,81 @@ from contextlib import suppress
 import numpy as np
 import torch
 
-from soak.jobs import Bench, NotHere, assert_like, children_of
+from soak.jobs import Bench, Unavailable, assert_identical, children_of
 
 from support import phantoms
 from support.commands import weights_of
 
 SETTINGS = {"steps": 80, "save_every": 10}
-ROOM_KB = (0, 8, 40, 90)
-"""Left on the disk, so that it fills up in one kind of file after another."""
+FREE_KB = (0, 8, 40, 90)
+"""The space left on the disk varies, so that it runs out in different kinds of file."""
 
 
 def full_disk(bench: Bench) -> str:
     (disk := bench.new_path("disk")).mkdir()
     mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", str(disk)]
-    if (tried := subprocess.run(mount, capture_output=True, text=True, check=False)).returncode:
-        raise NotHere(f"no small file system can be mounted: {tried.stderr.strip()}")
+    if (result := subprocess.run(mount, capture_output=True, text=True, check=False)).returncode:
+        raise Unavailable(f"no small file system can be mounted: {result.stderr.strip()}")
     try:
-        words = bench.words("segment-small", **SETTINGS)
-        twin = bench.start(words).end()
-        for room_kb in ROOM_KB:
-            job = bench.start(words, disk / "run")
+        arguments = bench.arguments("segment-small", **SETTINGS)
+        reference = bench.start(arguments).end()
+        for free_kb in FREE_KB:
+            job = bench.start(arguments, disk / "run")
             job.reach(12)
             os.kill(job.ranks[0].pid, signal.SIGSTOP)
             with suppress(OSError):
-                (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - 1024 * room_kb))
+                (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - 1024 * free_kb))
             os.kill(job.ranks[0].pid, signal.SIGCONT)
             job.end(1, "No space left on device, in")
             (disk / "filler").unlink()
-            assert_like(bench.start(words, job.run).end(0, "Resuming from step"), twin)
+            assert_identical(
+                bench.start(arguments, job.run).end(0, "Resuming from step"), reference
+            )
             shutil.rmtree(job.run)
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
-    return f"filled {len(ROOM_KB)} times; each run said so, and went on to its twin's bits"
+    return f"filled {len(FREE_KB)} times; each run reported it, resumed and matched its reference"
 
 
 def halved_checkpoint(bench: Bench) -> str:
-    words = bench.words("segment-small", **SETTINGS)
-    twin, job = bench.start(words, processes=2).end(), bench.start(words, processes=2)
+    arguments = bench.arguments("segment-small", **SETTINGS)
+    reference, job = bench.start(arguments, processes=2).end(), bench.start(arguments, processes=2)
     job.reach(25)
     job.kill()
     newest = max((job.run / "checkpoints").glob("step-*"))
     os.truncate(newest, newest.stat().st_size // 2)
-    assert_like(bench.start(words, job.run, 2).end(0, f"{newest.name} is damaged"), twin)
-    return "two processes warned, took the one before, and reached their twin's bits"
+    assert_identical(
+        bench.start(arguments, job.run, 2).end(0, f"{newest.name} is damaged"), reference
+    )
+    return "two processes warned, used the previous checkpoint, and matched the reference"
 
 
 def killed_loader(bench: Bench) -> str:
-    words = bench.words("segment-small", workers=2, **SETTINGS)
-    twin, job = bench.start(words).end(), bench.start(words)
+    arguments = bench.arguments("segment-small", workers=2, **SETTINGS)
+    reference, job = bench.start(arguments).end(), bench.start(arguments)
     job.reach(12)
     os.kill(children_of(job.ranks[0].pid)[0], signal.SIGKILL)
     job.end(1, "a data loader worker was killed")
-    job = bench.start(words, job.run)
+    job = bench.start(arguments, job.run)
     job.reach(40)
     for pid in (*children_of(job.ranks[0].pid), job.ranks[0].pid):  # as a scheduler does
         os.kill(pid, signal.SIGTERM)
     job.end(1, "stopped at step")
-    assert_like(bench.start(words, job.run).end(), twin)
-    return "the run said so; it also saved when all its processes got SIGTERM; the twin's bits"
+    assert_identical(bench.start(arguments, job.run).end(), reference)
+    return (
+        "the run reported it, saved when all its processes got SIGTERM, and matched its reference"
+    )
 
 
 def nan_volume(bench: Bench) -> str:
     data = shutil.copytree(bench.volumes, bench.new_path("data"))
     image, _, affine = phantoms.phantom(0)
     scan, image = data / "imagesTr" / "case0_0000.nii.gz", image.astype(np.float32)
-    words = bench.words("segment-small", data, steps=8)
+    arguments = bench.arguments("segment-small", data, steps=8)
     image[::2] = np.nan
     phantoms.save(scan, image, affine)
-    run = bench.start(words, processes=2).end(0, scan.name)
+    run = bench.start(arguments, processes=2).end(0, scan.name)
     assert all(map(torch.all, map(torch.isfinite, weights_of(run).values())))
     phantoms.save(scan, image * np.nan, affine)
-    bench.start(words, processes=2).end(2, scan.name)
+    bench.start(arguments, processes=2).end(2, scan.name)
     return "half NaN: a warning with its name, and finite weights; all NaN: refused by name"

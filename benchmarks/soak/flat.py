@@ -1,35 +1,35 @@
-"""Memory and open files over a long run."""
+"""Checks that memory and the number of open files stay flat over a long run."""
 
 from pathlib import Path
 
 from soak.jobs import Bench, children_of
 
 EARLY, LATE = 500, 5000
-MOST_GROWTH = 0.02
+MAX_GROWTH = 0.02
 
 
 def flat(bench: Bench) -> str:
     lines = []
     for recipe, processes, workers in (("segment-small", 2, 0), ("byol-small", 1, 1)):
-        words = bench.words(
+        arguments = bench.arguments(
             recipe, steps=2 * LATE, save_every=200, validate_every=200, workers=workers
         )
-        job, held = bench.start(words, processes=processes), []
+        job, readings = bench.start(arguments, processes=processes), []
         try:
             for step in (EARLY, LATE + 100):
                 job.reach(step)
-                pids = [pid for own in job.ranks for pid in (own.pid, *children_of(own.pid))]
-                # The least of a few looks, since a step opens and closes files.
+                pids = [pid for rank in job.ranks for pid in (rank.pid, *children_of(rank.pid))]
+                # Take the minimum of several readings, since a step opens and closes files.
                 files = min(sum(map(_open_files, pids)) for _ in range(20))
-                held.append((sum(map(_megabytes, pids)), files))
+                readings.append((sum(map(_megabytes, pids)), files))
         finally:
             job.kill()
-        (memory, files), (later_memory, later_files) = held
+        (memory, files), (later_memory, later_files) = readings
         lines.append(
             f"{recipe}, {memory:.0f} to {later_memory:.0f} MB and {files} to {later_files} files"
         )
-        assert later_memory < (1 + MOST_GROWTH) * memory, lines
-        assert later_files <= files + 10 * workers, lines  # batches on their way are files
+        assert later_memory < (1 + MAX_GROWTH) * memory, lines
+        assert later_files <= files + 10 * workers, lines  # batches in transit count as files
     return f"from step {EARLY} to {LATE + 100}: {'; '.join(lines)}"
 
 

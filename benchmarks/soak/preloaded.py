@@ -1,4 +1,4 @@
-"""What the commands import. A server holds it, so that each of hundreds of starts is a fork."""
+"""Preloads modules in the fork server, so that hundreds of launches need not import them."""
 
 from importlib import import_module
 

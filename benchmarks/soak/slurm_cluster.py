@@ -1,4 +1,4 @@
-"""A SLURM of one node that lives in a folder, from Debian's `slurm-wlm` and `munge`."""
+"""Runs a temporary one-node SLURM cluster in a folder, with Debian's `slurm-wlm` and `munge`."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from soak.jobs import NotHere, free_port, wait_until
+from soak.jobs import Unavailable, free_port, wait_until
 
 
 def _configuration(folder: Path) -> str:
@@ -33,10 +33,10 @@ def _configuration(folder: Path) -> str:
 
 
 @contextmanager
-def own_slurm(folder: Path) -> Iterator[Callable[..., str]]:
-    """Yields a function that runs one of its commands."""
+def temporary_slurm(folder: Path) -> Iterator[Callable[..., str]]:
+    """Yields a function that runs a SLURM command on that cluster."""
     if os.geteuid() or not all(map(shutil.which, ("munged", "slurmctld", "slurmd"))):
-        raise NotHere("it needs root, and the packages slurm-wlm and munge")
+        raise Unavailable("it needs root, and the packages slurm-wlm and munge")
     folder.mkdir()
     (folder / "slurm.conf").write_text(_configuration(folder))
     (folder / "key").write_bytes(os.urandom(128))
@@ -46,18 +46,18 @@ def own_slurm(folder: Path) -> Iterator[Callable[..., str]]:
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }
 
-    def call(*words: object) -> str:
-        return subprocess.check_output([*map(str, words)], env=environment, text=True).strip()
+    def call(*arguments: object) -> str:
+        return subprocess.check_output([*map(str, arguments)], env=environment, text=True).strip()
 
     with ExitStack() as daemons, (folder / "log").open("w") as log:
 
-        def serve(*words: str) -> None:
-            daemon = subprocess.Popen(words, env=environment, stdout=log, stderr=log)
+        def serve(*arguments: str) -> None:
+            daemon = subprocess.Popen(arguments, env=environment, stdout=log, stderr=log)
             daemons.callback(daemon.wait)
             daemons.callback(daemon.terminate)
 
-        files = [f"--{own}-file={folder / own}" for own in ("key", "pid", "seed")]
-        # Forced, since it wants a folder that other users can enter, and here there are none.
+        files = [f"--{name}-file={folder / name}" for name in ("key", "pid", "seed")]
+        # munged wants a folder that other users can enter. There are none here, hence --force.
         serve("munged", "--foreground", "--force", f"--socket={folder}/munge", *files)
         wait_until((folder / "munge").exists, "munge")
         serve("slurmctld", "-D")

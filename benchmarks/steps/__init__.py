@@ -1,1 +1,1 @@
-"""One training step of each published recipe, against its plain version."""
+"""Compares one training step of each published recipe with its plain version."""

@@ -1,4 +1,4 @@
-"""Each published recipe on made-up data and a random base, which cost what real ones do."""
+"""Builds each published recipe on synthetic data and random weights, at their real cost."""
 
 import json
 from itertools import product
@@ -33,20 +33,20 @@ SIZES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "segment": ({"batch_size": 1, "crop": [48] * 3}, {"batch_size": 4, "crop": [96] * 3}),
     "classify": ({"batch_size": 4}, {"batch_size": 32}),
 }
-"""On a CPU, and on a GPU. The plain versions have no dropout."""
+"""Each recipe has settings for a CPU and for a GPU. The plain versions have no dropout."""
 
 REPORT_TOKENS = 60
 STRUCTURES = {"segment": 13}
-"""As in the published network's last layer. The others get 32."""
+"""This matches the published network's output layer. Other recipes get 32 structures."""
 
 
-def made_up_training(recipe: str, on_gpu: bool, folder: Path, sizes: dict[str, Any]) -> Any:
+def synthetic_training(recipe: str, on_gpu: bool, folder: Path, sizes: dict[str, Any]) -> Any:
     settings = SIZES[recipe][on_gpu] | sizes | {"steps": 10**6}
     if "crop" in settings:
         data = [_volumes(folder / recipe, settings["crop"], STRUCTURES.get(recipe, 32))]
         settings["preparation.spacing_mm"] = [1, 1, 1]
     else:
-        data = [_pictures(folder / recipe, settings["batch_size"])]
+        data = [_images(folder / recipe, settings["batch_size"])]
     if recipe == "ace-lora":
         settings["base"] = str(reports.write_open_clip(folder / "clip", tiny=False))
     if recipe.startswith("sat"):
@@ -71,15 +71,15 @@ def _volumes(folder: Path, shape: list[int], structures: int) -> Path:
     return folder
 
 
-def _pictures(folder: Path, count: int) -> Path:
+def _images(folder: Path, count: int) -> Path:
     rng, rows = np.random.default_rng(0), []
     folder.mkdir()
-    for number in range(count):
+    for index in range(count):
         coarse = Image.fromarray(rng.integers(0, 256, (16, 16, 3), np.uint8))
-        coarse.resize((256, 256)).save(folder / f"{number}.jpg")
+        coarse.resize((256, 256)).save(folder / f"{index}.jpg")
         words = rng.choice(reports.WORDS, REPORT_TOKENS - 2 + rng.integers(-20, 21))
-        row = {"image": f"{number}.jpg", "text": " ".join(words), "split": "train"}
-        rows.append(row | {"label": terms.THINGS[number % 7]})
+        row = {"image": f"{index}.jpg", "text": " ".join(words), "split": "train"}
+        rows.append(row | {"label": terms.THINGS[index % 7]})
     return reports.write_rows(folder / "table.csv", rows)
 
 

@@ -1,7 +1,7 @@
-"""The plain versions: what the published code does, in PyTorch's own layers and default layout.
+"""The plain versions do what the published code does, with PyTorch's layers and default layout.
 
-Each takes the weights of medloom's network, and gives the weights that it trains and a loss for
-each update of a step. The batches that it gets are augmented, and on the device.
+Each takes the weights of medloom's network, and returns its trainable parameters and a loss
+function for each update of a step. Its batches are already augmented and on the device.
 """
 
 import json
@@ -33,13 +33,13 @@ Plain = tuple[Iterable[Tensor], list[Callable[[Batch], Tensor]]]
 
 
 def _published(network: Any, manifest: str, key_of: Callable[[str], str | None]) -> Batch:
-    """Copies of the network's weights under their published names, with any that it leaves out."""
-    own, copies = dict(network.named_parameters()), {}
+    """Copies the network's weights under their published names, and fills in those it omits."""
+    parameters, copies = dict(network.named_parameters()), {}
     device = next(network.parameters()).device
     for key, shape in json.loads((Path(weights.__file__).parent / manifest).read_text()).items():
-        if (name := key_of(key)) in own:
-            copy = own[name].detach().flatten().clone().view(shape)
-            copies[key] = copy.requires_grad_(own[name].requires_grad)
+        if (name := key_of(key)) in parameters:
+            copy = parameters[name].detach().flatten().clone().view(shape)
+            copies[key] = copy.requires_grad_(parameters[name].requires_grad)
         elif isinstance(shape, list):
             copies[key] = weights.tensor(key, shape).to(device)
     return copies
@@ -81,7 +81,7 @@ def ace_lora(training: Any, network: Any) -> Plain:
 
 
 def sat(manifest: str, training: Any, network: Any) -> Plain:
-    """It is spared the text encoder, which the published code runs in every step."""
+    """This skips the text encoder, which the published code runs in every step."""
     state = _published(network, manifest, partial(rename_key, renames=sat_keys.NETWORK))
     plain, pooled = PlainSat(state), training.as_model(network).pooled(training.vocabulary.texts)
 
@@ -94,35 +94,37 @@ def sat(manifest: str, training: Any, network: Any) -> Plain:
 
 
 def sat_knowledge(training: Any, network: Any) -> Plain:
-    """Both updates of the last stage. Texts are padded only to the batch's longest."""
+    """Returns both updates of the last stage. Texts are padded only to the longest in the batch."""
     state = _published(
         network, "sat-knowledge/manifest.json", partial(rename_key, renames=sat_keys.TEXT)
     )
-    state = {key: own for key, own in state.items() if "atlas_tower" in key}
+    state = {key: weight for key, weight in state.items() if "atlas_tower" in key}
     plain, texts = PlainSat(state), deepcopy(network)
     del texts.encoder, texts.token_projection
 
     def pooled(ids: Tensor) -> Tensor:
-        real = ids[:, (ids > 0).any(0)] > 0
-        states = texts.text_encoder.model(ids[:, : real.shape[1]], real.long()).last_hidden_state
-        return (states * real[..., None]).sum(1) / real.sum(1, keepdim=True)
+        valid = ids[:, (ids > 0).any(0)] > 0
+        states = texts.text_encoder.model(ids[:, : valid.shape[1]], valid.long()).last_hidden_state
+        return (states * valid[..., None]).sum(1) / valid.sum(1, keepdim=True)
 
-    def of_masks(batch: Batch) -> Tensor:
-        real = batch["terms"] >= 0
-        names = texts.queries(pooled(batch["ids"][real]), batch["modality"].expand_as(real)[real])
-        regions = plain.regions(batch["image"], batch["masks"])[real]
-        return atlas_loss(texts.logits(regions, names), batch["terms"][real])
+    def mask_update(batch: Batch) -> Tensor:
+        valid = batch["terms"] >= 0
+        names = texts.queries(
+            pooled(batch["ids"][valid]), batch["modality"].expand_as(valid)[valid]
+        )
+        regions = plain.regions(batch["image"], batch["masks"])[valid]
+        return atlas_loss(texts.logits(regions, names), batch["terms"][valid])
 
-    def of_texts(batch: Batch) -> Tensor:
-        pair = [pooled(ids) for ids in batch["ids"].unbind(1)]
-        both = (pair, [*map(texts.text_projection, pair)])
-        return sum(text_loss(texts.logits(*own), batch["term"]) for own in both)
+    def text_update(batch: Batch) -> Tensor:
+        features = [pooled(ids) for ids in batch["ids"].unbind(1)]
+        pairs = (features, [*map(texts.text_projection, features)])
+        return sum(text_loss(texts.logits(*pair), batch["term"]) for pair in pairs)
 
-    return [*state.values(), *texts.parameters()], [of_masks, of_texts]
+    return [*state.values(), *texts.parameters()], [mask_update, text_update]
 
 
 def byol(training: Any, network: Any) -> Plain:
-    """As published, SimSiam runs its own network again for the targets."""
+    """As published, SimSiam runs the online network again for the targets."""
     plain = Byol(
         encoder_of(training.info).module, training.config.heads, network.target is not None
     )
@@ -133,10 +135,10 @@ def byol(training: Any, network: Any) -> Plain:
         views = [batch[key].contiguous() for key in ("first", "second")]
         with torch.no_grad():
             if plain.target:
-                for own, new in zip(plain.target.parameters(), online.parameters(), strict=True):
-                    own.data = own * 0.99 + new * 0.01
-            targets = torch.cat([(plain.target or online)(own) for own in views])
-        predictions = torch.cat([plain.predictor(online(own)) for own in views])
+                for ema, new in zip(plain.target.parameters(), online.parameters(), strict=True):
+                    ema.data = ema * 0.99 + new * 0.01
+            targets = torch.cat([(plain.target or online)(view) for view in views])
+        predictions = torch.cat([plain.predictor(online(view)) for view in views])
         return view_loss(predictions, targets) / len(views[0])
 
     return plain.parameters(), [loss]
