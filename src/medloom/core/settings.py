@@ -107,7 +107,7 @@ class Settings(BaseModel):
         """Returns the rule of a dotted key, or else that of the nearest group around it."""
         fields = _fields(cls)
         while key:
-            if key in fields:
+            if key in fields and ".NAME." not in key:
                 rules = (rule for rule in fields[key].metadata if isinstance(rule, Resume))
                 return next(rules, Resume.MUST_MATCH)
             key = key.rpartition(".")[0]

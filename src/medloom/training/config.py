@@ -52,7 +52,7 @@ def _from_init(request: Request, init: ModelFolder) -> RunConfig:
     ):
         raise UserError(
             f"{pretty_path(init.path)} is {task_of(info).model_kind} for "
-            f"{KINDS[preprocessor.spatial_dims]}s, with the network {info.encoder}, which "
+            f"{KINDS[preprocessor.spatial_dims]}s (encoder: {info.encoder}), which "
             f"{request.recipe['recipe']} cannot start from. {training.init_hint}"
         )
     defaults = preprocessor.inherited_settings()

@@ -29,11 +29,14 @@ def saved_config(run: RunFolder, recipe: str, kind: type[RunConfig]) -> RunConfi
 def resumed_config(run: RunFolder, saved: RunConfig, typed: Tree) -> RunConfig:
     """Returns the saved settings with the typed ones applied, or refuses those that differ."""
     kind, before = type(saved), saved.tree()
-    # `auto` asks for what fits, which the run has already chosen. Its length is chosen too.
+    # Where the run has resolved an `auto`, that choice stands, whatever a planner says today.
+    # A run that does not record its `auto` settings is trusted to have had the same ones.
+    resolved_keys = read_json(run.inputs).get("auto") if run.inputs.is_file() else None
     given = {
         key: value
         for key, value in flatten(with_paths_from(Path.cwd(), typed, kind)).items()
-        if value != "auto" and not (key in LENGTHS and value in NULLS)
+        if not (value == "auto" and (resolved_keys is None or key in resolved_keys))
+        and not (key in LENGTHS and value in NULLS)
     }
     kept = {key: before[key] for key in before if kind.resume_rule(key) is not Resume.MACHINE}
     try:
@@ -50,17 +53,19 @@ def resumed_config(run: RunFolder, saved: RunConfig, typed: Tree) -> RunConfig:
 
 
 def refuse_other_settings(
-    run: RunFolder, config: RunConfig, saved: RunConfig, is_fitted: bool
+    run: RunFolder, config: RunConfig, saved: RunConfig, is_fitted: bool = True
 ) -> None:
-    """`is_fitted` says whether `config` has been fitted to the training data yet."""
+    """Compares all that is decided so far. `is_fitted` says whether the preprocessing is."""
     now, before, differences = flatten(config.tree()), flatten(saved.tree()), []
+    undecided = [f"{key}." for key, value in now.items() if value == "auto"]
+    undecided += ["steps."] * (config.steps is None)
     for key in sorted(now.keys() | before.keys()):
         rule, new, old = config.resume_rule(key), now.get(key), before.get(key)
         if rule in (Resume.PATH, Resume.PATH_OR_HUB):
             differs = bool(new) != bool(old)
         else:
-            is_compared = rule is Resume.MUST_MATCH or (rule is Resume.FITTED and is_fitted)
-            differs = is_compared and new != old and not (key == "steps" and new is None)
+            is_strict = rule is Resume.MUST_MATCH or (rule is Resume.FITTED and is_fitted)
+            differs = is_strict and new != old and not f"{key}.".startswith((*undecided,))
         if differs:
             differences.append(f"{key}: {_text(old)} in the run, {_text(new)} now")
     if differences:

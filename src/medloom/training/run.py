@@ -6,6 +6,7 @@ import sys
 from contextlib import nullcontext
 from functools import partial
 from importlib import metadata
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from medloom.core import ranks
 from medloom.core.console import note, warn
 from medloom.core.errors import UserError
 from medloom.core.layout import Layout, layouts_for
-from medloom.core.settings import Tree, resolved
+from medloom.core.settings import Tree, flatten, resolved
 from medloom.core.version import __version__
 from medloom.data.preprocessing.registry import preprocessor_of
 from medloom.engine.batches import micro_batch_indices
@@ -62,11 +63,15 @@ def run_training(
     started: float,
     devices: int | None,
     nodes: int | None = None,
+    typed: Tree | None = None,
 ) -> Tree:
     """Trains in as many processes as were asked for, and returns the last line of the metrics."""
     layouts = _layouts_with_samples(config, layouts_for(devices, nodes))
     config = config.changed({"devices": layouts[0].devices})
-    return launch(partial(_in_each_process, config, init, run, started), layouts, config.device)
+    settings = chain(flatten(config.tree()).items(), flatten(typed or {}).items())
+    auto_keys = sorted({key for key, value in settings if value == "auto"})
+    work = partial(_in_each_process, config, init, run, started, auto_keys)
+    return launch(work, layouts, config.device)
 
 
 def _layouts_with_samples(config: RunConfig, layouts: list[Layout]) -> list[Layout]:
@@ -85,14 +90,14 @@ def _layouts_with_samples(config: RunConfig, layouts: list[Layout]) -> list[Layo
 
 
 def _in_each_process(
-    config: RunConfig, init: ModelFolder | None, run: RunFolder, started: float
+    config: RunConfig, init: ModelFolder | None, run: RunFolder, started: float, auto: list[str]
 ) -> Tree:
     require_same_call(run.path, config.tree())
     with run.locked() if ranks.is_first() else nullcontext():
         # Read again under the lock, since another command may have begun a run in the meantime.
         if saved := ranks.on_first(partial(saved_config, run, config.recipe, type(config))):
             config = resumed_config(run, saved, config.tree())
-        _plan_and_run(config, saved, init, run, started)
+        _plan_and_run(config, saved, init, run, started, auto)
         return ranks.on_first(lambda: run.read_metrics()[-1])
 
 
@@ -102,6 +107,7 @@ def _plan_and_run(
     init: ModelFolder | None,
     run: RunFolder,
     started: float,
+    auto_keys: list[str],
 ) -> None:
     hardware = Hardware.choose(config)
     config = ranks.on_first(lambda: _fit_to_machine(config, hardware))
@@ -111,17 +117,17 @@ def _plan_and_run(
     versions |= {library: metadata.version(library) for library in LIBRARIES}
     inputs: Tree = {"data": cases.digest(), "init": init and init.digest(), "versions": versions}
     ranks.require_same(inputs, "the nodes see different data, models or versions of medloom.")
-    inputs["cases"] = cases.digests_by_name()
+    inputs |= {"cases": cases.digests_by_name(), "auto": auto_keys}
     refuse_other_inputs(run, inputs)
     config, cases = fit_preprocessor(config, cases, init)
     if saved:  # before the cases are preprocessed, which may take long
-        refuse_other_settings(run, config, saved, is_fitted=True)
+        refuse_other_settings(run, config, saved)
     training = build_training(config, cases, init)
     config = training.config
     if config.steps or config.epochs:
         config = config.changed(fixed_length(training, config))
     if saved:
-        refuse_other_settings(run, config, saved, is_fitted=True)
+        refuse_other_settings(run, config, saved)
     if ranks.on_first(lambda: run.finished):
         return note(f"{pretty_path(run.path)} is already finished; nothing was changed.")
     note(f"{config.recipe} on {ranks.world_size()} × {config.device}, in {config.precision}")
