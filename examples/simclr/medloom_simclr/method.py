@@ -7,7 +7,7 @@ from medloom_simclr.settings import SimClrConfig
 
 
 class SimClr(ImagePretraining[SimClrConfig], ContrastiveObjective):
-    """Each view must pick its partner from among all the views of the batch."""
+    """Each view must identify its positive among all the views of the batch."""
 
     paper = "Chen et al., SimCLR, ICML 2020, arXiv:2002.05709."
 
@@ -20,11 +20,11 @@ class SimClr(ImagePretraining[SimClrConfig], ContrastiveObjective):
         return {view: F.normalize(head(encoder(images))) for view, images in batch.items()}
 
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        # `batch` has what `embed` made on every device. A loss is a sum over its samples.
+        # `batch` holds the output of `embed` from all devices. A loss is summed over the samples.
         views = torch.cat([batch["first"], batch["second"]]).float()  # (2B, 128)
         logits = (views @ views.T / self.config.temperature).fill_diagonal_(-torch.inf)
-        partners = torch.arange(len(views), device=views.device).roll(len(views) // 2)
-        return {"loss": F.cross_entropy(logits, partners, reduction="sum") / 2}
+        positives = torch.arange(len(views), device=views.device).roll(len(views) // 2)
+        return {"loss": F.cross_entropy(logits, positives, reduction="sum") / 2}
 
 
 TRAINING = SimClr

@@ -3,7 +3,7 @@ from medloom.extend import ImageRunConfig
 
 class SimClrConfig(ImageRunConfig):
     temperature: float = 0.2
-    """A lower one weighs the nearest other images more."""
+    """Temperature of the NT-Xent loss. A lower one puts more weight on hard negatives."""
 
 
 CONFIG = SimClrConfig

@@ -1,1 +1,1 @@
-"""A folder a method: its settings, network, loss and recipes."""
+"""The training methods. Each has a folder with its settings, network, loss and recipes."""

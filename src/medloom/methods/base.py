@@ -33,19 +33,19 @@ Config = TypeVar("Config", bound=RunConfig)
 
 
 class Training(Method, Generic[Config, Sample]):
-    """The class is all that loading a model needs. An instance trains one."""
+    """The class alone is enough to load a model. An instance trains one."""
 
     task: ClassVar[type[Task]]
     preprocessors: ClassVar[tuple[type[Preprocessor[Any]], ...]]
-    """One for each number of dimensions that it takes. The first wins a tie in mixed data."""
+    """One for each dimensionality that it supports. In mixed data, the first wins a tie."""
     encoders: ClassVar[tuple[type[Encoder[Any]], ...]]
     """The encoder families that it can train."""
     paper: ClassVar[str]
-    """The credit on the model card."""
+    """The citation on the model card."""
     init_needs: ClassVar[tuple[str, ...]] = ()
     """The settings groups, beyond an encoder's, that a model must have to serve as `--init`."""
     init_hint: ClassVar[str] = "Give another model or recipe."
-    """What to do about an `--init` that does not fit."""
+    """The advice in the error about an `--init` that does not fit."""
     tokenizer_json: str | None = None
     """The tokenizer of a model that reads text."""
 
@@ -58,7 +58,7 @@ class Training(Method, Generic[Config, Sample]):
         self.validation_batch = data.preprocessor.batch_size
         self.samples_per_case = data.preprocessor.samples_per_case(config.tree())
         self.info = self._model_info()
-        self._further_tables: list[Section] = []
+        self._extra_tables: list[Section] = []
 
     def _model_info(self) -> ModelInfo:
         config, data, init = self.config, self.data, self.init
@@ -89,9 +89,9 @@ class Training(Method, Generic[Config, Sample]):
     # The model
 
     @staticmethod
-    @abstractmethod
     def network_for(info: ModelInfo) -> nn.Module:
-        """Builds the network that a model folder describes, with random weights."""
+        """Builds a model folder's network with random weights: by default, its encoder alone."""
+        return nn.ModuleDict({"encoder": encoder_of(info).module})
 
     @staticmethod
     @abstractmethod
@@ -102,15 +102,15 @@ class Training(Method, Generic[Config, Sample]):
         return self.encoders[0]
 
     def model_weights(self, network: nn.Module) -> dict[str, Tensor]:
-        """Returns those weights of the network in training that the model folder keeps."""
+        """Returns the weights that are saved in the model folder."""
         return network.state_dict()
 
     def as_model(self, network: nn.Module) -> Any:
-        """Returns the network in training as its task's model, without copying it."""
+        """Wraps the network being trained as its task's model, without copying it."""
         return self.task.model_class(self.info, self.config, network, self.tokenizer_json)
 
     def describe(self) -> dict[str, str]:
-        """Returns the method's own lines on what it is about to learn."""
+        """Returns the method's lines in the summary that is printed before training."""
         return {}
 
     # Initialisation
@@ -128,19 +128,19 @@ class Training(Method, Generic[Config, Sample]):
 
     @staticmethod
     def default_settings(init: ModelFolder) -> Tree:
-        """Returns the settings that `init`, or a base, hands on unless the user sets them."""
+        """Returns the settings inherited from `init`, or a base, unless the user sets them."""
         return {}
 
     def initial_weights(self, init: ModelFolder) -> dict[str, Tensor]:
-        """Returns those weights of `init` that mean the same here."""
+        """Returns the weights of `init` that can be transferred to this network."""
         weights = init.weights()
         if has_lora(weights):
             weights = load_network(init).state_dict()
-        is_same = init.info.method == self.info.method
-        return {key: weights[key] for key in weights if is_same or key.startswith("encoder.")}
+        same_method = init.info.method == self.info.method
+        return {key: weights[key] for key in weights if same_method or key.startswith("encoder.")}
 
     def first_network(self) -> tuple[nn.Module, str | None]:
-        """Returns the model before training, and a sentence on what `--init` gave it."""
+        """Returns the model before training, and a summary of what was loaded from `--init`."""
         network = self.network_for(self.info)
         if self.init is None:
             return network, None
@@ -153,7 +153,7 @@ class Training(Method, Generic[Config, Sample]):
         return network
 
     def uses_batch_norm(self, model: nn.Module) -> bool:
-        """Whether a sample's loss depends on the other samples of its micro-batch."""
+        """Returns whether a sample's loss depends on the other samples of its micro-batch."""
         trained = (part for name, part in model.named_children() if name != self.config.freeze)
         return any(isinstance(layer, _BatchNorm) for part in trained for layer in part.modules())
 
@@ -178,7 +178,7 @@ class Training(Method, Generic[Config, Sample]):
         if not validation.scores:
             return []
         task, cases = self._validation_task(network, validation.by_case)
-        main, *self._further_tables = task.tables(task.summarise("val", cases, validation.details))
+        main, *self._extra_tables = task.tables(task.summarise("val", cases, validation.details))
         return [*map(dict, main.table)]
 
     def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
@@ -186,7 +186,7 @@ class Training(Method, Generic[Config, Sample]):
         task, cases = self._validation_task(network, validation.by_case)
         if not validation.scores:
             return task.training_example(*task.from_cache(self.data.train[:1]))
-        return self._further_tables + task.figures(cases, validation.details)
+        return self._extra_tables + task.figures(cases, validation.details)
 
     def _validation_task(
         self, network: nn.Module, cases: Iterable[int]
@@ -200,14 +200,17 @@ def training_class_of(info: ModelInfo) -> type[Training[Any, Any]]:
     return registry.method(info.method).training if info.method else ExternalEncoder
 
 
+def imported_info(method: str, **fields: Any) -> ModelInfo:
+    """Describes an imported model, by default with its method's first encoder and preprocessor."""
+    training = registry.method(method).training
+    parts = {"encoder": training.encoders[0].name, "preprocessor": training.preprocessors[0].name}
+    return ModelInfo(method=method, task=training.task.name, **(parts | fields))
+
+
 class ExternalEncoder(Training[Any, Any]):
     """Describes another library's encoder, so that it loads like any other model."""
 
     task = Embedding
-
-    @staticmethod
-    def network_for(info: ModelInfo) -> nn.Module:
-        return nn.ModuleDict({"encoder": encoder_of(info).module})
 
 
 def load_network(folder: ModelFolder) -> nn.Module:

@@ -1,4 +1,4 @@
-"""From a MODEL argument to models on a device, ready for their task."""
+"""Loading a MODEL argument as a model or an ensemble on a device, ready for its task."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -27,10 +27,10 @@ def load_model(model: PathLike, device: str, precision: str) -> LoadedModel:
     folder = open_model_folder(model)
     settings = check(HardwareSettings, {"device": device, "precision": precision})
     hardware, info = Hardware.choose(settings).for_this_rank(), folder.info
-    kept = registry.method(info.method).config.kept_with_model if info.method else None
+    settings_class = registry.method(info.method).config.kept_with_model if info.method else None
     return task_of(info).model_class(
         info,
-        kept and check(kept, info.settings),
+        settings_class and check(settings_class, info.settings),
         hardware.place(load_network(folder)).eval(),
         folder=folder,
         hardware=hardware,
@@ -40,16 +40,16 @@ def load_model(model: PathLike, device: str, precision: str) -> LoadedModel:
 def load_ensemble(
     model: PathLike, others: PathLike | Sequence[PathLike] | None, device: str, precision: str
 ) -> Ensemble[LoadedModel]:
-    """Each model may also be a folder that holds the runs of a cross-validation."""
+    """Loads the models. Each may also be a folder that holds the runs of a cross-validation."""
     others = [others] if isinstance(others, str | os.PathLike) else others or []
-    sources = [source for given in (model, *others) for source in _with_folds(given)]
+    sources = [source for path in (model, *others) for source in _expand_folds(path)]
     first, *rest = members = [load_model(source, device, precision) for source in sources]
     for other in rest:
-        for (name, ours), (_, theirs) in zip(_traits(first), _traits(other), strict=False):
-            if theirs != ours:
+        for (name, expected), (_, actual) in zip(_traits(first), _traits(other), strict=False):
+            if actual != expected:
                 raise UserError(
                     f"{other} and {first} cannot be averaged, since they differ in their "
-                    f"{name}: {theirs} and {ours}. Give models of one task."
+                    f"{name}: {actual} and {expected}. Give models of one task."
                 )
     return Ensemble(members)
 
@@ -63,7 +63,7 @@ def _traits(model: LoadedModel) -> Iterator[tuple[str, object]]:
     yield from task.ensemble_traits(model.info).items()
 
 
-def _with_folds(model: PathLike) -> Sequence[PathLike]:
+def _expand_folds(model: PathLike) -> Sequence[PathLike]:
     if is_name(model) or not (folds := folds_in(absolute(model))):
         return [model]
     names = sorted(str(fold.info.fold) for fold in folds)

@@ -1,6 +1,6 @@
 """Methods and recipes by name. A method is found by its folder, so adding one edits no list.
 
-Another package names its own folder in an entry point of the group `medloom.methods`.
+Another package registers its folder through an entry point of the group `medloom.methods`.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ class MethodSpec:
 
     @property
     def config(self) -> type["RunConfig"]:
-        """The settings class. Those of medloom's own methods import no torch."""
+        """The settings class. Those of the built-in methods do not import torch."""
         return import_module(f"{self.package}.settings").CONFIG
 
     @property
@@ -51,11 +51,11 @@ class MethodSpec:
 
 @cache
 def _methods() -> dict[str, MethodSpec]:
-    """A method inside another's folder, such as `sat.knowledge`, has a dot in its name."""
+    """Finds all methods. A nested one has a dotted name, such as `sat.knowledge`."""
     folders = (path.parent.relative_to(_FOLDER) for path in _FOLDER.glob("*/**/method.py"))
     packages = {entry.name: entry.module for entry in entry_points(group="medloom.methods")}
     names = sorted(".".join(folder.parts) for folder in folders)
-    # medloom's own come last, so that another package never replaces one of them or its recipes.
+    # Built-in methods come last, so that another package never replaces one or its recipes.
     packages = {name: package for name, package in packages.items() if name not in names}
     packages |= {name: f"{__package__}.{name}" for name in names}
     return {name: MethodSpec(package) for name, package in packages.items()}
@@ -88,7 +88,7 @@ def recipe_file(name: str) -> Path:
 
 
 def importer(kind: str) -> Callable[[Sequence[str]], "ImportedModel"]:
-    """A method's `published.py` reads its own checkpoints, and `published_KIND.py` other ones."""
+    """Returns a checkpoint reader: a method's `published.py`, or a `published_KIND.py`."""
     files = {
         (path.stem.partition("_")[2] or name).replace("_", "-"): f"{spec.package}.{path.stem}"
         for name, spec in _methods().items()
@@ -96,5 +96,5 @@ def importer(kind: str) -> Callable[[Sequence[str]], "ImportedModel"]:
         for path in folder.glob("published*.py")
     }
     if kind not in files:
-        raise UserError(f"{kind!r} is no kind that can be imported. {did_you_mean(kind, files)}")
+        raise UserError(f"{kind!r} is not a known kind of checkpoint. {did_you_mean(kind, files)}")
     return import_module(files[kind]).read_checkpoint

@@ -17,14 +17,14 @@ from medloom.networks.settings import BackboneSettings
 
 class RunIdentity(Settings):
     format_version: int = run_folder.FORMAT_VERSION
-    """Of the run folder."""
+    """Format version of the run folder."""
     recipe: str
-    """The recipe that these settings start from."""
+    """Recipe that these settings start from."""
     method: str
-    """The method that trains."""
+    """Training method."""
     data: DataSettings = DataSettings()
     init: Annotated[str | None, Resume.PATH] = None
-    """A model to start from."""
+    """Initial weights: a pretrained model to start from."""
 
 
 # pydantic lists the last base's fields first, and `config.yaml` follows that order.
@@ -35,28 +35,28 @@ class RunConfig(TrainSettings, RunIdentity):
     """The base class that holds the settings which a model folder keeps."""
 
     def batches(self) -> dict[str, BatchSize]:
-        """Those that the devices share, each under the setting that bounds a pass."""
+        """Returns each global batch size, under the name of the setting that limits one pass."""
         return {"micro_batch_size" if self.micro_batch_size else "--batch-size": self.batch}
 
 
 class VolumeModelSettings(Settings):
-    """What every 3D model keeps, so that it treats a new scan as it treated its training scans."""
+    """The settings that every 3D model keeps, so that inference preprocesses as training did."""
 
     preparation: PreprocessingSettings = PreprocessingSettings()
     crop: Shape | Auto = "auto"
-    """Voxels of a sample; `auto` is the median scan, cut down to `crop_voxels`."""
+    """Patch size in voxels. `auto` is the median scan shape, reduced to fit `crop_voxels`."""
 
 
 class VolumeRunConfig(VolumeModelSettings, RunConfig):
     crop_voxels: Count = 96**3
-    """Most voxels in an `auto` crop."""
+    """Maximum number of voxels in an `auto` patch size."""
     crops_per_scan: Count = 1
-    """Samples in a row that come from one scan. `batch_size` counts samples."""
+    """Patches per scan: consecutive samples from one scan. `batch_size` counts patches."""
     augment: AugmentSettings = AugmentSettings()
 
 
 class ImageModelSettings(Settings):
-    """What every 2D model keeps."""
+    """The settings that every 2D model keeps."""
 
     backbone: BackboneSettings = BackboneSettings()
     images: ImageSettings = ImageSettings()

@@ -1,4 +1,4 @@
-"""Low-rank updates beside frozen linear layers (Hu et al., 2021, arXiv:2106.09685)."""
+"""LoRA: low-rank updates of frozen linear layers (Hu et al., 2021, arXiv:2106.09685)."""
 
 from collections.abc import Iterable, Sequence
 
@@ -19,7 +19,7 @@ class Update(nn.Module):
 
 
 class LoraLinear(nn.Module):
-    """y = Wx + b + (α/√r)·B·A·dropout(x). Its outputs may be several `parts`, such as q, k, v."""
+    """Computes Wx + b + (α/√r)·B·A·dropout(x). The output may fuse `parts`, such as q, k and v."""
 
     def __init__(
         self, base: nn.Linear, parts: Sequence[str], settings: LoraSettings, dropout: float
@@ -36,7 +36,7 @@ class LoraLinear(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        # B·(A·x): the product BA would be a second full layer, with a full gradient.
+        # Compute B·(A·x): the product BA would be a second full layer, with a full gradient.
         rows, dropout = x.flatten(0, -2), self.dropout
         if self.training and dropout:  # each part draws its own mask
             low = torch.cat(
@@ -51,14 +51,14 @@ class LoraLinear(nn.Module):
         return [update.get_parameter("down") for update in self.updates.values()]
 
     def _ups(self) -> Tensor:
-        """(outputs, all ranks): each B at its own part's rows, times the factor."""
+        """Returns the scaled B matrices as one block-diagonal (outputs, total rank) matrix."""
         absent = self.weight.new_zeros(len(self.weight) // len(self.parts), 0)
         ups = (self.updates[part].up if part in self.updates else absent for part in self.parts)
         return torch.block_diag(*ups) * (self.settings.alpha / self.settings.rank**0.5)
 
     @torch.no_grad()
     def merged(self) -> nn.Linear:
-        """A plain layer that gives the same. The frozen weight is not written to."""
+        """Returns an equivalent plain layer. The frozen weight is not modified."""
         (outputs, inputs), downs = self.weight.shape, torch.cat(self._downs())
         layer = nn.Linear(inputs, outputs, device="meta")
         layer.weight = nn.Parameter(self.weight + self._ups() @ downs, requires_grad=False)
@@ -69,7 +69,7 @@ class LoraLinear(nn.Module):
 def add_lora(
     blocks: Iterable[nn.Module], layers: dict[str, str], settings: LoraSettings, dropout: float
 ) -> None:
-    """`layers` names a block's linear layers, each with the letters of the parts that it holds."""
+    """`layers` maps each linear layer of a block to the projections it holds, such as "qkv"."""
     for block in blocks:
         for name, parts in layers.items():
             if set(parts) & set(settings.projections):
@@ -85,5 +85,5 @@ def merge_lora(network: nn.Module) -> None:
 
 
 def has_lora(weights: Iterable[str]) -> bool:
-    """Whether the keys of a state dict include low-rank updates that are not yet merged."""
+    """Returns whether a state dict's keys include low-rank updates that are not yet merged."""
     return any(".updates." in key for key in weights)

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from medloom.core.errors import UserError
@@ -15,18 +16,26 @@ from medloom.io import hub
 from medloom.io.files import PathLike
 from medloom.io.model_folder import COLOUR, GREY, TIMM, ModelFolder, ModelInfo
 from medloom.networks.encoders.timm import TimmEncoder, timm_config
+from medloom.networks.settings import TRANSFORMERS_NAMES
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
-_BESIDE_A_TOKENIZER = ("tokenizer_config.json", "special_tokens_map.json")
+_TOKENIZER_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")
+TEXT_ENCODER_RENAMES = {
+    r"^(bert|mpnet)\.": "",
+    r"^(pooler|cls|lm_head)\..*|^embeddings\.(position|token_type)_ids$": "",
+    r"\.gamma$": ".weight",
+    r"\.beta$": ".bias",
+}
+"""Drops the heads of a checkpoint of transformers, and updates its legacy names."""
 
 
 @dataclass(frozen=True)
 class Base(ModelFolder):
-    """The pretrained model that a recipe's setting `base` names."""
+    """The pretrained model that the `base` setting names."""
 
     read_weights: Callable[[], dict[str, Tensor]]
-    """Under medloom's keys. They are read when needed, so that a job stays small to send."""
+    """Returns the weights under medloom's keys. Reading them lazily keeps a pickled job small."""
     tokenizer_json: str
 
     def weights(self) -> dict[str, Tensor]:
@@ -44,35 +53,28 @@ class Base(ModelFolder):
 
 
 def read_tokenizer(sources: Sequence[str]) -> tuple[str, int]:
-    """That of the first source that has one, and its number for a pad."""
+    """Returns the tokenizer, as JSON, and the padding ID of the first source that has one."""
     from transformers import AutoTokenizer, BertConfig
 
     for source in sources:
-        folder = hub.folder_of(source, [*TOKENIZER_FILES, *_BESIDE_A_TOKENIZER])
+        folder = hub.folder_of(source, [*TOKENIZER_FILES, *_TOKENIZER_CONFIGS])
         if any((folder / name).is_file() for name in TOKENIZER_FILES):
             try:
-                own: Any = AutoTokenizer.from_pretrained(
+                tokenizer: Any = AutoTokenizer.from_pretrained(
                     folder, config=BertConfig(), trust_remote_code=False
                 )
             except Exception as error:  # `tokenizers` raises nothing narrower
                 raise UserError(f"the tokenizer of {source} cannot be read: {error}") from None
-            return own.backend_tokenizer.to_str(), own.pad_token_id or 0
-    raise UserError(f"{sources[0]} has no {' or '.join(TOKENIZER_FILES)}. Give a whole model.")
+            return tokenizer.backend_tokenizer.to_str(), tokenizer.pad_token_id or 0
+    raise UserError(f"{sources[0]} has no {' or '.join(TOKENIZER_FILES)}. Give a complete model.")
 
 
-def text_encoder_sizes(config: Tree) -> Tree:
-    """From a `config.json` of transformers."""
-    names = {
-        "vocabulary": "vocab_size",
-        "width": "hidden_size",
-        "blocks": "num_hidden_layers",
-        "heads": "num_attention_heads",
-        "mlp_width": "intermediate_size",
-        "positions": "max_position_embeddings",
-        "token_types": "type_vocab_size",
-        "norm_eps": "layer_norm_eps",
-    }
-    return {own: config[name] for own, name in names.items() if name in config}
+def text_encoder_sizes(config: Tree) -> Tree | None:
+    """Returns the sizes in transformers' `config.json`, or None for an unsupported variant."""
+    is_absolute = config.get("position_embedding_type", "absolute") == "absolute"
+    if config.get("hidden_act", "gelu") != "gelu" or not is_absolute:
+        return None
+    return {key: config[name] for key, name in TRANSFORMERS_NAMES.items() if name in config}
 
 
 @dataclass(frozen=True)
@@ -83,14 +85,14 @@ class TimmModel(ModelFolder):
     def named(cls, name: str) -> "TimmModel":
         import timm
 
-        given = timm_config(name)
-        if not given.has_weights:
-            others = timm.list_pretrained(f"{given.architecture}.*")
+        config = timm_config(name)
+        if not config.has_weights:
+            others = timm.list_pretrained(f"{config.architecture}.*")
             raise UserError(
                 f"timm has no pretrained weights for {name}. "
                 + (f"Try {TIMM}{others[0]}." if others else f"Use --set backbone.name={name}.")
             )
-        channels, size, _ = given.input_size
+        channels, size, _ = config.input_size
         images = {"size": size, "channels": channels, "white": 255}
         info = ModelInfo(
             method=None,
@@ -100,11 +102,11 @@ class TimmModel(ModelFolder):
             preprocessor=Resize.name,
             is_base=True,
             modalities=(GREY if channels == 1 else COLOUR,),
-            bases=(given.hf_hub_id,) if given.hf_hub_id else (),
+            bases=(config.hf_hub_id,) if config.hf_hub_id else (),
             settings={
-                # With its tag, because timm's default weights may change.
-                "backbone": {"name": ".".join(filter(None, (given.architecture, given.tag)))},
-                "images": images | {"mean": list(given.mean), "std": list(given.std)},
+                # The name includes the tag, because timm's default weights may change.
+                "backbone": {"name": ".".join(filter(None, (config.architecture, config.tag)))},
+                "images": images | {"mean": list(config.mean), "std": list(config.std)},
             },
         )
         return cls(Path(TIMM + name), info)
@@ -115,7 +117,6 @@ class TimmModel(ModelFolder):
     @cached_property
     def _downloaded(self) -> dict[str, Tensor]:
         import timm
-        import torch
 
         name = self.info.settings["backbone"]["name"]
         try:
@@ -124,8 +125,8 @@ class TimmModel(ModelFolder):
         except (OSError, RuntimeError) as error:
             raise UserError(
                 f"the weights of {self.path} cannot be fetched from the Hugging Face Hub: "
-                f"{str(error).strip().splitlines()[0]}\nCheck the name and the connection. For a "
-                "machine without one, fetch them elsewhere and copy the HF_HOME folder."
+                f"{str(error).strip().splitlines()[0]}\nCheck the name and the connection. On an "
+                "offline machine, download them elsewhere and copy the HF_HOME folder."
             ) from None
         return {f"encoder.{key}": weight for key, weight in backbone.state_dict().items()}
 

@@ -1,23 +1,33 @@
-"""The sizes of the shared networks."""
+"""The settings of the networks that several methods share."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from medloom.core.settings import Auto, Count, Positive, Settings, Shape, resolved
+from medloom.core.settings import Auto, Count, Positive, Settings, Shape, Tree, resolved
 
 ViTOption = Literal["patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio", "global_pool"]
+TRANSFORMERS_NAMES = {
+    "vocabulary": "vocab_size",
+    "width": "hidden_size",
+    "blocks": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "mlp_width": "intermediate_size",
+    "positions": "max_position_embeddings",
+    "token_types": "type_vocab_size",
+    "norm_eps": "layer_norm_eps",
+}
 
 
 class BackboneSettings(Settings):
     name: str = "densenet121"
-    """Any model of timm, or `resnet14t_narrow`. `--init timm:NAME` brings one with its weights."""
+    """Backbone: any timm model, or `resnet14t_narrow`. `--init timm:NAME` loads it pretrained."""
     options: dict[ViTOption, int | Positive | Literal["avg"]] = Field(default_factory=dict)
-    """A vision transformer's sizes and pooling, in timm's words, where not the model's own."""
+    """ViT options: sizes and pooling, by timm's argument names, that override the model's."""
 
 
 class TextEncoderSettings(Settings):
-    """The defaults are BERT-base's."""
+    """The text encoder's sizes. The defaults are BERT-base's."""
 
     vocabulary: Count = 30522
     width: Count = 768
@@ -29,27 +39,32 @@ class TextEncoderSettings(Settings):
     norm_eps: Positive = 1e-12
     pad_id: Annotated[int, Field(ge=0)] = 0
 
+    def for_transformers(self, dropout: float) -> Tree:
+        """Returns the arguments of transformers' config class."""
+        sizes = {name: getattr(self, key) for key, name in TRANSFORMERS_NAMES.items()}
+        return sizes | {"hidden_dropout_prob": dropout}
+
 
 class HybridEncoderSettings(Settings):
     widths: tuple[Count, ...] = Field((32, 64, 128, 256, 384), min_length=2)
-    """Channels at each level, fine to coarse. Each level halves the grid."""
+    """Channels at each level, from fine to coarse. Each level halves the resolution."""
     blocks: tuple[Count, ...] = (1, 1, 3, 3, 1)
     """Convolutional blocks at each level."""
     expansions: tuple[Count, ...] = (2, 4, 4, 4, 2)
-    """How many times a block widens its input, at each level."""
+    """Expansion ratio of the blocks at each level."""
     transformer_blocks: Count = 3
-    """Depth of the transformer on the coarsest level."""
+    """Transformer depth: the number of blocks, which run on the coarsest level."""
     heads: Count = 12
-    """Attention heads."""
+    """Attention heads of the transformer."""
 
     @property
-    def patch(self) -> int:
-        """The side, in voxels, that one token of the transformer stands for."""
+    def token_size(self) -> int:
+        """The side, in voxels, of the cube that one token covers. HySparK masks such cubes."""
         return 2 ** (len(self.widths) - 1)
 
     @property
     def output_widths(self) -> tuple[int, ...]:
-        """Channels of each level's features: a level already widens to the next one."""
+        """The channels of each feature map. A level's output already has the next level's width."""
         return (*self.widths[1:], self.widths[-1])
 
     @model_validator(mode="after")
@@ -65,15 +80,15 @@ class HybridEncoderSettings(Settings):
 
 class UNetSettings(Settings):
     widths: tuple[Count, ...] = Field((32, 64, 128, 256, 320, 320), min_length=2)
-    """Channels at each level, fine to coarse. Small crops use only the first few."""
+    """Channels at each level, from fine to coarse. A small patch size uses only the first few."""
     blocks: Count = 2
-    """Residual convolutions at each level of the encoder but the finest."""
+    """Residual blocks at each level of the encoder, except for the finest."""
     finest_blocks: Annotated[int, Field(ge=0)] = 1
-    """Residual convolutions at the encoder's finest level, where they cost the most."""
+    """Residual blocks at the encoder's finest level, where they cost the most."""
     strides: tuple[Shape, ...] | Auto = "auto"
-    """From each level to the next; `auto` halves the fine axes first, down to 4 voxels."""
+    """Strides between levels. `auto` halves the finest-spaced axes first, down to 4 voxels."""
     kernels: tuple[Shape, ...] | Auto = "auto"
-    """At each level; `auto` is 3, or 1 along an axis that is still much coarser than the rest."""
+    """Kernel size at each level. `auto` is 3, or 1 along an axis whose spacing is much coarser."""
 
     @property
     def used_widths(self) -> tuple[int, ...]:
@@ -87,25 +102,25 @@ class UNetSettings(Settings):
             if self.strides == "auto" or len(self.kernels) != len(self.strides) + 1:
                 raise ValueError("kernels need strides, and one entry more than those")
             if any(side % 2 == 0 for kernel in self.kernels for side in kernel):
-                raise ValueError("the sides of kernels must be odd")
+                raise ValueError("kernel sizes must be odd")
         return self
 
 
 class PlainUNetSettings(Settings):
     widths: tuple[Count, ...] = Field((64, 64, 128, 256, 512, 768), min_length=2)
-    """Channels at each level, fine to coarse. Each level halves the grid."""
+    """Channels at each level, from fine to coarse. Each level halves the resolution."""
     blocks: Count = 2
     """Convolutions at each level, in the encoder and in the decoder."""
     finest_blocks: Count | None = None
-    """The same at the finest level, where they cost the most, if it has another number."""
+    """Convolutions at the finest level, where they cost the most. The default is `blocks`."""
     copies: Count = 3
-    """How many times the scan is repeated as the input's channels."""
+    """Input channels: the number of copies of the scan that the network receives."""
     projection_width: Count = 768
-    """Hidden width of the layers that make a token of all levels' features."""
+    """Hidden width of the MLP that projects the features of all levels to a token."""
 
     @property
-    def step(self) -> int:
-        """The side, in voxels, that one token stands for."""
+    def token_size(self) -> int:
+        """The side, in voxels, of the cube that one token covers."""
         return 2 ** (len(self.widths) - 1)
 
     def blocks_at(self, level: int) -> int:
@@ -114,8 +129,8 @@ class PlainUNetSettings(Settings):
 
 class LoraSettings(Settings):
     rank: Count = 4
-    """Rank of each low-rank update."""
+    """LoRA rank."""
     alpha: Positive = 1
-    """An update is multiplied by `alpha` over the square root of the rank."""
+    """LoRA alpha: each update is scaled by `alpha` divided by the square root of the rank."""
     projections: tuple[Literal["q", "k", "v", "o"], ...] = Field(("q", "k", "v"), min_length=1)
-    """The attention projections that get an update: query, key, value and output."""
+    """LoRA targets: which of the query, key, value and output projections are adapted."""

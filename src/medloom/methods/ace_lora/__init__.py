@@ -1,1 +1,1 @@
-"""ACE-LoRA: a frozen image-text model, adapted to one domain by its reports."""
+"""ACE-LoRA: a frozen image-text model, adapted to one domain on images and their reports."""

@@ -1,12 +1,13 @@
-"""Export to open_clip's folder layout, which holds the towers and plain projections, but no heads."""
+"""Export in open_clip's folder layout, which holds the towers and projections, but no heads."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor
-from transformers import PreTrainedTokenizerFast
+from transformers import BertConfig, PreTrainedTokenizerFast
 
 from medloom.core.console import warn
 from medloom.core.settings import Tree, resolved
@@ -14,15 +15,15 @@ from medloom.inference.model import LoadedModel
 from medloom.io.files import pretty_path, write_json, write_text
 from medloom.io.model_folder import OPEN_CLIP_CONFIG
 from medloom.io.torch_files import write_safetensors
+from medloom.methods.ace_lora.heads import NewImageProjection
 from medloom.methods.ace_lora.network import AceLora
-from medloom.methods.ace_lora.projection import NewImageProjection
 from medloom.methods.ace_lora.published_open_clip import WEIGHTS
 from medloom.methods.ace_lora.settings import AceModel, ProjectionSettings
-from medloom.networks.encoders.text import bert_config
 from medloom.networks.encoders.timm import timm_arguments
 from medloom.networks.weights import rename_key
 
-KEYS = {
+EXTRA_WEIGHTS = "beyond_open_clip.safetensors"
+RENAMES = {
     r"^encoder\.": "visual.trunk.",
     r"^text_encoder\.blocks\.": "text.transformer.encoder.layer.",
     r"^text_encoder\.": "text.transformer.",
@@ -33,24 +34,28 @@ KEYS = {
 
 
 def weights(network: AceLora) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Of a network whose LoRA is merged: those for open_clip, and those it has no place for."""
-    state = {rename_key(key, KEYS): weight for key, weight in network.state_dict().items()}
+    """Splits the weights, with LoRA merged, into those that open_clip can hold and the rest."""
+    state = {rename_key(key, RENAMES): weight for key, weight in network.state_dict().items()}
     if "text.proj.0.weight" in state and "text.proj.2.weight" not in state:
         state["text.proj.weight"] = state.pop("text.proj.0.weight")
-    kept = {key: state.pop(key) for key in [*state] if key.startswith(("visual.", "text."))}
+    exported = {key: state.pop(key) for key in [*state] if key.startswith(("visual.", "text."))}
     if isinstance(projection := network.image_projection, NewImageProjection):
-        kept["visual.head.proj.weight"], kept["visual.head.proj.bias"] = _as_one(projection)
-    return kept | {"logit_scale": state.pop("scale").log()}, state
+        exported["visual.head.proj.weight"], exported["visual.head.proj.bias"] = _as_one_linear(
+            projection
+        )
+    return exported | {"logit_scale": state.pop("scale").log()}, state
 
 
 @torch.no_grad()
-def _as_one(projection: NewImageProjection) -> tuple[Tensor, Tensor]:
-    """What it does to an image whose regions all lie equally far from their usual states."""
+def _as_one_linear(projection: NewImageProjection) -> tuple[Tensor, Tensor]:
+    """Returns the equivalent layer for an image whose regions all deviate equally from `mean`."""
     count = len(projection.weight)
-    shares = torch.tensor(projection.region_of).bincount() / len(projection.region_of)
-    weight = torch.einsum("r,red->ed", count * shares, projection.weight / projection.std[:, None])
+    fractions = torch.tensor(projection.patch_regions).bincount() / len(projection.patch_regions)
+    weight = torch.einsum(
+        "r,red->ed", count * fractions, projection.weight / projection.std[:, None]
+    )
     offset = projection.settings.offset * torch.eye(len(weight))[0]
-    return weight, offset - weight @ (shares @ projection.mean)
+    return weight, offset - weight @ (fractions @ projection.mean)
 
 
 def config(settings: AceModel, text_folder: Path) -> Tree:
@@ -68,9 +73,9 @@ def config(settings: AceModel, text_folder: Path) -> Tree:
     if arguments != {"img_size": 224} or not name.endswith("224"):
         image["timm_model_kwargs"] = arguments
     text |= dict.fromkeys(("hf_model_name", "hf_tokenizer_name"), str(text_folder))
-    words = text | {"hf_model_pretrained": False, "context_length": settings.text.length}
+    text_config = text | {"hf_model_pretrained": False, "context_length": settings.text.length}
     return {
-        "model_cfg": {"embed_dim": projection.width, "vision_cfg": image, "text_cfg": words},
+        "model_cfg": {"embed_dim": projection.width, "vision_cfg": image, "text_cfg": text_config},
         "preprocess_cfg": {
             "mean": images.mean,
             "std": images.std,
@@ -80,8 +85,8 @@ def config(settings: AceModel, text_folder: Path) -> Tree:
     }
 
 
-def what_is_missing(settings: AceModel) -> list[str]:
-    """A sentence or two on each part that open_clip cannot hold."""
+def _limitations(settings: AceModel) -> list[str]:
+    """Describes each part of the model that open_clip cannot hold."""
     missing = []
     if settings.hypergraph.towers != "none":
         missing.append(
@@ -90,40 +95,38 @@ def what_is_missing(settings: AceModel) -> list[str]:
         )
     if not isinstance(settings.projection, ProjectionSettings):
         missing.append(
-            "This model projects each region of an image by itself, and open_clip the whole: it "
-            "gets the regions' mean matrix. Score it before you rely on its prompts."
+            "This model has a projection for each image region, but open_clip has only one, which "
+            "is their mean. Evaluate it before you rely on its prompts."
         )
     return missing
 
 
-BEYOND = "beyond_open_clip.safetensors"
-
-
 def write(model: LoadedModel, draft: Path, path: Path) -> str:
-    from tokenizers import Tokenizer
-
     network = model.network
     assert isinstance(network, AceLora) and model.folder
-    state, beyond = weights(network)
+    state, extra = weights(network)
     write_safetensors(draft / WEIGHTS[0], state)
     write_json(draft / OPEN_CLIP_CONFIG, config(model.settings, text_folder=path))
     sizes = network.text_encoder.settings
-    bert_config(sizes, model.settings.dropout, sizes.pad_id).save_pretrained(draft)
+    arguments = sizes.for_transformers(model.settings.dropout)
+    BertConfig(**arguments, pad_token_id=sizes.pad_id).save_pretrained(draft)
     tokenizer = Tokenizer.from_str(model.folder.tokenizer())
     pad = tokenizer.id_to_token(sizes.pad_id)
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=pad).save_pretrained(draft)
 
-    missing = what_is_missing(model.settings)
+    missing = _limitations(model.settings)
     if missing:
-        write_safetensors(draft / BEYOND, beyond)
-        missing += [f"{BEYOND} has those weights. --format onnx keeps the whole image side."]
+        write_safetensors(draft / EXTRA_WEIGHTS, extra)
+        missing += [
+            f"{EXTRA_WEIGHTS} has those weights. --format onnx keeps the whole image model."
+        ]
         warn("open_clip's embeddings differ from this model's.\n" + "\n".join(missing))
     notes = [
         "# A medloom model for open_clip",
         "Its LoRA is merged into the towers. It is for research, not for clinical use.",
         *missing,
         f"open_clip finds the text tower's sizes by a path. If this folder moves, put its new "
-        f"place, or its name on the Hub, under `hf_model_name` in {OPEN_CLIP_CONFIG}.",
+        f"path, or its name on the Hub, under `hf_model_name` in {OPEN_CLIP_CONFIG}.",
     ]
     write_text(draft / "README.md", "\n\n".join(notes) + "\n")
     name = json.dumps(f"local-dir:{pretty_path(path)}")

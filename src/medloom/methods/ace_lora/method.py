@@ -1,17 +1,22 @@
-"""Draw each image towards its own report, and away from those of other cases."""
+"""ACE-LoRA's contrastive training: each image is matched to its report, against other cases'."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 from functools import cached_property, partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
 from medloom.core import ranks
 from medloom.core.console import note
 from medloom.core.errors import UserError, counted
 from medloom.core.settings import Tree, resolved
+from medloom.data.cases import Case
+from medloom.data.classes import classes_of
+from medloom.data.labels import label_key
 from medloom.data.preprocessing.images import CachedImage
 from medloom.data.preprocessing.resize import Resize, normalise_images
 from medloom.data.settings import ViewSettings
@@ -19,21 +24,19 @@ from medloom.data.text import Tokenizer, sample_sentences
 from medloom.data.training_data import TrainingData
 from medloom.engine.batches import evenly_spaced
 from medloom.engine.method import Batch, ContrastiveObjective
-from medloom.io.model_folder import ModelFolder, ModelInfo
-from medloom.methods.ace_lora import base
-from medloom.methods.ace_lora.loss import label_groups, label_guided_loss, shared_findings_loss
-from medloom.methods.ace_lora.network import AceLora
-from medloom.methods.ace_lora.projection import NewImageProjection
+from medloom.io.files import absolute
+from medloom.io.hub import DownloadFailed
+from medloom.io.model_folder import OPEN_CLIP_CONFIG, ModelFolder, ModelInfo
+from medloom.methods.ace_lora.heads import NewImageProjection
+from medloom.methods.ace_lora.network import AceLora, label_guided_loss, shared_findings_loss
+from medloom.methods.ace_lora.paired_base import paired_base
+from medloom.methods.ace_lora.published_open_clip import open_clip_base
 from medloom.methods.ace_lora.settings import AceConfig, AceModel
-from medloom.methods.base import Training
-from medloom.methods.image_samples import (
-    VIEW_HOST_KEYS,
-    describe_views,
-    image_sample,
-    plan_views,
-    random_views,
-)
+from medloom.methods.image_training import ImageTraining
 from medloom.networks.encoders.timm import TimmEncoder
+from medloom.networks.pretrained import Base
+from medloom.networks.weights import load_pretrained
+from medloom.tasks.bootstrap import numbered
 from medloom.tasks.prompts import Prompt
 from medloom.tasks.zero_shot.model import report_text
 from medloom.tasks.zero_shot.task import ZeroShot
@@ -41,11 +44,11 @@ from medloom.tasks.zero_shot.task import ZeroShot
 STANDARDISING_IMAGES = 128
 
 
-class AceTraining(Training[AceConfig, CachedImage], ContrastiveObjective):
+class AceTraining(ImageTraining[AceConfig, CachedImage], ContrastiveObjective):
     task, preprocessors, encoders = ZeroShot, (Resize,), (TimmEncoder,)
     init_needs = ("text_encoder", "projection")
     init_hint = "It needs a text tower: give a model of ace-lora or of `medloom import open-clip`."
-    on_host = (*VIEW_HOST_KEYS, "ids")
+    on_host = (*ImageTraining.on_host, "ids")
     paper = (
         'Aydın, Yılmaz, Koç and Çukur, "ACE-LoRA: Graph-Attentive Context Enhancement for '
         'Parameter-Efficient Adaptation of Medical Vision-Language Models", 2026, '
@@ -61,14 +64,12 @@ class AceTraining(Training[AceConfig, CachedImage], ContrastiveObjective):
         text, pad_id = config.text, resolved(config.text_encoder).pad_id
         self.tokenizer = Tokenizer(init.tokenizer(), text.length, pad_id)
         self.texts, held_out = (
-            [report_text(own.checked.case.report or "", text) for own in part]
+            [report_text(image.checked.case.report or "", text) for image in part]
             for part in (data.train, data.val)
         )
         self.tokenizer.warn_of_truncation([*self.texts, *held_out], "reports")
         if not all(Prompt(name).is_in_words for name in data.classes.names):
-            note(
-                "The labels are not words, so the run does not score them. `evaluate --prompt` can."
-            )
+            note("The labels are not words, so only `evaluate --prompt` can score them.")
         self.is_guided = config.label_guided and bool(data.classes.names)
         self.groups = self._groups()
 
@@ -78,44 +79,62 @@ class AceTraining(Training[AceConfig, CachedImage], ContrastiveObjective):
 
     @staticmethod
     def open_base(config: AceConfig) -> ModelFolder:
-        return base.open_base(config)
+        if (base := config.base) is None:
+            raise UserError("there is no model to adapt. Name one with --set base=NAME, or --init.")
+        if isinstance(base, str):
+            folder = absolute(base)
+            if (folder / "config.json").is_file() and not (folder / OPEN_CLIP_CONFIG).is_file():
+                raise UserError(
+                    f"{base} has no {OPEN_CLIP_CONFIG}. Give a medloom model to --init, "
+                    "and one of transformers to ace-lora-small, as base.image or base.text."
+                )
+        try:
+            return open_clip_base([base]) if isinstance(base, str) else paired_base(base)
+        except DownloadFailed as error:
+            flag = "base=FOLDER" if isinstance(base, str) else "base.image=FOLDER, or base.text"
+            raise UserError(f"{error} That is --set {flag}.") from None
 
     @staticmethod
     def network_settings(init: ModelFolder) -> Tree:
-        return base.network_settings(init)
+        """`init` fixes the towers, and each part of the adapter that it has."""
+        settings, keys = init.info.settings, ["backbone", "text_encoder", "projection"]
+        keys += [part for part in ("lora", "hypergraph") if settings[part]["towers"] != "none"]
+        no_base = {} if isinstance(init, Base) else {"base": None}
+        return {key: settings[key] for key in keys} | {"images": {"channels": 3}} | no_base
 
     @staticmethod
     def default_settings(init: ModelFolder) -> Tree:
-        return base.default_settings(init)
+        settings = init.info.settings
+        if not isinstance(init, Base):
+            return {key: settings[key] for key in ("text", "published_faults")}
+        images = {key: settings["images"][key] for key in ("size", "mean", "std")}
+        return {"images": images, "text": {"length": settings["text"]["length"]}}
 
     @staticmethod
     def plan(config: AceConfig, data: TrainingData[CachedImage]) -> Tree:
         if config.batch_size < 2:
             raise UserError("a contrastive loss compares samples. Give --batch-size 2 or more.")
-        follows = {"multi_label": data.classes.multi_label} if config.multi_label == "auto" else {}
-        return plan_views(config, data.train) | follows
-
-    def describe(self) -> dict[str, str]:
-        return describe_views(self.config.views)
+        planned = {"multi_label": data.classes.multi_label} if config.multi_label == "auto" else {}
+        return ImageTraining.plan(config, data) | planned
 
     def _groups(self) -> Sequence[int]:
-        cases = [own.checked.case for own in self.data.train]
+        cases = [image.checked.case for image in self.data.train]
         if self.config.label_guided and not self.is_guided:
             note("The table has no labels, so the loss is plain InfoNCE.")
-        elif self.is_guided and (lacking := sum(case.class_labels is None for case in cases)):
-            note(f"Unlabelled, and so a negative of every other: {counted(lacking, 'case')}.")
+        elif self.is_guided and (unlabelled := sum(case.class_labels is None for case in cases)):
+            note(f"Unlabelled, and so a negative for all others: {counted(unlabelled, 'case')}.")
         groups = label_groups(cases) if self.is_guided else range(len(cases))
         if len(set(groups)) < 2:
             raise UserError(
                 "every training case has the same labels, so no case has a negative, and nothing "
-                "would be learnt. Give more varied cases, or --set label_guided=false."
+                "would be learnt. Add other labels, or --set label_guided=false."
             )
         return groups
 
     def first_network(self) -> tuple[nn.Module, str | None]:
         assert self.init is not None
         network = self.network_for(self.info)
-        return network, base.load_base(network, self.init)
+        return network, load_base(network, self.init)
 
     def begin(self, network: nn.Module) -> None:
         assert isinstance(network, AceLora) and self.init is not None
@@ -125,9 +144,8 @@ class AceTraining(Training[AceConfig, CachedImage], ContrastiveObjective):
         model = self.as_model(network)
 
         def by_region(case: int) -> Tensor:
-            states = network.encoder.forward_features(
-                model.preprocessor.as_batch([cases[case].preprocessed()], model.weight)
-            )
+            images = model.preprocessor.as_batch([cases[case].preprocessed()], model.weight)
+            states = network.encoder.forward_features(images)
             return projection.by_region(states)[0].to("cpu", network.scale.dtype)
 
         chosen = evenly_spaced(len(cases), STANDARDISING_IMAGES)
@@ -135,16 +153,16 @@ class AceTraining(Training[AceConfig, CachedImage], ContrastiveObjective):
 
     @cached_property
     def _findings(self) -> Tensor:
-        """(cases, findings + 1), of length 1; the last marks a labelled case that has none."""
+        """Unit vectors, (cases, labels + 1). The last column marks a labelled case with none."""
         present = self.data.train_truth == 1
-        labelled = np.array([own.checked.case.class_labels is not None for own in self.data.train])
-        marks = np.column_stack([present, labelled & ~present.any(1)])
-        return F.normalize(torch.from_numpy(marks).float())
+        labelled = [image.checked.case.class_labels is not None for image in self.data.train]
+        multi_hot = np.column_stack([present, labelled & ~present.any(1)])
+        return F.normalize(torch.from_numpy(multi_hot).float())
 
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
-        text, share = self.texts[case], self.config.sentence_share
-        [ids] = self.tokenizer([sample_sentences(text, share, rng) if share < 1 else text])
-        return image_sample(self.data.train[case], views=1, rng=rng) | {
+        text, fraction = self.texts[case], self.config.sentence_share
+        [ids] = self.tokenizer([sample_sentences(text, fraction, rng) if fraction < 1 else text])
+        return self.image_sample(self.data.train[case], views=1, rng=rng) | {
             "ids": torch.from_numpy(ids),
             "group": torch.tensor(self.groups[case]),
             "findings": self._findings[case],
@@ -153,18 +171,15 @@ class AceTraining(Training[AceConfig, CachedImage], ContrastiveObjective):
     def augment(self, batch: Batch) -> Batch:
         images = batch["pixels"]
         if self.config.views != ViewSettings():
-            [images] = random_views(batch, self.config)
+            [images] = self.random_views(batch)
         elif not images.is_floating_point():
             images = images.to(batch["draws"].dtype) / 255
         return batch | {"image": normalise_images(images, self.config.images)}
 
     def embed(self, network: nn.Module, batch: Batch) -> Batch:
         assert isinstance(network, AceLora)
-        labels = {key: batch[key] for key in ("group", "findings")}
-        return {
-            "image": network(batch["image"]),
-            "text": network.embed_texts(batch["ids"]),
-        } | labels
+        embeddings = {"image": network(batch["image"]), "text": network.embed_texts(batch["ids"])}
+        return embeddings | {key: batch[key] for key in ("group", "findings")}
 
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
         assert isinstance(network, AceLora)
@@ -172,6 +187,35 @@ class AceTraining(Training[AceConfig, CachedImage], ContrastiveObjective):
         if self.is_guided and (weight := self.config.shared_findings):
             return {"loss": shared_findings_loss(logits, batch["findings"], weight)}
         return {"loss": label_guided_loss(logits, batch["group"])}
+
+
+def label_groups(cases: Sequence[Case]) -> list[int]:
+    """Gives one index to cases that agree in every column. Blank and uncertain count as absent.
+
+    An unlabelled case matches no other, and neither do cases from tables with different columns.
+    """
+    sources = {case.source.path: case.source for case in cases}
+    columns = {path: frozenset(map(label_key, source.classes)) for path, source in sources.items()}
+
+    def labels(case: Case) -> Hashable:
+        return columns[case.source.path], frozenset(map(label_key, classes_of(case)))
+
+    return numbered(
+        [row if case.class_labels is None else labels(case) for row, case in enumerate(cases)]
+    )
+
+
+def load_base(network: AceLora, base: ModelFolder) -> str:
+    """Loads `base`, which must provide every frozen weight, and returns a summary."""
+    weights, key = base.weights(), "encoder.pos_embed"
+    if key in weights and (patches := weights[key].shape[1] - 1) == math.isqrt(patches) ** 2:
+        grid = list(network.encoder.patch_embed.grid_size)
+        weights[key] = resample_abs_pos_embed(weights[key], grid, antialias=False)
+    optional = {name for name, weight in network.named_parameters() if weight.requires_grad}
+    optional |= {"image_projection.mean", "image_projection.std"}
+    keys = (network.state_dict().keys() - optional) | {*weights, "scale"}
+    hint = "Copy the model again, or give another."
+    return load_pretrained(network, weights, keys, base.path, hint)
 
 
 TRAINING = AceTraining

@@ -1,7 +1,7 @@
-"""Two frozen towers with LoRA, a projection and a hypergraph head on each.
+"""ACE-LoRA's network and losses: two frozen towers, each with LoRA, a projection and a head.
 
-Aydın et al., "ACE-LoRA", 2026, arXiv:2603.17079. B samples have N tokens, of width D in a tower
-and E after its projection; token 0 is the class token.
+Aydın et al., "ACE-LoRA", 2026, arXiv:2603.17079. B samples have N tokens, of width D in a tower and
+E after its projection. Token 0 is the class token.
 """
 
 from contextlib import ExitStack
@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from medloom.core.settings import resolved
 from medloom.core.tensors import to_device
-from medloom.methods.ace_lora.hypergraph import HypergraphHead, NoHead
-from medloom.methods.ace_lora.projection import projections
+from medloom.methods.ace_lora.heads import HypergraphHead, NoHead, projections
 from medloom.methods.ace_lora.settings import AceModel
 from medloom.networks.encoders.text import TextEncoder, first_token_logits
 from medloom.networks.encoders.timm import build_vision_transformer
 from medloom.networks.lora import add_lora
+from medloom.networks.ops.norms import at_least_float32
 from medloom.tasks.zero_shot.model import ImageTextNetwork
 
 IMAGE_LAYERS = {"attn.qkv": "qkv", "attn.proj": "o"}
@@ -32,12 +32,13 @@ TEXT_LAYERS = {
 
 
 class Tokens(NamedTuple):
-    """What a tower hands to its head."""
+    """The output of a tower, which is the input of its head."""
 
     projected: Tensor
-    """(B, N, E), each of length 1."""
+    """(B, N, E) unit vectors."""
     attention: Tensor
-    """(B, N): the class token's in the last block; logits for images, probabilities for texts."""
+    """(B, N): the class token's last attention; logits for images, probabilities for texts.
+    """
     present: Tensor
     """(B, N): the tokens that a head may choose."""
 
@@ -64,14 +65,14 @@ class AceLora(ImageTextNetwork):
             HypergraphHead(projection.width, heads) if heads.towers in ("both", tower) else NoHead()
             for tower in ("image", "text")
         )
-        # Not a logarithm, as it is in the base: the released adapter trained it so.
+        # The base stores its logarithm, but the released adapter trained the logit scale itself.
         self.scale = nn.Parameter(torch.ones(()))
 
     def image_tokens(self, images: Tensor) -> Tokens:
-        last, seen = self.encoder.blocks[-1].attn, []
-        with last.qkv.register_forward_hook(lambda _, __, output: seen.append(output)):
+        last, outputs = self.encoder.blocks[-1].attn, []
+        with last.qkv.register_forward_hook(lambda _, __, output: outputs.append(output)):
             states = self.encoder.forward_features(images)  # (B, N, D)
-        q, k, _ = rearrange(seen[0], "b n (part h d) -> part b h n d", part=3, h=last.num_heads)
+        q, k, _ = rearrange(outputs[0], "b n (part h d) -> part b h n d", part=3, h=last.num_heads)
         present = states.new_ones(states.shape[:2], dtype=torch.bool)
         logits = first_token_logits(q, k).mean(1)
         return Tokens(_projected(self.image_projection, states, present), logits, present)
@@ -101,9 +102,9 @@ class AceLora(ImageTextNetwork):
 
     @torch.enable_grad()
     def match_map(self, image: Tensor, direction: Tensor) -> Tensor:
-        """To first order, what is lost if a patch's token is swapped for the mean one.
+        """Estimates, to first order, the similarity lost by replacing each patch with the mean.
 
-        The sum over the later half of the blocks, because the first ones' gradients are noisy.
+        It sums over the later half of the blocks, because the early blocks' gradients are noisy.
         """
         states: list[Tensor] = []
         with ExitStack() as hooks:
@@ -117,12 +118,33 @@ class AceLora(ImageTextNetwork):
 
 
 def _projected(projection: nn.Module, states: Tensor, present: Tensor) -> Tensor:
-    # Rounding would change which tokens are picked, so from here on nothing is in half precision.
+    # Rounding would change which tokens are selected, so mixed precision ends here.
     with torch.autocast(states.device.type, enabled=False):
-        exact = states.to(torch.promote_types(states.dtype, torch.float32))
-        return F.normalize(projection(exact, present), dim=-1)
+        return F.normalize(projection(at_least_float32(states), present), dim=-1)
 
 
 def _embedding(head: nn.Module, tokens: Tokens) -> Tensor:
     with torch.autocast(tokens.projected.device.type, enabled=False):
         return F.normalize(head(*tokens), dim=-1)
+
+
+def label_guided_loss(logits: Tensor, groups: Tensor) -> Tensor:
+    """Sums InfoNCE on (B, B) logits. Samples of one label group are not each other's negatives."""
+    indices = torch.arange(len(groups), device=groups.device)
+    excluded = (groups[:, None] == groups) & (indices[:, None] != indices)
+    return _symmetric_cross_entropy(logits.masked_fill(excluded, -torch.inf), indices)
+
+
+def shared_findings_loss(logits: Tensor, findings: Tensor, weight: float) -> Tensor:
+    """Uses soft targets, for small data sets, after MedCLIP (Wang et al., 2022, arXiv:2210.10163).
+
+    A report's target for an image is `weight` times the cosine of their `findings`, plus 1 if the
+    two are a pair.
+    """
+    targets = weight * findings @ findings.T + torch.eye(len(logits), device=logits.device)
+    return _symmetric_cross_entropy(logits, targets / targets.sum(1, keepdim=True))
+
+
+def _symmetric_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    images, texts = (F.cross_entropy(x, targets, reduction="sum") for x in (logits, logits.T))
+    return (images + texts) / 2

@@ -1,5 +1,6 @@
 """An adapter of github.com/icon-lab/ACE-LoRA with its base, as a medloom model."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,50 +13,67 @@ from medloom.core.settings import Tree, check, flatten, resolved
 from medloom.io.files import UnusableFile, absolute, pretty_path, read_json
 from medloom.io.model_folder import ImportedModel, ModelFolder
 from medloom.io.torch_files import read_torch_file
-from medloom.methods.ace_lora.keys import adapter_key
-from medloom.methods.ace_lora.network import AceLora
+from medloom.methods.ace_lora.network import IMAGE_LAYERS, TEXT_LAYERS, AceLora
 from medloom.methods.ace_lora.published_open_clip import open_clip_base
 from medloom.methods.ace_lora.settings import BIOMEDCLIP, AceModel
-from medloom.networks.weights import misfits
+from medloom.networks.weights import misfits, rename_key
 
 _TOWERS = {(True, True): "both", (True, False): "image", (False, True): "text"}
+_RENAMES = {
+    r"^img_(edge|node)_adapter": r"image_head.\1",
+    r"^text_(edge|node)_adapter": r"text_head.\1",
+    r"^logit_scale$": "scale",
+}
+
+
+def adapter_key(published: str, text_blocks: int) -> str:
+    """Renames a tensor. The file numbers the text tower's blocks first, then the image tower's."""
+    match = re.fullmatch(r"layer_(\d+)\.(?:([qkv])_)?proj\.w_lora_([AB])", published)
+    if not match:
+        return rename_key(published, _RENAMES)
+    index, part, matrix = int(match[1]), match[2] or "o", {"A": "down", "B": "up"}[match[3]]
+    block, layers = f"text_encoder.blocks.{index}", TEXT_LAYERS
+    if index >= text_blocks:
+        block, layers = f"encoder.blocks.{index - text_blocks}", IMAGE_LAYERS
+    layer = next(name for name, parts in layers.items() if part in parts)
+    return f"{block}.{layer}.updates.{part}.{matrix}"
 
 
 def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
-    """The adapter's file, and its base: BiomedCLIP, unless the other sources name one."""
+    """Reads an adapter and its base, which is BiomedCLIP unless the other sources name one."""
     path, content = _find_adapter(sources)
-    base = _open_base([own for own in sources if absolute(own) != path] or [BIOMEDCLIP])
-    adapter = {key: torch.as_tensor(own) for key, own in flatten(content["weights"]).items()}
+    base = _open_base([name for name in sources if absolute(name) != path] or [BIOMEDCLIP])
+    adapter = {key: torch.as_tensor(weight) for key, weight in flatten(content["weights"]).items()}
     settings = check(AceModel, base.info.settings | _settings(content["metadata"], adapter, path))
     text_blocks = resolved(settings.text_encoder).blocks
-    given = {adapter_key(key, text_blocks): own for key, own in adapter.items()}
+    weights = {adapter_key(key, text_blocks): weight for key, weight in adapter.items()}
 
     with torch.device("meta"):
         network = AceLora(settings)
-    wanted = {key: own for key, own in network.named_parameters() if own.requires_grad}
+    trainable = {key: weight for key, weight in network.named_parameters() if weight.requires_grad}
     layers = len({key.partition(".")[0] for key in adapter if key.startswith("layer_")})
-    faults = misfits(wanted, given)
+    problems = misfits(trainable, weights)
     if layers != text_blocks + len(network.encoder.blocks):
-        faults = [
+        problems = [
             f"the adapter has {layers} layers, but the base has {text_blocks} text blocks and "
             f"{len(network.encoder.blocks)} image blocks"
         ]
-    if faults:
+    if problems:
         raise UserError(
             f"the base {pretty_path(base.path)} does not fit the adapter {pretty_path(path)}\n"
-            f"{listing(faults)}\nGive the base that the adapter was trained on."
+            f"{listing(problems)}\nGive the base that the adapter was trained on."
         )
     note("An adapter records neither its base nor lora.alpha, which is taken as 1.")
     info = base.info.model_copy(
         update={"recipe": "ace-lora", "is_base": False, "settings": settings.tree()}
     )
-    return ImportedModel(info, base.weights() | given, base.tokenizer())
+    return ImportedModel(info, base.weights() | weights, base.tokenizer())
 
 
 def _find_adapter(sources: Sequence[str]) -> tuple[Path, Tree]:
     files = [path for path in map(absolute, sources) if path.is_file()]
-    # The smallest first, so that a base is not read for nothing.
-    for path in sorted(files, key=lambda own: own.stat().st_size):
+    # Try the smallest file first, so that a base is not read needlessly.
+    for path in sorted(files, key=lambda file: file.stat().st_size):
         if path.suffix not in (".json", ".txt", ".safetensors"):
             content = read_torch_file(path)
             if isinstance(content, dict) and {"weights", "metadata"} <= content.keys():
@@ -72,7 +90,7 @@ def _open_base(sources: Sequence[str]) -> ModelFolder:
         return open_clip_base(sources)
     model = ModelFolder.open(sources[0])
     if not model.info.is_base:
-        raise UnusableFile(model.path, "is no bare base. Give one of `medloom import open-clip`.")
+        raise UnusableFile(model.path, "is not a base. Give one from `medloom import open-clip`.")
     return model
 
 
@@ -81,8 +99,8 @@ def _settings(metadata: Tree, adapter: dict[str, Tensor], path: Path) -> Tree:
         raise UnusableFile(
             path, f"has LoRA at the position {position!r}, and does not say which blocks those are."
         )
-    image, text = (adapter.get(f"{own}_edge_adapter.down.weight") for own in ("img", "text"))
-    heads = [own for own in (image, text) if own is not None]
+    image, text = (adapter.get(f"{side}_edge_adapter.down.weight") for side in ("img", "text"))
+    heads = [weight for weight in (image, text) if weight is not None]
     return {
         "lora": {"rank": metadata.get("r"), "projections": metadata.get("params", list("qkv"))},
         "hypergraph": {

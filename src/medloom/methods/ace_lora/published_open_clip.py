@@ -12,13 +12,12 @@ from medloom.io import hub
 from medloom.io.files import UnusableFile, absolute, pretty_path, read_json
 from medloom.io.model_folder import OPEN_CLIP_CONFIG, ImportedModel
 from medloom.io.torch_files import read_state_dict
-from medloom.methods.ace_lora import keys
-from medloom.methods.ace_lora.paired_base import base_info, bert_settings
+from medloom.methods.ace_lora.paired_base import BERT_RENAMES, base_info, bert_settings
 from medloom.networks.pretrained import Base, read_tokenizer
-from medloom.networks.weights import renamed
+from medloom.networks.weights import UNWRAP, renamed
 
 WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
-COLOURS = {
+CLIP_NORMALISATION = {
     "mean": [0.48145466, 0.4578275, 0.40821073],
     "std": [0.26862954, 0.26130258, 0.27577711],
 }
@@ -26,7 +25,19 @@ BASE_SIZED_BERTS = (
     "microsoft/BiomedNLP-BiomedBERT-base-uncased-abstract",
     "microsoft/BiomedNLP-PubMedBERT-base-uncased-abstract",
 )
-"""BiomedCLIP's text tower, under its two names. Knowing it lets a folder open with no network."""
+"""The two names of BiomedCLIP's text tower. Knowing its sizes lets a folder open offline."""
+
+
+RENAMES = {
+    **UNWRAP,
+    r"^text\.transformer\.": "",
+    **BERT_RENAMES,
+    r"^visual\.trunk\.": "encoder.",
+    r"^visual\.head\.proj\.": "image_projection.layers.0.",
+    r"^text\.proj\.(?=weight)": "text_projection.layers.0.",
+    r"^text\.proj\.": "text_projection.layers.",
+    r"^logit_scale$": "scale",
+}
 
 
 def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
@@ -35,54 +46,53 @@ def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
 
 
 def open_clip_base(sources: Sequence[str]) -> Base:
-    """A hub name, a folder, or files: the weights, and the config if it is not beside them."""
+    """Opens a Hub name, a folder, or files: the weights, and the config if it is elsewhere."""
     files = [path for path in map(absolute, sources) if path.is_file()]
     if len(sources) > 1 and len(files) < len(sources):
         raise UserError(f"the base is one folder or hub name, or files; not {', '.join(sources)}.")
-    home = str(files[0].parent) if files else sources[0]
-    described = next((path for path in files if path.name == OPEN_CLIP_CONFIG), None)
-    described = described or hub.fetch(home, [OPEN_CLIP_CONFIG])
+    location = str(files[0].parent) if files else sources[0]
+    config_file = next((path for path in files if path.name == OPEN_CLIP_CONFIG), None)
+    config_file = config_file or hub.fetch(location, [OPEN_CLIP_CONFIG])
     try:
-        settings, text = _settings(read_json(described), described)
+        settings, text = _settings(read_json(config_file), config_file)
     except (AttributeError, KeyError, TypeError) as error:
         raise UnusableFile(
-            described, f"is no open_clip config ({error!r}). Copy it again."
+            config_file, f"is not an open_clip config ({error!r}). Copy it again."
         ) from None
 
-    tokenizer, pad_id = read_tokenizer(
-        [home, text.get("hf_tokenizer_name") or text["hf_model_name"]]
-    )
-    settings["text_encoder"] = _bert(text["hf_model_name"], described.parent) | {"pad_id": pad_id}
+    bert = text["hf_model_name"]
+    tokenizer, pad_id = read_tokenizer([location, text.get("hf_tokenizer_name") or bert])
+    settings["text_encoder"] = _bert(bert, config_file.parent) | {"pad_id": pad_id}
     file = next((path for path in files if path.suffix not in (".json", ".txt")), None)
-    read = partial(_read_weights, file or hub.fetch(home, WEIGHTS))
-    return Base(Path(home), base_info(settings, "open-clip", [home]), read, tokenizer)
+    read = partial(_read_weights, file or hub.fetch(location, WEIGHTS))
+    return Base(Path(location), base_info(settings, "open-clip", [location]), read, tokenizer)
 
 
 def _settings(config: Tree, path: Path) -> tuple[Tree, Tree]:
-    """The model's, but for the text tower's sizes; and the config's part on that tower."""
-    model, colours = config["model_cfg"], config.get("preprocess_cfg", {})
+    """Returns the model's settings except for the text tower's sizes, and that tower's config."""
+    model, preprocessing = config["model_cfg"], config.get("preprocess_cfg", {})
     image, text = model["vision_cfg"], model["text_cfg"]
     for part, key in ((image, "timm_model_name"), (text, "hf_model_name")):
         if not part.get(key):
             raise UnusableFile(
                 path,
-                f"has no {key}, so it uses open_clip's own towers. "
+                f"has no {key}, so it uses open_clip's native towers. "
                 "Give a model with a timm ViT and a BERT, such as BiomedCLIP.",
             )
-    # With open_clip's defaults. Its older configs name the text tower's two without `hf_`.
+    # The defaults are open_clip's. Its older configs name these two without `hf_`.
     text_projection = text.get("hf_proj_type", text.get("proj", "mlp"))
     pooler = text.get("hf_pooler_type", text.get("pooler_type", "mean_pooler"))
-    for key, value, usable in (
+    for key, value, supported in (
         ("timm_pool", image.get("timm_pool", "avg"), ("token", "")),
         ("timm_proj", image.get("timm_proj", "linear"), ("linear",)),
         ("hf_proj_type", text_projection, ("mlp", "linear")),
         ("hf_pooler_type", pooler, ("cls_last_hidden_state_pooler",)),
     ):
-        if value not in usable:
+        if value not in supported:
             raise UnusableFile(
                 path,
                 f"has the {key} {value!r}, but ACE-LoRA projects the class token, and needs "
-                f"{usable[0]!r}. Give another base.",
+                f"{supported[0]!r}. Give another base.",
             )
     options = image.get("timm_model_kwargs") or {}
     geometry = {"size": image.get("image_size", 224), "fit": "crop", "resampling": "bicubic"}
@@ -93,7 +103,7 @@ def _settings(config: Tree, path: Path) -> tuple[Tree, Tree]:
         },
         "images": geometry
         | {"channels": 3, "white": 255}
-        | {key: colours.get(key, usual) for key, usual in COLOURS.items()},
+        | {key: preprocessing.get(key, default) for key, default in CLIP_NORMALISATION.items()},
         "projection": {
             "width": model["embed_dim"],
             "text": text_projection,
@@ -105,16 +115,16 @@ def _settings(config: Tree, path: Path) -> tuple[Tree, Tree]:
 
 def _bert(name: str, folder: Path) -> Tree:
     """The number of heads cannot be read from the weights, so BERT's own config is needed."""
-    beside = folder / "config.json"
-    if beside.is_file() and "num_attention_heads" in (config := read_json(beside)):
-        return bert_settings(config, pretty_path(beside))
+    local_config = folder / "config.json"
+    if local_config.is_file() and "num_attention_heads" in (config := read_json(local_config)):
+        return bert_settings(config, pretty_path(local_config))
     if name in BASE_SIZED_BERTS:
         return {}
     return bert_settings(read_json(hub.fetch(name, ["config.json"])), name)
 
 
 def _read_weights(file: Path) -> dict[str, Tensor]:
-    weights = renamed(read_state_dict(file), keys.OPEN_CLIP)
-    if "scale" in weights:  # in double precision, so that every CPU gives the base one digest
+    weights = renamed(read_state_dict(file), RENAMES)
+    if "scale" in weights:  # in float64, so that the base's digest is the same on every CPU
         weights["scale"] = weights["scale"].double().exp().float()
     return weights

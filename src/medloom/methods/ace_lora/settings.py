@@ -16,78 +16,78 @@ Towers = Literal["both", "image", "text", "none"]
 
 class TowerLoraSettings(LoraSettings):
     towers: Towers = "both"
-    """Which towers get low-rank updates."""
+    """Towers that get LoRA."""
     image_blocks: Count | None = None
-    """If set, only so many of the last blocks get updates, which saves their gradient's time."""
+    """LoRA depth in the image tower: if set, only this many last blocks, which trains faster."""
     text_blocks: Count | None = None
-    """The same for the text tower."""
+    """LoRA depth in the text tower: if set, only this many last blocks."""
 
 
 class HypergraphSettings(Settings):
     towers: Towers = "both"
-    """Which towers get a head. A tower without one gives its class token."""
+    """Towers that get a hypergraph head. A tower without one outputs its class token."""
     width: Annotated[int, Field(ge=2, multiple_of=2)] = 128
-    """Inside its two small networks."""
+    """Hidden width of the head's hyperedge and node MLPs."""
     attended: Count = 5
-    """Tokens that the class token's attention picks."""
+    """Top-k: the number of tokens that are selected by the class token's attention."""
     neighbours: Count = 5
-    """Tokens that each of those picks, by their likeness."""
+    """Nearest neighbours of each selected token, by cosine similarity."""
     start: Literal["random", "identity"] = "random"
-    """`identity` first passes on the tokens' sum, in `width`/2 of their dimensions."""
+    """Initialisation. `identity` starts as the tokens' sum, in their first `width`/2 dimensions."""
 
 
 class ProjectionSettings(Settings):
-    """Those of an open_clip base."""
+    """The frozen projections of an open_clip base."""
 
     width: Count
-    """Of an embedding."""
+    """Embedding dimension."""
     text: Literal["linear", "mlp"]
-    """The text tower's kind of projection."""
+    """Type of the text projection."""
     image_bias: bool = False
-    """Whether the image tower's has a bias."""
+    """Whether the image projection has a bias."""
 
 
 class NewProjectionSettings(Settings):
-    """For towers that bring none. They train."""
+    """Trainable projections, for towers that come without any."""
 
     width: Count = 64
-    """Of an embedding."""
+    """Embedding dimension."""
     regions: Count = 3
-    """Along each side of an image; each region has a projection of its own."""
+    """Regions along each side of an image. Each region has a separate projection."""
     context: Fraction = 0.9
-    """Share of a sample's mean token in each of its tokens."""
+    """Context mixing: the fraction of a sample's mean token that is mixed into each token."""
     offset: NonNegative = 60
-    """A constant beside an image's features, so that one with little to show commits to little."""
+    """Constant offset of the image embedding, so that an unremarkable image scores neutrally."""
 
 
 class PairedBase(Settings):
-    """Two encoders that were trained apart. Each is a name on the Hugging Face Hub, or a folder."""
+    """Two separately pretrained encoders. Each is a name on the Hugging Face Hub, or a folder."""
 
     image: Annotated[str, Resume.PATH_OR_HUB]
-    """A DINOv2 or a ViT of transformers."""
+    """Image encoder: a DINOv2 or a ViT of transformers."""
     text: Annotated[str, Resume.PATH_OR_HUB]
-    """A BERT of transformers."""
+    """Text encoder: a BERT of transformers."""
     image_blocks: Count | None = None
-    """If set, only so many of the first blocks are kept."""
+    """Image encoder depth: if set, only this many first blocks are kept."""
     projection: NewProjectionSettings = NewProjectionSettings()
     scale: Positive = 14.0
-    """The first factor from a cosine to a logit."""
+    """Initial logit scale (inverse temperature)."""
 
 
 class AceModel(ImageModelSettings):
     text_encoder: TextEncoderSettings | Auto = "auto"
-    """The text tower's sizes; `auto` is the base's."""
+    """Sizes of the text encoder. `auto` takes them from the base."""
     projection: ProjectionSettings | NewProjectionSettings | Auto = "auto"
-    """From each tower to the embeddings; `auto` is the base's."""
+    """Projections from the towers to the embedding space. `auto` takes them from the base."""
     lora: TowerLoraSettings = TowerLoraSettings()
     hypergraph: HypergraphSettings = HypergraphSettings()
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """Of LoRA's input, and in the text tower."""
+    """Dropout probability, on LoRA's input and in the text tower."""
     text: TextSettings = TextSettings()
     published_faults: bool = False
-    """What the released adapter needs: pads as neighbours, and prompts averaged token by token."""
+    """Compatibility with the released adapter: padding as neighbours; prompts averaged by token."""
     multi_label: bool | Auto = "auto"
-    """Whether the training table's labels are findings, not rivals; `auto` follows the data."""
+    """Multi-label (true) or multi-class (false) training labels. `auto` follows the data."""
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
@@ -100,13 +100,13 @@ class AceConfig(AceModel, ImageRunConfig):
     kept_with_model = AceModel
 
     base: Annotated[PairedBase | str | None, Resume.PATH_OR_HUB] = BIOMEDCLIP
-    """An open_clip model, by hub name or as a folder, or two encoders. `--init` replaces it."""
+    """Base model: an open_clip Hub name or folder, or two encoders. `--init` replaces it."""
     label_guided: bool = True
-    """Whether cases with the same labels are kept from being each other's negatives."""
+    """Label-guided InfoNCE: cases with the same labels are not each other's negatives."""
     shared_findings: NonNegative = 0
-    """Above 0, guidance makes cases partly each other's positives, by the findings they share."""
+    """Soft-target weight: above 0, cases that share labels are partly each other's positives."""
     sentence_share: Annotated[float, Field(gt=0, le=1)] = 1
-    """Below 1, each sample reads only about this share of its report's sentences."""
+    """Sentence sampling: the approximate fraction of a report's sentences that a sample reads."""
 
 
 CONFIG = AceConfig

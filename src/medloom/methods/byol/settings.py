@@ -10,21 +10,21 @@ from medloom.methods.settings import ImageRunConfig
 
 class HeadSettings(Settings):
     hidden_width: Count = 4096
-    """Of the projector's inner layers."""
+    """Hidden width of the projector."""
     predictor_width: Count = 4096
-    """Of the predictor's inner layer."""
+    """Hidden width of the predictor."""
     width: Count = 256
-    """Of a projection."""
+    """Projection dimension."""
     projector_layers: Annotated[int, Field(ge=2, le=3)] = 2
-    """3 is the SimSiam paper's projector."""
+    """Projector depth in layers. The SimSiam paper uses 3."""
 
 
 class ByolConfig(ImageRunConfig):
     heads: HeadSettings = HeadSettings()
     target_momentum: Fraction | None = 0.99
-    """Share of its weights that BYOL's target keeps at each step. Without a target, SimSiam."""
+    """EMA momentum of BYOL's target network. `null` means no target network, which is SimSiam."""
     views_together: bool = False
-    """Pass both views as one batch, as byol-pytorch does. They then share batch statistics."""
+    """Whether both views go in one batch, as in byol-pytorch, and so share batch statistics."""
 
     @model_validator(mode="after")
     def _check_batch(self) -> Self:

@@ -1,1 +1,1 @@
-"""Labels for whole images or volumes, by fine-tuning an encoder or by a linear probe."""
+"""Classification of images or volumes, by fine-tuning an encoder or by a linear probe."""

@@ -1,4 +1,8 @@
-"""Learn each case's labels from a random view of the whole of it."""
+"""Classification by cross-entropy with logit adjustment (Menon et al., 2021, arXiv:2007.07314).
+
+In training, each class's log prior is added to its logit, so that the network's logits come out as
+if the classes were balanced. Unlike sample weights, that adds no noise to the gradient.
+"""
 
 import math
 from dataclasses import replace
@@ -7,19 +11,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medloom.core.console import warn
 from medloom.core.errors import UserError
 from medloom.core.settings import Tree, resolved
 from medloom.core.tensors import to_device_of
-from medloom.data.augmentation.patches import (
-    PATCH_HOST_KEYS,
-    PATCH_RAGGED_KEYS,
-    augment_patches,
-    draw_location,
-    patch_sample,
-)
+from medloom.data.augmentation import patches
 from medloom.data.classes import UNCERTAIN
 from medloom.data.preprocessing.fingerprint import fit_patch_size
 from medloom.data.preprocessing.images import CachedImage
@@ -31,33 +30,25 @@ from medloom.engine.method import Batch
 from medloom.inference.predictor import embed_cached
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.volume import Array
-from medloom.methods.base import Training
-from medloom.methods.classify.loss import label_loss, log_shares
 from medloom.methods.classify.settings import ClassifyConfig
-from medloom.methods.image_samples import (
-    VIEW_HOST_KEYS,
-    describe_views,
-    image_sample,
-    plan_views,
-    random_views,
-)
+from medloom.methods.image_training import ImageTraining
 from medloom.networks.encoders.base import Encoder
 from medloom.networks.encoders.families import encoder_of
 from medloom.networks.encoders.hybrid import HybridEncoder
 from medloom.networks.encoders.timm import TimmEncoder, freeze_first_stages
-from medloom.networks.heads.linear import Classifier
+from medloom.networks.heads import Classifier
 from medloom.networks.pretrained import TimmModel
 from medloom.tasks.classification.task import Classification
 from medloom.tasks.embedding.probes import estimate_batch_norm
 
 STANDARDISING_BATCHES = 16
-LEAST_COVERED = 0.5
+MIN_COVERAGE = 0.5
 
 
-class ClassifyTraining(Training[ClassifyConfig, Any]):
+class ClassifyTraining(ImageTraining[ClassifyConfig, Any]):
     task, preprocessors, encoders = Classification, (Resize, Resample), (TimmEncoder, HybridEncoder)
     init_hint = "Give a 2D encoder, or a model of hyspark."
-    on_host, ragged = VIEW_HOST_KEYS + PATCH_HOST_KEYS, PATCH_RAGGED_KEYS
+    on_host, ragged = ImageTraining.on_host + patches.PATCH_HOST_KEYS, patches.PATCH_RAGGED_KEYS
     paper = (
         'The loss: Menon et al., "Long-tail learning via logit adjustment", ICLR 2021, '
         "arXiv:2007.07314. 2D backbones: Wightman, PyTorch Image Models (timm). "
@@ -79,7 +70,7 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
         return self.encoders[self.preprocessors.index(self.data.preprocessor)]
 
     def describe(self) -> dict[str, str]:
-        return describe_views(self.config.views) if self.data.dimensions == 2 else {}
+        return super().describe() if self.data.dimensions == 2 else {}
 
     @staticmethod
     def plan(config: ClassifyConfig, data: TrainingData[Any]) -> Tree:
@@ -89,14 +80,13 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
                 "multi_label is false, but in the data a case may have several labels or none. "
                 "Leave it at auto, or give one `label` column."
             )
-        own = plan_views(config, data.train) if data.dimensions == 2 else _plan_crop(config, data)
-        return own | {"multi_label": multi_label}
+        plan = ImageTraining.plan if data.dimensions == 2 else _plan_patch_size
+        return plan(config, data) | {"multi_label": multi_label}
 
     @cached_property
-    def _offsets(self) -> Array:
-        return self.config.balance * log_shares(
-            self.data.train_truth, self.data.classes.multi_label
-        )
+    def _logit_offsets(self) -> Array:
+        priors = log_priors(self.data.train_truth, self.data.classes.multi_label)
+        return self.config.balance * priors
 
     def initial_weights(self, init: ModelFolder) -> dict[str, Tensor]:
         # A head for other labels may have the right shape, but not the right meaning.
@@ -112,7 +102,7 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
         return network
 
     def begin(self, network: nn.Module) -> None:
-        """A probe learns from standardised features, or a few large ones would drown the rest."""
+        """Standardises a linear probe's features, or a few large ones would dominate the rest."""
         assert isinstance(network, Classifier)
         if self.config.freeze != "encoder":
             return
@@ -126,40 +116,55 @@ class ClassifyTraining(Training[ClassifyConfig, Any]):
         config, scan = self.config, self.data.train[case]
         truth = {"truth": torch.from_numpy(self.data.train_truth[case])}
         if isinstance(scan, CachedImage):
-            return truth | image_sample(scan, views=1, rng=rng)
-        crop = resolved(config.crop)
-        placement = draw_location(scan.shape, crop, scan.spacing_mm, None, config.augment, rng)
-        return truth | patch_sample(scan.image(), placement, config.augment, rng)
+            return truth | self.image_sample(scan, views=1, rng=rng)
+        patch_size = resolved(config.crop)
+        location = patches.draw_location(
+            scan.shape, patch_size, scan.spacing_mm, None, config.augment, rng
+        )
+        return truth | patches.patch_sample(scan.image(), location, config.augment, rng)
 
     def augment(self, batch: Batch) -> Batch:
         if self.data.dimensions == 3:
-            return augment_patches(batch, resolved(self.config.crop))
-        [views] = random_views(batch, self.config)
+            return patches.augment_patches(batch, resolved(self.config.crop))
+        [views] = self.random_views(batch)
         return {"truth": batch["truth"], "image": normalise_images(views, self.config.images)}
 
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
         logits = network(batch["image"])
-        adjusted = logits + to_device_of(self._offsets, logits)
+        adjusted = logits + to_device_of(self._logit_offsets, logits)
         return {"loss": label_loss(adjusted, batch["truth"], self.data.classes.multi_label)}
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
-        return (
-            {"loss": (batch["truth"] != UNCERTAIN).sum()} if self.data.classes.multi_label else {}
-        )
+        multi_label = self.data.classes.multi_label
+        return {"loss": (batch["truth"] != UNCERTAIN).sum()} if multi_label else {}
 
 
-def _plan_crop(config: ClassifyConfig, data: TrainingData[Any]) -> Tree:
-    patch, shape, crop = config.encoder.patch, data.median_shape(), config.crop
-    if crop == "auto":
-        crop = fit_patch_size(shape, config.crop_voxels, (patch,) * 3)
-    if any(side % patch for side in crop):
-        raise UserError(f"each side of crop must be a multiple of the {patch}-voxel patch.")
-    if (covered := math.prod(np.minimum(np.divide(crop, shape), 1))) < LEAST_COVERED:
+def log_priors(truth: Array, multi_label: bool) -> Array:
+    """Returns each class's log prior from (cases, classes) labels: its log odds if multi-label."""
+    present, absent = ((truth == value).sum(0).clip(min=1) for value in (1, 0))
+    return np.log(present / (absent if multi_label else present.sum()))
+
+
+def label_loss(logits: Tensor, truth: Tensor, multi_label: bool) -> Tensor:
+    """Sums the cross-entropy over cases or, if multi-label, over all but the uncertain labels."""
+    if not multi_label:
+        return F.cross_entropy(logits, truth.argmax(1), reduction="sum")
+    present, known = (truth == 1).to(logits.dtype), (truth != UNCERTAIN).to(logits.dtype)
+    return F.binary_cross_entropy_with_logits(logits, present, weight=known, reduction="sum")
+
+
+def _plan_patch_size(config: ClassifyConfig, data: TrainingData[Any]) -> Tree:
+    token_size, shape, patch_size = config.encoder.token_size, data.median_shape(), config.crop
+    if patch_size == "auto":
+        patch_size = fit_patch_size(shape, config.crop_voxels, (token_size,) * 3)
+    if any(side % token_size for side in patch_size):
+        raise UserError(f"each side of crop must be a multiple of the token size, {token_size}.")
+    if (coverage := math.prod(np.minimum(np.divide(patch_size, shape), 1))) < MIN_COVERAGE:
         warn(
-            f"a crop holds {covered:.0%} of the median scan, and may miss what its label is about. "
+            f"a patch covers {coverage:.0%} of the median scan, and may miss the labelled finding. "
             "Set a coarser preparation.spacing_mm, or a larger crop."
         )
-    return {"crop": crop}
+    return {"crop": patch_size}
 
 
 TRAINING = ClassifyTraining

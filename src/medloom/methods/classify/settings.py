@@ -15,21 +15,21 @@ from medloom.networks.settings import HybridEncoderSettings
 
 
 class ClassifyModel(VolumeModelSettings, ImageModelSettings):
-    """The data decides which half is used."""
+    """The data decides whether the 2D or the 3D settings are used."""
 
     encoder: HybridEncoderSettings = HybridEncoderSettings()
-    """Sizes of the network for volumes, which is HySparK's encoder."""
+    """Sizes of the 3D network, which is HySparK's encoder."""
     multi_label: bool | Auto = "auto"
-    """Whether each label gets a probability of its own; `auto` follows the data."""
+    """Multi-label classification (true) or multi-class (false). `auto` follows the data."""
 
 
 class ClassifyConfig(ClassifyModel, VolumeRunConfig, ImageRunConfig):
     kept_with_model = ClassifyModel
 
     kept_stages: Annotated[int, Field(ge=0)] = 0
-    """First stages of a backbone from `--init timm:NAME` that stay as they are, to save time."""
+    """Frozen stages: how many first stages of an `--init timm:NAME` backbone, to save time."""
     balance: Fraction = 1
-    """1 learns as if all classes were equally common; 0 keeps their real shares."""
+    """Class balancing by logit adjustment: 1 trains as if balanced, and 0 keeps the priors."""
 
 
 CONFIG = ClassifyConfig

@@ -1,24 +1,32 @@
-"""The encoder sees the visible patches; a hierarchical decoder rebuilds the whole volume."""
+"""HySparK's network and loss: a sparse encoder, and a decoder that reconstructs the volume."""
 
-from typing import TypeVar
+from functools import partial
 
 import torch
+from einops import reduce
 from torch import Tensor, nn
 
-from medloom.networks.encoders.hybrid import HybridNet
-from medloom.networks.encoders.sparse import VisiblePatches
-from medloom.networks.ops.checkpointing import Checkpointable
-from medloom.networks.ops.convolutions import Conv, Pointwise
-from medloom.networks.ops.folding import fusing_is_faster, upsample_and_convolve
-from medloom.networks.ops.norms import BatchNorm
+from medloom.networks.encoders.base import Checkpointable
+from medloom.networks.encoders.hybrid import HybridNet, VisiblePatches, to_voxels
+from medloom.networks.ops.convolutions import (
+    Conv,
+    Pointwise,
+    fusing_is_faster,
+    initialised,
+    upsample_and_convolve,
+)
+from medloom.networks.ops.norms import BatchNorm, at_least_float32
 from medloom.networks.settings import HybridEncoderSettings
+
+_NORMAL = partial(nn.init.normal_, std=0.02)
+_KAIMING = partial(nn.init.kaiming_normal_, mode="fan_out", nonlinearity="relu")
 
 
 class HySparK(nn.Module):
     def __init__(self, channels: int, encoder: HybridEncoderSettings, decoder_width: int) -> None:
         super().__init__()
         self.encoder = HybridNet(channels, encoder)
-        # Coarse to fine. The finest features are left out: the published decoder never reads them.
+        # From coarse to fine, without the finest features, which the published decoder ignores.
         skipped = encoder.output_widths[:0:-1]
         widths = [decoder_width // 2**stage for stage in range(len(skipped) + 1)]
         self.skips = nn.ModuleList(
@@ -26,10 +34,10 @@ class HySparK(nn.Module):
         )
         self.fusions = nn.ModuleList(DoubleConv(2 * width, width) for width in widths[1:-1])
         self.stages = nn.ModuleList(map(UpStage, widths[:-1], widths[1:]))
-        self.to_voxels = _small_normal(Pointwise(widths[-1], channels))
+        self.to_voxels = initialised(Pointwise(widths[-1], channels), _NORMAL)
 
     def forward(self, volumes: Tensor, visible: VisiblePatches) -> Tensor:
-        """The reconstruction of (B, C, X, Y, Z) volumes from their visible patches."""
+        """Reconstructs (B, C, X, Y, Z) volumes from their visible tokens."""
         coarsest, *finer = self.encoder(volumes, visible)[:0:-1]
         h = self.stages[0](self.skips[0](coarsest, visible))
         for stage, features in enumerate(finer, start=1):
@@ -39,17 +47,14 @@ class HySparK(nn.Module):
 
 
 class Skip(nn.Module):
-    """Fills the hidden voxels of one level with a learned vector, for the decoder."""
+    """Fills the masked voxels of one level with a learned mask token, for the decoder."""
 
     def __init__(self, inputs: int, outputs: int, coarsest: bool) -> None:
         super().__init__()
         token = nn.init.trunc_normal_(torch.empty(inputs), std=0.02, a=-0.02, b=0.02)
         self.mask_token = nn.Parameter(token)
-        self.project: nn.Module
-        if coarsest:
-            self.project = nn.Identity() if inputs == outputs else Pointwise(inputs, outputs)
-        else:
-            self.project = Conv(inputs, outputs)
+        layer = Pointwise if coarsest else Conv
+        self.project = nn.Identity() if coarsest and inputs == outputs else layer(inputs, outputs)
 
     def forward(self, blocks: Tensor, visible: VisiblePatches) -> Tensor:
         return self.project(visible.paste(blocks, self.mask_token))
@@ -58,9 +63,9 @@ class Skip(nn.Module):
 class DoubleConv(Checkpointable):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.first = _small_normal(Conv(inputs, outputs))
+        self.first = initialised(Conv(inputs, outputs), _NORMAL)
         self.first_norm = BatchNorm(outputs)
-        self.second = _small_normal(Conv(outputs, outputs))
+        self.second = initialised(Conv(outputs, outputs), _NORMAL)
         self.second_norm = BatchNorm(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -71,28 +76,40 @@ class DoubleConv(Checkpointable):
 
 
 class UpStage(DoubleConv):
-    """Doubles the grid, then convolves twice."""
+    """Upsamples by 2, and then convolves twice."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs)
-        self.up = nn.ConvTranspose3d(inputs, inputs, kernel_size=2, stride=2)
-        assert self.up.bias is not None
-        nn.init.kaiming_normal_(self.up.weight, mode="fan_out", nonlinearity="relu")
-        nn.init.zeros_(self.up.bias)
+        self.up = initialised(nn.ConvTranspose3d(inputs, inputs, kernel_size=2, stride=2), _KAIMING)
 
     def forward(self, x: Tensor) -> Tensor:
         if not fusing_is_faster(x, self.up):
             return super().forward(self.up(x))
-        return self.after_first(
-            upsample_and_convolve(x, self.up, self.first.weight, self.first.bias)
-        )
+        fused = upsample_and_convolve(x, self.up, self.first.weight, self.first.bias)
+        return self.after_first(fused)
 
 
-Layer = TypeVar("Layer", Conv, Pointwise)
+def token_statistics(volumes: Tensor, scored: Tensor, token_size: int) -> tuple[Tensor, Tensor]:
+    """Returns the mean and standard deviation of each token's scored voxels, as volumes."""
+
+    def token_sums(values: Tensor) -> Tensor:
+        sides = {"i": token_size, "j": token_size, "k": token_size}
+        sums = reduce(values * scored, "b c (x i) (y j) (z k) -> b x y z", "sum", **sides)
+        return to_voxels(sums, token_size)
+
+    count = token_sums(volumes.new_ones(()).expand_as(volumes))
+    mean = token_sums(volumes) / count.clamp(min=1)
+    variance = token_sums((volumes - mean) ** 2) / (count - 1).clamp(min=1)  # unbiased
+    return mean, (variance + 1e-6).sqrt()
 
 
-def _small_normal(layer: Layer) -> Layer:
-    assert layer.bias is not None
-    nn.init.normal_(layer.weight, std=0.02)
-    nn.init.zeros_(layer.bias)
-    return layer
+def squared_error(
+    reconstruction: Tensor, volumes: Tensor, scored: Tensor, token_size: int
+) -> Tensor:
+    """Sums the error against each token's standardised voxels, and averages over channels.
+
+    `scored`, (B, 1, X, Y, Z), marks the voxels that are masked and are not padding.
+    """
+    mean, std = token_statistics(volumes, scored, token_size)
+    error = (at_least_float32(reconstruction) - (volumes - mean) / std) * scored
+    return error.square().sum() / volumes.shape[1]

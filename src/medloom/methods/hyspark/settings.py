@@ -12,15 +12,15 @@ from medloom.networks.settings import HybridEncoderSettings
 class HySparKModel(VolumeModelSettings):
     encoder: HybridEncoderSettings = HybridEncoderSettings()
     decoder_width: Count | None = None
-    """None in a model that was imported as an encoder alone."""
+    """Decoder width. It is None in a model that was imported as an encoder alone."""
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
-        patch = self.encoder.patch
-        if self.decoder_width and self.decoder_width < patch:
-            raise ValueError(f"decoder_width halves at every level, so it must be at least {patch}")
-        if self.crop != "auto" and any(side % patch for side in self.crop):
-            raise ValueError(f"each side of crop must be a multiple of the {patch}-voxel patch")
+        size = self.encoder.token_size
+        if self.decoder_width and self.decoder_width < size:
+            raise ValueError(f"decoder_width halves at every level, so it must be at least {size}")
+        if self.crop != "auto" and any(side % size for side in self.crop):
+            raise ValueError(f"each side of crop must be a multiple of the token size, {size}")
         return self
 
 
@@ -28,9 +28,9 @@ class HySparKConfig(HySparKModel, VolumeRunConfig):
     kept_with_model = HySparKModel
 
     decoder_width: Count = 768
-    """Channels of the decoder's coarsest stage; each finer stage has half as many."""
+    """Decoder width: the channels of its coarsest stage. Each finer stage has half as many."""
     mask_ratio: Annotated[float, Field(gt=0, lt=1)] = 0.75
-    """Share of the patches that is hidden."""
+    """Mask ratio: the fraction of the tokens of each training patch (`crop`) that is masked."""
 
 
 CONFIG = HySparKConfig

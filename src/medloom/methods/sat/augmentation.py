@@ -1,4 +1,4 @@
-"""SAT's augmentation. It neither mirrors nor turns: prompts say left and right."""
+"""SAT's augmentation. It neither flips nor rotates, because prompts say left and right."""
 
 from collections.abc import Sequence
 
@@ -18,34 +18,34 @@ AUGMENTATION_HOST_KEYS = ("zoom", "is_noisy", "sigmas", "sharpening", "scale", "
 
 
 def draw_augmentation(size: Shape, settings: SatAugmentSettings, rng: np.random.Generator) -> Batch:
-    # In float32, as the image will see it, so that the mask is resized alike.
+    # The zoom is float32, as it is for the image, so that the mask is resized identically.
     zoom = np.float32(rng.uniform(0.7, 1.4)) if rng.random() < settings.zoom else 1
-    grain = np.zeros(0, np.float32)
+    noise = np.zeros(0, np.float32)
     if is_noisy := rng.random() < settings.noise:
-        grain = rng.uniform(0, 0.1) * rng.standard_normal(size, np.float32)
+        noise = rng.uniform(0, 0.1) * rng.standard_normal(size, np.float32)
     sigmas, sharpening = np.zeros((2, 3)), 0.0
     if rng.random() < settings.sharpen:
         wide = rng.uniform(0.5, 1, 3)
         sigmas, sharpening = np.array([wide, rng.uniform(0.5, wide)]), rng.uniform(10, 30)
     scale = rng.uniform(0.75, 1.25) if rng.random() < settings.scale else 1
-    exponents = [rng.uniform(0.7, 1.5) if rng.random() < own else 1 for own in settings.gamma]
+    exponents = [rng.uniform(0.7, 1.5) if rng.random() < p else 1 for p in settings.gamma]
     draws = zoom, is_noisy, sigmas, sharpening, scale, exponents
-    return {"grain": torch.from_numpy(grain)} | {
-        key: torch.tensor(own, dtype=torch.float64)
-        for key, own in zip(AUGMENTATION_HOST_KEYS, draws, strict=True)
+    return {"grain": torch.from_numpy(noise)} | {
+        key: torch.tensor(value, dtype=torch.float64)
+        for key, value in zip(AUGMENTATION_HOST_KEYS, draws, strict=True)
     }
 
 
 def augment_intensities(batch: Batch) -> Tensor:
-    """Its `image` of (B, 1, X, Y, Z), on its device."""
-    images, grains = [], iter(batch["grain"].view(-1, *batch["image"].shape[2:]))
+    """Returns the batch's augmented (B, 1, X, Y, Z) images, computed on their device."""
+    images, noises = [], iter(batch["grain"].view(-1, *batch["image"].shape[2:]))
     draws = (batch[key].tolist() for key in AUGMENTATION_HOST_KEYS)
     for image, zoom, is_noisy, sigmas, sharpening, scale, exponents in zip(
         batch["image"][:, 0], *draws, strict=True
     ):
         image = zoomed(image, zoom, "area")
         if is_noisy:
-            image = image + next(grains)
+            image = image + next(noises)
         if sharpening:
             image = sharpened(image, sigmas[0], sigmas[1], sharpening)
         if scale != 1:
@@ -59,15 +59,15 @@ def augment_intensities(batch: Batch) -> Tensor:
 
 
 def zoomed(volume: Tensor, factor: float, mode: str) -> Tensor:
-    """Resized about its centre, then cut back or padded with its edge."""
+    """Resizes about the centre, and then crops or edge-pads back to the original shape."""
     if factor == 1:
         return volume
     size = [max(1, int(side * factor)) for side in volume.shape]
     resized = F.interpolate(volume[None, None], size, mode=mode)[0, 0]
     for axis, (side, new) in enumerate(zip(volume.shape, size, strict=True)):
         start = new // 2 - side // 2 if new > side else -((side - new) // 2)
-        places = (start + np.arange(side)).clip(0, new - 1)
-        resized = resized.index_select(axis, to_device(places, volume.device))
+        indices = (start + np.arange(side)).clip(0, new - 1)
+        resized = resized.index_select(axis, to_device(indices, volume.device))
     return resized
 
 
@@ -79,11 +79,11 @@ def sharpened(
 
 
 def _blurred(image: Tensor, sigmas: Sequence[float]) -> Tensor:
-    """Each tap is the Gaussian's mass over its voxel: at these widths, samples blur much less."""
+    """Integrates the Gaussian over each voxel: at these sigmas, point samples blur much less."""
     for axis, sigma in enumerate(sigmas):
-        reach, side = round(4 * sigma), image.shape[axis]
-        taps = np.diff(ndtr((np.arange(-reach, reach + 2) - 0.5) / sigma)).tolist()
-        padded = F.pad(image, [0, 0] * (2 - axis) + [reach, reach])
+        radius, side = round(4 * sigma), image.shape[axis]
+        taps = np.diff(ndtr((np.arange(-radius, radius + 2) - 0.5) / sigma)).tolist()
+        padded = F.pad(image, [0, 0] * (2 - axis) + [radius, radius])
         image = torch.zeros_like(image)
         for start, tap in enumerate(taps):
             image.add_(padded.narrow(axis, start, side), alpha=tap)

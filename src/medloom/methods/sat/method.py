@@ -1,4 +1,4 @@
-"""Learn masks from many data sets at once, each structure by its name."""
+"""SAT's training on many data sets at once, with each structure prompted by its name."""
 
 import numpy as np
 import torch
@@ -6,14 +6,7 @@ from torch import Tensor, nn
 
 from medloom.core.settings import Tree, resolved
 from medloom.core.tensors import to_device
-from medloom.data.augmentation.patches import (
-    PATCH_HOST_KEYS,
-    PATCH_RAGGED_KEYS,
-    augment_patches,
-    crop_mask,
-    draw_location,
-    patch_sample,
-)
+from medloom.data.augmentation import patches
 from medloom.data.labels import IGNORED
 from medloom.data.preprocessing.volume_cache import CachedVolume
 from medloom.data.training_data import TrainingData
@@ -26,47 +19,45 @@ from medloom.methods.sat.augmentation import (
     draw_augmentation,
     zoomed,
 )
-from medloom.methods.sat.loss import level_weights, mask_losses
-from medloom.methods.sat.network import Sat
-from medloom.methods.sat.sampling import draw_centre, draw_prompts, scan_weights
+from medloom.methods.sat.network import Sat, level_weights, mask_losses
 from medloom.methods.sat.settings import SatConfig, SatModel
-from medloom.methods.sat.term_training import IMAGE_PARTS, TermTraining, check_window
-from medloom.methods.sat.vocabulary import masks_of, present
+from medloom.methods.sat.term_training import IMAGE_PARTS, TermTraining, check_patch_size
+from medloom.methods.sat.vocabulary import (
+    draw_centre,
+    draw_prompts,
+    masks_of,
+    present,
+    scan_weights,
+)
 from medloom.tasks.prompted_segmentation.task import PromptedSegmentation
 
-TERMS = ("dice", "dice_of_absent", "bce")
+LOSS_NAMES = ("dice", "dice_of_absent", "bce")
 """An absent structure's Dice loss stays near 1 whatever is predicted, so it is logged apart."""
 
 
 class SatTraining(TermTraining[SatConfig]):
     task = PromptedSegmentation
-    on_host, ragged = (
-        ("texts", *PATCH_HOST_KEYS, *AUGMENTATION_HOST_KEYS),
-        (*PATCH_RAGGED_KEYS, "grain"),
-    )
+    on_host = ("texts", *patches.PATCH_HOST_KEYS, *AUGMENTATION_HOST_KEYS)
+    ragged = (*patches.PATCH_RAGGED_KEYS, "grain")
 
     def __init__(
         self, config: SatConfig, data: TrainingData[CachedVolume], init: ModelFolder | None
     ) -> None:
         assert init is not None
-        has_atlas = init.info.settings.get(
-            "atlas_stage", True
-        )  # only a knowledge model may lack one
+        has_atlas = init.info.settings.get("atlas_stage", True)  # only a knowledge model lacks it
         if config.text.train_projection == "auto":
-            config = config.changed(
-                {"text": {"train_projection": not (has_atlas or init.info.steps)}}
-            )
+            is_untrained = not (has_atlas or init.info.steps)
+            config = config.changed({"text": {"train_projection": is_untrained}})
         if config.inherit_encoder and not has_atlas:
             raise UnusableFile(
-                init.path, "has no trained image encoder to give. Set inherit_encoder=false."
+                init.path, "has no trained image encoder. Set inherit_encoder=false."
             )
         super().__init__(config, data, init)
-        crop = resolved(self.config.crop)
-        self.summed_weights = scan_weights(
-            data.train, self.vocabulary, crop, config.sampling
-        ).cumsum()
-        self.most_prompts = min(config.sampling.prompts, len(self.vocabulary.terms))
-        self.has_ignored = any(own.checked.case.source.ignore is not None for own in data.train)
+        patch_size = resolved(self.config.crop)
+        weights = scan_weights(data.train, self.vocabulary, patch_size, config.sampling)
+        self.summed_weights = weights.cumsum()
+        self.max_prompts = min(config.sampling.prompts, len(self.vocabulary.terms))
+        self.has_ignored = any(scan.checked.case.source.ignore is not None for scan in data.train)
         self._frozen_texts: Tensor | None = None
 
     @staticmethod
@@ -75,17 +66,17 @@ class SatTraining(TermTraining[SatConfig]):
 
     @staticmethod
     def network_settings(init: ModelFolder) -> Tree:
-        text, given = TermTraining.text_settings(init), init.info.settings
-        if "decoder" not in given:
+        text, settings = TermTraining.text_settings(init), init.info.settings
+        if "decoder" not in settings:
             return text
-        sizes = {key: own for key, own in given["decoder"].items() if key != "dropout"}
-        return text | {"unet": given["unet"], "decoder": sizes}
+        sizes = {key: value for key, value in settings["decoder"].items() if key != "dropout"}
+        return text | {"unet": settings["unet"], "decoder": sizes}
 
     @staticmethod
     def plan(config: SatConfig, data: TrainingData[CachedVolume]) -> Tree:
         if config.window.size:
-            check_window("window.size", config.window.size, config.unet.step)
-        return TermTraining.plan_crop(config, data)
+            check_patch_size("window.size", config.window.size, config.unet.token_size)
+        return TermTraining.plan_patch_size(config, data)
 
     def inherited_parts(self, network: nn.Module) -> tuple[str, ...]:
         image = IMAGE_PARTS if self.config.inherit_encoder else ()
@@ -94,41 +85,43 @@ class SatTraining(TermTraining[SatConfig]):
     def begin(self, network: nn.Module) -> None:
         assert isinstance(network, Sat)
         text = self.config.text
-        # A knowledge model's spread is that of all anatomy, in which these few terms lie close.
+        # A knowledge model is standardised over all anatomy, in which these few terms lie close.
         if text.standardise and text.train_projection and self.init.info.method != self.info.method:
-            network.text_projection.standardise(
-                self.as_model(network).pooled(self.vocabulary.texts)
-            )
+            pooled = self.as_model(network).pooled(self.vocabulary.texts)
+            network.text_projection.standardise(pooled)
 
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
         config, scan = self.config, self.data.train[case]
-        structures, crop = self.vocabulary.structures(scan), resolved(config.crop)
+        structures, patch_size = self.vocabulary.structures(scan), resolved(config.crop)
         centre = draw_centre(scan, structures, config.sampling, rng)
-        padded = np.maximum(scan.shape, crop).tolist()  # at the high ends, as in a prediction
-        placement = draw_location(padded, crop, scan.spacing_mm, centre, config.augment, rng)
-        channel = rng.integers(len(scan.checked.stats.modalities))
-        sample = patch_sample(scan.image()[channel : channel + 1], placement, config.augment, rng)
-        sample |= draw_augmentation(crop, config.variation, rng)
-        # The mask is finished here, since the prompts follow from what is left in it.
-        classes = crop_mask(scan.mask(), placement, outside=0).float()
+        padded = np.maximum(scan.shape, patch_size).tolist()  # at the high ends, as in inference
+        location = patches.draw_location(
+            padded, patch_size, scan.spacing_mm, centre, config.augment, rng
+        )
+        modalities = scan.checked.stats.modalities
+        channel = rng.integers(len(modalities))
+        sample = patches.patch_sample(
+            scan.image()[channel : channel + 1], location, config.augment, rng
+        )
+        sample |= draw_augmentation(patch_size, config.variation, rng)
+        # The mask is augmented here, because the prompts depend on the structures left in it.
+        classes = patches.crop_mask(scan.mask(), location, outside=0).float()
         mask = zoomed(classes, sample["zoom"].item(), "nearest").short().numpy()
         terms = draw_prompts(structures, present(structures, np.unique(mask)), config.sampling, rng)
         texts = [self.vocabulary.draw_text(term, rng) for term in terms]
         return sample | {
-            "targets": torch.from_numpy(masks_of(mask, structures, terms, self.most_prompts)),
+            "targets": torch.from_numpy(masks_of(mask, structures, terms, self.max_prompts)),
             "counted": torch.from_numpy(mask != IGNORED),
-            "texts": torch.tensor(texts + [-1] * (self.most_prompts - len(texts))),
-            "modality": torch.tensor(
-                [config.modalities.index(scan.checked.stats.modalities[channel])]
-            ),
+            "texts": torch.tensor(texts + [-1] * (self.max_prompts - len(texts))),
+            "modality": torch.tensor([config.modalities.index(modalities[channel])]),
         }
 
     def augment(self, batch: Batch) -> Batch:
-        batch = augment_patches(batch, resolved(self.config.crop))
+        batch = patches.augment_patches(batch, resolved(self.config.crop))
         return batch | {"image": augment_intensities(batch)}
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
-        return dict.fromkeys(TERMS, (batch["texts"] >= 0).sum())
+        return dict.fromkeys(LOSS_NAMES, (batch["texts"] >= 0).sum())
 
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
         assert isinstance(network, Sat)
@@ -137,26 +130,26 @@ class SatTraining(TermTraining[SatConfig]):
         counts, parts = (batch["texts"] >= 0).sum(1).tolist(), []
         for level, weight in enumerate(level_weights(len(levels))):
             coarse = (..., *[slice(None, None, 2**level)] * 3)
-            asked, maps = levels[level]
-            # Parted with channels last, or the gradient would come back in the other layout.
+            prompts, maps = levels[level]
+            # Split the batch with channels last, or the gradient would have the other layout.
             maps = maps.movedim(1, -1)
-            samples = zip(asked, maps, batch["targets"], batch["counted"], counts, strict=True)
+            samples = zip(prompts, maps, batch["targets"], batch["counted"], counts, strict=True)
             for vectors, features, targets, counted, count in samples:
-                own = counted[coarse] if self.has_ignored else None
+                valid = counted[coarse] if self.has_ignored else None
                 targets = targets[:count][coarse]
-                losses = mask_losses(vectors[:count], features.movedim(-1, 0), targets, own)
+                losses = mask_losses(vectors[:count], features.movedim(-1, 0), targets, valid)
                 dices, bces = weight * losses
-                there = targets.flatten(1).any(1)
-                terms = [dices * there, dices * ~there, self.config.bce_weight * bces]
+                is_present = targets.flatten(1).any(1)
+                terms = [dices * is_present, dices * ~is_present, self.config.bce_weight * bces]
                 parts.append(torch.stack(terms).sum(1))
-        return dict(zip(TERMS, torch.stack(parts).sum(0), strict=True))
+        return dict(zip(LOSS_NAMES, torch.stack(parts).sum(0), strict=True))
 
     def _pooled(self, network: Sat, texts: Tensor) -> Tensor:
-        """Of places in the vocabulary. A frozen encoder reads each text once in a run."""
+        """Embeds texts by vocabulary index. A frozen encoder embeds each only once in a run."""
         if self.config.text.trained_layers:
-            used, places = texts.clamp(min=0).unique(return_inverse=True)
+            used, inverse = texts.clamp(min=0).unique(return_inverse=True)
             pooled = network.pooled(self.ids[used])
-            return pooled[to_device(places, pooled.device)]
+            return pooled[to_device(inverse, pooled.device)]
         if self._frozen_texts is None:
             self._frozen_texts = self.as_model(network).pooled(self.vocabulary.texts)
         return self._frozen_texts[to_device(texts, self._frozen_texts.device)]

@@ -1,20 +1,30 @@
-"""SAT (Zhao et al., 2025, arXiv:2312.17183).
+"""SAT's network and loss (Zhao et al., 2025, arXiv:2312.17183).
 
-A U-Net gives each voxel a vector, and a transformer turns each prompt into one of the same size.
+A U-Net embeds each voxel, and a transformer decoder turns each prompt into a vector of the same
+size. Their dot product is the logit. The loss is Dice plus binary cross-entropy for each prompt.
 """
 
-import torch
-from torch import Tensor, nn
+import math
+from collections.abc import Sequence
+from copy import deepcopy
 
-from medloom.methods.sat.query_decoder import QueryDecoder
-from medloom.methods.sat.settings import SatModel
-from medloom.methods.sat.text_encoder import ReadsTerms, token_projection
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from medloom.methods.sat.settings import DecoderSettings, SatModel
+from medloom.methods.sat.text_encoder import TermEncoder, token_projection
 from medloom.networks.encoders.plain_unet import PlainDecoder, PlainNet
-from medloom.networks.heads.linear import mlp
+from medloom.networks.heads import mlp
+from medloom.networks.ops.norms import at_least_float32
 from medloom.tasks.prompted_segmentation.model import PromptedSegmenter
 
+LOGITS_PER_CHUNK = 2**24
+SMOOTH = 1e-7
 
-class Sat(ReadsTerms, PromptedSegmenter):
+
+class Sat(TermEncoder, PromptedSegmenter):
     def __init__(self, settings: SatModel) -> None:
         super().__init__(settings)
         unet, decoder, width = settings.unet, settings.decoder, settings.width
@@ -27,8 +37,8 @@ class Sat(ReadsTerms, PromptedSegmenter):
         )
 
     def tokens(self, levels: list[Tensor]) -> Tensor:
-        """(B, X, Y, Z, D) on the coarsest grid, from all the encoder's levels."""
-        pooled = [_block_means(own, own.shape[2] // levels[-1].shape[2]) for own in levels]
+        """Pools all the encoder's levels into (B, X, Y, Z, D) tokens on the coarsest grid."""
+        pooled = [_block_means(x, x.shape[2] // levels[-1].shape[2]) for x in levels]
         return self.token_projection(torch.cat(pooled, dim=-1))
 
     def vectors_and_features(
@@ -41,8 +51,91 @@ class Sat(ReadsTerms, PromptedSegmenter):
 
 
 def _block_means(features: Tensor, side: int) -> Tensor:
-    """With channels last. An axis at a time is several times faster than `avg_pool3d` on a CPU."""
+    """Average-pools to channels last, by axis: on a CPU, `avg_pool3d` is several times slower."""
     x = features.movedim(1, -1)
     for axis in (1, 2, 3):
         x = x.unflatten(axis, (-1, side)).mean(axis + 1)
     return x
+
+
+def position_table(grid: Sequence[int], width: int, like: Tensor) -> Tensor:
+    """Returns (positions, width) embeddings in row-major order: interleaved sines and cosines."""
+    per_axis, dtype = 2 * math.ceil(width / 6), torch.promote_types(like.dtype, torch.float32)
+    frequencies = 10000 ** -(
+        torch.arange(0, per_axis, 2, device=like.device, dtype=dtype) / per_axis
+    )
+    positions = torch.cartesian_prod(*(torch.arange(side, device=like.device) for side in grid))
+    angles = positions[..., None] * frequencies
+    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)[:, :width]
+
+
+class QueryLayer(nn.Module):
+    """Each prompt attends to the scan's tokens. Prompts never attend to each other."""
+
+    def __init__(self, width: int, settings: DecoderSettings) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(width)
+        self.attention = nn.MultiheadAttention(
+            width, settings.heads, settings.dropout, batch_first=True
+        )
+        self.mlp_norm = nn.LayerNorm(width)
+        self.widen = nn.Linear(width, settings.mlp_width)
+        self.narrow = nn.Linear(settings.mlp_width, width)
+        self.drop = nn.Dropout(settings.dropout)
+
+    def forward(self, queries: Tensor, keys: Tensor, tokens: Tensor) -> Tensor:
+        attended, _ = self.attention(self.attention_norm(queries), keys, tokens, need_weights=False)
+        queries = queries + self.drop(attended)
+        hidden = self.drop(self.widen(self.mlp_norm(queries)).relu())
+        return queries + self.drop(self.narrow(hidden))
+
+
+class QueryDecoder(nn.Module):
+    def __init__(self, width: int, settings: DecoderSettings) -> None:
+        super().__init__()
+        layer = QueryLayer(width, settings)
+        self.layers = nn.ModuleList(deepcopy(layer) for _ in range(settings.layers))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, queries: Tensor, tokens: Tensor) -> Tensor:
+        """Refines (B, N, D) queries with (B, X, Y, Z, D) tokens."""
+        *grid, width = tokens.shape[1:]
+        tokens = tokens.flatten(1, 3)
+        keys = tokens + position_table(grid, width, tokens)
+        for layer in self.layers:
+            queries = layer(queries, keys, tokens)
+        return self.norm(queries)
+
+
+def level_weights(levels: int) -> list[float]:
+    """Returns the deep supervision weights, which halve at each coarser level."""
+    return [2 ** (levels - 1 - level) / (2**levels - 1) for level in range(levels)]
+
+
+def dice_and_bce(logits: Tensor, targets: Tensor, valid: Tensor | None = None) -> Tensor:
+    """Returns the (2, N) losses of (N, voxels) logits. `valid` marks the annotated voxels."""
+    logits = at_least_float32(logits)
+    targets = targets.to(logits.dtype)
+    p, bce = logits.sigmoid(), F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    if valid is not None:
+        p, bce = p * valid, bce * valid * (len(valid) / valid.sum().clamp(min=1))
+    overlap, sizes = (p * targets).sum(1), p.square().sum(1) + targets.sum(1)
+    return torch.stack([1 - (2 * overlap + SMOOTH) / (sizes + SMOOTH), bce.mean(1)])
+
+
+def mask_losses(
+    vectors: Tensor, features: Tensor, targets: Tensor, valid: Tensor | None = None
+) -> Tensor:
+    """Scores one patch: (N, C) vectors, (C, X, Y, Z) features and (N, X, Y, Z) targets.
+
+    Large logits are computed a few prompts at a time, with gradient checkpointing.
+    """
+    voxels, valid = features.flatten(1), None if valid is None else valid.flatten()
+
+    def losses(chunk: Tensor, masks: Tensor) -> Tensor:
+        return dice_and_bce(chunk @ voxels, masks.flatten(1), valid)
+
+    if (per_chunk := max(1, LOGITS_PER_CHUNK // voxels.shape[1])) >= len(vectors):
+        return losses(vectors, targets)
+    parts = zip(vectors.split(per_chunk), targets.split(per_chunk), strict=True)
+    return torch.cat([checkpoint(losses, *part, use_reentrant=False) for part in parts], dim=1)

@@ -15,15 +15,15 @@ Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 class DecoderSettings(Settings):
     layers: Count = 6
-    """Rounds in which a prompt looks at the scan's tokens."""
+    """Transformer decoder layers, in each of which a prompt attends to the scan's tokens."""
     heads: Count = 8
-    """Attention heads."""
+    """Attention heads of the transformer decoder."""
     mlp_width: Count = 2048
-    """Hidden width of a layer."""
+    """Hidden width of each layer's MLP."""
     dropout: Dropout = 0.1
-    """In the attention, and after each part of a layer."""
+    """Dropout probability, in the attention and after each sublayer."""
     mask_heads: tuple[Count, ...] = Field((256, 256, 384, 512), min_length=1)
-    """Hidden width of the head of each level that gets a loss, fine to coarse."""
+    """Deep supervision: the hidden width of each supervised level's head, from fine to coarse."""
     last_gelu: bool = True
     """Whether a head ends in GELU, as published. A small model then ignores its prompts."""
 
@@ -34,35 +34,35 @@ class TowerSettings(TextEncoderSettings):
 
 class TextSettings(Settings):
     length: Annotated[int, Field(ge=3)] = 256
-    """Most tokens of a text."""
+    """Maximum text length in tokens."""
     trained_layers: Annotated[int, Field(ge=0)] = 0
-    """How many of the text encoder's last layers learn."""
+    """Trainable layers: how many of the text encoder's last layers are fine-tuned."""
     train_projection: bool | Auto = "auto"
-    """Whether the projection after it learns; `auto` is yes, unless --init brings one."""
+    """Whether the text projection is trained. `auto` is true, unless --init has a trained one."""
     dropout: Dropout = 0.0
-    """In all its layers, while any of them learn."""
+    """Dropout probability in all layers of the text encoder, if any of them is trained."""
     standardise: bool = False
-    """Spreads the training terms' vectors around 0, and starts the modalities' vectors at 0."""
+    """Whether to standardise the training terms' embeddings, and start the modalities' at 0."""
 
 
 class SharedModel(VolumeModelSettings):
     unet: PlainUNetSettings = PlainUNetSettings()
     width: Count = 768
-    """Of a token, and of a prompt's vector."""
+    """Embedding dimension of the image tokens and the prompts."""
     text_encoder: TowerSettings | Auto = "auto"
-    """The text encoder's sizes, which are the base's."""
+    """Sizes of the text encoder. `auto` takes them from the base."""
     text: TextSettings = TextSettings()
     modalities: tuple[str, ...] = Field(("ct", "mr", "us", "pet"), min_length=1)
-    """Each has a vector that is added to the prompts."""
+    """Modalities. Each has a learned embedding that is added to the prompts."""
     terms: TermSettings = TermSettings()
 
 
 class SharedConfig(VolumeRunConfig):
     base: Annotated[str | None, Resume.PATH_OR_HUB] = BIOLORD
-    """The text encoder, unless --init brings one: a BERT or MPNet on the hub, or its folder."""
+    """Pretrained text encoder, unless --init has one: a BERT or MPNet, by Hub name or folder."""
 
     @model_validator(mode="after")
-    def _keep_sides(self) -> Self:
+    def _check_flip(self) -> Self:
         if any(self.augment.flip):
             raise ValueError("augment.flip must stay 0: prompts say left, front and upper")
         return self
@@ -83,37 +83,37 @@ class SatModel(SharedModel):
 
 class SamplingSettings(Settings):
     data_sets: dict[str, Positive] = Field(default_factory=dict)
-    """A factor on how often a data set's scans are drawn, by its name."""
+    """Sampling weight of each data set, by name."""
     labels_per_draw: Count = 32
-    """A scan with more labels than this is drawn so much more often."""
+    """Labels per draw: a scan with more labels is sampled proportionally more often."""
     foreground: Fraction = 1.0
-    """Share of the crops that is centred on a labelled voxel. The published code never does."""
+    """Foreground oversampling: the fraction of patches centred on a label. SAT's code uses 0."""
     prompts: Count = 32
-    """Most prompts for a crop."""
+    """Maximum number of prompts per patch."""
     absent_prompts: NonNegative = 0.5
-    """Prompts for what is not in the crop, for each one that is."""
+    """Negative prompts: the number of absent structures prompted for each one in the patch."""
 
 
 class SatAugmentSettings(Settings):
     zoom: Fraction = 0.2
-    """Chance of a zoom by 0.7 to 1.4."""
+    """Probability of a zoom by 0.7 to 1.4."""
     noise: Fraction = 0.1
-    """Chance of Gaussian noise."""
+    """Probability of Gaussian noise."""
     sharpen: Fraction = 0.2
-    """Chance of sharpening."""
+    """Probability of sharpening."""
     scale: Fraction = 0.15
-    """Chance of a factor of 0.75 to 1.25."""
+    """Probability of scaling the intensities by 0.75 to 1.25."""
     gamma: tuple[Fraction, ...] = (0.1, 0.3)
-    """Chances of an exponent of 0.7 to 1.5, one after the other."""
+    """Probabilities of successive gamma corrections, each with an exponent of 0.7 to 1.5."""
 
 
 class SatConfig(SatModel, SharedConfig):
     kept_with_model = SatModel
 
     inherit_encoder: bool = False
-    """Whether a knowledge model of --init also gives its image encoder."""
+    """Whether the image encoder is also initialised from the knowledge model given to --init."""
     bce_weight: NonNegative = 1.0
-    """Factor on the cross-entropy."""
+    """Weight of the binary cross-entropy in the loss."""
     sampling: SamplingSettings = SamplingSettings()
     variation: SatAugmentSettings = SatAugmentSettings()
 

@@ -1,21 +1,25 @@
-"""The terms that a run learns, and where each scan's mask holds them."""
+"""The terms that a run learns, and the sampling of scans, patches and prompts for them."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from itertools import chain
 
 import numpy as np
 
 from medloom.core.console import warn
 from medloom.core.errors import UserError, did_you_mean
+from medloom.core.settings import Shape
 from medloom.data.labels import label_key
 from medloom.data.overlaps import values_of
 from medloom.data.preprocessing.volume_cache import CachedVolume
 from medloom.data.terms import terms_of
 from medloom.inference.settings import TermSettings
 from medloom.io.volume import Array
+from medloom.methods.sat.settings import SamplingSettings
 
 Structures = dict[int, list[int]]
-"""For each term's number, the values of a scan's mask that make it up."""
+"""For each term's index, the values of a scan's mask that make up its structure."""
 
 
 def data_set_of(scan: CachedVolume) -> Hashable:
@@ -26,72 +30,123 @@ class Vocabulary:
     def __init__(self, scans: Sequence[CachedVolume], settings: TermSettings) -> None:
         self.settings = settings
         self.set_sizes = Counter(map(data_set_of, scans))
-        self._shown: dict[Hashable, set[str]] = defaultdict(set)
+        self._annotated: dict[Hashable, set[str]] = defaultdict(set)
         seen_in: dict[str, set[str]] = {}
         for scan in scans:
-            facts = scan.checked.stats
+            stats = scan.checked.stats
             for term, labels in terms_of(scan.checked.case.source, settings.rename).items():
                 seen_in.setdefault(term, set())
-                if not {*labels}.isdisjoint(facts.mask_values):
-                    self._shown[data_set_of(scan)].add(term)
-                    seen_in[term].update(facts.modalities)
-        self.modalities = {term: tuple(sorted(own)) for term, own in seen_in.items() if own}
+                if not {*labels}.isdisjoint(stats.mask_values):
+                    self._annotated[data_set_of(scan)].add(term)
+                    seen_in[term].update(stats.modalities)
+        self.modalities = {term: tuple(sorted(seen)) for term, seen in seen_in.items() if seen}
         self.terms = list(self.modalities)
-        self._numbers = {term: number for number, term in enumerate(self.terms)}
+        self._indices = {term: index for index, term in enumerate(self.terms)}
 
-        others = {label_key(term): own for term, own in settings.synonyms.items()}
-        wordings = [[term, *map(label_key, others.get(term, ()))] for term in self.terms]
-        self.texts = [*dict.fromkeys(text for own in (self.terms, *wordings) for text in own)]
+        synonyms = {label_key(term): texts for term, texts in settings.synonyms.items()}
+        wordings = [[term, *map(label_key, synonyms.get(term, ()))] for term in self.terms]
+        self.texts = [*dict.fromkeys(chain(self.terms, *wordings))]
         """The terms, and then their synonyms."""
-        places = {text: place for place, text in enumerate(self.texts)}
-        self.wordings = [[places[text] for text in own] for own in wordings]
+        text_indices = {text: index for index, text in enumerate(self.texts)}
+        self.wordings = [[text_indices[text] for text in texts] for texts in wordings]
 
     def check(self, scans: Sequence[CachedVolume], inherited: TermSettings) -> None:
         for term in self.settings.synonyms.keys() - inherited.synonyms.keys():
-            if label_key(term) not in self._numbers:
+            if label_key(term) not in self._indices:
                 raise UserError(
                     f"terms.synonyms names {term}, which no training mask holds. "
                     + did_you_mean(term, self.terms)
                 )
-        for scan in {id(own.checked.case.source): own for own in scans}.values():
+        for scan in {id(scan.checked.case.source): scan for scan in scans}.values():
             listed = terms_of(scan.checked.case.source, self.settings.rename).keys() & self.terms
-            if unshown := sorted(listed - self._shown[data_set_of(scan)]):
+            if missing := sorted(listed - self._annotated[data_set_of(scan)]):
                 warn(
                     f"no training mask of {scan.checked.case.source.name} holds "
-                    f"{', '.join(unshown)}. There that is taken as unknown, not as absent."
+                    f"{', '.join(missing)}. In that data set it counts as unknown, not as absent."
                 )
 
     def structures(self, scan: CachedVolume) -> Structures:
-        """Those that the scan's data set really annotates, whether or not this scan has them."""
-        shown = self._shown.get(data_set_of(scan), self._numbers)
+        """Returns the structures that the scan's data set annotates, present here or not."""
+        annotated = self._annotated.get(data_set_of(scan), self._indices)
         return {
-            self._numbers[term]: values_of(labels, scan.checked.stats.overlaps)
+            self._indices[term]: values_of(labels, scan.checked.stats.overlaps)
             for term, labels in terms_of(scan.checked.case.source, self.settings.rename).items()
-            if term in shown
+            if term in annotated
         }
 
     def draw_text(self, term: int, rng: np.random.Generator) -> int:
-        """A place in `texts`."""
+        """Draws the term or one of its synonyms, as an index into `texts`."""
         return self.wordings[term][rng.integers(len(self.wordings[term]))]
 
 
 def present(structures: Structures, values: Array | Sequence[int]) -> list[int]:
-    """The terms that any of a mask's `values` belongs to."""
+    """Returns the terms to which any of a mask's `values` belongs."""
     held = set(np.asarray(values).tolist())
-    return [term for term, own in structures.items() if not held.isdisjoint(own)]
+    return [term for term, members in structures.items() if not held.isdisjoint(members)]
 
 
 def masks_of(mask: Array, structures: Structures, terms: Sequence[int], count: int) -> Array:
-    """(count, X, Y, Z): that of each term, and then empty ones."""
+    """Returns (count, X, Y, Z) binary masks: one for each term, padded with empty ones."""
     masks = np.zeros((count, *mask.shape), bool)
-    for own, term in zip(masks, terms, strict=False):
+    for term_mask, term in zip(masks, terms, strict=False):
         for value in structures[term]:
-            own |= mask == value
+            term_mask |= mask == value
     return masks
 
 
 def draw_voxel(scan: CachedVolume, values: Sequence[int], rng: np.random.Generator) -> Array:
-    """One of those that have any of the `values`, each as likely."""
+    """Draws uniformly from the voxels that have any of the `values`."""
     sizes = scan.sizes()
     weights = np.array([sizes.get(value, 0) for value in values], float)
     return rng.choice(scan.centres()[rng.choice(values, p=weights / weights.sum())])
+
+
+def scan_weights(
+    scans: Sequence[CachedVolume],
+    vocabulary: Vocabulary,
+    patch_size: Shape,
+    settings: SamplingSettings,
+) -> Array:
+    """Samples each data set in proportion to the square root of its number of scans, and each scan
+    to the number of patches that its labels fill.
+    """
+    names = [label_key(scan.checked.case.source.name) for scan in scans]
+    for name in settings.data_sets:
+        if label_key(name) not in names:
+            raise UserError(
+                f"sampling.data_sets names {name}, which has no training scan. "
+                + did_you_mean(name, set(names))
+            )
+    factors = {label_key(name): factor for name, factor in settings.data_sets.items()}
+    weights = []
+    for scan, name in zip(scans, names, strict=True):
+        terms = len(vocabulary.structures(scan))
+        repeats = np.maximum(1, scan.labelled_sides() / patch_size).prod()
+        repeats = round(max(1, terms / settings.labels_per_draw) * repeats) if terms else 0
+        size = vocabulary.set_sizes[data_set_of(scan)]
+        weights.append(factors.get(name, 1) * repeats / math.sqrt(size))
+    return np.array(weights)
+
+
+def draw_centre(
+    scan: CachedVolume, structures: Structures, settings: SamplingSettings, rng: np.random.Generator
+) -> Array | None:
+    """Draws a voxel of one uniformly chosen structure, or of any. None means a random patch."""
+    values = [*scan.sizes()]
+    terms = present(structures, values)
+    if not terms or rng.random() >= settings.foreground:
+        return None
+    return draw_voxel(scan, structures[rng.choice(terms)] if rng.random() < 0.5 else values, rng)
+
+
+def draw_prompts(
+    structures: Structures,
+    inside: Sequence[int],
+    settings: SamplingSettings,
+    rng: np.random.Generator,
+) -> list[int]:
+    """Draws the terms `inside` the patch, then absent ones that the scan's data set annotates."""
+    absent = rng.permutation([term for term in structures if term not in inside]).tolist()
+    if inside:
+        absent = absent[: int(settings.absent_prompts * len(inside))]
+    return [*rng.permutation(inside).tolist(), *absent][: settings.prompts]

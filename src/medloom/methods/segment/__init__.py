@@ -1,1 +1,1 @@
-"""Supervised 3D segmentation, on a HySparK encoder or a self-configuring U-Net."""
+"""Supervised 2D and 3D segmentation, with a HySparK encoder or a self-configuring U-Net."""

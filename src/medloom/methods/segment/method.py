@@ -1,4 +1,7 @@
-"""Learn masks from crops, half of them centred on a labelled structure."""
+"""Segmentation training on patches, with Dice plus cross-entropy and deep supervision.
+
+The patch size and the U-Net are planned from the data, by nnU-Net's rules (Isensee et al., 2021).
+"""
 
 from typing import Any
 
@@ -6,17 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from medloom.core.settings import Tree, resolved
-from medloom.data.augmentation.patches import (
-    PATCH_HOST_KEYS,
-    PATCH_RAGGED_KEYS,
-    augment_patches,
-    draw_location,
-    patch_sample,
-    read_box,
-)
+from medloom.core.errors import UserError
+from medloom.core.settings import Shape, Spacing, Tree, resolved
+from medloom.data.augmentation import patches
 from medloom.data.labels import IGNORED, class_numbers, labelled_in
 from medloom.data.overlaps import classes_of_overlaps
+from medloom.data.preprocessing.fingerprint import fit_patch_size
 from medloom.data.preprocessing.registry import preprocessor_of
 from medloom.data.preprocessing.resample import Resample
 from medloom.data.preprocessing.resample_2d import Resample2d
@@ -24,24 +22,26 @@ from medloom.data.preprocessing.volume_cache import CachedVolume
 from medloom.data.training_data import TrainingData
 from medloom.engine.method import Batch
 from medloom.io.model_folder import ModelFolder, ModelInfo
-from medloom.io.volume import Array
+from medloom.io.volume import Array, is_single_slice
 from medloom.methods.base import Training
-from medloom.methods.segment.loss import cross_entropy_and_dice
-from medloom.methods.segment.plan import plan_network
 from medloom.methods.segment.settings import SegmentConfig, SegmentModel
 from medloom.networks.encoders.base import Encoder
 from medloom.networks.encoders.families import ENCODERS, encoder_of
 from medloom.networks.encoders.hybrid import HybridEncoder
 from medloom.networks.encoders.residual_unet import ResidualUNetEncoder
-from medloom.networks.heads.segmenter import EncoderDecoder, Segmenter
+from medloom.networks.heads import EncoderDecoder, Segmenter
+from medloom.networks.ops.norms import at_least_float32
+from medloom.networks.settings import UNetSettings
 from medloom.tasks.segmentation.task import Segmentation
+
+MIN_FEATURE_MAP_SIDE = 4
 
 
 class SegmentTraining(Training[SegmentConfig, CachedVolume]):
     task, preprocessors = Segmentation, (Resample, Resample2d)
     encoders = (ResidualUNetEncoder, HybridEncoder)
     init_hint = "Give a model of hyspark or segment; in 2D, only one of segment."
-    on_host, ragged = PATCH_HOST_KEYS, PATCH_RAGGED_KEYS
+    on_host, ragged = patches.PATCH_HOST_KEYS, patches.PATCH_RAGGED_KEYS
     paper = (
         'The hybrid network: Tang et al., "HySparK", MICCAI 2024, arXiv:2408.05815. '
         'The U-Net and its planning: Isensee et al., "nnU-Net", Nature Methods 18, 2021.'
@@ -62,7 +62,7 @@ class SegmentTraining(Training[SegmentConfig, CachedVolume]):
 
     @staticmethod
     def default_settings(init: ModelFolder) -> Tree:
-        # Muon's long steps are for random weights.
+        # Muon's large updates suit only randomly initialised weights.
         return {"optimizer": {"name": "adamw"}}
 
     @staticmethod
@@ -78,21 +78,21 @@ class SegmentTraining(Training[SegmentConfig, CachedVolume]):
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
         config, scan = self.config, self.data.train[case]
         centre = scan.draw_centre(labelled=rng.random() < config.foreground, rng=rng)
-        crop, turned = resolved(config.crop), scan.checked.case.orientation
-        placement = draw_location(
-            scan.shape, crop, scan.spacing_mm, centre, config.augment, rng, turned
+        patch_size, orientation = resolved(config.crop), scan.checked.case.orientation
+        location = patches.draw_location(
+            scan.shape, patch_size, scan.spacing_mm, centre, config.augment, rng, orientation
         )
-        values = read_box(scan.mask()[None], placement, IGNORED, np.intp)
-        return patch_sample(scan.image(), placement, config.augment, rng) | {
+        values = patches.read_box(scan.mask()[None], location, IGNORED, np.intp)
+        return patches.patch_sample(scan.image(), location, config.augment, rng) | {
             "classes": torch.from_numpy(self._classes(scan).astype(np.float32)[values.numpy()]),
             "known": torch.tensor([True, *labelled_in(scan.checked.labels, self.data.labels)]),
         }
 
     def augment(self, batch: Batch) -> Batch:
-        return augment_patches(batch, resolved(self.config.crop))
+        return patches.augment_patches(batch, resolved(self.config.crop))
 
     def _classes(self, scan: CachedVolume) -> Array:
-        """The class of each value of the scan's mask."""
+        """Returns a lookup table from the values of the scan's mask to class indices."""
         table = class_numbers(scan.checked.labels, self.data.labels)
         overlaps = scan.checked.stats.overlaps
         return classes_of_overlaps(table, overlaps, self.data.labels, self.info.nesting)
@@ -102,17 +102,96 @@ class SegmentTraining(Training[SegmentConfig, CachedVolume]):
         known = batch["known"] if self.data.partly_labelled else None
         by_scale = []
         for logits in network.logits_by_scale(batch["image"]):
-            x, y, z = (
-                full // side
-                for full, side in zip(batch["mask"].shape[1:], logits.shape[2:], strict=True)
-            )
+            x, y, z = np.floor_divide(batch["mask"].shape[1:], logits.shape[2:]).tolist()
             masks = batch["mask"][:, ::x, ::y, ::z]
             by_scale.append(torch.stack(cross_entropy_and_dice(logits, masks, known)).sum(1))
         weights = [0.5**scale for scale in range(len(by_scale))]
-        terms = torch.stack(
-            [weight * loss for weight, loss in zip(weights, by_scale, strict=True)]
-        ).sum(0) / sum(weights)
+        weighted = [weight * loss for weight, loss in zip(weights, by_scale, strict=True)]
+        terms = torch.stack(weighted).sum(0) / sum(weights)
         return {"cross_entropy": terms[0], "dice": terms[1]}
+
+
+def cross_entropy_and_dice(
+    logits: Tensor, masks: Tensor, known: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns the (B,) losses of MONAI's UNETR scripts, with which HySparK is fine-tuned.
+
+    `logits` is (B, L, X, Y, Z) for L classes, the background first. `masks` is (B, X, Y, Z), and
+    negative where a voxel is ignored. `known`, (B, L), is false for a class that a sample's data
+    set does not annotate: there it is treated as neither present nor absent.
+    """
+    # Put classes before voxels in memory, because a softmax over a few adjacent values is slow.
+    logits = at_least_float32(logits).flatten(2).contiguous()  # (B, L, voxels)
+    masks = masks.flatten(1)[:, None]
+    valid = masks >= 0
+    log_p = logits.log_softmax(1)
+    if known is not None:
+        log_p = _fold_into_background(log_p, known)
+    cross_entropy = -(log_p.gather(1, masks.clamp(min=0)) * valid).sum((1, 2))
+
+    p = log_p.exp() * valid
+    truth = masks == torch.arange(logits.shape[1], device=masks.device)[:, None]
+    dice = 1 - 2 * (p * truth).sum(-1) / ((p * p).sum(-1) + truth.sum(-1) + 1e-6)  # (B, L)
+    dice = dice.mean(1) if known is None else (dice * known).sum(1) / known.sum(1)
+    return cross_entropy / valid.sum((1, 2)).clamp(min=1), dice
+
+
+def _fold_into_background(log_p: Tensor, known: Tensor) -> Tensor:
+    """Applies the marginal loss (Shi et al., 2021): background may be any unannotated class."""
+    unknown = log_p[:, 1:].masked_fill(known[:, 1:, None], -torch.inf)
+    background = torch.cat([log_p[:, :1], unknown], dim=1).logsumexp(1, keepdim=True)
+    return torch.cat([background, log_p[:, 1:]], dim=1)
+
+
+def plan_network(config: SegmentConfig, shape: list[float], spacing_mm: Spacing) -> Tree:
+    """`shape` and `spacing_mm` are the medians of the preprocessed scans."""
+    plan: Tree = {}
+    fixed = None if config.crop == "auto" else config.crop
+    if is_single_slice(spacing_mm) and (config.network != "unet" or (fixed and fixed[2] != 1)):
+        raise UserError("2D images need network=unet, and a crop such as [256,256,1].")
+    if config.network == "unet":
+        even = (2, 2, 1 if is_single_slice(spacing_mm) else 2)
+        estimate = fixed or fit_patch_size(shape, config.crop_voxels, even)
+        plan["unet"] = _plan_unet(config.unet, estimate, spacing_mm, exact=fixed is not None)
+    multiple = config.changed(plan).patch_size_multiple
+    # Instance norm needs more than one voxel at the coarsest level.
+    smallest = (multiple[0] * 2, multiple[1], multiple[2])
+    patch_size = fixed or fit_patch_size(shape, config.crop_voxels, multiple)
+    if fixed and (any(np.mod(fixed, multiple)) or fixed == multiple):
+        raise UserError(
+            f"crop is {list(fixed)}, but this network needs multiples of {list(multiple)}, "
+            f"and at least {list(smallest)}."
+        )
+    return plan | {"crop": smallest if patch_size == multiple else patch_size}
+
+
+def _plan_unet(settings: UNetSettings, patch_size: Shape, spacing_mm: Spacing, exact: bool) -> Tree:
+    strides = settings.strides
+    if strides == "auto":
+        strides = _strides(patch_size, spacing_mm, len(settings.widths) - 1, exact)
+    spacings = np.cumprod([spacing_mm, *strides], axis=0)
+    # Once an axis's spacing has caught up with the others', it keeps its full kernel.
+    caught_up = np.logical_or.accumulate(spacings < 2 * spacings.min(1, keepdims=True))
+    caught_up |= spacings <= np.median(spacings, axis=1, keepdims=True)
+    kernels = np.where(caught_up, 3, 1).tolist() if settings.kernels == "auto" else settings.kernels
+    return {"strides": strides, "kernels": kernels}
+
+
+def _strides(
+    patch_size: Shape, spacing_mm: Spacing, max_strides: int, exact: bool
+) -> tuple[Shape, ...]:
+    """With `exact`, the patch size cannot be rounded later, so odd sides are not halved."""
+    sides, spacing = np.array(patch_size), np.array(spacing_mm)
+    strides: list[Shape] = []
+    while len(strides) < max_strides:
+        halvable = (sides >= 2 * MIN_FEATURE_MAP_SIDE) & ~(exact & (sides % 2 == 1))
+        if not halvable.any():
+            break
+        stride = np.where(halvable & (spacing < 2 * spacing[halvable].min()), 2, 1)
+        sides, spacing = -(-sides // stride), spacing * stride
+        x, y, z = stride.tolist()
+        strides.append((x, y, z))
+    return tuple(strides) or ((1, 1, 1),)
 
 
 TRAINING = SegmentTraining

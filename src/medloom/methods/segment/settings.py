@@ -13,20 +13,20 @@ from medloom.networks.settings import HybridEncoderSettings, UNetSettings
 
 class SegmentModel(VolumeModelSettings):
     network: Literal["unet", "hybrid"] = "hybrid"
-    """A residual U-Net, or HySparK's fine-tuning network. `--init` picks the one that fits."""
+    """Architecture: a residual U-Net, or HySparK's fine-tuning network. `--init` selects it."""
     encoder: HybridEncoderSettings = HybridEncoderSettings()
     """Sizes of the hybrid network."""
     unet: UNetSettings = UNetSettings()
     """Sizes of the U-Net."""
     supervised_scales: Count = 1
-    """Scales of the decoder that get a loss, each half as much as the one before."""
+    """Deep supervision: the number of decoder scales with a loss. Its weight halves at each."""
     window: SlidingWindowSettings = SlidingWindowSettings()
 
     @property
-    def crop_step(self) -> Shape:
-        """The network takes crops whose sides are multiples of these."""
+    def patch_size_multiple(self) -> Shape:
+        """Each side of the patch size must be a multiple of these."""
         if self.network == "hybrid":
-            return (self.encoder.patch,) * 3
+            return (self.encoder.token_size,) * 3
         x, y, z = map(math.prod, zip(*resolved(self.unet.strides), strict=True))
         return x, y, z
 
@@ -35,14 +35,12 @@ class SegmentConfig(SegmentModel, VolumeRunConfig):
     kept_with_model = SegmentModel
 
     foreground: Fraction = 0.5
-    """Share of the crops that is centred on a labelled voxel."""
+    """Foreground oversampling: the fraction of patches that are centred on a labelled voxel."""
 
     @model_validator(mode="after")
-    def _keep_sides(self) -> Self:
+    def _check_flip(self) -> Self:
         if self.augment.flip[0]:
-            raise ValueError(
-                "augment.flip must start with 0: that mirror would swap left and right"
-            )
+            raise ValueError("augment.flip must start with 0: that flip would swap left and right")
         return self
 
 

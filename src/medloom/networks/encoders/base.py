@@ -1,14 +1,15 @@
-"""The interface that every encoder family offers to heads, tasks and methods."""
+"""The interface that every encoder family offers, and gradient checkpointing of its blocks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from medloom.core.settings import Settings, Tree, check
-from medloom.networks.ops.checkpointing import enable_gradient_checkpointing
 
 EncoderSettings = TypeVar("EncoderSettings", bound=Settings)
 
@@ -16,8 +17,8 @@ EncoderSettings = TypeVar("EncoderSettings", bound=Settings)
 class Encoder(ABC, Generic[EncoderSettings]):
     """A handle on an encoder module.
 
-    It is no wrapper: a network registers `module` as its `encoder`, so tensor names are the
-    module's own. Inputs are (B, C, H, W) images or (B, C, X, Y, Z) volumes.
+    It does not wrap the module: a network registers `module` as its `encoder`, so tensor names are
+    unchanged. Inputs are (B, C, H, W) images or (B, C, X, Y, Z) volumes.
     """
 
     name: ClassVar[str]
@@ -26,7 +27,7 @@ class Encoder(ABC, Generic[EncoderSettings]):
     """The settings group that holds the family's sizes."""
     settings_class: type[EncoderSettings]
     default_decoder: ClassVar[str | None] = None
-    """The segmentation decoder that fits, one of `heads.segmenter.DECODERS`."""
+    """The matching segmentation decoder, a key of `heads.DECODERS`."""
 
     def __init__(self, settings: Tree, channels: int, module: nn.Module | None = None) -> None:
         """Takes a model's `settings`. Without a `module`, it builds one with random weights."""
@@ -42,9 +43,9 @@ class Encoder(ABC, Generic[EncoderSettings]):
         """The channels of each feature map, from fine to coarse."""
 
     @property
-    @abstractmethod
     def strides(self) -> tuple[tuple[int, ...], ...]:
         """Each feature map's stride along each axis. An input must be a multiple of the last."""
+        return tuple((2**level,) * 3 for level in range(len(self.widths)))
 
     @property
     def pooled_width(self) -> int:
@@ -59,7 +60,7 @@ class Encoder(ABC, Generic[EncoderSettings]):
 
     @classmethod
     def input_constraints(cls, settings: Tree) -> Tree:
-        """Returns the preprocessing settings that a trained encoder cannot do without."""
+        """Returns the preprocessing settings that a trained encoder requires."""
         return {}
 
     def check_input(self, shape: Sequence[int]) -> None:
@@ -74,6 +75,13 @@ class Encoder(ABC, Generic[EncoderSettings]):
         return self.name
 
 
-def halving_strides(levels: int) -> tuple[tuple[int, ...], ...]:
-    """Returns the strides of a 3D encoder in which each level halves the grid."""
-    return tuple((2**level,) * 3 for level in range(levels))
+class Checkpointable(nn.Module):
+    """A block that, under gradient checkpointing, stores its input and recomputes the rest."""
+
+
+def enable_gradient_checkpointing(network: nn.Module) -> None:
+    for part in network.children():
+        if isinstance(part, Checkpointable):
+            part.forward = partial(checkpoint, part.forward, use_reentrant=False)
+        else:
+            enable_gradient_checkpointing(part)

@@ -1,61 +1,56 @@
 """SAT's U-Net: plain convolutions, with nnU-Net's layout."""
 
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medloom.core.settings import Tree
-from medloom.networks.encoders.base import Encoder, halving_strides
-from medloom.networks.ops.checkpointing import Checkpointable
-from medloom.networks.ops.convolutions import Conv, channels_last
-from medloom.networks.ops.folding import fusing_is_faster, upsample_and_convolve
+from medloom.networks.encoders.base import Checkpointable, Encoder
+from medloom.networks.ops.convolutions import (
+    Conv,
+    channels_last,
+    fusing_is_faster,
+    initialised,
+    upsample_and_convolve,
+)
 from medloom.networks.ops.norms import InstanceNorm, at_least_float32
 from medloom.networks.settings import PlainUNetSettings
 
-LARGE = 2**24
-"""From this many values on, a prediction avoids copies: one published level takes 2 GB."""
-SLAB = 32
-
-Layer = TypeVar("Layer", Conv, nn.ConvTranspose3d)
-
-
-def _spares_memory(features: Tensor) -> bool:
-    return (
-        not (torch.is_grad_enabled() or torch.compiler.is_exporting()) and features.numel() >= LARGE
-    )
+MIN_VALUES_TO_SAVE_MEMORY = 2**24
+"""From this size on, inference avoids copies: one feature map of the published size is 2 GB."""
+SLAB_THICKNESS = 32
+_KAIMING = partial(nn.init.kaiming_normal_, a=0.01)
 
 
-def _initialised(layer: Layer) -> Layer:
-    assert layer.bias is not None
-    nn.init.kaiming_normal_(layer.weight, a=0.01)
-    nn.init.zeros_(layer.bias)
-    return layer
+def _saves_memory(features: Tensor) -> bool:
+    is_inference = not (torch.is_grad_enabled() or torch.compiler.is_exporting())
+    return is_inference and features.numel() >= MIN_VALUES_TO_SAVE_MEMORY
 
 
 class Block(Checkpointable):
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         super().__init__()
-        self.conv = _initialised(Conv(inputs, outputs, stride=(stride, stride, stride)))
+        self.conv = initialised(Conv(inputs, outputs, stride=(stride, stride, stride)), _KAIMING)
         self.norm = InstanceNorm(outputs, affine=True)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.activate(self.conv(x))
 
     def activate(self, y: Tensor) -> Tensor:
-        y = self._normalised_in_place(y) if _spares_memory(y) else self.norm(y)
+        y = self._normalised_in_place(y) if _saves_memory(y) else self.norm(y)
         return F.leaky_relu(y, inplace=True)
 
     def _normalised_in_place(self, y: Tensor) -> Tensor:
         planes = y.unbind(2)
-        means = torch.stack([at_least_float32(own).mean((2, 3), True) for own in planes])
+        means = torch.stack([at_least_float32(plane).mean((2, 3), True) for plane in planes])
         mean = means.mean(0)  # (B, C, 1, 1)
-        squares = torch.stack([(own - mean).square_().mean((2, 3), True) for own in planes])
+        squares = torch.stack([(plane - mean).square_().mean((2, 3), True) for plane in planes])
         scale = self.norm.weight[:, None, None] * (squares.mean(0) + self.norm.eps).rsqrt()
-        for own in planes:
-            own.copy_(torch.addcmul(self.norm.bias[:, None, None], own - mean, scale))
+        for plane in planes:
+            plane.copy_(torch.addcmul(self.norm.bias[:, None, None], plane - mean, scale))
         return y
 
 
@@ -74,7 +69,7 @@ class PlainNet(nn.Module):
         )
 
     def forward(self, volumes: Tensor) -> list[Tensor]:
-        """Each level's features of (B, 1, X, Y, Z) volumes, fine to coarse."""
+        """Returns the feature maps of (B, 1, X, Y, Z) volumes, from fine to coarse."""
         x = volumes.expand(-1, self.copies, -1, -1, -1)
         return [x := level(x) for level in self.levels]
 
@@ -82,14 +77,14 @@ class PlainNet(nn.Module):
 class UpStage(nn.Module):
     def __init__(self, inputs: int, outputs: int, blocks: int) -> None:
         super().__init__()
-        self.up = _initialised(nn.ConvTranspose3d(inputs, outputs, 2, 2))
+        self.up = initialised(nn.ConvTranspose3d(inputs, outputs, 2, 2), _KAIMING)
         self.blocks = _blocks(2 * outputs, outputs, blocks)
 
     def forward(self, x: Tensor, skips: list[Tensor]) -> Tensor:
-        """Takes the last of `skips` out of the list, so that its memory is freed once used."""
+        """Pops the last of `skips`, so that its memory is freed as soon as it has been used."""
         first, *later = self.blocks
         assert isinstance(first, Block)
-        mix = self._mix_in_slabs if _spares_memory(skips[-1]) else self._mix
+        mix = self._mix_in_slabs if _saves_memory(skips[-1]) else self._mix
         x = first.activate(mix(x, skips.pop()))
         for block in later:
             x = block(x)
@@ -99,30 +94,32 @@ class UpStage(nn.Module):
         conv: Any = self.blocks.get_submodule("0.conv")
         if not fusing_is_faster(x, self.up):
             return conv(torch.cat([channels_last(self.up(x)), channels_last(skip)], dim=1))
-        for_x, for_skip = conv.weight.chunk(2, dim=1)
-        mixed = upsample_and_convolve(x, self.up, for_x, conv.bias)
-        return mixed.add_(F.conv3d(channels_last(skip), channels_last(for_skip), padding=1))
+        x_weight, skip_weight = conv.weight.chunk(2, dim=1)
+        mixed = upsample_and_convolve(x, self.up, x_weight, conv.bias)
+        return mixed.add_(F.conv3d(channels_last(skip), channels_last(skip_weight), padding=1))
 
     def _mix_in_slabs(self, x: Tensor, skip: Tensor) -> Tensor:
         mixed = torch.empty_like(skip)
-        for start in range(0, skip.shape[2], SLAB):
-            low, high = max(start - 2, 0), start + SLAB + 2
+        for start in range(0, skip.shape[2], SLAB_THICKNESS):
+            low, high = max(start - 2, 0), start + SLAB_THICKNESS + 2
             slab = self._mix(x[:, :, low // 2 : high // 2], skip[:, :, low:high])
-            mixed[:, :, start : start + SLAB] = slab[:, :, start - low :][:, :, :SLAB]
+            mixed[:, :, start : start + SLAB_THICKNESS] = slab[:, :, start - low :][
+                :, :, :SLAB_THICKNESS
+            ]
         return mixed
 
 
 class PlainDecoder(nn.Module):
     def __init__(self, settings: PlainUNetSettings) -> None:
         super().__init__()
-        widths: Sequence[int] = settings.widths
+        widths = settings.widths
         self.levels = nn.ModuleList(
             UpStage(widths[level + 1], widths[level], settings.blocks_at(level))
             for level in range(len(widths) - 1)
         )
 
     def forward(self, skips: list[Tensor]) -> list[Tensor]:
-        """Each level's features, fine to coarse. It empties the encoder's list."""
+        """Returns the feature maps from fine to coarse, and empties `skips`."""
         x = skips.pop()
         return [x := level(x, skips) for level in reversed(self.levels)][::-1]
 
@@ -136,7 +133,3 @@ class PlainUNetEncoder(Encoder[PlainUNetSettings]):
     @property
     def widths(self) -> tuple[int, ...]:
         return self.settings.widths
-
-    @property
-    def strides(self) -> tuple[tuple[int, ...], ...]:
-        return halving_strides(len(self.widths))

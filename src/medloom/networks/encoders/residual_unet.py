@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medloom.core.settings import Shape, Tree, resolved
-from medloom.networks.encoders.base import Encoder
-from medloom.networks.ops.checkpointing import Checkpointable
+from medloom.networks.encoders.base import Checkpointable, Encoder
 from medloom.networks.ops.convolutions import Conv
 from medloom.networks.ops.norms import InstanceNorm
 from medloom.networks.settings import UNetSettings

@@ -1,4 +1,4 @@
-"""transformers' BERT, run on a batch's real tokens alone."""
+"""transformers' BERT, run without computing the padding tokens."""
 
 import torch
 from einops import rearrange
@@ -7,70 +7,58 @@ from transformers import BertConfig, BertModel
 
 from medloom.core.tensors import to_device
 from medloom.networks.ops.attention import attend
+from medloom.networks.ops.norms import at_least_float32
 from medloom.networks.settings import TextEncoderSettings
 
 
-def bert_config(settings: TextEncoderSettings, dropout: float, pad_id: int | None) -> BertConfig:
-    return BertConfig(
-        vocab_size=settings.vocabulary,
-        hidden_size=settings.width,
-        num_hidden_layers=settings.blocks,
-        num_attention_heads=settings.heads,
-        intermediate_size=settings.mlp_width,
-        max_position_embeddings=settings.positions,
-        type_vocab_size=settings.token_types,
-        layer_norm_eps=settings.norm_eps,
-        hidden_dropout_prob=dropout,
-        pad_token_id=pad_id,
-    )
-
-
 class TextEncoder(nn.Module):
-    """Only attention needs a text's tokens in one row. All the rest runs on them packed together,
-    so a batch costs what its words cost, and not what its longest text does.
+    """Packs a batch's tokens, so that the cost follows their number and not the longest text.
+
+    Only attention needs the padded (B, N) layout.
     """
 
     def __init__(self, settings: TextEncoderSettings, dropout: float) -> None:
         super().__init__()
         self.settings = settings
-        bert = BertModel(bert_config(settings, dropout, pad_id=None), add_pooling_layer=False)
+        config = BertConfig(**settings.for_transformers(dropout), pad_token_id=None)
+        bert = BertModel(config, add_pooling_layer=False)
         self.embeddings, self.blocks = bert.embeddings, bert.encoder.layer
         for block in self.blocks:
             # ACE-LoRA's blocks have no dropout in their attention.
             block.attention.output.dropout = nn.Identity()
 
-    def forward(self, ids: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-        """`ids` is (B, N), and `wanted` marks the places to compute: at least all but the pads.
-        Both may be on the host, which spares it a wait for the number of places.
+    def forward(self, ids: Tensor, computed: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns (B, N, D) states, 0 where not computed, and the first token's last attention.
 
-        Returns (B, N, D) states, 0 elsewhere, and the first token's last attention, (B, N).
+        `ids` is (B, N), and `computed` marks the tokens to compute: at least all but the padding.
+        Both may be on the host, which saves a device synchronisation to count the tokens.
         """
         device = self.embeddings.word_embeddings.weight.device
-        places = to_device(wanted.flatten().nonzero()[:, 0], device)
+        indices = to_device(computed.flatten().nonzero()[:, 0], device)
         ids = to_device(ids, device)
-        real = ids != self.settings.pad_id
+        not_padding = ids != self.settings.pad_id
 
-        def in_rows(packed: Tensor) -> Tensor:
-            flat = packed.new_zeros(ids.numel(), packed.shape[1]).index_put_((places,), packed)
+        def unpack(packed: Tensor) -> Tensor:
+            flat = packed.new_zeros(ids.numel(), packed.shape[1]).index_put_((indices,), packed)
             return flat.unflatten(0, ids.shape)
 
-        def in_heads(packed: Tensor) -> Tensor:
-            return rearrange(in_rows(packed), "b n (h d) -> b h n d", h=self.settings.heads)
+        def split_heads(packed: Tensor) -> Tensor:
+            return rearrange(unpack(packed), "b n (h d) -> b h n d", h=self.settings.heads)
 
-        own, positions = ids.flatten()[places][None], places[None] % ids.shape[1]
-        x = self.embeddings(own, token_type_ids=torch.zeros_like(own), position_ids=positions)[0]
+        packed_ids, positions = ids.flatten()[indices][None], indices[None] % ids.shape[1]
+        types = torch.zeros_like(packed_ids)
+        x = self.embeddings(packed_ids, token_type_ids=types, position_ids=positions)[0]
         for block in self.blocks:
             layers = block.attention.self
-            q, k, v = (in_heads(layer(x)) for layer in (layers.query, layers.key, layers.value))
-            mixed = attend(q, k, v, real[:, None, None])
-            mixed = rearrange(mixed, "b h n d -> (b n) (h d)").index_select(0, places)
-            x = block.attention.output(mixed, x)
+            q, k, v = (split_heads(layer(x)) for layer in (layers.query, layers.key, layers.value))
+            attended = attend(q, k, v, not_padding[:, None, None])
+            attended = rearrange(attended, "b h n d -> (b n) (h d)").index_select(0, indices)
+            x = block.attention.output(attended, x)
             x = block.output(block.intermediate(x), x)
-        logits = first_token_logits(q, k).masked_fill(~real[:, None], -torch.inf)
-        return in_rows(x), logits.softmax(-1).mean(1)
+        logits = first_token_logits(q, k).masked_fill(~not_padding[:, None], -torch.inf)
+        return unpack(x), logits.softmax(-1).mean(1)
 
 
 def first_token_logits(q: Tensor, k: Tensor) -> Tensor:
-    """From two (B, heads, N, d) to (B, heads, N), in at least float32."""
-    dtype = torch.promote_types(q.dtype, torch.float32)
-    return (q[:, :, :1].to(dtype) * k.to(dtype)).sum(-1) / q.shape[-1] ** 0.5
+    """Returns the first token's (B, heads, N) attention logits from (B, heads, N, d) tensors."""
+    return (at_least_float32(q[:, :, :1]) * at_least_float32(k)).sum(-1) / q.shape[-1] ** 0.5

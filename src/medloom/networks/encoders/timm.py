@@ -12,29 +12,29 @@ from medloom.core.errors import UserError, did_you_mean
 from medloom.core.settings import Tree
 from medloom.networks.encoders.base import Encoder
 from medloom.networks.ops.attention import use_faster_attention
-from medloom.networks.ops.matrix_convolutions import use_matrix_products
-from medloom.networks.ops.synced_batch_norm import sync_batch_norms
+from medloom.networks.ops.convolutions import use_matrix_products
+from medloom.networks.ops.norms import sync_batch_norms
 from medloom.networks.settings import BackboneSettings
 
-NARROWED: dict[str, tuple[str, dict[str, Any]]] = {
+ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
     "resnet14t_narrow": ("resnet14t", {"stem_width": 8, "channels": (8, 16, 32, 128)}),
 }
-"""medloom's own names, for a model of timm with other arguments. Stored models rely on them."""
+"""medloom's names for timm models with other arguments. Stored models rely on them."""
 
 
 def timm_config(name: str) -> Any:
-    """timm's description of a model in its own list, such as `resnet18` or `resnet18.a1_in1k`."""
+    """Returns timm's config of a registered model, such as `resnet18` or `resnet18.a1_in1k`."""
     import timm
 
-    if name in NARROWED:
+    if name in ALIASES:
         return timm.models.PretrainedCfg()
     if not timm.is_model(name):
-        for own in entry_points(group="medloom.backbones"):
-            own.load()  # which registers its models with timm
+        for plugin in entry_points(group="medloom.backbones"):
+            plugin.load()  # this registers its models with timm
     # This also keeps out `hf-hub:` and `local-dir:`, since the name may come from a model folder.
     if not timm.is_model(name):
-        near = did_you_mean(name, timm.list_models())
-        raise UserError(f"timm has no model named {name}. {near}".strip())
+        hint = did_you_mean(name, timm.list_models())
+        raise UserError(f"timm has no model named {name}. {hint}".strip())
     try:
         return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     except RuntimeError:
@@ -43,8 +43,8 @@ def timm_config(name: str) -> Any:
 
 
 def timm_arguments(settings: BackboneSettings, channels: int, size: int) -> tuple[str, Tree]:
-    """timm's own name for the model, and what builds it."""
-    name, options = NARROWED.get(settings.name, (settings.name, {}))
+    """Returns timm's name for the model, and the arguments that build it."""
+    name, options = ALIASES.get(settings.name, (settings.name, {}))
     if timm_config(settings.name).fixed_input_size:
         options = {"img_size": size}
     if "global_pool" in settings.options:  # timm would move the last norm, and rename it
@@ -53,7 +53,7 @@ def timm_arguments(settings: BackboneSettings, channels: int, size: int) -> tupl
 
 
 def build_backbone(settings: BackboneSettings, channels: int, size: int) -> nn.Module:
-    """From (B, C, size, size) to pooled features, (B, `feature_width`), with random weights."""
+    """Builds a randomly initialised model from (B, C, size, size) images to pooled features."""
     import timm
 
     name, arguments = timm_arguments(settings, channels, size)
@@ -66,15 +66,15 @@ def build_backbone(settings: BackboneSettings, channels: int, size: int) -> nn.M
 
 
 def build_vision_transformer(settings: BackboneSettings, size: int) -> Any:
-    """One that reads colour images, and has a class token."""
+    """Builds a plain ViT that takes RGB images and has a class token."""
     from timm.models import VisionTransformer
 
     vit: Any = build_backbone(settings, 3, size)
     is_plain = type(vit) is VisionTransformer and vit.num_prefix_tokens == 1
-    reads_well = is_plain and vit.global_pool == settings.options.get("global_pool", "token")
-    if not (reads_well and not vit.no_embed_class):
+    is_supported = is_plain and vit.global_pool == settings.options.get("global_pool", "token")
+    if not is_supported or vit.no_embed_class:
         raise UserError(
-            f"{settings.name} is no plain vision transformer with a class token. Give another base."
+            f"{settings.name} is not a plain ViT with a class token. Give another base."
         )
     side, _ = vit.patch_embed.patch_size
     if size % side:
@@ -140,12 +140,12 @@ class TimmEncoder(Encoder[BackboneSettings]):
 
 
 def _wrong_size(name: str, size: int) -> UserError:
-    own = timm_config(name).input_size[-1]
-    return UserError(f"{name} cannot take images of {size} pixels. Try --set images.size={own}.")
+    native = timm_config(name).input_size[-1]
+    return UserError(f"{name} cannot take images of {size} pixels. Try --set images.size={native}.")
 
 
 def freeze_first_stages(backbone: Any, stages: int) -> None:
-    """The stem counts as one. The last stage always trains, and so do batch norm's statistics."""
+    """Freezes `stages` stages, counting the stem, but never the last or batch norm statistics."""
     from timm.models import group_parameters
 
     if stages:

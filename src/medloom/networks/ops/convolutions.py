@@ -1,10 +1,11 @@
-"""3D convolutions that match PyTorch's results but avoid its slow paths on a CPU."""
+"""2D and 3D convolutions that match PyTorch's results but avoid its slow paths on a CPU."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from itertools import product
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +14,21 @@ from torch import Tensor, nn
 from torch.compiler import is_exporting
 from torch.nn.grad import conv2d_weight
 
+_MAX_IM2COL_PIXELS = 16
+_MIN_IM2COL_CHANNELS = 64
 _MKLDNN_THRESHOLD = 20480  # the bound in PyTorch's `use_mkldnn`
 _MIN_AUTOCAST_ROWS = 64
 
 Shape = tuple[int, ...]
+Layer = TypeVar("Layer", bound=nn.Conv3d | nn.ConvTranspose3d | nn.Linear)
+
+
+def initialised(layer: Layer, init: Callable[[Tensor], object]) -> Layer:
+    """Initialises the layer's weight with `init`, and its bias with zeros."""
+    assert layer.bias is not None
+    init(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
 
 
 def channels_last(volumes: Tensor) -> Tensor:
@@ -52,12 +64,9 @@ class Conv(nn.Conv3d):
     def forward(self, x: Tensor, pad: bool = True) -> Tensor:
         """Without `pad`, the input must include the margin, and the output is that much smaller."""
         padding = self.margin if pad else (0, 0, 0)
-        if (
-            x.shape[-1] == self.kernel_size[-1] == 1
-            and self.groups == 1
-            and not needs_float32(x, self.kernel_size)
-        ):
-            # This is a 2D image. The 3D kernels vectorise along the last axis, and would idle.
+        is_2d = x.shape[-1] == self.kernel_size[-1] == 1
+        if is_2d and self.groups == 1 and not needs_float32(x, self.kernel_size):
+            # The 3D kernels vectorise along the last axis, and would idle.
             flat = F.conv2d(x[..., 0], self.weight[..., 0], self.bias, self.stride[:2], padding[:2])
             return channels_last(flat[..., None])
         if not x.is_cpu or is_exporting():
@@ -71,12 +80,8 @@ class Conv(nn.Conv3d):
             with torch.autocast("cpu", enabled=False):
                 return self.forward(x.float(), pad).to(torch.get_autocast_dtype("cpu"))
         # PyTorch uses a slow generic kernel for a small input at batch size 1, but never at 2.
-        if (
-            pad
-            and len(x) == 1
-            and x[0, ..., 0].numel() <= _MKLDNN_THRESHOLD
-            and x.shape[2] % (2 * self.stride[0]) == 0
-        ):
+        is_slow = len(x) == 1 and x[0, ..., 0].numel() <= _MKLDNN_THRESHOLD
+        if pad and is_slow and x.shape[2] % (2 * self.stride[0]) == 0:
             return self._convolve_in_halves(x)
         return self._convolve_in_fastest_layout(x, padding)
 
@@ -108,11 +113,8 @@ def _as_matrix_product(
     rows = F.pad(x.movedim(1, -1).flatten(0, 3).to(weight.dtype), (0, 0, 0, 1))
     patches = rows.index_select(0, taps.flatten()).view(*taps.shape[:4], -1)
     # Casting the weights to half precision takes longer than multiplying them with a few rows.
-    with (
-        torch.autocast("cpu", enabled=False)
-        if taps[..., 0].numel() < _MIN_AUTOCAST_ROWS
-        else nullcontext()
-    ):
+    has_few_rows = taps[..., 0].numel() < _MIN_AUTOCAST_ROWS
+    with torch.autocast("cpu", enabled=False) if has_few_rows else nullcontext():
         y = F.linear(patches, weight.movedim(1, -1).flatten(1), bias)
     is_half = torch.is_autocast_enabled("cpu")
     return (y.to(torch.get_autocast_dtype("cpu")) if is_half else y).movedim(-1, 1)
@@ -163,11 +165,9 @@ class _Depthwise(torch.autograd.Function):
             return rearrange(volumes, "b c x y z -> (b x) y z c").movedim(-1, 1)
 
         slice_padding, *plane_padding = ctx.padding
-        x = (
-            F.pad(x.to(gradient.dtype), (0, 0, 0, 0, slice_padding, slice_padding))
-            if slice_padding
-            else x.to(gradient.dtype)
-        )
+        x = x.to(gradient.dtype)
+        if slice_padding:
+            x = F.pad(x, (0, 0, 0, 0, slice_padding, slice_padding))
         planes = [
             conv2d_weight(
                 slices(x.narrow(2, plane, gradient.shape[2])),
@@ -179,3 +179,114 @@ class _Depthwise(torch.autograd.Function):
             for plane in range(kernel[0])
         ]
         return grad_x, torch.stack(planes, dim=2), gradient.sum((0, 2, 3, 4)), None
+
+
+def fusing_is_faster(x: Tensor, up: nn.ConvTranspose3d) -> bool:
+    """Returns whether fusing is faster, which it is not for wide layers on small grids.
+
+    For each pair of channels, building the kernel costs 216 multiplications per channel of `up`,
+    and saves 160 per input voxel.
+    """
+    return not is_exporting() and 216 * up.out_channels <= 160 * x[:, 0].numel()
+
+
+def upsample_and_convolve(x: Tensor, up: nn.ConvTranspose3d, weight: Tensor, bias: Any) -> Tensor:
+    """Applies `up`, with kernel and stride 2, and then a padded convolution with kernel 3.
+
+    There is no nonlinearity between the two, so they fuse into one transposed convolution with
+    kernel 4 and stride 2. That takes 8 taps per output voxel instead of 29, and the upsampled
+    tensor, the largest of a step, is never materialised.
+    """
+    assert up.bias is not None
+    with torch.autocast(x.device.type, enabled=False):
+        # Treat the kernel of `up` as a tiny volume, and take its full convolution with `weight`.
+        kernel = F.conv_transpose3d(up.weight, weight.flip(2, 3, 4).transpose(0, 1))
+    y = F.conv_transpose3d(channels_last(x), kernel, bias, stride=2, padding=1)
+    with torch.autocast(x.device.type, enabled=False):
+        return y.add_(_convolved_constant(up.bias, weight, like=y))
+
+
+def _convolved_constant(vector: Tensor, weight: Tensor, like: Tensor) -> Tensor:
+    """Returns the zero-padded convolution of a volume filled with `vector`, shaped as `like`.
+
+    The result differs on faces, edges and corners, where some taps fall outside the volume.
+    """
+    inside = [F.pad(vector.new_ones(side), (1, 1)).unfold(0, 3, 1) for side in like.shape[2:]]
+    taps = torch.einsum("omijk,m->ijko", weight, vector)
+    taps = torch.einsum("zk,ijko->ijzo", inside[2], taps)
+    taps = torch.einsum("yj,ijzo->iyzo", inside[1], taps)
+    constant = inside[0].to(like.dtype) @ taps.flatten(1).to(like.dtype)
+    # Expand over the batch while channels are last, so the gradient is summed in memory order.
+    return constant.unflatten(1, taps.shape[1:]).expand(len(like), -1, -1, -1, -1).movedim(-1, 1)
+
+
+def use_matrix_products(network: nn.Module) -> None:
+    """Makes a 2D network's convolutions one matrix product (im2col) where that is faster.
+
+    On a small feature map with many channels, oneDNN spends more time reordering the weights than
+    multiplying. The layers keep their class, weights and, up to rounding, results.
+    """
+    for conv in network.modules():
+        if type(conv) is nn.Conv2d and _is_plain(conv):
+            conv.forward = partial(_conv2d_forward, conv)  # type: ignore[method-assign]
+
+
+def _is_plain(conv: nn.Conv2d) -> bool:
+    is_unsupported = conv.dilation != (1, 1) or isinstance(conv.padding, str)
+    return conv.groups == 1 and conv.padding_mode == "zeros" and not is_unsupported
+
+
+def _conv2d_forward(conv: nn.Conv2d, x: Tensor) -> Tensor:
+    stride_h, stride_w = conv.stride
+    small = x.shape[2:].numel() <= _MAX_IM2COL_PIXELS * stride_h * stride_w
+    pointwise = conv.kernel_size == (1, 1) and conv.padding == (0, 0)
+    # With channels last, oneDNN's strided 1 × 1 gradient overruns its memory for a few channels.
+    if x.is_cpu and pointwise and (small or stride_h * stride_w > 1):
+        pixels = x.movedim(1, -1)[:, ::stride_h, ::stride_w]
+        return F.linear(pixels, conv.weight.flatten(1), conv.bias).movedim(-1, 1)
+    if needs_float32(x, conv.kernel_size):
+        with torch.autocast("cpu", enabled=False):
+            return _conv2d_forward(conv, x.float()).to(torch.get_autocast_dtype("cpu"))
+    is_faster = x.is_cpu and small and conv.in_channels >= _MIN_IM2COL_CHANNELS
+    if not is_faster or torch.is_autocast_enabled("cpu"):
+        return nn.Conv2d.forward(conv, x)
+    y = _MatrixConv2d.apply(x.movedim(1, -1), conv.weight.movedim(1, -1), conv.stride, conv.padding)
+    return (y if conv.bias is None else y + conv.bias).movedim(-1, 1)
+
+
+class _MatrixConv2d(torch.autograd.Function):
+    """Convolves (B, H, W, C) feature maps with (O, KH, KW, C) weights."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, stride: Any, padding: Any) -> Tensor:
+        padded = F.pad(x, (0, 0, padding[1], padding[1], padding[0], padding[0]))
+        ctx.save_for_backward(padded, weight)
+        ctx.stride, ctx.padding = stride, padding
+        patches = _patches(padded, weight, stride)
+        y = x.new_empty(*patches.shape[:3], len(weight))
+        torch.mm(patches.flatten(3).flatten(0, 2), weight.flatten(1).T, out=y.flatten(0, 2))
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+        padded, weight = ctx.saved_tensors
+        rows, patches = grad_y.flatten(0, 2), _patches(padded, weight, ctx.stride)
+        grad_x = grad_weight = None
+        if ctx.needs_input_grad[1]:
+            grad_weight = (rows.T @ patches.flatten(3).flatten(0, 2)).view(weight.shape)
+        if ctx.needs_input_grad[0]:
+            grad_patches = (rows @ weight.flatten(1)).view(patches.shape)
+            grad_padded = padded.new_zeros(padded.shape)
+            targets = _patches(grad_padded, weight, ctx.stride)
+            # Add one tap at a time, because the patches overlap.
+            for i, j in product(*map(range, weight.shape[1:3])):
+                targets[:, :, :, i, j] += grad_patches[:, :, :, i, j]
+            (top, left), (_, height, width, _) = ctx.padding, padded.shape
+            grad_x = grad_padded[:, top : height - top, left : width - left].contiguous()
+        return grad_x, grad_weight, None, None
+
+
+def _patches(padded: Tensor, weight: Tensor, stride: tuple[int, int]) -> Tensor:
+    """Returns the input patches as a (B, H', W', KH, KW, C) view."""
+    rows = padded.unfold(1, weight.shape[1], stride[0])
+    return rows.unfold(2, weight.shape[2], stride[1]).movedim(3, -1)

@@ -1,25 +1,32 @@
-"""Normalisation layers for (B, C, X, Y, Z) volumes.
+"""Normalisation layers for volumes, and batch norm that is synchronised across ranks.
 
 PyTorch's are unsuitable on a CPU: `nn.SyncBatchNorm` does not run there, and its channels-last
 batch norm adds up a whole volume in one float32 sum, which has an error of 3e-4 at 96³.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.module_tracker import ModuleTracker
 
 from medloom.core import ranks
 from medloom.core.tensors import sum_over_ranks
-from medloom.networks.ops.checkpointing import is_recomputation
 from medloom.networks.ops.convolutions import channels_last
 
 
 def at_least_float32(values: Tensor) -> Tensor:
     """Promotes half precision, in which sums over a volume overflow. Keeps float64 as it is."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def is_recomputation() -> bool:
+    """Returns whether this forward pass is a repeat, which running statistics must not count."""
+    return ModuleTracker().is_bw
 
 
 class BatchNorm(nn.BatchNorm3d):
@@ -29,32 +36,57 @@ class BatchNorm(nn.BatchNorm3d):
         if not self.training:
             return super().forward(x)
         assert self.momentum is not None and self.num_batches_tracked is not None
-        momentum = 0.0 if is_recomputation() else self.momentum
         self.num_batches_tracked += not is_recomputation()
         state = self.running_mean, self.running_var, self.weight, self.bias
-        if ranks.world_size() == 1 and not x.is_cpu:
-            return F.batch_norm(x, *state, True, momentum, self.eps)
-        return synced_batch_norm(x, *state, momentum, self.eps)
+        return _batch_norm(x, *state, True, self.momentum, self.eps)
 
 
-def synced_batch_norm(
+def sync_batch_norms(network: nn.Module) -> None:
+    """Synchronises a 2D network's batch norms across ranks, also under gradient checkpointing.
+
+    timm has separate batch norm classes, fused with activations. All of them call `F.batch_norm`,
+    so that call is intercepted and the layers keep their classes.
+    """
+    for norm in network.modules():
+        if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d):
+            norm.forward = partial(_intercepted_forward, norm)  # type: ignore[method-assign]
+
+
+def _intercepted_forward(norm: nn.Module, x: Tensor) -> Tensor:
+    with _InterceptBatchNorm():
+        return type(norm).forward(norm, x)
+
+
+class _InterceptBatchNorm(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        return (_batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+
+
+def _batch_norm(
     x: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
+    training: bool,
     momentum: float,
     eps: float,
 ) -> Tensor:
-    """Computes `F.batch_norm` in training mode, over the volumes of all ranks."""
+    """Computes `F.batch_norm` over the batches of all ranks."""
+    momentum, is_volume = 0.0 if is_recomputation() else momentum, x.ndim == 5
+    if not training or (ranks.world_size() == 1 and not (is_volume and x.is_cpu)):
+        return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
     if weight is None or bias is None:
         weight = torch.ones(x.shape[1], device=x.device)
         bias = 0 * weight
-    y, *statistics = _Normalise.apply(x, weight, bias, eps, True)
+    volumes = x if is_volume else x.view(*x.shape[:2], *[1] * (5 - x.ndim), *x.shape[2:])
+    y, *statistics = _Normalise.apply(volumes, weight, bias, eps, True)
     for running, statistic in zip((running_mean, running_var), statistics, strict=True):
         if running is not None:
             running.lerp_(statistic[0].to(running.dtype), momentum)
-    return y
+    return y if is_volume else y.view(x.shape)
 
 
 class InstanceNorm(nn.InstanceNorm3d):

@@ -1,4 +1,4 @@
-# ACE-LoRA on DINOv2 and MiniLM, for a laptop CPU
+# Zero-shot classification: ACE-LoRA on DINOv2 and MiniLM, for a laptop CPU
 method: ace_lora
 steps: 450
 batch_size: 32
@@ -33,6 +33,6 @@ optimizer:
   groups:
     encoder: {lr_scale: 2.5}
     text_encoder: {lr_scale: 6}
-    image_projection: {decay_scale: 2000} # it would learn a few thousand images by heart
+    image_projection: {decay_scale: 2000} # or it would memorise a few thousand images
     image_head: {lr_scale: 0.1}
     text_head: {lr_scale: 0.1}

@@ -1,4 +1,4 @@
-# ACE-LoRA: labels from a text prompt, learnt from images with reports, on BiomedCLIP
+# Zero-shot classification: ACE-LoRA adapts BiomedCLIP on images with reports
 method: ace_lora
 epochs: 40
 batch_size: 64

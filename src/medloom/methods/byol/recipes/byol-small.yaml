@@ -1,4 +1,4 @@
-# Self-supervised pre-training of a 2D encoder with a moving target, for a laptop CPU
+# Self-supervised pre-training of a 2D encoder with BYOL, for a laptop CPU
 method: byol
 steps: 3000
 batch_size: 64
@@ -10,7 +10,7 @@ heads:
   hidden_width: 512
   predictor_width: 512
   width: 128
-views: # mild colours, because colour carries diagnosis
+views: # mild colour jitter, because colour is diagnostic
   area: [0.6, 1]
   rotation_degrees: auto
   flip: 0.5

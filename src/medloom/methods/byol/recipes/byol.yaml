@@ -1,4 +1,4 @@
-# Self-supervised pre-training of a 2D encoder with a moving target, at the published size
+# Self-supervised pre-training of a 2D encoder with BYOL, at the published size
 method: byol
 epochs: 1000
 batch_size: 128

@@ -1,4 +1,4 @@
-# Self-supervised pre-training of a 2D encoder that is its own target, for a laptop CPU
+# Self-supervised pre-training of a 2D encoder with SimSiam, for a laptop CPU
 method: byol
 target_momentum: null
 steps: 3000
@@ -11,7 +11,7 @@ heads:
   hidden_width: 512
   predictor_width: 512
   width: 128
-views: # mild colours, because colour carries diagnosis
+views: # mild colour jitter, because colour is diagnostic
   area: [0.6, 1]
   rotation_degrees: auto
   flip: 0.5

@@ -1,4 +1,4 @@
-# Self-supervised pre-training of a 2D encoder that is its own target, at the published size
+# Self-supervised pre-training of a 2D encoder with SimSiam, at the published size
 method: byol
 target_momentum: null
 epochs: 1000

@@ -1,4 +1,4 @@
-# Labels from labelled images or volumes, for a laptop CPU
+# Classification of images or volumes, for a laptop CPU
 method: classify
 steps: 1500
 batch_size: 16
@@ -14,7 +14,7 @@ views:
   jitter: 0.5
   brightness: 0.1
   contrast: 0.1
-encoder: # that of hyspark-small
+encoder: # the same as in hyspark-small
   widths: [8, 16, 32, 48]
   blocks: [1, 1, 1, 1]
   expansions: [2, 2, 2, 2]

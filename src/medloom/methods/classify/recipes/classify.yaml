@@ -1,4 +1,4 @@
-# Labels from labelled images or volumes, with an encoder of the published size
+# Classification of images or volumes, with an encoder of the published size
 method: classify
 epochs: 50
 batch_size: 32
@@ -11,7 +11,7 @@ views:
   contrast: 0.15
   saturation: 0.1
 preparation:
-  max_voxels: 884736 # 96³, so that a crop holds the whole scan
+  max_voxels: 884736 # 96³, so that a patch covers the whole scan
 augment:
   warp: 0.5
   intensity: 0.3

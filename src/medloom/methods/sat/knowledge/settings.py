@@ -11,16 +11,16 @@ from medloom.methods.sat.settings import SharedConfig, SharedModel
 
 class KnowledgeModel(SharedModel):
     atlas_stage: bool | Auto = "auto"
-    """Whether the last stage also learns from masks; `auto` is yes, if the data has some."""
+    """Whether the last stage also trains on masks. `auto` is true if the data has masks."""
 
 
 class AtlasSettings(Settings):
     crops: Count = 4
-    """Crops in a step, over all devices."""
+    """Batch size of the atlas stage: patches per step, over all devices."""
     micro_batch_size: Annotated[Count | None, Resume.MAY_CHANGE] = None
-    """Crops held at once, over all devices. The loss still sees them all."""
+    """Gradient accumulation: patches per pass, over all devices. The loss still sees them all."""
     masks: Annotated[int, Field(ge=2)] = 8
-    """Most structures of one crop."""
+    """Maximum number of structures per patch."""
 
 
 class KnowledgeConfig(KnowledgeModel, SharedConfig):
@@ -28,15 +28,15 @@ class KnowledgeConfig(KnowledgeModel, SharedConfig):
 
     atlas: AtlasSettings = AtlasSettings()
     ratios: dict[str, tuple[NonNegative, NonNegative]] = Field(default_factory=dict)
-    """Factors on how often a file's definitions and its relations are drawn, by its bare name."""
+    """Sampling weights of a file's definitions and of its relations, by the file's stem."""
 
     @property
-    def crop_batch(self) -> BatchSize:
+    def atlas_batch(self) -> BatchSize:
         return BatchSize(self.atlas.crops, self.atlas.micro_batch_size)
 
     def batches(self) -> dict[str, BatchSize]:
         key = "atlas.micro_batch_size" if self.atlas.micro_batch_size else "atlas.crops"
-        return super().batches() | ({key: self.crop_batch} if self.atlas_stage else {})
+        return super().batches() | ({key: self.atlas_batch} if self.atlas_stage else {})
 
     @model_validator(mode="after")
     def _check_batch(self) -> Self:

@@ -1,4 +1,4 @@
-# A text encoder for SAT, from terms, definitions and masks, for a laptop CPU
+# Pre-training of SAT's text encoder on terms, definitions and masks, for a laptop CPU
 method: sat.knowledge
 steps: 600
 batch_size: 32

@@ -1,4 +1,4 @@
-# A text encoder for SAT, from terms, definitions and masks, at the published size
+# Pre-training of SAT's text encoder on terms, definitions and masks, at the published size
 method: sat.knowledge
 steps: 200000
 batch_size: 128

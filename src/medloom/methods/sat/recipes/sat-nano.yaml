@@ -1,4 +1,4 @@
-# Masks from text prompts, at the published size of SAT-Nano
+# Segmentation from text prompts, at the published size of SAT-Nano
 method: sat
 steps: 200000
 batch_size: 16

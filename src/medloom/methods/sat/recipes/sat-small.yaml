@@ -1,4 +1,4 @@
-# Masks from text prompts, for a laptop CPU
+# Segmentation from text prompts, for a laptop CPU
 method: sat
 steps: 8000
 batch_size: 2

@@ -1,4 +1,4 @@
-# Masks from labelled volumes or images, for a laptop CPU: a U-Net that configures itself
+# Segmentation of volumes or images with a self-configuring U-Net, for a laptop CPU
 method: segment
 steps: 4000
 batch_size: 2
@@ -9,7 +9,7 @@ network: unet
 unet:
   widths: [8, 24, 48, 96, 128]
   finest_blocks: 0
-encoder: # that of hyspark-small
+encoder: # the same as in hyspark-small
   widths: [8, 16, 32, 48]
   blocks: [1, 1, 1, 1]
   expansions: [2, 2, 2, 2]

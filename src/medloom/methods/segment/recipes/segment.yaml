@@ -1,4 +1,4 @@
-# Masks from labelled volumes or images, with HySparK's published fine-tuning network
+# Segmentation of volumes or images, with HySparK's published fine-tuning network
 method: segment
 epochs: 5000
 batch_size: 4

@@ -1,8 +1,9 @@
-"""Pre-training a 2D encoder on two views of each image: all but a method's heads and its loss."""
+"""Training on augmented views of 2D images, and self-supervised pre-training on pairs of them."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TypeVar
+from statistics import mode
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,21 +13,16 @@ from torch.utils.data import default_collate
 from medloom.core.console import note
 from medloom.core.seeds import generator, torch_seed
 from medloom.core.settings import Tree
+from medloom.data.augmentation.views import DRAWS_PER_VIEW, draw_view_parameters, make_views
 from medloom.data.preprocessing.images import CachedImage
 from medloom.data.preprocessing.resize import Resize, normalise_images
-from medloom.data.training_data import TrainingData
+from medloom.data.settings import ViewSettings
+from medloom.data.training_data import Sample, TrainingData
 from medloom.engine.batches import evenly_spaced
 from medloom.engine.method import Batch, Validation
 from medloom.inference.predictor import embed_cached
-from medloom.io.model_folder import ModelInfo
+from medloom.io.model_folder import COLOUR, GREY
 from medloom.methods.base import Training
-from medloom.methods.image_samples import (
-    VIEW_HOST_KEYS,
-    describe_views,
-    image_sample,
-    plan_views,
-    random_views,
-)
 from medloom.methods.settings import ImageRunConfig
 from medloom.networks.encoders.families import encoder_of
 from medloom.networks.encoders.timm import TimmEncoder
@@ -36,33 +32,66 @@ from medloom.tasks.embedding.knn import knn_with_intervals, validate_knn
 from medloom.tasks.embedding.probes import are_alike, estimate_batch_norm
 from medloom.tasks.embedding.task import Embedding
 
-SHOWN_IMAGES = 6
-
+REPORT_IMAGES = 6
+ROTATION_DEGREES: dict[tuple[str, ...], float] = {GREY: 10, COLOUR: 180}
+"""An X-ray has an upright orientation, while images of skin and tissue have none."""
 
 Config = TypeVar("Config", bound=ImageRunConfig)
 
 
-class ImagePretraining(Training[Config, CachedImage]):
+class ImageTraining(Training[Config, Sample]):
+    """A method that learns from randomly augmented views of 2D images."""
+
+    on_host: tuple[str, ...] = ("draws", "aspect")
+
+    @staticmethod
+    def plan(config: Config, data: TrainingData[Any]) -> Tree:
+        if config.views.rotation_degrees != "auto":
+            return {}
+        most_common = mode(image.checked.stats.modalities for image in data.train)
+        return {"views": {"rotation_degrees": ROTATION_DEGREES[most_common]}}
+
+    def describe(self) -> dict[str, str]:
+        if (views := self.config.views) == ViewSettings():
+            return {"augmentation": "none"}
+        flipped = ", and flipped" if views.flip else ""
+        return {"augmentation": f"rotated by up to {views.rotation_degrees:g}°{flipped}"}
+
+    @staticmethod
+    def image_sample(image: CachedImage, views: int, rng: np.random.Generator) -> Batch:
+        """Returns only pixels and random numbers. `random_views` augments them on the device."""
+        return {
+            "pixels": torch.from_numpy(image.source_of_views()),
+            "aspect": torch.from_numpy(np.array(image.aspect)),
+            "draws": torch.from_numpy(rng.random((views, DRAWS_PER_VIEW))),
+        }
+
+    def random_views(self, batch: Batch) -> list[Tensor]:
+        """Returns the augmented views, each (B, C, size, size) with values from 0 to 1."""
+        images, settings, size = batch["pixels"], self.config.views, self.config.images.size
+        if not images.is_floating_point():
+            images = images.to(batch["draws"].dtype).div_(255)
+        draws, aspects = batch["draws"].numpy(), batch["aspect"].numpy()
+        parameters = (
+            draw_view_parameters(draws[:, view], aspects, settings, view)
+            for view in range(draws.shape[1])
+        )
+        with torch.autocast(images.device.type, enabled=False):
+            return [make_views(images, view, size, settings.blur_kernel) for view in parameters]
+
+
+class ImagePretraining(ImageTraining[Config, CachedImage]):
     """A batch holds the (B, C, H, W) views `first` and `second`. The model is the encoder alone."""
 
     task, preprocessors, encoders = Embedding, (Resize,), (TimmEncoder,)
-    on_host = VIEW_HOST_KEYS
-    closing_validations = 1  # of the encoder as it began
+    closing_validations = 1  # for the encoder at initialisation
 
     @abstractmethod
     def with_heads(self, encoder: nn.Module, width: int) -> nn.Module:
-        """The network that trains. Its part `encoder` gives (B, `width`) features."""
+        """Returns the network to train. Its `encoder` attribute gives (B, `width`) features."""
 
     def see_constant_features(self) -> None:
-        """Called when different validation images all get the same ones."""
-
-    @staticmethod
-    def network_for(info: ModelInfo) -> nn.Module:
-        return nn.ModuleDict({"encoder": encoder_of(info).module})
-
-    @staticmethod
-    def plan(config: Config, data: TrainingData[CachedImage]) -> Tree:
-        return plan_views(config, data.train)
+        """A hook that is called when different validation images all give the same features."""
 
     def build_network(self) -> nn.Module:
         encoder = encoder_of(self.info, self.first_network()[0])
@@ -70,19 +99,14 @@ class ImagePretraining(Training[Config, CachedImage]):
         encoder.set_up_for_training(network, self.config.recompute)
         return network
 
-    def describe(self) -> dict[str, str]:
-        return describe_views(self.config.views)
-
     def model_weights(self, network: nn.Module) -> dict[str, Tensor]:
         return network.get_submodule("encoder").state_dict(prefix="encoder.")
 
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
-        return image_sample(self.data.train[case], views=2, rng=rng)
+        return self.image_sample(self.data.train[case], views=2, rng=rng)
 
     def augment(self, batch: Batch) -> Batch:
-        first, second = (
-            normalise_images(x, self.config.images) for x in random_views(batch, self.config)
-        )
+        first, second = (normalise_images(x, self.config.images) for x in self.random_views(batch))
         return {"first": first, "second": second}
 
     def validate(self, network: nn.Module, cases: Sequence[int]) -> Validation:
@@ -93,7 +117,7 @@ class ImagePretraining(Training[Config, CachedImage]):
         return validate_knn(model, self.data, cases, features)
 
     def score_table(self, network: nn.Module, validation: Validation) -> list[dict[str, str]]:
-        """It also scores the encoder as it was initialised; a kNN score alone says little."""
+        """Also scores the encoder at initialisation, because a kNN score alone says little."""
         if not validation.scores:
             return []
         torch.manual_seed(torch_seed(self.config.seed, "weights"))
@@ -106,15 +130,14 @@ class ImagePretraining(Training[Config, CachedImage]):
         return [{"Encoder": "before pre-training"} | before, {"Encoder": "after"} | after]
 
     def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
-        chosen = evenly_spaced(self.train_size, SHOWN_IMAGES)
+        chosen = evenly_spaced(self.train_size, REPORT_IMAGES)
         samples = [self.sample(case, generator(0, "report", case)) for case in chosen]
         batch = default_collate(samples)
-        views = random_views(batch | {"draws": batch["draws"].float()}, self.config)
+        views = self.random_views(batch | {"draws": batch["draws"].float()})
+        images = [self.data.train[case] for case in chosen]
         figures = [
             case_figure(image.checked.case.name, "", [image.preprocessed(), *pair.numpy()])
-            for image, pair in zip(
-                (self.data.train[case] for case in chosen), torch.stack(views, 1), strict=True
-            )
+            for image, pair in zip(images, torch.stack(views, 1), strict=True)
         ]
-        about = "An image and two of its views. The encoder learns to ignore what differs in them."
+        about = "An image and two augmented views. The encoder learns to ignore how they differ."
         return [Section("Views", about, figures=figures)]

@@ -1,0 +1,185 @@
+"""The heads on an encoder: a segmentation network with its decoders, and a classifier.
+
+A head relies only on the `Encoder` interface.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from medloom.core.settings import Shape, resolved
+from medloom.io.volume import Array
+from medloom.networks.encoders.base import Checkpointable, Encoder
+from medloom.networks.encoders.hybrid import Block, ChannelMixer
+from medloom.networks.encoders.residual_unet import Residual
+from medloom.networks.ops.convolutions import Conv, Pointwise, channels_last
+from medloom.networks.ops.norms import InstanceNorm
+from medloom.networks.settings import HybridEncoderSettings, UNetSettings
+
+Decoder = tuple[nn.ModuleList, Sequence[int]]
+"""The stages from fine to coarse, and each one's output channels. A stage takes the coarser stage's
+output and a skip connection, and gives features on the skip's grid."""
+
+
+class Segmenter(nn.Module, ABC):
+    """Gives features on the input's grid, and then applies a head that is linear in them.
+
+    Because the head is linear, sliding windows can be blended and resampled before it, so the
+    memory of a prediction does not grow with the number of classes.
+    """
+
+    heads: nn.ModuleList
+    """One `Pointwise` layer for each scale of deep supervision. The first gives the result."""
+
+    @abstractmethod
+    def decode(self, volumes: Tensor) -> list[Tensor]:
+        """Returns the decoder's features of (B, C, X, Y, Z) volumes, from fine to coarse."""
+
+    def logits_by_scale(self, volumes: Tensor) -> list[Tensor]:
+        return [head(x) for head, x in zip(self.heads, self.decode(volumes), strict=False)]
+
+    def forward(self, volumes: Tensor) -> Tensor:
+        """Returns (B, classes, X, Y, Z) logits. Class 0 is the background."""
+        return self.heads[0](self.decode(volumes)[0])
+
+
+class EncoderDecoder(Segmenter):
+    def __init__(
+        self, encoder: Encoder[Any], classes: int, scales: int, spatial_dims: int = 3
+    ) -> None:
+        super().__init__()
+        self.encoder, self._feature_maps = encoder.module, encoder.feature_maps
+        self.decoder, widths = DECODERS[encoder.default_decoder](encoder)
+        self.heads = nn.ModuleList(Pointwise(width, classes) for width in widths[:scales])
+        self.stride, self.spatial_dims = encoder.strides[-1], spatial_dims
+
+    def decode(self, volumes: Tensor) -> list[Tensor]:
+        *skips, x = self._feature_maps(volumes)
+        pairs = list(zip(self.decoder, skips, strict=True))
+        return [x := stage(x, skip) for stage, skip in reversed(pairs)][::-1]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Returns logits on the grid of the input, whose size need not be a multiple of the stride.
+
+        A 2D network takes (B, C, H, W) images, and also (B, C, W, H, 1) volumes of one slice.
+        """
+        if inputs.ndim == 4 and self.spatial_dims == 2:
+            return self.forward(inputs.mT[..., None])[..., 0].mT
+        shape = inputs.shape[2:]
+        x, y, z = (-side % stride for side, stride in zip(shape, self.stride, strict=True))
+        if not (x or y or z):
+            return super().forward(inputs)
+        return super().forward(F.pad(inputs, (0, z, 0, y, 0, x)))[:, :, *map(slice, shape)]
+
+
+def unet_decoder(encoder: Encoder[UNetSettings]) -> Decoder:
+    widths, settings = encoder.widths, encoder.settings
+    kernels, strides = resolved(settings.kernels), resolved(settings.strides)
+    return nn.ModuleList(map(UNetStage, widths[1:], widths, kernels, strides)), widths[:-1]
+
+
+def mednext_decoder(encoder: Encoder[HybridEncoderSettings]) -> Decoder:
+    """Builds the MedNeXt-style decoder with which HySparK is fine-tuned."""
+    # As published, the stages take the encoder's expansions in reverse order.
+    widths, expansions = encoder.settings.widths, encoder.settings.expansions[:0:-1]
+    return nn.ModuleList(map(MedNeXtStage, widths[1:], widths, expansions)), widths[:-1]
+
+
+DECODERS: dict[str | None, Callable[[Encoder[Any]], Decoder]] = {
+    "unet": unet_decoder,
+    "mednext": mednext_decoder,
+}
+
+
+class UNetStage(Checkpointable):
+    def __init__(self, inputs: int, outputs: int, kernel: Shape, stride: Shape) -> None:
+        super().__init__()
+        self.up = nn.ConvTranspose3d(inputs, outputs, stride, stride)
+        self.mix = Residual(outputs, kernel)
+
+    def forward(self, x: Tensor, skip: Tensor) -> Tensor:
+        # Adding the skip, where nnU-Net concatenates it, halves the work of the next convolution.
+        return self.mix(self.up(x) + skip)
+
+
+class MedNeXtStage(Checkpointable):
+    def __init__(self, inputs: int, outputs: int, expansion: int) -> None:
+        super().__init__()
+        self.refine = Block(inputs, expansion)
+        self.up = Up(inputs, outputs)
+        self.fusion = Fusion(inputs + outputs, outputs)
+
+    def forward(self, x: Tensor, skip: Tensor) -> Tensor:
+        return self.fusion(torch.cat([self.refine(skip), self.up(x)], dim=1))
+
+
+class Up(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.depthwise = nn.ConvTranspose3d(inputs, inputs, 3, stride=2, padding=1, groups=inputs)
+        self.mixer = ChannelMixer(inputs, outputs, expansion=4)
+        self.shortcut = nn.ConvTranspose3d(inputs, outputs, 1, stride=2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Both paths give a side of 2n − 1; the published network pads at the start.
+        return channels_last(F.pad(self.mixer(self.depthwise(x)) + self.shortcut(x), (1, 0) * 3))
+
+
+class Fusion(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.first = Conv(inputs, outputs)
+        self.second = Conv(outputs, outputs)
+        self.shortcut = Pointwise(inputs, outputs)
+        self.norm = InstanceNorm(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        branch = self.second(F.leaky_relu(self.norm(self.first(x)), inplace=True))
+        return F.leaky_relu(self.norm(branch) + self.norm(self.shortcut(x)), inplace=True)
+
+
+class LinearHead(nn.Linear):
+    """A linear layer on standardised features. Only a linear probe sets `mean` and `std`."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__(width, classes)
+        # A random head would first push a pretrained encoder the wrong way.
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("std", torch.ones(width))
+
+    @torch.no_grad()
+    def standardise(self, features: Array) -> None:
+        """Fits `mean` and `std` to (N, width) features, without amplifying near-constant ones."""
+        std = features.std(0)
+        self.mean.copy_(torch.from_numpy(features.mean(0)))
+        self.std.copy_(torch.from_numpy(std + (0.1 * std.mean() or 1)))
+
+    def forward(self, features: Tensor) -> Tensor:
+        # In half precision, cases with similar scores would tie.
+        with torch.autocast(features.device.type, enabled=False):
+            return super().forward((features - self.mean) / self.std)
+
+
+class Classifier(nn.Module):
+    def __init__(self, encoder: Encoder[Any], outputs: int) -> None:
+        super().__init__()
+        self.encoder, self._pooled = encoder.module, encoder.pooled
+        self.head = LinearHead(encoder.pooled_width, outputs)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Returns (B, outputs) logits."""
+        return self.head(self._pooled(inputs))
+
+
+def mlp(inputs: int, hidden: int, outputs: int, last_gelu: bool = True) -> nn.Sequential:
+    last = nn.GELU() if last_gelu else nn.Identity()
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.GELU(), nn.Linear(hidden, outputs), last)
