@@ -1,7 +1,7 @@
 """What another package builds a method from. `examples/simclr` shows how."""
 
 from medloom.engine.method import Batch, ContrastiveObjective
-from medloom.methods.image_pretraining import ImagePretraining
+from medloom.methods.image_training import ImagePretraining
 from medloom.methods.settings import ImageRunConfig
 
 __all__ = ["Batch", "ContrastiveObjective", "ImagePretraining", "ImageRunConfig"]

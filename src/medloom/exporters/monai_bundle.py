@@ -17,7 +17,7 @@ from medloom.exporters.graph import Graph
 from medloom.inference.model import LoadedModel
 from medloom.io.files import file_name, make_folder, pretty_path, write_json, write_text
 from medloom.methods.base import training_class_of
-from medloom.networks.heads.segmenter import Segmenter
+from medloom.networks.heads import Segmenter
 
 NETWORK = "models/model.pt2"
 COMMAND = (

@@ -14,7 +14,7 @@ from medloom.data.grids import neighbours, positions
 from medloom.inference.settings import SlidingWindowSettings
 from medloom.inference.sliding_window import sliding_window
 from medloom.io.volume import Array, Grid, Volume
-from medloom.networks.heads.segmenter import Segmenter
+from medloom.networks.heads import Segmenter
 
 Box = tuple[int, slice, slice]
 """A part of one plane of a volume."""

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from medloom.data.labels import label_key
 from medloom.io.volume import Array
-from medloom.networks.heads.segmenter import Segmenter
+from medloom.networks.heads import Segmenter
 from medloom.networks.ops.convolutions import Pointwise
 from medloom.tasks.segmentation.metrics import dice
 

@@ -22,7 +22,7 @@ from medloom.io.files import pretty_path
 from medloom.io.model_folder import ModelInfo
 from medloom.io.spill import SpilledProbabilities
 from medloom.io.volume import Array
-from medloom.networks.heads.segmenter import Segmenter
+from medloom.networks.heads import Segmenter
 from medloom.tasks.base import Options, PrimaryMetric
 from medloom.tasks.bootstrap import Statistic, mean_over_labels
 from medloom.tasks.segmentation.base import BLEND, MaskTarget, MaskTask
