@@ -28,7 +28,7 @@ from medloom.engine.heap import keeping_freed_memory
 from medloom.engine.logs import Logs
 from medloom.engine.trainer import Trainer
 from medloom.io.run_folder import RunFolder
-from medloom.methods.byol.network import view_loss
+from medloom.methods.byol.method import view_loss
 from medloom.networks.encoders.families import encoder_of
 from medloom.networks.encoders.timm import feature_width
 from medloom.training.cases import build_training, fit_preprocessor, select_training_cases

@@ -27,6 +27,7 @@ HEADER = "| Setting | Default | Meaning | On resume |\n|---|---|---|---|"
 RESUME_RULES = {
     Resume.MUST_MATCH: "",
     Resume.FITTED: "must match after it is fitted to the data",
+    Resume.MEASURED: "must match; `auto` keeps the saved value",
     Resume.MAY_CHANGE: "may change",
     Resume.MACHINE: "may change; chosen again unless given",
     Resume.PATH: "the path may change, but not the content",
@@ -48,8 +49,7 @@ def rows(config: type[Settings], group: type[Settings], prefix: str = "") -> Ite
         is_value = not (field.is_required() or isinstance(default, Settings))
         if field.description or is_value:
             shown = f"`{json.dumps(to_jsonable_python(default))}`" if is_value else ""
-            # A real key never holds the placeholder NAME, and so takes its dictionary's rule.
-            rule = RESUME_RULES[config.resume_rule((prefix + name).partition(".NAME.")[0])]
+            rule = RESUME_RULES[config.resume_rule(prefix + name)]
             yield f"| `{prefix}{name}` | {shown} | {field.description or ''} | {rule} |"
         for key, subgroup in groups(field.annotation, prefix + name):
             yield from rows(config, subgroup, f"{key}.")

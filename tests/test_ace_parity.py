@@ -16,12 +16,11 @@ import medloom
 from medloom.data.cases import Case, Source
 from medloom.engine.schedules import lr_factor
 from medloom.io.model_folder import ModelFolder
-from medloom.methods.ace_lora import hypergraph
-from medloom.methods.ace_lora.base import load_base
-from medloom.methods.ace_lora.keys import adapter_key
-from medloom.methods.ace_lora.loss import label_groups, label_guided_loss, shared_findings_loss
-from medloom.methods.ace_lora.method import AceTraining
+from medloom.methods.ace_lora import heads as hypergraph
+from medloom.methods.ace_lora.method import AceTraining, label_groups, load_base
+from medloom.methods.ace_lora.network import label_guided_loss, shared_findings_loss
 from medloom.methods.ace_lora.paired_base import paired_base
+from medloom.methods.ace_lora.published import adapter_key
 from medloom.methods.ace_lora.settings import PairedBase
 from medloom.training.request import Request
 
@@ -103,10 +102,10 @@ def check_vector(network, name, size):
             found.update({f"{tower}.{key}": value for key, value in own.items()})
 
         network.get_submodule(f"{tower}_head").register_forward_hook(record)
-    strongest = hypergraph.strongest
+    strongest = hypergraph.softmax_top_k
     with pytest.MonkeyPatch.context() as patch, torch.set_grad_enabled("grad.keys" in vector):
         patch.setattr(
-            hypergraph, "strongest", lambda *own: picks.append(strongest(*own)) or picks[-1]
+            hypergraph, "softmax_top_k", lambda *own: picks.append(strongest(*own)) or picks[-1]
         )
         found["loss"], found["logits"] = loss_of(network, vector, size)
 

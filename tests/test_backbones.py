@@ -15,7 +15,7 @@ from medloom.networks.encoders.timm import (
     feature_width,
     freeze_first_stages,
 )
-from medloom.networks.ops.matrix_convolutions import use_matrix_products
+from medloom.networks.ops.convolutions import use_matrix_products
 from medloom.networks.settings import BackboneSettings
 
 

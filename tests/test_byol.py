@@ -8,8 +8,7 @@ import torch
 import yaml
 
 import medloom
-from medloom.methods.byol.collapse import CollapseWatch, collapse_figures
-from medloom.methods.byol.network import Byol
+from medloom.methods.byol.method import Byol, CollapseMonitor, collapse_metrics
 from medloom.training.config import configure
 from medloom.training.request import Request
 
@@ -87,19 +86,19 @@ def test_going_on_from_a_model_warms_up_even_at_a_constant_rate(image_encoder, p
 
 def test_spread_and_rank_by_hand():
     corners = torch.cat([torch.eye(4), -3 * torch.eye(4)])
-    assert collapse_figures(corners) == pytest.approx({"spread": (8 / 7) ** 0.5, "rank": 4})
-    assert collapse_figures(torch.ones(8, 4))["spread"] == 0
-    assert collapse_figures(corners[[0, 4, 0, 4]])["rank"] == pytest.approx(1)
+    assert collapse_metrics(corners) == pytest.approx({"spread": (8 / 7) ** 0.5, "rank": 4})
+    assert collapse_metrics(torch.ones(8, 4))["spread"] == 0
+    assert collapse_metrics(corners[[0, 4, 0, 4]])["rank"] == pytest.approx(1)
 
 
 def test_a_low_spread_is_warned_of_once_and_only_if_it_lasts(capsys):
-    watch = CollapseWatch()
+    watch = CollapseMonitor()
     for spreads, warnings in [
         ([0.05] * 49 + [0.2] + [0.05] * 49, 0),
         ([0.05] * 200 + [1] + [0] * 60, 1),
     ]:
         for spread in spreads:
-            watch.see_spread(spread)
+            watch.record_spread(spread)
         assert capsys.readouterr().err.count("collapsed") == warnings
 
 

@@ -97,7 +97,7 @@ def test_a_folder_of_other_things_is_no_run(capsys, data):
         ("segment-small", ["--steps", "3", "--minutes", "1"], "Give one"),
         ("segment-small", ["--minutes", "nan"], "minutes is nan"),
         ("segment-small", ["--device", "cuda:99"], "--device cpu"),
-        ("hyspark-small", ["--set", "crop=[8,8,8]"], "too few to hide"),
+        ("hyspark-small", ["--set", "crop=[8,8,8]"], "too few to mask"),
     ],
 )
 def test_a_wrong_setting(capsys, phantoms, tmp_path, recipe, more, said):

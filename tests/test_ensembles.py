@@ -11,7 +11,7 @@ from torch import nn
 import medloom
 from medloom.data.augmentation.patches import draw_location
 from medloom.data.settings import AugmentSettings
-from medloom.networks.heads.segmenter import Segmenter
+from medloom.networks.heads import Segmenter
 from medloom.networks.ops.convolutions import Pointwise
 from medloom.tasks.tta import Mirrored, mean_labels, twins_of
 

@@ -14,13 +14,12 @@ from medloom.engine.settings import TrainSettings
 from medloom.engine.trainer import Trainer
 from medloom.io.model_folder import ModelFolder
 from medloom.methods.hyspark import published
-from medloom.methods.hyspark.loss import squared_error
-from medloom.methods.hyspark.network import HySparK
+from medloom.methods.hyspark.network import HySparK, squared_error
 from medloom.methods.loading import load_model
-from medloom.methods.segment.loss import cross_entropy_and_dice
-from medloom.networks.encoders.hybrid import position_table
-from medloom.networks.encoders.sparse import VisiblePatches, to_voxels
+from medloom.methods.segment.method import cross_entropy_and_dice
+from medloom.networks.encoders.hybrid import VisiblePatches, position_table, to_voxels
 from medloom.networks.settings import HybridEncoderSettings
+from medloom.networks.weights import rename_key
 
 import weights
 from support import distances
@@ -97,7 +96,7 @@ def assert_tensors_match(vector, tensors):
 
 def assert_gradients_match(vector, network):
     own = dict(network.named_parameters())
-    keys = {str(key): published.rename_key(str(key)) for key in vector["grad.keys"]}
+    keys = {str(key): rename_key(str(key), published.RENAMES) for key in vector["grad.keys"]}
     assert set(keys.values()) == set(own)
     errors = distances.gradient_errors(vector, {key: own[name].grad for key, name in keys.items()})
     assert max(errors.values()) < 0.1
@@ -241,7 +240,7 @@ def test_the_fast_path_equals_the_dense_one_in_float64(imported):
     (fast + dense).backward()
 
     assert fast.item() == pytest.approx(dense.item(), rel=1e-10)
-    plain = {published.rename_key(key): value.grad for key, value in state.items()}
+    plain = {rename_key(key, published.RENAMES): value.grad for key, value in state.items()}
     for key, weight in network.named_parameters():
         torch.testing.assert_close(
             weight.grad, plain[key].view(weight.shape), rtol=1e-10, atol=1e-10

@@ -11,7 +11,7 @@ import torch
 
 import medloom
 from medloom.data.text import read_report_files
-from medloom.networks.heads.segmenter import EncoderDecoder
+from medloom.networks.heads import EncoderDecoder
 
 from support.commands import contents, run
 from support.geometry import found_in

@@ -11,7 +11,7 @@ from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.preprocessing import StandardScaler
 
 from medloom.data.classes import Classes
-from medloom.methods.classify.loss import label_loss, log_shares
+from medloom.methods.classify.method import label_loss, log_priors
 from medloom.tasks.bootstrap import Estimate, bootstrap, over_repeats
 from medloom.tasks.classification.metrics import Predictions
 from medloom.tasks.embedding.probes import linear_probe, nearest_neighbours
@@ -134,6 +134,6 @@ def test_an_uncertain_mark_gives_no_loss_and_no_gradient():
 def test_balanced_logits_are_even_where_the_input_says_nothing(multi_label):
     truth = np.eye(3, dtype=int)[[0] * 7 + [1] * 2 + [2]]
     even = torch.zeros(3, dtype=torch.float64, requires_grad=True)
-    logits = (even + torch.from_numpy(log_shares(truth, multi_label))).expand(10, 3)
+    logits = (even + torch.from_numpy(log_priors(truth, multi_label))).expand(10, 3)
     label_loss(logits, torch.from_numpy(truth), multi_label).backward()
     assert even.grad.abs().max() < 1e-12

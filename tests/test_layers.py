@@ -9,11 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from medloom.networks.encoders.sparse import VisiblePatches, to_voxels
+from medloom.networks.encoders.hybrid import VisiblePatches, to_voxels
 from medloom.networks.ops.attention import attend, use_faster_attention
-from medloom.networks.ops.convolutions import Conv
-from medloom.networks.ops.folding import upsample_and_convolve
-from medloom.networks.ops.matrix_convolutions import use_matrix_products
+from medloom.networks.ops.convolutions import Conv, upsample_and_convolve, use_matrix_products
 from medloom.networks.ops.norms import BatchNorm, InstanceNorm
 
 

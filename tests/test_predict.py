@@ -23,7 +23,7 @@ from medloom.inference.label_maps import logit_planes, most_probable
 from medloom.inference.settings import SlidingWindowSettings
 from medloom.inference.sliding_window import sliding_window
 from medloom.io.volume import Grid, Volume
-from medloom.networks.heads.segmenter import Segmenter
+from medloom.networks.heads import Segmenter
 from medloom.networks.ops.convolutions import Pointwise
 
 from support.commands import contents, run

@@ -20,7 +20,7 @@ from medloom.data.preprocessing.volume_cache import cache_volumes
 from medloom.data.preprocessing.volumes import preprocess_volume
 from medloom.data.settings import AugmentSettings, DataSettings, PreprocessingSettings
 from medloom.io.volume import Volume
-from medloom.methods.segment.plan import plan_network
+from medloom.methods.segment.method import plan_network
 from medloom.training.request import Request
 
 from support.phantoms import phantom, save, write_data_set
@@ -120,8 +120,8 @@ def test_thick_slices_are_pooled_late_as_in_nnu_net():
 def test_any_scan_gets_a_crop_that_its_network_takes(shape, spacing, network):
     config = Request.read("segment-small", {"network": network}).config()
     planned = config.changed(plan_network(config, list(shape), spacing))
-    assert not np.mod(planned.crop, planned.crop_step).any()
-    assert np.prod(planned.crop_step) < np.prod(planned.crop) <= config.crop_voxels
+    assert not np.mod(planned.crop, planned.patch_size_multiple).any()
+    assert np.prod(planned.patch_size_multiple) < np.prod(planned.crop) <= config.crop_voxels
     assert planned.changed(plan_network(planned, list(shape), spacing)) == planned
 
 

@@ -12,8 +12,8 @@ import torch
 
 import medloom
 from medloom.engine.trainer import Trainer
-from medloom.methods.sat import keys
 from medloom.methods.sat.network import Sat
+from medloom.methods.sat.published import NETWORK_RENAMES, TEXT_RENAMES
 from medloom.methods.sat.text_encoder import TextTower
 from medloom.networks.weights import rename_key
 from medloom.tasks.segmentation.metrics import dice
@@ -318,7 +318,7 @@ def test_released_files_import_strictly_and_run_no_code(phantoms, tmp_path, caps
     source = train("sat-nano", phantoms, tmp_path / "run", steps=1, validation_cases=1, **sizes)
     own, files = weights_of(source), {}
     parity = Path(__file__).parent / "parity/sat"
-    for name, renames in {"manifest": keys.NETWORK, "manifest_text": keys.TEXT}.items():
+    for name, renames in {"manifest": NETWORK_RENAMES, "manifest_text": TEXT_RENAMES}.items():
         published = json.loads((parity / f"{name}.json").read_text())
         state = {key: own[ours] for key in published if (ours := rename_key(key, renames)) in own}
         rate = {"param_groups": [{"lr": np.float64(1e-4)}]}

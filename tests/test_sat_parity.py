@@ -19,12 +19,11 @@ from medloom.inference.sliding_window import window_weights
 from medloom.io.hub import DownloadFailed
 from medloom.io.volume import Volume
 from medloom.methods import registry
-from medloom.methods.sat import keys, published
-from medloom.methods.sat.base import marked_tokenizer
-from medloom.methods.sat.knowledge.loss import atlas_loss, text_loss
-from medloom.methods.sat.knowledge.network import region_means
-from medloom.methods.sat.loss import dice_and_bce, level_weights, mask_losses
-from medloom.methods.sat.query_decoder import position_table
+from medloom.methods.sat import published
+from medloom.methods.sat.knowledge.network import atlas_loss, region_means, text_loss
+from medloom.methods.sat.network import dice_and_bce, level_weights, mask_losses, position_table
+from medloom.methods.sat.published import NETWORK_RENAMES, TEXT_RENAMES
+from medloom.methods.sat.text_encoder import marked_tokenizer
 from medloom.networks.weights import rename_key
 from medloom.tasks.prompted_segmentation.probabilities import PromptedPredictor
 from medloom.tasks.segmentation.metrics import mask_scores
@@ -150,7 +149,7 @@ def test_nano_and_its_text_encoder_give_the_published_numbers(tmp_path, device):
     for attempt in range(8):
         noise = torch.randn(image.shape, generator=torch.Generator().manual_seed(attempt))
         check_training_pass(network, (image * (1 + 1e-7 * noise * bool(attempt))).to(device))
-        if not (off := gradients_off(TRAIN, network, keys.NETWORK, 1e-4, "backbone")):
+        if not (off := gradients_off(TRAIN, network, NETWORK_RENAMES, 1e-4, "backbone")):
             break
     assert not off
     check_inference(network, "nano_infer", (1, 1, 96, 64, 64))
@@ -191,8 +190,8 @@ def test_both_knowledge_stages_give_the_published_numbers(tmp_path, device):
     sum(losses).backward()
     close(vector, pooled=pooled, projected=projected, logits=logits[0])
     close(vector, loss_pooled=losses[0], loss_projected=losses[1])
-    assert not gradients_off(vector, network, keys.TEXT, 1e-3, "atlas_tower")
-    assert trained() == {rename_key(str(key), keys.TEXT) for key in vector["grad.keys"]}
+    assert not gradients_off(vector, network, TEXT_RENAMES, 1e-3, "atlas_tower")
+    assert trained() == {rename_key(str(key), TEXT_RENAMES) for key in vector["grad.keys"]}
 
     network.zero_grad()
     vector = np.load(KNOWLEDGE / "atlas.npz")
@@ -210,8 +209,8 @@ def test_both_knowledge_stages_give_the_published_numbers(tmp_path, device):
     loss.backward()
     close(vector, stage0=levels[0], stage2=levels[2], stage5=levels[5], roi=roi, atlas=atlas)
     close(vector, text=F.normalize(text), logits=logits, loss=loss)
-    assert not gradients_off(vector, network, keys.TEXT, 1e-3, "atlas_tower.encoder")
-    assert trained() == {rename_key(str(key), keys.TEXT) for key in vector["grad.keys"]}
+    assert not gradients_off(vector, network, TEXT_RENAMES, 1e-3, "atlas_tower.encoder")
+    assert trained() == {rename_key(str(key), TEXT_RENAMES) for key in vector["grad.keys"]}
 
 
 def test_terms_get_the_published_tokens():

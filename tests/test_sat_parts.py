@@ -16,17 +16,17 @@ from medloom.engine.method import Update
 from medloom.engine.settings import BatchSize
 from medloom.io.spill import ProbabilityAccumulator
 from medloom.io.volume import Grid
-from medloom.methods.sat import loss
+from medloom.methods.sat import network as sat_network
 from medloom.methods.sat.augmentation import (
     augment_intensities,
     draw_augmentation,
     sharpened,
     zoomed,
 )
-from medloom.methods.sat.base import marked_tokenizer
 from medloom.methods.sat.knowledge.method import statement_weights
-from medloom.methods.sat.sampling import draw_prompts
 from medloom.methods.sat.settings import SamplingSettings, SatAugmentSettings
+from medloom.methods.sat.text_encoder import marked_tokenizer
+from medloom.methods.sat.vocabulary import draw_prompts
 from medloom.networks.encoders import plain_unet as unet
 from medloom.networks.settings import UNetSettings
 from medloom.tasks.prompted_segmentation.probabilities import LabelMap, filled, on_grid
@@ -138,9 +138,9 @@ def test_the_loss_in_parts_is_the_loss_and_ignored_voxels_do_not_count(monkeypat
     )
     targets, counted = torch.rand(5, 4, 3, 2) < 0.4, torch.ones(4, 3, 2, dtype=bool)
     targets[:, 3] = counted[3] = False
-    expected = loss.mask_losses(vectors, features[:, :3], targets[:, :3])
-    monkeypatch.setattr(loss, "LOGITS_AT_ONCE", 50)
-    found = loss.mask_losses(vectors, features, targets, counted)
+    expected = sat_network.mask_losses(vectors, features[:, :3], targets[:, :3])
+    monkeypatch.setattr(sat_network, "LOGITS_PER_CHUNK", 50)
+    found = sat_network.mask_losses(vectors, features, targets, counted)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
         *(torch.autograd.grad(own.sum(), (vectors, features)) for own in (found, expected))
@@ -152,8 +152,8 @@ def test_the_u_net_gives_the_same_when_it_spares_memory(monkeypatch):
     encoder, decoder = unet.Encoder(settings).double(), unet.Decoder(settings).double()
     volumes = torch.randn(2, 1, 20, 8, 12, dtype=torch.float64) + 3
     expected = decoder(encoder(volumes))
-    monkeypatch.setattr(unet, "LARGE", 0)
-    monkeypatch.setattr(unet, "SLAB", 6)
+    monkeypatch.setattr(unet, "MIN_VALUES_TO_SAVE_MEMORY", 0)
+    monkeypatch.setattr(unet, "SLAB_THICKNESS", 6)
     with torch.no_grad():
         torch.testing.assert_close(decoder(encoder(volumes)), expected)
 

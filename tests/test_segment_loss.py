@@ -2,7 +2,7 @@ import pytest
 import torch
 from monai.losses import DiceCELoss
 
-from medloom.methods.segment.loss import cross_entropy_and_dice
+from medloom.methods.segment.method import cross_entropy_and_dice
 
 
 @pytest.fixture

@@ -15,11 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from medloom.methods.ace_lora import keys as ace_keys
-from medloom.methods.byol.network import Byol, view_loss
-from medloom.methods.hyspark.published import rename_key as hyspark_key
-from medloom.methods.sat import keys as sat_keys
-from medloom.methods.sat.knowledge.loss import atlas_loss, text_loss
+from medloom.methods.ace_lora.published import adapter_key
+from medloom.methods.ace_lora.published_open_clip import RENAMES as OPEN_CLIP_RENAMES
+from medloom.methods.byol.method import Byol, view_loss
+from medloom.methods.hyspark.published import RENAMES as HYSPARK_RENAMES
+from medloom.methods.sat import published as sat_keys
+from medloom.methods.sat.knowledge.network import atlas_loss, text_loss
 from medloom.networks.encoders.families import encoder_of
 from medloom.networks.weights import rename_key
 
@@ -46,7 +47,9 @@ def _published(network: Any, manifest: str, key_of: Callable[[str], str | None])
 
 
 def hyspark(training: Any, network: Any) -> Plain:
-    state = _published(network, "hyspark/manifest.json", hyspark_key)
+    state = _published(
+        network, "hyspark/manifest.json", partial(rename_key, renames=HYSPARK_RENAMES)
+    )
     dense = DenseHySparK(state, heads=12)
     return state.values(), [
         lambda batch: dense.loss(batch["image"], ~batch["scored"][:, 0, ::16, ::16, ::16])
@@ -54,7 +57,9 @@ def hyspark(training: Any, network: Any) -> Plain:
 
 
 def segment(training: Any, network: Any) -> Plain:
-    state = _published(network, "hyspark/manifest.segment.json", hyspark_key)
+    state = _published(
+        network, "hyspark/manifest.segment.json", partial(rename_key, renames=HYSPARK_RENAMES)
+    )
     dense = DenseHySparK(state, heads=12)
 
     def loss(batch: Batch) -> Tensor:
@@ -68,10 +73,10 @@ def segment(training: Any, network: Any) -> Plain:
 
 def ace_lora(training: Any, network: Any) -> Plain:
     base = _published(
-        network, "ace-lora/manifest.json", partial(rename_key, renames=ace_keys.OPEN_CLIP)
+        network, "ace-lora/manifest.json", partial(rename_key, renames=OPEN_CLIP_RENAMES)
     )
     adapter = _published(
-        network, "ace-lora/adapter-manifest.json", lambda key: ace_keys.adapter_key(key, 12)
+        network, "ace-lora/adapter-manifest.json", lambda key: adapter_key(key, 12)
     )
     adapter["logit_scale"] = network.scale.detach().clone().requires_grad_()
     plain = PlainAce(base, adapter, heads=12, masks_pads=True)
@@ -82,7 +87,7 @@ def ace_lora(training: Any, network: Any) -> Plain:
 
 def sat(manifest: str, training: Any, network: Any) -> Plain:
     """This skips the text encoder, which the published code runs in every step."""
-    state = _published(network, manifest, partial(rename_key, renames=sat_keys.NETWORK))
+    state = _published(network, manifest, partial(rename_key, renames=sat_keys.NETWORK_RENAMES))
     plain, pooled = PlainSat(state), training.as_model(network).pooled(training.vocabulary.texts)
 
     def loss(batch: Batch) -> Tensor:
@@ -96,7 +101,7 @@ def sat(manifest: str, training: Any, network: Any) -> Plain:
 def sat_knowledge(training: Any, network: Any) -> Plain:
     """Returns both updates of the last stage. Texts are padded only to the longest in the batch."""
     state = _published(
-        network, "sat-knowledge/manifest.json", partial(rename_key, renames=sat_keys.TEXT)
+        network, "sat-knowledge/manifest.json", partial(rename_key, renames=sat_keys.TEXT_RENAMES)
     )
     state = {key: weight for key, weight in state.items() if "atlas_tower" in key}
     plain, texts = PlainSat(state), deepcopy(network)

@@ -82,7 +82,7 @@ def train(
     run = RunFolder(_run_path(recipe, out))
     config, init_model = settings_for(request, run)
     asked_devices = config.devices if "devices" in request.typed else None
-    last = run_training(config, init_model, run, started, asked_devices, nodes, request.typed)
+    last = run_training(config, init_model, run, started, asked_devices, nodes, request.auto_keys)
     metrics = {
         name: value for name, value in last.items() if name == "loss" or name.startswith("val_")
     }

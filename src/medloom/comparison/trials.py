@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from medloom.core.settings import Resume, Tree, flatten
+from medloom.core.settings import Tree, flatten
 from medloom.data.checks import CheckedCase
 from medloom.data.labels import label_key
 from medloom.data.splits import fraction_of_patients
@@ -92,7 +92,7 @@ class Trials(ABC):
 
     def _matters(self, candidate: Candidate, key: str) -> bool:
         """Whether a setting changes an outcome. The chosen cases stand for the data's settings."""
-        is_fixed = candidate.config.resume_rule(key) in (Resume.MUST_MATCH, Resume.FITTED)
+        is_fixed = candidate.config.resume_rule(key).is_strict
         return (is_fixed or key == "micro_batch_size") and not key.startswith("data.")
 
     def outcome(self, candidate: Candidate, fraction: float, repeat: int) -> Outcome:

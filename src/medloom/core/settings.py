@@ -68,6 +68,8 @@ class Resume(Enum):
     """The default: any other value than the saved one is refused."""
     FITTED = auto()
     """The same, but the value is compared only after it has been fitted to the data."""
+    MEASURED = auto()
+    """The same, but `auto` always takes the saved value, because the machine decided it."""
     MAY_CHANGE = auto()
     """It changes only speed, memory or logging."""
     MACHINE = auto()
@@ -76,6 +78,15 @@ class Resume(Enum):
     """Files may move, so their content is compared instead."""
     PATH_OR_HUB = auto()
     """The same, for a folder or a name on the Hugging Face Hub."""
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether another value than the saved one is refused."""
+        return self in (Resume.MUST_MATCH, Resume.FITTED, Resume.MEASURED)
+
+    @property
+    def is_path(self) -> bool:
+        return self in (Resume.PATH, Resume.PATH_OR_HUB)
 
 
 class Settings(BaseModel):

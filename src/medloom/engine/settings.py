@@ -87,7 +87,7 @@ class ScheduleSettings(Settings):
 class HardwareSettings(Settings):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"), Resume.MACHINE] = "auto"
     """`auto` takes CUDA, else MPS, else the CPU."""
-    precision: Precision | Auto = "auto"
+    precision: Annotated[Precision | Auto, Resume.MEASURED] = "auto"
     """`auto` is bf16 where the hardware has it. `fp64` is for checking results."""
 
 

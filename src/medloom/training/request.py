@@ -55,6 +55,13 @@ class Request:
     def method(self) -> MethodSpec:
         return registry.method(self.recipe["method"])
 
+    @property
+    def auto_keys(self) -> set[str]:
+        """The settings that are left to `auto`, before `--init` or a base fills any of them in."""
+        defaults = {name: field.default for name, field in self.method.config.model_fields.items()}
+        settings = flatten(merge(defaults, self.recipe, self.typed))
+        return {key for key, value in settings.items() if value == "auto"}
+
     def config(
         self, fixed: Tree | None = None, defaults: Tree | None = None, giver: str = "--init"
     ) -> RunConfig:
@@ -102,7 +109,7 @@ def with_paths_from(folder: Path, settings: Tree, kind: type[RunConfig]) -> Tree
     paths = {
         key: resolve(value, rule is Resume.PATH_OR_HUB)
         for key, value in flatten(settings).items()
-        if (rule := kind.resume_rule(key)) in (Resume.PATH, Resume.PATH_OR_HUB)
+        if (rule := kind.resume_rule(key)).is_path
     }
     if isinstance(sources := paths.get("data.sources"), str):
         paths["data.sources"] = [sources] if sources else []

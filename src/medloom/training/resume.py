@@ -5,6 +5,7 @@ Each setting declares on its field what it may do on resume: see `core.settings.
 """
 
 from pathlib import Path
+from typing import Any
 
 from medloom.core.errors import UserError, listing
 from medloom.core.settings import NULLS, Resume, Tree, check, flatten, merge, unflatten
@@ -29,14 +30,19 @@ def saved_config(run: RunFolder, recipe: str, kind: type[RunConfig]) -> RunConfi
 def resumed_config(run: RunFolder, saved: RunConfig, typed: Tree) -> RunConfig:
     """Returns the saved settings with the typed ones applied, or refuses those that differ."""
     kind, before = type(saved), saved.tree()
-    # Where the run has resolved an `auto`, that choice stands, whatever a planner says today.
-    # A run that does not record its `auto` settings is trusted to have had the same ones.
-    resolved_keys = read_json(run.inputs).get("auto") if run.inputs.is_file() else None
+    auto_keys = read_json(run.inputs).get("auto") if run.inputs.is_file() else None
+
+    def is_already_chosen(key: str, value: Any) -> bool:
+        """Where the run has resolved an `auto`, its choice stands, whatever a planner says now."""
+        if value != "auto":
+            return key in LENGTHS and value in NULLS
+        # A run that has no record of its `auto` settings is trusted to have had the same ones.
+        return auto_keys is None or key in auto_keys or kind.resume_rule(key) is Resume.MEASURED
+
     given = {
         key: value
         for key, value in flatten(with_paths_from(Path.cwd(), typed, kind)).items()
-        if not (value == "auto" and (resolved_keys is None or key in resolved_keys))
-        and not (key in LENGTHS and value in NULLS)
+        if not is_already_chosen(key, value)
     }
     kept = {key: before[key] for key in before if kind.resume_rule(key) is not Resume.MACHINE}
     try:
@@ -61,10 +67,10 @@ def refuse_other_settings(
     undecided += ["steps."] * (config.steps is None)
     for key in sorted(now.keys() | before.keys()):
         rule, new, old = config.resume_rule(key), now.get(key), before.get(key)
-        if rule in (Resume.PATH, Resume.PATH_OR_HUB):
+        if rule.is_path:
             differs = bool(new) != bool(old)
         else:
-            is_strict = rule is Resume.MUST_MATCH or (rule is Resume.FITTED and is_fitted)
+            is_strict = rule.is_strict and (is_fitted or rule is not Resume.FITTED)
             differs = is_strict and new != old and not f"{key}.".startswith((*undecided,))
         if differs:
             differences.append(f"{key}: {_text(old)} in the run, {_text(new)} now")

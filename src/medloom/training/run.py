@@ -3,10 +3,10 @@
 import os
 import platform
 import sys
+from collections.abc import Collection
 from contextlib import nullcontext
 from functools import partial
 from importlib import metadata
-from itertools import chain
 from typing import Any
 
 import torch
@@ -63,14 +63,13 @@ def run_training(
     started: float,
     devices: int | None,
     nodes: int | None = None,
-    typed: Tree | None = None,
+    auto_keys: Collection[str] = (),
 ) -> Tree:
     """Trains in as many processes as were asked for, and returns the last line of the metrics."""
     layouts = _layouts_with_samples(config, layouts_for(devices, nodes))
     config = config.changed({"devices": layouts[0].devices})
-    settings = chain(flatten(config.tree()).items(), flatten(typed or {}).items())
-    auto_keys = sorted({key for key, value in settings if value == "auto"})
-    work = partial(_in_each_process, config, init, run, started, auto_keys)
+    still_auto = (key for key, value in flatten(config.tree()).items() if value == "auto")
+    work = partial(_in_each_process, config, init, run, started, sorted({*auto_keys, *still_auto}))
     return launch(work, layouts, config.device)
 
 
