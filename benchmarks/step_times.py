@@ -30,7 +30,7 @@ RUNS = {  # the recipe, its data, and the number of steps
     "simsiam-small": ("simsiam-small", "skin", 30),
     "classify-small": ("classify-small", "skin", 60),
     "ace-lora-small": ("ace-lora-small", "chest", 6),
-    "sat-knowledge-small": ("sat-knowledge-small", "knowledge/terms.json", 12),
+    "sat-knowledge-small": ("sat-knowledge-small", "knowledge/anatomy.json", 12),
     "sat-small": ("sat-small", "hippocampus", 20),
 }
 PREDICTIONS = {  # the run whose model predicts, its data, and the number of scans
@@ -43,7 +43,7 @@ def disable(workaround: str) -> None:
     import torch
 
     target, plain = {
-        "adamw": ("medloom.engine.optimizers.AdamW", torch.optim.AdamW),
+        "adamw": ("medloom.engine.adamw.AdamW._init_group", torch.optim.AdamW._init_group),
         "heap": ("medloom.engine.hardware.keeping_freed_memory", nullcontext),
         "attention": ("medloom.networks.ops.attention.maps_are_faster", lambda _: False),
     }[workaround]
