@@ -49,10 +49,8 @@ def file_states(case: Case) -> list[object] | None:
     masks += (piece.path for piece in case.pieces or ())
     paths = [*case.images, *filter(None, masks if case.mask else ())]
     try:
-        files = [
-            *map(str, paths),
-            *(str(data) for path in filter(is_itk, paths) for data in data_files(path)),
-        ]
+        files = [*map(str, paths)]
+        files += (str(data) for path in filter(is_itk, paths) for data in data_files(path))
         files += (file for series in case.series for file in series.files)
         stats = {file: os.stat(file) for file in files}  # noqa: PTH116
     except (OSError, UserError):

@@ -147,11 +147,7 @@ def modality_name(text: str) -> str:
         "pet": r"pe?t|suv",
         "mr": r"mr[ia]?|t[12]\w*|flair|dwi|adc|swi|pd|mprage",
     }
-    matches = [
-        name
-        for name, pattern in spellings.items()
-        if any(re.fullmatch(pattern, word) for word in words)
-    ]
+    matches = [name for name in spellings if any(re.fullmatch(spellings[name], w) for w in words)]
     # `PET/CT` does not say which of the two a file is.
     is_hybrid = len(words) == len(matches) == 2 and "pet" in matches
     return matches[0] if matches and not is_hybrid else "_".join(words) or UNKNOWN
@@ -181,11 +177,8 @@ def unique_names(cases: Sequence[Case], reserved: Collection[str] = ()) -> list[
     for depth in count():
         seen = counts(longer)
         duplicates = [index for index, name in enumerate(longer) if seen[name.casefold()] > 1]
-        folders = {
-            n: parts[-2 - depth]
-            for n in duplicates
-            if len(parts := cases[n].place.parts) > depth + 2
-        }
+        parts = {index: cases[index].place.parts for index in duplicates}
+        folders = {n: parts[n][-2 - depth] for n in duplicates if len(parts[n]) > depth + 2}
         if not folders:
             break
         for index, folder in folders.items():

@@ -23,7 +23,7 @@ from medloom.data.cache import (
 )
 from medloom.data.cases import Case, Problem
 from medloom.data.labels import Labels, merge_labels
-from medloom.data.overlaps import Nesting, nested_labels
+from medloom.data.masks import Nesting, nested_labels
 from medloom.data.reading import is_nearly_black
 from medloom.data.stats import CaseStats, case_stats
 from medloom.io.files import UnusableFile, pretty_path
@@ -95,18 +95,12 @@ def check_cases(cases: Sequence[Case], cached: bool = True) -> CheckedCases:
 def stop_at_errors(problems: Sequence[Problem], consequence: str) -> None:
     """Prints the warnings, and raises one error that lists every unusable file."""
     if warnings := [str(problem) for problem in problems if problem.severity == "warning"]:
-        warn(
-            warnings[0]
-            if len(warnings) == 1
-            else f"{len(warnings)} things to check\n{listing(warnings)}"
-        )
+        several = f"{len(warnings)} things to check\n{listing(warnings)}"
+        warn(warnings[0] if len(warnings) == 1 else several)
     errors = [str(problem) for problem in problems if problem.severity == "error"]
-    if len(errors) == 1:
-        raise UserError(f"{errors[0]}\n{consequence}")
     if errors:
-        raise UserError(
-            f"{counted(len(errors), 'file')} cannot be used\n{listing(errors)}\n{consequence}"
-        )
+        several = f"{counted(len(errors), 'file')} cannot be used\n{listing(errors)}"
+        raise UserError(f"{errors[0] if len(errors) == 1 else several}\n{consequence}")
 
 
 def _cached_stats(case: Case) -> CaseStats:
@@ -129,15 +123,11 @@ def _name_undeclared_labels(cases: list[CheckedCase]) -> list[CheckedCase]:
     values: dict[Path, set[int]] = defaultdict(set)
     if not any(checked.case.mask and not checked.labels for checked in cases):
         return cases
-    sources = {
-        checked.case.source.path: checked.case.source for checked in cases if not checked.labels
-    }
+    sources = {c.case.source.path: c.case.source for c in cases if not c.labels}
     for checked in cases:
         values[checked.case.source.path].update(checked.stats.mask_values)
     for path, source in sources.items():
-        sources[path] = replace(
-            source, labels={value: str(value) for value in sorted(values[path])}
-        )
+        sources[path] = replace(source, labels={n: str(n) for n in sorted(values[path])})
     return [
         checked
         if checked.labels
@@ -157,9 +147,7 @@ def _masks_among_scans(cases: Sequence[CheckedCase]) -> list[Problem]:
 
 
 def _mixed_binary_masks(cases: Sequence[CheckedCase]) -> list[Problem]:
-    unnamed = {
-        checked.stats.mask_values: checked.case.mask for checked in cases if not checked.labels
-    }
+    unnamed = {c.stats.mask_values: c.case.mask for c in cases if not c.labels}
     if unnamed.keys() - {()} != {(1,), (255,)}:
         return []
     message = (
@@ -170,23 +158,16 @@ def _mixed_binary_masks(cases: Sequence[CheckedCase]) -> list[Problem]:
 
 
 def _mixed_bit_depths(cases: Sequence[CheckedCase]) -> list[Problem]:
-    full_scales = {
-        checked.case.images[0]: checked.stats.pixels.full_scale
-        for checked in cases
-        if checked.stats.pixels
-    }
+    full_scales = {c.case.images[0]: c.stats.pixels.full_scale for c in cases if c.stats.pixels}
     white = max(filter(None, full_scales.values()), default=0)
-    dark = [path for path, scale in full_scales.items() if is_nearly_black(scale, white)]
-    return [
-        Problem(
-            path,
-            "warning",
-            f"has no value above {full_scales[path]}, and is nearly black next to images whose "
-            f"white level is {white} ({len(dark):,} in total). Save all images on the same scale, "
-            "or in 8 bits.",
-        )
-        for path in dark[:1]
-    ]
+    if not (dark := [path for path, scale in full_scales.items() if is_nearly_black(scale, white)]):
+        return []
+    message = (
+        f"has no value above {full_scales[dark[0]]}, and is nearly black next to images whose "
+        f"white level is {white} ({len(dark):,} in total). Save all images on the same scale, "
+        "or in 8 bits."
+    )
+    return [Problem(dark[0], "warning", message)]
 
 
 def _duplicates(cases: Sequence[CheckedCase]) -> list[Problem]:
@@ -196,8 +177,7 @@ def _duplicates(cases: Sequence[CheckedCase]) -> list[Problem]:
         case = checked.case
         if (other := first.setdefault(checked.stats.digest, case)) is not case:
             leak = f", in {case.split} and {other.split}" if case.split != other.split else ""
-            message = (
-                f"is a duplicate: the same image as {pretty_path(other.images[0])}{leak}. Keep one."
-            )
+            original = pretty_path(other.images[0])
+            message = f"is a duplicate: the same image as {original}{leak}. Keep one."
             problems.append(Problem(case.images[0], "warning", message))
     return problems

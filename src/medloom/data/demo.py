@@ -9,11 +9,11 @@ from medloom.io.files import write_json
 from medloom.io.formats.nifti import write_nifti
 from medloom.io.tables import write_csv
 
-BLOCK = 48
+BLOCK_SIZE = 48
 # The template is left-right symmetric, so it is split front from back, with 16 mm between.
-STARTS_BY_SPLIT = {"train": (104, 152), "val": (40,)}
-STARTS_ACROSS, STARTS_UP = (26, 74, 122), (16, 64, 112)
-LEAST_BRAIN = 0.2
+Y_STARTS = {"train": (104, 152), "val": (40,)}
+X_STARTS, Z_STARTS = (26, 74, 122), (16, 64, 112)
+MIN_BRAIN_FRACTION = 0.2
 
 
 def write_demo_data(folder: Path) -> Path:
@@ -27,22 +27,14 @@ def write_demo_data(folder: Path) -> Path:
     write_json(folder / "labels.json", {"1": "grey matter", "2": "white matter"})
 
     rows = []
-    for split, starts in STARTS_BY_SPLIT.items():
-        for corner in product(STARTS_ACROSS, starts, STARTS_UP):
-            box = tuple(slice(start, start + BLOCK) for start in corner)
-            if np.mean(tissue[box] > 0) >= LEAST_BRAIN:
+    for split, starts in Y_STARTS.items():
+        for corner in product(X_STARTS, starts, Z_STARTS):
+            box = tuple(slice(start, start + BLOCK_SIZE) for start in corner)
+            if np.mean(tissue[box] > 0) >= MIN_BRAIN_FRACTION:
                 block, name = scan.slicer[box], "block_{:03d}_{:03d}_{:03d}.nii.gz".format(*corner)
-                write_nifti(
-                    folder / "images" / name, block.get_fdata(dtype=np.float32), block.header
-                )
-                write_nifti(folder / "labels" / name, tissue[box], block.header)
-                rows.append(
-                    {
-                        "image": f"images/{name}",
-                        "mask": f"labels/{name}",
-                        "split": split,
-                        "modality": "mr",
-                    }
-                )
+                image, mask = f"images/{name}", f"labels/{name}"
+                write_nifti(folder / image, block.get_fdata(dtype=np.float32), block.header)
+                write_nifti(folder / mask, tissue[box], block.header)
+                rows.append({"image": image, "mask": mask, "split": split, "modality": "mr"})
     write_csv(folder / "cases.csv", rows)
     return folder / rows[-1]["image"]

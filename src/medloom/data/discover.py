@@ -19,14 +19,13 @@ from medloom.data.layouts.columns import find_tables, is_table, unused_table_war
 from medloom.data.layouts.decathlon import read_decathlon, with_listed_fold
 from medloom.data.layouts.dicom import SeriesFinder, as_slices, as_volumes, with_series
 from medloom.data.layouts.folder import read_folder
-from medloom.data.layouts.mimic import mimic_tables, read_mimic
-from medloom.data.layouts.published_tables import read_tables
+from medloom.data.layouts.masks import with_structures_as_labels
+from medloom.data.layouts.published_tables import mimic_tables, read_mimic, read_tables
 from medloom.data.layouts.sat_lines import holds_sat_lines, read_sat_lines
-from medloom.data.layouts.structures import with_structures_as_labels
 from medloom.data.layouts.table import add_patients_and_splits
-from medloom.data.layouts.terms import term_files
 from medloom.data.settings import DataSettings
 from medloom.data.splits import assign_fold
+from medloom.data.terms import term_files
 from medloom.io import names
 from medloom.io.files import UnusableFile, absolute, pretty_path
 from medloom.io.formats.sat_arrays import is_converted
@@ -53,9 +52,8 @@ def discover(
         try:
             source = with_structures_as_labels(_read_source(path, settings, channels))
             if fold := settings.fold:
-                listed = with_listed_fold(
-                    source.cases, path if path.is_dir() else path.parent, fold
-                )
+                folder = path if path.is_dir() else path.parent
+                listed = with_listed_fold(source.cases, folder, fold)
                 source.cases = listed or assign_fold(source.cases, fold)
             if channel_names is not None:
                 channel_names = channel_names or next((c.channel_names for c in source.cases), ())
@@ -69,21 +67,22 @@ def discover(
             first = seen.setdefault((case.scan_key, case.mask, label_names), case)
             if first is case:
                 result.cases.append(_with_defaults(case, settings))
-            elif (
-                None not in (first.class_labels, case.class_labels)
-                and first.class_labels != case.class_labels
-            ):
-                message = "is listed twice, with different labels. Merge them into one row."
-                result.problems.append(Problem(case.images[0], "warning", message))
-            elif first.split != case.split:
-                message = (
-                    f"is listed twice, in two splits; it stays in {first.split or 'the first'}."
-                )
-                result.problems.append(Problem(case.images[0], "warning", message))
-            elif first.report != case.report and case.report:
-                message = "is listed twice, with different reports; only the first is used."
+            elif conflict := _conflict(first, case):
+                message = f"is listed twice, {conflict}"
                 result.problems.append(Problem(case.images[0], "warning", message))
     return result
+
+
+def _conflict(first: Case, case: Case) -> str | None:
+    """Describes how two entries for the same scan disagree, if they do."""
+    labels = first.class_labels, case.class_labels
+    if None not in labels and labels[0] != labels[1]:
+        return "with different labels. Merge them into one row."
+    if first.split != case.split:
+        return f"in two splits; it stays in {first.split or 'the first'}."
+    if first.report != case.report and case.report:
+        return "with different reports; only the first is used."
+    return None
 
 
 def with_model_orientation(settings: DataSettings, model: ModelInfo) -> DataSettings:
@@ -122,19 +121,16 @@ def keep_dimensions(
         )
     if counts[other]:
         note(f"Using the {KINDS[chosen]}s; leaving out {counted(counts[other], KINDS[other])}.")
-    return Discovered(
-        [case for case in discovered.cases if case.dimensions == chosen], discovered.problems
-    )
+    cases = [case for case in discovered.cases if case.dimensions == chosen]
+    return Discovered(cases, discovered.problems)
 
 
 def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Discovered:
     if not path.exists():
         siblings = [other.name for other in path.parent.glob("*")]
         matches = get_close_matches(path.name, siblings, n=1)
-        raise UnusableFile(
-            path,
-            "does not exist. " + (f"Did you mean {matches[0]}?" if matches else "Check the path."),
-        )
+        hint = f"Did you mean {matches[0]}?" if matches else "Check the path."
+        raise UnusableFile(path, f"does not exist. {hint}")
     if term_files(path):
         raise UnusableFile(path, "holds terms, not scans. Only sat-knowledge learns from them.")
     if holds_sat_lines(path):
@@ -183,10 +179,6 @@ def _with_defaults(case: Case, settings: DataSettings) -> Case:
     modality = modality_name(settings.modality)
     renamed = {modality_name(old): modality_name(new) for old, new in settings.modalities.items()}
     keep_orientation = case.orientation != RAS or is_converted(case.images[0])
-    return replace(
-        case,
-        modalities=tuple(
-            renamed.get(name, modality if name == UNKNOWN else name) for name in case.modalities
-        ),
-        orientation=case.orientation if keep_orientation else settings.orientation,
-    )
+    mapped = (renamed.get(name, modality if name == UNKNOWN else name) for name in case.modalities)
+    orientation = case.orientation if keep_orientation else settings.orientation
+    return replace(case, modalities=tuple(mapped), orientation=orientation)

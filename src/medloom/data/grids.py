@@ -20,9 +20,8 @@ def aligned_voxels(image: Volume, other: Volume, path: Path, orientation: str) -
     aligned = other if other is image else other.reoriented_like(image.affine)
     if aligned.grid.shape != image.grid.shape:
         unit = "pixels" if image.grid.is_single_slice else "voxels"
-        raise _grid_error(
-            path, f"is {_size(aligned.grid)} {unit}, but its scan is {_size(image.grid)}"
-        )
+        reason = f"is {_size(aligned.grid)} {unit}, but its scan is {_size(image.grid)}"
+        raise _grid_error(path, reason)
     _check_distance(aligned.grid, image.grid, path)
     return Volume(aligned.voxels, image.affine).reoriented(orientation).voxels
 
@@ -46,9 +45,8 @@ def _check_distance(grid: Grid, scan: Grid, path: Path) -> None:
     in_voxels = Grid(grid.shape, np.linalg.solve(scan.affine, grid.affine))
     if in_voxels.distance_mm(Grid(grid.shape, np.eye(4))) > MAX_OFFSET_VOXELS:
         distance_mm = grid.distance_mm(scan)
-        raise _grid_error(
-            path, f"lies {distance_mm:.{0 if distance_mm > 10 else 2}f} mm off its scan"
-        )
+        decimals = 0 if distance_mm > 10 else 2
+        raise _grid_error(path, f"lies {distance_mm:.{decimals}f} mm off its scan")
 
 
 def _grid_error(path: Path, reason: str) -> UnusableFile:

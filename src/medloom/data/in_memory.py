@@ -1,4 +1,4 @@
-"""What a loaded model is handed: a path, an array, or an image of nibabel, SimpleITK or Pillow."""
+"""Loads the inputs of `medloom.load`: paths, arrays, and nibabel, SimpleITK or Pillow images."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -27,9 +27,9 @@ def is_path(image: object) -> bool:
 
 
 def is_batch_of_images(image: Any) -> bool:
-    """Whether a 2D model was given several images."""
-    of_paths = isinstance(image, np.ndarray) and image.dtype.kind == "U"
-    return of_paths or isinstance(image, list | tuple | Iterator)
+    """Returns whether a 2D model was given several images."""
+    holds_paths = isinstance(image, np.ndarray) and image.dtype.kind == "U"
+    return holds_paths or isinstance(image, list | tuple | Iterator)
 
 
 def channels_of(volume: Any) -> list[Any]:
@@ -58,10 +58,10 @@ def _from_pixels(image: Any) -> LoadedImage:
 
 
 def scan_of(image: Any, channels: int, affine: ArrayLike | None) -> Scan:
-    """Of a volume in memory. `affine` places an array."""
+    """Converts a volume in memory to a scan. Only an array needs an `affine`."""
     if hasattr(image, "get_fdata") or itk.is_image(image):
         if affine is not None:
-            raise UserError("this image has its own place. Give an affine only with an array.")
+            raise UserError("this image already has an affine. Give an affine only with an array.")
         if itk.is_image(image):
             return from_array(*itk.voxels_of(image, IN_MEMORY), IN_MEMORY, channels)
         if hasattr(image.header, "get_sform") and image.affine is not None:
@@ -76,13 +76,13 @@ def scan_of(image: Any, channels: int, affine: ArrayLike | None) -> Scan:
     if affine is None or np.shape(affine) != (4, 4):
         raise UserError(
             "the voxels need a 4 × 4 `affine` for their spacing and orientation, as in nibabel: "
-            "for axes that run right, front and up, np.diag([*spacing_mm, 1])."
+            "for RAS axes, np.diag([*spacing_mm, 1])."
         )
     return from_array(voxels, np.asarray(affine, np.float64), IN_MEMORY, channels)
 
 
-def in_kind_of(image: Any, label_map: Array, scan: Scan) -> Any:
-    """A volume's (X, Y, Z) label map, in the library that the volume came from."""
+def as_type_of(image: Any, label_map: Array, scan: Scan) -> Any:
+    """Returns an (X, Y, Z) label map as an object of the library that `image` came from."""
     if itk.is_image(image):
         return itk.image_like(label_map, image)
     is_array = not (is_path(image) or hasattr(image, "get_fdata"))
@@ -99,7 +99,7 @@ def volume_case(paths: Sequence[Any], channels: int) -> Case:
     if len(files) == 1:
         files = tuple(channel_files(files[0], channels))
     case = Case(Source(files[0].parent), files, (UNKNOWN,) * len(files), "", "")
-    case = with_series(case, [SeriesFinder().at(own, as_volume=True) for own in files])
+    case = with_series(case, [SeriesFinder().at(file, as_volume=True) for file in files])
     if case.dimensions == 2:
         raise UnusableFile(files[0], "is a 2D image, and the model takes volumes. Give a volume.")
     return case

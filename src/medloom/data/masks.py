@@ -1,6 +1,9 @@
-"""Reads a case's masks, in any supported form, as one reoriented label map."""
+"""Reads a case's masks, in any supported form, as one reoriented label map.
 
-from collections.abc import Iterator
+Overlapping labels are stored in it with an extra value for each combination.
+"""
+
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
@@ -9,13 +12,17 @@ import numpy as np
 
 from medloom.data.cases import Case, Problem, Source
 from medloom.data.grids import aligned_voxels, locate_in_scan
-from medloom.data.labels import IGNORED, MAX_VALUE, label_key
-from medloom.data.overlaps import Overlaps, combine_masks
+from medloom.data.labels import IGNORED, MAX_VALUE, Labels, label_key
 from medloom.io.files import UnusableFile
 from medloom.io.formats.sat_arrays import read_cropped_mask
 from medloom.io.formats.segments import read_segments
 from medloom.io.scans import read_label_file
 from medloom.io.volume import Array, Volume
+
+Overlaps = dict[int, tuple[int, ...]]
+"""Maps each extra value to the labels that overlap there."""
+Nesting = dict[int, tuple[int, ...]]
+"""Maps a label to the labels that it contains entirely, as a tumour contains its core."""
 
 
 def read_labels(
@@ -35,14 +42,10 @@ def read_labels(
     if case.structures:
         return combine_masks(_structures(case, image), shape, labels, path)
     channels = len(labels) if source.data_set else 1
-    stored = aligned_voxels(
-        image, read_label_file(path, image.grid, channels), path, case.orientation
-    )
+    stored = _read_aligned(case, image, path, channels)
     if len(stored) > 1:
-        pairs = zip(labels, stored, strict=True)
-        return combine_masks(
-            ((label, (), channel > 0.5) for label, channel in pairs), shape, labels, path
-        )
+        masks = ((label, (), channel > 0.5) for label, channel in zip(labels, stored, strict=True))
+        return combine_masks(masks, shape, labels, path)
     if source.regions is None:
         return _label_map(stored[0], path, source, warnings), {}
     value_names = {value: str(value) for values in source.regions.values() for value in values}
@@ -51,6 +54,12 @@ def read_labels(
     mask, overlaps = combine_masks(regions, shape, labels, path)
     mask[label_map == IGNORED] = IGNORED
     return mask, overlaps
+
+
+def _read_aligned(case: Case, image: Volume, path: Path, channels: int = 1) -> Array:
+    return aligned_voxels(
+        image, read_label_file(path, image.grid, channels), path, case.orientation
+    )
 
 
 def _structures(case: Case, image: Volume) -> Iterator[tuple[int, tuple[slice, ...], Array]]:
@@ -62,7 +71,7 @@ def _structures(case: Case, image: Volume) -> Iterator[tuple[int, tuple[slice, .
                 if part.voxels.any():
                     yield values[label_key(segment)], *locate_in_scan(grid, part, path)
             continue
-        stored = aligned_voxels(image, read_label_file(path, image.grid), path, case.orientation)[0]
+        stored = _read_aligned(case, image, path)[0]
         inside = stored != 0
         if len(present := values_in(_label_map(stored[inside], path, Source(path), []))) > 1:
             raise UnusableFile(
@@ -104,3 +113,73 @@ def _label_map(stored: Array, path: Path, source: Source, warnings: list[Problem
 
 def values_in(mask: Array) -> list[int]:
     return np.flatnonzero(np.bincount(mask[mask > 0])).tolist()
+
+
+def combine_masks(
+    masks: Iterable[tuple[int, tuple[slice, ...], Array]],
+    shape: tuple[int, ...],
+    labels: Labels,
+    path: Path,
+) -> tuple[Array, Overlaps]:
+    """Merges binary masks into one label map. Each is given as (label, box, mask in that box)."""
+    label_map, max_label = np.zeros(shape, np.int16), max(labels)
+    values: dict[tuple[int, ...], int] = {}
+    overlaps: Overlaps = {}
+    for label, box, inside in masks:
+        before = label_map[box][inside]
+        after = np.full(max_label + len(overlaps) + 1, label, np.int16)
+        for value in values_in(before):
+            if label in (present := overlaps.get(value, (value,))):
+                after[value] = value
+                continue
+            new = values.setdefault((*present, label), max_label + len(overlaps) + 1)
+            if new > MAX_VALUE:
+                raise UnusableFile(path, f"has labels that overlap in over {MAX_VALUE:,} ways.")
+            after[value], overlaps[new] = new, (*present, label)
+        label_map[box][inside] = after[before]
+    return label_map, overlaps
+
+
+def values_of(labels: Collection[int], overlaps: Overlaps) -> list[int]:
+    """Returns the label map values that include any of `labels`."""
+    shared = (value for value, members in overlaps.items() if not {*members}.isdisjoint(labels))
+    return [*labels, *shared]
+
+
+def labels_at(values: Iterable[int], overlaps: Overlaps) -> tuple[int, ...]:
+    return tuple(sorted({label for value in values for label in overlaps.get(value, (value,))}))
+
+
+def nested_labels(sets: Iterable[Collection[str]], labels: Labels) -> Nesting:
+    """Finds nested labels: a label lies inside another if it never occurs without it.
+
+    `sets` lists each combination of label names that occurs at some voxel.
+    """
+    values = {label_key(name): value for value, name in labels.items()}
+    enclosing: dict[int, set[int]] = {}
+    for names in sets:
+        present = {values[key] for key in map(label_key, names) if key in values}
+        for value in present:
+            enclosing[value] = enclosing.get(value, present) & present
+    nesting = {
+        outer: tuple(sorted(inner for inner in enclosing if outer in enclosing[inner] - {inner}))
+        for outer in labels
+    }
+    return {outer: inner for outer, inner in nesting.items() if inner}
+
+
+def with_nested(label: int, nesting: Nesting) -> list[int]:
+    """Returns the values of a predicted label map that make up this label."""
+    return [label, *nesting.get(label, ())]
+
+
+def classes_of_overlaps(
+    table: Array, overlaps: Overlaps, labels: Labels, nesting: Nesting
+) -> Array:
+    """Extends a `class_numbers` table to overlaps, where the innermost or else last label wins."""
+    depths = [-1, *(sum(value in inner for inner in nesting.values()) for value in labels)]
+    extended = np.full(max([len(table) - 2, *overlaps]) + 2, IGNORED, np.int16)
+    extended[: len(table) - 1] = table[:-1]
+    for value, members in overlaps.items():
+        extended[value] = max(table[[*members]], key=lambda number: (depths[number], number))
+    return extended

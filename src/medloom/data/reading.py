@@ -10,8 +10,7 @@ import numpy as np
 from medloom.core.errors import counted
 from medloom.data.cases import UNKNOWN, Case, Problem
 from medloom.data.grids import aligned_voxels
-from medloom.data.masks import read_labels
-from medloom.data.overlaps import Overlaps, values_of
+from medloom.data.masks import Overlaps, read_labels, values_of
 from medloom.io.files import UnusableFile
 from medloom.io.formats.images import read_2d_image
 from medloom.io.formats.nifti import Scan
@@ -48,11 +47,8 @@ class LoadedCase:
 
     def in_original_orientation(self, reoriented: Array) -> Array:
         """Converts a reoriented (X, Y, Z) array back to the axis order of the first image file."""
-        return (
-            Volume(reoriented[None], self.image.affine)
-            .reoriented_like(self.scans[0].volume.affine)
-            .voxels[0]
-        )
+        volume = Volume(reoriented[None], self.image.affine)
+        return volume.reoriented_like(self.scans[0].volume.affine).voxels[0]
 
 
 @dataclass(frozen=True)
@@ -104,9 +100,8 @@ def load_case(case: Case) -> LoadedCase:
     if case.dimensions == 2:
         return image_as_volume(case, load_image(case.images[0]))
     per_file = len(case.modalities) if len(case.images) == 1 else 1
-    return assemble_case(
-        case, [read_scan(path, per_file, case.series_of(path)) for path in case.images]
-    )
+    scans = [read_scan(path, per_file, case.series_of(path)) for path in case.images]
+    return assemble_case(case, scans)
 
 
 def image_as_volume(case: Case, image: LoadedImage) -> LoadedCase:

@@ -1,4 +1,4 @@
-"""Settings for finding, preparing and augmenting scans."""
+"""Settings for finding, preprocessing and augmenting scans."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -40,25 +40,25 @@ Role = Literal[
 
 class DataSettings(Settings):
     sources: Annotated[tuple[str, ...], Resume.PATH] = ()
-    """Folders or tables; `--data` sets them."""
+    """Data sources: folders or tables. `--data` sets them."""
     columns: dict[Role, str] = Field(default_factory=dict)
-    """A table's own name for a column, such as `patient: subject_code`."""
+    """Column names of a table, by role, such as `patient: subject_code`."""
     findings: tuple[str, ...] | Auto = "auto"
-    """A table's 0/1 columns to learn. `auto` is all of them, where there is no `label`."""
+    """Multi-label targets: a table's 0/1 columns. `auto` is all of them, if there is no `label`."""
     modality: str = "auto"
-    """Modality of scans whose source names none. `auto` tells CT by its Hounsfield units."""
+    """Modality of scans whose source names none. `auto` recognises CT by its Hounsfield units."""
     modalities: dict[str, str] = Field(default_factory=dict)
-    """The modality that a source's own word stands for, such as `LGE: mr`."""
+    """Modality aliases: the modality that a source's name stands for, such as `LGE: mr`."""
     orientation: str = RAS
-    """Where the axes of volumes are turned to point, such as `ASR`. The model keeps it."""
+    """Orientation that volumes are reoriented to, such as `ASR`. It is stored with the model."""
     train_cases: Count | None = None
-    """Train on only this many cases. A smaller choice lies within every larger one."""
+    """Maximum number of training cases. A smaller subset is contained in every larger one."""
     train_share: Annotated[float, Field(gt=0, le=1)] = 1
-    """Train on only this share of the patients, with every class among them. Shares are nested."""
+    """Fraction of the training patients to use, stratified by class. The subsets are nested."""
     share_seed: Annotated[int, Field(ge=0)] = 0
-    """Which patients that is."""
+    """Random seed that selects the patients of `train_share`."""
     fold: str | None = None
-    """`K/N` validates on part K of N of the patients outside `test`, and trains on the others."""
+    """Cross-validation fold: `K/N` validates on fold K of N of the patients outside `test`."""
 
     @field_validator("fold", mode="before")
     @classmethod
@@ -76,16 +76,16 @@ class DataSettings(Settings):
 
 
 class IntensityWindow(Settings):
-    """Fixed intensities, as for CT: clip to `low`..`high`, subtract `mean`, divide by `std`."""
+    """An intensity window, as for CT: clip to `low`..`high`, subtract `mean`, divide by `std`."""
 
     low: float
-    """Lowest value kept."""
+    """Lower clipping bound."""
     high: float
-    """Highest value kept."""
+    """Upper clipping bound."""
     mean: float
-    """The value that becomes 0."""
+    """Mean that is subtracted."""
     std: Positive
-    """The difference that becomes 1."""
+    """Standard deviation that the values are divided by."""
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
@@ -96,22 +96,22 @@ class IntensityWindow(Settings):
 
 class ModalitySettings(Settings):
     spacing_mm: Spacing | Auto = "auto"
-    """Voxel size along the patient's right, front and top; `auto` is the median scan's."""
+    """Target spacing along the right, anterior and superior axes. `auto` is the median spacing."""
     intensity: IntensityWindow | Literal["zscore", "clipped", "auto"] = "auto"
-    """`zscore` standardises each scan, `clipped` after SAT's clipping. `auto` fits CT a window."""
+    """Normalisation: `zscore` per scan, `clipped` after SAT's clipping. `auto` fits a CT window."""
 
 
 class PreprocessingSettings(Settings):
     modalities: Annotated[dict[str, ModalitySettings], Resume.FITTED] = Field(default_factory=dict)
     """Spacing and normalisation by modality (`ct`, `mr`, `pet`, ...)."""
     spacing_mm: Spacing | None = None
-    """One spacing for every modality, in place of those above."""
+    """Target spacing for every modality, which overrides those above."""
     intensity: Literal["zscore", "clipped"] | None = None
-    """One normalisation for every modality that is left to `auto` above."""
+    """Intensity normalisation for every modality that is left at `auto` above."""
     max_voxels: Count | None = None
-    """An `auto` spacing grows until the median scan has no more voxels than this."""
+    """Maximum voxel count of the median scan. An `auto` spacing is coarsened until it fits."""
     trim: bool = True
-    """Cut off the empty border: zeros, or for a window whatever lies below it."""
+    """Foreground cropping: remove the border of zeros, or of values below the intensity window."""
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -123,26 +123,26 @@ class PreprocessingSettings(Settings):
 
 class AugmentSettings(Settings):
     flip: tuple[Fraction, Fraction, Fraction] = (0, 0, 0)
-    """Chance of mirroring left-right, back-front and bottom-top."""
+    """Probability of flipping left-right, posterior-anterior and inferior-superior."""
     warp: Fraction = 0
-    """Chance of a random rotation and zoom."""
+    """Probability of a random rotation and scaling."""
     rotation_degrees: Annotated[float, Field(ge=0, le=30)] = 15
-    """Largest rotation about each axis. It is bounded so that left stays on the left."""
+    """Maximum rotation about each axis. It is bounded so that left stays on the left."""
     zoom: Annotated[float, Field(ge=0, le=1)] = 0.15
-    """Each axis is stretched or shrunk by a factor of up to 1 + this."""
+    """Scaling range: each axis is stretched or shrunk by a factor of up to 1 + this."""
     intensity: Fraction = 0
-    """Chance of each of the four changes below, for each channel."""
+    """Probability of each of the four intensity augmentations below, for each channel."""
     scale: Fraction = 0.1
-    """Values are multiplied by 1 ± this."""
+    """Intensity scaling: values are multiplied by 1 ± this."""
     shift: NonNegative = 0.1
-    """Values are moved by ± this."""
+    """Intensity shift: values are offset by ± this."""
     gamma: NonNegative = 0
-    """Contrast is bent by an exponent of up to 1 + this, or its inverse."""
+    """Gamma augmentation: the exponent is up to 1 + this, or its inverse."""
     noise: NonNegative = 0
-    """Largest standard deviation of added Gaussian noise."""
+    """Gaussian noise: its maximum standard deviation."""
 
     def flip_by_axis(self, orientation: str) -> list[float]:
-        """Those chances, for the axes of a volume that is turned so."""
+        """Returns the flip probability of each axis of a volume in this orientation."""
         return [self.flip["RASLPI".index(letter) % 3] for letter in orientation]
 
 
@@ -151,19 +151,19 @@ Area = Annotated[float, Field(gt=0, le=1)]
 
 class ImageSettings(Settings):
     size: Annotated[int, Field(ge=8, le=4096)] = 224
-    """Side of the network's input."""
+    """Input size: the side of the network's square input, in pixels."""
     fit: Literal["squash", "crop"] = "squash"
-    """`squash` resizes the whole image to that square; `crop` keeps its shape and its middle."""
+    """Resize mode: `squash` resizes the whole image; `crop` keeps its aspect ratio and centre."""
     resampling: Literal["bilinear", "bicubic"] = "bilinear"
-    """How it is resized."""
+    """Interpolation method for resizing."""
     channels: Annotated[int, Field(ge=1, le=3)] | Auto = "auto"
-    """1 for grey or 3 for colour; `auto` is 3 if `--init` or any training image has colour."""
+    """Input channels: 1 (grey) or 3 (RGB). `auto` is 3 if `--init` or a training image is RGB."""
     white: Count | Auto = "auto"
-    """White in an image of more than 8 bits; `auto` fits the training images, as 4095 fits 12."""
+    """White level of images above 8 bits. `auto` follows the training images: 4095 for 12 bits."""
     mean: Annotated[tuple[float, ...] | Auto, Resume.FITTED] = "auto"
-    """Of each channel, from 0 to 1; `auto` is that of `--init`, or else of the training images."""
+    """Normalisation mean per channel, in 0 to 1. `auto` is `--init`'s, or the training images'."""
     std: Annotated[tuple[Positive, ...] | Auto, Resume.FITTED] = "auto"
-    """Likewise."""
+    """Normalisation standard deviation per channel. `auto` works as for `mean`."""
 
     @field_validator("channels")
     @classmethod
@@ -174,48 +174,48 @@ class ImageSettings(Settings):
 
     @field_validator("mean", "std")
     @classmethod
-    def _one_a_channel(cls, values: tuple[float, ...] | Auto) -> tuple[float, ...] | Auto:
+    def _one_per_channel(cls, values: tuple[float, ...] | Auto) -> tuple[float, ...] | Auto:
         if values != "auto" and len(values) not in (1, 3):
             raise ValueError("give one value, or three for red, green and blue")
         return values
 
 
 class ViewSettings(Settings):
-    """A random view of an image, in the order of its steps. The defaults change nothing."""
+    """Augmentations of a 2D image, in the order they are applied. The defaults change nothing."""
 
     area: tuple[Area, Area] = (1, 1)
-    """Least and most share of the image in the crop."""
+    """Random resized crop: the minimum and maximum fraction of the image's area."""
     aspect: Annotated[float, Field(ge=1)] = 4 / 3
-    """Largest ratio of the crop's sides."""
+    """Maximum aspect ratio of the random crop."""
     rotation_degrees: Annotated[float, Field(ge=0, le=180)] | Auto = 0.0
-    """Largest rotation; `auto` is 180 for colour images, which seldom have an up, else 10."""
+    """Maximum rotation. `auto` is 180 for colour images, which seldom have an upright, else 10."""
     flip: Fraction = 0
-    """Chance of mirroring left and right."""
+    """Probability of a horizontal flip."""
     jitter: Fraction = 0
-    """Chance of the four changes below, in a random order."""
+    """Probability of colour jitter: the four changes below, in a random order."""
     brightness: Fraction = 0
-    """Values are multiplied by 1 ± this."""
+    """Brightness jitter: values are multiplied by 1 ± this."""
     contrast: Fraction = 0
-    """Their distance from the image's mean is multiplied by 1 ± this."""
+    """Contrast jitter: differences from the image's mean are multiplied by 1 ± this."""
     saturation: Fraction = 0
-    """Their distance from grey is multiplied by 1 ± this."""
+    """Saturation jitter: differences from grey are multiplied by 1 ± this."""
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0
-    """The hue moves by ± this share of a turn."""
+    """Hue jitter: the hue shifts by ± this fraction of a turn."""
     grey: Fraction = 0
-    """Chance of losing all colour."""
+    """Probability of conversion to greyscale."""
     blur: tuple[Fraction, Fraction] = (0, 0)
-    """Chance of a Gaussian blur, in the first view and in the second."""
+    """Probability of Gaussian blur, in the first view and in the second."""
     blur_kernel: Count = 3
-    """Its side in pixels; odd."""
+    """Blur kernel size in pixels, which must be odd."""
     blur_sigma: tuple[Positive, Positive] = (1, 2)
-    """Its least and most standard deviation."""
+    """Blur sigma: its minimum and maximum."""
     solarise: tuple[Fraction, Fraction] = (0, 0)
-    """Chance of inverting the values above a half, in the first view and in the second."""
+    """Probability of solarisation (inverting values above 0.5), in the first and second view."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.area[0] > self.area[1] or self.blur_sigma[0] > self.blur_sigma[1]:
-            raise ValueError("area and blur_sigma give the least value first")
+            raise ValueError("area and blur_sigma give the minimum first")
         if self.blur_kernel % 2 == 0:
             raise ValueError("blur_kernel must be odd")
         return self

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from medloom.core.seeds import stable_hash
 from medloom.data.cases import Case, Problem
+from medloom.data.labels import classes_of
 
 SPLITS = ("train", "val", "test")
 VAL_ONE_IN = 5
@@ -67,15 +68,12 @@ def fraction_of_patients(cases: Sequence[Case], fraction: float, seed: int) -> l
     """
     classes: dict[tuple[Path, str], set[str]] = defaultdict(set)
     for case in cases:
-        classes[case.patient_key] |= {
-            name for name, value in (case.class_labels or {}).items() if value > 0
-        }
+        classes[case.patient_key].update(classes_of(case))
     sizes = Counter(name for names in classes.values() for name in names)
     groups = defaultdict(list)
     for patient in sorted(classes, key=lambda key: stable_hash(f"share/{seed}/{key[1]}")):
-        groups[min(((sizes[name], name) for name in classes[patient]), default=None)].append(
-            patient
-        )
+        rarest = min(((sizes[name], name) for name in classes[patient]), default=None)
+        groups[rarest].append(patient)
     positions = {
         patient: index / len(group)
         for group in groups.values()
@@ -114,21 +112,14 @@ def assign_fold(cases: Sequence[Case], fold: str) -> list[Case]:
     strata: dict[tuple[Path, str], set[str]] = defaultdict(set)
     for case in cases:
         if case.patient_key not in test_patients:
-            strata[case.patient_key] |= _strata(case)
+            # Having a mask counts as a class, since masks may be rare.
+            strata[case.patient_key].update(classes_of(case), [""] if case.mask else [])
     sizes = Counter(name for names in strata.values() for name in names)
 
     def order(patient: tuple[Path, str]) -> tuple[tuple[int, str], int]:
-        rarest = min(
-            ((sizes[name], name) for name in strata[patient]), default=(len(cases) + 1, "")
-        )
-        return rarest, stable_hash(f"fold/{patient[1]}")
+        counts = ((sizes[name], name) for name in strata[patient])
+        return min(counts, default=(len(cases) + 1, "")), stable_hash(f"fold/{patient[1]}")
 
     splits = dict.fromkeys(strata, "train")
     splits |= dict.fromkeys(sorted(strata, key=order)[number - 1 :: count], "val")
     return [replace(case, split=splits.get(case.patient_key, case.split)) for case in cases]
-
-
-def _strata(case: Case) -> set[str]:
-    """Returns the case's classes. Having a mask counts as a class, since masks may be rare."""
-    classes = {name for name, value in (case.class_labels or {}).items() if value > 0}
-    return classes | ({""} if case.mask else set())

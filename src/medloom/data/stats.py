@@ -7,8 +7,7 @@ import numpy as np
 from pydantic import ConfigDict
 
 from medloom.data.cases import Case, Problem
-from medloom.data.masks import values_in
-from medloom.data.overlaps import Overlaps, labels_at
+from medloom.data.masks import Overlaps, labels_at, values_in
 from medloom.data.reading import (
     AIR_HU,
     LoadedCase,
@@ -89,6 +88,7 @@ def _image_stats(case: Case) -> CaseStats:
     stride = max(1, round((width * height / MAX_PIXELS_AVERAGED) ** 0.5))
     sample = np.moveaxis(pixels[::stride, ::stride], 2, 0).reshape(channels, -1)
     values = (sample.astype(np.float64, order="C") - black) / (white - black)
+    means, stds = tuple(values.mean(1).tolist()), tuple(values.std(1).tolist())
     intensity = image.hounsfield or (float(pixels.min()), float(pixels.max()))
     stats = CaseStats(
         items=(FileStats(str(path), (width, height), image.spacing_mm, intensity, None),),
@@ -97,12 +97,7 @@ def _image_stats(case: Case) -> CaseStats:
         shape=(width, height, 1),
         warnings=tuple(Problem(path, "warning", message) for message in image.warnings),
         looks_like_mask=intensity[0] == 0 and _has_few_values(sample),
-        pixels=PixelStats(
-            image.is_deep,
-            image.full_scale,
-            tuple(values.mean(1).tolist()),
-            tuple(values.std(1).tolist()),
-        ),
+        pixels=PixelStats(image.is_deep, image.full_scale, means, stds),
     )
     return _with_mask(stats, image_as_volume(case, image)) if case.mask else stats
 

@@ -8,10 +8,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from medloom.core.settings import Spacing
-from medloom.data.classes import Classes
-from medloom.data.labels import Labels, labelled_in
+from medloom.data.labels import Classes, Labels, labelled_in
 from medloom.data.preprocessing.base import Cached, Preprocessor
-from medloom.data.preprocessing.volume_cache import CachedVolume
+from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.terms import Statement
 from medloom.io.volume import Array
 

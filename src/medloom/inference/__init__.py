@@ -1,1 +1,1 @@
-"""The one path from a case to a prediction, whatever the model and whoever asks."""
+"""Inference: the one path from a case to a prediction, for every model and every command."""

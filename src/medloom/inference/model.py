@@ -1,4 +1,4 @@
-"""A network with all that is needed to use it, and an ensemble of such models."""
+"""A loaded model (a network with its settings and preprocessor), and an ensemble of them."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -30,13 +30,13 @@ class LoadedModel:
 
     info: ModelInfo
     settings: Any
-    """The method's settings that a model folder keeps."""
+    """The method's settings, as stored in the model folder."""
     network: nn.Module
     tokenizer_json: str | None = None
-    """During training. Otherwise it is read from `folder` when it is needed."""
+    """It is set during training. Otherwise the tokenizer is read from `folder` on demand."""
     folder: ModelFolder | None = None
     hardware: Hardware | None = None
-    """None during training, where the trainer sets the precision."""
+    """It is None during training, where the trainer sets the precision."""
 
     def __post_init__(self) -> None:
         self.preprocessor = preprocessor_of(self.info)
@@ -60,7 +60,7 @@ class LoadedModel:
 
     @property
     def weight(self) -> Tensor:
-        """Any parameter: inputs must have its device and its type."""
+        """A parameter of the network, whose device and dtype the inputs must have."""
         return next(self.network.parameters())
 
     def read_tokenizer(self, length: int, pad_id: int) -> Tokenizer:
@@ -72,7 +72,7 @@ class LoadedModel:
         return self.hardware.autocast() if self.hardware else nullcontext()
 
     def digest(self) -> str:
-        """Changes with anything that changes its results, except for the device."""
+        """Returns a digest of everything that affects its results, except for the device."""
         assert self.folder and self.hardware
         return f"{self.folder.file_digest()} {self.hardware.precision}"
 
@@ -109,7 +109,7 @@ class Ensemble(Generic[Member]):
 
     @property
     def first(self) -> Member:
-        """It stands for all of them in what they take and give."""
+        """The first member, whose inputs and outputs are of the same kind as all the others'."""
         return self.members[0]
 
     @property
@@ -124,9 +124,9 @@ class Ensemble(Generic[Member]):
         """A scan counts as trained on if any member saw it or, among folds, if all of them did."""
         seen = [{*member.info.trained_on} for member in self.members]
         by_init = {digest for member in self.members for digest in member.info.init_trained_on}
-        together = set.intersection(*seen) if self.cross_validation_scans else set.union(*seen)
+        trained_on = set.intersection(*seen) if self.cross_validation_scans else set.union(*seen)
         return self.first.info.model_copy(
-            update={"trained_on": (*together,), "init_trained_on": (*by_init,)}
+            update={"trained_on": (*trained_on,), "init_trained_on": (*by_init,)}
         )
 
     def hold_out(self, cases: Sequence[CheckedCase]) -> None:

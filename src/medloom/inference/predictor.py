@@ -78,10 +78,10 @@ class Predictor(ABC, Generic[Model, In, Output]):
             raise UserError("the list holds no image.")
         results, problems = [], []
         for batch in self._batches(images):
-            loaded = (preprocessor.from_memory(given, self.modality, affine) for given in batch)
+            loaded = (preprocessor.from_memory(source, self.modality, affine) for source in batch)
             outputs = self._outputs([self._preprocess(*pair) for pair in loaded])
-            for given, (preprocessed, output) in zip(batch, outputs, strict=True):
-                results.append(consume(given, preprocessed, output))
+            for source, (preprocessed, output) in zip(batch, outputs, strict=True):
+                results.append(consume(source, preprocessed, output))
                 problems += preprocessed.problems
         stop_at_errors(problems, "")
         return results if is_batch else results[0]
@@ -103,8 +103,8 @@ class Predictor(ABC, Generic[Model, In, Output]):
             for start in range(0, len(cases), CASES_PER_EXCHANGE * count):
                 chunk = cases[start : start + CASES_PER_EXCHANGE * count]
                 gathered = ranks.distribute(lambda local: islice(outcomes, len(local)), chunk)
-                for case, (result, noticed) in zip(chunk, gathered, strict=True):
-                    problems += noticed
+                for case, (result, new_problems) in zip(chunk, gathered, strict=True):
+                    problems += new_problems
                     if result is not None:
                         yield case, result
 
@@ -123,7 +123,7 @@ class Predictor(ABC, Generic[Model, In, Output]):
             except UnusableFile as error:
                 return None, [*preprocessed.problems, Problem.of(error)]
 
-        # A function of its own, so that a batch's memory is freed before the next one is read.
+        # This is a separate function so that a batch's memory is freed before the next is read.
         def run(batch: Sequence[Case]) -> list[tuple[R | None, list[Problem]]]:
             inputs = [*pool.map(read, batch)] if len(batch) > 1 else [read(batch[0])]
             outputs = iter(self._outputs([entry for entry in inputs if isinstance(entry, dict)]))
@@ -151,7 +151,7 @@ class Predictor(ABC, Generic[Model, In, Output]):
         return self._preprocess(case, self.model.preprocessor.load(case))
 
     def _preprocess(self, case: Case, loaded: object) -> dict[Model, Any]:
-        """A file is read once, and each model preprocesses it in its own way."""
+        """A file is read once, and each model preprocesses it with its settings."""
         return {model: model.preprocessor(case, loaded) for model in self.models.members_for(case)}
 
     def _outputs(self, batch: Sequence[dict[Model, In]]) -> list[tuple[In, Output]]:
@@ -162,15 +162,17 @@ class Predictor(ABC, Generic[Model, In, Output]):
         results = []
         for inputs in batch:
             first, *others = inputs.values()
-            noticed = dict.fromkeys(problem for other in others for problem in other.problems)
-            first.problems.extend(problem for problem in noticed if problem not in first.problems)
+            new_problems = dict.fromkeys(problem for other in others for problem in other.problems)
+            first.problems.extend(
+                problem for problem in new_problems if problem not in first.problems
+            )
             outputs = [next(by_model[model]) for model in inputs]
             results.append((first, self.average(outputs) if others else outputs[0]))
         return results
 
 
 class Embedder(Predictor[LoadedModel, Input, Array]):
-    """Gives the embeddings of any model, whatever its task."""
+    """Computes the embeddings of any model, whatever its task."""
 
     def __init__(self, model: LoadedModel, modality: str | None = None) -> None:
         super().__init__(Ensemble([model]), modality)
@@ -194,11 +196,11 @@ def embed_cached(model: LoadedModel, cached: Sequence[Cached], title: str = "") 
 
 
 def find_inputs(settings: DataSettings, model: LoadedModel) -> Discovered:
-    """Returns each scan that the model takes once, without its mask."""
-    found = discover_for(settings, model.info, str(model))
+    """Lists the scans that the model accepts, each once and without its mask."""
+    discovered = discover_for(settings, model.info, str(model))
     # Two lines of SAT's data may ask one scan for different labels.
     cases = {
         (case.scan_key, case.source.data_set and id(case.source)): replace(case, mask=None)
-        for case in found.cases
+        for case in discovered.cases
     }
-    return Discovered([*cases.values()], found.problems)
+    return Discovered([*cases.values()], discovered.problems)

@@ -1,4 +1,4 @@
-"""Settings for using a model."""
+"""Settings for inference: sliding windows, text prompts and anatomical terms."""
 
 from typing import Annotated
 
@@ -9,33 +9,33 @@ from medloom.core.settings import Count, Resume, Settings, Shape
 
 class SlidingWindowSettings(Settings):
     overlap: Annotated[float, Field(ge=0, lt=1)] = 0.5
-    """Share of a window that its neighbour also covers. More is smoother and slower."""
+    """Sliding-window overlap: the fraction shared with a neighbour. More is smoother and slower."""
     batch: Annotated[Count, Resume.MAY_CHANGE] = 1
-    """Windows that go through the network at once."""
+    """Sliding-window batch size: the number of patches in each forward pass."""
 
 
 class TextSettings(Settings):
     length: Annotated[int, Field(ge=3)] = 256
-    """Most tokens of a text. A longer one is cut at the end."""
+    """Maximum text length in tokens. A longer text is truncated."""
     sections: bool = False
-    """Whether only the findings and the impression are taken from a report with headings."""
+    """Whether to keep only the findings and impression sections of a report with headings."""
     templates: tuple[Annotated[str, Field(pattern=r"\{\}")], ...] = Field(
         ("a chest X-ray image of {}.", "Findings suggesting {}."), min_length=1
     )
-    """Sentences in which a label's name takes the place of `{}`."""
+    """Prompt templates, in which a label's name replaces `{}`."""
     normal: str = "No Finding"
-    """The name that a finding is scored against."""
+    """Negative prompt: the name that each label is contrasted with in multi-label prediction."""
     abnormal: str = "abnormal findings"
-    """The name that `normal` itself is scored against."""
+    """Negative prompt for `normal` itself."""
 
 
 class PromptedWindowSettings(SlidingWindowSettings):
     size: Shape | None = None
-    """Voxels of a window, if not the training crop's."""
+    """Patch size for sliding-window inference, if it differs from the training patch size."""
 
 
 class TermSettings(Settings):
     rename: dict[str, str] = Field(default_factory=dict)
-    """The words for a label, as in `Anterior: anterior hippocampus`. `SET/LABEL` is one set's."""
+    """Prompt for a label, as in `Anterior: anterior hippocampus`. `SET/LABEL` is one data set's."""
     synonyms: dict[str, tuple[str, ...]] = Field(default_factory=dict)
-    """Other words for a term, which training uses as often as the term itself."""
+    """Synonyms of a term, which training samples as often as the term itself."""

@@ -1,15 +1,30 @@
-"""A network applied to a volume of any size, holding one layer of windows at a time."""
+"""Sliding-window inference, from a preprocessed scan to a label map on its original grid.
 
+Results are streamed plane by plane, so only one slab of windows is held in memory at a time.
+"""
+
+import heapq
 import math
-from collections.abc import Callable, Iterator
-from itertools import pairwise, product
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby, pairwise, product
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from medloom.core.settings import Shape
+from medloom.data.grids import neighbours, positions
 from medloom.data.preprocessing.resample import pad_centred
 from medloom.inference.settings import SlidingWindowSettings
+from medloom.io.volume import Array, Grid, Volume
+from medloom.networks.heads import Segmenter
+
+Box = tuple[int, slice, slice]
+"""A rectangle within one plane of a volume."""
+Planes = Iterator[tuple[Box, Tensor]]
+"""A stream of boxes in plane order, each with its (y, z, F) values."""
+OnProbabilities = Callable[[Box, Array], None]
 
 
 def sliding_window(
@@ -18,20 +33,20 @@ def sliding_window(
     size: Shape,
     settings: SlidingWindowSettings,
 ) -> Iterator[Tensor]:
-    """The Gaussian-weighted mean of `compute` over the windows of a (C, X, Y, Z) volume.
+    """Yields the Gaussian-weighted mean of `compute` over the windows of a (C, X, Y, Z) volume.
 
     `compute` maps (B, C, *size) to (B, F, *size). The result comes as X planes of (Y, Z, F).
     """
     shape = volume.shape[1:]
-    short = [max(window - side, 0) for window, side in zip(size, shape, strict=True)]
     volume = pad_centred(volume, size)
-    kept = [range(gap // 2, gap // 2 + side) for gap, side in zip(short, shape, strict=True)]
+    offsets = [(padded - side) // 2 for padded, side in zip(volume.shape[1:], shape, strict=True)]
+    unpadded = [slice(offset, offset + side) for offset, side in zip(offsets, shape, strict=True)]
     xs, ys, zs = (
         window_weights(side, window, settings.overlap, volume)
         for side, window in zip(volume.shape[1:], size, strict=True)
     )
     corners = list(product(ys, zs))
-    layer: Tensor | None = None  # (size[0], Y, Z, F)
+    slab: Tensor | None = None  # (size[0], Y, Z, F)
     for x, next_x in pairwise([*xs, volume.shape[1]]):
         for first in range(0, len(corners), settings.batch):
             batch = corners[first : first + settings.batch]
@@ -39,20 +54,18 @@ def sliding_window(
                 volume[:, x : x + size[0], y : y + size[1], z : z + size[2]] for y, z in batch
             ]
             for (y, z), output in zip(batch, compute(torch.stack(windows)), strict=True):
-                if layer is None:
-                    layer = volume.new_zeros(size[0], *volume.shape[2:], len(output))
+                if slab is None:
+                    slab = volume.new_zeros(size[0], *volume.shape[2:], len(output))
                 weight = xs[x][:, None, None] * ys[y][:, None] * zs[z]
-                target = layer[:, y : y + size[1], z : z + size[2]]
+                target = slab[:, y : y + size[1], z : z + size[2]]
                 target.addcmul_(output.movedim(0, -1), weight[..., None])
-        assert layer is not None
+        assert slab is not None
         finished = next_x - x
         for plane in range(finished):
-            if x + plane in kept[0]:
-                yield layer[
-                    plane, kept[1].start : kept[1].stop, kept[2].start : kept[2].stop
-                ].clone()
+            if unpadded[0].start <= x + plane < unpadded[0].stop:
+                yield slab[plane, unpadded[1], unpadded[2]].clone()
         for plane in range(size[0]):
-            layer[plane] = layer[plane + finished] if plane + finished < size[0] else 0
+            slab[plane] = slab[plane + finished] if plane + finished < size[0] else 0
 
 
 def window_weights(
@@ -80,3 +93,83 @@ def window_weights(
         start: (gaussian / total[start : start + window]).to(like.device)
         for start in sorted(starts)
     }
+
+
+def logit_planes(
+    network: Segmenter, image: Volume, grid: Grid, patch_size: Shape, window: SlidingWindowSettings
+) -> Planes:
+    """Yields the logits of a preprocessed image, resampled to `grid`."""
+    head = network.heads[0]
+    assert isinstance(head, torch.nn.Linear)
+    # An array from the cache is read-only, which torch does not support.
+    volume = torch.from_numpy(np.require(image.voxels, requirements="W")).to(head.weight)
+    # Blending and resampling commute with the head, so they take whichever side is narrower.
+    head_last = head.out_features > head.in_features
+    compute = (lambda x: network.decode(x)[0]) if head_last else network
+    planes = sliding_window(compute, volume, patch_size, window)
+    for box, plane in _resample(planes, image.grid, grid):
+        # In half precision, near-ties would go to the lower class.
+        with torch.autocast(plane.device.type, enabled=False):
+            logits = F.linear(plane, head.weight, head.bias) if head_last else plane
+        yield box, logits
+
+
+@torch.no_grad()
+def most_probable(
+    logits: Sequence[Planes], grid: Grid, on_probabilities: OnProbabilities | None = None
+) -> Array:
+    """Returns the argmax of the models' mean probabilities. Cropped borders are background.
+
+    `on_probabilities` is called with the (y, z, classes) probabilities of each plane.
+    """
+    classes, is_single = np.zeros(grid.shape, np.int16), len(logits) == 1
+    for box, values in logits[0] if is_single else _mean_probabilities(logits, grid):
+        classes[box] = values.max(-1).indices.cpu().numpy()
+        if on_probabilities:
+            on_probabilities(box, (values.softmax(-1) if is_single else values).cpu().numpy())
+    return classes
+
+
+def _mean_probabilities(logits: Sequence[Planes], grid: Grid) -> Planes:
+    def plane_index(plane: tuple[Box, Tensor]) -> int:
+        return plane[0][0]
+
+    for x, group in groupby(heapq.merge(*logits, key=plane_index), plane_index):
+        planes = [*group]
+        total = planes[0][1].new_zeros(*grid.shape[1:], planes[0][1].shape[-1])
+        total[..., 0] = len(logits)
+        for (_, y, z), plane_logits in planes:
+            total[y, z, 0] -= 1
+            total[y, z] += plane_logits.softmax(-1)
+        yield (x, slice(None), slice(None)), total.div_(len(logits))
+
+
+def _resample(planes: Iterator[Tensor], source: Grid, target: Grid) -> Planes:
+    """Resamples a stream of (Y, Z, F) planes trilinearly, where the source covers the target."""
+    spans, taps = [], []
+    for coordinates, side in zip(positions(target, source), source.shape, strict=True):
+        covered = np.flatnonzero((coordinates >= -0.501) & (coordinates <= side - 0.499))
+        if not covered.size:
+            return
+        spans.append(slice(covered[0], covered[-1] + 1))
+        taps.append(neighbours(coordinates[covered], side))
+    buffered: dict[int, Tensor] = {}
+    indexed = enumerate(planes)
+    for x, (below, above, weight) in enumerate(zip(*taps[0], strict=True), start=spans[0].start):
+        while above not in buffered:
+            buffered = {index: plane for index, plane in buffered.items() if index >= below}
+            buffered.update([next(indexed)])
+        plane = (
+            torch.lerp(buffered[below], buffered[above], float(weight))
+            if weight
+            else buffered[below]
+        )
+        yield (x, spans[1], spans[2]), _interpolate(_interpolate(plane, 0, *taps[1]), 1, *taps[2])
+
+
+def _interpolate(plane: Tensor, axis: int, below: Array, above: Array, weight: Array) -> Tensor:
+    lower = plane.index_select(axis, torch.as_tensor(below, device=plane.device))
+    if not weight.any():
+        return lower
+    upper = plane.index_select(axis, torch.as_tensor(above, device=plane.device))
+    return lower.lerp_(upper, torch.as_tensor(weight).to(plane).view(-1, *[1] * (2 - axis)))

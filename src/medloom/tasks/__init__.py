@@ -1,1 +1,1 @@
-"""What a finished model does, and how that is scored."""
+"""Tasks: what a trained model predicts, and how its predictions are evaluated."""

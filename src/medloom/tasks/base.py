@@ -14,7 +14,7 @@ from medloom.core.errors import UserError
 from medloom.data.cache import file_states
 from medloom.data.cases import Case, Discovered, Problem
 from medloom.data.checks import CheckedCase, stop_at_errors
-from medloom.data.classes import Classes
+from medloom.data.labels import Classes
 from medloom.data.settings import DataSettings
 from medloom.data.training_data import TrainingData
 from medloom.engine.method import Scores
@@ -32,7 +32,7 @@ from medloom.tasks.targets import NOTHING_SCORED, Target, select_scored_cases
 
 @dataclass(frozen=True)
 class Options:
-    """The flags of a command that reach a task."""
+    """The command-line flags that are passed to a task."""
 
     prompt: Sequence[Prompt] = ()
     multi_label: bool = False
@@ -44,12 +44,12 @@ class Options:
     tolerance_mm: float | None = None
     """The tolerance of the surface Dice. Without it, no surface metric is computed."""
 
-    def refuse_others(self, accepted: Collection[str], taker: str) -> None:
+    def refuse_others(self, accepted: Collection[str], subject: str) -> None:
         """Refuses the flags that only some tasks take, unless they are among `accepted`."""
         for name, purpose in _TASK_FLAGS.items():
             if name not in accepted and getattr(self, name) not in ([], getattr(Options, name)):
                 flag = f"--{name.replace('_', '-')}"
-                raise UserError(f"{taker} takes no {flag}, which is for {purpose}. Leave it out.")
+                raise UserError(f"{subject} takes no {flag}, which is for {purpose}. Leave it out.")
 
 
 _TASK_FLAGS = {
@@ -67,9 +67,9 @@ class PrimaryMetric(ABC):
     name: ClassVar[str]
     title: ClassVar[str]
     validation_cases: ClassVar[int]
-    """Enough for the validation of a trial, whose model `compare` scores by itself."""
+    """How many cases a trial validates on. Few suffice, as `compare` scores its model later."""
     linear_probe: ClassVar[Callable[..., Array] | None] = None
-    """Predicts from frozen features, where the task can be learnt that way."""
+    """The linear probe on frozen features, if the task can be learnt that way."""
 
     def __init__(self, cases: Sequence[Case], classes: Classes) -> None:
         """`classes` are those of the training cases."""
@@ -81,7 +81,7 @@ class PrimaryMetric(ABC):
         """Returns the metric for any resample of the cases, given `Task.values_by_label`."""
 
     def caveat(self) -> tuple[bool, str | None]:
-        """Returns whether the cases are too few for a verdict, and what to warn of."""
+        """Returns whether there are too few cases to rank the models, and a warning to print."""
         return False, None
 
 
@@ -89,7 +89,7 @@ Score = TypeVar("Score")
 
 
 class Task(ABC):
-    """What a kind of model is for. An encoder has only this; see `PredictionTask` for the rest."""
+    """The purpose of a kind of model. One that makes predictions has a `PredictionTask`."""
 
     name: ClassVar[str]
     """Its name in a model folder and in results."""
@@ -98,7 +98,7 @@ class Task(ABC):
     target: ClassVar[Target]
     model_class: ClassVar[type[LoadedModel]] = LoadedModel
     flags: ClassVar[tuple[str, ...]] = ()
-    """Which of the flags that depend on the task it takes."""
+    """The task-specific flags that it accepts."""
     primary_metric: ClassVar[type[PrimaryMetric] | None] = None
     output_name: ClassVar[str] = "logits"
     """The name of an exported network's output."""
@@ -111,7 +111,7 @@ class Task(ABC):
     @staticmethod
     @abstractmethod
     def describe_output(model: Any) -> str:
-        """Says what another tool must do with the output of an exported network."""
+        """Describes the post-processing that the output of an exported network needs."""
 
     @classmethod
     def ensemble_traits(cls, info: ModelInfo) -> dict[str, object]:
@@ -127,7 +127,7 @@ class Task(ABC):
     @classmethod
     def needs_fine_tuning(cls, model: LoadedModel) -> UserError:
         return UserError(
-            f"{model} is {cls.model_kind}, which gives no masks or labels. Fine-tune it first: "
+            f"{model} is {cls.model_kind}, which predicts no masks or labels. Fine-tune it first: "
             f"{cls.usage(model.info, str(model))}\n"
             "`medloom embed` writes its features, and `medloom compare` scores an image encoder."
         )
@@ -140,7 +140,7 @@ class PredictionTask(Task, Predictor[Model, In, Output], Generic[Model, In, Outp
         super().__init__(models, options.modality)
         self.options = options
 
-    # A task that takes prompts finds them elsewhere for each of its three uses.
+    # These constructors differ in where a text-prompted task gets its prompts from.
 
     @classmethod
     def for_prediction(
@@ -178,12 +178,14 @@ class PredictionTask(Task, Predictor[Model, In, Output], Generic[Model, In, Outp
         problems: list[Problem] = []
         scores = [score for _, score in self.each(self.score, cases, problems, title)]
         # The warnings were printed when the cases were checked.
-        stop_at_errors([found for found in problems if found.severity == "error"], NOTHING_SCORED)
+        stop_at_errors(
+            [problem for problem in problems if problem.severity == "error"], NOTHING_SCORED
+        )
         return scores
 
     @abstractmethod
     def score(self, preprocessed: In, output: Output) -> Score:
-        """Reduces one case's output to the little that the metrics need."""
+        """Reduces one case's output to the values that the metrics need."""
 
     @abstractmethod
     def monitor(
@@ -214,15 +216,15 @@ class PredictionTask(Task, Predictor[Model, In, Output], Generic[Model, In, Outp
     # Output
 
     @abstractmethod
-    def write(self, found: Discovered, folder: Path, sources: Sequence[str]) -> PredictResult:
-        """Writes the predictions that `folder` still lacks. Failures join `found.problems`."""
+    def write(self, discovered: Discovered, folder: Path, sources: Sequence[str]) -> PredictResult:
+        """Writes the predictions that `folder` still lacks. Failures are added to `discovered`."""
 
     @abstractmethod
     def to_python(self, image: Any, preprocessed: In, output: Output) -> Any:
         """Returns what `medloom.load(MODEL).predict(image)` gives for one case."""
 
     def request(self) -> list[object]:
-        """Returns all that decides a prediction, except for the scan."""
+        """Returns everything that determines a prediction, except for the scan."""
         options, digests = self.options, [model.digest() for model in self.models.members]
         models = " ".join([*digests, *["mirrored"] * options.tta])
         return [models, repr([*options.prompt]), options.multi_label, options.modality]

@@ -1,6 +1,6 @@
-"""Scores with 95% intervals, from a bootstrap over patients."""
+"""Metrics with 95% confidence intervals, from a bootstrap over patients."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,21 +8,21 @@ import numpy as np
 from medloom.io.volume import Array
 
 RESAMPLES = 2000
-_WEIGHTS_AT_ONCE = 2**20
+_WEIGHTS_PER_CHUNK = 2**20
 
 Statistic = Callable[[Array], Array]
-"""From (R, cases), how often each resample holds each case, to (R, ...) scores."""
+"""Maps (R, cases) counts of each case in each of R resamples to (R, ...) metrics."""
 
 
 @dataclass(frozen=True)
 class Estimate:
     mean: float
     interval: tuple[float, float] | None
-    """None where the patients are too few to show the spread."""
+    """It is None if there are too few patients for a confidence interval."""
 
     @classmethod
     def of(cls, draws: Array) -> "Estimate | None":
-        """From one score's row of `bootstrap`; None if the score is undefined."""
+        """Summarises one metric's values from `bootstrap`, or returns None if it is undefined."""
         if np.isnan(draws[0]):
             return None
         if not (defined := draws[1:][~np.isnan(draws[1:])]).size:
@@ -31,35 +31,44 @@ class Estimate:
         return cls(float(draws[0]), (low, high))
 
 
-def numbered(patients: Sequence[Hashable]) -> list[int]:
-    """Each case's patient as 0, 1, ... in the order in which they first appear."""
-    numbers: dict[Hashable, int] = {}
-    return [numbers.setdefault(patient, len(numbers)) for patient in patients]
+def means_of(estimates: Mapping[str, Estimate | None]) -> dict[str, float]:
+    return {name: value.mean for name, value in estimates.items() if value}
+
+
+def intervals_of(estimates: Mapping[str, Estimate | None]) -> dict[str, tuple[float, float]]:
+    """A metric without a confidence interval gets its whole range, from 0 to 1."""
+    return {name: value.interval or (0.0, 1.0) for name, value in estimates.items() if value}
+
+
+def group_indices(keys: Sequence[Hashable]) -> list[int]:
+    """Numbers the distinct keys from 0 in order of appearance, and returns each key's number."""
+    indices: dict[Hashable, int] = {}
+    return [indices.setdefault(key, len(indices)) for key in keys]
 
 
 def bootstrap(statistic: Statistic, patients: Sequence[Hashable]) -> Array:
-    """The statistic of the cases as they are, then of each resample.
+    """Returns the statistic of the original cases, followed by that of each resample.
 
     Whole patients are resampled, because one patient's scans are not independent. The same
     patients always give the same resamples, so the difference of two results is paired.
     """
-    owners = numbered(patients)
-    size, rng = len(set(owners)), np.random.default_rng(0)
-    results = [statistic(np.ones((1, len(owners))))]
-    at_once = max(1, _WEIGHTS_AT_ONCE // len(owners))
-    for done in range(0, RESAMPLES if size > 1 else 0, at_once):
+    groups = group_indices(patients)
+    size, rng = len(set(groups)), np.random.default_rng(0)
+    results = [statistic(np.ones((1, len(groups))))]
+    per_chunk = max(1, _WEIGHTS_PER_CHUNK // len(groups))
+    for done in range(0, RESAMPLES if size > 1 else 0, per_chunk):
         times_drawn = [
             np.bincount(rng.integers(size, size=size), minlength=size)
-            for _ in range(min(at_once, RESAMPLES - done))
+            for _ in range(min(per_chunk, RESAMPLES - done))
         ]
-        results.append(statistic(np.array(times_drawn, float)[:, owners]))
+        results.append(statistic(np.array(times_drawn, float)[:, groups]))
     return np.concatenate(results)
 
 
 def over_repeats(repeats: Sequence[Array]) -> Array:
-    """The mean of several seeds' `bootstrap`. Each resample also draws the seeds anew.
+    """Averages the `bootstrap` results of several seeds, resampling the seeds too.
 
-    This is the Multi-Bootstrap (Sellam et al., 2022, arXiv:2106.16163). It too is always the same.
+    This is the Multi-Bootstrap (Sellam et al., 2022, arXiv:2106.16163). It is deterministic.
     """
     draws = np.array(repeats)
     drawn = np.random.default_rng(1).integers(len(draws), size=draws.shape)
@@ -67,24 +76,24 @@ def over_repeats(repeats: Sequence[Array]) -> Array:
     return np.take_along_axis(draws, drawn, axis=0).mean(0)
 
 
-def ratio(above: Array, below: Array) -> Array:
-    """NaN where there is nothing below."""
-    return above / np.where(below > 0, below, np.nan)
+def ratio(numerator: Array, denominator: Array) -> Array:
+    """Divides elementwise, and returns NaN where the denominator is 0."""
+    return numerator / np.where(denominator > 0, denominator, np.nan)
 
 
 def mean_where_defined(scores: Array) -> Array:
-    """Along the last axis."""
+    """Averages over the last axis, ignoring NaN."""
     return ratio(np.nansum(scores, -1), (~np.isnan(scores)).sum(-1))
 
 
 def mean_over_labels(scores: Array) -> Statistic:
-    """Of each label's mean over cases. `scores` is (cases, labels), with NaN where undefined."""
+    """Returns the macro average as a statistic. `scores` is (cases, labels), NaN if undefined."""
     values, defined = np.nan_to_num(scores), ~np.isnan(scores)
     return lambda weights: mean_where_defined(ratio(weights @ values, weights @ defined))
 
 
 def estimate(scores: Array, patients: Sequence[Hashable]) -> Estimate | None:
-    """`mean_over_labels`, over the patients that have a score; None if none has."""
+    """Bootstraps `mean_over_labels` over the patients that have a score, if there are any."""
     scored = np.flatnonzero(~np.isnan(scores).all(1))
     if not scored.size:
         return None

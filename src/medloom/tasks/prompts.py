@@ -1,4 +1,4 @@
-"""What a user asks for in words: a name, or `NAME=TEXT`."""
+"""Text prompts, which a user gives as a name or as `NAME=TEXT`."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,25 +12,27 @@ class Prompt:
     name: str
     fills_templates: bool = True
     typed: tuple[str, ...] = ()
-    """Texts that are used as they are."""
+    """The texts that the user typed, which are used without a template."""
 
     @property
     def is_in_words(self) -> bool:
-        """A table's classes may be mere numbers, or yes and no."""
-        mute = ("yes", "no", "true", "false", "positive", "negative")
-        return any(map(str.isalpha, self.name)) and label_key(self.name) not in mute
+        """Whether the name describes something. A table's classes may be numbers, or yes and no."""
+        answers = ("yes", "no", "true", "false", "positive", "negative")
+        return any(map(str.isalpha, self.name)) and label_key(self.name) not in answers
 
     def texts(self, templates: Sequence[str]) -> list[str]:
         words = self.name.replace("_", " ")
-        filled = [template.replace("{}", words) for template in templates if self.fills_templates]
-        return [*filled, *self.typed]
+        templated = [
+            template.replace("{}", words) for template in templates if self.fills_templates
+        ]
+        return [*templated, *self.typed]
 
 
-def parse_prompts(given: str | Sequence[str] | None) -> list[Prompt]:
-    """One for each name, in the order in which the names first appear."""
+def parse_prompts(arguments: str | Sequence[str] | None) -> list[Prompt]:
+    """Returns one prompt for each name, in the order in which the names first appear."""
     prompts: dict[str, Prompt] = {}
-    for words in [given] if isinstance(given, str) else given or ():
-        if isinstance(given, Mapping) or not isinstance(words, str):
+    for words in [arguments] if isinstance(arguments, str) else arguments or ():
+        if isinstance(arguments, Mapping) or not isinstance(words, str):
             raise UserError('prompts are a list of texts, such as ["edema", "big=A large heart."].')
         name, equals, text = (part.strip() for part in words.partition("="))
         if not name:
@@ -40,9 +42,11 @@ def parse_prompts(given: str | Sequence[str] | None) -> list[Prompt]:
                 f"the prompt {words!r} is empty. Give a name, as in --prompt liver, "
                 'or a name and its text, as in --prompt "heart=The heart is enlarged."'
             )
-        own = prompts.get(label_key(name), Prompt(name, fills_templates=False))
+        prompt = prompts.get(label_key(name), Prompt(name, fills_templates=False))
         prompts[label_key(name)] = (
-            replace(own, typed=(*own.typed, text)) if equals else replace(own, fills_templates=True)
+            replace(prompt, typed=(*prompt.typed, text))
+            if equals
+            else replace(prompt, fills_templates=True)
         )
     return [*prompts.values()]
 
@@ -54,5 +58,5 @@ def require_scorable(prompts: Sequence[Prompt], labels: Collection[str]) -> None
         raise UserError(
             f"no scored case has the label {name}, so that prompt cannot be scored. "
             f"{did_you_mean(name, labels)}\n"
-            'For other words than a label\'s name, write --prompt "LABEL=your words".'
+            'To reword a label, write --prompt "LABEL=your words".'
         )

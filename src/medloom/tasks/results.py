@@ -1,4 +1,4 @@
-"""What `evaluate` and `predict` return."""
+"""The results that `evaluate` and `predict` return."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,11 +18,11 @@ class Evaluation(Result):
     split: str
     cases: int
     metrics: dict[str, float]
-    """Means over labels. For rival classes, `accuracy` is the share of cases that are right."""
+    """Macro averages over labels. Multi-class `accuracy` is the fraction of correct cases."""
     intervals: dict[str, tuple[float, float]]
-    """95%, from a bootstrap over patients. With too few, the metric's whole range."""
+    """95% bootstrap confidence intervals. With too few patients, each is the metric's range."""
     labels: dict[str, dict[str, float | None]]
-    """Each label's metrics, and its `cases`; for masks also those `missed` and `falsely_found`."""
+    """Each label's metrics and `cases`; for masks also `missed` and `falsely_found` cases."""
     per_case: list[dict[str, Any]] = field(repr=False)
     """A row for each case; for masks, for each case and label."""
     table: list[dict[str, str]] = field(repr=False)
@@ -32,59 +32,58 @@ class Evaluation(Result):
     )
     """The intervals of a classifier's `labels`."""
     retrieval_table: list[dict[str, str]] = field(default_factory=list, repr=False)
-    """The recalls of a model that reads text, as they are printed."""
+    """The retrieval recalls of a model with a text encoder, as they are printed."""
     data_sets: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
     """For masks of several data sets: each one's `cases`, `metrics`, `intervals` and `labels`."""
 
     def as_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Returns what `--json` prints."""
         keys = ["task", "split", "cases", "metrics", "intervals", "labels"]
         keys += [key for key in ("label_intervals", "data_sets") if getattr(self, key)]
         return {key: getattr(self, key) for key in keys}
 
     def __str__(self) -> str:
         title = f"{counted(self.cases, 'case')} ({self.split}); scores with 95% intervals"
-        tables = (text_table(own) for own in (self.table, self.retrieval_table) if own)
+        tables = (text_table(rows) for rows in (self.table, self.retrieval_table) if rows)
         return f"{title}\n" + "\n\n".join(tables)
 
 
 class Scored(NamedTuple):
     evaluation: Evaluation
     sections: Callable[[], list[Section]]
-    """Draws the report, which only the first process does, and only if asked."""
+    """Builds the report's sections. Only the first process calls it, and only on request."""
 
 
 @dataclass(frozen=True)
 class PredictResult(Result):
     folder: Path
     masks: dict[str, Path]
-    """Each case's label map."""
+    """The path of each case's label map."""
     volumes_ml: dict[str, dict[str, float]]
-    """By case, then by label."""
+    """Predicted volumes in mL, by case and then by label."""
     labels: dict[str, str] = field(default_factory=dict, repr=False)
     """A classifier's label for each file; several are joined with `;`."""
     probabilities: dict[str, dict[str, float]] = field(default_factory=dict, repr=False)
-    """By file, then by class."""
+    """Predicted probabilities, by file and then by class."""
     pixels: dict[str, dict[str, float]] = field(default_factory=dict, repr=False)
-    """For 2D images, in the place of `volumes_ml`."""
+    """Predicted areas in pixels, which 2D images have instead of `volumes_ml`."""
     kept: int = 0
-    """The scans among those that an earlier call had finished."""
+    """How many of the scans an earlier call had already predicted."""
 
     def __repr__(self) -> str:
-        filled = (
-            "labels, probabilities"
-            if self.labels
-            else f"masks, {'pixels' if self.pixels else 'volumes_ml'}"
-        )
-        return f"<{self.summary()}; see {filled}>"
+        sizes = "pixels" if self.pixels else "volumes_ml"
+        fields = "labels, probabilities" if self.labels else f"masks, {sizes}"
+        return f"<{self.summary()}; see {fields}>"
 
     def __str__(self) -> str:
         if len(self.probabilities) == 1:
-            [own] = self.probabilities.values()
-            rows = [{"Label": name, "Probability": f"{value:.3f}"} for name, value in own.items()]
+            [values] = self.probabilities.values()
+            rows = [
+                {"Label": name, "Probability": f"{value:.3f}"} for name, value in values.items()
+            ]
         elif len(self.volumes_ml) == 1 and any(self.volumes_ml.values()):
-            [own] = self.volumes_ml.values()
-            rows = [{"Label": name, "mL": f"{value:,.1f}"} for name, value in own.items()]
+            [values] = self.volumes_ml.values()
+            rows = [{"Label": name, "mL": f"{value:,.1f}"} for name, value in values.items()]
         else:
             return self.summary()
         return f"{text_table(rows)}\n{self.summary()}"

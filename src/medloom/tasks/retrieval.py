@@ -1,79 +1,74 @@
-"""How often an image finds its report among all reports, and a report its image."""
+"""Retrieval metrics: recall at k, from the rank of each query's best match among candidates."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from medloom.io.volume import Array
-from medloom.tasks.bootstrap import Estimate, estimate, numbered, with_interval
+from medloom.tasks.bootstrap import Estimate, estimate, group_indices, with_interval
 
-DEPTHS = (1, 5, 10)
-DIRECTIONS = {"recall": "Image to report", "text_to_image_recall": "Report to image"}
-PLACES = ("place_of_report", "place_of_image")
+TOP_K = (1, 5, 10)
 ABOUT_RETRIEVAL = (
-    "How often the right answer is among the nearest 1, 5 or 10 of all that were scored, "
-    "with 95% intervals. Identical reports count as one."
+    "Recall at k is the fraction of queries with a correct match among the k nearest of all scored "
+    "candidates. The 95% confidence intervals are from a bootstrap over {}."
 )
-_COSINES_AT_ONCE = 2**24
+_COSINES_PER_CHUNK = 2**24
 
 
 @dataclass(frozen=True)
-class Retrieval:
-    """Reports that differ only in letter case are one report, which any of its images matches."""
+class Ranking:
+    """The result of retrieval in one direction, such as from images to reports."""
 
-    places: Array
-    """(cases, 2): the right answer's place in each of `DIRECTIONS`, from 1. A tie counts against.
+    title: str
+    ranks: Array
+    """The rank of each query's best correct match, from 1. A NaN is not scored."""
+    groups: Sequence[Hashable]
+    """The patient or term of each query. The bootstrap resamples these, not the candidates."""
+    candidates: int
 
-    A report asks once, with its first case, and is NaN for the others.
+    @cached_property
+    def recalls(self) -> dict[int, Estimate | None]:
+        hits = {k: np.where(np.isnan(self.ranks), np.nan, self.ranks <= k) for k in TOP_K}
+        return {k: estimate(hits[k][:, None], self.groups) for k in TOP_K}
+
+
+def recalls(rankings: Mapping[str, Ranking]) -> dict[str, Estimate | None]:
+    return {f"{name}_at_{k}": rankings[name].recalls[k] for name in rankings for k in TOP_K}
+
+
+def recall_table(rankings: Mapping[str, Ranking]) -> list[dict[str, str]]:
+    return [
+        {"Retrieval": ranking.title, "Candidates": f"{ranking.candidates:,}"}
+        | {f"Recall at {k}": with_interval(recall) for k, recall in ranking.recalls.items()}
+        for ranking in rankings.values()
+    ]
+
+
+def report_ranks(
+    images: Array, texts: Sequence[str], embed: Callable[[Sequence[str]], Array]
+) -> Array:
+    """Returns (cases, 2) image-to-report and report-to-image ranks, from (cases, E) `images`.
+
+    Reports that differ only in letter case are one report, which any of its images matches. It is
+    a query once, at its first case, and has the rank NaN at the others.
     """
-
-    @classmethod
-    def of(
-        cls, images: Array, texts: Sequence[str], embed: Callable[[Sequence[str]], Array]
-    ) -> "Retrieval":
-        """`images` is (cases, E), and `texts` has each case's report."""
-        owners = np.array(numbered([text.casefold() for text in texts]))
-        reports_own, firsts = np.unique(owners, return_index=True)
-        reports = embed([texts[case] for case in firsts])
-        places = np.full((len(texts), 2), np.nan)
-        places[:, 0] = places_of_answers(images, owners, reports, reports_own)
-        places[firsts, 1] = places_of_answers(reports, reports_own, images, owners)
-        return cls(places)
-
-    def rows(self) -> list[dict[str, float]]:
-        return [dict(zip(PLACES, own, strict=True)) for own in self.places.tolist()]
-
-    def _hits(self) -> dict[str, Array]:
-        return {
-            f"{name}_at_{depth}": np.where(np.isnan(places), np.nan, places <= depth)
-            for name, places in zip(DIRECTIONS, self.places.T, strict=True)
-            for depth in DEPTHS
-        }
-
-    def overall(self) -> dict[str, float]:
-        return {name: float(np.nanmean(hits)) for name, hits in self._hits().items()}
-
-    def estimates(self, patients: Sequence[Hashable]) -> dict[str, Estimate]:
-        """The bootstrap draws the questions anew, and keeps the candidates."""
-        found = {name: estimate(hits[:, None], patients) for name, hits in self._hits().items()}
-        return {name: own for name, own in found.items() if own}
-
-    def table(self, estimates: dict[str, Estimate]) -> list[dict[str, str]]:
-        candidates = int(np.isfinite(self.places[:, 1]).sum()), len(self.places)
-        return [
-            {"Retrieval": title, "Among": f"{count:,}"}
-            | {f"Recall at {n}": with_interval(estimates[f"{name}_at_{n}"]) for n in DEPTHS}
-            for (name, title), count in zip(DIRECTIONS.items(), candidates, strict=True)
-        ]
+    image_ids = np.array(group_indices([text.casefold() for text in texts]))
+    report_ids, firsts = np.unique(image_ids, return_index=True)
+    reports = embed([texts[case] for case in firsts])
+    ranks = np.full((len(texts), 2), np.nan)
+    ranks[:, 0] = match_ranks(images, image_ids, reports, report_ids)
+    ranks[firsts, 1] = match_ranks(reports, report_ids, images, image_ids)
+    return ranks
 
 
-def places_of_answers(questions: Array, asking: Array, answers: Array, answering: Array) -> Array:
-    """An answer is right where its number in `answering` is the question's in `asking`."""
-    places, at_once = [], max(1, _COSINES_AT_ONCE // len(answers))
-    for start in range(0, len(questions), at_once):
-        cosines = questions[start : start + at_once] @ answers.T
-        right = asking[start : start + at_once, None] == answering
-        best = np.where(right, cosines, -np.inf).max(1, keepdims=True)
-        places.append(1 + (~(cosines < best) & ~right).sum(1))
-    return np.concatenate(places)
+def match_ranks(queries: Array, query_ids: Array, candidates: Array, candidate_ids: Array) -> Array:
+    """Returns the rank of each query's nearest candidate with the same id. Ties rank last."""
+    ranks, per_chunk = [], max(1, _COSINES_PER_CHUNK // len(candidates))
+    for start in range(0, len(queries), per_chunk):
+        cosines = queries[start : start + per_chunk] @ candidates.T
+        correct = query_ids[start : start + per_chunk, None] == candidate_ids
+        best = np.where(correct, cosines, -np.inf).max(1, keepdims=True)
+        ranks.append(1 + (~(cosines < best) & ~correct).sum(1))
+    return np.concatenate(ranks)

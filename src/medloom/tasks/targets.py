@@ -8,9 +8,8 @@ from medloom.core.console import note, warn
 from medloom.core.errors import UserError, counted, did_you_mean, listing
 from medloom.data.cases import Case, Discovered, with_unique_names
 from medloom.data.checks import CheckedCase, check_cases, stop_at_errors
-from medloom.data.classes import Classes
 from medloom.data.discover import discover, keep_dimensions
-from medloom.data.labels import Labels
+from medloom.data.labels import Classes, Labels
 from medloom.data.preprocessing.registry import discover_for
 from medloom.data.settings import DataSettings
 from medloom.data.splits import SPLITS, assign_splits, patients_in_two_splits, split_name
@@ -42,9 +41,9 @@ class Target:
         """Returns what the sources say about terms, and the settings of the remaining sources."""
         return (), data
 
-    def read(self, found: Discovered) -> Discovered:
-        """Completes the cases with targets that lie in files of their own."""
-        return found
+    def read(self, discovered: Discovered) -> Discovered:
+        """Completes the cases with targets that lie in separate files."""
+        return discovered
 
     def labels(self, train: Sequence[CheckedCase], all_cases: Sequence[Case]) -> Labels:
         """Returns the labels that a model will have, or refuses data with nothing to learn."""
@@ -80,12 +79,12 @@ def select_scored_cases(
     """
     target = target.for_scoring()
     if model:
-        found = discover_for(settings, model, "the model", target.uses_masks)
+        discovered = discover_for(settings, model, "the model", target.uses_masks)
     else:
         order = [3, 2] if target.uses_masks else [2, 3]
-        found = keep_dimensions(discover(settings), order, "the model", target.uses_masks)
-    found = target.read(found)
-    all_cases = assign_splits(found.cases)
+        discovered = keep_dimensions(discover(settings), order, "the model", target.uses_masks)
+    discovered = target.read(discovered)
+    all_cases = assign_splits(discovered.cases)
     # They are named as `predict` names them when it is given all the data.
     labelled = [
         case if target.uses_masks else replace(case, mask=None)
@@ -93,9 +92,9 @@ def select_scored_cases(
         if target.is_in(case)
     ]
     if not labelled:
-        stop_at_errors(found.problems, NOTHING_SCORED)
+        stop_at_errors(discovered.problems, NOTHING_SCORED)
         raise UserError(target.missing)
-    has_splits = held_out or any(case.split for case in found.cases)
+    has_splits = held_out or any(case.split for case in discovered.cases)
     name = _choose_split(split, labelled, target, has_splits)
     if held_out and name == "unseen":
         raise UserError(
@@ -109,7 +108,8 @@ def select_scored_cases(
     if not is_pooled:
         checked = check_cases([case for case in labelled if name in ("all", "unseen", case.split)])
     stop_at_errors(
-        [*found.problems, *checked.problems, *patients_in_two_splits(all_cases)], NOTHING_SCORED
+        [*discovered.problems, *checked.problems, *patients_in_two_splits(all_cases)],
+        NOTHING_SCORED,
     )
     cases = checked.cases
     if name == "unseen" and model is None:
@@ -121,13 +121,13 @@ def select_scored_cases(
                 "the model was trained on every one of these scans. Give it others, "
                 "or pass --split all to see how well it fits them."
             )
-    which = {
+    descriptions = {
         "all": f"all with {target.noun}",
         "unseen": f"all that the model was not trained on, of {len(checked.cases):,}",
     }
     if is_pooled:
-        name, which["val"] = "val", "those that --fold held out"
-    note(f"Scoring {counted(len(cases), 'case')}: {which.get(name, f'the {name} split')}.")
+        name, descriptions["val"] = "val", "those that --fold held out"
+    note(f"Scoring {counted(len(cases), 'case')}: {descriptions.get(name, f'the {name} split')}.")
     sources = {id(case.source): case.source for case in labelled}.values()
     if unused := sorted({s.name for s in sources} - {entry.case.source.name for entry in cases}):
         note(f"None of them is from {', '.join(unused)}. --split chooses others.")
@@ -138,18 +138,15 @@ def select_scored_cases(
 
 
 def _choose_split(
-    asked: str | None, cases: Sequence[Case], target: Target, has_splits: bool
+    requested: str | None, cases: Sequence[Case], target: Target, has_splits: bool
 ) -> str:
     present = [split for split in SPLITS if any(case.split == split for case in cases)]
-    if asked is None:
-        return next(
-            (split for split in ("test", "val") if has_splits and split in present), "unseen"
-        )
-    name = split_name(asked) or asked.lower()
+    if requested is None:
+        return next((name for name in ("test", "val") if has_splits and name in present), "unseen")
+    name = split_name(requested) or requested.lower()
     if name not in (valid := [*present, "all"]):
-        raise UserError(
-            f"no case with {target.noun} is in the split {asked}. {did_you_mean(asked, valid)}"
-        )
+        hint = did_you_mean(requested, valid)
+        raise UserError(f"no case with {target.noun} is in the split {requested}. {hint}")
     return name
 
 
@@ -158,5 +155,5 @@ def warn_of_seen(cases: Sequence[CheckedCase], digests: Sequence[str], who: str)
     if seen := [pretty_path(case.case.images[0]) for case in cases if case.stats.digest in known]:
         warn(
             f"{who} was trained on {len(seen)} of these {len(cases)} scans, "
-            f"which flatters the scores\n{listing(seen)}"
+            f"which inflates the metrics\n{listing(seen)}"
         )

@@ -15,7 +15,7 @@ from torch import Tensor
 from medloom.core.settings import Shape, Spacing
 from medloom.core.tensors import to_device_of
 from medloom.data.labels import IGNORED
-from medloom.data.preprocessing.fingerprint import THICK_SLICES
+from medloom.data.preprocessing.fingerprint import ANISOTROPY_THRESHOLD
 from medloom.data.settings import AugmentSettings
 from medloom.io.volume import RAS, Array
 
@@ -81,7 +81,7 @@ def _draw_warp(spacing_mm: Spacing, settings: AugmentSettings, rng: np.random.Ge
     spacing = np.array(spacing_mm)
     degrees = rng.uniform(-1, 1, 3) * settings.rotation_degrees
     zoom = (1 + settings.zoom) ** rng.uniform(-1, 1, 3)
-    if spacing.max() >= THICK_SLICES * spacing.min():
+    if spacing.max() >= ANISOTROPY_THRESHOLD * spacing.min():
         slice_axis = np.arange(3) == spacing.argmax()
         degrees, zoom = degrees * slice_axis, np.where(slice_axis, 1, zoom)
     # Rotate in millimetres, or unequal spacings would shear the anatomy.

@@ -10,7 +10,7 @@ from statistics import fmean
 from medloom.core.errors import counted, did_you_mean
 from medloom.data.cases import Problem
 from medloom.data.layouts.label_columns import REPORT_SECTIONS, WHOLE_REPORT, ReportColumns
-from medloom.data.layouts.paths import path_in
+from medloom.data.layouts.paths import entries_in, path_in
 from medloom.data.settings import DataSettings, Role
 from medloom.data.splits import split_name
 from medloom.io import names, tables
@@ -30,14 +30,7 @@ DEFAULT_HEADINGS: dict[Role, tuple[str, ...]] = {
     ),
     "mask": ("mask", "mask_path", "mask_file", "label_path", "segmentation", "seg"),
     "label": (
-        "label",
-        "dx",
-        "diagnosis",
-        "class",
-        "class_name",
-        "category",
-        "target",
-        "labels",
+        *("label", "dx", "diagnosis", "class", "class_name", "category", "target", "labels"),
         "finding_labels",
     ),
     "text": ("text", "report", "report_text", "radiology_report", "caption", "report_path"),
@@ -143,15 +136,12 @@ def unused_column_warnings(
             likely["text"].append(heading)
         elif 1 < len({*cells}) <= min(MAX_LIKELY_CLASSES, len(cells) / 3):
             likely["label"].append(heading)
-    return [
-        Problem(
-            table,
-            "warning",
-            f"has no column `{role}`. To use {' or '.join(headings[:5])} instead, "
-            f"add {_set_option(role, headings[0])}.",
-        )
+    messages = (
+        f"has no column `{role}`. To use {' or '.join(headings[:5])} instead, "
+        f"add {_set_option(role, headings[0])}."
         for role, headings in likely.items()
-    ]
+    )
+    return [Problem(table, "warning", message) for message in messages]
 
 
 def _read(table: Path, settings: DataSettings, role: Role) -> tables.Rows | None:
@@ -187,19 +177,16 @@ def find_tables(folder: Path, settings: DataSettings, role: Role) -> list[Path]:
 
 
 def _tables_in(folder: Path) -> list[Path]:
-    files = sorted(path for path in folder.iterdir() if not names.is_hidden_or_temporary(path.name))
+    files = entries_in(folder)
     # A table that `predict` saved among the data is not ground truth.
     return [path for path in files if is_table(path) and path != PredictionsFile(folder).path]
 
 
 def unused_table_warnings(folder: Path, read: Collection[Path]) -> list[Problem]:
     """Warns about tables that list scans under an unknown heading."""
+    message = "has no column `image`, and is not read. To use it, add {}."
     return [
-        Problem(
-            path,
-            "warning",
-            f"has no column `image`, and is not read. To use it, add {_set_option('image', name)}.",
-        )
+        Problem(path, "warning", message.format(_set_option("image", name)))
         for path in _tables_in(folder)
         if path not in read and (name := tables.find_scan_column(path))
     ]

@@ -9,9 +9,8 @@ from typing import Any
 from medloom.data.cases import UNKNOWN, Case, Discovered, Problem, Source, modality_name
 from medloom.data.labels import parse_labels, parse_regions
 from medloom.data.layouts.channels import distinct_channel_names, group_channels, image_cases
-from medloom.data.layouts.folder_tree import files_under
-from medloom.data.layouts.paths import path_in
-from medloom.data.layouts.structures import with_mask
+from medloom.data.layouts.masks import with_mask
+from medloom.data.layouts.paths import files_under, path_in
 from medloom.data.splits import parse_fold
 from medloom.io.files import UnusableFile, read_json, read_text
 from medloom.io.names import is_2d_image, is_volume, stem
@@ -24,10 +23,8 @@ def read_decathlon(description: Path) -> Discovered:
     if not isinstance(names, dict) or set(names) != set(map(str, range(len(names)))):
         raise UnusableFile(description, 'must number its channels from 0, as in {"0": "CT"}.')
     in_order = [str(names[str(number)]) for number in range(len(names))]
-    modalities, channel_names = (
-        tuple(map(modality_name, in_order)),
-        distinct_channel_names(in_order),
-    )
+    modalities = tuple(map(modality_name, in_order))
+    channel_names = distinct_channel_names(in_order)
 
     scans = files_under(folder / "imagesTr")
     is_scan = is_volume if any(map(is_volume, scans)) else is_2d_image
@@ -40,10 +37,8 @@ def read_decathlon(description: Path) -> Discovered:
     else:
         masks = {stem(path): path for path in filter(is_scan, files_under(folder / "labelsTr"))}
         result.cases = [with_mask(case, masks.pop(case.name, None)) for case in result.cases]
-        for path in masks.values():
-            result.problems.append(
-                Problem(path, "warning", "has no scan in imagesTr, and is left out.")
-            )
+        message = "has no scan in imagesTr, and is left out."
+        result.problems += (Problem(path, "warning", message) for path in masks.values())
     result.cases = [
         replace(case, modalities=modalities, channel_names=channel_names)
         if case.dimensions == 3

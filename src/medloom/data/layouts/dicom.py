@@ -9,7 +9,7 @@ from pathlib import Path
 from medloom.core.console import progress
 from medloom.core.errors import counted
 from medloom.data.cases import UNKNOWN, Case, Discovered, Problem, modality_name
-from medloom.data.layouts.folder_tree import PATIENT_NAMES, files_under
+from medloom.data.layouts.paths import PATIENT_NAMES, entries_in, files_under
 from medloom.io import names
 from medloom.io.files import UnusableFile
 from medloom.io.formats.dicom.files import is_dicom
@@ -28,9 +28,7 @@ class Export:
 
 def read_export(files: Sequence[Path], shown: bool = True, keep_2d: Collection[str] = ()) -> Export:
     """Sorts the DICOM files among `files` into series. Slices in `keep_2d` stay 2D images."""
-    candidates = [
-        path for path in files if not names.has_suffix(path, names.VOLUMES + names.IMAGES)
-    ]
+    candidates = [p for p in files if not names.has_suffix(p, names.VOLUMES + names.IMAGES)]
     headers, non_dicom = [], []
     with progress("Sorting", len(candidates), shown=shown) as advance:
         for path in candidates:
@@ -78,15 +76,9 @@ def with_series(case: Case, series: Sequence[Series | None], keep_patient: bool 
     patient = first.study if _ANONYMOUS.fullmatch(first.patient) else first.patient
     # Anonymisers may give all patients one id, or each study a new one, so a folder's id wins.
     keep_patient = keep_patient or bool(PATIENT_NAMES.fullmatch(case.patient))
-    return replace(
-        case,
-        images=tuple(
-            dicom.path if dicom else path for path, dicom in zip(case.images, series, strict=True)
-        ),
-        modalities=modalities,
-        patient=case.patient if keep_patient or not patient else patient,
-        series=present,
-    )
+    patient = case.patient if keep_patient or not patient else patient
+    images = tuple(s.path if s else path for path, s in zip(case.images, series, strict=True))
+    return replace(case, images=images, modalities=modalities, patient=patient, series=present)
 
 
 class SeriesFinder:
@@ -116,11 +108,7 @@ class SeriesFinder:
             export = read_export([path], shown=False)
             return _single_series(export.series, export.problems, path)
         if (folder := path.parent) not in self._by_file:
-            export = read_export(
-                sorted(
-                    file for file in folder.iterdir() if not names.is_hidden_or_temporary(file.name)
-                )
-            )
+            export = read_export(entries_in(folder))
             self._errors[folder], self._by_file[folder] = export.problems, defaultdict(list)
             for series in export.series:
                 for file in {*series.files}:
@@ -166,8 +154,6 @@ def as_slices(discovered: Discovered) -> Discovered:
         for file in case.series[0].files:
             path = Path(file)
             series = replace(case.series[0], place=path, files=(file,), frames=(0,), affine=None)
-            slice_case = replace(
-                case, images=(path,), name=names.stem(path), mask=None, structures=()
-            )
-            cases.append(replace(slice_case, series=(series,), modalities=(UNKNOWN,)))
+            image = replace(case, images=(path,), series=(series,), modalities=(UNKNOWN,))
+            cases.append(replace(image, name=names.stem(path), mask=None, structures=()))
     return Discovered(cases, discovered.problems)

@@ -8,8 +8,8 @@ from medloom.data.cases import UNKNOWN, Case, Discovered, Problem, Source
 from medloom.data.labels import read_label_names
 from medloom.data.layouts.channels import group_channels, image_cases
 from medloom.data.layouts.dicom import read_export, with_series
-from medloom.data.layouts.folder_masks import add_masks, masks_among, scans_named_by
-from medloom.data.layouts.folder_tree import (
+from medloom.data.layouts.masks import add_masks, masks_among, scans_named_by
+from medloom.data.layouts.paths import (
     PATIENT_NAMES,
     files_under,
     informative_folders,
@@ -55,15 +55,12 @@ def _series_case(series: Series, source: Source, classes: dict[Path, str]) -> Ca
 
 def _with_folder_metadata(case: Case, classes: dict[Path, str]) -> Case:
     path, is_2d_image = case.images[0], names.is_2d_image(case.images[0])
-    parents = path.parts[len(case.source.path.parts) : -1]
+    parts = path.parts[len(case.source.path.parts) :]
+    name = names.stem(path) if is_2d_image else case.name
     return replace(
         case,
-        patient=patient_by_path(
-            parents, names.stem(path) if is_2d_image else case.name, is_2d_image
-        ),
-        split=next(
-            filter(None, map(split_of_folder, path.parts[len(case.source.path.parts) :])), None
-        ),
+        patient=patient_by_path(parts[:-1], name, is_2d_image),
+        split=next(filter(None, map(split_of_folder, parts)), None),
         class_labels={classes[path]: 1} if path in classes else None,
     )
 
@@ -80,7 +77,6 @@ def _classes_by_folder(scans: Sequence[Path], root: Path) -> dict[Path, str]:
         and not PATIENT_NAMES.match(parts[0])
     }
     depths = range(min(map(len, folders.values()), default=1))
-    depth = next(
-        (n for n in depths if len({parts[n] for parts in folders.values()}) > 1), depths[-1]
-    )
+    differing = (n for n in depths if len({parts[n] for parts in folders.values()}) > 1)
+    depth = next(differing, depths[-1])
     return {path: parts[depth] for path, parts in folders.items()}

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from medloom.core.errors import counted, did_you_mean
 from medloom.data.cases import Problem
-from medloom.data.classes import UNCERTAIN
-from medloom.data.labels import label_key
+from medloom.data.labels import UNCERTAIN, label_key
 from medloom.data.settings import DataSettings, Role
 from medloom.data.text import is_blank
 from medloom.io.files import UnusableFile
@@ -55,9 +54,7 @@ def read_classes(
     elif label:
         return _read_names(table, rows, label, problems)
     else:
-        unused = [
-            key for key in rows.headings if not (key in used or _METADATA_COLUMNS.fullmatch(key))
-        ]
+        unused = [k for k in rows.headings if not (k in used or _METADATA_COLUMNS.fullmatch(k))]
         columns = [column for column in unused if _is_class_column(table, rows, column, problems)]
     return _read_binary_columns(table, rows, columns, problems)
 
@@ -88,10 +85,6 @@ def _read_names(table: Path, rows: Rows, column: str, problems: list[Problem]) -
             labels[number] = shared.setdefault(classes, dict.fromkeys(classes, 1))
     multi_label = any(len(classes) > 1 for classes in labels.values())
     return TableClasses(tuple(sorted(spellings.values())), multi_label, labels)
-
-
-def _is_binary_column(rows: Rows, column: str) -> bool:
-    return all(_normalised(row[column]).lower() in _BINARY_VALUES for row in rows.values())
 
 
 def _invalid_cells(rows: Rows, column: str) -> list[str]:
@@ -128,17 +121,13 @@ def _read_binary_columns(
         }
         for number, row in rows.items()
     }
-    if uncertain := sum(
-        value == UNCERTAIN for row_labels in labels.values() for value in row_labels.values()
-    ):
+    if uncertain := sum([*row.values()].count(UNCERTAIN) for row in labels.values()):
         message = (
             f"has {counted(uncertain, 'cell')} of -1 or NA, read as uncertain: "
             "left out of the loss and the metrics."
         )
         problems.append(Problem(table, "warning", message))
-    one_hot = len(columns) > 1 and all(
-        [*row_labels.values()] == [1] for row_labels in labels.values()
-    )
+    one_hot = len(columns) > 1 and all([*row.values()] == [1] for row in labels.values())
     return TableClasses(tuple(rows.headings[column] for column in columns), not one_hot, labels)
 
 
@@ -159,21 +148,15 @@ class ReportColumns:
             # Under such a heading, 0 and 1 are labels, and single words are a status or an id.
             if role in WHOLE_REPORT:
                 return any(re.search(r"[\s.]|\w{20}", row[column]) for row in rows.values())
-            return not _is_binary_column(rows, column)
+            return bool(_invalid_cells(rows, column))
 
-        configured = [
-            roles for roles in (WHOLE_REPORT, REPORT_SECTIONS) if settings.columns.keys() & roles
-        ]
-        return cls(
-            tuple(
-                tuple(
-                    column
-                    for role in roles
-                    if (column := column_of[role]) and holds_reports(role, column)
-                )
-                for roles in configured or (WHOLE_REPORT, REPORT_SECTIONS)
-            )
-        )
+        def columns(roles: tuple[Role, ...]) -> tuple[str, ...]:
+            present = ((role, column_of[role]) for role in roles)
+            return tuple(name for role, name in present if name and holds_reports(role, name))
+
+        kinds = WHOLE_REPORT, REPORT_SECTIONS
+        configured = [roles for roles in kinds if settings.columns.keys() & roles]
+        return cls(tuple(map(columns, configured or kinds)))
 
     @property
     def columns(self) -> set[str]:

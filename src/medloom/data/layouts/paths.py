@@ -1,14 +1,77 @@
-"""Resolves the paths and ids in a table's cells to files."""
+"""Finds files: walks folders, infers splits and patients from paths, and resolves table cells."""
 
+import os
+import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
 from pathlib import Path, PureWindowsPath
 
-from medloom.data.layouts.folder_tree import files_under, is_among_masks
+from medloom.data.splits import split_name
 from medloom.io import names
 from medloom.io.files import UnusableFile, absolute, pretty_path
+from medloom.io.mask_folder import holds_predictions
+from medloom.io.names import is_hidden_or_temporary
+
+IMAGE_FOLDERS = re.compile(r"(images?|imgs?|scans?|volumes?)(tr|ts|val?)?", re.IGNORECASE)
+MASK_FOLDERS = re.compile(
+    r"(labels?|masks?|segs?|segmentations?|annotations?|gt|ground[ _-]?truth)(tr|ts|val?)?",
+    re.IGNORECASE,
+)
+PATIENT_NAMES = re.compile(r"\bsub-[a-zA-Z0-9]+|\b[Pp]atient[_-]?\d+(?![\d-])|\bp1\d{7}\b")
+"""Patient ids as they appear in BIDS, CheXpert and MIMIC-CXR."""
+
+
+def entries_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not is_hidden_or_temporary(path.name))
+
+
+def files_under(folder: Path) -> list[Path]:
+    """Lists the files recursively, following symbolic links, in a fixed order."""
+    files: list[Path] = []
+    visited = set()
+    for parent, folders, file_names in os.walk(folder, followlinks=True):
+        if (real := Path(parent).resolve()) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        # Predictions that were saved among the data are neither scans nor ground truth.
+        folders[:] = sorted(
+            name
+            for name in folders
+            if not (is_hidden_or_temporary(name) or holds_predictions(real / name))
+        )
+        files += (Path(parent, name) for name in file_names if not is_hidden_or_temporary(name))
+    return sorted(files, key=lambda path: path.parts)
+
+
+@lru_cache(maxsize=1024)
+def informative_folders(parents: tuple[str, ...]) -> tuple[str, ...]:
+    """Drops the folders that only name a split or are generic, such as `images`."""
+    return tuple(
+        part for part in parents if not (split_name(part) or IMAGE_FOLDERS.fullmatch(part))
+    )
+
+
+def is_among_masks(path: Path, root: Path) -> bool:
+    return any(map(MASK_FOLDERS.fullmatch, path.parts[len(root.parts) : -1]))
+
+
+def split_of_folder(name: str) -> str | None:
+    """Returns the split that a folder names. `imagesTr` names none, as it holds validation too."""
+    held_out = {"ts": "test", "va": "val", "val": "val"}
+    images = IMAGE_FOLDERS.fullmatch(name)
+    return held_out.get((images[2] or "").lower()) if images else split_name(name)
+
+
+def patient_by_path(parents: Sequence[str], name: str, is_2d_image: bool = False) -> str:
+    """Derives a patient id from a path, the same for a folder and for a table of that folder."""
+    # 2D images are often numbered afresh in each split, while a volume's name is usually an id.
+    held_out = [split for split in map(split_of_folder, parents) if split and split != "train"]
+    path = "/".join([*held_out * is_2d_image, *informative_folders(tuple(parents)), name])
+    match = PATIENT_NAMES.search(path)
+    return match[0] if match else path
 
 
 def path_in(folder: Path, cell: str) -> Path:
@@ -49,24 +112,17 @@ class TablePaths:
             return path
         if is_id:
             matches = self._by_name.get(_key(cell), [])
-            same_kind = [
-                candidate for candidate in matches if is_among_masks(candidate, folder) == is_mask
-            ]
+            same_kind = [file for file in matches if is_among_masks(file, folder) == is_mask]
             matches = same_kind or (matches if is_mask else [])
         elif (windows_path := PureWindowsPath(cell)).drive:
             # The table was written on another machine, and its folder has moved since.
-            matches = self._match(
-                folder, windows_path.parts[self._prefix_lengths.get(windows_path.parts[:2], 0) :]
-            )
+            start = self._prefix_lengths.get(windows_path.parts[:2], 0)
+            matches = self._match(folder, windows_path.parts[start:])
         else:
             is_inside = path.is_relative_to(folder)
             matches = self._match(folder, path.relative_to(folder).parts) if is_inside else []
-            matches = matches or [
-                file
-                for suffix in names.SCANS
-                if (file := Path(f"{path}{suffix}")).exists()
-                and not names.has_suffix(path, names.SCANS)
-            ]
+            if not (matches or names.has_suffix(path, names.SCANS)):
+                matches = [*filter(Path.exists, (Path(f"{path}{end}") for end in names.SCANS))]
         if len(matches) > 1:
             both = " or ".join(map(pretty_path, matches[:2]))
             raise UnusableFile(path, f"{where} could be {both}. Write its full path.")
@@ -93,18 +149,14 @@ class TablePaths:
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:
         index = defaultdict(list)
-        scans = [
-            file
-            for file in files_under(self._table.parent)
-            if not file.suffix or names.has_suffix(file, names.SCANS)
-        ]
+        files = files_under(self._table.parent)
+        scans = [file for file in files if not file.suffix or names.has_suffix(file, names.SCANS)]
         for path in scans:
             for name in {path.name, names.stem(path)}:
                 index[_key(name)].append(path)
         # An id may also name the folder of a DICOM series.
-        for folder in {
-            file.parent for file in scans if not (names.is_volume(file) or names.is_2d_image(file))
-        }:
+        slices = (file for file in scans if not (names.is_volume(file) or names.is_2d_image(file)))
+        for folder in {file.parent for file in slices}:
             index.setdefault(_key(folder.name), []).append(folder)
         return index
 

@@ -1,7 +1,8 @@
-"""Reads tables, including the conventions of CheXpert, ISIC, RSNA and SIIM.
+"""Reads tables, including the conventions of CheXpert, ISIC, RSNA, SIIM and MIMIC-CXR.
 
 CheXpert has one table per split, and ISIC a metadata table next to its ground truth. The chest
 X-ray test sets of the zero-shot literature get the test cases that ACE-LoRA evaluates on.
+MIMIC-CXR has ids instead of paths, and labels and reports per study.
 """
 
 import math
@@ -13,10 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from medloom.data.cases import Case, Discovered, Problem, Source, modality_name
-from medloom.data.classes import UNCERTAIN
-from medloom.data.labels import label_key
+from medloom.core.errors import counted
+from medloom.data.cases import UNKNOWN, Case, Discovered, Problem, Source
+from medloom.data.labels import UNCERTAIN, classes_of, label_key
 from medloom.data.layouts.columns import Columns, read_rows
+from medloom.data.layouts.label_columns import TableClasses, read_classes
 from medloom.data.layouts.table import read_case_table
 from medloom.data.settings import DataSettings
 from medloom.data.splits import split_name
@@ -28,6 +30,8 @@ NO_FINDING = "No Finding"
 CHEXPERT_FIVE = ("Atelectasis", "Cardiomegaly", "Consolidation", "Edema", "Pleural Effusion")
 RSNA_COLUMNS = {"patientid", "x", "y", "width", "height", "target"}
 SIIM_COLUMNS = {"imageid", "encodedpixels"}
+_MIMIC_TABLE = re.compile(r"mimic-cxr-[\d.]+-(split|metadata|chexpert|negbio)\.csv(\.gz)?")
+_MIMIC_IDS = ("subject_id", "study_id", "dicom_id")
 
 
 def read_tables(tables: Sequence[Path], settings: DataSettings) -> Discovered:
@@ -51,14 +55,10 @@ def read_tables(tables: Sequence[Path], settings: DataSettings) -> Discovered:
         for case in part.cases:
             # A class that has no column in this table is uncertain for its cases.
             missing = {*source.classes} - {*case.source.classes} if source.multi_label else ()
-            labels = (
-                case.class_labels
-                if case.class_labels is None
-                else dict.fromkeys(missing, UNCERTAIN) | case.class_labels
-            )
-            result.cases.append(
-                replace(case, source=source, split=case.split or split, class_labels=labels)
-            )
+            if (labels := case.class_labels) is not None:
+                labels = dict.fromkeys(missing, UNCERTAIN) | labels
+            case = replace(case, source=source, split=case.split or split, class_labels=labels)
+            result.cases.append(case)
         result.problems += part.problems
     return result
 
@@ -98,11 +98,10 @@ def _challenge_cases(
     result, source = Discovered(), Source(table, classes=(NO_FINDING, finding))
     for name in ids:
         if name in files:
-            case = Case(source, (files[name],), (modality_name(""),), name, patient=name)
+            case = Case(source, (files[name],), (UNKNOWN,), name, patient=name)
             labels = {finding if name in positive else NO_FINDING: 1}
-            result.cases.append(
-                replace(case, split="test" if name in test else None, class_labels=labels)
-            )
+            split = "test" if name in test else None
+            result.cases.append(replace(case, split=split, class_labels=labels))
         else:
             message = f"lists {name}, but no {name}.dcm is in its folder or below. Put it there."
             result.problems.append(Problem(table, "error" if name in test else "warning", message))
@@ -116,12 +115,7 @@ def _as_chexpert_5x200(discovered: Discovered) -> Discovered:
     """
     names = {label_key(name): name for name in CHEXPERT_FIVE}
     positives = [
-        [
-            names[key]
-            for name, value in (case.class_labels or {}).items()
-            if value == 1
-            if (key := label_key(name)) in names
-        ]
+        [names[key] for key in map(label_key, classes_of(case)) if key in names]
         for case in discovered.cases
     ]
     counts = Counter(tuple(classes) for classes in positives)
@@ -151,3 +145,52 @@ def _with_lesions(discovered: Discovered, table: Path, settings: DataSettings) -
         replace(case, patient=patients.get(case.name) or case.patient) for case in discovered.cases
     ]
     return Discovered(cases, discovered.problems)
+
+
+def mimic_tables(path: Path) -> dict[str, Path]:
+    """Returns MIMIC-CXR's tables by kind, given their folder or any one of them.
+
+    The result is empty unless one of the tables lists the images.
+    """
+    if not (path.is_dir() or _MIMIC_TABLE.fullmatch(path.name)):
+        return {}
+    files = sorted((path if path.is_dir() else path.parent).glob("mimic-cxr-*"))
+    tables = {
+        match[1]: file for file in (*files, path) if (match := _MIMIC_TABLE.fullmatch(file.name))
+    }
+    if path == tables.get("negbio"):
+        tables["chexpert"] = path
+    return tables if tables.keys() & {"split", "metadata"} else {}
+
+
+def read_mimic(tables: dict[str, Path], settings: DataSettings) -> Discovered:
+    table, result = tables.get("split") or tables["metadata"], Discovered()
+    classes, studies = TableClasses((), False, {}), {}
+    if label_table := tables.get("chexpert") or tables.get("negbio"):
+        rows = _mimic_rows(label_table, _MIMIC_IDS[:2])
+        classes = read_classes(label_table, rows, None, _MIMIC_IDS, settings, result.problems)
+        studies = {
+            row["study_id"]: classes.class_labels.get(number) for number, row in rows.items()
+        }
+    source, missing = Source(table, classes=classes.names, multi_label=True), []
+    for row in _mimic_rows(table, _MIMIC_IDS).values():
+        patient, study, image = (row[column] for column in _MIMIC_IDS)
+        folder = f"files/p{patient[:2]}/p{patient}/s{study}"
+        files = [table.parent / folder / f"{image}{suffix}" for suffix in (".jpg", ".dcm", ".png")]
+        if not (file := next(filter(Path.is_file, files), None)):
+            missing.append(f"{folder}/{image}.jpg")
+            continue
+        report = f"{folder}.txt" if (table.parent / f"{folder}.txt").is_file() else None
+        split, labels = split_name(row.get("split", "")), studies.get(study)
+        case = Case(source, (file,), (UNKNOWN,), file.stem, f"p{patient}", split=split)
+        result.cases.append(replace(case, class_labels=labels, report=report))
+    if missing:  # partial downloads are common
+        message = f"lists {counted(len(missing), 'image')} that do not exist, such as {missing[0]}."
+        result.problems.append(Problem(table, "warning" if result.cases else "error", message))
+    return result
+
+
+def _mimic_rows(table: Path, columns: tuple[str, ...]) -> Rows:
+    if not (rows := read_table(table, lambda cells: {*cells} >= {*columns})):
+        raise UnusableFile(table, f"needs the columns {', '.join(columns)}. Download it again.")
+    return rows

@@ -20,8 +20,7 @@ from medloom.data.cases import (
 )
 from medloom.data.labels import label_key
 from medloom.data.layouts.dicom import SeriesFinder, with_series
-from medloom.data.layouts.folder_tree import patient_by_path
-from medloom.data.layouts.paths import path_in
+from medloom.data.layouts.paths import path_in, patient_by_path
 from medloom.data.splits import split_name
 from medloom.io.files import UnusableFile, read_text
 from medloom.io.volume import RAS, is_orientation
@@ -68,13 +67,11 @@ def read_sat_lines(path: Path) -> Discovered:
             line = _parse_line(text)
             labels = dict(enumerate(line.label, start=1))
             source = Source(path, labels, data_set=line.dataset)
-            result.cases.append(
-                _case(line, sources.setdefault((line.dataset, *line.label), source))
-            )
+            source = sources.setdefault((line.dataset, *line.label), source)
+            result.cases.append(_case(line, source))
         except ValueError as error:
-            result.problems.append(
-                Problem(path, "error", f"line {number}: {error}. Correct the line.")
-            )
+            message = f"line {number}: {error}. Correct the line."
+            result.problems.append(Problem(path, "error", message))
         except UnusableFile as error:
             message = f"(line {number} of {path.name}) {error.reason}"
             result.problems.append(Problem(error.path, "error", message))
@@ -107,14 +104,9 @@ def _case(line: _Line, source: Source) -> Case:
     """Prefers the converted files if the line names them, since only they define every label."""
     image = _file(line.renorm_image or line.image, source.path)
     name = split_channel(image)[0]
-    case = Case(
-        source,
-        (image,),
-        (modality_name(line.modality),),
-        name,
-        patient=f"{line.dataset}/{line.patient_id or _patient(image, name, source.path)}",
-        split=split_name(line.official_split or ""),
-    )
+    patient = f"{line.dataset}/{line.patient_id or _patient(image, name, source.path)}"
+    split = split_name(line.official_split or "")
+    case = Case(source, (image,), (modality_name(line.modality),), name, patient, split=split)
     if not line.renorm_image:
         mask = _file(line.mask, source.path) if line.mask else None
         case = with_series(case, [SeriesFinder().at(image, as_volume=True)], keep_patient=True)

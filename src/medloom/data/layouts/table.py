@@ -23,10 +23,9 @@ from medloom.data.layouts.columns import (
     unused_column_warnings,
 )
 from medloom.data.layouts.dicom import SeriesFinder, with_series
-from medloom.data.layouts.folder_tree import patient_by_path, split_of_folder
 from medloom.data.layouts.label_columns import read_classes
-from medloom.data.layouts.paths import TablePaths
-from medloom.data.layouts.structures import with_mask
+from medloom.data.layouts.masks import with_mask
+from medloom.data.layouts.paths import TablePaths, patient_by_path, split_of_folder
 from medloom.data.settings import DataSettings
 from medloom.data.splits import split_name, unknown_split_message
 from medloom.io import names
@@ -50,9 +49,8 @@ def read_case_table(table: Path, settings: DataSettings) -> Discovered:
         for number, row in rows.items():
             try:
                 labels, report = classes.class_labels.get(number), columns.reports.report(row)
-                result.cases.append(
-                    replace(read_row(row, number), class_labels=labels, report=report)
-                )
+                case = read_row(row, number)
+                result.cases.append(replace(case, class_labels=labels, report=report))
             except UnusableFile as error:
                 result.problems.append(Problem.of(error))
             advance("")
@@ -72,16 +70,11 @@ def add_patients_and_splits(discovered: Discovered, table: Path, settings: DataS
         raise UnusableFile(table, "names cases, but scans share a name. Add an `image` column.")
     # Next to `volume_ml`, the column `label` names a structure that `predict` measured.
     label = None if "volume_ml" in rows.headings else columns.of["label"]
-    classes = read_classes(
-        table, rows, label, {*columns.of.values()}, settings, discovered.problems
-    )
-    if classes.names and discovered.cases:
-        source = replace(
-            discovered.cases[0].source, classes=classes.names, multi_label=classes.multi_label
-        )
-        discovered.cases = [
-            replace(case, source=source, class_labels=None) for case in discovered.cases
-        ]
+    used, cases = {*columns.of.values()}, discovered.cases
+    classes = read_classes(table, rows, label, used, settings, discovered.problems)
+    if classes.names and cases:
+        source = replace(cases[0].source, classes=classes.names, multi_label=classes.multi_label)
+        discovered.cases = [replace(case, source=source, class_labels=None) for case in cases]
     for number, row in rows.items():
         name, split = columns.cell(row, "case"), columns.cell(row, "split")
         index = indices.get(name, indices.get(names.stem(Path(name))))
@@ -104,11 +97,7 @@ def add_patients_and_splits(discovered: Discovered, table: Path, settings: DataS
 def _split_warnings(table: Path, cases: Sequence[Case]) -> list[Problem]:
     """Warns about split folders, which only count when the folder itself is given as the data."""
     folders = {case.images[0].parent for case in cases}
-    relative = (
-        folder.relative_to(table.parent)
-        for folder in folders
-        if folder.is_relative_to(table.parent)
-    )
+    relative = (f.relative_to(table.parent) for f in folders if f.is_relative_to(table.parent))
     splits = {next(filter(None, map(split_of_folder, folder.parts)), None) for folder in relative}
     if len(split_names := sorted(filter(None, splits))) < 2:
         return []

@@ -1,1 +1,1 @@
-"""From a loaded scan to a network's input."""
+"""Preprocessing, which turns a loaded scan into a network's input."""

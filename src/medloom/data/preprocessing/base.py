@@ -86,7 +86,7 @@ class Preprocessor(ABC, Generic[Loaded]):
 
     @staticmethod
     def channel_order(info: ModelInfo) -> tuple[str, ...] | None:
-        """Returns the names by which channels are matched, or None if each is a scan of its own."""
+        """Returns the names by which channels are matched, or None if each is a separate scan."""
         return info.channel_names
 
     @classmethod

@@ -5,8 +5,7 @@ from typing import Any
 from medloom.data.cases import Discovered
 from medloom.data.discover import discover, keep_dimensions, with_model_orientation
 from medloom.data.preprocessing.base import Preprocessor
-from medloom.data.preprocessing.resample import Resample
-from medloom.data.preprocessing.resample_2d import Resample2d
+from medloom.data.preprocessing.resample import Resample, Resample2d
 from medloom.data.preprocessing.resample_channels import ResampleChannels
 from medloom.data.preprocessing.resize import Resize
 from medloom.data.settings import DataSettings
@@ -22,13 +21,10 @@ def preprocessor_of(info: ModelInfo) -> Preprocessor[Any]:
 
 
 def discover_for(
-    settings: DataSettings, model: ModelInfo, taker: str, with_masks: bool = False
+    settings: DataSettings, model: ModelInfo, consumer: str, with_masks: bool = False
 ) -> Discovered:
     """Finds the cases that a model takes, in its orientation and its order of channels."""
     preprocessor = preprocessor_of(model)
-    found = discover(
-        with_model_orientation(settings, model),
-        preprocessor.channels,
-        preprocessor.channel_order(model),
-    )
-    return keep_dimensions(found, [preprocessor.spatial_dims], taker, with_masks)
+    settings = with_model_orientation(settings, model)
+    discovered = discover(settings, preprocessor.channels, preprocessor.channel_order(model))
+    return keep_dimensions(discovered, [preprocessor.spatial_dims], consumer, with_masks)

@@ -19,14 +19,26 @@ from medloom.core.results import sides
 from medloom.core.settings import Shape, Tree, check, resolved
 from medloom.data.cases import UNKNOWN, Case, modality_name
 from medloom.data.checks import CheckedCase
-from medloom.data.in_memory import channels_of, in_kind_of, is_path, scan_of, volume_case
+from medloom.data.in_memory import (
+    as_type_of,
+    channels_of,
+    image_in_memory,
+    is_path,
+    scan_of,
+    volume_case,
+)
 from medloom.data.preprocessing.base import Cached, Cases, Preprocessor, ScanInput
 from medloom.data.preprocessing.fingerprint import fit_preprocessing
-from medloom.data.preprocessing.volume_cache import cache_volumes
-from medloom.data.preprocessing.volumes import CLIPPED_HU, CLIPPED_PERCENTILES, preprocess_volume
-from medloom.data.reading import LoadedCase, assemble_case, load_case
+from medloom.data.preprocessing.volumes import (
+    CLIPPED_HU,
+    CLIPPED_PERCENTILES,
+    cache_volumes,
+    preprocess_volume,
+)
+from medloom.data.reading import LoadedCase, assemble_case, image_as_volume, load_case
 from medloom.data.settings import AugmentSettings, IntensityWindow, PreprocessingSettings
 from medloom.io.files import UnusableFile, pretty_path
+from medloom.io.formats import itk
 from medloom.io.model_folder import ModelInfo
 from medloom.io.volume import Array
 
@@ -87,9 +99,8 @@ class Resample(Preprocessor[LoadedCase]):
 
     @classmethod
     def model_fields(cls, config: Tree, train: Cases) -> Tree:
-        flips = check(AugmentSettings, config["augment"]).flip_by_axis(
-            config["data"]["orientation"]
-        )
+        augment = check(AugmentSettings, config["augment"])
+        flips = augment.flip_by_axis(config["data"]["orientation"])
         return {
             "modalities": sorted({checked.stats.modalities for checked in train}),
             "channel_names": max((c.case.channel_names for c in train), key=len, default=()),
@@ -140,15 +151,13 @@ class Resample(Preprocessor[LoadedCase]):
         case = self.with_modality(case, modality)
         if is_path(parts[0]):
             return case, load_case(case)
-        return case, assemble_case(
-            case, [scan_of(part, self.channels // len(parts), affine) for part in parts]
-        )
+        scans = [scan_of(part, self.channels // len(parts), affine) for part in parts]
+        return case, assemble_case(case, scans)
 
     def label_map_like(self, image: Any, label_map: Array, scan: LoadedCase) -> Any:
         """Returns a label map on the original grid, as the same kind of object as `image`."""
-        return in_kind_of(
-            channels_of(image)[0], scan.in_original_orientation(label_map), scan.scans[0]
-        )
+        stored = scan.in_original_orientation(label_map)
+        return as_type_of(channels_of(image)[0], stored, scan.scans[0])
 
     def __call__(self, case: Case, loaded: LoadedCase) -> ScanInput:
         modalities = self._trained_modalities(case, loaded)
@@ -160,17 +169,17 @@ class Resample(Preprocessor[LoadedCase]):
         known, path = self.info.modalities, case.images[0]
         if case.modalities in known:
             return case.modalities
-        # Intensities tell CT from the rest, and no more.
+        # Intensities only distinguish CT from other modalities.
         is_ct = [modality == "ct" for modality in loaded.modalities]
-        alike = [kind for kind in known if [modality == "ct" for modality in kind] == is_ct]
-        seems, trained = "+".join(loaded.modalities), " or ".join(map("+".join, known))
-        if len(alike or known) > 1:
+        matching = [kind for kind in known if [modality == "ct" for modality in kind] == is_ct]
+        likely, trained = "+".join(loaded.modalities), " or ".join(map("+".join, known))
+        if len(matching or known) > 1:
             raise UnusableFile(path, f"could be {trained}. Say which: --set data.modality=NAME.")
-        if not alike:
+        if not matching:
             warn(
-                f"{pretty_path(path)} seems to be {seems}, but the model was trained on {trained}."
+                f"{pretty_path(path)} seems to be {likely}, but the model was trained on {trained}."
             )
-        return (alike or known)[0]
+        return (matching or known)[0]
 
     def pool(
         self, encode: Callable[[Tensor], Tensor], arrays: Sequence[Array], like: Tensor
@@ -223,7 +232,7 @@ class Resample(Preprocessor[LoadedCase]):
 
 def pad_centred(volume: Tensor, size: Sequence[int]) -> Tensor:
     """Pads a (C, X, Y, Z) volume with zeros on both sides, to at least `size`."""
-    gaps = [max(wanted - side, 0) for wanted, side in zip(size, volume.shape[1:], strict=True)]
+    gaps = [max(target - side, 0) for target, side in zip(size, volume.shape[1:], strict=True)]
     pads = [pad for gap in gaps[::-1] for pad in (gap // 2, gap - gap // 2)]
     return F.pad(volume, pads) if any(gaps) else volume
 
@@ -242,3 +251,56 @@ def _normalisation(intensity: IntensityWindow | str, modality: str) -> str:
     bounds = f"{CLIPPED_HU} HU" if modality == "ct" else f"the percentiles {CLIPPED_PERCENTILES}"
     clipping = f"Clip to {bounds}. " if intensity == "clipped" else ""
     return f"{clipping}Subtract the scan's mean, and divide by its standard deviation."
+
+
+class Resample2d(Resample):
+    """Treats a 2D image as a volume of one very thick slice, for 2D segmentation.
+
+    nnU-Net's rules for anisotropic scans then give a 2D network and 2D augmentation.
+    """
+
+    name, spatial_dims = "resample_2d", 2
+
+    def __init__(self, info: ModelInfo) -> None:
+        super().__init__(info)
+        width, height, _ = self.patch_size
+        self.input_shape = height, width
+
+    @classmethod
+    def harmonise(cls, train: Cases, val: Cases, init: ModelInfo | None) -> tuple[Cases, Cases]:
+        """Gives all images the channels of `init`, or else colour if any training image has it."""
+        channels = init.modalities[0] if init else max((c.stats.modalities for c in train), key=len)
+
+        def converted(checked: CheckedCase) -> CheckedCase:
+            case = replace(checked.case, modalities=channels)
+            return CheckedCase(case, replace(checked.stats, modalities=channels))
+
+        return [*map(converted, train)], [*map(converted, val)]
+
+    def with_modality(self, case: Case, modality: str | None = None) -> Case:
+        return replace(case, modalities=self.info.modalities[0])
+
+    def from_memory(
+        self, image: Any, modality: str | None, affine: ArrayLike | None
+    ) -> tuple[Case, LoadedCase]:
+        case, loaded = image_in_memory(image, self.info.modalities[0])
+        return case, image_as_volume(case, loaded)
+
+    def label_map_like(self, image: Any, label_map: Array, scan: LoadedCase) -> Any:
+        if itk.is_image(image):
+            return super().label_map_like(image, label_map, scan)
+        return scan.in_original_orientation(label_map)[..., 0].T
+
+    def summary(self) -> dict[str, str]:
+        first, *_ = self.settings.modalities.values()
+        factor = resolved(first.spacing_mm)[0]
+        downsampled = f", downsampled {factor:.3g} times" if factor != 1 else ""
+        return {
+            "images": counted(self.channels, "channel") + downsampled,
+            "patch size": sides(self.patch_size[:2]),
+        }
+
+    def describe(self, input_shape: Sequence[int]) -> Tree:
+        description = super().describe(input_shape)
+        description["steps"][0] = "The axes are (batch, channel, y, x), and a spacing is in pixels."
+        return description

@@ -1,4 +1,4 @@
-"""Preprocessing for text-prompted models, which take each channel as a scan of its own.
+"""Preprocessing for text-prompted models, which take each channel as a separate scan.
 
 Such a model adds the modality to every prompt, so `predict` never guesses the modality.
 """
@@ -56,7 +56,7 @@ class ResampleChannels(Resample):
     ) -> Case:
         """Takes `modality`, else what the data or a BIDS sidecar says, else the model's only one.
 
-        `guessed` comes from the scan's intensities, which tell CT from MRI and no more.
+        `guessed` comes from the scan's intensities, which only distinguish CT from MR.
         """
         path, names = case.images[0], case.modalities
         if modality:
@@ -77,7 +77,7 @@ class ResampleChannels(Resample):
         except UserError as error:
             raise UnusableFile(
                 path,
-                f"cannot be used: {error} --modality, or --set data.modalities.OLD=NEW, renames it.",
+                f"cannot be used: {error} --modality or --set data.modalities.OLD=NEW renames it.",
             ) from None
 
     def _trained_modalities(self, case: Case, loaded: LoadedCase) -> tuple[str, ...]:

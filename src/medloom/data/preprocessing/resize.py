@@ -1,8 +1,14 @@
-"""Preprocessing for 2D encoders: the whole image, resized to a fixed square."""
+"""Preprocessing for 2D encoders: the whole image is resized to a square, cached and normalised."""
 
+import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
@@ -11,16 +17,135 @@ from medloom.core.errors import counted
 from medloom.core.results import sides
 from medloom.core.settings import Tree, check, resolved
 from medloom.core.tensors import to_device_of
+from medloom.data.cache import checksum_matches, entry_path, fill_cache, writing_with_checksum
 from medloom.data.cases import Case, Problem
+from medloom.data.checks import CheckedCase
 from medloom.data.in_memory import image_in_memory
 from medloom.data.preprocessing.base import Cached, Cases, Input, Preprocessor
-from medloom.data.preprocessing.images import cache_images, fit_images, resize_image, to_unit_range
-from medloom.data.reading import LoadedImage, is_nearly_black, load_image
+from medloom.data.reading import LoadedImage, in_channels, is_nearly_black, load_image
 from medloom.data.settings import ImageSettings, ViewSettings
+from medloom.data.stats import CaseStats
 from medloom.io.model_folder import COLOUR, GREY, ModelInfo
 from medloom.io.volume import Array
 
+MIN_STD = 0.01
 MAX_PIXELS_PER_BATCH = 16 * 224**2
+MAX_ZOOM = 2
+"""A view samples its image bilinearly, which would alias a larger reduction than this."""
+
+
+def fit_images(settings: ImageSettings, images: Sequence[CaseStats]) -> ImageSettings:
+    """Resolves every `auto` in the settings from the training images."""
+    pixels = [stats.pixels for stats in images if stats.pixels]
+    channels, white = settings.channels, settings.white
+    if channels == "auto":
+        lengths = (len(values) for values in (settings.mean, settings.std) if values != "auto")
+        channels = max([*lengths, *(len(image.means) for image in pixels)])
+    if white == "auto":
+        white = max(image.full_scale or 255 for image in pixels)
+    dimming = np.array([[min(1, (image.full_scale or white) / white)] for image in pixels])
+    means = np.array([in_channels(image.means, channels) for image in pixels]) * dimming
+    stds = np.array([in_channels(image.stds, channels) for image in pixels]) * dimming
+    mean, std = means.mean(0), np.sqrt((stds**2).mean(0) + means.var(0)).clip(min=MIN_STD)
+    numbers = {
+        name: in_channels(fitted.round(4) if preset == "auto" else preset, channels).tolist()
+        for name, preset, fitted in (("mean", settings.mean, mean), ("std", settings.std, std))
+    }
+    return settings.changed({"channels": channels, "white": white, **numbers})
+
+
+def resize_image(image: LoadedImage, side: int, settings: ImageSettings) -> Array:
+    """Returns (C, side, side) pixels: uint8 if that needs no conversion, else float32 in 0 to 1."""
+    from PIL import Image
+
+    sides = image.pixels.shape[:2]
+    height, width = (side * n // min(sides) if settings.fit == "crop" else side for n in sides)
+    top, left = round((height - side) / 2), round((width - side) / 2)
+    resampling = Image.Resampling[settings.resampling.upper()]
+
+    def resized(values: Array) -> Array:
+        full = np.asarray(Image.fromarray(values).resize((width, height), resampling))
+        return full[top : top + side, left : left + side]
+
+    pixels, channels = image.pixels, resolved(settings.channels)
+    if not image.is_deep and pixels.shape[2] <= channels:
+        small = np.atleast_3d(resized(pixels if pixels.shape[2] == 3 else pixels[..., 0]))
+    else:
+        black, white = image.value_range(resolved(settings.white))
+        planes = [resized(plane.astype(np.float32)) for plane in np.moveaxis(pixels, 2, 0)]
+        small = (np.stack(planes, axis=2) - np.float32(black)) / np.float32(white - black)
+        if settings.resampling == "bicubic":  # which overshoots at edges
+            small = small.clip(0, 1)
+    return np.array(np.moveaxis(in_channels(small, channels), 2, 0), order="C")
+
+
+def to_unit_range(pixels: Array) -> Array:
+    return pixels / np.float32(255) if pixels.dtype == np.uint8 else pixels
+
+
+@dataclass(frozen=True)
+class CachedImage:
+    """The file has no header. It holds the network's input, and a larger copy for augmentation."""
+
+    checked: CheckedCase
+    file: Path
+    channels: int
+    sides: tuple[int, int]
+    dtype: str
+    is_cropped: bool = False
+
+    @property
+    def aspect(self) -> float:
+        width, height, _ = self.checked.stats.shape
+        return 1.0 if self.is_cropped else width / height
+
+    def preprocessed(self) -> Array:
+        """Returns (C, size, size) pixels, exactly as `predict` preprocesses the image."""
+        return self._read(self.sides[0], offset=0)
+
+    def as_input(self) -> Input:
+        return Input(self.checked.case, self.preprocessed(), [])
+
+    def source_of_views(self) -> Array:
+        side, larger = self.sides
+        return self._read(larger, offset=self._bytes(side)) if larger else self.preprocessed()
+
+    def _bytes(self, side: int) -> int:
+        return self.channels * side**2 * np.dtype(self.dtype).itemsize
+
+    def _read(self, side: int, offset: int) -> Array:
+        values = np.fromfile(self.file, self.dtype, self.channels * side**2, offset=offset)
+        return values.reshape(self.channels, side, side)
+
+
+def cache_images(
+    cases: Sequence[CheckedCase], settings: ImageSettings, views: ViewSettings | None
+) -> list[CachedImage]:
+    """Only augmentations that zoom in need a larger copy. All get one dtype, so that they stack."""
+    channels = resolved(settings.channels)
+    zoom = min(MAX_ZOOM, views.area[0] ** -0.5) if views else 1
+    sides = settings.size, math.ceil(settings.size * zoom) if zoom > 1 else 0
+    pixels = [case.stats.pixels for case in cases if case.stats.pixels]
+    dtype = "f4" if any(image.is_deep or len(image.means) > channels for image in pixels) else "u1"
+    key = json.dumps([channels, sides, dtype, settings.white, settings.fit, settings.resampling])
+    layout = channels, sides, dtype, settings.fit == "crop"
+    cached = [
+        CachedImage(case, entry_path("images", case.stats.digest + key), *layout) for case in cases
+    ]
+    fill_cache(
+        partial(_ensure_image, settings), [*{image.file: image for image in cached}.values()]
+    )
+    return cached
+
+
+def _ensure_image(settings: ImageSettings, image: CachedImage) -> None:
+    if checksum_matches(image.file):
+        return
+    loaded = load_image(image.checked.case.images[0])
+    squares = (resize_image(loaded, side, settings) for side in image.sides if side)
+    arrays = squares if image.dtype == "u1" else map(to_unit_range, squares)
+    with writing_with_checksum(image.file) as temporary:
+        temporary.write_bytes(b"".join(array.data for array in arrays))
 
 
 def normalise_images(images: Tensor, settings: ImageSettings) -> Tensor:
@@ -61,7 +186,9 @@ class Resize(Preprocessor[LoadedImage]):
         keys = {"mean", "std"}
         if self.info.method:  # ImageNet's size was not chosen for medical images
             keys.add("size")
-        if resolved(self.settings.white) > 255:  # a model of 8-bit images has none to hand on
+        if (
+            resolved(self.settings.white) > 255
+        ):  # a model of 8-bit images has no white level to pass on
             keys.add("white")
         if not self.info.is_base:  # only an adapted model depends on how images were resized
             keys |= {"fit", "resampling"}
@@ -101,12 +228,10 @@ class Resize(Preprocessor[LoadedImage]):
     def pool(
         self, encode: Callable[[Tensor], Tensor], arrays: Sequence[Array], like: Tensor
     ) -> Iterator[Tensor]:
-        count = max(1, MAX_PIXELS_PER_BATCH // self.settings.size**2)
-        count = min(count, self.batch_size)
+        count = min(max(1, MAX_PIXELS_PER_BATCH // self.settings.size**2), self.batch_size)
         for start in range(0, len(arrays), count):
-            yield from (
-                encode(self.as_batch(arrays[start : start + count], like)).to(like.dtype).cpu()
-            )
+            chunk = arrays[start : start + count]
+            yield from encode(self.as_batch(chunk, like)).to(like.dtype).cpu()
 
     def summary(self) -> dict[str, str]:
         settings = self.settings

@@ -1,26 +1,38 @@
-"""From a scan to a network's input: resample, trim, normalise. The affine follows along."""
+"""Resamples, crops and normalises volumes, and caches the result for training.
 
+The cache holds memory-mapped files, so that a training step reads only its patch.
+"""
+
+import json
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from medloom.core.settings import Spacing, resolved
+from medloom.core.settings import Shape, Spacing, resolved
+from medloom.data.cache import checksum_matches, entry_path, fill_cache, writing_with_checksum
+from medloom.data.checks import CheckedCase
 from medloom.data.grids import bounding_box, interpolated, positions
+from medloom.data.masks import values_in
+from medloom.data.preprocessing.base import ScanInput
+from medloom.data.reading import LoadedCase, load_case
 from medloom.data.settings import IntensityWindow, PreprocessingSettings
+from medloom.data.stats import CaseStats
 from medloom.io.files import UnusableFile
 from medloom.io.formats.sat_arrays import is_converted
 from medloom.io.volume import MAX_VOXELS, Array, Grid, Volume
 
 CLIPPED_HU = (-500, 1000)
 CLIPPED_PERCENTILES = (0.5, 99.5)
+CENTRES_PER_LABEL = 2000
 
 
 def preprocess_volume(
     image: Volume, modalities: Sequence[str], settings: PreprocessingSettings, path: Path
 ) -> Volume:
-    """An upright image, ready for the network; `path` names it in messages."""
+    """Resamples, crops and normalises a reoriented image. `path` names it in messages."""
     channels = [settings.modalities[modality] for modality in modalities]
     intensities = [channel.intensity for channel in channels]
     if is_converted(path):
@@ -30,12 +42,13 @@ def preprocess_volume(
             )
         return _resampled(image, resolved(channels[0].spacing_mm), path)
     windowed = any(intensity != "zscore" for intensity in intensities)
-    # Zeros go first, or they would blur into the edge. A window's border goes last, as published.
+    # Zeros are cropped before resampling, which would blur them into the edge. With an intensity
+    # window, cropping comes after resampling, as in the published code.
     if settings.trim and not windowed:
-        image = _trimmed(image, intensities)
+        image = _crop_to_foreground(image, intensities)
     image = _resampled(image, resolved(channels[0].spacing_mm), path)
     if settings.trim and windowed:
-        image = _trimmed(image, intensities)
+        image = _crop_to_foreground(image, intensities)
 
     # A copy in one memory order, so that sums round alike however the file was stored.
     voxels = np.array(image.voxels, order="C")
@@ -53,20 +66,20 @@ def preprocess_volume(
     return Volume(voxels, image.affine)
 
 
-def _trimmed(image: Volume, intensities: Sequence[IntensityWindow | str]) -> Volume:
-    filled = np.zeros(image.grid.shape, bool)
+def _crop_to_foreground(image: Volume, intensities: Sequence[IntensityWindow | str]) -> Volume:
+    foreground = np.zeros(image.grid.shape, bool)
     for values, intensity in zip(image.voxels, intensities, strict=True):
         floor = intensity.low if isinstance(intensity, IntensityWindow) else 0
-        filled |= values != 0 if intensity == "zscore" else values > floor
-    if not filled.any():
+        foreground |= values != 0 if intensity == "zscore" else values > floor
+    if not foreground.any():
         return image
-    box, affine = bounding_box(filled), image.affine.copy()
+    box, affine = bounding_box(foreground), image.affine.copy()
     affine[:, 3] = affine @ [*(side.start for side in box), 1]
     return Volume(image.voxels[:, *box], affine)
 
 
 def _resampled(image: Volume, spacing_mm: Spacing, path: Path) -> Volume:
-    grid, voxels = _respaced(image.grid, spacing_mm), image.voxels
+    grid, voxels = _grid_with_spacing(image.grid, spacing_mm), image.voxels
     if math.prod(grid.shape) * len(voxels) > MAX_VOXELS:
         raise UnusableFile(
             path,
@@ -76,17 +89,110 @@ def _resampled(image: Volume, spacing_mm: Spacing, path: Path) -> Volume:
     return Volume(interpolated(voxels, positions(grid, image.grid)), grid.affine)
 
 
-def resample_mask(mask: Array, grid: Grid, prepared: Grid) -> Array:
+def resample_mask(mask: Array, grid: Grid, target: Grid) -> Array:
     nearest = [
-        np.rint(places).clip(0, side - 1).astype(int)
-        for places, side in zip(positions(prepared, grid), grid.shape, strict=True)
+        np.rint(coordinates).clip(0, side - 1).astype(int)
+        for coordinates, side in zip(positions(target, grid), grid.shape, strict=True)
     ]
     return mask[np.ix_(*nearest)]
 
 
-def _respaced(grid: Grid, spacing_mm: Spacing) -> Grid:
-    """MONAI's convention, which the published models were trained with: voxel 0 stays in place."""
+def _grid_with_spacing(grid: Grid, spacing_mm: Spacing) -> Grid:
+    """Keeps voxel 0 in place, as MONAI does. The published models were trained that way."""
     zoom = np.divide(spacing_mm, grid.spacing_mm)
     zoom[abs(zoom - 1) < 1e-3] = 1
     x, y, z = np.rint(((np.array(grid.shape) - 1) / zoom).round(4) + 1).astype(int).tolist()
     return Grid((x, y, z), grid.affine * [*zoom, 1])
+
+
+@dataclass(frozen=True)
+class CachedVolume:
+    checked: CheckedCase
+    folder: Path
+    shape: Shape
+    spacing_mm: Spacing
+
+    def image(self) -> Array:
+        """Returns the read-only (C, X, Y, Z) image."""
+        return _mapped(self.folder, "image")
+
+    def as_input(self) -> ScanInput:
+        """Its prediction stays on the preprocessed grid, where its mask lies too."""
+        stats, volume = self.checked.stats, Volume(self.image(), np.diag([*self.spacing_mm, 1]))
+        mask = self.mask() if stats.mask_digest else None
+        scan = LoadedCase((), volume, stats.modalities, mask, (), stats.overlaps)
+        case = replace(self.checked.case, modalities=stats.modalities)
+        return ScanInput(case, volume.voxels, [], volume.affine, scan)
+
+    def mask(self) -> Array:
+        """Returns the read-only (X, Y, Z) label map, with the source's label values."""
+        return _mapped(self.folder, "mask")
+
+    def draw_centre(self, labelled: bool, rng: np.random.Generator) -> Array:
+        """Samples a patch centre from a uniformly chosen label, or from all non-empty voxels."""
+        centres = _mapped(self.folder, "centres")
+        group = rng.integers(1, len(centres)) if labelled and len(centres) > 1 else 0
+        return np.array(centres[group, rng.integers(CENTRES_PER_LABEL)])
+
+    def sizes(self) -> dict[int, int]:
+        """Returns the voxel count of each value in the mask."""
+        return dict(_mapped(self.folder, "sizes").tolist())
+
+    def labelled_sides(self) -> Array:
+        """Returns the shape of the bounding box of all labels, which is 0 if there are none."""
+        return np.array(_mapped(self.folder, "sides"))
+
+    def centres(self) -> dict[int, Array]:
+        """Returns (N, 3) uniformly sampled voxel indices for each value in the mask."""
+        return dict(zip(self.sizes(), _mapped(self.folder, "centres")[1:], strict=True))
+
+
+def cache_volumes(
+    cases: Sequence[CheckedCase], settings: PreprocessingSettings
+) -> list[CachedVolume]:
+    folders = [_folder(case.stats, settings) for case in cases]
+    distinct = dict(zip(folders, cases, strict=True))
+    fill_cache(lambda folder: _ensure(folder, distinct[folder], settings), [*distinct])
+    cached = []
+    for case, folder in zip(cases, folders, strict=True):
+        _, x, y, z = _mapped(folder, "image").shape
+        spacing_mm = resolved(settings.modalities[case.stats.modalities[0]].spacing_mm)
+        cached.append(CachedVolume(case, folder, (x, y, z), spacing_mm))
+    return cached
+
+
+def _folder(stats: CaseStats, settings: PreprocessingSettings) -> Path:
+    channels = [settings.modalities[modality].tree() for modality in stats.modalities]
+    key: list[object] = [stats.digest, stats.mask_digest, stats.spacing_mm, settings.trim, channels]
+    key += [stats.modalities, is_converted(Path(stats.items[0].path))]
+    return entry_path("prepared", json.dumps(key))
+
+
+def _mapped(folder: Path, name: str) -> Array:
+    return np.load(folder / f"{name}.npy", mmap_mode="r")
+
+
+def _ensure(folder: Path, checked: CheckedCase, settings: PreprocessingSettings) -> None:
+    names = ["image", "centres", *(["mask", "sizes", "sides"] if checked.stats.mask_digest else [])]
+    if all(checksum_matches(folder / f"{name}.npy") for name in names):
+        return
+    loaded = load_case(checked.case)
+    image = preprocess_volume(loaded.image, loaded.modalities, settings, checked.case.images[0])
+    arrays = {"image": image.voxels}
+    first = image.voxels[0]
+    centres = [_sample_voxels(first > first.min() if np.ptp(first) else np.ones_like(first, bool))]
+    if loaded.mask is not None:
+        mask = arrays["mask"] = resample_mask(loaded.mask, loaded.image.grid, image.grid)
+        centres += (_sample_voxels(mask == value) for value in values_in(mask))
+        arrays["sizes"] = np.column_stack(np.unique(mask[mask > 0], return_counts=True))
+        box = bounding_box(mask > 0) if len(arrays["sizes"]) else [slice(0, 0)] * 3
+        arrays["sides"] = np.array([side.stop - side.start for side in box])
+    arrays["centres"] = np.stack(centres)
+    for name, array in arrays.items():
+        with writing_with_checksum(folder / f"{name}.npy") as file:
+            np.save(file, array)
+
+
+def _sample_voxels(region: Array) -> Array:
+    chosen = np.random.default_rng(0).choice(np.flatnonzero(region), CENTRES_PER_LABEL)
+    return np.stack(np.unravel_index(chosen, region.shape), axis=1).astype(np.int32)

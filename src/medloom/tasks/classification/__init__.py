@@ -1,1 +1,1 @@
-"""Labels for whole images or volumes."""
+"""Classification of whole images or volumes."""

@@ -1,4 +1,4 @@
-"""What every task that predicts class probabilities shares: scoring, reports and files."""
+"""The base of all classification tasks, which scores probabilities, reports and writes them."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import numpy as np
 
 from medloom.core import ranks
 from medloom.data.cases import Case, Discovered
-from medloom.data.classes import Classes
+from medloom.data.labels import Classes
 from medloom.data.preprocessing.base import Input
 from medloom.engine.method import Scores
 from medloom.inference.predictor import Model
@@ -21,20 +21,24 @@ from medloom.io.volume import Array
 from medloom.report.page import Section
 from medloom.tasks.base import PredictionTask, input_state
 from medloom.tasks.classification.metrics import Predictions, chosen_classes
-from medloom.tasks.classification.report import ABOUT_LABEL_METRICS, label_sections
-from medloom.tasks.classification.scoring import summarise_labels, with_ground_truth
+from medloom.tasks.classification.report import (
+    ABOUT_LABEL_METRICS,
+    label_sections,
+    summarise_labels,
+    with_ground_truth,
+)
 from medloom.tasks.classification.target import ClassTarget
 from medloom.tasks.results import Evaluation, PredictResult
 from medloom.tasks.targets import Target
-from medloom.tasks.tta import mean_labels
+from medloom.tasks.tta import average_flipped_labels
 
 
 @dataclass(frozen=True)
 class Prediction:
     probabilities: Array
-    """One for each class."""
+    """The probability of each class."""
     embedding: Array | None = None
-    """Kept only by a task that also scores retrieval."""
+    """It is kept only by a task that also scores retrieval."""
 
 
 class LabelTask(PredictionTask[Model, Input, Prediction, Prediction]):
@@ -43,7 +47,7 @@ class LabelTask(PredictionTask[Model, Input, Prediction, Prediction]):
     classes: Classes
     """The classes that the models predict."""
     scored_classes: Classes
-    """The same, and then those that only the scored data has."""
+    """The predicted classes, followed by those that only the ground truth has."""
 
     @abstractmethod
     def probabilities(self, model: Model, embedding: Array) -> Array: ...
@@ -53,13 +57,12 @@ class LabelTask(PredictionTask[Model, Input, Prediction, Prediction]):
         embeddings = model.embed(arrays)
         rows = [self.probabilities(model, embedding) for embedding in embeddings]
         if self.options.tta:
-            axis, classes = model.preprocessor.left_right_axis + 1, self.classes
-            flipped = model.embed([np.flip(array, axis).copy() for array in arrays])
+            axis = model.preprocessor.left_right_axis + 1
+            views = model.embed([np.flip(array, axis).copy() for array in arrays])
+            names, multi_label = self.classes.names, self.classes.multi_label
             rows = [
-                mean_labels(
-                    row, self.probabilities(model, view), classes.names, classes.multi_label
-                )
-                for row, view in zip(rows, flipped, strict=True)
+                average_flipped_labels(row, self.probabilities(model, view), names, multi_label)
+                for row, view in zip(rows, views, strict=True)
             ]
         return [
             Prediction(row, embedding if self.keeps_embeddings else None)
@@ -98,12 +101,12 @@ class LabelTask(PredictionTask[Model, Input, Prediction, Prediction]):
     def to_python(self, image: Any, preprocessed: Input, output: Prediction) -> dict[str, float]:
         return dict(zip(self.classes.names, output.probabilities.tolist(), strict=True))
 
-    def write(self, found: Discovered, folder: Path, sources: Sequence[str]) -> PredictResult:
+    def write(self, discovered: Discovered, folder: Path, sources: Sequence[str]) -> PredictResult:
         """The file also keeps the rows that earlier calls with the same request wrote."""
         file, names = PredictionsFile(folder), self.classes.names
         file.refuse_to_overwrite(names, map(Path, sources))
         manifest, request = Manifest(folder, "labels", is_valid=True), digest_of(self.request())
-        cases = {digest_of(case.scan_key): case for case in found.cases}
+        cases = {digest_of(case.scan_key): case for case in discovered.cases}
         states = {scan: input_state(case) for scan, case in cases.items()}
         missing = {
             scan: case
@@ -119,7 +122,7 @@ class LabelTask(PredictionTask[Model, Input, Prediction, Prediction]):
             return entry
 
         failed = {*missing}
-        for _, entry in self.each(record, [*missing.values()], found.problems, "Predicting"):
+        for _, entry in self.each(record, [*missing.values()], discovered.problems, "Predicting"):
             manifest.add(entry, writes=False)
             failed.discard(entry.scan)
         earlier = [scan for scan in manifest.entries if scan not in states and file.path.exists()]
@@ -130,14 +133,9 @@ class LabelTask(PredictionTask[Model, Input, Prediction, Prediction]):
         labels = [";".join(compress(names, row)) for row in chosen]
         if len(states) > len(failed) and ranks.is_first():
             file.write([entry.name for entry in entries], labels, names, probabilities)
-        rows = [row for row in zip(entries, labels, strict=True) if row[0].scan in states]
-        return PredictResult(
-            folder,
-            masks={},
-            volumes_ml={},
-            labels={entry.name: label for entry, label in rows},
-            probabilities={
-                entry.name: dict(zip(names, entry.result, strict=True)) for entry, _ in rows
-            },
-            kept=len(states) - len(missing),
-        )
+        result = PredictResult(folder, masks={}, volumes_ml={}, kept=len(states) - len(missing))
+        for entry, label in zip(entries, labels, strict=True):
+            if entry.scan in states:
+                result.labels[entry.name] = label
+                result.probabilities[entry.name] = dict(zip(names, entry.result, strict=True))
+        return result

@@ -1,4 +1,4 @@
-"""Scores of predicted labels. Each takes weights on the cases, so all resamples go at once."""
+"""Classification metrics. They take case weights, so that bootstrap resamples are vectorised."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -6,24 +6,24 @@ from itertools import compress
 
 import numpy as np
 
-from medloom.data.classes import UNCERTAIN, Classes
+from medloom.data.labels import UNCERTAIN, Classes
 from medloom.io.volume import Array
-from medloom.tasks.bootstrap import Estimate, bootstrap, mean_where_defined, ratio
+from medloom.tasks.bootstrap import Estimate, bootstrap, group_indices, mean_where_defined, ratio
 
 METRICS = ("auroc", "accuracy", "balanced_accuracy", "average_precision")
-LEAST_PATIENTS = 3
+MIN_PATIENTS = 3
 CLASS_METRICS = (*METRICS, "sensitivity", "specificity")
 
 
 def chosen_classes(probabilities: Array, multi_label: bool) -> Array:
-    """(cases, classes), True for what the model says that a case has."""
+    """Returns a (cases, classes) matrix that is True for the predicted classes."""
     if multi_label:
         return probabilities >= 0.5
     return np.arange(probabilities.shape[1]) == probabilities.argmax(1)[:, None]
 
 
 def scorable(truth: Array) -> Array:
-    """For each class, whether some case has it and some case lacks it."""
+    """Returns whether each class has both a positive and a negative case."""
     return (truth == 1).any(0) & (truth == 0).any(0)
 
 
@@ -31,7 +31,7 @@ def scorable(truth: Array) -> Array:
 class Predictions:
     classes: Classes
     probabilities: Array
-    """(cases, classes), as is the truth."""
+    """Its shape is (cases, classes), like that of `truth`."""
     truth: Array
 
     @property
@@ -39,75 +39,67 @@ class Predictions:
         return chosen_classes(self.probabilities, self.classes.multi_label)
 
     def scores(self, weights: Array) -> Array:
-        """(R, 1 + classes, `CLASS_METRICS`): the whole first, then each class against the rest.
+        """Returns (R, 1 + classes, `CLASS_METRICS`): the overall metrics, then one-vs-rest ones.
 
-        The whole is the mean of the classes. But of rival classes, accuracy is the share of cases
-        that are right, and balanced accuracy the mean sensitivity.
+        The overall metrics are macro averages. But multi-class accuracy is the fraction of correct
+        cases, and multi-class balanced accuracy is the mean sensitivity.
         """
         columns = zip(self.probabilities.T, self.chosen.T, self.truth.T, strict=True)
-        by_class = np.stack([_of_one_class(weights, *column) for column in columns], axis=-1)
-        whole = mean_where_defined(by_class)
+        by_class = np.stack([_one_vs_rest(weights, *column) for column in columns], axis=-1)
+        overall = mean_where_defined(by_class)
         if not self.classes.multi_label:
-            known, right = (
-                (self.truth != UNCERTAIN).any(1),
-                (self.chosen & (self.truth == 1)).any(1),
-            )
-            whole[:, METRICS.index("accuracy")] = ratio(weights @ right, weights @ known)
-            whole[:, METRICS.index("balanced_accuracy")] = whole[
-                :, CLASS_METRICS.index("sensitivity")
-            ]
-        return np.concatenate([whole[..., None], by_class], axis=-1).swapaxes(1, 2)
+            known = (self.truth != UNCERTAIN).any(1)
+            correct = (self.chosen & (self.truth == 1)).any(1)
+            sensitivity = overall[:, CLASS_METRICS.index("sensitivity")]
+            overall[:, METRICS.index("accuracy")] = ratio(weights @ correct, weights @ known)
+            overall[:, METRICS.index("balanced_accuracy")] = sensitivity
+        return np.concatenate([overall[..., None], by_class], axis=-1).swapaxes(1, 2)
 
     def overall(self) -> dict[str, float]:
-        """The `METRICS` that are defined."""
-        whole = self.scores(np.ones((1, len(self.truth))))[0, 0].tolist()
-        return {name: own for name, own in zip(METRICS, whole, strict=False) if not np.isnan(own)}
+        """Returns those of the overall `METRICS` that are defined."""
+        values = self.scores(np.ones((1, len(self.truth))))[0, 0].tolist()
+        return {name: values[n] for n, name in enumerate(METRICS) if not np.isnan(values[n])}
 
     def estimates(self, patients: Sequence[Hashable]) -> list[dict[str, Estimate | None]]:
-        """Of the whole, then of each class."""
+        """Returns the overall metrics with confidence intervals, followed by each class's."""
         draws = np.moveaxis(bootstrap(self.scores, patients), 0, -1)
-        draws[1:][self._thin(patients) | ~scorable(self.truth), :, 1:] = np.nan
-        if self.too_thin(patients):
+        draws[1:][self._is_rare(patients) | ~scorable(self.truth), :, 1:] = np.nan
+        if self.has_too_few_patients(patients):
             draws[0, [name != "accuracy" for name in CLASS_METRICS], 1:] = np.nan
-        return [dict(zip(CLASS_METRICS, map(Estimate.of, own), strict=True)) for own in draws]
+        return [dict(zip(CLASS_METRICS, map(Estimate.of, row), strict=True)) for row in draws]
 
-    def _thin(self, patients: Sequence[Hashable]) -> Array:
-        """For each class, whether its patients are so few that a bootstrap would flatter."""
-        fewest = [
-            min(
-                len({patients[case] for case in np.flatnonzero(marks == mark).tolist()})
-                for mark in (0, 1)
-            )
-            for marks in self.truth.T
-        ]
-        return np.isin(fewest, range(1, LEAST_PATIENTS))
+    def _is_rare(self, patients: Sequence[Hashable]) -> Array:
+        """Returns whether each class has too few patients for a reliable bootstrap."""
+        groups = np.array(group_indices(patients))
+        counts = [[len({*groups[column == n]}) for n in (0, 1)] for column in self.truth.T]
+        return np.isin([*map(min, counts)], range(1, MIN_PATIENTS))
 
-    def too_thin(self, patients: Sequence[Hashable]) -> bool:
-        """Whether that holds for half of the scored classes, so that their mean has no interval."""
-        return bool(2 * self._thin(patients).sum() >= scorable(self.truth).sum())
+    def has_too_few_patients(self, patients: Sequence[Hashable]) -> bool:
+        """Returns whether half of the scored classes are rare, so their mean has no interval."""
+        return bool(2 * self._is_rare(patients).sum() >= scorable(self.truth).sum())
 
     def caveat(self, patients: Sequence[Hashable]) -> str | None:
-        if not (thin := [*compress(self.classes.names, self._thin(patients))]):
+        if not (rare := [*compress(self.classes.names, self._is_rare(patients))]):
             return None
         return (
-            f"fewer than {LEAST_PATIENTS} scored patients have, or lack, {', '.join(thin)}, "
+            f"fewer than {MIN_PATIENTS} scored patients have, or lack, {', '.join(rare)}, "
             "so the scores are less certain than a bootstrap can show."
         )
 
     def mistakes(self) -> list[int]:
-        """The cases with a wrong label, the most confidently wrong first."""
+        """Returns the indices of the misclassified cases, the most confident first."""
         wrong = (self.chosen != (self.truth == 1)) & (self.truth != UNCERTAIN)
         gaps = (abs(self.probabilities - self.truth) * wrong).max(1)
         return [case for case in np.argsort(-gaps, kind="stable").tolist() if wrong[case].any()]
 
 
-def _of_one_class(weights: Array, probability: Array, chosen: Array, truth: Array) -> Array:
+def _one_vs_rest(weights: Array, probability: Array, chosen: Array, truth: Array) -> Array:
     present, absent = truth == 1, truth == 0
     positives, negatives = weights @ present, weights @ absent
-    hits, rejections = weights @ (chosen & present), weights @ (~chosen & absent)
-    sensitivity, specificity = ratio(hits, positives), ratio(rejections, negatives)
+    tp, tn = weights @ (chosen & present), weights @ (~chosen & absent)
+    sensitivity, specificity = ratio(tp, positives), ratio(tn, negatives)
 
-    # From the highest probability down, with equal ones as one threshold.
+    # The thresholds run from the highest probability down, and tied probabilities share one.
     order = np.argsort(-probability)
     starts = np.flatnonzero(np.diff(probability[order], prepend=np.inf))
     new_true, new_false = (
@@ -117,6 +109,6 @@ def _of_one_class(weights: Array, probability: Array, chosen: Array, truth: Arra
     true, false = new_true.cumsum(1), new_false.cumsum(1)
     auroc = ratio((new_false * (true - new_true / 2)).sum(1), positives * negatives)
     precision = ratio(np.nansum(new_true * ratio(true, true + false), axis=1), positives)
-    accuracy = ratio(hits + rejections, positives + negatives)
+    accuracy = ratio(tp + tn, positives + negatives)
     balanced = (sensitivity + specificity) / 2
     return np.stack([auroc, accuracy, balanced, precision, sensitivity, specificity], axis=1)

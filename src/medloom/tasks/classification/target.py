@@ -7,8 +7,7 @@ from medloom.core.console import warn
 from medloom.core.errors import UserError
 from medloom.data.cases import Case
 from medloom.data.checks import CheckedCase
-from medloom.data.classes import Classes, classes_of
-from medloom.data.labels import Labels, label_key
+from medloom.data.labels import Classes, Labels, classes_of, label_key
 from medloom.data.training_data import TrainingData
 from medloom.io.files import pretty_path
 from medloom.io.model_folder import ModelInfo
@@ -44,14 +43,14 @@ class ClassTarget(Target):
         return {heading: ", ".join(f"{name} ({count:,})" for name, count in counts)}
 
 
-def _check_classes(train: Sequence[Case], everything: Sequence[Case]) -> None:
+def _check_classes(train: Sequence[Case], all_cases: Sequence[Case]) -> None:
     classes = Classes.of(train)
     truth = classes.truth(train)
     if not (truth == 0).any():
         cause = (
             f"every training case has the same class, {' and '.join(classes.names)}"
             if classes.names
-            else "no training case has any of the findings"
+            else "no training case has any of the labels"
         )
         raise UserError(
             f"{cause}. With only one class there is nothing to tell apart: give cases of at "
@@ -62,9 +61,9 @@ def _check_classes(train: Sequence[Case], everything: Sequence[Case]) -> None:
             f"there are {len(classes.names):,} classes for {len(train):,} training cases, such as "
             f"{classes.names[0]}. Check that those are labels, and not patients or measurements."
         )
-    if classes.multi_label and (rivals := [own for own in train if not own.source.multi_label]):
-        warn(f"the classes of {pretty_path(rivals[0].source.path)} are learnt as findings too.")
+    if classes.multi_label and (sources := [c.source for c in train if not c.source.multi_label]):
+        warn(f"the classes of {pretty_path(sources[0].path)} are learnt as multi-label too.")
     known = set(map(label_key, classes.names))
-    held_out = {name for case in everything for name in classes_of(case)}
+    held_out = {name for case in all_cases for name in classes_of(case)}
     if unknown := sorted(name for name in held_out if label_key(name) not in known):
         warn(f"no training case has {', '.join(unknown)}, so the model cannot learn that.")

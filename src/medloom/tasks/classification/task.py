@@ -1,4 +1,4 @@
-"""Classification by a model's own linear head."""
+"""Classification with a trained linear head."""
 
 from collections.abc import Mapping, Sequence
 from typing import Self
@@ -10,8 +10,7 @@ from medloom.core.errors import UserError
 from medloom.core.settings import resolved
 from medloom.data.cases import Case
 from medloom.data.checks import CheckedCase
-from medloom.data.classes import Classes
-from medloom.data.labels import label_key
+from medloom.data.labels import Classes, label_key
 from medloom.inference.model import Ensemble, LoadedModel
 from medloom.io.model_folder import ModelInfo
 from medloom.io.volume import Array
@@ -19,7 +18,7 @@ from medloom.tasks.base import Options, PrimaryMetric
 from medloom.tasks.bootstrap import Statistic
 from medloom.tasks.classification.base import LabelTask, Prediction
 from medloom.tasks.classification.metrics import CLASS_METRICS, Predictions, scorable
-from medloom.tasks.classification.scoring import scored_classes
+from medloom.tasks.classification.report import scored_classes
 from medloom.tasks.embedding.probes import linear_probe
 
 
@@ -45,7 +44,7 @@ class MeanAuroc(PrimaryMetric):
 
     def caveat(self) -> tuple[bool, str | None]:
         truth = Predictions(self.classes, self.truth, self.truth)
-        return truth.too_thin(self.patients), truth.caveat(self.patients)
+        return truth.has_too_few_patients(self.patients), truth.caveat(self.patients)
 
 
 class Classification(LabelTask[LoadedModel]):

@@ -1,1 +1,1 @@
-"""Encoders, whose output is features."""
+"""Encoders, whose outputs are embeddings."""

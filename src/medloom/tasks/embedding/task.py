@@ -1,4 +1,4 @@
-"""An encoder predicts nothing. It is used for its features, or as the start of another model."""
+"""An encoder predicts nothing. It is used for its features, or to initialise another model."""
 
 from torch import nn
 

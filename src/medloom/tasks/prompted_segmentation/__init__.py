@@ -1,1 +1,1 @@
-"""Masks from text prompts."""
+"""Text-prompted segmentation."""

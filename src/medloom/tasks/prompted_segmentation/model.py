@@ -1,25 +1,38 @@
-"""What a network that reads anatomical terms must offer, and the way from words to its vectors."""
+"""Models that read anatomical terms: their network interfaces, and the choice of their prompts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from medloom.core.console import note, warn
+from medloom.core.errors import UserError, listing
 from medloom.core.settings import Shape
 from medloom.data.checks import CheckedCase
-from medloom.data.classes import Classes
-from medloom.data.labels import Labels, label_key
+from medloom.data.labels import Classes, Labels, label_key
 from medloom.data.preprocessing.resample_channels import ResampleChannels
+from medloom.data.terms import terms_of
 from medloom.data.text import Tokenizer
 from medloom.inference.model import LoadedModel
 from medloom.io.volume import Array
-from medloom.tasks.bootstrap import numbered
+from medloom.tasks.bootstrap import group_indices
+from medloom.tasks.prompts import Prompt, require_scorable
 from medloom.tasks.segmentation.base import MaskTarget
 
-TEXTS_AT_ONCE = 256
+TEXTS_PER_BATCH = 256
+FAR_FRACTION = 0.4
+"""A prompt is far from a term beyond this fraction of the median distance between trained terms.
+
+A fixed cosine would not do: one text encoder's vectors lie much closer together than another's.
+"""
+NEAREST_SHOWN = 3
+AnnotatedTerms = dict[Hashable, set[str]]
+"""The terms that some mask holds, for each data set."""
 
 
 class TermNetwork(nn.Module, ABC):
@@ -27,11 +40,11 @@ class TermNetwork(nn.Module, ABC):
 
     @abstractmethod
     def pooled(self, ids: Tensor) -> Tensor:
-        """(N, W): what the text encoder makes of (N, L) tokens, which may be on the host."""
+        """Returns (N, W) pooled text features of (N, L) tokens, which may be on the CPU."""
 
     @abstractmethod
     def queries(self, pooled: Tensor, modality: Tensor) -> Tensor:
-        """(..., D), from (..., W) and each one's place in `modality_names`."""
+        """Returns (..., D) queries, given (..., W) features and indices into `modality_names`."""
 
 
 class PromptedSegmenter(TermNetwork):
@@ -41,17 +54,17 @@ class PromptedSegmenter(TermNetwork):
     def vectors_and_features(
         self, volumes: Tensor, queries: Tensor, levels: int = 1
     ) -> list[tuple[Tensor, Tensor]]:
-        """(B, N, C) and (B, C, X, Y, Z) for each of the finest levels, given (B, N, D) queries."""
+        """Maps (B, N, D) queries to (B, N, C) vectors and (B, C, X, Y, Z) features, by level."""
 
     def forward(self, volumes: Tensor, queries: Tensor) -> Tensor:
-        """Logits, (B, N, X, Y, Z)."""
+        """Returns (B, N, X, Y, Z) logits."""
         return torch.einsum("bnc,bcxyz->bnxyz", *self.vectors_and_features(volumes, queries)[0])
 
 
 class AtlasNetwork(TermNetwork):
     @abstractmethod
     def forward(self, volumes: Tensor, masks: Tensor) -> Tensor:
-        """(B, M, D): a vector for what lies under each of (B, M, X, Y, Z) masks."""
+        """Returns (B, M, D) embeddings of the regions under (B, M, X, Y, Z) masks."""
 
 
 class TermModel(LoadedModel):
@@ -66,7 +79,7 @@ class TermModel(LoadedModel):
 
     @torch.no_grad()
     def pooled(self, texts: Sequence[str]) -> Tensor:
-        batches = torch.from_numpy(self.tokenizer(texts)).split(TEXTS_AT_ONCE)
+        batches = torch.from_numpy(self.tokenizer(texts)).split(TEXTS_PER_BATCH)
         return torch.cat([self.network.pooled(ids) for ids in batches]).to(self.weight)
 
     @torch.no_grad()
@@ -99,10 +112,74 @@ class PromptedModel(TermModel):
 
 
 class TermMaskTarget(MaskTarget):
-    """Masks whose labels are known by their words, so they may overlap."""
+    """Masks whose labels are identified by their terms, and may overlap."""
 
     def identity(
         self, train: Sequence[CheckedCase], labels: Labels, classes: Classes
     ) -> list[object]:
-        data_sets = numbered([checked.case.source.key for checked in train])
+        data_sets = group_indices([checked.case.source.key for checked in train])
         return [data_sets, [checked.stats.overlaps for checked in train]]
+
+
+def annotated_terms(cases: Iterable[CheckedCase], rename: Mapping[str, str]) -> AnnotatedTerms:
+    """A label that a data set lists, but that none of its masks holds, is not annotated there."""
+    annotated: AnnotatedTerms = defaultdict(set)
+    for checked in cases:
+        source, present = checked.case.source, {*checked.stats.mask_values}
+        terms = terms_of(source, rename).items()
+        annotated[source.key] |= {term for term, values in terms if present & {*values}}
+    return annotated
+
+
+def prompts_for_scoring(
+    model: TermModel,
+    requested: Sequence[Prompt],
+    cases: Sequence[CheckedCase],
+    annotated: AnnotatedTerms,
+) -> Sequence[Prompt]:
+    """Returns the requested prompts, or else the data's labels that the model was trained on."""
+    listed: dict[Hashable, tuple[str, dict[str, None]]] = {}
+    for source in {id(checked.case.source): checked.case.source for checked in cases}.values():
+        terms = dict.fromkeys(terms_of(source, model.settings.terms.rename))
+        listed.setdefault(source.key, (source.name, {}))[1].update(terms)
+    labels = {term: None for _, terms in listed.values() for term in terms}
+    require_scorable(requested, labels)
+    trained = {*map(label_key, model.info.labels.values())} or labels
+    if not (prompts := requested or [Prompt(term) for term in labels if term in trained]):
+        raise UserError(
+            f"the model was trained on none of the data's labels ({', '.join(labels)}). "
+            'Say what each is, with --prompt "LABEL=your words".'
+        )
+    asked = {label_key(prompt.name) for prompt in prompts}
+    for key, (name, terms) in listed.items():
+        if absent := sorted(terms.keys() & asked - annotated[key]):
+            warn(
+                f"no scored mask of {name} holds {', '.join(absent)}. There that is taken as "
+                "not annotated, and is not scored."
+            )
+    return prompts
+
+
+def warn_of_untrained(model: TermModel, texts: Sequence[str]) -> None:
+    model.tokenizer.warn_of_truncation(texts, "prompts")
+    synonyms = chain(*model.settings.terms.synonyms.values())
+    trained = [*dict.fromkeys(map(label_key, (*model.info.labels.values(), *synonyms)))]
+    if not trained or not (new := [text for text in texts if text not in trained]):
+        return
+    known = F.normalize(model.pooled(trained))
+    median_distance = F.pdist(known.cpu()).median() ** 2 / 2 if len(known) > 1 else 0
+    nearest = (F.normalize(model.pooled(new)) @ known.T).topk(min(NEAREST_SHOWN, len(trained)))
+    distant, similar = [], []
+    for text, cosines, indices in zip(new, *nearest, strict=True):
+        terms = [trained[index] for index in indices]
+        if 1 - cosines[0].item() > FAR_FRACTION * median_distance:
+            distant.append(f"{text}: the nearest are {', '.join(terms)}")
+        else:
+            similar.append(f"{text}: much like {terms[0]}")
+    if similar:
+        note(f"Untrained terms may get a similar term's mask\n{listing(similar)}")
+    if distant:
+        warn(
+            "these prompts are far from every term that the model was trained on, so their "
+            f"masks may show anything\n{listing(distant)}"
+        )

@@ -1,4 +1,4 @@
-"""Segmentation from text prompts. Each prompt has its own mask, whatever else is asked for."""
+"""Text-prompted segmentation. Each prompt's mask is independent of the other prompts."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,30 +21,31 @@ from medloom.inference.model import Ensemble, LoadedModel
 from medloom.io.model_folder import ModelInfo
 from medloom.io.volume import Array
 from medloom.tasks.base import Options
-from medloom.tasks.prompted_segmentation.model import PromptedModel, TermMaskTarget
-from medloom.tasks.prompted_segmentation.probabilities import (
-    THRESHOLD,
-    LabelMap,
-    Part,
-    PromptedPredictor,
-    filled,
-    mean_of,
-    on_grid,
-)
-from medloom.tasks.prompted_segmentation.prompts import (
+from medloom.tasks.prompted_segmentation.model import (
     AnnotatedTerms,
+    PromptedModel,
+    TermMaskTarget,
     annotated_terms,
     prompts_for_scoring,
     warn_of_untrained,
+)
+from medloom.tasks.prompted_segmentation.probabilities import (
+    THRESHOLD,
+    LabelMap,
+    PromptedPredictor,
+    Region,
+    average_regions,
+    paste_regions,
+    resample_regions,
 )
 from medloom.tasks.prompts import Prompt
 from medloom.tasks.segmentation.base import BLEND, MaskTask
 from medloom.tasks.segmentation.metrics import MatchedMasks
 from medloom.tasks.segmentation.outputs import MaskFiles, Sizes, class_sizes
-from medloom.tasks.tta import mean_mask, other_side
+from medloom.tasks.tta import average_flipped_mask, other_side
 
 Masks = list[tuple[PromptedModel, ScanInput]]
-"""The models that are to segment a case, each with its input. `_parts` runs them on demand."""
+"""The models that are to segment a case, each with its input. `_regions` runs them on demand."""
 
 
 class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
@@ -102,7 +103,7 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
         task = cls(models, options, prompts_for_scoring(model, options.prompt, cases, annotated))
         task.annotated = annotated
         warn_of_untrained(model, task.texts)
-        # As in training, intensities tell an unnamed modality, so the training data can be scored.
+        # A missing modality is inferred as in training, so that the training data can be scored.
         task._guessed_modalities = {c.case.scan_key: c.stats.modalities[0] for c in cases}
         unnamed = Counter(
             task.with_modality(c.case).modalities[0] for c in cases if UNKNOWN in c.case.modalities
@@ -126,9 +127,9 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
     def predict(self, model: PromptedModel, inputs: Sequence[ScanInput]) -> list[Masks]:
         return [[(model, scan)] for scan in inputs]
 
-    def _parts_of_model(
+    def _model_regions(
         self, model: PromptedModel, scan: ScanInput, values: Sequence[int], above: float
-    ) -> Iterator[Iterator[Part]]:
+    ) -> Iterator[Iterator[Region]]:
         predictor = PromptedPredictor(model.network, model.input_shape, model.settings.window)
 
         def probabilities(voxels: Array, pooled: Tensor) -> Iterator[Array]:
@@ -142,8 +143,10 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
             axis = model.preprocessor.left_right_axis
             flipped = np.flip(scan.array, axis + 1).copy()
             views = probabilities(flipped, self._pooled_flipped[model])
-            maps = map(mean_mask, maps, (np.flip(view, axis) for view in views))
-        return (on_grid(volume, scan.volume.grid, scan.original_grid, above) for volume in maps)
+            maps = map(average_flipped_mask, maps, (np.flip(view, axis) for view in views))
+        return (
+            resample_regions(volume, scan.volume.grid, scan.original_grid, above) for volume in maps
+        )
 
     def _label_queries(self, values: Sequence[int], queries: Tensor) -> Tensor:
         """Returns each label's mean over the queries of its texts."""
@@ -154,45 +157,45 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
     def average(self, outputs: Sequence[Masks]) -> Masks:
         return [*chain(*outputs)]
 
-    def _parts(
+    def _regions(
         self, output: Masks, values: Sequence[int], above: float
-    ) -> Iterator[Iterator[Part]]:
-        """Yields, for each label, the parts of the grid where its probability may be `above`."""
+    ) -> Iterator[Iterator[Region]]:
+        """Yields, for each label, the regions where its probability may be `above`."""
         if not values:
             return iter(())
         if len(output) == 1:
-            return self._parts_of_model(*output[0], values, above)
-        by_model = [self._parts_of_model(model, scan, values, above=0) for model, scan in output]
+            return self._model_regions(*output[0], values, above)
+        by_model = [self._model_regions(model, scan, values, above=0) for model, scan in output]
         shape = output[0][1].original_grid.shape
-        return (mean_of(parts, shape) for parts in zip(*by_model, strict=True))
+        return (average_regions(regions, shape) for regions in zip(*by_model, strict=True))
 
-    def _asked(self, case: Case) -> list[int]:
-        """Returns the labels to look for. It leaves out those of other modalities, if it may."""
+    def _labels_for(self, case: Case) -> list[int]:
+        """Returns the labels to segment. Those of other modalities need an explicit prompt."""
         labels, is_explicit = self.labels, bool(self.options.prompt) or self.listed_by_data
         if self.listed_by_data:
             listed = terms_of(case.source, self.rename)
             labels = {value: name for value, name in labels.items() if name in listed}
         info = self.model.info
         seen_in = {label_key(info.labels[n]): seen for n, seen in info.label_modalities.items()}
-        foreign = {
+        unseen = {
             value: name
             for value, name in labels.items()
             if {*case.modalities}.isdisjoint(seen_in.get(label_key(name), case.modalities))
         }
-        if foreign and case.modalities not in self._reported:
+        if unseen and case.modalities not in self._reported:
             self._reported.add(case.modalities)
-            kind, names = "+".join(case.modalities), listing([*foreign.values()])
+            kind, names = "+".join(case.modalities), listing([*unseen.values()])
             if is_explicit:
                 warn(f"the model never saw these in {kind}; do not trust their masks\n{names}")
             else:
-                note(f"In {kind}, only --prompt looks for what the model never saw there\n{names}")
-        return [value for value in labels if is_explicit or value not in foreign]
+                note(f"The model never saw these in {kind}, so they need --prompt\n{names}")
+        return [value for value in labels if is_explicit or value not in unseen]
 
     def label_map(self, scan: ScanInput, output: Masks) -> Array:
-        values, label_map = self._asked(scan.case), LabelMap(scan.original_grid.shape)
-        for value, parts in zip(values, self._parts(output, values, THRESHOLD), strict=True):
-            for part in parts:
-                label_map.add(value, part)
+        values, label_map = self._labels_for(scan.case), LabelMap(scan.original_grid.shape)
+        for value, regions in zip(values, self._regions(output, values, THRESHOLD), strict=True):
+            for region in regions:
+                label_map.add(value, region)
         return label_map.classes
 
     def match(self, scan: ScanInput, output: Masks) -> MatchedMasks:
@@ -200,28 +203,28 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
         terms = terms_of(source, self.rename)
         terms = {term: terms[term] for term in terms if term in self.annotated[source.key]}
         value_of = {label_key(name): value for value, name in self.labels.items()}
-        asked = [term for term in terms if term in value_of]
+        scored = [term for term in terms if term in value_of]
 
         def pairs() -> Iterator[tuple[str, Array, Array]]:
-            masks = self._parts(output, [value_of[term] for term in asked], THRESHOLD)
-            for term, parts in zip(asked, masks, strict=True):
-                predicted = filled(parts, loaded.image.grid.shape) > THRESHOLD
+            masks = self._regions(output, [value_of[term] for term in scored], THRESHOLD)
+            for term, regions in zip(scored, masks, strict=True):
+                predicted = paste_regions(regions, loaded.image.grid.shape) > THRESHOLD
                 yield term, loaded.region(*terms[term]), predicted & (loaded.mask != IGNORED)
 
-        unscored = [] if self.options.prompt else [term for term in terms if term not in asked]
+        unscored = [] if self.options.prompt else [term for term in terms if term not in scored]
         return MatchedMasks(loaded, pairs(), unscored)
 
     def save(self, scan: ScanInput, output: Masks, files: MaskFiles) -> Sizes:
         """Separate masks may overlap, and the reported volumes are then theirs."""
-        options, values, grid = self.options, self._asked(scan.case), scan.original_grid
+        options, values, grid = self.options, self._labels_for(scan.case), scan.original_grid
         separate_sizes: Sizes = {}
         if not (options.separate or options.probabilities):
             classes = self.label_map(scan, output)
         else:
             label_map = LabelMap(grid.shape)
-            masks = self._parts(output, values, 0 if options.probabilities else THRESHOLD)
-            for value, parts in zip(values, masks, strict=True):
-                label, probability = self.labels[value], filled(parts, grid.shape)
+            masks = self._regions(output, values, 0 if options.probabilities else THRESHOLD)
+            for value, regions in zip(values, masks, strict=True):
+                label, probability = self.labels[value], paste_regions(regions, grid.shape)
                 label_map.add(value, ((), probability))
                 if options.probabilities:
                     files.probability(label, probability)

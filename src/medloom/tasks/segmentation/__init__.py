@@ -1,1 +1,1 @@
-"""Masks for a fixed set of labels."""
+"""Semantic segmentation with a fixed set of labels."""

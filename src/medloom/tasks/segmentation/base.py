@@ -1,4 +1,4 @@
-"""What every task that predicts masks shares: scoring, reports and files."""
+"""The base of all segmentation tasks, which scores masks, reports on them and writes them."""
 
 import math
 from abc import abstractmethod
@@ -113,7 +113,7 @@ class MaskTask(PredictionTask[Model, ScanInput, Output, CaseScores]):
         return mask_figures(cases, scores, lambda case: self.match(*self.one(case)))
 
     def training_example(self, case: Case) -> list[Section]:
-        title = f"A training case, which shows the fit and is no test: {case.name}"
+        title = f"A training case, which shows only the fit: {case.name}"
         return [Section("Cases", figures=[overlay(title, self.match(*self.one(case)))])]
 
     def to_python(self, image: Any, preprocessed: ScanInput, output: Output) -> Any:
@@ -122,13 +122,13 @@ class MaskTask(PredictionTask[Model, ScanInput, Output, CaseScores]):
         label_map = to_label_values(self.label_map(preprocessed, output), self.labels)
         return preprocessor.label_map_like(image, label_map, preprocessed.original)
 
-    def write(self, found: Discovered, folder: Path, sources: Sequence[str]) -> PredictResult:
+    def write(self, discovered: Discovered, folder: Path, sources: Sequence[str]) -> PredictResult:
         options, is_2d = self.options, self.model.preprocessor.spatial_dims == 2
         out = MaskFolder(folder, self.labels, suffix_for(options.format, is_2d))
         request = digest_of(self.request(), options.separate, options.probabilities, options.format)
-        names = case_names(found.cases, out.manifest)
-        out.refuse_to_overwrite(names, {path for case in found.cases for path in case.images})
-        sizes, missing = self._already_written(found, names, out, request)
+        names = case_names(discovered.cases, out.manifest)
+        out.refuse_to_overwrite(names, {path for case in discovered.cases for path in case.images})
+        sizes, missing = self._already_written(discovered, names, out, request)
         kept = len(sizes)
         if ranks.world_size() > 1:
             ranks.wait_for_all()  # every process has seen the folder as it was
@@ -140,14 +140,13 @@ class MaskTask(PredictionTask[Model, ScanInput, Output, CaseScores]):
             key, state = manifest_key(case), input_state(case)
             out.begin(name)
             out.manifest.add(ManifestEntry(key, name))
-            sizes[name] = self.save(
-                scan, output, MaskFiles(out, case, scan.original, scan.problems)
-            )
+            files = MaskFiles(out, case, scan.original, scan.problems)
+            sizes[name] = self.save(scan, output, files)
             out.manifest.add(ManifestEntry(key, name, request, state, sizes[name], out.suffix))
             return sizes[name]
 
         try:
-            for case, written in self.each(write_case, missing, found.problems, "Predicting"):
+            for case, written in self.each(write_case, missing, discovered.problems, "Predicting"):
                 sizes[case.name] = written
         finally:  # after a Ctrl-C, the finished cases still get their rows
             sizes = {name: sizes[name] for name in names if name in sizes}
@@ -158,23 +157,21 @@ class MaskTask(PredictionTask[Model, ScanInput, Output, CaseScores]):
         return PredictResult(out.path, masks, volumes_ml, pixels=pixels, kept=kept)
 
     def _already_written(
-        self, found: Discovered, names: Sequence[str], out: MaskFolder, request: str
+        self, discovered: Discovered, names: Sequence[str], out: MaskFolder, request: str
     ) -> tuple[dict[str, Sizes], list[Case]]:
         """Returns the sizes of the cases that an earlier call finished, and the other cases."""
         finished, missing, options = {}, [], self.options
-        for name, case in zip(names, found.cases, strict=True):
+        for name, case in zip(names, discovered.cases, strict=True):
             try:
                 case = self.with_modality(case)
                 check_source(case, out)
             except UnusableFile as error:
-                found.problems.append(Problem.of(error))
+                discovered.problems.append(Problem.of(error))
                 continue
             sizes = out.manifest.result(manifest_key(case), request, input_state(case))
-            paths = [out.label_map(name)]
-            paths += (out.separate(name, label) for label in sizes or () if options.separate)
-            paths += (
-                out.probability(name, label) for label in sizes or () if options.probabilities
-            )
+            paths, labels = [out.label_map(name)], sizes or ()
+            paths += (out.separate(name, label) for label in labels if options.separate)
+            paths += (out.probability(name, label) for label in labels if options.probabilities)
             if sizes is not None and all(path.is_file() and path.stat().st_size for path in paths):
                 finished[name] = sizes
             else:

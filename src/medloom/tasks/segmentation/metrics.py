@@ -1,4 +1,4 @@
-"""How well a found structure matches the true one. Where both are empty, no score is defined."""
+"""Segmentation metrics. They are undefined if both prediction and ground truth are empty."""
 
 import math
 import warnings
@@ -14,14 +14,14 @@ from medloom.core.settings import Spacing
 from medloom.data.cases import Case
 from medloom.data.grids import bounding_box
 from medloom.data.labels import IGNORED, Labels, pair_labels
-from medloom.data.overlaps import Nesting, with_nested
+from medloom.data.masks import Nesting, with_nested
 from medloom.data.reading import LoadedCase
 from medloom.io.volume import Array, is_single_slice
 
 
-def dice(found: Array, truth: Array) -> float:
-    total = np.count_nonzero(found) + np.count_nonzero(truth)
-    return 2 * np.count_nonzero(found & truth) / total if total else math.nan
+def dice(predicted: Array, truth: Array) -> float:
+    total = np.count_nonzero(predicted) + np.count_nonzero(truth)
+    return 2 * np.count_nonzero(predicted & truth) / total if total else math.nan
 
 
 def mean_of_defined(scores: Iterable[float]) -> float:
@@ -30,37 +30,36 @@ def mean_of_defined(scores: Iterable[float]) -> float:
 
 
 def diagonal_mm(shape: tuple[int, ...], spacing_mm: Spacing) -> float:
-    return float(
-        np.linalg.norm(np.multiply(shape, spacing_mm)[: 2 if is_single_slice(spacing_mm) else 3])
-    )
+    dims = 2 if is_single_slice(spacing_mm) else 3
+    return float(np.linalg.norm(np.multiply(shape, spacing_mm)[:dims]))
 
 
 def mask_scores(
-    found: Array, truth: Array, spacing_mm: Spacing, tolerance_mm: float
+    predicted: Array, truth: Array, spacing_mm: Spacing, tolerance_mm: float
 ) -> dict[str, float]:
-    """Dice, surface Dice and the 95th percentile of the Hausdorff distance, in mm.
+    """Returns Dice, surface Dice (NSD) and the 95th percentile Hausdorff distance in mm (HD95).
 
-    A structure that is missed or falsely found gets the worst of each, the scan's diagonal for the
-    distance: leaving it out would reward the miss.
+    A false negative or false positive structure gets the worst value of each, which for HD95 is the
+    scan's diagonal. Leaving it out would reward the error.
     """
-    if not (found.any() or truth.any()):
+    if not (predicted.any() or truth.any()):
         return dict.fromkeys(("dice", "nsd", "hd95"), math.nan)
-    if not (found.any() and truth.any()):
+    if not (predicted.any() and truth.any()):
         return {"dice": 0.0, "nsd": 0.0, "hd95": diagonal_mm(truth.shape, spacing_mm)}
 
     from monai.metrics import compute_hausdorff_distance, compute_surface_dice
 
-    box: tuple[slice | int, ...] = tuple(bounding_box(found | truth))
+    box: tuple[slice | int, ...] = tuple(bounding_box(predicted | truth))
     spacing = spacing_mm[:2] if is_single_slice(spacing_mm) else spacing_mm
     box = (*box[:2], 0) if is_single_slice(spacing_mm) else box
     # The margin keeps MONAI from taking a structure one slice thick for a 2D one.
-    pair = [torch.from_numpy(np.pad(mask[box], 1))[None, None] for mask in (found, truth)]
+    pair = [torch.from_numpy(np.pad(mask[box], 1))[None, None] for mask in (predicted, truth)]
     # Spacings are stored in float32, so a neighbour at exactly the tolerance may read just past it.
-    within = [tolerance_mm * (1 + 1e-5)]
+    tolerances = [tolerance_mm * (1 + 1e-5)]
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # MONAI's, about itself
-        nsd = compute_surface_dice(*pair, within, True, spacing=spacing, use_subvoxels=True)
+        nsd = compute_surface_dice(*pair, tolerances, True, spacing=spacing, use_subvoxels=True)
         hd95 = compute_hausdorff_distance(*pair, True, percentile=95, spacing=spacing)
-    return {"dice": dice(found[box], truth[box]), "nsd": float(nsd), "hd95": float(hd95)}
+    return {"dice": dice(predicted[box], truth[box]), "nsd": float(nsd), "hd95": float(hd95)}
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class MatchedMasks:
 
     scan: LoadedCase
     pairs: Iterator[tuple[str, Array, Array]]
-    """Each label that both sides know, with its true and its predicted mask, one at a time."""
+    """Yields each shared label with its ground-truth mask and its predicted mask."""
     unscored: Sequence[str]
     """The case's labels that the prediction does not know."""
 
@@ -77,7 +76,7 @@ class MatchedMasks:
 def match_label_map(
     case: Case, scan: LoadedCase, label_map: Array, labels: Labels, nesting: Nesting
 ) -> MatchedMasks:
-    """`labels` names the values of `label_map`, and `nesting` lists each one's further values."""
+    """`labels` names the values of `label_map`, and `nesting` lists the values nested in each."""
     true_labels = case.source.labels or {}
     values = pair_labels(true_labels, labels)
 
@@ -112,14 +111,13 @@ class CaseScores:
         grid, by_label = masks.scan.image.grid, {}
         unit, voxel = ("pixels", 1) if grid.is_single_slice else ("ml", grid.voxel_ml)
         for label, truth, predicted in masks.pairs:
-            by_label[label] = (
-                {"dice": dice(predicted, truth)}
-                if tolerance_mm is None
-                else mask_scores(predicted, truth, grid.spacing_mm, tolerance_mm)
-            ) | {
-                f"true_{unit}": np.count_nonzero(truth) * voxel,
-                f"found_{unit}": np.count_nonzero(predicted) * voxel,
-            }
+            if tolerance_mm is None:
+                scores = {"dice": dice(predicted, truth)}
+            else:
+                scores = mask_scores(predicted, truth, grid.spacing_mm, tolerance_mm)
+            scores[f"true_{unit}"] = np.count_nonzero(truth) * voxel
+            scores[f"found_{unit}"] = np.count_nonzero(predicted) * voxel
+            by_label[label] = scores
         return cls(by_label, diagonal_mm(grid.shape, grid.spacing_mm), masks.unscored)
 
     @property

@@ -1,4 +1,4 @@
-"""Writing masks to the folder of `predict`, in the chosen format and on each scan's own grid."""
+"""Writes predicted masks to the output folder, in the chosen format and on the original grid."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,14 +41,14 @@ def check_source(case: Case, folder: MaskFolder) -> None:
 
 
 def manifest_key(case: Case) -> str:
-    # Two of SAT's lines may ask one scan for other labels.
-    asked = case.source.data_set and [*(case.source.labels or {}).values()]
-    return digest_of(case.scan_key, asked)
+    # Two lines of a SAT file may list the same scan with different labels.
+    labels = case.source.data_set and [*(case.source.labels or {}).values()]
+    return digest_of(case.scan_key, labels)
 
 
 def class_sizes(classes: Array, count: int, grid: Grid) -> list[float]:
-    """Of each class, from 0."""
-    # By plane: bincount copies its input as 64-bit integers.
+    """Returns the size of each class, starting with the background."""
+    # This goes plane by plane, because bincount copies its input as 64-bit integers.
     voxels = np.sum([np.bincount(plane.ravel(), minlength=count + 1) for plane in classes], axis=0)
     return (voxels if grid.is_single_slice else voxels * grid.voxel_ml).tolist()
 
@@ -63,7 +63,7 @@ def case_names(cases: Sequence[Case], manifest: Manifest) -> list[str]:
         for case, usual in zip(new, unique_names(new), strict=True)
         if names[manifest_key(case)] != usual
     ]:
-        note(f"Other scans' masks there have these names, so writing\n{listing(renamed_cases)}")
+        note(f"Other scans' masks already have these names, so writing\n{listing(renamed_cases)}")
     names |= earlier
     return [names[manifest_key(case)] for case in cases]
 
@@ -104,8 +104,8 @@ class MaskFiles:
         writer = SegmentationWriter(series)
         if writer.made_up:
             message = (
-                f"has no {', '.join(sorted(writer.made_up))}. Its segmentation lies on it, but "
-                "has new ones, so a viewer may not link the two."
+                f"has no {', '.join(sorted(writer.made_up))}. Its segmentation is aligned with "
+                "it, but has new ones, so a viewer may not link the two."
             )
             self.problems.append(Problem(series.path, "warning", message))
         return writer

@@ -1,4 +1,4 @@
-"""Scoring the masks that any tool wrote to a folder, for `evaluate --predictions`."""
+"""Scores the masks that any tool wrote to a folder, for `evaluate --predictions`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,10 +9,9 @@ from medloom.core.errors import UserError, counted, listing
 from medloom.data.cases import Case, Source
 from medloom.data.checks import CheckedCase, labels_of, nesting_in
 from medloom.data.labels import is_unnamed, label_key, read_label_names
-from medloom.data.layouts.folder_tree import files_under
-from medloom.data.layouts.structures import structure_names, with_mask
-from medloom.data.masks import read_labels, values_in
-from medloom.data.overlaps import values_of
+from medloom.data.layouts.masks import structure_names, with_mask
+from medloom.data.layouts.paths import files_under
+from medloom.data.masks import read_labels, values_in, values_of
 from medloom.data.reading import load_case
 from medloom.data.settings import DataSettings
 from medloom.io import names
@@ -51,14 +50,14 @@ class PredictedFiles:
 
     def __init__(self, folder: Path, cases: Sequence[CheckedCase]) -> None:
         self.labels = read_label_names(folder)
-        truths = labels_of(cases)
+        true_labels = labels_of(cases)
         # A label map shows only the innermost of nested labels.
-        self.within = {
-            label_key(truths[outer]): [label_key(truths[own]) for own in inner]
-            for outer, inner in nesting_in(cases, truths).items()
+        self.nested = {
+            label_key(true_labels[outer]): [label_key(true_labels[value]) for value in inner]
+            for outer, inner in nesting_in(cases, true_labels).items()
         }
-        is_single_slice = cases[0].case.dimensions == 2
-        suffixes = (*names.DICOM, *(names.IMAGES if is_single_slice else names.VOLUMES))
+        is_2d = cases[0].case.dimensions == 2
+        suffixes = (*names.DICOM, *(names.IMAGES if is_2d else names.VOLUMES))
         files = {
             path.with_name(names.stem(path)).relative_to(folder).as_posix(): path
             for path in files_under(folder)
@@ -67,29 +66,21 @@ class PredictedFiles:
         self.files: dict[str, Path] = {}
         entries = Manifest(folder, "masks", is_valid=True).entries
         for case in (checked.case for checked in cases):
-            # Where `predict` recorded the scan, that counts: another may have its plain name.
+            # Where `predict` recorded the scan, use that: another scan may have the same name.
             entry = entries.get(manifest_key(case))
             if entry and (path := folder / f"{entry.name}{entry.suffix}").is_file():
                 self.files[case.name] = path
                 continue
-            # A name with its folder in it is ambiguous without.
-            others = (
-                []
-                if "/" in case.name
-                else [names.stem(path) for path in (case.place, case.mask) if path]
-            )
+            # A name that includes a folder would be ambiguous without it.
+            others = [names.stem(p) for p in (case.place, case.mask) if p and "/" not in case.name]
             if name := next((name for name in (case.name, *others) if name in files), None):
                 self.files[case.name] = files[name]
-        if missing := [
-            checked.case.name + (".png" if is_single_slice else ".nii.gz")
-            for checked in cases
-            if checked.case.name not in self.files
-        ]:
+        suffix = ".png" if is_2d else ".nii.gz"
+        if missing := [c.case.name + suffix for c in cases if c.case.name not in self.files]:
             raise UserError(
                 f"{pretty_path(folder)} lacks the masks of {counted(len(missing), 'case')}\n"
                 f"{listing(missing)}\n"
-                "Leaving them out would flatter the scores. "
-                "Predict them, or choose another --split."
+                "Omitting them would inflate the metrics. Predict them, or choose another --split."
             )
 
     def match(self, truth: Case) -> MatchedMasks:
@@ -105,14 +96,9 @@ class PredictedFiles:
         assert mask is not None
         labels = labels or true_labels | {value: str(value) for value in values_in(mask)}
         values = {label_key(name): value for value, name in labels.items()}
-        also = {
-            value: tuple(
-                values_of(
-                    [value, *(values[own] for own in self.within.get(key, ()) if own in values)],
-                    overlaps,
-                )
-            )
-            for key, value in values.items()
-        }
+        nesting = {}
+        for key, value in values.items():
+            inner = [values[name] for name in self.nested.get(key, ()) if name in values]
+            nesting[value] = tuple(values_of([value, *inner], overlaps))
         require_common_label(truth, labels)
-        return match_label_map(truth, loaded, mask, labels, also)
+        return match_label_map(truth, loaded, mask, labels, nesting)

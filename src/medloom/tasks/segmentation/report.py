@@ -1,4 +1,4 @@
-"""From the scores of each case's masks to the result of `evaluate`, and to its report."""
+"""Aggregates per-case segmentation metrics into the result and the report of `evaluate`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,12 +14,12 @@ from medloom.data.cases import Case
 from medloom.io.files import pretty_path
 from medloom.report.figures import ReportFigure, best_median_worst, overlay_figure
 from medloom.report.page import Section
-from medloom.tasks.bootstrap import estimate, with_interval
+from medloom.tasks.bootstrap import estimate, intervals_of, means_of, with_interval
 from medloom.tasks.results import Evaluation
 from medloom.tasks.segmentation.metrics import CaseScores, MatchedMasks, metric_by_label
 
 HEADINGS = {"dice": "Dice", "nsd": "Surface Dice", "hd95": "HD95, mm"}
-COUNT_HEADINGS = {"cases": "Cases", "missed": "Missed", "falsely_found": "False positives"}
+COUNT_HEADINGS = {"cases": "Cases", "missed": "False negatives", "falsely_found": "False positives"}
 
 
 def summarise_masks(split: str, cases: Sequence[Case], scores: Sequence[CaseScores]) -> Evaluation:
@@ -61,17 +61,15 @@ def _rows(cases: Sequence[Case], scores: Sequence[CaseScores]) -> list[dict[str,
 def _summarise(split: str, cases: Sequence[Case], scores: Sequence[CaseScores]) -> Evaluation:
     if all(math.isnan(case.dice) for case in scores):
         raise UserError(
-            "every true mask and every prediction is empty, so no score is defined. "
-            "Check the masks."
+            "every mask and every prediction is empty, so no metric is defined. Check the masks."
         )
     patients, is_2d = [case.patient_key for case in cases], cases[0].dimensions == 2
     computed = next(metrics for case in scores for metrics in case.by_label.values())
     values = {  # each is (cases, labels)
         name: np.stack([*metric_by_label(scores, name).values()], axis=1) for name in computed
     }
-    true, predicted = (
-        values[f"{side}_{'pixels' if is_2d else 'ml'}"] for side in ("true", "found")
-    )
+    unit = "pixels" if is_2d else "ml"
+    true, predicted = values[f"true_{unit}"], values[f"found_{unit}"]
     counted_cases = {
         "cases": np.isfinite(values["dice"]),
         "missed": (true > 0) & (predicted == 0),
@@ -80,11 +78,8 @@ def _summarise(split: str, cases: Sequence[Case], scores: Sequence[CaseScores]) 
     table = []
 
     def add_row(label: str, columns: slice) -> tuple[dict[str, Any], dict[str, int]]:
-        means = {
-            name: estimate(values[name][:, columns], patients)
-            for name in HEADINGS
-            if name in values
-        }
+        names = (name for name in HEADINGS if name in values)
+        means = {name: estimate(values[name][:, columns], patients) for name in names}
         counts = {name: int(mask[:, columns].any(1).sum()) for name, mask in counted_cases.items()}
         row = {"Label": label}
         for name, mean in means.items():
@@ -98,27 +93,21 @@ def _summarise(split: str, cases: Sequence[Case], scores: Sequence[CaseScores]) 
         means, counts = add_row(label, slice(index, index + 1))
         by_label[label] = {name: mean and mean.mean for name, mean in means.items()} | counts
     overall, _ = add_row("mean", slice(None))
-    worst = {"hd95": max(case.diagonal_mm for case in scores)}
+    intervals = intervals_of(overall)
+    if "hd95" in overall and not overall["hd95"].interval:
+        intervals["hd95"] = 0.0, max(case.diagonal_mm for case in scores)
+    rows = _rows(cases, scores)
     return Evaluation(
-        task="masks",
-        split=split,
-        cases=len(cases),
-        metrics={name: mean.mean for name, mean in overall.items()},
-        intervals={
-            name: mean.interval or (0.0, worst.get(name, 1.0)) for name, mean in overall.items()
-        },
-        labels=by_label,
-        per_case=_rows(cases, scores),
-        table=table,
+        "masks", split, len(cases), means_of(overall), intervals, by_label, rows, table
     )
 
 
 def mask_table(evaluation: Evaluation, tolerance_mm: float | None) -> Section:
     unit = "pixels" if "true_pixels" in evaluation.per_case[0] else "mm"
     about = (
-        "Means on each scan's original grid, with 95% intervals from a bootstrap over patients. "
-        f"The tolerance of the surface Dice is {tolerance_mm or 0:g} {unit}. A missed structure and "
-        "a false positive get the worst scores, and a true negative is not counted."
+        "Means on each scan's original grid, with 95% confidence intervals from a bootstrap over "
+        f"patients. The tolerance of the surface Dice is {tolerance_mm or 0:g} {unit}. False "
+        "negatives and false positives get the worst values, and true negatives are not counted."
     )
     return Section("Scores", about, table=evaluation.table)
 

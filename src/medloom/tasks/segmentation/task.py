@@ -13,11 +13,11 @@ from medloom.core.settings import resolved
 from medloom.data.cases import Case
 from medloom.data.checks import CheckedCase, nesting_in
 from medloom.data.labels import Labels, label_key, to_label_values
-from medloom.data.overlaps import with_nested
+from medloom.data.masks import with_nested
 from medloom.data.preprocessing.base import ScanInput
 from medloom.data.training_data import TrainingData
-from medloom.inference.label_maps import OnProbabilities, Planes, logit_planes, most_probable
 from medloom.inference.model import Ensemble, LoadedModel
+from medloom.inference.sliding_window import OnProbabilities, Planes, logit_planes, most_probable
 from medloom.io.files import pretty_path
 from medloom.io.model_folder import ModelInfo
 from medloom.io.spill import SpilledProbabilities
@@ -28,7 +28,7 @@ from medloom.tasks.bootstrap import Statistic, mean_over_labels
 from medloom.tasks.segmentation.base import BLEND, MaskTarget, MaskTask
 from medloom.tasks.segmentation.metrics import MatchedMasks, match_label_map, require_common_label
 from medloom.tasks.segmentation.outputs import MaskFiles, Sizes, class_sizes
-from medloom.tasks.tta import Mirrored
+from medloom.tasks.tta import FlipTTA
 
 
 class LabelMapTarget(MaskTarget):
@@ -46,20 +46,20 @@ class LabelMapTarget(MaskTarget):
 
 
 def _warn_of_overlaps(cases: Sequence[CheckedCase], labels: Labels) -> None:
-    """A label map can hold one label within another, but not two that cross."""
+    """Warns if two labels overlap and neither contains the other, which no label map can show."""
     nested = {
-        frozenset(label_key(labels[own]) for own in (outer, inner))
+        frozenset(label_key(labels[value]) for value in (outer, inner))
         for outer, within in nesting_in(cases, labels).items()
         for inner in within
     }
-    for own in cases:
-        for pair in (pair for values in own.stats.label_sets for pair in combinations(values, 2)):
-            first, second = (own.labels[value] for value in pair)
+    for checked in cases:
+        for pair in chain(*(combinations(values, 2) for values in checked.stats.label_sets)):
+            first, second = (checked.labels[value] for value in pair)
             if {label_key(first), label_key(second)} not in nested:
+                path = pretty_path(checked.case.mask or checked.case.images[0])
                 return warn(
-                    f"in {pretty_path(own.case.mask or own.case.images[0])}, {first} and {second} "
-                    f"overlap in part, and a label map gives such voxels to one of them. "
-                    "The masks of sat-small may overlap."
+                    f"in {path}, {first} and {second} overlap in part, and a label map gives such "
+                    "voxels to one of them. The masks of sat-small may overlap."
                 )
 
 
@@ -93,7 +93,7 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
         assert isinstance(network, Segmenter)
         if self.options.tta:
             axis = model.preprocessor.left_right_axis
-            network = Mirrored(network, [*self.labels.values()], axis, model.info.flipped_axes)
+            network = FlipTTA(network, [*self.labels.values()], axis, model.info.flipped_axes)
         patch_size = resolved(settings.crop)
         return [
             [logit_planes(network, scan.volume, scan.original_grid, patch_size, settings.window)]
@@ -114,7 +114,7 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
         return match_label_map(scan.case, scan.original, label_map, self.labels, self.nesting)
 
     def save(self, scan: ScanInput, output: list[Planes], files: MaskFiles) -> Sizes:
-        """A label's own files and its size include the labels that are nested within it."""
+        """A label's separate files and its size include the labels that are nested within it."""
         grid, index_of = scan.original_grid, {value: n for n, value in enumerate(self.labels, 1)}
         indices = {
             label: [index_of[inner] for inner in with_nested(value, self.nesting)]

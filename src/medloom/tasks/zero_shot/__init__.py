@@ -1,1 +1,1 @@
-"""Labels from text prompts, and image-report retrieval."""
+"""Zero-shot classification and image-report retrieval."""

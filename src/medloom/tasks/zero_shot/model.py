@@ -21,26 +21,26 @@ NAMES_FOR_NORMAL = ("normal", "no finding", "no findings", "healthy")
 
 
 class ImageTextNetwork(nn.Module, ABC):
-    """Called on (B, C, H, W) images, it gives their (B, E) embeddings. All have the length 1."""
+    """Maps (B, C, H, W) images to (B, E) embeddings. All its embeddings are L2-normalised."""
 
     scale: nn.Parameter
-    """From a cosine to a logit."""
+    """The logit scale, which turns a cosine similarity into a logit."""
 
     @abstractmethod
     def embed_texts(self, ids: Tensor) -> Tensor:
-        """From (B, N) padded tokens to (B, E)."""
+        """Maps (B, N) padded tokens to (B, E) embeddings."""
 
     @abstractmethod
     def embed_class(self, ids: Tensor) -> Tensor:
-        """From the (P, N) tokens of one class's prompts to (E,)."""
+        """Maps the (P, N) tokens of one class's prompts to an (E,) embedding."""
 
     @abstractmethod
     def match_map(self, image: Tensor, direction: Tensor) -> Tensor:
-        """What each patch of a (C, H, W) image adds to its embedding along `direction`; (h, w)."""
+        """Returns the (h, w) saliency of a (C, H, W) image's patches for the text `direction`."""
 
 
 def report_text(report: str, settings: TextSettings) -> str:
-    """The words of a report that a model reads."""
+    """Returns the cleaned part of a report that a model reads."""
     text = clean_text(report)
     return findings_and_impression(text) if settings.sections else text
 
@@ -81,7 +81,7 @@ class ImageTextModel(LoadedModel):
     def zero_shot_weights(self, prompts: Sequence[Prompt], multi_label: bool) -> Array:
         """Returns (prompts, E) weights, whose product with an image embedding gives the logits.
 
-        A label that is scored by itself is contrasted with "No Finding", and not with its
+        In multi-label mode, a label is contrasted with "No Finding", and not with its
         negation, because reports name a finding also when they deny it.
         """
         weights, text = np.array([*map(self._embed_prompt, prompts)]), self.settings.text

@@ -8,8 +8,7 @@ from typing import Any
 from medloom.core.console import warn
 from medloom.data.cases import Case, Discovered
 from medloom.data.checks import CheckedCase
-from medloom.data.classes import Classes, classes_of
-from medloom.data.labels import Labels, label_key
+from medloom.data.labels import Classes, Labels, classes_of, label_key
 from medloom.data.text import read_report_files
 from medloom.data.training_data import TrainingData
 from medloom.io.model_folder import ModelInfo
@@ -32,8 +31,8 @@ class ReportTarget(ClassTarget):
     def for_scoring(self) -> Target:
         return _ReportOrLabel()
 
-    def read(self, found: Discovered) -> Discovered:
-        return read_report_files(found)
+    def read(self, discovered: Discovered) -> Discovered:
+        return read_report_files(discovered)
 
     def labels(self, train: Sequence[CheckedCase], all_cases: Sequence[Case]) -> Labels:
         """Returns the model's default prompts. Free text must not reach a model folder."""

@@ -16,8 +16,7 @@ from medloom.core.console import note
 from medloom.core.errors import UserError, counted
 from medloom.data.cases import Case
 from medloom.data.checks import CheckedCase
-from medloom.data.classes import Classes
-from medloom.data.labels import label_key
+from medloom.data.labels import Classes, label_key
 from medloom.data.training_data import TrainingData
 from medloom.engine.method import Scores
 from medloom.inference.model import Ensemble
@@ -26,19 +25,20 @@ from medloom.io.volume import Array
 from medloom.report.label_figures import heatmap_figure
 from medloom.report.page import Section
 from medloom.tasks.base import Options
+from medloom.tasks.bootstrap import intervals_of, means_of
 from medloom.tasks.classification.base import LabelTask, Prediction
 from medloom.tasks.classification.metrics import scorable
 from medloom.tasks.prompts import Prompt, require_scorable
 from medloom.tasks.results import Evaluation
-from medloom.tasks.retrieval import ABOUT_RETRIEVAL, Retrieval
+from medloom.tasks.retrieval import ABOUT_RETRIEVAL, Ranking, recall_table, recalls, report_ranks
 from medloom.tasks.zero_shot.model import ImageTextModel, report_text
 from medloom.tasks.zero_shot.target import ReportTarget
 
-LOGGED = ("auroc", "recall_at_1", "recall_at_10")
+RANK_COLUMNS = ("place_of_report", "place_of_image")
 MAX_HEATMAPS = 12
 ABOUT_HEATMAPS = (
-    "For each label, the case that has it and matched its prompt best. Red marks the patches that "
-    "raise the match, by its gradient. A map shows what the model used, not where a finding is."
+    "Saliency maps of each label's most confident positive case. Red marks the patches that raise "
+    "the similarity, by its gradient. A map shows what the model used, not where a finding is."
 )
 RETRIEVAL_ALONE = "Retrieval is scored for one model at a time, without --tta."
 
@@ -71,7 +71,7 @@ class ZeroShot(LabelTask[ImageTextModel]):
     def for_prediction(
         cls, models: Ensemble[ImageTextModel], options: Options, cases: Sequence[Case] = ()
     ) -> Self:
-        """Without prompts, it asks for the labels of the model's training table."""
+        """The default prompts are the labels of the model's training table."""
         model, prompts, multi_label = models.first, options.prompt, options.multi_label
         if not prompts:
             prompts = [*map(Prompt, model.info.labels.values())]
@@ -88,7 +88,7 @@ class ZeroShot(LabelTask[ImageTextModel]):
     def for_scoring(
         cls, models: Ensemble[ImageTextModel], options: Options, cases: Sequence[CheckedCase]
     ) -> Self:
-        """It asks for the data's labels. A given prompt chooses or rewords one."""
+        """The prompts are the data's labels. A prompt from the user selects or rewords one."""
         classes = _competing_classes([c.case for c in cases if c.case.class_labels is not None])
         prompts, model = _prompts_for(classes, options.prompt), models.first
         _warn_of_truncation(model, prompts)
@@ -133,23 +133,25 @@ class ZeroShot(LabelTask[ImageTextModel]):
             if case.report and self.keeps_embeddings
         }
 
-    def _retrieval(self, reports: dict[int, str], scores: Sequence[Prediction]) -> Retrieval:
+    def _ranks(self, reports: dict[int, str], scores: Sequence[Prediction]) -> Array:
         def embed(texts: Sequence[str]) -> Array:
             title = "Embedding reports" if self.model.folder else ""
             return np.array(ranks.distribute(partial(self.model.embed_reports, title=title), texts))
 
         images = np.array([scores[row].embedding for row in reports])
-        return Retrieval.of(images, [*reports.values()], embed)
+        return report_ranks(images, [*reports.values()], embed)
 
     def monitor(
         self, cases: Sequence[Case], scores: Sequence[Prediction]
     ) -> tuple[Scores, list[Scores]]:
-        retrieval = self._retrieval(self._reports(cases), scores)
-        metrics, rows = retrieval.overall(), retrieval.rows()
-        if self.prompts:
-            of_labels, probabilities = super().monitor(cases, scores)
-            metrics, rows = metrics | of_labels, [*map(or_, rows, probabilities)]
-        return {name: metrics[name] for name in LOGGED if name in metrics}, rows
+        by_case = self._ranks(self._reports(cases), scores)
+        metrics = {f"recall_at_{k}": float(np.mean(by_case[:, 0] <= k)) for k in (1, 10)}
+        rows = [dict(zip(RANK_COLUMNS, pair, strict=True)) for pair in by_case.tolist()]
+        if not self.prompts:
+            return metrics, rows
+        label_metrics, probabilities = super().monitor(cases, scores)
+        auroc = {name: value for name, value in label_metrics.items() if name == "auroc"}
+        return auroc | metrics, [*map(or_, rows, probabilities)]
 
     def summarise(
         self, split: str, cases: Sequence[Case], scores: Sequence[Prediction]
@@ -161,27 +163,28 @@ class ZeroShot(LabelTask[ImageTextModel]):
             result = super().summarise(split, labelled, predictions)
         if not (reports := self._reports(cases)):
             return result
-        retrieval = self._retrieval(reports, scores)
-        estimates = retrieval.estimates([cases[row].patient_key for row in reports])
-        of_labels = dict(zip(map(id, labelled), result.per_case, strict=True))
-        of_retrieval = dict(zip(reports, retrieval.rows(), strict=True))
+        by_case, patients = self._ranks(reports, scores), [cases[n].patient_key for n in reports]
+        to_report, to_image = by_case.T
+        rankings = {
+            "recall": Ranking("Image to report", to_report, patients, np.isfinite(to_image).sum()),
+            "text_to_image_recall": Ranking("Report to image", to_image, patients, len(reports)),
+        }
+        label_rows = dict(zip(map(id, labelled), result.per_case, strict=True))
+        rows = [{"case": c.name, "patient": c.patient} | label_rows.get(id(c), {}) for c in cases]
+        for row, pair in zip(reports, by_case.tolist(), strict=True):
+            rows[row].update(zip(RANK_COLUMNS, pair, strict=True))
         return replace(
             result,
             cases=len(cases),
-            metrics=result.metrics | {name: value.mean for name, value in estimates.items()},
-            intervals=result.intervals
-            | {name: value.interval or (0.0, 1.0) for name, value in estimates.items()},
-            per_case=[
-                {"case": case.name, "patient": case.patient}
-                | of_labels.get(id(case), {})
-                | of_retrieval.get(row, {})
-                for row, case in enumerate(cases)
-            ],
-            retrieval_table=retrieval.table(estimates),
+            metrics=result.metrics | means_of(recalls(rankings)),
+            intervals=result.intervals | intervals_of(recalls(rankings)),
+            per_case=rows,
+            retrieval_table=recall_table(rankings),
         )
 
     def tables(self, evaluation: Evaluation) -> list[Section]:
-        retrieval = Section("Retrieval", ABOUT_RETRIEVAL, table=evaluation.retrieval_table)
+        about = ABOUT_RETRIEVAL.format("patients") + " Identical reports count as one."
+        retrieval = Section("Retrieval", about, table=evaluation.retrieval_table)
         return [section for section in (*super().tables(evaluation), retrieval) if section.table]
 
     def figures(self, cases: Sequence[Case], scores: Sequence[Prediction]) -> list[Section]:
@@ -193,7 +196,7 @@ class ZeroShot(LabelTask[ImageTextModel]):
 
     def _heatmaps(self, cases: Sequence[Case], scores: Sequence[Prediction]) -> Section:
         model, predictions, figures = self.model, self._with_truth(cases, scores), []
-        # In a multi-class problem, what speaks for a class is its difference from the mean.
+        # In a multi-class problem, the evidence for a class is its difference from the mean.
         weights = self._weights[model]
         weights = weights if self.classes.multi_label else weights - weights.mean(0)
         for column in np.flatnonzero((predictions.truth == 1).any(0))[:MAX_HEATMAPS].tolist():
@@ -226,7 +229,7 @@ def _warn_of_truncation(model: ImageTextModel, prompts: Sequence[Prompt]) -> Non
 
 
 def _competing_classes(cases: Sequence[Case]) -> Classes:
-    """A rival that no scored case has still competes: leaving it out would flatter."""
+    """A multi-class class without any scored case stays in, or the metrics would be inflated."""
     classes = Classes.of(cases)
     if classes.multi_label:
         return classes
@@ -234,21 +237,21 @@ def _competing_classes(cases: Sequence[Case]) -> Classes:
     return Classes(tuple(names.values()), len(names) == 1)
 
 
-def _prompts_for(classes: Classes, given: Sequence[Prompt]) -> list[Prompt]:
-    """Of findings, those that are asked for or else all; of rivals, always all."""
-    asked = {label_key(prompt.name): prompt for prompt in given}
+def _prompts_for(classes: Classes, requested: Sequence[Prompt]) -> list[Prompt]:
+    """Returns a prompt for every class. For multi-label data, `requested` may select a subset."""
+    by_key = {label_key(prompt.name): prompt for prompt in requested}
     names = {label_key(name): name for name in classes.names}
-    if given and not names:
+    if requested and not names:
         raise UserError("no scored case has a label, so no prompt can be scored. Leave it out.")
-    require_scorable(given, classes.names)
+    require_scorable(requested, classes.names)
     prompts = [
-        replace(asked.get(key, Prompt(name)), name=name)
+        replace(by_key.get(key, Prompt(name)), name=name)
         for key, name in names.items()
-        if key in asked or not (asked and classes.multi_label)
+        if key in by_key or not (by_key and classes.multi_label)
     ]
-    if mute := [own.name for own in prompts if own.fills_templates and not own.is_in_words]:
+    if wordless := [p.name for p in prompts if p.fills_templates and not p.is_in_words]:
         raise UserError(
-            f"a model that reads words can make nothing of the labels {', '.join(mute[:20])}. "
-            f'Say what each means, with --prompt "{mute[0]}=YOUR WORDS".'
+            f"the labels {', '.join(wordless[:20])} mean nothing to a text encoder. "
+            f'Say what each means, with --prompt "{wordless[0]}=YOUR WORDS".'
         )
     return prompts

@@ -1,16 +1,19 @@
-"""Finds the masks in a folder and pairs each with its scan."""
+"""Finds the masks in a folder, pairs each with its scan, and turns named structures into labels."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote
 
-from medloom.data.cases import Case, Discovered, Problem, Structure, modality_name
-from medloom.data.layouts.folder_tree import IMAGE_FOLDERS, MASK_FOLDERS, is_among_masks
-from medloom.data.layouts.structures import with_mask
+from medloom.core.errors import counted
+from medloom.data.cases import Case, Discovered, Problem, Source, Structure, modality_name
+from medloom.data.labels import label_key, merge_labels
+from medloom.data.layouts.paths import IMAGE_FOLDERS, MASK_FOLDERS, entries_in, is_among_masks
+from medloom.io import names
 from medloom.io.files import UnusableFile, pretty_path
-from medloom.io.formats.segments import referenced_series
+from medloom.io.formats.segments import has_segments, referenced_series, segment_names
 from medloom.io.names import SLICER, has_suffix, stem
 
 MASK_NAMES = re.compile(r"(?:(.*)[_.-])?(mask|d?seg|segmentation|labels?|gt)", re.IGNORECASE)
@@ -18,6 +21,90 @@ NUMBERED_MASKS = re.compile(r".*[_.-](mask|seg|segmentation)[_.-]v?\d", re.IGNOR
 MASK_PREFIX = re.compile(r"(?:mask|seg|segmentation|label)([_-].+)", re.IGNORECASE)
 BIDS_DETAILS = re.compile(r"_(desc|label|seg|space)-[a-zA-Z0-9]+")
 SCAN_PREFIXES = ("volume", "image", "img", "scan")
+
+
+def with_mask(case: Case, mask: Path | None) -> Case:
+    """`mask` is a label map, a file of segments, or a folder of structures."""
+    structures: list[Structure] = []
+    if mask and mask.is_dir():
+        for path in entries_in(mask):
+            if has_segments(path):
+                structures.append(Structure(path))
+            elif names.is_volume(path) or names.is_2d_image(path):
+                structures.append(Structure(path, names.stem(path)))
+        if not structures:
+            raise UnusableFile(
+                mask, "holds no masks. Give a file, or a folder with one file per structure."
+            )
+    elif mask and has_segments(mask):
+        structures.append(Structure(mask))
+    return replace(case, mask=mask, structures=tuple(structures))
+
+
+def structure_names(structure: Structure) -> list[str]:
+    # `predict --separate` percent-encodes characters that a file name cannot hold.
+    return [unquote(structure.name)] if structure.name else segment_names(structure.path)
+
+
+def with_structures_as_labels(discovered: Discovered) -> Discovered:
+    """Gives each case the labels that its files name. Other labels are unknown, not absent."""
+    case_keys: dict[int, set[str]] = {}
+    spellings: dict[str, str] = {}
+    result = Discovered(problems=[*discovered.problems])
+    for case in discovered.cases:
+        if case.structures:
+            case = replace(case, structures=tuple(filter(_is_mask, case.structures)))
+            try:
+                case_names = _names_by_key(case, result.problems)
+            except UnusableFile as error:
+                result.problems.append(Problem.of(error))
+                continue
+            spellings = case_names | spellings
+            case_keys[len(result.cases)] = {*case_names}
+            case = case if case_names else replace(case, mask=None, structures=())
+        result.cases.append(case)
+    sources: dict[frozenset[str], Source] = {}
+    for index, keys in case_keys.items():
+        case = result.cases[index]
+        if (key := frozenset(keys)) not in sources:
+            numbered = dict(enumerate(map(spellings.__getitem__, sorted(spellings)), start=1))
+            labels = merge_labels([case.source.labels or {}, numbered]).items()
+            case_labels = {value: name for value, name in labels if label_key(name) in keys}
+            sources[key] = replace(case.source, labels=case_labels, regions=None, ignore=None)
+        result.cases[index] = replace(case, source=sources[key])
+    if incomplete := [index for index, keys in case_keys.items() if 0 < len(keys) < len(spellings)]:
+        case = result.cases[incomplete[0]]
+        missing = min(spellings.keys() - case_keys[incomplete[0]])
+        message = (
+            f"has no mask of {spellings[missing]}. In {counted(len(incomplete), 'case')}, "
+            "a structure without a mask is left out of the loss and the metrics. "
+            "Add an empty mask to mark it as absent."
+        )
+        result.problems.append(Problem(case.mask or case.place, "warning", message))
+    return result
+
+
+def _is_mask(structure: Structure) -> bool:
+    return not (structure.name or "").endswith(".probability")
+
+
+def _names_by_key(case: Case, problems: list[Problem]) -> dict[str, str]:
+    """Returns the case's structure names by key, or none if two files use the same name."""
+    listed = [
+        (structure.path, name)
+        for structure in case.structures
+        for name in {label_key(name): name for name in structure_names(structure)}.values()
+    ]
+    for key, count in Counter(label_key(name) for _, name in listed).items():
+        if count > 1:
+            first, second, *_ = (path for path, name in listed if label_key(name) == key)
+            message = (
+                f"and {pretty_path(second)} both mark {key} in one scan, whose masks are left out. "
+                "Move one, or name the other in a table."
+            )
+            problems.append(Problem(first, "warning", message))
+            return {}
+    return {label_key(name): name for _, name in listed}
 
 
 def masks_among(files: Sequence[Path], root: Path, beside_series: bool = False) -> set[Path]:
@@ -92,9 +179,7 @@ class _MaskMatcher:
         self._cases, self._root = cases, root
         self._masks_in = Counter(mask.parent for mask in masks)
         self._by_path = self._index(
-            lambda case: {
-                (self._folders(case.place), name) for name in (case.name, stem(case.place))
-            }
+            lambda case: {(self._folders(case.place), n) for n in (case.name, stem(case.place))}
         )
         self._by_subject = self._index(
             lambda case: {(self._folders(case.place), _without_contrast(case.name))}
@@ -115,17 +200,14 @@ class _MaskMatcher:
         parts = path.parts[len(self._root.parts) : -1]
         if parts[:1] == ("derivatives",):  # BIDS, where the pipeline's name comes next
             parts = parts[2:]
-        return tuple(
-            part
-            for part in parts
-            if not (IMAGE_FOLDERS.fullmatch(part) or MASK_FOLDERS.fullmatch(part))
-        )
+        generic = IMAGE_FOLDERS, MASK_FOLDERS
+        return tuple(part for part in parts if not any(kind.fullmatch(part) for kind in generic))
 
     def match_label_map(self, path: Path) -> int | None:
         match, folders = MASK_NAMES.fullmatch(stem(path)), self._folders(path)
         base = (match[1] or "") if match else stem(path)
-        names = (stem(path), base, *_with_scan_prefixes(stem(path)))
-        candidates = [self._by_path.get((folders, name), []) for name in names]
+        stems = (stem(path), base, *_with_scan_prefixes(stem(path)))
+        candidates = [self._by_path.get((folders, name), []) for name in stems]
         if match and (siblings := self._by_folder.get(path.parent)):
             name = self._cases[siblings[0]].name
             is_match = not base or (name.startswith(base) and not name[len(base) :][:1].isalnum())
@@ -136,7 +218,7 @@ class _MaskMatcher:
         if match or path.parent.parent not in self._by_folder:
             subject = (folders, BIDS_DETAILS.sub("", base))
             candidates += (lookup.get(subject, []) for lookup in (self._by_path, self._by_subject))
-        return _first_unique(candidates)
+        return next((indices[0] for indices in candidates if len(indices) == 1), None)
 
     def match_structure(self, path: Path) -> tuple[int, str] | None:
         """Also returns the structure's name.
@@ -159,26 +241,16 @@ class _MaskMatcher:
 
     def match_dicom_seg(self, path: Path) -> int | None:
         sources = referenced_series(path)
-        index = _first_unique(
-            [[match for uid in sources for match in self._by_series.get(uid, [])]]
-        )
-        if index is not None:
-            return index
+        matches = [match for uid in sources for match in self._by_series.get(uid, [])]
+        if len(matches) == 1:
+            return matches[0]
         index = 0 if len(self._cases) == 1 else self.match_label_map(path)
         # A segmentation that names its source series cannot belong to one with another UID.
-        is_other = (
-            index is not None
-            and sources
-            and any(series.uid for series in self._cases[index].series)
-        )
-        return None if is_other else index
+        has_uid = index is not None and any(series.uid for series in self._cases[index].series)
+        return None if sources and has_uid else index
 
 
 def _without_contrast(name: str) -> str | None:
     """Removes a modality or sequence suffix: `ana_T1w` becomes `ana`."""
     subject, _, last = name.rpartition("_")
     return subject if subject and modality_name(last) in ("ct", "mr", "pet") else None
-
-
-def _first_unique(candidates: Sequence[Sequence[int]]) -> int | None:
-    return next((indices[0] for indices in candidates if len(indices) == 1), None)
