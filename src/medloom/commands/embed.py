@@ -20,7 +20,7 @@ from medloom.inference.predictor import Embedder, find_inputs
 from medloom.io.files import PathLike, UnusableFile, absolute, make_folder, pretty_path, replacing
 from medloom.io.volume import Array
 from medloom.methods.loading import load_model
-from medloom.tasks.embedding.probes import are_alike
+from medloom.tasks.embedding.probes import is_collapsed
 
 CHECKED_FOR_COLLAPSE = 256
 
@@ -87,7 +87,7 @@ def embed(
             rows.flush()
             embeddings = np.memmap(rows, np.float32, "r", shape=(len(paths), width))
             _write(file, embeddings, paths)
-            if len(paths) > 2 and are_alike(embeddings[:CHECKED_FOR_COLLAPSE]):
+            if len(paths) > 2 and is_collapsed(embeddings[:CHECKED_FOR_COLLAPSE]):
                 warn(
                     "the embeddings are all alike: so are the scans, or the encoder has collapsed."
                 )

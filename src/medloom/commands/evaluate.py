@@ -19,7 +19,7 @@ from medloom.io.tables import write_csv
 from medloom.methods.loading import load_ensemble, task_of
 from medloom.report.page import write_page
 from medloom.tasks.base import Options
-from medloom.tasks.classification.scoring import evaluate_predictions_file
+from medloom.tasks.classification.report import evaluate_predictions_file
 from medloom.tasks.prompts import parse_prompts
 from medloom.tasks.results import Evaluation, Scored
 from medloom.tasks.segmentation.predicted_files import evaluate_mask_files

@@ -10,9 +10,9 @@ from medloom.data.cases import Discovered
 from medloom.data.checks import check_cases, labels_of
 from medloom.data.discover import discover
 from medloom.data.labels import label_key
-from medloom.data.layouts.terms import take_terms
 from medloom.data.settings import data_settings
 from medloom.data.splits import patients_in_two_splits
+from medloom.data.terms import take_terms
 from medloom.data.text import read_report_files
 from medloom.inspection.page import checked_page, write_inspection
 from medloom.inspection.summary import (

@@ -9,9 +9,8 @@ from medloom.core.results import sides
 from medloom.data.cache import READER_THREADS
 from medloom.data.cases import unique_names
 from medloom.data.checks import CheckedCase, CheckedCases, labels_of, nesting_in
-from medloom.data.classes import classes_of
-from medloom.data.labels import Labels, class_numbers, label_key
-from medloom.data.overlaps import classes_of_overlaps
+from medloom.data.labels import Labels, class_numbers, classes_of, label_key
+from medloom.data.masks import classes_of_overlaps
 from medloom.data.reading import load_case
 from medloom.io.files import UnusableFile, pretty_path
 from medloom.report.figures import COLOURS, ReportFigure

@@ -12,8 +12,7 @@ from medloom.core.errors import MOST_LISTED, counted, listing
 from medloom.core.results import sides
 from medloom.data.cases import Case
 from medloom.data.checks import CheckedCase, CheckedCases
-from medloom.data.classes import Classes, classes_of
-from medloom.data.labels import label_key
+from medloom.data.labels import Classes, classes_of, label_key
 from medloom.data.splits import SPLITS, assign_splits
 from medloom.data.terms import Statement
 from medloom.io.files import absolute, pretty_path

@@ -14,8 +14,7 @@ from medloom.core.console import note
 from medloom.core.seeds import generator, torch_seed
 from medloom.core.settings import Tree
 from medloom.data.augmentation.views import DRAWS_PER_VIEW, draw_view_parameters, make_views
-from medloom.data.preprocessing.images import CachedImage
-from medloom.data.preprocessing.resize import Resize, normalise_images
+from medloom.data.preprocessing.resize import CachedImage, Resize, normalise_images
 from medloom.data.settings import ViewSettings
 from medloom.data.training_data import Sample, TrainingData
 from medloom.engine.batches import evenly_spaced
@@ -28,8 +27,12 @@ from medloom.networks.encoders.families import encoder_of
 from medloom.networks.encoders.timm import TimmEncoder
 from medloom.report.label_figures import case_figure
 from medloom.report.page import Section
-from medloom.tasks.embedding.knn import knn_with_intervals, validate_knn
-from medloom.tasks.embedding.probes import are_alike, estimate_batch_norm
+from medloom.tasks.embedding.probes import (
+    estimate_batch_norm,
+    is_collapsed,
+    knn_with_intervals,
+    validate_knn,
+)
 from medloom.tasks.embedding.task import Embedding
 
 REPORT_IMAGES = 6
@@ -112,7 +115,7 @@ class ImagePretraining(ImageTraining[Config, CachedImage]):
     def validate(self, network: nn.Module, cases: Sequence[int]) -> Validation:
         model, images = self.as_model(network), [self.data.val[case] for case in cases]
         features = embed_cached(model, images)
-        if len({image.checked.stats.digest for image in images}) > 1 and are_alike(features):
+        if len({image.checked.stats.digest for image in images}) > 1 and is_collapsed(features):
             self.see_constant_features()
         return validate_knn(model, self.data, cases, features)
 

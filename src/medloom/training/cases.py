@@ -15,9 +15,8 @@ from medloom.core.seeds import stable_hash
 from medloom.core.settings import check
 from medloom.data.cases import Case, with_unique_names
 from medloom.data.checks import CheckedCase, check_cases, stop_at_errors
-from medloom.data.classes import Classes
 from medloom.data.discover import discover, keep_dimensions
-from medloom.data.labels import Labels
+from medloom.data.labels import Classes, Labels
 from medloom.data.preprocessing.base import Preprocessor
 from medloom.data.preprocessing.registry import PREPROCESSORS
 from medloom.data.settings import DataSettings

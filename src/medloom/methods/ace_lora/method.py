@@ -15,10 +15,8 @@ from medloom.core.console import note
 from medloom.core.errors import UserError, counted
 from medloom.core.settings import Tree, resolved
 from medloom.data.cases import Case
-from medloom.data.classes import classes_of
-from medloom.data.labels import label_key
-from medloom.data.preprocessing.images import CachedImage
-from medloom.data.preprocessing.resize import Resize, normalise_images
+from medloom.data.labels import classes_of, label_key
+from medloom.data.preprocessing.resize import CachedImage, Resize, normalise_images
 from medloom.data.settings import ViewSettings
 from medloom.data.text import Tokenizer, sample_sentences
 from medloom.data.training_data import TrainingData
@@ -36,7 +34,7 @@ from medloom.methods.image_training import ImageTraining
 from medloom.networks.encoders.timm import TimmEncoder
 from medloom.networks.pretrained import Base
 from medloom.networks.weights import load_pretrained
-from medloom.tasks.bootstrap import numbered
+from medloom.tasks.bootstrap import group_indices
 from medloom.tasks.prompts import Prompt
 from medloom.tasks.zero_shot.model import report_text
 from medloom.tasks.zero_shot.task import ZeroShot
@@ -200,7 +198,7 @@ def label_groups(cases: Sequence[Case]) -> list[int]:
     def labels(case: Case) -> Hashable:
         return columns[case.source.path], frozenset(map(label_key, classes_of(case)))
 
-    return numbered(
+    return group_indices(
         [row if case.class_labels is None else labels(case) for row, case in enumerate(cases)]
     )
 

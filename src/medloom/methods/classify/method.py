@@ -19,11 +19,10 @@ from medloom.core.errors import UserError
 from medloom.core.settings import Tree, resolved
 from medloom.core.tensors import to_device_of
 from medloom.data.augmentation import patches
-from medloom.data.classes import UNCERTAIN
+from medloom.data.labels import UNCERTAIN
 from medloom.data.preprocessing.fingerprint import fit_patch_size
-from medloom.data.preprocessing.images import CachedImage
 from medloom.data.preprocessing.resample import Resample
-from medloom.data.preprocessing.resize import Resize, normalise_images
+from medloom.data.preprocessing.resize import CachedImage, Resize, normalise_images
 from medloom.data.training_data import TrainingData
 from medloom.engine.batches import evenly_spaced
 from medloom.engine.method import Batch

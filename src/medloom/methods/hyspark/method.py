@@ -20,7 +20,7 @@ from medloom.data.labels import IGNORED
 from medloom.data.preprocessing.fingerprint import fit_patch_size
 from medloom.data.preprocessing.registry import preprocessor_of
 from medloom.data.preprocessing.resample import Resample
-from medloom.data.preprocessing.volume_cache import CachedVolume
+from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.settings import AugmentSettings
 from medloom.data.training_data import TrainingData
 from medloom.engine.batches import collate_samples

@@ -8,7 +8,7 @@ from medloom.core.settings import Tree, resolved
 from medloom.core.tensors import to_device
 from medloom.data.augmentation import patches
 from medloom.data.labels import IGNORED
-from medloom.data.preprocessing.volume_cache import CachedVolume
+from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.training_data import TrainingData
 from medloom.engine.method import Batch
 from medloom.io.files import UnusableFile

@@ -10,7 +10,7 @@ from medloom.core.errors import UserError
 from medloom.core.settings import Shape, Tree
 from medloom.data.preprocessing.fingerprint import fit_patch_size
 from medloom.data.preprocessing.resample_channels import ResampleChannels
-from medloom.data.preprocessing.volume_cache import CachedVolume
+from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.terms import check_terms
 from medloom.data.text import Tokenizer
 from medloom.data.training_data import TrainingData

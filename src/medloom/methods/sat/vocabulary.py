@@ -11,8 +11,8 @@ from medloom.core.console import warn
 from medloom.core.errors import UserError, did_you_mean
 from medloom.core.settings import Shape
 from medloom.data.labels import label_key
-from medloom.data.overlaps import values_of
-from medloom.data.preprocessing.volume_cache import CachedVolume
+from medloom.data.masks import values_of
+from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.terms import terms_of
 from medloom.inference.settings import TermSettings
 from medloom.io.volume import Array

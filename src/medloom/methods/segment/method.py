@@ -13,12 +13,11 @@ from medloom.core.errors import UserError
 from medloom.core.settings import Shape, Spacing, Tree, resolved
 from medloom.data.augmentation import patches
 from medloom.data.labels import IGNORED, class_numbers, labelled_in
-from medloom.data.overlaps import classes_of_overlaps
+from medloom.data.masks import classes_of_overlaps
 from medloom.data.preprocessing.fingerprint import fit_patch_size
 from medloom.data.preprocessing.registry import preprocessor_of
-from medloom.data.preprocessing.resample import Resample
-from medloom.data.preprocessing.resample_2d import Resample2d
-from medloom.data.preprocessing.volume_cache import CachedVolume
+from medloom.data.preprocessing.resample import Resample, Resample2d
+from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.training_data import TrainingData
 from medloom.engine.method import Batch
 from medloom.io.model_folder import ModelFolder, ModelInfo

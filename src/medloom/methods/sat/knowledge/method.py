@@ -16,7 +16,7 @@ from medloom.core.seeds import stable_hash, torch_seed
 from medloom.core.settings import Tree, resolved
 from medloom.core.tensors import to_device
 from medloom.data.augmentation.patches import PatchLocation, crop_image, crop_mask
-from medloom.data.preprocessing.volume_cache import CachedVolume
+from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.terms import Statement, split_statements
 from medloom.data.training_data import TrainingData
 from medloom.engine.batches import evenly_spaced
@@ -29,8 +29,8 @@ from medloom.methods.sat.knowledge.settings import KnowledgeConfig, KnowledgeMod
 from medloom.methods.sat.term_training import TermTraining
 from medloom.methods.sat.vocabulary import data_set_of, draw_voxel, masks_of, present
 from medloom.report.page import Section
-from medloom.tasks.term_retrieval.search import Search, recall_table, search_masks, search_texts
-from medloom.tasks.term_retrieval.task import TermRetrieval
+from medloom.tasks.retrieval import Ranking, recall_table
+from medloom.tasks.term_retrieval.task import TermRetrieval, rank_masks, rank_texts
 
 STANDARDISING_TERMS = 256
 VALIDATION_TERMS = 500
@@ -148,16 +148,16 @@ class KnowledgeTraining(TermTraining[KnowledgeConfig], ContrastiveObjective):
             if name != "term"
         }
 
-    def _searches(self, network: nn.Module) -> dict[str, Search]:
+    def _searches(self, network: nn.Module) -> dict[str, Ranking]:
         model, val = self.as_model(network), self.data.val if self.atlas else ()
         scans = [val[index] for index in evenly_spaced(len(val), VALIDATION_SCANS)]
         patch_size, rename = resolved(self.config.crop), self.config.terms.rename
-        return search_texts(model, self.held_out) | search_masks(model, scans, patch_size, rename)
+        return rank_texts(model, self.held_out) | rank_masks(model, scans, patch_size, rename)
 
     def validate(self, network: nn.Module, cases: Sequence[int]) -> Validation:
         searches = ranks.gather(self._searches(network) if ranks.is_first() else {})[0]
         scores = {
-            f"{name}_at_1": float(np.mean(search.places == 1))
+            f"{name}_at_1": float(np.mean(search.ranks == 1))
             for name, search in searches.items()
             if name in ("recall", "synonym_to_term_recall", "mask_to_term_recall")
         }
