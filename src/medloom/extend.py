@@ -1,4 +1,4 @@
-"""What another package builds a method from. `examples/simclr` shows how."""
+"""The classes from which another package builds a method. `examples/simclr` shows how."""
 
 from medloom.engine.method import Batch, ContrastiveObjective
 from medloom.methods.image_training import ImagePretraining

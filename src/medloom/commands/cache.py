@@ -20,11 +20,10 @@ class CacheResult(Result):
 
 
 def cache(*, clear: bool = False) -> CacheResult:
-    """Where the cache of decoded scans is, and its size. Clear it only while no run is going."""
+    """Locate and measure the cache of decoded scans. Clear it only while no run is active."""
     folders = [folder for folder in cache_subfolders() if folder.is_dir()]
-    size = sum(
-        path.stat().st_size for folder in folders for path in folder.rglob("*") if path.is_file()
-    )
+    files = (path for folder in folders for path in folder.rglob("*") if path.is_file())
+    size = sum(path.stat().st_size for path in files)
     if not clear:
         return CacheResult(cache_folder(), size, 0)
     for folder in folders:

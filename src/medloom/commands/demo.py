@@ -1,4 +1,4 @@
-"""`medloom demo`: the whole chain, on a brain MRI that comes with nilearn."""
+"""`medloom demo`: the whole pipeline, on a brain MRI that comes with nilearn."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ SEGMENT_MINUTES = 1.75
 @dataclass(frozen=True)
 class DemoResult(Result):
     dice: float
-    """On the back of the brain, which neither run trained on."""
+    """The Dice score on the back of the brain, which neither run trained on."""
     report: Path
     masks: Path
 
@@ -42,7 +42,7 @@ def demo(
     marker = folder / ".medloom-demo"
     if is_occupied(folder) and not marker.exists():
         raise UnusableFile(
-            folder, "exists and is no earlier demo. Choose a new or empty folder for --out."
+            folder, "exists and is not an earlier demo. Choose a new or empty folder for --out."
         )
     write_text(marker, "")
     hardware = {"device": device, "precision": precision}
@@ -52,16 +52,8 @@ def demo(
     note(str(inspect(data)).partition("\nNext:")[0])
     _announce("train hyspark-small --data", data, "--out", pre, "--minutes", PRETRAIN_MINUTES)
     train("hyspark-small", data, pre, minutes=PRETRAIN_MINUTES, set=hardware)
-    _announce(
-        "train segment-small --data",
-        data,
-        "--out",
-        seg,
-        "--init",
-        pre,
-        "--minutes",
-        SEGMENT_MINUTES,
-    )
+    flags = "--out", seg, "--init", pre, "--minutes", SEGMENT_MINUTES
+    _announce("train segment-small --data", data, *flags)
     trained = train("segment-small", data, seg, init=pre, minutes=SEGMENT_MINUTES, set=hardware)
     _announce("evaluate", seg, "--data", data, "--split val")
     scores = evaluate(seg, data, split="val", device=device, precision=precision)
@@ -72,7 +64,5 @@ def demo(
 
 
 def _announce(*words: object) -> None:
-    note(
-        "\n$ medloom "
-        + " ".join(pretty_path(word) if isinstance(word, Path) else str(word) for word in words)
-    )
+    texts = (pretty_path(word) if isinstance(word, Path) else str(word) for word in words)
+    note(f"\n$ medloom {' '.join(texts)}")

@@ -22,7 +22,7 @@ from medloom.io.volume import Array
 from medloom.methods.loading import load_model
 from medloom.tasks.embedding.probes import is_collapsed
 
-CHECKED_FOR_COLLAPSE = 256
+COLLAPSE_CHECK_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class EmbedResult(Result):
 
     @property
     def embeddings(self) -> Array:
-        """(N, width), read from the file."""
+        """The (N, width) embeddings, read from the file."""
         with np.load(self.file) as arrays:
             return arrays["embeddings"]
 
@@ -57,7 +57,7 @@ def embed(
     precision: str = "auto",
     set: Mapping[str, Any] | None = None,
 ) -> EmbedResult:
-    """Write the vector of each scan in `inputs`, or of each `text`, to `out`, an `.npz` file.
+    """Write the embedding of each scan in `inputs`, or of each `text`, to `out`, an `.npz` file.
 
     A broken scan does not stop the others; it is named in the error at the end.
     """
@@ -72,13 +72,13 @@ def embed(
         vectors = loaded.embed_texts(texts, modality).astype(np.float32)
         ranks.on_first(lambda: _write(file, vectors, texts))
         return EmbedResult(file, texts, vectors.shape[1])
-    found = find_inputs(data_settings(inputs, set), loaded)
-    paths, width, problems = [], 0, found.problems
+    discovered = find_inputs(data_settings(inputs, set), loaded)
+    paths, width, problems = [], 0, discovered.problems
     embedder = Embedder(loaded, modality)
     make_folder(file.parent)
-    # The rows wait on the disk, so that the memory does not grow with their number.
+    # The rows are buffered on disk, so that memory does not grow with their number.
     with tempfile.TemporaryFile(dir=file.parent) as rows:
-        for case, vector in embedder.embeddings(found.cases, problems, "Embedding"):
+        for case, vector in embedder.embeddings(discovered.cases, problems, "Embedding"):
             if ranks.is_first():
                 rows.write(vector.astype(np.float32).tobytes())
             paths.append(str(case.images[0]))
@@ -87,11 +87,11 @@ def embed(
             rows.flush()
             embeddings = np.memmap(rows, np.float32, "r", shape=(len(paths), width))
             _write(file, embeddings, paths)
-            if len(paths) > 2 and is_collapsed(embeddings[:CHECKED_FOR_COLLAPSE]):
+            if len(paths) > 2 and is_collapsed(embeddings[:COLLAPSE_CHECK_ROWS]):
                 warn(
                     "the embeddings are all alike: so are the scans, or the encoder has collapsed."
                 )
-    ranks.wait_for_all()  # until all is written, no process may end in an error
+    ranks.wait_for_all()  # no process may exit with an error until everything is written
     result = EmbedResult(file, paths, width)
     stop_at_errors(problems, f"The rest is done. {result}." if paths else "Nothing was written.")
     return result

@@ -13,7 +13,7 @@ from medloom.core.settings import check, merge
 from medloom.data.settings import DataSettings, data_settings
 from medloom.engine.launch import on_all_devices
 from medloom.io.files import PathLike, UnusableFile, absolute, read_yaml
-from medloom.io.predictions_file import PredictionsFile
+from medloom.io.predictions import PredictionsFile
 from medloom.io.run_folder import RunFolder
 from medloom.io.tables import write_csv
 from medloom.methods.loading import load_ensemble, task_of
@@ -24,11 +24,11 @@ from medloom.tasks.prompts import parse_prompts
 from medloom.tasks.results import Evaluation, Scored
 from medloom.tasks.segmentation.predicted_files import evaluate_mask_files
 
-_OWN_FILES = {
+_OUTPUT_SIGNATURES = {
     "cases.csv": rb"label,dice,nsd,hd95|true_label,predicted_label|place_of_(report|answer)",
     "report.html": b"<title>Evaluation of",
 }
-"""What `--out` gets, each with a mark by which an earlier one is known."""
+"""The files written to `--out`, each with a pattern that identifies an earlier evaluation's."""
 
 
 @on_all_devices
@@ -52,9 +52,9 @@ def evaluate(
     """Score a model, or the masks or the `predictions.csv` in the folder `predictions`.
 
     Without `split` it takes `test`, else `val`, else every case that the model was not trained on.
-    `tolerance_mm` is that of the surface Dice. `out` gets `cases.csv` and `report.html`.
-    A model that reads text is asked for the data's labels; a `prompt` chooses or rewords one.
-    `tta` and `ensemble` are those of `predict`. The folds of a cross-validation, or a folder of
+    `tolerance_mm` is the surface Dice tolerance. `out` receives `cases.csv` and `report.html`.
+    A text-prompted model is prompted with the data's labels; a `prompt` selects or rewords one.
+    `tta` and `ensemble` work as in `predict`. The folds of a cross-validation, or a folder of
     their runs, give a pooled `val`, where each case is scored by the fold that held it out.
     """
     if (model is None) == (predictions is None):
@@ -73,7 +73,7 @@ def evaluate(
         models = load_ensemble(model, ensemble, device, precision)
         task = task_of(models.info)
         options.refuse_others(task.flags, str(models.first))
-        result, sections = task.evaluate(models, options, _as_in_run(settings, model), split)
+        result, sections = task.evaluate(models, options, _with_run_columns(settings, model), split)
     if folder and ranks.is_first():
         facts = {"Split": result.split, "Cases": f"{result.cases:,}"}
         title = f"Evaluation of {model or predictions}"
@@ -99,17 +99,17 @@ def _checked_out(folder: Path) -> Path:
         raise UnusableFile(
             folder, "is a run folder, with a report of its own. Choose another --out."
         )
-    for name, mark in _OWN_FILES.items():
-        if (folder / name).exists() and not re.search(mark, (folder / name).read_bytes()):
+    for name, signature in _OUTPUT_SIGNATURES.items():
+        if (folder / name).exists() and not re.search(signature, (folder / name).read_bytes()):
             raise UnusableFile(
-                folder / name, "exists, and is no earlier evaluation. Choose another --out."
+                folder / name, "exists, and is not an earlier evaluation. Choose another --out."
             )
     if folder.is_file():
         raise UnusableFile(folder, "is a file. Choose a folder for --out.")
     return folder
 
 
-def _as_in_run(settings: DataSettings, model: PathLike) -> DataSettings:
+def _with_run_columns(settings: DataSettings, model: PathLike) -> DataSettings:
     """A run's own tables are read with the columns that it used. A model folder has none."""
     path = absolute(model)
     folds = (config.parent for config in sorted(path.glob("*/config.yaml")))

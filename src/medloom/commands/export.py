@@ -31,7 +31,7 @@ class ExportResult(Result):
     """The ONNX file, or else the folder."""
     files: list[Path]
     usage: str
-    """How the other tool loads it."""
+    """How to load it in the other tool."""
 
     def __str__(self) -> str:
         return f"Wrote {', '.join(map(pretty_path, self.files))}\n{self.usage}"
@@ -46,20 +46,20 @@ def export(model: PathLike, format: str, out: PathLike) -> ExportResult:
         raise UserError(f"there is no format {format!r}. {did_you_mean(format, FORMATS)}")
     path = absolute(out)
     is_file = format == "onnx" and path.suffix.lower() == ".onnx"
-    for own in [path, path.with_suffix(".json")] if is_file else [path]:
-        if is_occupied(own):
-            raise UnusableFile(own, "exists already. Choose another --out.")
+    for target in [path, path.with_suffix(".json")] if is_file else [path]:
+        if is_occupied(target):
+            raise UnusableFile(target, "exists already. Choose another --out.")
     folder = path.parent if is_file else path
     path = path / "model.onnx" if format == "onnx" and not is_file else path
     loaded = load_model(model, "cpu", "fp32")
     writer = _writer(loaded, format)
     make_folder(folder.parent)
-    # Nothing appears in its place until all is written and checked.
-    beside = folder if folder.is_dir() else folder.parent
-    with TemporaryDirectory(prefix=PARTIAL, dir=beside) as draft:
+    # The files are moved into place only after all of them are written and verified.
+    parent = folder if folder.is_dir() else folder.parent
+    with TemporaryDirectory(prefix=PARTIAL, dir=parent) as draft:
         usage = writer.write(loaded, Path(draft), path)
         make_folder(folder)
-        files = [own.replace(folder / own.name) for own in sorted(Path(draft).iterdir())]
+        files = [file.replace(folder / file.name) for file in sorted(Path(draft).iterdir())]
     return ExportResult(path, files, usage)
 
 

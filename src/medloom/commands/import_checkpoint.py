@@ -17,7 +17,7 @@ from medloom.io.model_folder import ModelFolder
 from medloom.methods import registry
 from medloom.networks.encoders.families import encoder_of
 from medloom.networks.weights import misfits
-from medloom.training.model_card import model_card
+from medloom.training.documents import model_card
 
 
 def import_checkpoint(
@@ -29,46 +29,40 @@ def import_checkpoint(
 ) -> Path:
     """Convert a published checkpoint into the model folder `out`, and return that folder.
 
-    For `ace-lora`, `files` also holds the base: an open_clip folder, or its name on the hub.
+    For `ace-lora`, `files` also holds the base model: an open_clip folder, or its name on the Hub.
     For `sat` it holds the network's file and its text encoder's, and may hold a list of terms.
     `set` corrects what the file does not record, as in `{"images.size": 256}`.
     """
     read = registry.importer(kind)
     folder = absolute(out)
-    # Not made absolute, since one may be a name on the Hugging Face Hub.
+    # These are not made absolute, since one may be a name on the Hugging Face Hub.
     sources = [*map(str, [files] if isinstance(files, str | os.PathLike) else files)]
     if not sources:
         raise UserError("there is nothing to import. Name the checkpoint.")
     if is_occupied(folder):
         raise UnusableFile(folder, "exists already. Choose a new or empty folder for --out.")
-    info, given, tokenizer = read(sources)
+    info, tensors, tokenizer = read(sources)
     method = registry.method(str(info.method))
-    settings = check(
-        method.config.kept_with_model,
-        merge(info.settings, unflatten(set or {})),
-    )
+    settings = check(method.config.kept_with_model, merge(info.settings, unflatten(set or {})))
     info = info.model_copy(update={"settings": settings.tree()})
     with torch.device("meta"):
         network = method.training.network_for(info)
-    wanted = network.state_dict()
+    expected = network.state_dict()
 
-    if faults := misfits(wanted, given):
-        share = 1 - len(faults) / len(wanted.keys() | given.keys())
+    if mismatches := misfits(expected, tensors):
+        fraction = 1 - len(mismatches) / len(expected.keys() | tensors.keys())
         raise UserError(
-            f"{' with '.join(sources)} is not a whole {kind} checkpoint: {share:.1%} of the "
+            f"{' with '.join(sources)} is not a whole {kind} checkpoint: {fraction:.1%} of the "
             "tensors match\n"
-            f"{listing(faults)}\nGive a file as the published code saved it."
+            f"{listing(mismatches)}\nGive a file as the published code saved it."
         )
     weights = {
-        key: given[key].reshape(like.shape).to(like.dtype, copy=True)
-        for key, like in wanted.items()
+        key: tensors[key].reshape(like.shape).to(like.dtype, copy=True)
+        for key, like in expected.items()
     }
     ModelFolder(folder, info).write(weights, model_card(info), tokenizer)
-    origin = (
-        "The preprocessing is"
-        if tokenizer
-        else "The file records no preprocessing; this is assumed"
-    )
+    assumed = "The file records no preprocessing; this is assumed"
+    origin = "The preprocessing is" if tokenizer else assumed
     note(
         f"Imported {len(weights)} tensors of {encoder_of(info, network)}. {origin} "
         f"(--set changes it):\n  {json.dumps(preprocessor_of(info).parameters)}"

@@ -30,21 +30,21 @@ from medloom.io.files import PathLike, absolute, pretty_path
 @dataclass(frozen=True)
 class Inspection(Result):
     cases: int
-    """The usable ones. A case with an error is counted nowhere but in `problems`."""
+    """The number of usable cases. A case with an error appears only in `problems`."""
     items: list[dict[str, Any]] = field(repr=False)
     """Each image file's `path`, `shape`, `spacing`, `intensity` range and `center` of mass."""
     labels: dict[str, int]
-    """The cases that hold each label."""
+    """The number of cases that contain each label."""
     splits: dict[str, int]
-    """The cases in each split that the data itself names."""
+    """The number of cases in each split that the data defines."""
     problems: list[dict[str, str]]
     """Each has a `path`, a `severity` and a `message`."""
     summary: str = field(repr=False)
     terms: int = 0
-    """Those that files of terms say something about."""
+    """The number of terms that the terminology files describe."""
 
     def as_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Returns what `--json` prints."""
         keys = ["cases", "items", "labels", "splits", "problems"] + ["terms"] * bool(self.terms)
         return {key: getattr(self, key) for key in keys}
 
@@ -58,30 +58,27 @@ def inspect(
     out: PathLike | None = None,
     set: Mapping[str, Any] | None = None,
 ) -> Inspection:
-    """Read every scan and mask in `data`, and say what is there and what is wrong with it.
+    """Read every scan and mask in `data`, summarise them, and report what is wrong.
 
-    `out` gets an HTML page of that, with a contact sheet of the scans under their masks.
+    `out` receives an HTML report, with a contact sheet of the scans and their masks.
     """
     page = None if out is None else checked_page(absolute(out))
     settings = data_settings(data, set)
-    statements, of_scans = take_terms(settings)
-    found = (
-        read_report_files(discover(of_scans))
-        if of_scans.sources or not statements
-        else Discovered()
-    )
-    checked = check_cases(found.cases, cached=False)
+    statements, scan_settings = take_terms(settings)
+    has_scans = scan_settings.sources or not statements
+    discovered = read_report_files(discover(scan_settings)) if has_scans else Discovered()
+    checked = check_cases(discovered.cases, cached=False)
     cases = checked.cases
-    checked.problems[:0] = found.problems
+    checked.problems[:0] = discovered.problems
     checked.problems += patients_in_two_splits([case.case for case in cases])
     checked.problems.sort(key=lambda problem: problem.severity)
 
-    holding = Counter(
+    case_counts = Counter(
         label_key(case.labels[value]) for case in cases for value in case.stats.mask_values
     )
     names = labels_of(cases).values()
     classes = class_counts([case.case for case in cases])
-    labels = {name: holding[label_key(name)] for name in names} or classes
+    labels = {name: case_counts[label_key(name)] for name in names} or classes
     lines = {"cases": overview(cases, labels), **(ranges(cases) if cases else {})}
     command = next_command(checked, labels, statements, data_flags(settings.sources, set or {}))
     summary = summary_text(checked, lines, labels, statements, command)
@@ -103,5 +100,5 @@ def inspect(
             for problem in checked.problems
         ],
         summary=summary,
-        terms=len({own.term for own in statements}),
+        terms=len({statement.term for statement in statements}),
     )

@@ -18,14 +18,15 @@ from medloom.tasks.prompts import parse_prompts
 
 
 class Model(nn.Module):
-    """A trained network. Called on prepared (B, C, H, W) or (B, C, X, Y, Z) tensors, it gives the
-    logits, an image-text model's embeddings, or an encoder's features, in 3D a map for each level.
-    SAT also takes (B, N, D) prompts, which `embed` makes of a `text` and a `modality`.
+    """A trained network, which takes preprocessed (B, C, H, W) or (B, C, X, Y, Z) tensors.
 
-    `predict` and `embed` also do the preparation. A volume is a path, an image of nibabel or
-    SimpleITK, or an (X, Y, Z) array with its `affine`; a list has one for each channel. A 2D image
-    is a path, an image of Pillow or SimpleITK, or an array, (H, W) or (H, W, C); a list of those
-    gives a result for each.
+    It returns logits, an image-text model's embeddings, or an encoder's features (in 3D, a map per
+    level). SAT also takes (B, N, D) prompts, which `embed` computes from a `text` and a `modality`.
+
+    `predict` and `embed` also do the preprocessing. A volume is a path, a nibabel or SimpleITK
+    image, or an (X, Y, Z) array with its `affine`; a list holds one for each channel. A 2D image is
+    a path, a Pillow or SimpleITK image, or an (H, W) or (H, W, C) array; a list of those gives a
+    result for each.
     """
 
     def __init__(self, model: LoadedModel) -> None:
@@ -46,18 +47,17 @@ class Model(nn.Module):
         affine: ArrayLike | None = None,
         tta: bool = False,
     ) -> Any:
-        """Each class's probability by name, or a label map on the scan's own grid.
+        """Returns each class's probability by name, or a label map on the scan's original grid.
 
-        A label map is a SimpleITK image or an array where the scan is one. Else that of a volume
-        is a nibabel image, and that of a 2D image an (H, W) array.
+        A SimpleITK image or an array gets a label map of the same type. Otherwise, the label map
+        is a nibabel image for a volume, and an (H, W) array for a 2D image.
 
         An image-text model takes `prompt` and `multi_label`, as `medloom.predict` does. SAT
         takes `prompt`, and numbers the masks 1, 2, ... in that order.
         """
         options = Options(parse_prompts(prompt), multi_label, tta, modality=modality)
-        task = prediction_task(self._model, options).for_prediction(
-            Ensemble([self._model]), options
-        )
+        task_class = prediction_task(self._model, options)
+        task = task_class.for_prediction(Ensemble([self._model]), options)
         return task.in_memory(task.to_python, image, affine)
 
     def embed(
@@ -68,7 +68,7 @@ class Model(nn.Module):
         modality: str | None = None,
         affine: ArrayLike | None = None,
     ) -> Array:
-        """The vector of an image or of a `text`, (D,); for a list of 2D images or texts, (N, D)."""
+        """Embeds an image or a `text` as (D,), or a list of 2D images or texts as (N, D)."""
         if (image is None) == (text is None):
             raise UserError("give either an image or a text to embed.")
         if isinstance(text, str):
@@ -80,5 +80,5 @@ class Model(nn.Module):
 
 
 def load(model: PathLike, *, device: str = "auto", precision: str = "auto") -> Model:
-    """A model folder, a run folder, `hf:OWNER/NAME` or `timm:NAME`, as a module in eval mode."""
+    """Load a model or run folder, `hf:OWNER/NAME` or `timm:NAME` as a module in eval mode."""
     return Model(load_model(model, device, precision)).eval()

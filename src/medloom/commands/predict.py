@@ -37,14 +37,14 @@ def predict(
 ) -> PredictResult:
     """Write a mask or a label for each scan in `inputs`: files, folders or tables.
 
-    Masks lie on their scan's own grid; labels go to `predictions.csv`. A broken scan does not stop
-    the others; it is named in the error at the end, and a second call does only what is missing.
-    With the `format` "dicom-seg", the mask of a DICOM series is a segmentation that refers to it.
-    `tta` adds mirrored views, and `ensemble` further models, whose probabilities are averaged.
+    Masks are resampled to each scan's original grid; labels go to `predictions.csv`. A broken scan
+    does not stop the others: the final error names it, and a second call does only what is missing.
+    With `format="dicom-seg"`, the mask of a DICOM series is a DICOM segmentation that refers to it.
+    `tta` (test-time augmentation) averages the probabilities over flips, `ensemble` over models.
 
-    An image-text model takes each `prompt`, a name or `NAME=TEXT`, as a rival class or, with
-    `multi_label`, as a finding of its own. SAT takes each as a structure; without any, it looks
-    for all that it was trained on in the scan's modality.
+    An image-text model takes each `prompt`, a name or `NAME=TEXT`, as a class of a multi-class
+    problem or, with `multi_label`, as an independent label. SAT takes each as a structure; without
+    any, it segments every structure that it was trained on in the scan's modality.
     """
     options = Options(
         parse_prompts(prompt), multi_label, tta, separate, probabilities, format, modality
@@ -52,14 +52,11 @@ def predict(
     models = load_ensemble(model, ensemble, device, precision)
     task = prediction_task(models.first, options)
     settings = data_settings(inputs, set)
-    found = find_inputs(settings, models.first)
-    result = task.for_prediction(models, options, found.cases).write(
-        found, absolute(out), settings.sources
-    )
-    ranks.wait_for_all()  # until all is written, no process may end in an error
+    discovered = find_inputs(settings, models.first)
+    predictor = task.for_prediction(models, options, discovered.cases)
+    result = predictor.write(discovered, absolute(out), settings.sources)
+    ranks.wait_for_all()  # no process may exit with an error until everything is written
     written = result.masks or result.labels
-    stop_at_errors(
-        found.problems,
-        f"The rest is done. {result.summary()}." if written else "Nothing was written.",
-    )
+    outcome = f"The rest is done. {result.summary()}." if written else "Nothing was written."
+    stop_at_errors(discovered.problems, outcome)
     return result

@@ -10,36 +10,31 @@ from medloom.training.request import Request
 
 
 def recipes(name: str | None = None) -> str:
-    """The list of recipes or, given a name, every setting of that one as commented YAML."""
+    """List the recipes or, given a name, return that recipe's settings as commented YAML."""
     if name is not None:
         request = Request.read(name, {})
-        lines = list(_explained(request.config()))
-        for kind, own in request.by_dimensions.items():
-            changes = ", ".join(f"{key}={value}" for key, value in flatten(own).items())
-            lines.append(f"# For {'images' if kind == 2 else 'volumes'} the recipe has: {changes}")
+        lines = list(_commented_yaml(request.config()))
+        for dimensions, settings in request.by_dimensions.items():
+            changes = ", ".join(f"{key}={value}" for key, value in flatten(settings).items())
+            kind = "images" if dimensions == 2 else "volumes"
+            lines.append(f"# For {kind} the recipe has: {changes}")
         return Text("\n".join(lines))
     # A recipe's first line is a comment that says what it is for.
-    files = registry.recipe_files().items()
-    table = text_table(
-        [
-            {
-                "Recipe": name,
-                "What it does": path.read_text(encoding="utf-8").partition("\n")[0][2:],
-            }
-            for name, path in files
-        ]
-    )
-    return Text(table)
+    rows = [
+        {"Recipe": name, "What it does": path.read_text(encoding="utf-8").partition("\n")[0][2:]}
+        for name, path in registry.recipe_files().items()
+    ]
+    return Text(text_table(rows))
 
 
-def _explained(settings: Settings) -> Iterator[str]:
-    """Lines of YAML, each setting under its description."""
+def _commented_yaml(settings: Settings) -> Iterator[str]:
+    """Yields lines of YAML, with each setting under its description."""
     values = settings.tree()
     for name, field in type(settings).model_fields.items():
         if field.description:
             yield f"# {field.description}"
         if isinstance(group := getattr(settings, name), Settings):
             yield f"{name}:"
-            yield from (f"  {line}" for line in _explained(group))
+            yield from (f"  {line}" for line in _commented_yaml(group))
         else:
             yield from to_yaml({name: values[name]}).splitlines()

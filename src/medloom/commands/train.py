@@ -11,8 +11,9 @@ from medloom.core.results import Result
 from medloom.data.settings import as_sources
 from medloom.io.files import PathLike, absolute, pretty_path
 from medloom.io.run_folder import RunFolder
+from medloom.training.config import settings_for
 from medloom.training.request import Request
-from medloom.training.run import run_training, settings_for
+from medloom.training.run import TrainingJob
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class TrainResult(Result):
     report: Path
     steps: int
     metrics: dict[str, float]
-    """The last step's loss and validation scores."""
+    """The last step's loss and validation metrics."""
 
     def __str__(self) -> str:
         scores = "".join(
@@ -55,11 +56,10 @@ def train(
 ) -> TrainResult:
     """Train a recipe, by name or as a YAML file, into the run folder `out`.
 
-    Called again, it resumes from the last checkpoint, with the run's saved settings.
-    `set` takes any setting by its dotted key,
-    as in `{"optimizer.lr": 1e-3}`. An argument left as None keeps the recipe's value.
-    `fold`, such as "2/5", holds out that part of the patients for cross-validation.
-    `devices` are those of each node. Under `torchrun` or `srun`, both follow from the launcher.
+    A second call resumes from the last checkpoint, with the run's saved settings. `set` overrides
+    any setting by its dotted key, as in `{"optimizer.lr": 1e-3}`. An argument left as None keeps
+    the recipe's value. `fold`, such as "2/5", holds out that cross-validation fold of the patients.
+    `devices` is per node. Under `torchrun` or `srun`, it and `nodes` follow from the launcher.
     """
     started = time.time()
     flags = {
@@ -76,13 +76,12 @@ def train(
         "device": device,
         "precision": precision,
     }
-    request = Request.read(
-        recipe, {**(set or {}), **{key: value for key, value in flags.items() if value is not None}}
-    )
+    flags = {key: value for key, value in flags.items() if value is not None}
+    request = Request.read(recipe, {**(set or {}), **flags})
     run = RunFolder(_run_path(recipe, out))
     config, init_model = settings_for(request, run)
-    asked_devices = config.devices if "devices" in request.typed else None
-    last = run_training(config, init_model, run, started, asked_devices, nodes, request.auto_keys)
+    job = TrainingJob(config, init_model, run, started, request.auto_keys)
+    last = job.launch(config.devices if "devices" in request.overrides else None, nodes)
     metrics = {
         name: value for name, value in last.items() if name == "loss" or name.startswith("val_")
     }
@@ -92,7 +91,7 @@ def train(
 def _run_path(recipe: PathLike, out: PathLike | None) -> Path:
     if out is not None:
         return absolute(out)
-    beside = RunFolder(absolute(recipe).parent)
-    if beside.config != absolute(recipe):
+    parent = RunFolder(absolute(recipe).parent)
+    if parent.config != absolute(recipe):
         raise UserError("the run has no folder. Name one with --out, as in --out runs/first.")
-    return beside.path
+    return parent.path

@@ -1,1 +1,1 @@
-"""Did pre-training help? The candidates, trials and statistics of `compare`."""
+"""The candidates, trials and statistics with which `compare` measures pre-training's benefit."""

@@ -1,4 +1,4 @@
-"""From the trials' outcomes to the result of `compare`: rows, pairs, a sentence and a page."""
+"""Turns the trials' outcomes into the result of `compare`: tables, a conclusion and a report."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from medloom.comparison.adaptation import Probing
-from medloom.comparison.trials import Candidate, Outcome, Trials
+from medloom.comparison.trials import Candidate, Outcome, Probing, Trials
 from medloom.core.console import warn
 from medloom.core.errors import counted
 from medloom.core.results import Result, text_table
@@ -19,7 +18,7 @@ from medloom.core.seeds import generator
 from medloom.io.files import replacing, write_json
 from medloom.io.tables import write_csv
 from medloom.io.volume import Array
-from medloom.report.label_figures import label_efficiency_figure
+from medloom.report.figures import label_efficiency_figure
 from medloom.report.page import Section, write_page
 from medloom.tasks.bootstrap import Estimate, bootstrap, over_repeats
 
@@ -39,7 +38,7 @@ class Comparison(Result):
     metric_title: str = field(default="Score", repr=False)
 
     def as_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Returns what `--json` prints."""
         return {key: getattr(self, key) for key in ("metric", "rows", "pairs", "sentence")}
 
     def tables(self) -> dict[str, list[dict[str, str]]]:
@@ -48,7 +47,7 @@ class Comparison(Result):
                 "Model": row["model"],
                 "Labels": _percent(row["fraction"]),
                 "Patients": f"{row['patients']:,}",
-                self.metric_title: _spelt(row["score"], row["score_interval"], ""),
+                self.metric_title: _with_interval(row["score"], row["score_interval"], ""),
                 **_gain_cells(row, "Gain over scratch"),
                 "Minutes": f"{row['minutes']:.2f}",
             }
@@ -71,50 +70,58 @@ def summarise(
     trials: Trials,
     split: str,
 ) -> Comparison:
-    patients = [own.case.patient_key for own in trials.scored]
-    shares, draws, scores = sorted({share for _, share in outcomes}), {}, {}
+    patients = [entry.case.patient_key for entry in trials.scored]
+    fractions, draws, scores = sorted({fraction for _, fraction in outcomes}), {}, {}
     for key, repeats in outcomes.items():
-        by_seed = [bootstrap(trials.statistic(one), patients) for one in repeats]
-        draws[key], scores[key] = over_repeats(by_seed), [one[0] for one in by_seed]
+        by_seed = [bootstrap(trials.statistic(outcome), patients) for outcome in repeats]
+        draws[key], scores[key] = over_repeats(by_seed), [resamples[0] for resamples in by_seed]
 
     too_few, caveat = trials.caveat()
     if caveat:
         warn(caveat)
-    lucky = dict(draws)
+    noisy = dict(draws)
     if isinstance(trials, Probing):
-        for number, own in enumerate(candidates):
-            for share in shares:
-                gains = np.subtract(scores[own.name, share], scores[own.baseline, share])
-                lucky[own.name, share] = _with_luck(draws[own.name, share], gains, number)
+        for index, candidate in enumerate(candidates):
+            for fraction in fractions:
+                gains = np.subtract(
+                    scores[candidate.name, fraction], scores[candidate.baseline, fraction]
+                )
+                noisy[candidate.name, fraction] = _with_seed_noise(
+                    draws[candidate.name, fraction], gains, index
+                )
 
-    def difference(model: str, baseline: str, share: float) -> Row:
-        gain, (low, high) = _estimate(lucky[model, share] - lucky[baseline, share], (-1.0, 1.0))
+    def difference(model: str, baseline: str, fraction: float) -> Row:
+        gain, (low, high) = _estimate(
+            noisy[model, fraction] - noisy[baseline, fraction], (-1.0, 1.0)
+        )
         verdict = "better" if low > 0 else "worse" if high < 0 else "unclear"
         if too_few and model != baseline:
             low, high, verdict = -1.0, 1.0, "unclear"
         return {"gain": gain, "interval": (low, high), "verdict": verdict, "baseline": baseline}
 
     rows = []
-    for share in shares:
-        for own in candidates:
-            repeats = outcomes[own.name, share]
-            score, interval = _estimate(draws[own.name, share], (0.0, 1.0))
+    for fraction in fractions:
+        for candidate in candidates:
+            repeats = outcomes[candidate.name, fraction]
+            score, interval = _estimate(draws[candidate.name, fraction], (0.0, 1.0))
             interval = (0.0, 1.0) if too_few else interval
             rows.append(
-                {"model": own.name, "fraction": share, "patients": repeats[0].patients}
+                {"model": candidate.name, "fraction": fraction, "patients": repeats[0].patients}
                 | {"score": score, "score_interval": interval}
-                | difference(own.name, own.baseline, share)
-                | {"minutes": fmean(one.minutes for one in repeats)}
+                | difference(candidate.name, candidate.baseline, fraction)
+                | {"minutes": fmean(outcome.minutes for outcome in repeats)}
             )
     pairs = [
-        {"model": later, "fraction": share} | difference(later, earlier, share)
-        for share in shares
-        for earlier, later in combinations([own.name for own in candidates if own.init], 2)
+        {"model": later, "fraction": fraction} | difference(later, earlier, fraction)
+        for fraction in fractions
+        for earlier, later in combinations(
+            [candidate.name for candidate in candidates if candidate.init], 2
+        )
     ]
     seeds = len(next(iter(outcomes.values())))
     about = (
         f"{trials.metric.title} on {counted(len(patients), 'case')} ({split}) after "
-        f"{trials.how(candidates[0])}, with 95% intervals over patients"
+        f"{trials.describe(candidates[0])}, with 95% intervals over patients"
         + (f" and {seeds} seeds." if seeds > 1 else ".")
     )
     return Comparison(
@@ -122,10 +129,10 @@ def summarise(
     )
 
 
-def _with_luck(draws: Array, gains_by_seed: Array, stream: int) -> Array:
-    """A given encoder is one draw of its own seed, which no repeat of a probe can vary.
+def _with_seed_noise(draws: Array, gains_by_seed: Array, stream: int) -> Array:
+    """Adds the variance due to an encoder's own training seed, which no repeated probe can vary.
 
-    How far the seeds move its gain over random weights stands in for that luck.
+    The standard deviation of its gain over random weights, across the seeds, stands in for it.
     """
     spread = gains_by_seed.std(ddof=1) if len(gains_by_seed) > 1 else 0
     return draws + np.append(0, generator(0, "luck", stream).normal(0, spread, len(draws) - 1))
@@ -138,36 +145,31 @@ def _estimate(draws: Array, whole_range: tuple[float, float]) -> tuple[float, tu
 
 
 def _sentence(rows: Sequence[Row], pairs: Sequence[Row], seeds: int) -> str:
-    shares: dict[tuple[str, str, str], list[str]] = defaultdict(list)
-    for row in rows:
-        if row["model"] != row["baseline"]:
-            shares[row["model"], "random weights", row["verdict"]].append(_percent(row["fraction"]))
-    for row in pairs:
-        shares[row["model"], row["baseline"], row["verdict"]].append(_percent(row["fraction"]))
-    others = defaultdict(list)
-    for (model, other, verdict), own in shares.items():
-        others[" and ".join(own), model, verdict].append(other)
-    findings = defaultdict(list)
-    for (when, model, verdict), own in others.items():
-        other = (" or " if verdict == "unclear" else " and ").join(own)
-        findings[when].append(
-            f"the data cannot tell {model} from {other} (unclear)"
+    percents: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    pretrained = (row for row in rows if row["model"] != row["baseline"])
+    for row in (*(row | {"baseline": "random weights"} for row in pretrained), *pairs):
+        percents[row["model"], row["baseline"], row["verdict"]].append(_percent(row["fraction"]))
+    baselines = defaultdict(list)
+    for (model, baseline, verdict), texts in percents.items():
+        baselines[" and ".join(texts), model, verdict].append(baseline)
+    claims = defaultdict(list)
+    for (percent, model, verdict), names in baselines.items():
+        claims[percent].append(
+            f"the data cannot tell {model} from {' or '.join(names)} (unclear)"
             if verdict == "unclear"
-            else f"{model} is {verdict} than {other}"
+            else f"{model} is {verdict} than {' and '.join(names)}"
         )
-    clauses = [f"with {own} of the labels, {', and '.join(said)}" for own, said in findings.items()]
-    decided = any(verdict != "unclear" for *_, verdict in shares)
-    ending = (
-        ", though one seed cannot rule out luck (try --seeds 3)" if decided and seeds == 1 else ""
-    )
+    clauses = [f"with {key} of the labels, {', and '.join(claims[key])}" for key in claims]
+    decided = any(verdict != "unclear" for *_, verdict in percents)
+    ending = ", though one seed cannot rule out luck (try --seeds 3)" * (decided and seeds == 1)
     return f"W{'; '.join(clauses)[1:]}{ending}."
 
 
-def _percent(share: float) -> str:
-    return f"{share * 100:g}%"
+def _percent(fraction: float) -> str:
+    return f"{fraction * 100:g}%"
 
 
-def _spelt(value: float, interval: tuple[float, float], sign: str) -> str:
+def _with_interval(value: float, interval: tuple[float, float], sign: str) -> str:
     if interval in ((0, 1), (-1, 1)):  # the whole range stands for no interval
         return f"{value:{sign}.3f} (too few patients)"
     return f"{value:{sign}.3f} ({interval[0]:{sign}.3f} to {interval[1]:{sign}.3f})"
@@ -176,7 +178,7 @@ def _spelt(value: float, interval: tuple[float, float], sign: str) -> str:
 def _gain_cells(row: Row, heading: str) -> dict[str, str]:
     if row["model"] == row["baseline"]:
         return {heading: "", "Verdict": ""}
-    return {heading: _spelt(row["gain"], row["interval"], "+"), "Verdict": row["verdict"]}
+    return {heading: _with_interval(row["gain"], row["interval"], "+"), "Verdict": row["verdict"]}
 
 
 def write_comparison(folder: Path, result: Comparison) -> None:
@@ -188,7 +190,7 @@ def write_comparison(folder: Path, result: Comparison) -> None:
     with replacing(folder / "label-efficiency.png") as partial:
         partial.write_bytes(plot.png)
     write_json(folder / "comparison.json", result.as_dict())
-    write_csv(folder / "comparison.csv", [_flat(row) for row in result.rows])
+    write_csv(folder / "comparison.csv", [_csv_row(row) for row in result.rows])
     sections = [
         Section("Answer", result.sentence, figures=[plot], figure_rem=36),
         *(Section(title, result.about, table=rows) for title, rows in result.tables().items()),
@@ -196,10 +198,12 @@ def write_comparison(folder: Path, result: Comparison) -> None:
     write_page(folder / "report.html", "Did pre-training help?", {}, sections)
 
 
-def _flat(row: Row) -> Row:
-    ends = {"score_interval": ("score_low", "score_high"), "interval": ("gain_low", "gain_high")}
+def _csv_row(row: Row) -> Row:
+    bounds = {"score_interval": ("score_low", "score_high"), "interval": ("gain_low", "gain_high")}
     return {
-        name: own
+        name: cell
         for key, value in row.items()
-        for name, own in (zip(ends[key], value, strict=True) if key in ends else [(key, value)])
+        for name, cell in (
+            zip(bounds[key], value, strict=True) if key in bounds else [(key, value)]
+        )
     }

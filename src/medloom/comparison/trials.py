@@ -1,9 +1,14 @@
-"""One candidate adapted on one fraction of the patients. A finished trial is kept on the disk."""
+"""The trials of `compare`. Each adapts one candidate on one fraction of the labelled patients.
+
+The adaptation is fine-tuning or a linear probe. A finished trial is kept on disk.
+"""
 
 import hashlib
 import json
 import math
 import re
+import shutil
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,20 +16,34 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
+from medloom.core.seeds import torch_seed
 from medloom.core.settings import Tree, flatten
 from medloom.data.checks import CheckedCase
 from medloom.data.labels import label_key
 from medloom.data.splits import fraction_of_patients
+from medloom.engine.hardware import Hardware
+from medloom.inference.model import Ensemble
+from medloom.inference.predictor import embed_cached
 from medloom.io.files import PathLike, UnusableFile, make_folder, read_json, write_json
 from medloom.io.model_folder import ModelFolder
+from medloom.io.run_folder import RunFolder
 from medloom.io.volume import Array
+from medloom.methods.loading import load_model
 from medloom.methods.settings import RunConfig
-from medloom.tasks.base import Task
+from medloom.tasks.base import Options, PredictionTask, Task
 from medloom.tasks.bootstrap import Statistic
-from medloom.training.cases import TrainingCases, select_training_cases
+from medloom.tasks.embedding.probes import estimate_batch_norm
+from medloom.training.cases import (
+    TrainingCases,
+    build_training,
+    fit_preprocessor,
+    select_training_cases,
+)
 from medloom.training.config import configure
 from medloom.training.request import Request
+from medloom.training.run import TrainingJob
 
 SCRATCH = "scratch"
 MIN_PATIENTS = 5
@@ -38,34 +57,33 @@ class Candidate:
     config: RunConfig
     init: ModelFolder | None
     baseline: str
-    """The name of the same network from random weights."""
+    """The name of the candidate with the same network and random initial weights."""
 
     def changed(self, changes: Tree) -> "Candidate":
         return replace(self, config=self.config.changed(changes))
 
 
 def candidates_for(
-    models: Mapping[str, ModelFolder], recipe: PathLike, chosen: Mapping[str, Any]
+    models: Mapping[str, ModelFolder], recipe: PathLike, overrides: Mapping[str, Any]
 ) -> list[Candidate]:
-    """Each baseline, then its models. Models of one network and preparation share a baseline."""
+    """Lists each baseline, then its models: those with the same network and preprocessing."""
     groups: list[list[Candidate]] = []
     for name, model in models.items():
-        config, _ = configure(Request.read(recipe, {**chosen, "init": name}), model)
-        bare = config.changed({"init": None})
-        group = next((own for own in groups if own[0].config == bare), None)
+        config, _ = configure(Request.read(recipe, {**overrides, "init": name}), model)
+        from_scratch = config.changed({"init": None})
+        group = next((group for group in groups if group[0].config == from_scratch), None)
         if group is None:
             baseline = f"{SCRATCH} ({name})" if groups else SCRATCH
-            groups.append(group := [Candidate(baseline, bare, None, baseline)])
-        group.append(
-            Candidate(f"./{name}" if name == SCRATCH else name, config, model, group[0].name)
-        )
-    return [own for group in groups for own in group]
+            groups.append(group := [Candidate(baseline, from_scratch, None, baseline)])
+        title = f"./{name}" if name == SCRATCH else name
+        group.append(Candidate(title, config, model, group[0].name))
+    return [candidate for group in groups for candidate in group]
 
 
 @dataclass(frozen=True)
 class Outcome:
     by_label: dict[str, list[float | None]]
-    """Each scored case's probability or, for masks, its Dice."""
+    """Each scored case's probability or, for segmentation, its Dice score."""
     patients: int
     minutes: float
 
@@ -81,17 +99,17 @@ class Trials(ABC):
         self._init_digests: dict[str, str | None] = {}
 
     @abstractmethod
-    def how(self, candidate: Candidate) -> str:
-        """Names the way of adapting, in a few words."""
+    def describe(self, candidate: Candidate) -> str:
+        """Describes the adaptation in a few words."""
 
     @abstractmethod
     def _adapt(
-        self, candidate: Candidate, chosen: Sequence[CheckedCase], folder: Path
+        self, candidate: Candidate, subset: Sequence[CheckedCase], folder: Path
     ) -> tuple[dict[str, Array], float]:
         """Returns the scored cases' values by label, and the seconds that the trial took."""
 
-    def _matters(self, candidate: Candidate, key: str) -> bool:
-        """Whether a setting changes an outcome. The chosen cases stand for the data's settings."""
+    def _affects_outcome(self, candidate: Candidate, key: str) -> bool:
+        """Returns whether a setting affects an outcome. The cases stand in for data settings."""
         is_fixed = candidate.config.resume_rule(key).is_strict
         return (is_fixed or key == "micro_batch_size") and not key.startswith("data.")
 
@@ -102,35 +120,36 @@ class Trials(ABC):
             {"seed": seed, "data": {"train_share": fraction, "share_seed": seed}}
         )
         ids = set(map(id, fraction_of_patients([entry.case for entry in train], fraction, seed)))
-        chosen = [entry for entry in train if id(entry.case) in ids]
-        folder = self.folder / self._name(candidate, fraction, replace(self.labelled, train=chosen))
+        subset = [entry for entry in train if id(entry.case) in ids]
+        folder = self.folder / self._name(candidate, fraction, replace(self.labelled, train=subset))
         try:
             return Outcome(**read_json(folder / "outcome.json"))
         except (UnusableFile, TypeError):
             make_folder(self.folder)
-        by_label, seconds = self._adapt(candidate, chosen, folder)
-        outcome = Outcome(
-            {
-                name: [None if math.isnan(value) else value for value in values.tolist()]
-                for name, values in by_label.items()
-            },
-            len({entry.case.patient_key for entry in chosen}),
-            seconds / 60,
-        )
+        by_label, seconds = self._adapt(candidate, subset, folder)
+        stored = {
+            name: [None if math.isnan(value) else value for value in values.tolist()]
+            for name, values in by_label.items()
+        }
+        outcome = Outcome(stored, len({entry.case.patient_key for entry in subset}), seconds / 60)
         write_json(folder / "outcome.json", vars(outcome))
         return outcome
 
     def _name(self, candidate: Candidate, fraction: float, cases: TrainingCases) -> str:
-        """It ends in a digest of all that the outcome depends on, so no stale one is used."""
+        """The name ends in a checksum of all the trial's inputs, so no stale outcome is used."""
         if candidate.name not in self._init_digests:
             self._init_digests[candidate.name] = candidate.init.digest() if candidate.init else None
-        # Without the defaults, so that a release that adds a setting still finds the trial.
+        # Defaults are left out, so that a release that adds a setting still finds the trial.
         changed = flatten(candidate.config.model_dump(mode="json", exclude_defaults=True))
-        settings = {key: value for key, value in changed.items() if self._matters(candidate, key)}
+        settings = {
+            key: value for key, value in changed.items() if self._affects_outcome(candidate, key)
+        }
         scored = [(c.stats.digest, c.stats.mask_digest, c.labels) for c in self.scored]
         patients = [entry.case.patient for entry in cases.train]
         inputs = [self._init_digests[candidate.name], self.labelled.digest(), cases.digest()]
-        key = json.dumps([FORMAT_VERSION, self.how(candidate), settings, inputs, patients, scored])
+        key = json.dumps(
+            [FORMAT_VERSION, self.describe(candidate), settings, inputs, patients, scored]
+        )
         title = "-".join(re.findall(r"[A-Za-z0-9]+", candidate.name))[-40:].lstrip("-")
         return f"{title}_{fraction:g}_{hashlib.sha256(key.encode()).hexdigest()[:10]}"
 
@@ -140,7 +159,81 @@ class Trials(ABC):
         )
 
     def caveat(self) -> tuple[bool, str | None]:
-        """Returns whether the scored patients are too few for a verdict, and what to warn of."""
+        """Returns whether the scored patients are too few for a verdict, and any warning."""
         if len(set(self.metric.patients)) < MIN_PATIENTS:
             return True, f"fewer than {MIN_PATIENTS} patients are scored, too few for a verdict."
         return self.metric.caveat()
+
+
+class FineTuning(Trials):
+    """A trial is a whole run of the recipe, which resumes like any other."""
+
+    def describe(self, candidate: Candidate) -> str:
+        config = candidate.config
+        frozen = f", with the {config.freeze} frozen" if config.freeze else ""
+        return f"{config.steps:,} steps of {config.recipe}{frozen}"
+
+    def _adapt(
+        self, candidate: Candidate, subset: Sequence[CheckedCase], folder: Path
+    ) -> tuple[dict[str, Array], float]:
+        run, config = RunFolder(folder / "run"), candidate.config
+        # The comparison scores the model itself, so the run's own validation is kept short.
+        brief = {"validate_every": config.steps, "validation_cases": self.metric.validation_cases}
+        config = config.changed(
+            {key: value for key, value in brief.items() if getattr(config, key) == "auto"}
+        )
+        TrainingJob(config, candidate.init, run, time.time()).launch(config.devices, nodes=1)
+        shutil.rmtree(run.checkpoints, ignore_errors=True)
+        # The median step time is used, so that a pause before a resume does not count.
+        gaps = np.diff([line["time"] for line in run.read_metrics()])
+        seconds = float(np.median(gaps)) * (len(gaps) + 1) if len(gaps) else 0.0
+        assert issubclass(self.task, PredictionTask)
+        models = Ensemble([load_model(run.model, config.device, config.precision)])
+        task = self.task.for_scoring(models, Options(), self.scored)
+        return task.values_by_label(task.score_cases(self.metric.cases, "Scoring")), seconds
+
+
+class Probing(Trials):
+    """A trial is a logistic regression on the frozen encoder's features."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._features: dict[tuple[str, int | None], tuple[Array, Array, float]] = {}
+
+    def describe(self, candidate: Candidate) -> str:
+        return "a linear probe"
+
+    def _affects_outcome(self, candidate: Candidate, key: str) -> bool:
+        # A linear probe is deterministic, so the seed matters only to random weights.
+        return super()._affects_outcome(candidate, key) and not (key == "seed" and candidate.init)
+
+    def _adapt(
+        self, candidate: Candidate, subset: Sequence[CheckedCase], folder: Path
+    ) -> tuple[dict[str, Array], float]:
+        key = candidate.name, None if candidate.init else candidate.config.seed
+        if key not in self._features:
+            self._features[key] = self._embed(candidate)
+        train, scored, embedding_s = self._features[key]
+        started, ids = time.perf_counter(), set(map(id, subset))
+        rows = [id(entry) in ids for entry in self.labelled.train]
+        cases, classes = [entry.case for entry in subset], self.labelled.classes
+        patients, probe = [case.patient_key for case in cases], type(self.metric).linear_probe
+        assert probe
+        probabilities = probe(train[rows], classes.truth(cases), patients, scored, classes)
+        seconds = embedding_s + time.perf_counter() - started
+        return dict(zip(classes.names, probabilities.T, strict=True)), seconds
+
+    def _embed(self, candidate: Candidate) -> tuple[Array, Array, float]:
+        config, init = candidate.config, candidate.init
+        cases, hardware = replace(self.labelled, val=self.scored), Hardware.choose(config)
+        training = build_training(*fit_preprocessor(config, cases, init), init)
+        started, data = time.perf_counter(), training.data
+        with torch.random.fork_rng([]), hardware.autocast():
+            torch.manual_seed(torch_seed(config.seed, "weights"))
+            model = training.as_model(hardware.place(training.first_network()[0]).eval())
+            if init is None:
+                estimate_batch_norm(model, data.train)
+            train, scored = (
+                embed_cached(model, part, "Embedding") for part in (data.train, data.val)
+            )
+        return train, scored, time.perf_counter() - started

@@ -1,11 +1,11 @@
-"""The errors that reach a user without a traceback, and help with their wording."""
+"""The errors that reach a user without a traceback, and helpers that word their messages."""
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from importlib.util import find_spec
 
-MOST_LISTED = 10
-MOST_OFFERED = 100
+MAX_LISTED = 10
+MAX_CHOICES = 100
 
 
 class UserError(Exception):
@@ -13,26 +13,26 @@ class UserError(Exception):
 
 
 class RunStopped(Exception):
-    """Training ended before its last step. The message says why, and how to go on."""
+    """Training ended before its last step. The message says why, and how to resume."""
 
 
 class ProcessLost(RunStopped):
-    """Only the echo of another process's failure."""
+    """Raised in a process that lost contact with another one, whose own error is the cause."""
 
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid name or, if none is near, all of a few."""
+    """Suggests the closest valid name or, if none is close, lists them unless they are many."""
     names = sorted(valid)
     if nearest := get_close_matches(name, names, n=1):
         return f"Did you mean {nearest[0]}?"
-    return f"Choose from: {', '.join(names)}." if 0 < len(names) <= MOST_OFFERED else ""
+    return f"Choose from: {', '.join(names)}." if 0 < len(names) <= MAX_CHOICES else ""
 
 
 def listing(lines: Sequence[str]) -> str:
-    """Indented lines under a message, cut short so that the remedy stays on the screen."""
-    shown = [f"  {line}" for line in lines[:MOST_LISTED]]
-    if len(lines) > MOST_LISTED:
-        shown.append(f"  ... and {len(lines) - MOST_LISTED} more")
+    """Indents the lines of a message, and truncates them so that the remedy stays visible."""
+    shown = [f"  {line}" for line in lines[:MAX_LISTED]]
+    if len(lines) > MAX_LISTED:
+        shown.append(f"  ... and {len(lines) - MAX_LISTED} more")
     return "\n".join(shown)
 
 
@@ -40,11 +40,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
-MODULES = {"onnx": ("onnx", "onnxruntime", "onnxscript")}
+MODULES_BY_EXTRA = {"onnx": ("onnx", "onnxruntime", "onnxscript")}
 
 
 def require_extra(extra: str, purpose: str) -> None:
-    if missing := [name for name in MODULES[extra] if find_spec(name) is None]:
+    if missing := [name for name in MODULES_BY_EXTRA[extra] if find_spec(name) is None]:
         raise UserError(
             f"{purpose} needs the extra `{extra}`, medloom[{extra}]. "
             f"Add it with: pip install {' '.join(missing)}"

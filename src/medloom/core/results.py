@@ -14,7 +14,7 @@ class Text(Result, str):
     pass
 
 
-def sides(values: Sequence[float]) -> str:
+def format_size(values: Sequence[float]) -> str:
     return " × ".join(f"{value:.4g}" for value in values)
 
 

@@ -27,7 +27,7 @@ T = TypeVar("T")
 S = TypeVar("S", bound="Settings")
 
 
-USUAL_NAMES = {
+COMMON_NAMES = {
     "patch_size roi_size crop_size": ("crop", "images.size"),
     "image_size img_size input_size resolution": ("images.size", "crop"),
     "gradient_checkpointing grad_checkpointing activation_checkpointing": ("recompute",),
@@ -54,22 +54,22 @@ USUAL_NAMES = {
     "val_interval": ("validate_every",),
     "architecture model": ("network", "backbone.name"),
 }
-"""What other libraries call a setting, and medloom's keys for it. A recipe's first one counts."""
+"""Maps other libraries' names to medloom's keys. The first key that a recipe has is suggested."""
 MIN_SIMILARITY = 0.75
 
 
 class Resume(Enum):
-    """What a setting may do when a run is resumed. A field declares its rule with `Annotated`.
+    """Whether a setting may change on resume. A field declares its rule with `Annotated`.
 
     Under every rule but `MACHINE`, a setting that the user does not give keeps its saved value.
     """
 
     MUST_MATCH = auto()
-    """The default: any other value than the saved one is refused."""
+    """The default: a value that differs from the saved one is refused."""
     FITTED = auto()
-    """The same, but the value is compared only after it has been fitted to the data."""
+    """It must match, but is compared only after it has been fitted to the data."""
     MEASURED = auto()
-    """The same, but `auto` always takes the saved value, because the machine decided it."""
+    """It must match, but `auto` always takes the saved value, because the machine decided it."""
     MAY_CHANGE = auto()
     """It changes only speed, memory or logging."""
     MACHINE = auto()
@@ -77,11 +77,11 @@ class Resume(Enum):
     PATH = auto()
     """Files may move, so their content is compared instead."""
     PATH_OR_HUB = auto()
-    """The same, for a folder or a name on the Hugging Face Hub."""
+    """Like `PATH`, for a folder or a name on the Hugging Face Hub."""
 
     @property
     def is_strict(self) -> bool:
-        """Whether another value than the saved one is refused."""
+        """Whether a value that differs from the saved one is refused."""
         return self in (Resume.MUST_MATCH, Resume.FITTED, Resume.MEASURED)
 
     @property
@@ -128,18 +128,18 @@ class Settings(BaseModel):
         return self.model_dump(mode="json")
 
     def changed(self: S, changes: Tree) -> S:
-        """A copy with `changes` merged in, checked again."""
+        """Returns a validated copy with `changes` merged in."""
         return check(type(self), merge(self.tree(), changes))
 
 
 def resolved(value: T | Auto) -> T:
-    """A setting that planning has already settled."""
+    """Returns a setting whose `auto` must already have been resolved."""
     assert value != "auto", "an `auto` setting was used before it was resolved"
     return value
 
 
 def merge(base: Tree, *layers: Tree) -> Tree:
-    """Nested dictionaries joined key by key; the later layer wins."""
+    """Merges nested dictionaries key by key; the later layer wins."""
     merged = dict(base)
     for layer in layers:
         for key, value in layer.items():
@@ -149,12 +149,11 @@ def merge(base: Tree, *layers: Tree) -> Tree:
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
-    """`{"a": {"b": 1}}` as `{"a.b": 1}`."""
+    """Converts `{"a": {"b": 1}}` to `{"a.b": 1}`."""
     flat: Tree = {}
     for key, value in tree.items():
-        flat |= (
-            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
+        name = f"{prefix}{key}"
+        flat |= flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
     return flat
 
 
@@ -167,62 +166,64 @@ def unflatten(flat: Mapping[str, Any]) -> Tree:
     return tree
 
 
-def check(kind: type[S], tree: Tree) -> S:
-    """Build settings, or report every wrong key and value at once."""
+def check(settings_class: type[S], tree: Tree) -> S:
+    """Builds the settings, or reports every wrong key and value at once."""
     try:
-        return kind.model_validate(tree)
+        return settings_class.model_validate(tree)
     except ValidationError as error:
         reasons: dict[str, list[str]] = {}
-        for fault in error.errors():
-            subject, reason = _explain(kind, tree, fault)
+        for detail in error.errors():
+            subject, reason = _explain(settings_class, tree, detail)
             if reason not in reasons.setdefault(subject, []):
                 reasons[subject].append(reason)
-        lines = [f"{subject}{', or '.join(why)}" for subject, why in reasons.items()]
+        lines = [f"{subject}{', or '.join(texts)}" for subject, texts in reasons.items()]
         raise UserError(
             f"these settings cannot be used\n{listing(lines)}\n"
             "`medloom recipes NAME` prints every setting of a recipe."
         ) from None
 
 
-def _explain(kind: type[Settings], tree: Tree, fault: Mapping[str, Any]) -> tuple[str, str]:
+def _explain(
+    settings_class: type[Settings], tree: Tree, detail: Mapping[str, Any]
+) -> tuple[str, str]:
     # pydantic's path also names the members of unions; keep the parts that the user wrote.
     parts: list[str] = []
     value: Any = tree
-    for part in fault["loc"]:
+    for part in detail["loc"]:
         in_dict = isinstance(value, dict) and part in value
         if in_dict or (isinstance(value, list) and part in range(len(value))):
             parts.append(str(part))
             value = value[part]
     key = ".".join(parts)
-    if fault["type"] == "extra_forbidden":
+    if detail["type"] == "extra_forbidden":
         key = next(iter(flatten({key: value})), key)
-        nearest = _nearest_key(key, [*_fields(kind)])
+        nearest = _nearest_key(key, [*_fields(settings_class)])
         return key, " is not a setting." + (f" Did you mean {nearest}?" if nearest else "")
-    if fault["type"] == "missing":
-        last = fault["loc"][-1]
+    if detail["type"] == "missing":
+        last = detail["loc"][-1]
         return f"{key} ", f"needs `{last}`" if isinstance(last, str) else "has too few values"
-    if fault["type"] == "value_error":
-        return f"{key}: " if key else "", str(fault["ctx"]["error"])
-    return f"{key} is {value!r}, but ", fault["msg"].removeprefix("Input ")
+    if detail["type"] == "value_error":
+        return f"{key}: " if key else "", str(detail["ctx"]["error"])
+    return f"{key} is {value!r}, but ", detail["msg"].removeprefix("Input ")
 
 
 def _nearest_key(key: str, keys: Sequence[str]) -> str | None:
     """Returns the setting that an unknown key probably means, or None if it resembles none."""
     name = key.rpartition(".")[2].lower().replace("-", "_")
-    by_usual_name = {
-        usual: next((ours for ours in candidates if ours in keys), None)
-        for names, candidates in USUAL_NAMES.items()
-        for usual in names.split()
+    by_common_name = {
+        common: next((candidate for candidate in candidates if candidate in keys), None)
+        for names, candidates in COMMON_NAMES.items()
+        for common in names.split()
     }
     by_last_part: dict[str, list[str]] = defaultdict(list)
     for known in keys:
         by_last_part[known.rpartition(".")[2]].append(known)
     if name not in by_last_part:
-        names = [*by_last_part, *by_usual_name]
+        names = [*by_last_part, *by_common_name]
         name = next(iter(get_close_matches(name, names, n=1, cutoff=MIN_SIMILARITY)), "")
     if name in by_last_part:
         return get_close_matches(key, by_last_part[name], n=1, cutoff=0)[0]
-    return by_usual_name.get(name)
+    return by_common_name.get(name)
 
 
 @cache

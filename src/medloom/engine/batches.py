@@ -16,9 +16,9 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from medloom.core import ranks
 from medloom.core.seeds import generator
 from medloom.core.settings import resolved
-from medloom.engine import schedules
 from medloom.engine.launch import ignore_stop_signals
 from medloom.engine.method import Batch, Method, Objective, Update
+from medloom.engine.optimizers import stage_of
 from medloom.engine.settings import BatchSize, TrainSettings
 from medloom.io.volume import Array
 
@@ -33,13 +33,13 @@ def steps_per_epoch(objective: Objective, batch_size: int) -> int:
 def updates_of_step(
     method: Method, settings: TrainSettings, step: int, steps: int
 ) -> Sequence[Update]:
-    stage = schedules.stage_of(method.schedule(settings.schedule), step, steps)
+    stage = stage_of(method.schedule(settings.schedule), step, steps)
     return method.updates(stage, settings.batch)
 
 
 def cases_of_update(update: Update, seed: int, step: int) -> list[int]:
     """Returns the batch's cases. Each epoch is a new permutation; its last batch wraps around."""
-    objective, size = update.objective, update.size.whole
+    objective, size = update.objective, update.size.total
     if (cumulative := objective.summed_weights) is not None:
         rng = generator(seed, f"draw{update.name}", step)
         drawn = np.searchsorted(cumulative, cumulative[-1] * rng.random(size), side="right")
@@ -66,7 +66,7 @@ def micro_batch_indices(size: BatchSize) -> list[Array]:
     Every micro-batch is split across the devices, so batch norm statistics do not depend on the
     number of devices.
     """
-    return np.array_split(np.arange(size.whole), size.passes)
+    return np.array_split(np.arange(size.total), size.accumulation_steps)
 
 
 class _StepDataset(Dataset[list[Batch]]):
@@ -77,9 +77,8 @@ class _StepDataset(Dataset[list[Batch]]):
         self.rank, self.world_size = ranks.rank(), ranks.world_size()
 
     def __getitem__(self, step: int) -> list[Batch]:
-        updates = updates_of_step(
-            self.method, self.settings, step, self.settings.steps or UNKNOWN_STEPS
-        )
+        steps = self.settings.steps or UNKNOWN_STEPS
+        updates = updates_of_step(self.method, self.settings, step, steps)
         return [batch for update in updates for batch in self._micro_batches(update, step)]
 
     def _micro_batches(self, update: Update, step: int) -> Iterator[Batch]:

@@ -64,7 +64,7 @@ def explaining_out_of_memory(update: Update, device: torch.device) -> Iterator[N
         key = ".".join(filter(None, [update.name, "micro_batch_size"]))
         remedy = (
             f"Add --set {key}={halved} to the same command; the batch size "
-            f"stays {update.size.whole}."
+            f"stays {update.size.total}."
             if halved
             else "Add --set recompute=true for gradient checkpointing, or start a run with a "
             "smaller patch size, image size or network."

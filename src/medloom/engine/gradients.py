@@ -22,12 +22,11 @@ def backward(
     scaler: torch.GradScaler,
 ) -> dict[str, Tensor]:
     """Sets the network's gradients, and returns each loss term's mean over the global batch."""
+    arguments = network, micro_batches, batch_size, hardware, scaler
     if isinstance(objective, ContrastiveObjective):
-        terms = backward_contrastive(
-            objective, network, micro_batches, batch_size, hardware, scaler
-        )
+        terms = _accumulate_contrastive(objective, *arguments)
     else:
-        terms = _accumulate(objective, network, micro_batches, batch_size, hardware, scaler)
+        terms = _accumulate(objective, *arguments)
     if ranks.world_size() > 1:
         _all_reduce_gradients([weight for weight in network.parameters() if weight.requires_grad])
     return dict(zip(terms, sum_over_ranks(torch.stack([*terms.values()])), strict=True))
@@ -64,9 +63,7 @@ def _all_reduce_gradients(parameters: list[nn.Parameter]) -> None:
 
     DDP rebuilds its buckets after the first step, so a resumed run would not be bitwise identical.
     """
-    present = sum_over_ranks(
-        torch.tensor([int(parameter.grad is not None) for parameter in parameters])
-    )
+    present = sum_over_ranks(torch.tensor([int(weight.grad is not None) for weight in parameters]))
     gradients = [
         torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         for parameter in parameters
@@ -80,7 +77,7 @@ def _all_reduce_gradients(parameters: list[nn.Parameter]) -> None:
         parameter.grad = gradient.copy_(total.view(gradient.shape)) if is_present else None
 
 
-def backward_contrastive(
+def _accumulate_contrastive(
     objective: ContrastiveObjective,
     network: nn.Module,
     micro_batches: list[Batch],
@@ -116,9 +113,8 @@ def backward_contrastive(
 
     # Every rank computes the whole loss, and the gradients are then summed over ranks.
     divisor = batch_size * ranks.world_size()
-    contributions = {
-        name: total / divisor for name, total in objective.losses(network, gathered).items()
-    }
+    sums = objective.losses(network, gathered)
+    contributions = {name: total / divisor for name, total in sums.items()}
     scaler.scale(torch.stack([*contributions.values()]).sum()).backward()
     for index, part in zip(earlier, cached, strict=True):
         recomputed = {key: rows for key, rows in embed(index).items() if key in differentiable}

@@ -79,10 +79,8 @@ class Hardware:
         if self.device.type != "cuda":
             return {key: moved(key, value) for key, value in batch.items()}
         # On a separate stream, the copy overlaps with the previous step.
-        compute_stream, copy_stream = (
-            torch.cuda.current_stream(self.device),
-            _copy_stream(self.device),
-        )
+        compute_stream = torch.cuda.current_stream(self.device)
+        copy_stream = _copy_stream(self.device)
         with torch.cuda.stream(copy_stream):
             batch = {key: moved(key, value) for key, value in batch.items()}
         compute_stream.wait_stream(copy_stream)
@@ -145,9 +143,5 @@ def _best_precision(device: torch.device) -> Precision:
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     # Emulated bf16 is many times slower than fp32.
     capabilities = torch.cpu.get_capabilities()
-    return (
-        "bf16"
-        if device.type == "cpu"
-        and (capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
-        else "fp32"
-    )
+    has_bf16 = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
+    return "bf16" if device.type == "cpu" and has_bf16 else "fp32"

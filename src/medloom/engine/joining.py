@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from medloom.core import ranks
-from medloom.core.layout import Layout
+from medloom.core.ranks import Layout
 
 LONG_TIMEOUT = timedelta(days=2)
 """The timeout for another rank to finish its cases. A rank that dies is detected immediately."""
@@ -39,7 +39,7 @@ def process_group(layout: Layout, device: str) -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, min(threads, (os.cpu_count() or 1) // layout.devices)))
     try:
-        with ranks.placed(layout, group):
+        with ranks.using_layout(layout, group):
             yield
             ranks.wait_for_all()
     finally:

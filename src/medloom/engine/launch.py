@@ -1,8 +1,7 @@
 """Runs one function in all processes of a command, and handles the signals that stop them.
 
 Without a launcher, the processes are started with `python -m`, not forked, so this also works from
-a notebook. Each holds a pipe from the parent and exits when it closes, so none outlives a `kill
--9`.
+a notebook. Each exits when its pipe from the parent closes, so none outlives a `kill -9`.
 """
 
 import os
@@ -25,7 +24,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from medloom.core import ranks
 from medloom.core.errors import ProcessLost, RunStopped, UserError
-from medloom.core.layout import INDEPENDENT_HINT, Layout, launcher_layout, layouts_for
+from medloom.core.ranks import INDEPENDENT_HINT, Layout, launcher_layout, layouts_for
 
 R = TypeVar("R")
 Children = Sequence[subprocess.Popen[bytes]]
@@ -74,9 +73,8 @@ def _run_in_children(work: Callable[[], R], layouts: Sequence[Layout], device: s
                 child.kill()
                 child.communicate()
         ended = zip(layouts, statuses, strict=True)
-        if errors := [
-            _child_error(exchange_dir, layout, status) for layout, status in ended if status
-        ]:
+        errors = [_child_error(exchange_dir, layout, status) for layout, status in ended if status]
+        if errors:
             raise min(errors, key=lambda error: isinstance(error, ProcessLost))
         return pickle.loads((exchange_dir / "outcome-0").read_bytes())
 
@@ -173,9 +171,8 @@ def on_all_devices(command: Callable[P, R]) -> Callable[P, R]:
         if ranks.world_size() == 1:
             layouts = layouts_for(options.get("devices"), options.get("nodes"))
             if layouts[0].world_size > 1:
-                return launch(
-                    partial(launched, *args, **kwargs), layouts, options.get("device", "auto")
-                )
+                work = partial(launched, *args, **kwargs)
+                return launch(work, layouts, options.get("device", "auto"))
         require_same_call(args, kwargs)
         return command(*args, **kwargs)
 

@@ -10,7 +10,7 @@ from medloom.core.settings import Tree
 from medloom.engine.batches import UNKNOWN_STEPS, load_steps, steps_per_epoch
 from medloom.engine.loop import MAX_SAVING_FRACTION
 from medloom.engine.method import Method
-from medloom.engine.schedules import stage_starts
+from medloom.engine.optimizers import stage_starts
 from medloom.engine.settings import TrainSettings
 from medloom.engine.trainer import Trainer
 
@@ -27,9 +27,8 @@ def fixed_length(method: Method, settings: TrainSettings) -> Tree:
     steps = settings.steps or math.ceil(
         (settings.epochs or 0) * steps_per_epoch(method, settings.batch_size)
     )
-    return _length_settings(
-        settings, steps, VALIDATIONS, VALIDATION_BATCHES * method.validation_batch
-    )
+    cases = VALIDATION_BATCHES * method.validation_batch
+    return _length_settings(settings, steps, VALIDATIONS, cases)
 
 
 def timed_length(trainer: Trainer, deadline: float) -> Tree:
@@ -49,10 +48,8 @@ def timed_length(trainer: Trainer, deadline: float) -> Tree:
     remaining_s -= 3 * round_s  # the report's figures
 
     # The last validation may take twice the allowed time before its number of cases is reduced.
-    cases_per_round, allowed_s = (
-        ranks.world_size() * method.validation_batch,
-        MAX_VALIDATION_FRACTION * budget_s,
-    )
+    cases_per_round = ranks.world_size() * method.validation_batch
+    allowed_s = MAX_VALIDATION_FRACTION * budget_s
     cases = settings.validation_cases
     if cases == "auto":
         affordable = max(1, int(2 * allowed_s / round_s)) * cases_per_round
@@ -106,9 +103,8 @@ def _time_validation(trainer: Trainer) -> float:
     for rounds in (1, 4):
         started = time.perf_counter()
         cases = len(trainer.validate(rounds * cases_per_round).by_case)
-        round_s = _rank_zero_time(time.perf_counter() - started) / max(
-            1, math.ceil(cases / cases_per_round)
-        )
+        elapsed_s = _rank_zero_time(time.perf_counter() - started)
+        round_s = elapsed_s / max(1, math.ceil(cases / cases_per_round))
         if round_s > 1:
             break
     return round_s

@@ -40,7 +40,7 @@ class StepResult:
     def skipped(self) -> list[Update]:
         return [result.update for result in self.updates if not result.is_finite]
 
-    def figures(self) -> Scores:
+    def metrics(self) -> Scores:
         """Returns the global batch's metrics. Call it once: a method may keep running totals."""
         terms = {name: term for result in self.updates for name, term in result.terms.items()}
         largest_norm = torch.stack([result.grad_norm for result in self.updates]).max()
@@ -49,9 +49,8 @@ class StepResult:
         if len(terms) > 1:
             metrics |= {f"loss/{name}": value for name, value in zip(terms, values, strict=True)}
         for result in self.updates:
-            metrics |= result.update.objective.figures(
-                {k: v.cpu() for k, v in result.monitored.items()}
-            )
+            monitored = {name: value.cpu() for name, value in result.monitored.items()}
+            metrics |= result.update.objective.figures(monitored)
         return metrics
 
 

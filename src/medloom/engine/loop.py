@@ -77,7 +77,7 @@ class _Recorder:
             return
         while self._pending:
             self._skips.check(result := self._pending.pop(0))
-            metrics = result.figures()
+            metrics = result.metrics()
             if validating and result is latest:
                 self.validation = self.trainer.validate(resolved(settings.validation_cases))
                 metrics |= {f"val_{name}": mean for name, mean in self.validation.scores.items()}

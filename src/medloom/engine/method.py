@@ -1,4 +1,4 @@
-"""All that the engine knows of a method."""
+"""The interface through which the engine trains a method."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -18,55 +18,55 @@ Scores = dict[str, float]
 @dataclass(frozen=True)
 class Validation:
     scores: Scores
-    """Of all the cases together; these are logged."""
+    """The metrics over all cases, which are logged."""
     by_case: dict[int, Scores]
     details: Sequence[Any] = ()
-    """Whatever else of each case the report needs."""
+    """Any other per-case results that the report needs."""
 
 
 class Objective(ABC):
-    """What one update learns from."""
+    """The samples and the loss of one optimiser update."""
 
     train_size: int
-    """Training cases."""
+    """The number of training cases."""
     samples_per_case: int = 1
-    """How many samples in a row come from one case."""
+    """The number of consecutive samples that come from one case."""
     summed_weights: Array | None = None
-    """The running sum of the cases' weights. If set, each sample's case is drawn by itself."""
+    """The cases' cumulative sampling weights. If set, cases are drawn with replacement."""
     on_host: tuple[str, ...] = ()
-    """Entries of a batch that decide shapes or branches. A step never reads from its device."""
+    """Batch keys that decide shapes or branches. They stay on the CPU, so a step never syncs."""
     ragged: tuple[str, ...] = ()
-    """Entries whose size differs by sample. A batch holds them flat, end to end."""
+    """Batch keys whose size differs between samples. They are flattened and concatenated."""
 
     @abstractmethod
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
-        """One sample, which may depend on nothing but the two arguments."""
+        """Returns one sample, which must depend only on the two arguments."""
 
     def case_name(self, case: int) -> str:
         return f"training case {case + 1}"
 
     def augment(self, batch: Batch) -> Batch:
-        """Work on a whole batch, on its device and in full precision. It draws nothing."""
+        """Augments a batch on its device, in full precision, without drawing random numbers."""
         return batch
 
     @abstractmethod
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        """The terms of the loss, each **summed** over the batch."""
+        """Returns the terms of the loss, each **summed** over the batch."""
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
-        """How many things a term sums over, where that is not one for each sample.
+        """Returns the number of elements that a term sums over, if that is not one per sample.
 
-        The engine adds the counts of the global batch before it divides, so neither processes
-        nor micro-batches change the mean.
+        The engine adds the counts of the global batch before it divides, so the mean depends on
+        neither the number of processes nor gradient accumulation.
         """
         return {}
 
     def after_update(self, network: nn.Module) -> Batch:
-        """Moves what no optimiser owns, and returns what `figures` is to be shown."""
+        """Updates any state outside the optimiser, and returns the tensors for `figures`."""
         return {}
 
     def figures(self, watched: Batch) -> Scores:
-        """Further ones to log. This runs on the host, perhaps some steps later."""
+        """Returns extra metrics to log. This runs on the CPU, possibly a few steps later."""
         return {}
 
 
@@ -75,35 +75,38 @@ class Update:
     objective: Objective
     size: BatchSize
     name: str = ""
-    """Tells a step's further updates from its main one."""
+    """Distinguishes a step's additional updates from its main one, whose name is empty."""
 
 
 class Method(Objective):
-    """Written for one device: processes, precision, micro-batches and saving stay outside it."""
+    """A method is written for one device.
+
+    The engine handles processes, mixed precision, gradient accumulation and checkpoints.
+    """
 
     validation_size: int = 0
     validation_batch: int = 1
-    """Validation cases that go through the network together."""
+    """The batch size of validation."""
     closing_validations: int = 0
-    """Further validations that the report costs."""
+    """The time that the report takes, as a number of extra validations."""
     restarts_optimizer: bool = False
-    """Whether each stage of the schedule has an optimiser of its own."""
+    """Whether each stage of the schedule starts with a fresh optimiser state."""
     base_digest: str | None = None
-    """Of the model that the frozen weights come from. Checkpoints then hold it in their place."""
+    """The checksum of the frozen base model. Checkpoints store it instead of those weights."""
 
     @abstractmethod
     def build_network(self) -> nn.Module:
-        """The network with its first weights. torch's generator is already seeded."""
+        """Returns the network with its initial weights. torch's generator is already seeded."""
 
     def begin(self, network: nn.Module) -> None:
-        """Called on the device before a run's first step, and not when the run goes on."""
+        """Runs on the device before a run's first step, but not when the run is resumed."""
 
     def schedule(self, given: ScheduleSettings) -> ScheduleSettings:
-        """`given`, less any stage that the data has nothing for."""
+        """Returns the schedule without any stage for which there is no data."""
         return given
 
     def updates(self, stage: int, size: BatchSize) -> Sequence[Update]:
-        """Those of each step in a stage, in order. `size` is the run's batch."""
+        """Returns the updates of each step of a stage, in order. `size` is the batch size."""
         return [Update(self, size)]
 
     def validate(self, network: nn.Module, cases: Sequence[int]) -> Validation:
@@ -112,11 +115,11 @@ class Method(Objective):
 
 
 class ContrastiveObjective(Objective):
-    """A loss in two parts, so that each sample meets the whole global batch.
+    """A loss in two parts, so that each sample is compared with the whole global batch.
 
-    `losses` is given what `embed` made of every sample, on every process and in every micro-batch.
+    `losses` receives the outputs of `embed`, gathered from all processes and micro-batches.
     """
 
     @abstractmethod
     def embed(self, network: nn.Module, batch: Batch) -> Batch:
-        """Tensors with a row for each sample, which depends on that sample alone."""
+        """Returns tensors with one row per sample, which must depend on that sample alone."""

@@ -1,4 +1,4 @@
-"""The settings that every method's training shares."""
+"""The training settings that all methods have in common."""
 
 import math
 from typing import Annotated, Literal, NamedTuple, Self
@@ -12,118 +12,118 @@ Precision = Literal["fp32", "bf16", "fp16", "fp64"]
 
 
 class BatchSize(NamedTuple):
-    whole: int
-    at_once: int | None = None
+    total: int
+    micro_batch: int | None = None
 
     @property
-    def passes(self) -> int:
-        return math.ceil(self.whole / (self.at_once or self.whole))
+    def accumulation_steps(self) -> int:
+        return math.ceil(self.total / (self.micro_batch or self.total))
 
 
 class GroupSettings(Settings):
     lr_scale: NonNegative = 1
-    """Factor on the learning rate."""
+    """Learning rate multiplier for this parameter group."""
     decay_scale: NonNegative = 1
-    """Factor on the weight decay."""
+    """Weight decay multiplier for this parameter group."""
 
 
 class MuonSettings(Settings):
     lr_scale: NonNegative = 6
-    """Factor on the learning rate of the kernels that Muon moves."""
+    """Learning rate multiplier for the kernels that Muon updates."""
     decay_scale: NonNegative = 4
-    """Factor on their weight decay."""
+    """Weight decay multiplier for the kernels that Muon updates."""
 
 
 class OptimizerSettings(Settings):
     name: Literal["adamw", "muon", "sgd"] = "adamw"
-    """The update rule. `muon` is for the kernels of convolutions, and leaves the rest to AdamW."""
+    """Optimiser. `muon` updates the convolution kernels, and leaves the rest to AdamW."""
     lr: Positive = 1e-3
-    """Peak learning rate. It is not scaled with the batch."""
+    """Peak learning rate. It is not scaled with the batch size."""
     weight_decay: NonNegative = 0
     """Weight decay at the first step."""
     final_weight_decay: NonNegative | None = None
-    """If set, the weight decay moves to this on a cosine."""
+    """Final weight decay: if set, the weight decay follows a cosine schedule to this value."""
     betas: tuple[Momentum, Momentum] = (0.9, 0.999)
-    """AdamW's averaging rates. The first is also Muon's momentum."""
+    """AdamW's betas. The first is also Muon's momentum."""
     muon: MuonSettings = MuonSettings()
     momentum: Momentum = 0.9
-    """SGD's momentum."""
+    """Momentum of SGD."""
     nesterov: bool = False
-    """Whether SGD's momentum looks ahead."""
+    """Nesterov momentum: whether SGD uses it."""
     clip: Positive | None = None
-    """Largest norm of the gradient."""
+    """Gradient clipping: the maximum norm of the gradient."""
     groups: dict[str, GroupSettings] = Field(default_factory=dict)
-    """Factors for a part of the network, such as `encoder`, or for `vectors`: biases and norms."""
+    """Parameter groups: multipliers for a part like `encoder`, or `vectors` (biases, norms)."""
 
 
 class StageSettings(Settings):
     length: Positive = 1
-    """The stage's length, relative to the other stages'."""
+    """Stage length, relative to the other stages."""
     warmup: Fraction | None = None
-    """Share of the stage spent warming up, if not the schedule's."""
+    """Warm-up fraction of this stage. If not set, it is that of the schedule."""
     peak: Positive = 1
-    """Factor on the learning rate."""
+    """Learning rate multiplier for this stage."""
 
 
 class ScheduleSettings(Settings):
     shape: Literal["cosine", "polynomial", "constant"] = "cosine"
-    """How the learning rate falls after the warm-up."""
+    """Learning rate schedule: the shape of the decay after the warm-up."""
     warmup: Fraction = 0.05
-    """Share of the steps over which it rises linearly."""
+    """Warm-up: the fraction of the steps over which the learning rate rises linearly."""
     start: Fraction = 0.005
-    """The first step's rate, as a share of the peak."""
+    """Initial learning rate, as a fraction of the peak."""
     end: Fraction = 0.001
-    """The last step's rate, as a share of the peak."""
+    """Final learning rate, as a fraction of the peak."""
     ends_after_last_step: bool = False
-    """Whether the rate reaches `end` one step later, so that the last step still learns."""
+    """Schedule end: whether `end` is reached one step later, so the last step still learns."""
     counts_from_one: bool = False
-    """SAT's way: the first step is already one step up, and the last is not quite at `end`."""
+    """Step offset, as in SAT: warm-up starts one step in, and the last step is short of `end`."""
     power: Positive = 0.9
-    """Exponent of the polynomial."""
+    """Polynomial decay: its exponent."""
     stages: tuple[StageSettings, ...] = Field((StageSettings(),), min_length=1)
-    """Each stage warms up and falls by itself; the optimiser's state carries over."""
+    """Training stages: each has its own warm-up and decay; the optimiser's state carries over."""
 
 
 class HardwareSettings(Settings):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"), Resume.MACHINE] = "auto"
-    """`auto` takes CUDA, else MPS, else the CPU."""
+    """Device: `auto` takes CUDA, else MPS, else the CPU."""
     precision: Annotated[Precision | Auto, Resume.MEASURED] = "auto"
-    """`auto` is bf16 where the hardware has it. `fp64` is for checking results."""
+    """Mixed precision: `auto` is bf16 where the hardware has it. `fp64` is for verification."""
 
 
 class TrainSettings(HardwareSettings):
     seed: Annotated[int, Field(ge=0)] = 0
-    """Fixes the first weights, the order of the cases and every augmentation."""
+    """Random seed: it fixes the initial weights, the order of the cases and every augmentation."""
     steps: Count | None = None
-    """Updates in the run."""
+    """Training steps: the length of the run in optimiser steps."""
     epochs: Annotated[Positive | None, Resume.MAY_CHANGE] = None
-    """Passes over the training cases, if `steps` is not set."""
+    """Epochs: the number of passes over the training cases, if `steps` is not set."""
     minutes: Positive | None = None
-    """Time for the whole command, if `steps` is not set."""
+    """Time budget in minutes for the whole command, if `steps` is not set."""
     batch_size: Count = 2
-    """Samples in an update, over all devices."""
+    """Global batch size: the samples in an optimiser step, over all devices."""
     micro_batch_size: Annotated[Count | None, Resume.MAY_CHANGE] = None
-    """Samples held at once, over all devices. Batch norm then sees only these."""
+    """Gradient accumulation: samples per pass, over all devices. Batch norm sees only these."""
     recompute: Annotated[bool, Resume.MAY_CHANGE] = False
-    """Saves memory by computing the network's activations again for the gradient."""
+    """Gradient checkpointing: saves memory by recomputing activations in the backward pass."""
     tf32: Annotated[bool, Resume.MAY_CHANGE] = True
-    """In fp32 on CUDA, whether products round their inputs to TF32, which is much faster."""
+    """TF32: whether fp32 matrix products on CUDA round their inputs, which is much faster."""
     freeze: str | None = None
-    """A part of the network that does not train, such as `encoder`."""
+    """Frozen layers: a part of the network that is not trained, such as `encoder`."""
     optimizer: OptimizerSettings = OptimizerSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     validate_every: Annotated[Count | Auto, Resume.MAY_CHANGE] = "auto"
-    """Steps between validations; `auto` is five a run, or fewer if they would be slow."""
+    """Validation interval in steps; `auto` validates five times a run, or less if slow."""
     validation_cases: Annotated[Count | Auto, Resume.MAY_CHANGE] = "auto"
-    """Most cases in a validation; `auto` is 100 volumes or 3,200 images, or fewer if slow."""
+    """Validation cases, at most; `auto` is 100 volumes or 3,200 images, or fewer if slow."""
     save_every: Annotated[Count | None, Resume.MAY_CHANGE] = None
-    """Steps between checkpoints. If not set, about twice a minute."""
+    """Checkpoint interval in steps. If not set, one is saved about twice a minute."""
     devices: Annotated[Count, Resume.MACHINE] = 1
-    """Processes on each node, each with one GPU or a share of the CPU."""
+    """Devices per node: the number of processes, each with one GPU or a part of the CPU."""
     threads: Annotated[Count | Auto, Resume.MAY_CHANGE] = "auto"
-    """CPU threads over a node's processes. The count changes the rounding, so a run keeps it."""
+    """CPU threads per node. Their number changes the rounding, so a resumed run keeps it."""
     workers: Annotated[Annotated[int, Field(ge=0)] | Auto, Resume.MACHINE] = "auto"
-    """Processes that prepare samples, for each device; `auto` is none on a CPU."""
+    """Data loader workers per device; `auto` is none on a CPU."""
 
     @property
     def batch(self) -> BatchSize:

@@ -12,14 +12,20 @@ from torch import Tensor, nn
 from medloom.core import ranks
 from medloom.core.errors import UserError, did_you_mean
 from medloom.core.seeds import torch_seed
-from medloom.engine import schedules
-from medloom.engine.batches import evenly_spaced, micro_batch_indices, updates_of_step
+from medloom.engine.batches import evenly_spaced, updates_of_step
 from medloom.engine.failures import explaining_out_of_memory
 from medloom.engine.gradients import backward
 from medloom.engine.hardware import Hardware
 from medloom.engine.logs import StepResult, UpdateResult
 from medloom.engine.method import Batch, Method, Scores, Update, Validation
-from medloom.engine.optimizers import build_optimizer, set_lr_and_decay, step_if
+from medloom.engine.optimizers import (
+    build_optimizer,
+    lr_factor,
+    set_lr_and_decay,
+    stage_starts,
+    step_if,
+    weight_decay,
+)
 from medloom.engine.settings import TrainSettings
 
 
@@ -39,26 +45,23 @@ class Trainer:
 
     def update(self, micro_batches: list[Batch], step: int, steps: int) -> Scores:
         """Takes a step, and waits for its metrics."""
-        return self.take_step(micro_batches, step, steps).figures()
+        return self.take_step(micro_batches, step, steps).metrics()
 
     def take_step(self, micro_batches: list[Batch], step: int, steps: int) -> StepResult:
         """Takes step `step` of `steps`, counted from 0, without synchronising with the device."""
         settings, schedule = self.settings.optimizer, self.method.schedule(self.settings.schedule)
         torch.manual_seed(torch_seed(self.settings.seed, "dropout", step, ranks.rank()))
-        if self.method.restarts_optimizer and step in schedules.stage_starts(schedule, steps):
+        if self.method.restarts_optimizer and step in stage_starts(schedule, steps):
             self.optimizer.state.clear()
-        lr = settings.lr * schedules.lr_factor(schedule, step, steps)
-        decay = schedules.weight_decay(settings, step, steps)
+        lr = settings.lr * lr_factor(schedule, step, steps)
+        decay = weight_decay(settings, step, steps)
         set_lr_and_decay(self.optimizer, lr, decay)
 
         results, remaining = [], iter(micro_batches)
         for update in updates_of_step(self.method, self.settings, step, steps):
+            batches = islice(remaining, update.size.accumulation_steps)
             with explaining_out_of_memory(update, self.hardware.device):
-                results.append(
-                    self._run_update(
-                        update, islice(remaining, len(micro_batch_indices(update.size)))
-                    )
-                )
+                results.append(self._run_update(update, batches))
         return StepResult(step + 1, time.time(), {"lr": lr, "weight_decay": decay}, results)
 
     def _run_update(self, update: Update, micro_batches: Iterable[Batch]) -> UpdateResult:
@@ -67,7 +70,7 @@ class Trainer:
         before = torch.cat(statistics) if statistics else None
         moved = [self.hardware.move(batch, objective.on_host) for batch in micro_batches]
         terms = backward(
-            objective, self.network, moved, update.size.whole, self.hardware, self.scaler
+            objective, self.network, moved, update.size.total, self.hardware, self.scaler
         )
         norm = self._clip_gradients()
         # The loss and the norm are those of the global batch, so all ranks decide alike.
@@ -87,9 +90,8 @@ class Trainer:
         """Clips the gradients, skipping parameters without one, and returns the norm before it."""
         self.scaler.unscale_(self.optimizer)
         trained = [weight for weight in self.network.parameters() if weight.grad is not None]
-        norm = nn.utils.get_total_norm(
-            [weight.grad for weight in trained if weight.grad is not None]
-        )
+        gradients = [weight.grad for weight in trained if weight.grad is not None]
+        norm = nn.utils.get_total_norm(gradients)
         if clip := self.settings.optimizer.clip:
             nn.utils.clip_grads_with_norm_(trained, clip, norm)
         return norm

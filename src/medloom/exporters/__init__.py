@@ -1,1 +1,1 @@
-"""One file for each format. Its `write` fills a draft of the final path, and says how to load it."""
+"""One module for each format. Its `write` fills a temporary folder, and returns how to load it."""

@@ -1,4 +1,4 @@
-"""A 3D segmenter as a bundle, with medloom's preparation in MONAI's transforms."""
+"""Exports a 3D segmenter as a MONAI bundle, with its preprocessing as MONAI transforms."""
 
 import shlex
 import warnings
@@ -29,28 +29,25 @@ COMMAND = (
 def write(model: LoadedModel, draft: Path, path: Path) -> str:
     info = model.info
     if not isinstance(model.network, Segmenter) or model.preprocessor.spatial_dims != 3:
-        raise UserError(f"{model} is no 3D model of `segment`. Try --format onnx.")
+        raise UserError(f"{model} is not a 3D model of `segment`. Try --format onnx.")
     graph = Graph(model)
     program = graph.traced()
     program.example_inputs = None
     for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # with this machine's paths
+        node.meta.pop("stack_trace", None)  # it holds this machine's paths
     make_folder((draft / NETWORK).parent)
-    with warnings.catch_warnings(action="ignore"):  # of channels last; the check below covers it
+    with warnings.catch_warnings(action="ignore"):  # about channels last, which is checked below
         torch.export.save(program, draft / NETWORK)
-        copy = torch.export.load(draft / NETWORK).module()
-    graph.check(lambda inputs: [copy(*inputs).detach().numpy()], "torch.export")
+        exported = torch.export.load(draft / NETWORK).module()
+    graph.check(lambda inputs: [exported(*inputs).detach().numpy()], "torch.export")
 
     configs = {}
     for number, kind in enumerate(info.modalities):
         configs[kind] = f"inference{'_' + file_name('_'.join(kind)) if number else ''}.json"
         write_json(draft / "configs" / configs[kind], _inference(model, kind))
     write_json(draft / "configs" / "metadata.json", _metadata(model))
-    files = (
-        "NAME_0000.nii.gz, NAME_0001.nii.gz, ..."
-        if model.preprocessor.channels > 1
-        else "NIfTI files"
-    )
+    is_multi_channel = model.preprocessor.channels > 1
+    files = "NAME_0000.nii.gz, NAME_0001.nii.gz, ..." if is_multi_channel else "NIfTI files"
     notes = [
         "# A medloom segmenter for MONAI\n\nFor research, not for clinical use. In this folder:",
         *(
@@ -60,27 +57,27 @@ def write(model: LoadedModel, draft: Path, path: Path) -> str:
         f"SCANS is a folder of {files}",
     ]
     write_text(draft / "docs" / "README.md", "\n\n".join(notes) + "\n")
-    config, root = (
-        shlex.quote(pretty_path(own)) for own in (path / "configs" / "inference.json", path)
-    )
-    return COMMAND.format(config=config, root=root)
+    config = shlex.quote(pretty_path(path / "configs" / "inference.json"))
+    return COMMAND.format(config=config, root=shlex.quote(pretty_path(path)))
 
 
-def _step(name: str, key: str = "image", **arguments: Any) -> Tree:
+def _transform(name: str, key: str = "image", **arguments: Any) -> Tree:
     return {"_target_": name, "keys": key, **arguments}
 
 
-def _inference(model: LoadedModel, kind: Sequence[str]) -> Tree:
-    """Only numbers go into its expressions, which MONAI runs as Python."""
-    info, count = model.info, len(kind)
+def _inference(model: LoadedModel, modalities: Sequence[str]) -> Tree:
+    """MONAI runs this config's expressions as Python, so only numbers are inserted in them."""
+    info, count = model.info, len(modalities)
     values = [0, *info.labels]
-    afterwards = [
-        _step(
+    postprocessing = [
+        _transform(
             "Invertd", "pred", transform="@preprocessing", orig_keys="image", nearest_interp=False
         ),
-        _step("AsDiscreted", "pred", argmax=True),
-        _step("MapLabelValued", "pred", orig_labels=[*range(len(values))], target_labels=values),
-        _step(
+        _transform("AsDiscreted", "pred", argmax=True),
+        _transform(
+            "MapLabelValued", "pred", orig_labels=[*range(len(values))], target_labels=values
+        ),
+        _transform(
             "SaveImaged",
             "pred",
             output_dir="@output_dir",
@@ -100,14 +97,14 @@ def _inference(model: LoadedModel, kind: Sequence[str]) -> Tree:
         "or sys.exit('No NIfTI file lies directly in ' + str(@dataset_dir))",
         "datalist": f"$[{{'image': @files[n:n+{count}]}} for n in range(0, len(@files), {count})]",
         "network": f"$torch.export.load(@bundle_root + '/{NETWORK}').module().to(@device)",
-        "preprocessing": {"_target_": "Compose", "transforms": _preparation(model, kind)},
+        "preprocessing": {"_target_": "Compose", "transforms": _preprocessing(model, modalities)},
         "inferer": {
             "_target_": "SlidingWindowInferer",
             "roi_size": model.input_shape,
             "overlap": model.settings.window.overlap,
             "mode": "gaussian",
         },
-        "postprocessing": {"_target_": "Compose", "transforms": afterwards},
+        "postprocessing": {"_target_": "Compose", "transforms": postprocessing},
         "logits": "$torch.no_grad()(lambda x: @inferer(x[None].to(@device), @network)[0].cpu())",
         "run": [
             "$[bool(@postprocessing(dict(case, pred=@logits(case['image'])))) "
@@ -116,33 +113,32 @@ def _inference(model: LoadedModel, kind: Sequence[str]) -> Tree:
     }
 
 
-def _preparation(model: LoadedModel, kind: Sequence[str]) -> list[Tree]:
-    """As `data.preparation.prepare`."""
+def _preprocessing(model: LoadedModel, modalities: Sequence[str]) -> list[Tree]:
+    """Reproduces the steps of `data.preprocessing.volumes`."""
     settings = model.settings.preparation
-    intensities = [settings.modalities[name].intensity for name in kind]
-    filled = ", ".join(
-        f"x[{n}] != 0" if own == "zscore" else f"x[{n}] > {getattr(own, 'low', 0)}"
-        for n, own in enumerate(intensities)
+    intensities = [settings.modalities[name].intensity for name in modalities]
+    foreground = ", ".join(
+        f"x[{n}] != 0" if intensity == "zscore" else f"x[{n}] > {getattr(intensity, 'low', 0)}"
+        for n, intensity in enumerate(intensities)
     )
-    select = f"$lambda x: (lambda y: y | ~y.any())(torch.stack([{filled}]))"
-    trim = [_step("CropForegroundd", source_key="image", select_fn=select)] * settings.trim
-    spacing = settings.modalities[kind[0]].spacing_mm
-    resample = [_step("Spacingd", pixdim=spacing, mode="bilinear", diagonal=False)]
-    normalised = ", ".join(map(_normalised, range(len(kind)), intensities, kind))
+    select = f"$lambda x: (lambda y: y | ~y.any())(torch.stack([{foreground}]))"
+    trim = [_transform("CropForegroundd", source_key="image", select_fn=select)] * settings.trim
+    spacing = settings.modalities[modalities[0]].spacing_mm
+    resample = [_transform("Spacingd", pixdim=spacing, mode="bilinear", diagonal=False)]
+    normalised = ", ".join(map(_normalised, range(len(modalities)), intensities, modalities))
     return [
-        _step("LoadImaged", ensure_channel_first=True),
-        _step("Orientationd", axcodes=model.info.orientation, labels=None),
+        _transform("LoadImaged", ensure_channel_first=True),
+        _transform("Orientationd", axcodes=model.info.orientation, labels=None),
         *(trim + resample if {*intensities} == {"zscore"} else resample + trim),
-        _step("Lambdad", func=f"$lambda x: x.copy_(torch.stack([{normalised}]))"),
+        _transform("Lambdad", func=f"$lambda x: x.copy_(torch.stack([{normalised}]))"),
     ]
 
 
 def _normalised(channel: int, intensity: IntensityWindow | str, modality: str) -> str:
     x = f"x.as_tensor()[{channel}]"
     if isinstance(intensity, IntensityWindow):
-        return (
-            f"({x}.clamp({intensity.low}, {intensity.high}) - {intensity.mean}) / {intensity.std}"
-        )
+        clipped = f"{x}.clamp({intensity.low}, {intensity.high})"
+        return f"({clipped} - {intensity.mean}) / {intensity.std}"
     if intensity == "clipped":
         bounds = CLIPPED_HU if modality == "ct" else f"np.percentile({x}, {CLIPPED_PERCENTILES})"
         x = f"{x}.clamp(*{bounds})"
@@ -167,7 +163,7 @@ def _metadata(model: LoadedModel) -> Tree:
     image = tensor("magnitude", info.channel_names or info.modalities[0])
     return {
         "version": "1.0.0",
-        **{f"{own}_version": metadata.version(own) for own in ("monai", "numpy")},
+        **{f"{name}_version": metadata.version(name) for name in ("monai", "numpy")},
         "pytorch_version": torch.__version__,
         "required_packages_version": {"nibabel": metadata.version("nibabel")},
         "name": f"medloom {info.recipe}",

@@ -1,4 +1,4 @@
-"""ONNX, checked in onnxruntime."""
+"""Exports a model to ONNX, and verifies it in onnxruntime."""
 
 import logging
 import warnings
@@ -31,22 +31,22 @@ def write(model: LoadedModel, draft: Path, path: Path) -> str:
     def run(values: Sequence[Tensor]) -> list[Array]:
         return session.run(None, dict(zip(inputs, map(Tensor.numpy, values), strict=True)))
 
-    apart = graph.check(run, "onnxruntime")
+    difference = graph.check(run, "onnxruntime")
     shapes = {
-        "inputs": {own.name: own.shape for own in session.get_inputs()},
-        "outputs": {own.name: own.shape for own in session.get_outputs()},
+        "inputs": {node.name: node.shape for node in session.get_inputs()},
+        "outputs": {node.name: node.shape for node in session.get_outputs()},
     }
-    write_json(file.with_suffix(".json"), shapes | description | {"difference": apart})
+    write_json(file.with_suffix(".json"), shapes | description | {"difference": difference})
     return (
-        f"onnxruntime gives PyTorch's numbers within {apart:.0e} of the largest. "
-        f"{path.with_suffix('.json').name} describes the pre-processing."
+        f"onnxruntime gives PyTorch's numbers within {difference:.0e} of the largest. "
+        f"{path.with_suffix('.json').name} describes the preprocessing."
     )
 
 
 def _save(graph: Graph, inputs: list[str], file: Path) -> None:
     name, traced = task_of(graph.model.info).output_name, graph.traced()
     count = len(traced.graph_signature.user_outputs)
-    # The exporter reports on its own workings, which say nothing to a user.
+    # The exporter logs its internals, which mean nothing to a user.
     for library in ("torch.onnx", "onnxscript"):
         logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
@@ -55,7 +55,7 @@ def _save(graph: Graph, inputs: list[str], file: Path) -> None:
                 traced,
                 input_names=inputs,
                 output_names=[f"{name}_{n}" for n in range(count)] if count > 1 else [name],
-                dynamic_shapes=graph.free_axes,
+                dynamic_shapes=graph.dynamic_axes,
                 verbose=False,
             )
         except torch.onnx.OnnxExporterError as error:

@@ -1,4 +1,4 @@
-"""A 2D encoder, in the folder that timm keeps on the Hugging Face Hub."""
+"""Exports a 2D encoder in the folder layout that timm uses on the Hugging Face Hub."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ def write(model: LoadedModel, draft: Path, path: Path) -> str:
     images, module = preprocessor.settings, encoder.module
     name, arguments = timm_arguments(encoder.settings, preprocessor.channels, images.size)
     layers = {key: module.pretrained_cfg[key] for key in ("first_conv", "classifier")}
-    preparation = {
+    preprocessing = {
         "input_size": [preprocessor.channels, images.size, images.size],
         "interpolation": images.resampling,
         "crop_pct": 1.0,
@@ -29,7 +29,7 @@ def write(model: LoadedModel, draft: Path, path: Path) -> str:
         "architecture": name.partition(".")[0],
         "num_classes": 0,
         "model_args": arguments,
-        "pretrained_cfg": preparation | layers,
+        "pretrained_cfg": preprocessing | layers,
     }
     write_json(draft / "config.json", config)
     write_safetensors(draft / "model.safetensors", module.state_dict())

@@ -1,4 +1,4 @@
-"""The model folder: what every recipe writes and every command reads."""
+"""The model folder, which every recipe writes and every command reads."""
 
 import hashlib
 from dataclasses import dataclass
@@ -29,15 +29,15 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 2
 
 GREY, COLOUR = ("grey",), ("red", "green", "blue")
-"""The channels of 2D images, in the place of a volume's modalities."""
+"""The channels of 2D images, which are stored where a volume has its modalities."""
 
 TOKENIZER = "tokenizer.json"
 OPEN_CLIP_CONFIG = "open_clip_config.json"
 
 TIMM = "timm:"
-"""Begins the name of one of timm's pretrained encoders, where a model is asked for."""
+"""The prefix of a MODEL argument that names one of timm's pretrained encoders."""
 HUB = "hf:"
-"""Begins the name of a model folder on the Hugging Face Hub."""
+"""The prefix of a MODEL argument that names a model folder on the Hugging Face Hub."""
 FILES = ("config.json", "model.safetensors", TOKENIZER)
 
 
@@ -54,7 +54,7 @@ class ModelInfo(BaseModel):
     encoder: str
     """The encoder family, one of `networks.encoders.families`."""
     preprocessor: str
-    """One of `data.preprocessing.registry`."""
+    """The name of the preprocessor in `data.preprocessing.registry`."""
     is_base: bool = False
     """Whether these are pretrained weights that a method has yet to adapt."""
     modalities: tuple[tuple[str, ...], ...]
@@ -73,9 +73,9 @@ class ModelInfo(BaseModel):
     """The method's settings that rebuild the network and preprocess its input."""
     steps: int = 0
     trained_on: tuple[str, ...] = ()
-    """Digests of the training scans."""
+    """The checksums of the training scans."""
     init_trained_on: tuple[str, ...] = ()
-    """The same for the models that it was initialised from."""
+    """The checksums of the training scans of the models that it was initialised from."""
     bases: tuple[str, ...] = ()
     """The Hub's models whose weights, and therefore whose licences, it carries."""
     fold: str | None = None
@@ -85,7 +85,7 @@ class ModelInfo(BaseModel):
 
 
 class ImportedModel(NamedTuple):
-    """A published model, under medloom's names."""
+    """A published model, with its tensors renamed to medloom's keys."""
 
     info: ModelInfo
     weights: dict[str, "Tensor"]
@@ -93,7 +93,7 @@ class ImportedModel(NamedTuple):
 
 
 def check_format(path: Path, version: object, newest: int) -> None:
-    """Every stored format is opened through here."""
+    """Refuses a format version that this release cannot read. Every stored format has one."""
     if str(version) not in map(str, range(1, newest + 1)):
         raise UnusableFile(
             path,
@@ -115,10 +115,10 @@ class ModelFolder:
             if not (files / "config.json").is_file():
                 raise UserError(f"{model} holds no medloom model. Check the name.")
             model = files
-        given = absolute(model)
-        path = given / "model" if (given / "model" / "config.json").is_file() else given
+        folder = absolute(model)
+        path = folder / "model" if (folder / "model" / "config.json").is_file() else folder
         if not (path / "config.json").is_file() or (path / OPEN_CLIP_CONFIG).is_file():
-            raise UnusableFile(given, _why_no_model(given))
+            raise UnusableFile(folder, _why_no_model(folder))
         config = read_json(path / "config.json")
         try:
             check_format(path, config["format_version"], FORMAT_VERSION)
@@ -133,7 +133,7 @@ class ModelFolder:
         return read_safetensors(self.path / "model.safetensors")
 
     def tokenizer(self) -> str:
-        """As JSON, in the format of the `tokenizers` library."""
+        """Returns the tokenizer as JSON, in the format of the `tokenizers` library."""
         return read_text(self.path / TOKENIZER)
 
     def digest(self) -> str:
@@ -143,10 +143,10 @@ class ModelFolder:
         return digest.hexdigest()
 
     def file_digest(self) -> str:
-        """Of the settings and the stored weights, which it does not load."""
+        """Returns a checksum of the settings and the stored weights, without loading them."""
         with (self.path / "model.safetensors").open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")
-        # The file as it is stored, so that a format upgrade does not outdate earlier predictions.
+        # Hash the stored file, so that a format upgrade does not invalidate earlier predictions.
         digest.update(to_json(read_json(self.path / "config.json")))
         return digest.hexdigest()
 
@@ -155,21 +155,21 @@ class ModelFolder:
         if tokenizer:
             write_text(self.path / TOKENIZER, tokenizer)
         write_text(self.path / "README.md", card)
-        # Last, because it is what makes the folder a model.
+        # This is written last, because it marks the folder as a model.
         write_json(self.path / "config.json", self.info.model_dump(mode="json"))
 
 
 def is_name(model: object) -> bool:
-    """Whether a MODEL argument is no path."""
+    """Returns whether a MODEL argument is a timm or Hub name, and not a path."""
     return str(model).startswith((TIMM, HUB))
 
 
 def folds_in(folder: Path) -> list[ModelFolder]:
-    """The models of a cross-validation whose runs lie side by side in this folder."""
+    """Returns the models of the cross-validation folds whose runs are in this folder."""
     if (folder / "config.json").exists() or (folder / "config.yaml").exists():
         return []
     files = [*folder.glob("*/model/config.json"), *folder.glob("*/config.json")]
-    folders = {own.parent for own in files if "fold" in read_json(own)}
+    folders = {file.parent for file in files if "fold" in read_json(file)}
     return [model for model in map(ModelFolder.open, sorted(folders)) if model.info.fold]
 
 
@@ -186,5 +186,7 @@ def _why_no_model(path: Path) -> str:
         return "holds an open_clip model. Convert it first, with `medloom import open-clip`."
     if any(path.glob("*.nii*")):
         return "holds scans or masks, not a model. To score masks, pass it as --predictions."
-    fault = "holds no model" if path.is_dir() else "does not exist"
-    return f"{fault}. Give the --out folder of `medloom train` or `medloom import`, or {TIMM}NAME."
+    problem = "holds no model" if path.is_dir() else "does not exist"
+    return (
+        f"{problem}. Give the --out folder of `medloom train` or `medloom import`, or {TIMM}NAME."
+    )

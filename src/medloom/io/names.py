@@ -27,11 +27,8 @@ def is_2d_image(path: Path) -> bool:
 
 def stem(path: Path) -> str:
     """Returns the file name without its image extension. Other dots are part of the name."""
-    name = path.name
-    suffixes = (*SLICER, *SCANS, ".npy")
-    return next(
-        (name[: -len(suffix)] for suffix in suffixes if name.lower().endswith(suffix)), name
-    )
+    name, suffixes = path.name, (*SLICER, *SCANS, ".npy")
+    return next((name[: -len(end)] for end in suffixes if name.lower().endswith(end)), name)
 
 
 def is_hidden_or_temporary(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""The files of a run."""
+"""The files of a run folder, and the lock that keeps a second run out of it."""
 
 import json
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ class RunFolder:
         self.model = path / "model"
 
     def saved_settings(self) -> Tree | None:
-        """None where a run may start; a folder that holds other things is refused."""
+        """Returns None if a new run may start here. A folder with other content is refused."""
         if self.config.is_file() and "format_version" in (settings := read_yaml(self.config)):
             check_format(self.config, settings["format_version"], FORMAT_VERSION)
             return settings
@@ -54,18 +54,18 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Makes the folder and keeps other processes out. A crash frees it."""
+        """Creates the folder and locks it against other processes. A crash releases the lock."""
         is_new = not self.path.exists()
         make_folder(self.path)
         lock = self.path / ".lock"
         try:
-            held = FileLock(lock).acquire(timeout=_LOCK_WAIT_S)
+            acquired = FileLock(lock).acquire(timeout=_LOCK_WAIT_S)
         except Timeout:
             raise UnusableFile(
                 self.path, "is in use by a run that is still going. Wait for it, or stop it first."
             ) from None
         try:
-            with held:
+            with acquired:
                 for leftover in self.path.rglob(f"{PARTIAL}*"):
                     leftover.unlink()
                 yield

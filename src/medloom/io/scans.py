@@ -9,7 +9,7 @@ from medloom.io.files import UnusableFile
 from medloom.io.formats import itk
 from medloom.io.formats.dicom.pixels import read_series
 from medloom.io.formats.dicom.series import Series
-from medloom.io.formats.image_masks import read_2d_mask
+from medloom.io.formats.images import read_2d_mask
 from medloom.io.formats.nifti import Scan, read_nifti
 from medloom.io.formats.sat_arrays import is_converted, read_converted
 from medloom.io.volume import IMAGE_THICKNESS_MM, Array, Grid, Volume

@@ -75,12 +75,10 @@ def read_state_dict(path: Path) -> dict[str, "Tensor"]:
         return read_safetensors(path)
     content = read_torch_file(path)
     while isinstance(content, dict):
-        candidates = (content.get(key) for key in ("module", "state_dict"))
-        if (
-            nested := next((value for value in candidates if isinstance(value, dict)), None)
-        ) is None:
+        nested = [key for key in ("module", "state_dict") if isinstance(content.get(key), dict)]
+        if not nested:
             return {str(key): value for key, value in content.items() if isinstance(value, Tensor)}
-        content = nested
+        content = content[nested[0]]
     return {}
 
 

@@ -36,7 +36,5 @@ def write_page(
         lstrip_blocks=True,
     )
     environment.filters["base64"] = lambda data: b64encode(data).decode()
-    write_text(
-        path,
-        environment.get_template("page.html").render(title=title, facts=facts, sections=sections),
-    )
+    template = environment.get_template("page.html")
+    write_text(path, template.render(title=title, facts=facts, sections=sections))

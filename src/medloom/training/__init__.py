@@ -1,1 +1,1 @@
-"""From a recipe and data to a run folder: settings, cases, resuming, the job and its report."""
+"""Turns a recipe and data into a run folder: settings, cases, resuming, training and reports."""

@@ -1,4 +1,4 @@
-"""Which cases a run trains and validates on, and fitting its preprocessing to them.
+"""Selects a run's training and validation cases, and fits its preprocessing to them.
 
 Every case is checked before the long work begins.
 """
@@ -50,7 +50,7 @@ class TrainingCases:
     """The rows of `splits.csv`."""
 
     def digest(self) -> str:
-        """Changes with anything in the data that would change the weights."""
+        """Returns a checksum of everything in the data that affects the trained weights."""
         parts: list[object] = [
             (stats.digest, stats.mask_digest, stats.spacing_mm, stats.modalities, checked.labels)
             for checked in self.train
@@ -61,7 +61,7 @@ class TrainingCases:
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def digests_by_name(self) -> dict[str, str]:
-        """These say which cases differ, once `digest` does."""
+        """Returns a checksum for each case, to name those that differ when `digest` does."""
 
         def digest(checked: CheckedCase) -> str:
             stats, case = checked.stats, checked.case
@@ -78,25 +78,24 @@ def select_training_cases(config: RunConfig, init: ModelFolder | None) -> Traini
     statements, data = target.split_sources(config.data)
     if statements and not data.sources:
         return TrainingCases(target, preprocessors[0], statements)
-    by_dimensions = {kind.spatial_dims: kind for kind in preprocessors}
-    dimensions, taker = [*by_dimensions], config.recipe
+    by_dimensions = {preprocessor.spatial_dims: preprocessor for preprocessor in preprocessors}
+    dimensions, consumer = [*by_dimensions], config.recipe
     channel_order: Sequence[str] | None = ()
     if init:
-        kind = PREPROCESSORS[init.info.preprocessor]
-        dimensions = [kind.spatial_dims]
-        channel_order = kind.channel_order(init.info)
-        taker = "the model of --init" if config.init else taker
-    found = discover(data, channel_names=channel_order)
-    found = keep_dimensions(found, dimensions, taker, target.uses_masks and not init)
-    found = target.read(found)
-    cases = with_unique_names(assign_splits(found.cases))
+        preprocessor = PREPROCESSORS[init.info.preprocessor]
+        dimensions = [preprocessor.spatial_dims]
+        channel_order = preprocessor.channel_order(init.info)
+        consumer = "the model of --init" if config.init else consumer
+    discovered = discover(data, channel_names=channel_order)
+    discovered = keep_dimensions(discovered, dimensions, consumer, target.uses_masks and not init)
+    discovered = target.read(discovered)
+    cases = with_unique_names(assign_splits(discovered.cases))
     used = _used_cases(cases, config.data, target)
     checked = check_cases(
         [case if target.uses_masks else replace(case, mask=None) for case in used]
     )
-    stop_at_errors(
-        [*found.problems, *checked.problems, *patients_in_two_splits(cases)], NOTHING_TRAINED
-    )
+    problems = [*discovered.problems, *checked.problems, *patients_in_two_splits(cases)]
+    stop_at_errors(problems, NOTHING_TRAINED)
     if not any(map(target.is_in, cases)):
         raise UserError(target.missing)
     train, val = (
@@ -129,16 +128,9 @@ def select_training_cases(config: RunConfig, init: ModelFolder | None) -> Traini
         }
         for case in cases
     ]
-    return TrainingCases(
-        target,
-        by_dimensions[train[0].case.dimensions],
-        statements,
-        train,
-        val,
-        target.labels(train, cases),
-        Classes.of([entry.case for entry in train]),
-        rows,
-    )
+    preprocessor = by_dimensions[train[0].case.dimensions]
+    labels, classes = target.labels(train, cases), Classes.of([entry.case for entry in train])
+    return TrainingCases(target, preprocessor, statements, train, val, labels, classes, rows)
 
 
 def _used_cases(cases: Sequence[Case], settings: DataSettings, target: Target) -> list[Case]:

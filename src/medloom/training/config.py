@@ -1,4 +1,4 @@
-"""The settings of a new run: its recipe, what the data and `--init` bring, and the user's own."""
+"""Builds a run's settings from its recipe, its data, `--init` and the user's overrides."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,19 +10,21 @@ from medloom.data.preprocessing.registry import preprocessor_of
 from medloom.engine.settings import ScheduleSettings
 from medloom.io.files import pretty_path
 from medloom.io.model_folder import ModelFolder
+from medloom.io.run_folder import RunFolder
 from medloom.methods.loading import task_of
 from medloom.methods.settings import RunConfig
 from medloom.networks.encoders.families import ENCODERS
 from medloom.networks.pretrained import open_model_folder
 from medloom.training.request import Request, with_paths_from
+from medloom.training.resume import resumed_config, saved_config
 
 
 def configure(
     request: Request, init: ModelFolder | None = None
 ) -> tuple[RunConfig, ModelFolder | None]:
     """Returns the checked settings and the model to start from, which may be open already."""
-    if init is None and request.typed.get("init") not in NULLS:
-        init = open_model_folder(str(request.typed["init"]))
+    if init is None and request.overrides.get("init") not in NULLS:
+        init = open_model_folder(str(request.overrides["init"]))
     if request.by_dimensions:
         changes = request.by_dimensions.get(_dimensions(request, init), {})
         request = replace(request, recipe=merge(request.recipe, changes))
@@ -37,9 +39,9 @@ def configure(
 def _dimensions(request: Request, init: ModelFolder | None) -> int:
     if init:
         return preprocessor_of(init.info).spatial_dims
-    found, training = discover(request.config().data), request.method.training
+    discovered, training = discover(request.config().data), request.method.training
     dimensions = [kind.spatial_dims for kind in training.preprocessors]
-    return most_common_dimensions(found, dimensions, training.task.target.uses_masks)
+    return most_common_dimensions(discovered, dimensions, training.task.target.uses_masks)
 
 
 def _from_init(request: Request, init: ModelFolder) -> RunConfig:
@@ -57,15 +59,26 @@ def _from_init(request: Request, init: ModelFolder) -> RunConfig:
         )
     defaults = preprocessor.inherited_settings()
     if request.recipe.get("schedule", {}).get("warmup") == "0":
-        # Full steps through a new head would spoil what the encoder has learnt.
+        # Without a warm-up, the gradients of a new head would damage the pretrained encoder.
         defaults["schedule"] = {"warmup": ScheduleSettings().warmup}
     fixed = merge(training.network_settings(init), encoder.input_constraints(info.settings))
     return request.config(fixed, defaults | training.default_settings(init))
 
 
 def _from_base(request: Request, base: ModelFolder) -> RunConfig:
-    """A base fixes its towers. Its preprocessing holds where the recipe has none of its own."""
+    """A base model fixes the encoders. Its preprocessing applies unless the recipe sets it."""
     training, in_recipe = request.method.training, flatten(request.recipe)
-    offered = flatten(training.default_settings(base))
-    defaults = unflatten({key: value for key, value in offered.items() if key not in in_recipe})
-    return request.config(training.network_settings(base), defaults, giver="the base")
+    from_base = flatten(training.default_settings(base))
+    defaults = unflatten({key: value for key, value in from_base.items() if key not in in_recipe})
+    return request.config(training.network_settings(base), defaults, source="the base")
+
+
+def settings_for(request: Request, run: RunFolder) -> tuple[RunConfig, ModelFolder | None]:
+    """Returns the settings of a new or resumed run, and the model that it starts from."""
+    saved = saved_config(run, request.recipe["recipe"], request.method.config)
+    if saved is None:
+        return configure(request)
+    config = resumed_config(run, saved, request.overrides)
+    if config.init:
+        return config, open_model_folder(config.init)
+    return config, request.method.training.open_base(config)

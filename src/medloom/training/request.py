@@ -1,4 +1,4 @@
-"""What the user asked `train` for: a recipe, and the settings that they gave on top of it."""
+"""A request to train: a recipe, and the user's overrides of its settings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,13 +19,13 @@ LENGTHS = ("steps", "epochs", "minutes")
 @dataclass(frozen=True)
 class Request:
     recipe: Tree
-    typed: Tree
+    overrides: Tree
     """The settings from the user's flags and YAML file."""
     by_dimensions: dict[int, Tree]
-    """What a recipe for both 2D and 3D data changes for one of them."""
+    """The settings that a recipe for both 2D and 3D data changes for each dimensionality."""
 
     @classmethod
-    def read(cls, recipe: PathLike, overrides: Mapping[str, Any]) -> "Request":
+    def read(cls, recipe: PathLike, flags: Mapping[str, Any]) -> "Request":
         path = absolute(recipe)
         from_file = path.is_file() and str(recipe) not in registry.recipe_files()
         in_file = unflatten(read_yaml(path)) if from_file else {}
@@ -34,22 +34,22 @@ class Request:
                 path, "names no recipe. Start it with a line such as `recipe: segment-small`."
             )
         name = str(in_file.pop("recipe", in_file.get("method")) if from_file else recipe)
-        flags = unflatten(overrides)
+        flags = unflatten(flags)
         if len(lengths := [key for key in LENGTHS if flags.get(key) is not None]) > 1:
             raise UserError(
                 f"--{lengths[0]} and --{lengths[1]} both set the run's length. Give one."
             )
         base: Tree = {"recipe": name} | read_yaml(registry.recipe_file(name))
         in_file = with_paths_from(path.parent, in_file, registry.method(base["method"]).config)
-        typed = merge(_with_one_length(in_file), _with_one_length(flags))
+        overrides = merge(_with_one_length(in_file), _with_one_length(flags))
         for key in ("recipe", "method"):
-            if typed.get(key, base[key]) != base[key]:
+            if overrides.get(key, base[key]) != base[key]:
                 raise UserError(
                     f"{key} is {base[key]} in the recipe {name}, and cannot be set. "
                     "Name another recipe."
                 )
         changes = {2: base.pop("for_images", {}), 3: base.pop("for_volumes", {})}
-        return cls(base, typed, {dims: tree for dims, tree in changes.items() if tree})
+        return cls(base, overrides, {dims: tree for dims, tree in changes.items() if tree})
 
     @property
     def method(self) -> MethodSpec:
@@ -59,31 +59,31 @@ class Request:
     def auto_keys(self) -> set[str]:
         """The settings that are left to `auto`, before `--init` or a base fills any of them in."""
         defaults = {name: field.default for name, field in self.method.config.model_fields.items()}
-        settings = flatten(merge(defaults, self.recipe, self.typed))
+        settings = flatten(merge(defaults, self.recipe, self.overrides))
         return {key for key, value in settings.items() if value == "auto"}
 
     def config(
-        self, fixed: Tree | None = None, defaults: Tree | None = None, giver: str = "--init"
+        self, fixed: Tree | None = None, defaults: Tree | None = None, source: str = "--init"
     ) -> RunConfig:
-        """`fixed` and `defaults` come from `giver`. The user may override only the defaults."""
+        """`fixed` and `defaults` come from `source`. The user may override only the defaults."""
         fixed, inherited = fixed or {}, merge(defaults or {}, fixed or {})
-        # `auto` asks for what fits, which is the inherited value.
+        # An override of `auto` yields to an inherited value, which is the one that fits.
         inherited_keys = [f"{key}." for key in flatten(inherited)]
-        typed = {
+        overrides = {
             key: value
-            for key, value in flatten(self.typed).items()
+            for key, value in flatten(self.overrides).items()
             if not (value == "auto" and any(k.startswith(f"{key}.") for k in inherited_keys))
         }
-        config = check(self.method.config, merge(self.recipe, inherited, unflatten(typed)))
+        config = check(self.method.config, merge(self.recipe, inherited, unflatten(overrides)))
         final = flatten(config.tree())
-        if clashes := [
+        if conflicts := [
             f"{key} is {final.get(key, 'set')}, but {value} there"
             for key, value in flatten(fixed).items()
             if final.get(key, "set") != value
         ]:
             raise UserError(
-                f"the network of {giver} does not fit these settings\n{listing(clashes)}\n"
-                f"{giver} brings its own network: remove those settings."
+                f"the network of {source} does not fit these settings\n{listing(conflicts)}\n"
+                f"{source} brings its own network: remove those settings."
             )
         return config
 
@@ -93,7 +93,7 @@ def _with_one_length(layer: Tree) -> Tree:
     return dict.fromkeys(LENGTHS) | layer if layer.keys() & LENGTHS else layer
 
 
-def with_paths_from(folder: Path, settings: Tree, kind: type[RunConfig]) -> Tree:
+def with_paths_from(folder: Path, settings: Tree, config_class: type[RunConfig]) -> Tree:
     """Returns the settings with every path absolute, taking relative ones from `folder`."""
 
     def resolve(value: Any, may_be_on_hub: bool) -> Any:
@@ -109,7 +109,7 @@ def with_paths_from(folder: Path, settings: Tree, kind: type[RunConfig]) -> Tree
     paths = {
         key: resolve(value, rule is Resume.PATH_OR_HUB)
         for key, value in flatten(settings).items()
-        if (rule := kind.resume_rule(key)).is_path
+        if (rule := config_class.resume_rule(key)).is_path
     }
     if isinstance(sources := paths.get("data.sources"), str):
         paths["data.sources"] = [sources] if sources else []

@@ -1,7 +1,7 @@
-"""Resuming a run. It keeps its saved settings, and only what the user typed is compared to them.
+"""Resumes a run. It keeps its saved settings, and only the user's overrides are compared to them.
 
 A recipe's defaults play no part, so a run that an earlier release began is finished as it began.
-Each setting declares on its field what it may do on resume: see `core.settings.Resume`.
+Each setting declares on its field whether it may change: see `core.settings.Resume`.
 """
 
 from pathlib import Path
@@ -15,7 +15,7 @@ from medloom.methods.settings import RunConfig
 from medloom.training.request import LENGTHS, with_paths_from
 
 
-def saved_config(run: RunFolder, recipe: str, kind: type[RunConfig]) -> RunConfig | None:
+def saved_config(run: RunFolder, recipe: str, config_class: type[RunConfig]) -> RunConfig | None:
     """Returns the settings of the run in the folder, if any. Another recipe's run is refused."""
     if (saved := run.saved_settings()) is None:
         return None
@@ -24,35 +24,35 @@ def saved_config(run: RunFolder, recipe: str, kind: type[RunConfig]) -> RunConfi
             f"{pretty_path(run.path)} holds a run of the recipe {saved.get('recipe')}, "
             f"not {recipe}. Choose another --out."
         )
-    return check(kind, with_paths_from(run.path, saved, kind))
+    return check(config_class, with_paths_from(run.path, saved, config_class))
 
 
-def resumed_config(run: RunFolder, saved: RunConfig, typed: Tree) -> RunConfig:
-    """Returns the saved settings with the typed ones applied, or refuses those that differ."""
-    kind, before = type(saved), saved.tree()
+def resumed_config(run: RunFolder, saved: RunConfig, overrides: Tree) -> RunConfig:
+    """Returns the saved settings with the overrides applied, or refuses those that differ."""
+    config_class, before = type(saved), saved.tree()
     auto_keys = read_json(run.inputs).get("auto") if run.inputs.is_file() else None
 
-    def is_already_chosen(key: str, value: Any) -> bool:
-        """Where the run has resolved an `auto`, its choice stands, whatever a planner says now."""
+    def is_already_resolved(key: str, value: Any) -> bool:
+        """An `auto` that the run has resolved keeps its value, whatever a planner says now."""
         if value != "auto":
             return key in LENGTHS and value in NULLS
         # A run that has no record of its `auto` settings is trusted to have had the same ones.
-        return auto_keys is None or key in auto_keys or kind.resume_rule(key) is Resume.MEASURED
+        return auto_keys is None or key in auto_keys or saved.resume_rule(key) is Resume.MEASURED
 
-    given = {
+    changes = {
         key: value
-        for key, value in flatten(with_paths_from(Path.cwd(), typed, kind)).items()
-        if not is_already_chosen(key, value)
+        for key, value in flatten(with_paths_from(Path.cwd(), overrides, config_class)).items()
+        if not is_already_resolved(key, value)
     }
-    kept = {key: before[key] for key in before if kind.resume_rule(key) is not Resume.MACHINE}
+    kept = {key: before[key] for key in before if saved.resume_rule(key) is not Resume.MACHINE}
     try:
-        config = check(kind, merge(kept, unflatten(given)))
+        config = check(config_class, merge(kept, unflatten(changes)))
     except UserError as error:
         raise UserError(
             f"{error}\n{pretty_path(run.path)} holds a run, whose saved settings count too. "
             "Choose another --out for a new run."
         ) from None
-    if config.epochs != saved.epochs and "steps" not in given:
+    if config.epochs != saved.epochs and "steps" not in changes:
         config = config.changed({"steps": None})  # the data says how many steps those epochs are
     refuse_other_settings(run, config, saved, is_fitted=False)
     return config
@@ -61,17 +61,17 @@ def resumed_config(run: RunFolder, saved: RunConfig, typed: Tree) -> RunConfig:
 def refuse_other_settings(
     run: RunFolder, config: RunConfig, saved: RunConfig, is_fitted: bool = True
 ) -> None:
-    """Compares all that is decided so far. `is_fitted` says whether the preprocessing is."""
+    """Compares the resolved settings. `is_fitted` says whether the preprocessing is fitted."""
     now, before, differences = flatten(config.tree()), flatten(saved.tree()), []
-    undecided = [f"{key}." for key, value in now.items() if value == "auto"]
-    undecided += ["steps."] * (config.steps is None)
+    unresolved = [f"{key}." for key, value in now.items() if value == "auto"]
+    unresolved += ["steps."] * (config.steps is None)
     for key in sorted(now.keys() | before.keys()):
         rule, new, old = config.resume_rule(key), now.get(key), before.get(key)
         if rule.is_path:
             differs = bool(new) != bool(old)
         else:
             is_strict = rule.is_strict and (is_fitted or rule is not Resume.FITTED)
-            differs = is_strict and new != old and not f"{key}.".startswith((*undecided,))
+            differs = is_strict and new != old and not f"{key}.".startswith((*unresolved,))
         if differs:
             differences.append(f"{key}: {_text(old)} in the run, {_text(new)} now")
     if differences:
@@ -91,15 +91,15 @@ def _text(value: object) -> str:
 
 
 def refuse_other_inputs(run: RunFolder, inputs: Tree) -> None:
-    """`inputs` holds digests of the training data and of `--init`."""
+    """`inputs` holds checksums of the training data and of `--init`."""
     before: Tree = read_json(run.inputs) if run.inputs.exists() else inputs
     remedy = "Give what it was started with, or choose another --out for a new run."
     start = f"{pretty_path(run.path)} holds a run that was started with"
     if before["data"] != inputs["data"]:
-        # The digests by case are optional in a run's format.
+        # The per-case checksums are optional in a run's format.
         cases = _changed_cases((inputs | before)["cases"], inputs["cases"])
-        unseen = ". The names of its labels, its terms or its order may have changed. "
-        detail = f"\n{listing(cases)}\n" if cases else unseen
+        fallback = ". The names of its labels, its terms or its order may have changed. "
+        detail = f"\n{listing(cases)}\n" if cases else fallback
         raise UserError(
             f"{start} other training data, listed in {pretty_path(run.splits)}{detail}{remedy}"
         )
@@ -108,11 +108,11 @@ def refuse_other_inputs(run: RunFolder, inputs: Tree) -> None:
 
 
 def _changed_cases(before: dict[str, str], now: dict[str, str]) -> list[str]:
-    """By content, since a case that was only renamed is the same."""
+    """Compares the cases by content, so that a renamed case does not count as changed."""
     known, present = {*before.values()}, {*now.values()}
-    gone = [name for name, digest in before.items() if digest not in present and name not in now]
+    removed = [name for name, digest in before.items() if digest not in present and name not in now]
     return [
         f"{name} {'has changed' if name in before else 'is new'}"
         for name, digest in now.items()
         if digest not in known
-    ] + [f"{name} is gone" for name in gone]
+    ] + [f"{name} is gone" for name in removed]

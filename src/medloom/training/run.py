@@ -1,10 +1,11 @@
-"""Starting or resuming a run: its processes, and the checks and choices before the first step."""
+"""Starts or resumes a run: launches its processes, checks and plans it, and trains it."""
 
 import os
 import platform
 import sys
 from collections.abc import Collection
 from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import metadata
 from typing import Any
@@ -14,25 +15,30 @@ import torch
 from medloom.core import ranks
 from medloom.core.console import note, warn
 from medloom.core.errors import UserError
-from medloom.core.layout import Layout, layouts_for
+from medloom.core.ranks import Layout, layouts_for
 from medloom.core.settings import Tree, flatten, resolved
 from medloom.core.version import __version__
 from medloom.data.preprocessing.registry import preprocessor_of
+from medloom.engine import loop
 from medloom.engine.batches import micro_batch_indices
 from medloom.engine.failures import explaining_failures
 from medloom.engine.hardware import Hardware
 from medloom.engine.launch import launch, require_same_call
-from medloom.engine.length import fixed_length
-from medloom.io.files import pretty_path
+from medloom.engine.length import fixed_length, timed_length
+from medloom.engine.trainer import Trainer
+from medloom.io.files import pretty_path, to_yaml, write_json, write_text
 from medloom.io.model_folder import ModelFolder
 from medloom.io.run_folder import RunFolder
+from medloom.io.tables import write_csv
 from medloom.methods.base import Training
 from medloom.methods.settings import RunConfig
-from medloom.networks.pretrained import open_model_folder
-from medloom.training.cases import build_training, fit_preprocessor, select_training_cases
-from medloom.training.config import configure
-from medloom.training.job import TrainingJob
-from medloom.training.request import Request
+from medloom.training.cases import (
+    TrainingCases,
+    build_training,
+    fit_preprocessor,
+    select_training_cases,
+)
+from medloom.training.documents import trained_model_card, write_run_report
 from medloom.training.resume import (
     refuse_other_inputs,
     refuse_other_settings,
@@ -45,97 +51,120 @@ LIBRARIES = ("torch", "numpy", "timm", "transformers")
 """Their versions may change a run's numbers, so the run records them."""
 
 
-def settings_for(request: Request, run: RunFolder) -> tuple[RunConfig, ModelFolder | None]:
-    """Returns the settings of a new or resumed run, and the model that it starts from."""
-    saved = saved_config(run, request.recipe["recipe"], request.method.config)
-    if saved is None:
-        return configure(request)
-    config = resumed_config(run, saved, request.typed)
-    if config.init:
-        return config, open_model_folder(config.init)
-    return config, request.method.training.open_base(config)
+@dataclass(frozen=True)
+class TrainingJob:
+    config: RunConfig
+    init: ModelFolder | None
+    run: RunFolder
+    started: float
+    """When the command began, in Unix time."""
+    auto_keys: Collection[str] = ()
+    """The settings that were left to `auto`, including those that `init` has filled in."""
+
+    def launch(self, devices: int | None, nodes: int | None) -> Tree:
+        """Trains in the requested number of processes, and returns the last line of the metrics."""
+        layouts = _layouts_with_samples(self.config, layouts_for(devices, nodes))
+        config = self.config.changed({"devices": layouts[0].devices})
+        still_auto = (key for key, value in flatten(config.tree()).items() if value == "auto")
+        job = replace(self, config=config, auto_keys=sorted({*self.auto_keys, *still_auto}))
+        return launch(job._in_each_process, layouts, config.device)
+
+    def _in_each_process(self) -> Tree:
+        config, run = self.config, self.run
+        require_same_call(run.path, config.tree())
+        with run.locked() if ranks.is_first() else nullcontext():
+            # Read again under the lock, since another command may have begun a run meanwhile.
+            if saved := ranks.on_first(partial(saved_config, run, config.recipe, type(config))):
+                config = resumed_config(run, saved, config.tree())
+            self._plan_and_train(config, saved)
+            return ranks.on_first(lambda: run.read_metrics()[-1])
+
+    def _plan_and_train(self, config: RunConfig, saved: RunConfig | None) -> None:
+        init, run, hardware = self.init, self.run, Hardware.choose(config)
+        config = ranks.on_first(lambda: _fit_to_machine(config, hardware))
+        hardware = Hardware(hardware.device, resolved(config.precision)).for_this_rank()
+        cases = select_training_cases(config, init)
+        inputs: Tree = {"data": cases.digest(), "init": init and init.digest()}
+        inputs["versions"] = {"medloom": __version__, "python": platform.python_version()}
+        inputs["versions"] |= {library: metadata.version(library) for library in LIBRARIES}
+        ranks.require_same(inputs, "the nodes see different data, models or versions of medloom.")
+        inputs |= {"cases": cases.digests_by_name(), "auto": self.auto_keys}
+        refuse_other_inputs(run, inputs)
+        config, cases = fit_preprocessor(config, cases, init)
+        if saved:  # before the cases are preprocessed, which may take long
+            refuse_other_settings(run, config, saved)
+        training = build_training(config, cases, init)
+        config = training.config
+        if config.steps or config.epochs:
+            config = config.changed(fixed_length(training, config))
+        if saved:
+            refuse_other_settings(run, config, saved)
+        if ranks.on_first(lambda: run.finished):
+            return note(f"{pretty_path(run.path)} is already finished; nothing was changed.")
+        note(f"{config.recipe} on {ranks.world_size()} × {config.device}, in {config.precision}")
+        if saved:
+            note(f"  settings: those saved in {pretty_path(run.config)}")
+        note("\n".join(f"  {name}: {text}" for name, text in _summary(training).items()))
+        _check_network(training)
+        threads = max(1, resolved(config.threads) // config.devices)
+        with explaining_failures(run.path), hardware.configured(threads, config.tf32):
+            if config.steps is None:
+                deadline = self.started + 60 * (config.minutes or 0)
+                config = config.changed(timed_length(Trainer(training, config, hardware), deadline))
+            trainer = Trainer(training, config, hardware)
+            if ranks.is_first():
+                _record_start(run, config, cases, inputs)
+            _train(run, training, trainer, inputs["data"])
 
 
-def run_training(
-    config: RunConfig,
-    init: ModelFolder | None,
-    run: RunFolder,
-    started: float,
-    devices: int | None,
-    nodes: int | None = None,
-    auto_keys: Collection[str] = (),
-) -> Tree:
-    """Trains in as many processes as were asked for, and returns the last line of the metrics."""
-    layouts = _layouts_with_samples(config, layouts_for(devices, nodes))
-    config = config.changed({"devices": layouts[0].devices})
-    still_auto = (key for key, value in flatten(config.tree()).items() if value == "auto")
-    work = partial(_in_each_process, config, init, run, started, sorted({*auto_keys, *still_auto}))
-    return launch(work, layouts, config.device)
+def _record_start(run: RunFolder, config: RunConfig, cases: TrainingCases, inputs: Tree) -> None:
+    # `config.yaml` is written first, because it marks the folder as a run.
+    if not run.config.exists():
+        write_text(run.config, to_yaml(config.tree()))
+    if not run.inputs.exists():
+        write_csv(run.splits, cases.split_rows)
+        write_json(run.inputs, inputs)
+    note(f"Training for {config.steps:,} steps of {config.batch_size} samples.")
+
+
+def _train(run: RunFolder, training: Training[Any, Any], trainer: Trainer, checksum: str) -> None:
+    """Runs the steps and writes the results. `checksum` is that of the training data."""
+
+    def save_model(step: int) -> None:
+        folder = ModelFolder(run.model, training.info.model_copy(update={"steps": step}))
+        card = trained_model_card(training, step, checksum)
+        folder.write(training.model_weights(trainer.network), card, training.tokenizer_json)
+
+    last = loop.train(trainer, run, save_model)
+    with torch.no_grad(), trainer.hardware.autocast():
+        table = training.score_table(trainer.network.eval(), last)
+        if not ranks.is_first():
+            return
+        if any(last.by_case.values()):
+            cases = {index: training.data.val[index].checked.case for index in last.by_case}
+            rows = [
+                {"case": case.name, "patient": case.patient, **last.by_case[index]}
+                for index, case in cases.items()
+            ]
+            write_csv(run.validation, rows, rounded=False)
+        card = trained_model_card(training, trainer.settings.steps or 0, checksum, table)
+        write_text(run.model / "README.md", card)
+        write_run_report(run, training, trainer, last, table)
 
 
 def _layouts_with_samples(config: RunConfig, layouts: list[Layout]) -> list[Layout]:
-    held = {key: size.whole // size.passes for key, size in config.batches().items()}
-    limit, asked = min(held, key=held.__getitem__), layouts[0].world_size
-    if held[limit] >= asked:
+    sizes = {key: size.total // size.accumulation_steps for key, size in config.batches().items()}
+    key, requested = min(sizes, key=sizes.__getitem__), layouts[0].world_size
+    if sizes[key] >= requested:
         return layouts
-    fault = (
-        f"there are samples for only {held[limit]} of {asked} devices at a time. "
-        f"Raise {limit} to use them all."
+    problem = (
+        f"there are samples for only {sizes[key]} of {requested} devices at a time. "
+        f"Raise {key} to use them all."
     )
-    if layouts[0].address:  # a launcher's processes cannot be sent away
-        raise UserError(fault)
-    warn(fault)
-    return layouts_for(held[limit], nodes=1)
-
-
-def _in_each_process(
-    config: RunConfig, init: ModelFolder | None, run: RunFolder, started: float, auto: list[str]
-) -> Tree:
-    require_same_call(run.path, config.tree())
-    with run.locked() if ranks.is_first() else nullcontext():
-        # Read again under the lock, since another command may have begun a run in the meantime.
-        if saved := ranks.on_first(partial(saved_config, run, config.recipe, type(config))):
-            config = resumed_config(run, saved, config.tree())
-        _plan_and_run(config, saved, init, run, started, auto)
-        return ranks.on_first(lambda: run.read_metrics()[-1])
-
-
-def _plan_and_run(
-    config: RunConfig,
-    saved: RunConfig | None,
-    init: ModelFolder | None,
-    run: RunFolder,
-    started: float,
-    auto_keys: list[str],
-) -> None:
-    hardware = Hardware.choose(config)
-    config = ranks.on_first(lambda: _fit_to_machine(config, hardware))
-    hardware = Hardware(hardware.device, resolved(config.precision)).for_this_rank()
-    cases = select_training_cases(config, init)
-    versions = {"medloom": __version__, "python": platform.python_version()}
-    versions |= {library: metadata.version(library) for library in LIBRARIES}
-    inputs: Tree = {"data": cases.digest(), "init": init and init.digest(), "versions": versions}
-    ranks.require_same(inputs, "the nodes see different data, models or versions of medloom.")
-    inputs |= {"cases": cases.digests_by_name(), "auto": auto_keys}
-    refuse_other_inputs(run, inputs)
-    config, cases = fit_preprocessor(config, cases, init)
-    if saved:  # before the cases are preprocessed, which may take long
-        refuse_other_settings(run, config, saved)
-    training = build_training(config, cases, init)
-    config = training.config
-    if config.steps or config.epochs:
-        config = config.changed(fixed_length(training, config))
-    if saved:
-        refuse_other_settings(run, config, saved)
-    if ranks.on_first(lambda: run.finished):
-        return note(f"{pretty_path(run.path)} is already finished; nothing was changed.")
-    note(f"{config.recipe} on {ranks.world_size()} × {config.device}, in {config.precision}")
-    if saved:
-        note(f"  settings: those saved in {pretty_path(run.config)}")
-    note("\n".join(f"  {name}: {text}" for name, text in _summary(training).items()))
-    _try_network(training)
-    with explaining_failures(run.path):
-        TrainingJob(training, config, hardware, run, inputs, cases.split_rows, started)()
+    if layouts[0].address:  # the number of a launcher's processes cannot be reduced
+        raise UserError(problem)
+    warn(problem)
+    return layouts_for(sizes[key], nodes=1)
 
 
 def _fit_to_machine(config: RunConfig, hardware: Hardware) -> RunConfig:
@@ -163,7 +192,7 @@ def _summary(training: Training[Any, Any]) -> dict[str, str]:
     )
 
 
-def _try_network(training: Training[Any, Any]) -> None:
+def _check_network(training: Training[Any, Any]) -> None:
     """Builds the network once, so that any message about it comes once, and early."""
     with torch.random.fork_rng([]):
         network, loaded = training.first_network()

@@ -1,4 +1,7 @@
-"""Reads PNG, JPEG, TIFF and similar images in display orientation and at full bit depth."""
+"""Reads PNG, JPEG, TIFF and similar images in display orientation and at full bit depth.
+
+Also reads and writes 2D masks in these formats, whose pixels are label values, not colours.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from medloom.io.files import UnusableFile, damaged
+from medloom.io.files import UnusableFile, damaged, replacing
 from medloom.io.formats.dicom.files import is_dicom
 from medloom.io.formats.dicom.pixels import read_image
 from medloom.io.volume import MAX_PIXELS, Array, check_pixels
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _ORIENTATION_TAG = 274
+NEARLY_BLACK = 32
+MAX_GREY_LEVELS = 8
 
 
 @dataclass(frozen=True)
@@ -34,22 +39,21 @@ def read_2d_image(path: Path) -> DecodedImage:
     """Detects the format from the file's content."""
     if is_dicom(path):
         return DecodedImage(*read_image(path))
-    if (high_depth := read_high_depth_tiff(path)) is not None:
+    if (high_depth := _read_high_depth_tiff(path)) is not None:
         return DecodedImage(high_depth)
-    with opened_image(path) as image:
+    with _opened_image(path) as image:
         # Pillow keeps only the upper byte of 16-bit colour.
         if image.format == "PNG" and image.mode.startswith("RGB") and ";16" in str(image.tile):
             from imagecodecs import png_decode
 
             pixels = _drop_alpha(png_decode(path.read_bytes()))
-            return DecodedImage(
-                _apply_orientation(pixels, image.getexif().get(_ORIENTATION_TAG, 1))
-            )
+            orientation = image.getexif().get(_ORIENTATION_TAG, 1)
+            return DecodedImage(_apply_orientation(pixels, orientation))
         return DecodedImage(pixels_of(image))
 
 
 @contextmanager
-def opened_image(path: Path) -> Iterator["ImageFile"]:
+def _opened_image(path: Path) -> Iterator["ImageFile"]:
     from PIL import Image, UnidentifiedImageError
 
     try:
@@ -69,7 +73,7 @@ def opened_image(path: Path) -> Iterator["ImageFile"]:
         raise damaged(path, error) from None
 
 
-def read_high_depth_tiff(path: Path) -> Array | None:
+def _read_high_depth_tiff(path: Path) -> Array | None:
     """Reads a TIFF of over 8 bits, which Pillow mostly truncates or rejects; else returns None."""
     if path.is_dir():
         raise UnusableFile(path, "is a folder. Give one image; `medloom predict` takes folders.")
@@ -82,10 +86,8 @@ def read_high_depth_tiff(path: Path) -> Array | None:
         with tifffile.TiffFile(path) as tiff:
             page = tiff.pages.first
             check_pixels(path, page.imagewidth, page.imagelength)
-            full_size = [
-                other for other in tiff.pages if other.shape == page.shape
-            ]  # not its thumbnails
-            _check_frames(path, len(full_size) * page.imagedepth)
+            full_size = sum(other.shape == page.shape for other in tiff.pages)  # not thumbnails
+            _check_frames(path, full_size * page.imagedepth)
             is_grey = page.photometric in (0, 1)
             if page.samplesperpixel > (2 if is_grey else 4):
                 problem = f"has {page.samplesperpixel} channels. Save it as greyscale or RGB."
@@ -95,10 +97,8 @@ def read_high_depth_tiff(path: Path) -> Array | None:
             pixels = page.asarray()
             pixels = _drop_alpha(np.moveaxis(pixels, 0, -1) if page.axes[0] == "S" else pixels)
             if page.photometric == 0:  # white is the lowest value
-                maximum = {"u": 2**page.bitspersample - 1, "i": -1}.get(
-                    pixels.dtype.kind, pixels.max()
-                )
-                pixels = maximum - pixels
+                maxima = {"u": 2**page.bitspersample - 1, "i": -1}
+                pixels = maxima.get(pixels.dtype.kind, pixels.max()) - pixels
             return _apply_orientation(pixels, page.tags.valueof(_ORIENTATION_TAG, 1))
     except (OSError, ValueError, LookupError, RuntimeError, TypeError, ArithmeticError) as error:
         raise damaged(path, error) from None
@@ -107,8 +107,7 @@ def read_high_depth_tiff(path: Path) -> Array | None:
 def _check_frames(path: Path, frames: int) -> None:
     if frames > 1:
         raise UnusableFile(
-            path,
-            f"holds {frames} frames. Save each as a separate file, or all as a NIfTI volume.",
+            path, f"holds {frames} frames. Save each as a separate file, or all as a NIfTI volume."
         )
 
 
@@ -138,3 +137,68 @@ def pixels_of(image: "Image") -> Array:
     elif reoriented.mode not in ("L", "F") and not reoriented.mode.startswith("I"):
         reoriented = reoriented.convert("RGB")
     return np.atleast_3d(np.asarray(reoriented))
+
+
+def read_2d_mask(path: Path) -> Array:
+    """Returns an (H, W) label map. A mask of one colour on black is read as 0 and 255."""
+    from PIL import ImageOps
+
+    if (values := _read_high_depth_tiff(path)) is None:
+        with _opened_image(path) as image:
+            if image.format in ("JPEG", "MPO"):
+                return _threshold_jpeg_mask(pixels_of(image).max(2), path)
+            values = _label_values(ImageOps.exif_transpose(image))
+    if (values == values[..., :1]).all():
+        return _check_grey_levels(values[..., 0], path)
+    foreground = values.any(2)
+    if (values[foreground] != values[foreground][0]).any():
+        raise UnusableFile(
+            path,
+            "is a mask of several colours, which do not identify labels. "
+            "Save it in greyscale or with a palette, with a number for each label.",
+        )
+    return np.where(foreground, 255, 0)
+
+
+def _check_grey_levels(values: Array, path: Path) -> Array:
+    greys, counts = np.unique(values[values > 0], return_counts=True)
+    if len(greys) > MAX_GREY_LEVELS and greys[counts.argmax()] == 255:
+        raise UnusableFile(
+            path,
+            f"is white with blurred edges ({len(greys)} grey levels). "
+            "Export it again, with nearest-neighbour resampling.",
+        )
+    return values // 257 if greys.tolist() == [2**16 - 1] else values
+
+
+def _label_values(image: "Image") -> Array:
+    pixels = pixels_of(image)
+    if image.mode == "P":
+        indices = np.atleast_3d(np.asarray(image))
+        # The palette indices are the labels, unless a PNG optimiser made or reordered the palette.
+        was_grey = (pixels == pixels[..., :1]).all() and 0 < pixels.max() < NEARLY_BLACK
+        is_black = ~pixels.any(2)
+        return pixels if was_grey or indices[is_black].any() else indices
+    if "A" in image.getbands() and np.ptp(alpha := np.asarray(image.getchannel("A"))):
+        opaque = alpha[..., None] > 0
+        return pixels * opaque if (pixels * opaque).any() else opaque * 255
+    return pixels
+
+
+def _threshold_jpeg_mask(grey: Array, path: Path) -> Array:
+    if np.mean((grey > NEARLY_BLACK) & (grey < 255 - NEARLY_BLACK)) > 0.02 or 0 < grey.max() < 128:
+        raise UnusableFile(
+            path, "is a JPEG, which has blurred its labels. Save it as PNG, from the original."
+        )
+    return (grey > 127) * 255
+
+
+def write_png(path: Path, values: Array) -> None:
+    """Writes an (H, W) label map, or probabilities scaled to 16 bits."""
+    from PIL import Image
+
+    if values.dtype.kind == "f":
+        values = np.rint(values * (2**16 - 1))
+    with replacing(path) as partial:
+        stored = values if values.dtype == np.uint8 else values.astype(np.uint16)
+        Image.fromarray(np.ascontiguousarray(stored)).save(partial, "PNG")

@@ -41,10 +41,8 @@ def read_voxels(path: Path) -> tuple[Array, Array, dict[str, str]]:
     """Returns the (X, Y, Z, C) voxels, their affine, and the header's fields."""
     with _READ_LOCK:
         reader = _open(path)
-        size = reader.GetSize()
-        check_voxels(
-            path, (*size, *[count for count in [reader.GetNumberOfComponents()] if count > 1])
-        )
+        size, components = reader.GetSize(), reader.GetNumberOfComponents()
+        check_voxels(path, (*size, components) if components > 1 else size)
         _check_data(path)
         try:
             image = reader.Execute()
@@ -97,11 +95,8 @@ def data_files(path: Path) -> list[Path]:
     data, offset, _ = _locate_data(path)
     if data != path:
         return [file for file in (data, Path(f"{data}.gz")) if file.exists()]
-    return (
-        []
-        if offset or not names.has_suffix(path, (".mhd", ".nhdr"))
-        else sorted(path.parent.iterdir())
-    )
+    is_detached = not offset and names.has_suffix(path, (".mhd", ".nhdr"))
+    return sorted(path.parent.iterdir()) if is_detached else []
 
 
 def _locate_data(path: Path) -> tuple[Path, int, bytes]:
@@ -117,9 +112,8 @@ def _locate_data(path: Path) -> tuple[Path, int, bytes]:
     # A list or a pattern names a file for each slice; those are left to ITK.
     if name.upper().startswith("LIST") or re.search(r"%\d*d", name):
         return path, 0, b""
-    return (
-        (path, line.end(), header) if name.upper() == "LOCAL" else (path.parent / name, 0, header)
-    )
+    is_local = name.upper() == "LOCAL"
+    return (path, line.end(), header) if is_local else (path.parent / name, 0, header)
 
 
 def _check_data(path: Path) -> None:

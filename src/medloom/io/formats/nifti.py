@@ -41,16 +41,12 @@ def read_nifti(path: Path, channels: int = 1) -> Scan:
             is_gzipped = file.peek(2)[:2] == b"\x1f\x8b"
             stream: Any = gzip.GzipFile(fileobj=file) if is_gzipped else file
             start = stream.read(Nifti2Header.sizeof_hdr)
-            if not (
-                Nifti1Header.may_contain_header(start) or Nifti2Header.may_contain_header(start)
-            ):
-                problem = (
-                    "is empty" if not start else "is not a NIfTI file, or its header is damaged"
-                )
+            is_nifti1 = Nifti1Header.may_contain_header(start)
+            if not (is_nifti1 or Nifti2Header.may_contain_header(start)):
+                problem = "is not a NIfTI file, or its header is damaged" if start else "is empty"
                 raise UnusableFile(path, f"{problem}. Copy or export it again.")
             stream.seek(0)
-            image_class = Nifti1Image if Nifti1Header.may_contain_header(start) else Nifti2Image
-            image = image_class.from_stream(stream)
+            image = (Nifti1Image if is_nifti1 else Nifti2Image).from_stream(stream)
             max_bytes = path.stat().st_size * (_MAX_DEFLATE_RATIO if is_gzipped else 1)
             needed = math.prod(image.shape) * image.get_data_dtype().itemsize
             if needed > max_bytes:
@@ -108,13 +104,9 @@ def _geometry_warnings(header: Any, grid: Grid) -> tuple[str, ...]:
     if not (header["sform_code"] or header["qform_code"]):
         return ("has neither a qform nor an sform, so its orientation is unknown.",)
     if header["sform_code"] and header["qform_code"]:
-        distance = Grid(grid.shape, header.get_sform()).distance_mm(
-            Grid(grid.shape, header.get_qform())
-        )
-        if distance > min(grid.spacing_mm) / 2:
-            return (
-                f"has a qform and an sform that lie {distance:.0f} mm apart; the sform is used.",
-            )
+        sform, qform = Grid(grid.shape, header.get_sform()), Grid(grid.shape, header.get_qform())
+        if (gap := sform.distance_mm(qform)) > min(grid.spacing_mm) / 2:
+            return (f"has a qform and an sform that lie {gap:.0f} mm apart; the sform is used.",)
     return ()
 
 

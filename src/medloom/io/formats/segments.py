@@ -16,13 +16,13 @@ import numpy as np
 from medloom.io import names
 from medloom.io.files import UnusableFile, damaged
 from medloom.io.formats import itk
-from medloom.io.formats.dicom.decoding import stored_frames
 from medloom.io.formats.dicom.files import (
     frame_count,
     functional_group,
     is_dicom,
     number,
     opened,
+    stored_frames,
     text,
 )
 from medloom.io.formats.dicom.headers import frame_plane, read_header

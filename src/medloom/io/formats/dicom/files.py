@@ -1,15 +1,20 @@
-"""Recognises and opens DICOM files, and reads their attributes."""
+"""Recognises and opens DICOM files, reads their attributes, and decodes their frames."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from medloom.core.errors import UserError
 from medloom.io import names
-from medloom.io.files import damaged
+from medloom.io.files import UnusableFile, damaged
+from medloom.io.volume import Array
+
+_PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 
 
 def is_dicom(path: Path) -> bool:
@@ -28,13 +33,8 @@ def is_dicom(path: Path) -> bool:
 
 def _has_dicom_signature(start: bytes) -> bool:
     # Old exports have no preamble, and begin with one of the first tags of the group 0008.
-    lacks_preamble = start[:2] == b"\x08\0" and start[2:4] in (
-        b"\0\0",
-        b"\5\0",
-        b"\x08\0",
-        b"\x16\0",
-    )
-    return start[128:] == b"DICM" or lacks_preamble
+    first_elements = (b"\0\0", b"\5\0", b"\x08\0", b"\x16\0")
+    return start[128:] == b"DICM" or (start[:2] == b"\x08\0" and start[2:4] in first_elements)
 
 
 @cache
@@ -84,10 +84,53 @@ def frame_count(dataset: Any) -> int:
 def functional_group(dataset: Any, frame: int, sequence: str) -> Any:
     """Returns a frame's functional group, or else the shared one, or else the dataset itself."""
     per_frame = dataset.get("PerFrameFunctionalGroupsSequence") or ()
-    for groups in (
-        *per_frame[frame : frame + 1],
-        *(dataset.get("SharedFunctionalGroupsSequence") or ()),
-    ):
+    shared = dataset.get("SharedFunctionalGroupsSequence") or ()
+    for groups in (*per_frame[frame : frame + 1], *shared):
         if items := groups.get(sequence):
             return items[0]
     return dataset
+
+
+def stored_frames(dataset: Any, frames: Sequence[int], path: Path) -> Iterator[Array]:
+    """Yields each frame's stored values, (H, W) or (H, W, 3) in RGB, in any transfer syntax."""
+    from pydicom import pixels, uid
+
+    syntax, count = dataset.file_meta.TransferSyntaxUID, frame_count(dataset)
+    if not any(keyword in dataset for keyword in _PIXEL_KEYWORDS):
+        raise damaged(path, "it ends before its pixels do")
+    if syntax in uid.JPEGTransferSyntaxes[1:]:
+        yield from (_jpeg_frame(dataset, frame, count) for frame in frames)
+    elif dataset.BitsAllocated == 1 and not syntax.is_encapsulated:
+        # The frames' bits have no padding between them, which pydicom's iterator ignores.
+        size, packed = dataset.Rows * dataset.Columns, np.frombuffer(dataset.PixelData, np.uint8)
+        for first, skipped in (divmod(frame * size, 8) for frame in frames):
+            bits = np.unpackbits(packed[first : first + size // 8 + 2], bitorder="little")
+            yield bits[skipped : skipped + size].reshape(dataset.Rows, dataset.Columns)
+    else:
+        try:
+            decoder = pixels.get_decoder(syntax)
+        except NotImplementedError:
+            problem = f"is compressed as {syntax.name}, which is unsupported"
+            raise UnusableFile(path, f"{problem}. Export it uncompressed.") from None
+        # By default pydicom prefers GDCM, which crashes the process on some damaged files.
+        safe_plugins = ("pyjpegls", "pylibjpeg", "pillow", "pydicom")
+        plugin = next((name for name in safe_plugins if name in decoder.available_plugins), "")
+        yield from pixels.iter_pixels(dataset, indices=frames, decoding_plugin=plugin)
+
+
+def _jpeg_frame(dataset: Any, frame: int, count: int) -> Array:
+    """Decodes lossless and 12-bit JPEG, for which pydicom's plugins are GDCM or GPL-licensed."""
+    from imagecodecs import jpeg8_decode
+    from pydicom import encaps, pixels
+
+    stream = encaps.get_frame(dataset.PixelData, frame, number_of_frames=count)
+    if b"\xff\xd9" not in stream[-16:]:  # the library would fill the rest in
+        raise EOFError("its JPEG stream ends early")
+    shape = (dataset.Rows, dataset.Columns, *[3] * (dataset.SamplesPerPixel == 3))
+    space = "RGB" if len(shape) == 3 else None  # the same on both sides, so no conversion
+    values = jpeg8_decode(stream, colorspace=space, outcolorspace=space).reshape(shape)
+    if dataset.PhotometricInterpretation.startswith("YBR"):
+        return pixels.convert_color_space(values, "YBR_FULL", "RGB")
+    unused_bits = max(0, 8 * values.itemsize - dataset.BitsStored)
+    kind = "i" if dataset.PixelRepresentation else "u"
+    return (values << unused_bits).view(f"{kind}{values.itemsize}") >> unused_bits

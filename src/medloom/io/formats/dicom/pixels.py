@@ -7,8 +7,14 @@ from typing import Any
 import numpy as np
 
 from medloom.io.files import UnusableFile
-from medloom.io.formats.dicom.decoding import stored_frames
-from medloom.io.formats.dicom.files import frame_count, functional_group, number, opened, text
+from medloom.io.formats.dicom.files import (
+    frame_count,
+    functional_group,
+    number,
+    opened,
+    stored_frames,
+    text,
+)
 from medloom.io.formats.dicom.series import Series
 from medloom.io.formats.nifti import Scan, from_array
 from medloom.io.volume import Array, check_pixels
@@ -76,11 +82,8 @@ def read_image(path: Path) -> tuple[Array, tuple[float, float] | None, bool]:
             values = values.astype(np.int32)
         measures = functional_group(dataset, 0, "PixelMeasuresSequence")
         pixel_spacing = measures.get("PixelSpacing") or dataset.get("ImagerPixelSpacing")
-        is_finite = (
-            hasattr(pixel_spacing, "__len__")
-            and len(pixel_spacing) == 2
-            and np.isfinite([*pixel_spacing]).all()
-        )
-        spacing = (float(pixel_spacing[1]), float(pixel_spacing[0])) if is_finite else None
+        is_pair = hasattr(pixel_spacing, "__len__") and len(pixel_spacing) == 2
+        is_valid = is_pair and np.isfinite([*pixel_spacing]).all()
+        spacing = (float(pixel_spacing[1]), float(pixel_spacing[0])) if is_valid else None
         is_ct = text(dataset, "Modality") == "CT" and values.ndim == 2 and values.itemsize > 1
     return np.atleast_3d(values), spacing, is_ct

@@ -107,9 +107,8 @@ def sort_images(headers: Sequence[Header], apart: Collection[str] = ()) -> SortR
     for (stack, warnings), location in zip(volumes, locations, strict=True):
         # A damaged first or last slice would leave no gap to detect.
         if any((header.path.parent, header.series[0]) in damaged for header, _, _ in stack):
-            result.left_out.append(
-                (location, "is left out: a file that may be its slice is damaged.")
-            )
+            reason = "is left out: a file that may be its slice is damaged."
+            result.left_out.append((location, reason))
             continue
         try:
             result.series.append(_volume(stack, location, warnings))
@@ -182,11 +181,8 @@ def _locations(stacks: Sequence[list[Slice]]) -> list[Path]:
             folder = location.parent if location == stack[0].header.path else location
             location = folder / f"{names.stem(location)}-{number}"
             seen[location] += 1
-            location = (
-                location.with_name(f"{location.name}-{seen[location]}")
-                if seen[location] > 1
-                else location
-            )
+            if seen[location] > 1:
+                location = location.with_name(f"{location.name}-{seen[location]}")
         locations.append(location)
     return locations
 
@@ -198,9 +194,8 @@ def _volume(stack: list[Slice], location: Path, warnings: list[str]) -> Series:
     check_voxels(header.path, (*header.size, len(stack)))
     positions = np.array([image.plane.position for image in stack])
     step = (positions[-1] - positions[0]) / (len(stack) - 1)
-    deviations = np.linalg.norm(
-        positions - positions[0] - np.outer(range(len(stack)), step), axis=1
-    )
+    even_offsets = np.outer(range(len(stack)), step)
+    deviations = np.linalg.norm(positions - positions[0] - even_offsets, axis=1)
     if deviations.max() > MAX_DEVIATION_STEPS * np.linalg.norm(step):
         gaps = np.linalg.norm(np.diff(positions, axis=0), axis=1)
         widest = int(gaps.argmax())
@@ -212,16 +207,10 @@ def _volume(stack: list[Slice], location: Path, warnings: list[str]) -> Series:
         )
     tilt = np.degrees(np.arccos(min(1, step @ plane_normal(plane) / np.linalg.norm(step))))
     if tilt > 0.5:
-        warnings = [
-            *warnings,
-            f"has a gantry tilt of {tilt:.0f}°; some viewers refuse its sheared NIfTI mask.",
-        ]
+        warning = f"has a gantry tilt of {tilt:.0f}°; some viewers refuse its sheared NIfTI mask."
+        warnings = [*warnings, warning]
     affine = np.eye(4)
     affine[:3] = np.column_stack([plane.steps[:3], plane.steps[3:], step, positions[0]])
-    files, frames = (
-        tuple(str(image.header.path) for image in stack),
-        tuple(image.frame for image in stack),
-    )
-    return _series(
-        header, location, files, frames, tuple((LPS @ affine).ravel().tolist()), warnings
-    )
+    files = tuple(str(image.header.path) for image in stack)
+    frames, flat = tuple(image.frame for image in stack), tuple((LPS @ affine).ravel().tolist())
+    return _series(header, location, files, frames, flat, warnings)

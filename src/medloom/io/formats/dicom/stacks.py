@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from medloom.io.files import UnusableFile
-from medloom.io.formats.dicom.decoding import stored_frames
-from medloom.io.formats.dicom.files import opened
+from medloom.io.formats.dicom.files import opened, stored_frames
 from medloom.io.formats.dicom.headers import Header, Plane, frame_variants
 from medloom.io.volume import Array
 
