@@ -25,7 +25,7 @@ from medloom.methods.base import Training
 from medloom.methods.settings import ImageRunConfig
 from medloom.networks.encoders.families import encoder_of
 from medloom.networks.encoders.timm import TimmEncoder
-from medloom.report.label_figures import case_figure
+from medloom.report.figures import case_figure
 from medloom.report.page import Section
 from medloom.tasks.embedding.probes import (
     estimate_batch_norm,

@@ -20,8 +20,8 @@ from medloom.data.training_data import TrainingData
 from medloom.engine.method import Scores
 from medloom.inference.model import Ensemble, LoadedModel
 from medloom.inference.predictor import In, Model, Output, Predictor
-from medloom.io.manifest import digest_of
 from medloom.io.model_folder import ModelInfo
+from medloom.io.predictions import digest_of
 from medloom.io.volume import Array
 from medloom.report.page import Section
 from medloom.tasks.bootstrap import Statistic

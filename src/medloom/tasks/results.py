@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from medloom.core.errors import counted
 from medloom.core.results import Result, text_table
 from medloom.io.files import pretty_path
-from medloom.io.predictions_file import PredictionsFile
+from medloom.io.predictions import PredictionsFile
 from medloom.report.page import Section
 
 

@@ -15,7 +15,7 @@ from medloom.data.settings import DataSettings, Role
 from medloom.data.splits import split_name
 from medloom.io import names, tables
 from medloom.io.files import UnusableFile
-from medloom.io.predictions_file import PredictionsFile
+from medloom.io.predictions import PredictionsFile
 
 MIN_REPORT_WORDS = 6
 MAX_LIKELY_CLASSES = 30

@@ -11,8 +11,8 @@ from pathlib import Path, PureWindowsPath
 from medloom.data.splits import split_name
 from medloom.io import names
 from medloom.io.files import UnusableFile, absolute, pretty_path
-from medloom.io.mask_folder import holds_predictions
 from medloom.io.names import is_hidden_or_temporary
+from medloom.io.predictions import holds_predictions
 
 IMAGE_FOLDERS = re.compile(r"(images?|imgs?|scans?|volumes?)(tr|ts|val?)?", re.IGNORECASE)
 MASK_FOLDERS = re.compile(

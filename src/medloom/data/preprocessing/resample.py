@@ -15,7 +15,7 @@ from torch import Tensor
 
 from medloom.core.console import note, warn
 from medloom.core.errors import UserError, counted, did_you_mean
-from medloom.core.results import sides
+from medloom.core.results import format_size
 from medloom.core.settings import Shape, Tree, check, resolved
 from medloom.data.cases import UNKNOWN, Case, modality_name
 from medloom.data.checks import CheckedCase
@@ -200,13 +200,13 @@ class Resample(Preprocessor[LoadedCase]):
     def summary(self) -> dict[str, str]:
         lines = {}
         for name, modality in self.settings.modalities.items():
-            spacing, intensity = sides(resolved(modality.spacing_mm)), modality.intensity
+            spacing, intensity = format_size(resolved(modality.spacing_mm)), modality.intensity
             lines[name] = f"{spacing} mm, " + (
                 f"clipped to {intensity.low:g}..{intensity.high:g}"
                 if isinstance(intensity, IntensityWindow)
                 else f"each scan {'clipped and ' * (intensity == 'clipped')}z-score normalised"
             )
-        return lines | {"patch size": sides(self.patch_size)}
+        return lines | {"patch size": format_size(self.patch_size)}
 
     def describe(self, input_shape: Sequence[int]) -> Tree:
         trim = (
@@ -297,7 +297,7 @@ class Resample2d(Resample):
         downsampled = f", downsampled {factor:.3g} times" if factor != 1 else ""
         return {
             "images": counted(self.channels, "channel") + downsampled,
-            "patch size": sides(self.patch_size[:2]),
+            "patch size": format_size(self.patch_size[:2]),
         }
 
     def describe(self, input_shape: Sequence[int]) -> Tree:

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from medloom.core.errors import counted
-from medloom.core.results import sides
+from medloom.core.results import format_size
 from medloom.core.settings import Tree, check, resolved
 from medloom.core.tensors import to_device_of
 from medloom.data.cache import checksum_matches, entry_path, fill_cache, writing_with_checksum
@@ -240,7 +240,7 @@ class Resize(Preprocessor[LoadedImage]):
             for values in (settings.mean, settings.std)
         )
         white = f"; white is {settings.white}" if settings.white != 255 else ""
-        size = f"{sides(self.input_shape)}, {counted(self.channels, 'channel')}"
+        size = f"{format_size(self.input_shape)}, {counted(self.channels, 'channel')}"
         return {"images": f"{size}; mean {mean}; std {std}{white}"}
 
     def describe(self, input_shape: Sequence[int]) -> Tree:

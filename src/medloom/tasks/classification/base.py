@@ -15,8 +15,7 @@ from medloom.data.labels import Classes
 from medloom.data.preprocessing.base import Input
 from medloom.engine.method import Scores
 from medloom.inference.predictor import Model
-from medloom.io.manifest import Manifest, ManifestEntry, digest_of
-from medloom.io.predictions_file import PredictionsFile
+from medloom.io.predictions import Manifest, ManifestEntry, PredictionsFile, digest_of
 from medloom.io.volume import Array
 from medloom.report.page import Section
 from medloom.tasks.base import PredictionTask, input_state

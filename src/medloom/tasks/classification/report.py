@@ -16,10 +16,15 @@ from medloom.data.preprocessing.resize import resize_image
 from medloom.data.reading import load_case, load_image
 from medloom.data.settings import DataSettings, ImageSettings
 from medloom.io.files import UnusableFile, absolute, pretty_path
-from medloom.io.predictions_file import PredictionsFile
+from medloom.io.predictions import PredictionsFile
 from medloom.io.volume import Array
-from medloom.report.figures import ReportFigure
-from medloom.report.label_figures import TILE_SIZE, calibration_figure, case_figure, roc_figure
+from medloom.report.figures import (
+    TILE_SIZE,
+    ReportFigure,
+    calibration_figure,
+    case_figure,
+    roc_figure,
+)
 from medloom.report.page import Section
 from medloom.tasks.bootstrap import Estimate, intervals_of, means_of, with_interval
 from medloom.tasks.classification.metrics import METRICS, Predictions

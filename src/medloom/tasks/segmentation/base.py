@@ -18,8 +18,7 @@ from medloom.data.preprocessing.resample import Resample
 from medloom.engine.method import Scores
 from medloom.inference.predictor import Model, Output
 from medloom.io.files import UnusableFile
-from medloom.io.manifest import ManifestEntry, digest_of
-from medloom.io.mask_folder import MaskFolder
+from medloom.io.predictions import ManifestEntry, MaskFolder, digest_of
 from medloom.io.volume import Array
 from medloom.report.page import Section
 from medloom.tasks.base import PredictionTask, input_state

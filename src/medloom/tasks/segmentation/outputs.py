@@ -14,10 +14,9 @@ from medloom.data.labels import Labels, to_label_values
 from medloom.data.reading import LoadedCase
 from medloom.io.files import UnusableFile, pretty_path
 from medloom.io.formats.dicom.segmentation import SegmentationWriter
-from medloom.io.formats.image_masks import write_png
+from medloom.io.formats.images import write_png
 from medloom.io.formats.nifti import write_nifti
-from medloom.io.manifest import Manifest, digest_of
-from medloom.io.mask_folder import MaskFolder
+from medloom.io.predictions import Manifest, MaskFolder, digest_of
 from medloom.io.volume import Array, Grid
 
 FORMATS = ("nifti", "dicom-seg")

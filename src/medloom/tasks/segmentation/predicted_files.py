@@ -16,7 +16,7 @@ from medloom.data.reading import load_case
 from medloom.data.settings import DataSettings
 from medloom.io import names
 from medloom.io.files import pretty_path
-from medloom.io.manifest import Manifest
+from medloom.io.predictions import Manifest
 from medloom.tasks.results import Scored
 from medloom.tasks.segmentation.base import MaskTarget
 from medloom.tasks.segmentation.metrics import (

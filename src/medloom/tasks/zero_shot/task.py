@@ -22,7 +22,7 @@ from medloom.engine.method import Scores
 from medloom.inference.model import Ensemble
 from medloom.io.model_folder import ModelInfo
 from medloom.io.volume import Array
-from medloom.report.label_figures import heatmap_figure
+from medloom.report.figures import heatmap_figure
 from medloom.report.page import Section
 from medloom.tasks.base import Options
 from medloom.tasks.bootstrap import intervals_of, means_of
