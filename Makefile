@@ -3,13 +3,20 @@ BIN := .venv/bin
 # Bytecode is written for what gets imported: for all packages it would double the install's time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint soak gpu-check
+.PHONY: demo test test-all pytest lint soak gpu-check
 
 demo: .venv/installed
 	$(BIN)/medloom demo
 
-test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+# mypy keeps only one core busy, so pytest does not wait for it.
+test: .venv/installed
+	$(MAKE) --no-print-directory --jobs 2 lint pytest MARKERS="not slow"
+
+test-all: .venv/installed
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: .venv/installed
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "$(MARKERS)"
 
 lint: .venv/installed
 	$(BIN)/ruff check

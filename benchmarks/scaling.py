@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 
 from medloom.core import ranks
-from medloom.core.layout import Layout
+from medloom.core.ranks import Layout
 from medloom.engine.batches import load_steps
 from medloom.engine.hardware import Hardware
 from medloom.engine.trainer import Trainer
@@ -39,7 +39,7 @@ def row(recipe: str, folder: Path) -> str:
     config, last = training.config, training.config.steps - 1
     batches, message_bytes = next(load_steps(training, config, [last])), []
     with (
-        ranks.placed(Layout(world_size=2), None),
+        ranks.using_layout(Layout(world_size=2), None),
         patch("torch.distributed.all_reduce", lambda values: message_bytes.append(values.nbytes)),
         patch("torch.distributed.all_gather_object", lambda *_: message_bytes.append(0)),
         patch("medloom.engine.trainer.step_if"),

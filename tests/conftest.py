@@ -1,5 +1,10 @@
+import gc
 import os
+from contextlib import closing
 from pathlib import Path
+
+# Several tests run at once. The libraries read these when they are loaded.
+os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 
 import pytest
 import torch
@@ -13,16 +18,32 @@ from support import pictures as images
 from support import reports as texts
 from support import terms as words
 from support.phantoms import TINY, write_data_set
+from support.plots import no_subplots
+from support.ranked import ProcessPair
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
-SAVE_FIGURE = Figure.savefig
+SAVE_FIGURE, SUBPLOTS = Figure.savefig, Figure.subplots
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="for the tests marked on_device")
+
+
+def pytest_configure():
+    # At the default threshold, the collector keeps going through the libraries' million objects.
+    gc.set_threshold(50_000)
+
+
+def pytest_collection_modifyitems(items):
+    # Side by side and first, these stay with one worker, so the other starts no processes.
+    items.sort(key=lambda item: "in_two_processes" not in item.fixturenames)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture
@@ -35,9 +56,8 @@ def device(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
-    """A cache of the tests' own, and one thread, because several tests run at once."""
+    """A cache of the tests' own."""
     os.environ["MEDLOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
 
@@ -52,6 +72,25 @@ def _unrendered():
 @pytest.fixture
 def rendered(monkeypatch):
     monkeypatch.setattr(Figure, "savefig", SAVE_FIGURE)
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    """For tests that repeat runs whose reports others check."""
+    monkeypatch.setattr(Figure, "subplots", no_subplots)
+
+
+@pytest.fixture
+def plots(no_plots, monkeypatch):
+    """The exception in a module that uses `no_plots`."""
+    monkeypatch.setattr(Figure, "subplots", SUBPLOTS)
+
+
+@pytest.fixture(scope="session")
+def in_two_processes(tmp_path_factory):
+    """Makes a list of calls in both, and returns the first process's results."""
+    with closing(ProcessPair(tmp_path_factory.mktemp("pair"))) as pair:
+        yield pair
 
 
 @pytest.fixture(scope="session")
@@ -103,8 +142,8 @@ def outlined(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def image_segmenter(outlined, tmp_path_factory):
-    out = tmp_path_factory.mktemp("flat")
-    return medloom.train("segment-small", outlined, out, steps=120, set=images.FLAT).run
+    out, settings = tmp_path_factory.mktemp("flat"), images.FLAT | {"validate_every": 60}
+    return medloom.train("segment-small", outlined, out, steps=120, set=settings).run
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@ from support.commands import metrics_of, model_bytes, run
 from support.phantoms import TINY, flags
 from support.runs import training_of
 
+pytestmark = pytest.mark.usefixtures("no_plots")
 META = torch.device("meta")
 """Its tensors have no values, so reading one fails. It also takes the code paths of a GPU."""
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -25,6 +26,8 @@ from support.reports import (
     write_open_clip,
     write_rows,
 )
+
+pytestmark = pytest.mark.usefixtures("no_plots")
 
 
 def train(data, out, recipe="ace-lora", **settings):
@@ -122,10 +125,13 @@ def test_without_labels_the_loss_is_plain_infonce(reports, adapted, tmp_path, ca
         ("ace-lora-small", [{"micro_batch_size": 3}, {"devices": 2}]),
     ],
 )
-def test_processes_and_micro_batches_give_the_gradient_of_one(reports, tmp_path, recipe, ways):
-    def gradient(name, **settings):
+def test_processes_and_micro_batches_give_the_gradient_of_one(
+    in_two_processes, reports, tmp_path, recipe, ways
+):
+    def gradient(name, devices=1, **settings):
         own = {"optimizer.name": "sgd", "optimizer.weight_decay": 0, "dropout": 0, "steps": 1}
-        folder = medloom.train(recipe, reports, tmp_path / name, set=usual | own | settings).run
+        call = partial(medloom.train, recipe, reports, tmp_path / name, set=usual | own | settings)
+        folder = (in_two_processes([call])[0] if devices == 2 else call()).run
         # After one step, SGD's momentum is the gradient.
         state = checkpoint_of(folder)["optimizer"]["state"].values()
         return metrics_of(folder)[0], [entry["momentum_buffer"] for entry in state]
@@ -299,7 +305,7 @@ def test_images_without_reports_and_models_without_text_are_refused(
 ):
     with pytest.raises(medloom.UserError, match="no image has a report"):
         train(pictures, tmp_path / "a")
-    with pytest.raises(medloom.UserError, match="has no text tower"):
+    with pytest.raises(medloom.UserError, match="cannot start from. It needs a text tower"):
         medloom.train("ace-lora", reports, tmp_path / "b", init=image_encoder)
     with pytest.raises(medloom.UserError, match="reads no text"):
         medloom.load(image_encoder).embed(text="cyst")

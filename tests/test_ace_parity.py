@@ -2,10 +2,13 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from hypothesis import given
@@ -14,7 +17,7 @@ from PIL import Image
 
 import medloom
 from medloom.data.cases import Case, Source
-from medloom.engine.schedules import lr_factor
+from medloom.engine.optimizers import lr_factor
 from medloom.io.model_folder import ModelFolder
 from medloom.methods.ace_lora import heads as hypergraph
 from medloom.methods.ace_lora.method import AceTraining, label_groups, load_base
@@ -28,7 +31,14 @@ import weights
 from support import distances
 from support.pictures import picture, save_picture
 from support.plain_ace import PlainAce
-from support.reports import PARITY, base_weights, write_adapter, write_open_clip, write_transformer
+from support.reports import (
+    PARITY,
+    TINY_VIT,
+    base_weights,
+    write_adapter,
+    write_open_clip,
+    write_transformer,
+)
 
 RELEASED = Path(__file__).parents[2] / "shared" / "parity" / "ace-lora" / "ACE_LoRA.pt"
 
@@ -223,6 +233,7 @@ def base(tmp_path_factory):
     return write_open_clip(tmp_path_factory.mktemp("full") / "base", tiny=False)
 
 
+@pytest.mark.slow
 @pytest.mark.on_device
 def test_the_full_size_vector(base, tmp_path, device):
     adapter = write_adapter(tmp_path / "adapter.pt", "adapter-manifest.json")
@@ -232,14 +243,23 @@ def test_the_full_size_vector(base, tmp_path, device):
     check_vector(network, "train", 224)
 
 
-def test_the_full_size_base_against_open_clip_itself(base, tmp_path):
+@pytest.mark.parametrize("size", ["narrow", pytest.param("full", marks=pytest.mark.slow)])
+def test_the_base_against_open_clip_itself(request, monkeypatch, tmp_path, size):
     import open_clip
 
-    base = shutil.copytree(base, tmp_path / "base")
-    # open_clip would fetch BERT's config by its name, so it is given the same as a folder.
+    if size == "full":
+        base = shutil.copytree(request.getfixturevalue("base"), tmp_path / "base")
+    else:
+        base = write_open_clip(tmp_path / "base")
     config = json.loads((base / "open_clip_config.json").read_text())
     model = medloom.import_checkpoint("open-clip", base, tmp_path / "bare")
-    (base / "config.json").write_text('{"model_type": "bert"}')
+    if size == "full":
+        (base / "config.json").write_text('{"model_type": "bert"}')
+    else:  # open_clip's config cannot change a ViT's sizes
+        del config["model_cfg"]["vision_cfg"]["timm_model_kwargs"]
+        narrow = partial(timm.create_model, img_size=64, **TINY_VIT)
+        monkeypatch.setattr("open_clip.timm_model.timm", SimpleNamespace(create_model=narrow))
+    # open_clip would fetch BERT's config by its name, so it is given the same as a folder.
     config["model_cfg"]["text_cfg"] |= {"hf_model_name": str(base), "hf_tokenizer_name": str(base)}
     (base / "open_clip_config.json").write_text(json.dumps(config))
     peer, _, preprocess_volume = open_clip.create_model_and_transforms(f"local-dir:{base}")
@@ -257,6 +277,7 @@ def test_the_full_size_base_against_open_clip_itself(base, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not RELEASED.exists(), reason="the released adapter is not part of the project")
 def test_the_released_adapter(base, tmp_path):
     model = medloom.import_checkpoint("ace-lora", [RELEASED, base], tmp_path / "model")

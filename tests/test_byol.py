@@ -15,6 +15,8 @@ from medloom.training.request import Request
 from support.commands import metrics_of, model_bytes, run, weights_of
 from support.pictures import TINY, picture, save_picture, write_pictures
 
+pytestmark = pytest.mark.usefixtures("no_plots")
+
 
 def train(recipe, data, out, **settings):
     return medloom.train(
@@ -123,7 +125,7 @@ def test_a_constant_encoder_is_reported_at_the_first_check(pictures, tmp_path, c
     ("words", "cause"),
     [
         (["--batch-size", 1], "batch_size must be 2 or more"),
-        (["--batch-size", 5, "--set", "micro_batch_size=2"], "a pass would hold one"),
+        (["--batch-size", 5, "--set", "micro_batch_size=2"], "a micro-batch would hold one"),
         (
             ["--set", "backbone.name=densenet121", "--set", "images.size=8"],
             "cannot take images of 8",
@@ -144,7 +146,7 @@ def test_pictures_and_volumes_are_not_mixed_up(
     for recipe, data, init, cause in [
         ("byol-small", phantoms, None, "takes 2D images"),
         ("hyspark-small", pictures, None, "takes 3D volumes"),
-        ("segment-small", phantoms, image_encoder, "is another kind of 2D network"),
+        ("segment-small", phantoms, image_encoder, "in 2D, only one of segment"),
         ("classify-small", pictures, encoder, "--init takes 3D volumes"),
     ]:
         with pytest.raises(medloom.UserError, match=cause):

@@ -1,12 +1,15 @@
 """The command line: settings, mistakes and exit statuses."""
 
+import csv
 import json
 import shutil
 import subprocess
 import sys
 from importlib import import_module
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
@@ -16,7 +19,7 @@ from medloom.methods import registry
 from medloom.training.request import Request
 
 from support.commands import contents, run
-from support.phantoms import INPUTS, phantom, save
+from support.phantoms import INPUTS, phantom, save, voxels_of
 
 
 def assert_refused(capsys, folder, words, *said):
@@ -119,9 +122,9 @@ def test_an_encoder_gives_no_masks(capsys, phantoms, encoder, tmp_path):
 def test_the_user_s_own_files_stay(capsys, data, segmenter):
     (data / "brain").mkdir()
     (data / "report.html").write_text("mine")
-    assert_refused(capsys, data, ("demo", "--out", data), "no earlier demo")
+    assert_refused(capsys, data, ("demo", "--out", data), "not an earlier demo")
     assert_refused(
-        capsys, data, ("evaluate", segmenter, "--data", data, "--out", data), "no earlier"
+        capsys, data, ("evaluate", segmenter, "--data", data, "--out", data), "not an earlier"
     )
 
 
@@ -206,7 +209,13 @@ def test_quick_commands_of_the_installed_script_leave_torch_alone(words):
     assert "typer" in imported and "torch" not in imported
 
 
-def test_the_demo_runs_the_whole_chain(capsys, tmp_path, monkeypatch):
+@pytest.mark.parametrize("blocks", ["few", pytest.param("all", marks=pytest.mark.slow)])
+def test_the_demo_runs_the_whole_chain(capsys, tmp_path, monkeypatch, blocks):
+    if blocks == "few":
+        data = import_module("medloom.data.demo")
+        monkeypatch.setattr(data, "STARTS_ACROSS", data.STARTS_ACROSS[:2])
+        monkeypatch.setattr(data, "STARTS_UP", data.STARTS_UP[1:2])
+        monkeypatch.setattr(data, "BLOCK", 32)
     demo = import_module("medloom.commands.demo")
     monkeypatch.setattr(demo, "PRETRAIN_MINUTES", 0.01)
     monkeypatch.setattr(demo, "SEGMENT_MINUTES", 0.01)
@@ -214,7 +223,19 @@ def test_the_demo_runs_the_whole_chain(capsys, tmp_path, monkeypatch):
     outcome = run(capsys, "demo", "--out", tmp_path)
 
     *_, dice, report = outcome.out.splitlines()
-    assert 0 <= float(dice.split()[-1]) <= 1
     assert Path(report.removeprefix("Report: ")).is_file()
-    assert len(list((tmp_path / "masks").glob("*.nii.gz"))) == 1
     assert "inflates" not in outcome.err
+
+    # The demo writes one mask, but scores the whole validation split.
+    brain, again = tmp_path / "brain", tmp_path / "again"
+    rows = csv.DictReader((brain / "cases.csv").read_text().splitlines())
+    names = [Path(row["image"]).name for row in rows if row["split"] == "val"]
+    medloom.predict(tmp_path / "seg", [brain / "images" / name for name in names], again)
+    [written] = (tmp_path / "masks").glob("*.nii.gz")
+    np.testing.assert_array_equal(voxels_of(written), voxels_of(again / written.name))
+    scores = []
+    for name, label in product(names, (1, 2)):
+        found, truth = (voxels_of(folder / name) == label for folder in (again, brain / "labels"))
+        scores.append(2 * np.sum(found & truth) / (found.sum() + truth.sum()))
+    assert float(dice.split()[-1]) == pytest.approx(np.mean(scores), abs=5e-4)  # three decimals
+    assert np.mean(scores) > 0.01

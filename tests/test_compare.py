@@ -155,7 +155,7 @@ def test_channels_in_another_order_than_the_model_s_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (["--fractions", "10,100"], "shares above 0 and up to 1"),
+        (["--fractions", "10,100"], "fractions above 0 and up to 1"),
         (["--seeds", 0], "1 or more"),
         (["--set", "minutes=2"], "the same --steps"),
         (["--recipe", "byol-small"], "gives no labels or masks"),

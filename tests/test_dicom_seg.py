@@ -174,6 +174,7 @@ def test_one_of_another_scan_is_an_error_and_two_readers_are_not_chosen_between(
         assert cause in medloom.inspect(table).problems[0]["message"]
 
 
+@pytest.mark.slow
 def test_the_real_series_gets_the_mask_of_its_nifti_and_a_segmentation_on_it(real_data, tmp_path):
     series = real_data / "abdomen" / "dicom" / "series"
     files = sorted(series.iterdir(), key=lambda own: pydicom.dcmread(own).ImagePositionPatient[2])

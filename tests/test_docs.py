@@ -11,6 +11,7 @@ import pytest
 
 import medloom
 
+from support import checkpoints
 from support.commands import run
 from support.dicom import write_series
 from support.phantoms import TINY, phantom, save, write_data_set
@@ -43,6 +44,10 @@ def lay_out(pictures, reports, terms):
         save(Path(name), image, affine)
     write_series(Path("dicom-export"), image.astype(np.int16), affine)
     write_adapter(Path("ACE_LoRA.pt"))
+    checkpoints.write_byol_backbone("byol_100.pth")
+    checkpoints.write_hyspark_encoder("hybird_ct_pretrained_timm_style_mask75.pth")
+    checkpoints.write_sat("nano.pth", "nano_text_encoder.pth")
+    checkpoints.write_knowledge("multimodal_sat_ds.pth")
 
 
 def shrunk(train):
@@ -60,6 +65,8 @@ def shrunk(train):
 def test_the_commands_run(pictures, reports, terms, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(medloom, "train", shrunk(medloom.train))
+    hub = {"sentence-transformers/all-mpnet-base-v2": checkpoints.write_mpnet(tmp_path / "mpnet")}
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: hub[name])
     lay_out(pictures, reports, terms)
     lines = (line for page in PAGES for own in blocks(page, "sh") for line in own.splitlines())
     # Each start of a process takes seconds, and has tests of its own.
@@ -70,10 +77,9 @@ def test_the_commands_run(pictures, reports, terms, tmp_path, monkeypatch, capsy
         if "--out" in words:
             shutil.rmtree(words[words.index("--out") + 1], ignore_errors=True)
         ended = run(capsys, *(STAND_INS.get(word, word) for word in words))
-        if words[0] == "import" and words[2].endswith(".pth"):  # the parity tests build those
-            assert f"{words[2]} is not a file" in ended.err
-        else:
-            assert ended.status == 0, f"{shlex.join(words)}\n{ended.err}"
+        assert ended.status == 0, f"{shlex.join(words)}\n{ended.err}"
+        if words[0] == "import":
+            medloom.load(words[words.index("--out") + 1])
     for block in blocks(ROOT / "docs" / "python.md", "python"):
         exec(block, {})
     pages = [own.read_text(encoding="utf-8") for own in Path().rglob("*.html")]

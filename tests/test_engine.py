@@ -12,8 +12,7 @@ from torch import nn
 from medloom.engine.batches import cases_of_update, micro_batch_indices
 from medloom.engine.hardware import Hardware
 from medloom.engine.method import Method, Update
-from medloom.engine.optimizers import build_optimizer, set_lr_and_decay, step_if
-from medloom.engine.schedules import lr_factor
+from medloom.engine.optimizers import build_optimizer, lr_factor, set_lr_and_decay, step_if
 from medloom.engine.settings import (
     BatchSize,
     HardwareSettings,

@@ -13,7 +13,7 @@ from medloom.data.augmentation.patches import draw_location
 from medloom.data.settings import AugmentSettings
 from medloom.networks.heads import Segmenter
 from medloom.networks.ops.convolutions import Pointwise
-from medloom.tasks.tta import Mirrored, mean_labels, twins_of
+from medloom.tasks.tta import FlipTTA, average_flipped_labels, opposite_indices
 
 from support.commands import run
 from support.phantoms import phantom, save, voxels_of
@@ -60,12 +60,14 @@ def test_labels_are_the_mean_over_models_and_mirrors(pictures, tmp_path):
 def test_a_class_with_a_side_keeps_the_plain_view_s_probability():
     plain, mirrored = np.array([0.5, 0.1, 0.3, 0.1]), np.array([0.1, 0.5, 0.1, 0.3])
     names = ["left effusion", "Effusion_R", "normal", "lateral"]
-    assert mean_labels(plain, mirrored, names, False) == pytest.approx([0.5, 0.1, 0.2, 0.2])
+    assert average_flipped_labels(plain, mirrored, names, False) == pytest.approx(
+        [0.5, 0.1, 0.2, 0.2]
+    )
 
 
 def test_names_find_their_other_side():
     names = ["kidney_left", "Kidney_Right", "LungL", "LungR", "left atrium", "cleft", "bright"]
-    assert twins_of(names) == [1, 0, 3, 2, 4, 5, 6]
+    assert opposite_indices(names) == [1, 0, 3, 2, 4, 5, 6]
 
 
 class ByPlace(Segmenter):
@@ -87,8 +89,8 @@ def test_a_mirror_swaps_named_sides_and_is_dropped_where_it_would_rename():
     network, x = ByPlace(), torch.zeros(1, 1, 16, 10, 8)
     x[:, :, 1:7], x[:, :, 10:14] = 1, 1.2
     mean = (network(x) + network(x.flip(2)).flip(2)[:, [0, 2, 1]]) / 2
-    torch.testing.assert_close(Mirrored(network, ["left lung", "right lung"], 0, ())(x), mean)
-    torch.testing.assert_close(Mirrored(network, ["spleen", "liver"], 0, ())(x), network(x))
+    torch.testing.assert_close(FlipTTA(network, ["left lung", "right lung"], 0, ())(x), mean)
+    torch.testing.assert_close(FlipTTA(network, ["spleen", "liver"], 0, ())(x), network(x))
 
 
 def test_mirroring_does_not_harm_a_model_that_knows_sides_by_their_look(segmenter, phantoms):
@@ -99,7 +101,7 @@ def test_mirroring_does_not_harm_a_model_that_knows_sides_by_their_look(segmente
 def test_models_of_different_tasks_are_not_averaged(tmp_path, capsys):
     words = ["predict", STORED / "unet", SCAN, "--out", tmp_path, "--ensemble", STORED / "classify"]
     ended = run(capsys, *words)
-    assert ended.status == 2 and "2D labels and 3D masks" in ended.err
+    assert ended.status == 2 and "a classifier in 2D and a segmentation model in 3D" in ended.err
 
 
 def test_training_mirrors_follow_the_patient_s_axes_in_any_orientation():

@@ -35,7 +35,9 @@ def onnx_of(name, folder):
     return onnxruntime.InferenceSession(file), json.loads((folder / "net.json").read_text())
 
 
-@pytest.mark.parametrize("name", ["hybrid", "sat", "ace-small"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("hybrid", marks=pytest.mark.slow), "sat", "ace-small"]
+)
 def test_onnx_gives_the_network_s_numbers_for_any_batch(name, tmp_path):
     session, about = onnx_of(name, tmp_path)
     sizes = {"batch": 5, "prompts": 2}
@@ -153,8 +155,8 @@ def test_a_bundle_keeps_channels_windows_and_label_values(tmp_path):
     ("name", "format", "words"),
     [
         ("unet", "timm", "no 2D encoder"),
-        ("byol", "open-clip", "no model of ace-lora"),
-        ("sat", "monai-bundle", "no 3D model"),
+        ("byol", "open-clip", "cannot be written as open-clip"),
+        ("sat", "monai-bundle", "not a 3D model"),
         ("terms", "onnx", "is a text encoder"),
         ("unet", "onxx", "Did you mean onnx?"),
     ],

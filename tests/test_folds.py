@@ -19,6 +19,8 @@ from medloom.data.splits import assign_fold
 from support.commands import run
 from support.phantoms import TINY
 
+pytestmark = pytest.mark.usefixtures("no_plots")
+
 
 @given(st.lists(st.tuples(st.integers(0, 24), st.booleans()), min_size=1), st.integers(2, 6))
 def test_each_patient_outside_test_is_validated_once_in_even_folds(scans, count):

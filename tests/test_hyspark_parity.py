@@ -108,8 +108,8 @@ def assert_gradients_match(vector, network):
     ("name", "manifest", "batch", "side"),
     [
         ("tiny", "manifest.tiny.json", 2, 48),
-        ("pretrain", "manifest.json", 1, 48),
-        ("pretrain96", "manifest.json", 1, 96),
+        pytest.param("pretrain", "manifest.json", 1, 48, marks=pytest.mark.slow),
+        pytest.param("pretrain96", "manifest.json", 1, 96, marks=pytest.mark.slow),
     ],
 )
 def test_pretraining_gives_the_published_numbers(imported, device, name, manifest, batch, side):
@@ -142,7 +142,10 @@ def test_pretraining_gives_the_published_numbers(imported, device, name, manifes
 
 
 @pytest.mark.on_device
-@pytest.mark.parametrize(("name", "batch", "side"), [("segment_tiny", 2, 32), ("segment", 1, 48)])
+@pytest.mark.parametrize(
+    ("name", "batch", "side"),
+    [("segment_tiny", 2, 32), pytest.param("segment", 1, 48, marks=pytest.mark.slow)],
+)
 def test_segmentation_gives_the_published_numbers(imported, device, name, batch, side):
     vector = np.load(PARITY / f"{name}.npz")
     network = imported(f"manifest.{name}.json")

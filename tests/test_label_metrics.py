@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.preprocessing import StandardScaler
 
-from medloom.data.classes import Classes
+from medloom.data.labels import Classes
 from medloom.methods.classify.method import label_loss, log_priors
 from medloom.tasks.bootstrap import Estimate, bootstrap, over_repeats
 from medloom.tasks.classification.metrics import Predictions

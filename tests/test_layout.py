@@ -3,7 +3,7 @@
 import pytest
 
 from medloom import UserError
-from medloom.core.layout import Layout, layouts_for
+from medloom.core.ranks import Layout, layouts_for
 
 SRUN = {"SLURM_STEP_NUM_TASKS": 8, "SLURM_STEP_NUM_NODES": 2, "SLURM_PROCID": 5, "SLURM_LOCALID": 1}
 SRUN |= {"SLURM_STEP_NODELIST": "gpu[07-08]", "SLURM_JOB_ID": 1000, "SLURM_STEP_ID": 2}

@@ -13,9 +13,9 @@ from PIL import Image
 import medloom
 from medloom.data.cases import Case, Source
 from medloom.data.checks import check_cases
-from medloom.data.classes import Classes
 from medloom.data.discover import discover
-from medloom.data.preprocessing.images import cache_images, fit_images, resize_image, to_unit_range
+from medloom.data.labels import Classes
+from medloom.data.preprocessing.resize import cache_images, fit_images, resize_image, to_unit_range
 from medloom.data.reading import load_image
 from medloom.data.settings import DataSettings, ImageSettings, ViewSettings
 from medloom.data.splits import fraction_of_patients

@@ -19,9 +19,8 @@ from scipy.spatial.transform import Rotation
 from torch import nn
 
 import medloom
-from medloom.inference.label_maps import logit_planes, most_probable
 from medloom.inference.settings import SlidingWindowSettings
-from medloom.inference.sliding_window import sliding_window
+from medloom.inference.sliding_window import logit_planes, most_probable, sliding_window
 from medloom.io.volume import Grid, Volume
 from medloom.networks.heads import Segmenter
 from medloom.networks.ops.convolutions import Pointwise
@@ -270,10 +269,10 @@ def test_many_classes_get_full_precision_probabilities_in_bf16():
 MANY_CLASSES = """
 import re, numpy as np, torch
 from medloom.io.volume import Grid, Volume
-from medloom.inference.label_maps import logit_planes, most_probable
 from medloom.inference.settings import SlidingWindowSettings
+from medloom.inference.sliding_window import logit_planes, most_probable
 from medloom.networks.encoders.residual_unet import ResidualUNetEncoder
-from medloom.networks.heads.segmenter import EncoderDecoder
+from medloom.networks.heads import EncoderDecoder
 
 sizes = {"widths": (8, 8), "strides": [(2, 2, 2)], "kernels": [(3, 3, 3)] * 2}
 network = EncoderDecoder(ResidualUNetEncoder({"unet": sizes}, 1), classes=100, scales=1)

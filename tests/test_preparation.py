@@ -16,8 +16,7 @@ from medloom.data.cache import cache_subfolders
 from medloom.data.checks import check_cases
 from medloom.data.discover import discover
 from medloom.data.preprocessing.fingerprint import fit_preprocessing
-from medloom.data.preprocessing.volume_cache import cache_volumes
-from medloom.data.preprocessing.volumes import preprocess_volume
+from medloom.data.preprocessing.volumes import cache_volumes, preprocess_volume
 from medloom.data.settings import AugmentSettings, DataSettings, PreprocessingSettings
 from medloom.io.volume import Volume
 from medloom.methods.segment.method import plan_network

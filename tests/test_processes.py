@@ -16,6 +16,8 @@ from support.commands import metrics_of, weights_of
 from support.phantoms import TINY, voxels_of
 from support.ranked import in_processes
 
+pytestmark = pytest.mark.usefixtures("no_plots")
+
 # Five samples never divide evenly, and the last axis is padded, so counts differ too.
 FIVE = {"batch_size": 5, "steps": 4, "validate_every": 4, "precision": "fp64"}
 UNEVEN = FIVE | {"crop": [16, 16, 12]}
@@ -27,6 +29,7 @@ def assert_same_run(run, expected):
         assert line == pytest.approx(own, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_more_processes_than_validation_cases_end_with_the_weights_of_one(phantoms, tmp_path):
     settings = TINY["hyspark-small"] | UNEVEN | {"steps": 10}
     one, four = (
@@ -36,13 +39,14 @@ def test_more_processes_than_validation_cases_end_with_the_weights_of_one(phanto
     assert_same_run(four, one)
 
 
-def test_two_processes_train_as_one_does(phantoms, pictures, tmp_path):
+def test_two_processes_train_as_one_does(in_two_processes, phantoms, pictures, tmp_path):
     # timm's batch norm with an activation in it; the heads have PyTorch's.
     byol = {"backbone.name": "test_efficientnet", "recompute": True, "optimizer.lr": 1e-3}
     sgd = {"precision": "fp32", "steps": 1, "optimizer.name": "sgd", "optimizer.weight_decay": 0}
     runs = [
         ("hyspark-small", phantoms, UNEVEN | sgd),
         ("hyspark-small", phantoms, UNEVEN | {"micro_batch_size": 3}),
+        ("hyspark-small", phantoms, UNEVEN | {"validation_cases": 1}),  # none for the second
         ("segment-small", phantoms, UNEVEN),
         ("byol", pictures, FIVE | byol),
         ("classify-small", pictures, FIVE | {"multi_label": True}),
@@ -59,7 +63,7 @@ def test_two_processes_train_as_one_does(phantoms, pictures, tmp_path):
         state = torch.load(next((run / "checkpoints").iterdir()))["optimizer"]["state"]
         return torch.cat([entry["momentum_buffer"].flatten() for entry in state.values()])
 
-    _, first, *others = in_processes(2, calls("two"))
+    _, first, *others = in_two_processes(calls("two"))
     _, expected, *twins = in_processes(1, calls("one"))
     assert (gradient(first.run) - gradient(expected.run)).norm() < 1e-4 * gradient(first.run).norm()
     for result, twin in zip(others, twins, strict=True):
@@ -71,7 +75,9 @@ def test_two_processes_train_as_one_does(phantoms, pictures, tmp_path):
     assert "unused.weight.grad" not in two["shared"]
 
 
-def test_processes_share_cases_and_count_each_once(phantoms, pictures, segmenter, tmp_path):
+def test_processes_share_cases_and_count_each_once(
+    in_two_processes, phantoms, pictures, segmenter, tmp_path
+):
     settings = TINY["classify-small"] | {"steps": 2}
     classifier = medloom.train("classify-small", pictures, tmp_path / "run", set=settings).run
     scans = sorted((phantoms / "imagesTr").iterdir())[:3]
@@ -89,7 +95,7 @@ def test_processes_share_cases_and_count_each_once(phantoms, pictures, segmenter
             partial(ranked.fill_caches, out / "caches"),
         ]
 
-    one, two = (in_processes(n, calls(tmp_path / str(n))) for n in (1, 2))
+    one, two = in_processes(1, calls(tmp_path / "1")), in_two_processes(calls(tmp_path / "2"))
     assert two[0] == one[0]
     assert (two[1].cases, two[1].metrics) == (one[1].cases, pytest.approx(one[1].metrics))
     assert (two[3].kept, two[3].volumes_ml) == (1, one[3].volumes_ml)
@@ -120,7 +126,9 @@ def test_a_broken_scan_in_one_process_spares_the_others(phantoms, segmenter, tmp
         (partial(os._exit, 9), ranked.sleep, "process 1 ended with status 9"),
     ],
 )
-def test_one_process_s_failure_ends_them_all_with_its_error(fail, wait, words):
+def test_one_process_s_failure_ends_them_all_with_its_error(monkeypatch, fail, wait, words):
+    if wait is ranked.sleep:  # which has nothing to tidy up
+        monkeypatch.setattr("medloom.engine.launch.GRACE_S", 0.1)
     with pytest.raises(medloom.RunStopped, match=words):
         in_processes(2, [partial(ranked.by_rank, wait, fail)])
     assert ranks.world_size() == 1

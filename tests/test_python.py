@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub
@@ -19,7 +20,9 @@ from medloom.methods import registry
 
 from support.commands import metrics_of, model_bytes, weights_of
 from support.phantoms import TINY, phantom, save
+from support.ranked import with_packages
 
+pytestmark = pytest.mark.usefixtures("no_plots")
 EXAMPLE = Path(__file__).parents[1] / "examples" / "simclr"
 
 
@@ -82,7 +85,7 @@ def other_packages(tmp_path, monkeypatch):
     (folder := tmp_path / "packages").mkdir()
     monkeypatch.syspath_prepend(folder)
     yield folder
-    registry._packages.cache_clear()
+    registry._methods.cache_clear()
 
 
 def test_another_package_s_backbone_is_found_by_name(other_packages, pictures, tmp_path):
@@ -99,12 +102,15 @@ def test_another_package_s_backbone_is_found_by_name(other_packages, pictures, t
     assert medloom.load(run).embed(np.eye(32)).shape == (20,)
 
 
-def test_the_example_installs_resumes_and_runs_in_two_processes(other_packages, pictures, tmp_path):
+@pytest.mark.parametrize("processes", ["running", pytest.param("new", marks=pytest.mark.slow)])
+def test_the_example_installs_resumes_and_runs_in_two_processes(
+    in_two_processes, other_packages, pictures, tmp_path, processes
+):
     files = (own for own in EXAMPLE.rglob("*") if own.suffix in (".py", ".yaml", ".toml"))
     assert sum(len(own.read_text().splitlines()) for own in files) < 80
     install = [sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-index"]
     subprocess.run([*install, "--target", other_packages, EXAMPLE], check=True)
-    registry._packages.cache_clear()
+    registry._methods.cache_clear()
     settings = {"steps": 4, "save_every": 2, "batch_size": 6, "images.size": 32}
     settings |= {"device": "cpu", "precision": "fp64"}
     whole = medloom.train("simclr", pictures, tmp_path / "whole", set=settings).run
@@ -114,7 +120,11 @@ def test_the_example_installs_resumes_and_runs_in_two_processes(other_packages, 
         (run / "report.html").unlink()
         max((run / "checkpoints").iterdir()).unlink()
         shutil.rmtree(run / "model")
-        medloom.train("simclr", pictures, run, devices=devices, set=settings)
+        train = partial(medloom.train, "simclr", pictures, run, set=settings)
+        if devices == 2 and processes == "running":
+            in_two_processes([partial(with_packages, other_packages, train)])
+        else:
+            train(devices=devices)
         torch.testing.assert_close(weights_of(run), weights_of(whole), rtol=0, atol=1e-6)
     assert model_bytes(tmp_path / "1") == model_bytes(whole)
     assert medloom.load(run).embed(np.eye(32)).ndim == 1

@@ -11,10 +11,10 @@ from sklearn.model_selection import train_test_split
 from torchvision import transforms
 
 import medloom
-from medloom.data.classes import Classes, classes_of
 from medloom.data.discover import discover
+from medloom.data.labels import Classes, classes_of
 from medloom.data.layouts.published_tables import CHEXPERT_FIVE
-from medloom.data.preprocessing.images import resize_image
+from medloom.data.preprocessing.resize import resize_image
 from medloom.data.reading import LoadedImage, load_image
 from medloom.data.settings import DataSettings, ImageSettings
 from medloom.data.text import read_report_files, sample_sentences

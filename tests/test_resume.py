@@ -20,6 +20,8 @@ from medloom.io.run_folder import RunFolder
 from support.commands import contents, metrics_of, model_bytes, start, steps_logged, weights_of
 from support.phantoms import TINY, flags, phantom, save, write_data_set
 
+pytestmark = pytest.mark.usefixtures("no_plots")
+
 STEPS = 30
 
 
@@ -65,6 +67,7 @@ def test_a_killed_run_ends_with_the_same_bits(phantoms, tmp_path):
 
 def test_no_process_outlives_a_killed_parent_and_one_goes_on_for_two(phantoms, tmp_path):
     settings = TINY["hyspark-small"] | {"steps": STEPS, "save_every": 2, "precision": "fp64"}
+    settings |= {"batch_size": 2, "validate_every": STEPS, "validation_cases": 1}
     run = tmp_path / "killed"
     process = start(*command("hyspark-small", phantoms, run, settings), "--devices=2")
     wait_until(lambda: steps_logged(run) >= 5, process)
@@ -123,7 +126,9 @@ def train(phantoms, tmp_path):
     """Trains 12 steps into a folder of that name, and can crash before one of them."""
 
     def train(name, crash_at=None, data=phantoms, **changes):
-        settings = TINY["segment-small"] | {"steps": 12, "save_every": 5} | changes
+        settings = (
+            TINY["segment-small"] | {"steps": 12, "save_every": 5, "validation_cases": 1} | changes
+        )
         update = Trainer.take_step
 
         def crashing(self, batches, step, steps):

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import nibabel as nib
@@ -22,6 +23,8 @@ from support.commands import metrics_of, model_bytes, run, weights_of
 from support.phantoms import TINY, phantom, voxels_of, write_data_set
 from support.pictures import save_picture
 from support.terms import write_base
+
+pytestmark = pytest.mark.usefixtures("no_plots")
 
 LEARNS = {"steps": 200, "optimizer.lr": 1e-2, "validate_every": 200, "batch_size": 3}
 """With `sat-nano`, whose numbers are published and so stay."""
@@ -294,14 +297,19 @@ def test_a_stopped_run_ends_with_the_same_bits(data_for, tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize("recipe", ["sat-small", "sat-knowledge-small"])
-def test_two_processes_in_micro_batches_end_with_the_weights_of_one(sets, terms, tmp_path, recipe):
+def test_two_processes_in_micro_batches_end_with_the_weights_of_one(
+    in_two_processes, sets, terms, tmp_path, recipe
+):
     settings = {"steps": 6, "precision": "fp64", "batch_size": 5, "validate_every": 6}
-    data, split = sets, {"devices": 2, "micro_batch_size": 3}
+    data, split = sets, {"micro_batch_size": 3}
     if "knowledge" in recipe:
         data, split = [terms, *sets], split | {"atlas.micro_batch_size": 3}
         settings["atlas.crops"] = 5
     one = train(recipe, data, tmp_path / "one", **settings)
-    two = train(recipe, data, tmp_path / "two", **settings, **split)
+    call = partial(
+        medloom.train, recipe, data, tmp_path / "two", set=TINY[recipe] | settings | split
+    )
+    two = in_two_processes([call])[0].run
     torch.testing.assert_close(weights_of(two), weights_of(one), rtol=0, atol=1e-7)
     for line, expected in zip(metrics_of(two), metrics_of(one), strict=True):
         assert line == pytest.approx(expected, rel=1e-6)

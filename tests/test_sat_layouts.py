@@ -12,16 +12,16 @@ import medloom
 from medloom.data.cases import modality_name
 from medloom.data.discover import discover
 from medloom.data.grids import bounding_box
-from medloom.data.layouts.terms import take_terms
-from medloom.data.overlaps import combine_masks, values_of
+from medloom.data.masks import combine_masks, values_of
 from medloom.data.reading import load_case
 from medloom.data.settings import DataSettings
 from medloom.data.splits import assign_splits
-from medloom.data.terms import Statement, is_held_out, split_statements
+from medloom.data.terms import Statement, is_held_out, split_statements, take_terms
 from medloom.io.files import file_name
 
 from support.phantoms import TINY, phantom, save, write_data_set
 
+pytestmark = pytest.mark.usefixtures("no_plots")
 NAMES = ["left box", "right box", "both box"]
 
 

@@ -1,6 +1,5 @@
 """SAT and its knowledge pre-training against the published code, from files in its layout."""
 
-import json
 import math
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,10 +9,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import medloom
 from medloom.data.preprocessing.volumes import preprocess_volume
 from medloom.data.settings import PreprocessingSettings
 from medloom.data.text import Tokenizer
-from medloom.engine.schedules import lr_factor
+from medloom.engine.optimizers import lr_factor
 from medloom.inference.settings import SlidingWindowSettings
 from medloom.inference.sliding_window import window_weights
 from medloom.io.hub import DownloadFailed
@@ -21,26 +21,24 @@ from medloom.io.volume import Volume
 from medloom.methods import registry
 from medloom.methods.sat import published
 from medloom.methods.sat.knowledge.network import atlas_loss, region_means, text_loss
-from medloom.methods.sat.network import dice_and_bce, level_weights, mask_losses, position_table
+from medloom.methods.sat.network import dice_and_bce, level_weights, mask_losses
 from medloom.methods.sat.published import NETWORK_RENAMES, TEXT_RENAMES
 from medloom.methods.sat.text_encoder import marked_tokenizer
+from medloom.networks.encoders.hybrid import position_table
 from medloom.networks.weights import rename_key
 from medloom.tasks.prompted_segmentation.probabilities import PromptedPredictor
 from medloom.tasks.segmentation.metrics import mask_scores
 from medloom.training.request import Request
 
 import weights
-from support import distances
+from support import checkpoints, distances
 from support.plain_sat import PlainSat
-from support.terms import write_vocabulary
 
 SAT, KNOWLEDGE = (Path(__file__).parent / "parity" / name for name in ("sat", "sat-knowledge"))
 PIPELINE, TRAIN = (dict(np.load(SAT / f"{name}.npz")) for name in ("pipeline", "nano_train"))
 QUERIES = weights.tensor("sat/queries", (6, 768)) * math.sqrt(768)
 TARGETS = torch.from_numpy(np.unpackbits(TRAIN["target_bits"]).reshape(2, 3, 64, 64, 32) > 0)
 REAL = torch.from_numpy(TRAIN["query_mask"] > 0)
-MPNET = {"model_type": "mpnet", "vocab_size": 30527, "max_position_embeddings": 514}
-MPNET |= {"layer_norm_eps": 1e-5}
 
 
 def close(vector, tolerance=1e-4, **found):
@@ -48,20 +46,22 @@ def close(vector, tolerance=1e-4, **found):
     assert max(errors.values()) < tolerance, errors
 
 
-def gradients_off(vector, network, renames, tolerance, convolutions):
-    own = dict(network.named_parameters())
-    found = {str(key): own[rename_key(str(key), renames)].grad for key in vector["grad.keys"]}
+def gradients_of(network, published_keys, renames):
+    parameters = dict(network.named_parameters())
+    return {str(key): parameters[rename_key(str(key), renames)].grad for key in published_keys}
+
+
+def gradients_off(vector, gradients, tolerance, convolutions):
     return {
         key: error
-        for key, error in distances.gradient_errors(vector, found).items()
+        for key, error in distances.gradient_errors(vector, gradients).items()
         if not error < (1e-2 if convolutions in key else tolerance)
     }
 
 
 def imported(folder, states, recipe):
     """The recipe's own network, with the weights and the sizes that `import` reads."""
-    (folder / "config.json").write_text(json.dumps(MPNET))
-    write_vocabulary(folder)
+    checkpoints.write_mpnet(folder, checkpoints.MPNET)
     with pytest.MonkeyPatch.context() as patch:  # gigabytes need not go through the disk
         patch.setattr(published, "read_torch_file", lambda path, mapped: states[path.name])
         info, state, _ = published.read_checkpoint([*states, str(folder)])
@@ -105,30 +105,98 @@ def check_inference(network, name, shape):
     )
 
 
+def targets_for(image):
+    return TARGETS[..., *map(slice, image.shape[2:])].to(image.device)
+
+
+def training_pass(network, image, queries):
+    """The loss, and each level's Dice and cross-entropy terms and logits."""
+    parts, logits = [], {}
+    for level, (masks, features) in enumerate(network.vectors_and_features(image, queries, 4)):
+        logits[f"logits{level}"] = torch.einsum("bnc,bcxyz->bnxyz", masks, features)
+        targets = targets_for(image)[..., :: 2**level, :: 2**level, :: 2**level]
+        each = [mask_losses(masks[b, REAL[b]], features[b], targets[b, REAL[b]]) for b in (0, 1)]
+        parts.append(torch.cat(each, dim=1).mean(1))
+    loss = torch.stack(parts).sum(1) @ image.new_tensor(level_weights(4))
+    return {"loss": loss, "dice_bce": torch.stack(parts), **logits}
+
+
 def check_training_pass(network, image):
-    network.zero_grad()
-    device = image.device
-    seen, queries = {}, QUERIES.view(2, 3, 768).to(device, copy=True).requires_grad_()
+    seen, queries = {}, QUERIES.view(2, 3, 768).to(image.device, copy=True).requires_grad_()
     watched = {f"encoder{n}": own for n, own in enumerate(network.encoder.levels)}
     watched |= {f"decoder{n}": own for n, own in enumerate(network.decoder.levels)}
     watched |= {"layer0": network.query_decoder.layers[0], "decoded": network.query_decoder}
     watched |= {"tokens": network.token_projection, "mask_embedding": network.mask_heads[0]}
     for name, module in watched.items():
         module.register_forward_hook(lambda _, __, out, name=name: seen.update({name: out}))
-    parts = []
-    for level, (masks, features) in enumerate(network.vectors_and_features(image, queries, 4)):
-        seen[f"logits{level}"] = torch.einsum("bnc,bcxyz->bnxyz", masks, features)
-        targets = TARGETS[..., :: 2**level, :: 2**level, :: 2**level]
-        targets = targets.to(device)
-        each = [mask_losses(masks[b, REAL[b]], features[b], targets[b, REAL[b]]) for b in (0, 1)]
-        parts.append(torch.cat(each, dim=1).mean(1))
-    loss = torch.stack(parts).sum(1) @ torch.tensor(level_weights(4), device=device)
-    loss.backward()
+    outputs = training_pass(network, image, queries)
+    [queries_grad] = torch.autograd.grad(outputs["loss"], queries)
 
     seen["tokens"] = seen["tokens"].flatten(1, 3)
-    close(TRAIN, **seen, dice_bce=torch.stack(parts), loss=loss, queries_grad=queries.grad)
+    close(TRAIN, **seen, **outputs, queries_grad=queries_grad)
 
 
+def plain_in_float64(state, device):
+    """The plain version, and its tensors under their published keys."""
+    state = {key: value.to(device, torch.float64).requires_grad_() for key, value in state.items()}
+    return PlainSat(state), state
+
+
+def check_against_plain(network, state, queries, crop=(64, 64, 32)):
+    """Returns the plain version's loss and gradients, which the network's must equal.
+
+    Both run in float64. Some voxels lie within float32's rounding of a LeakyReLU's kink, so there
+    the processor decides which slope they get.
+    """
+    device = next(network.parameters()).device
+    image = weights.sample_input("sat/image", (2, 1, *crop)).to(device, torch.float64)
+    queries, (plain, state) = queries.to(image), plain_in_float64(state, device)
+    expected = plain.loss(image, queries, targets_for(image), REAL.to(device))
+    expected.backward()
+    loss = training_pass(network.double().requires_grad_(), image, queries)["loss"]
+    loss.backward()
+
+    gradients = {str(key): state[str(key)].grad for key in TRAIN["grad.keys"]}
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-10)
+    found = gradients_of(network, gradients, NETWORK_RENAMES)
+    torch.testing.assert_close(found, gradients, rtol=1e-8, atol=1e-12)
+    return expected, gradients
+
+
+def imported_narrow(folder, *files):
+    mpnet = checkpoints.write_mpnet(folder / "mpnet")
+    model = medloom.import_checkpoint("sat", [*files, mpnet], folder / "model")
+    states = [torch.load(file)["model_state_dict"] for file in files]
+    return medloom.load(model, device="cpu", precision="fp64").network, *states
+
+
+def test_a_narrow_nano_has_the_plain_version_s_loss_and_gradients(tmp_path):
+    files = checkpoints.write_sat(tmp_path / "network.pth", tmp_path / "text.pth")
+    network, state, _ = imported_narrow(tmp_path, *files)
+    check_against_plain(
+        network, state, weights.tensor("sat/queries", (2, 3, 48)) * 12, (64, 32, 32)
+    )
+
+
+def test_a_narrow_text_encoder_gives_the_queries_of_transformers(tmp_path):
+    from transformers import AutoConfig, AutoModel
+
+    files = checkpoints.write_sat(tmp_path / "network.pth", tmp_path / "text.pth")
+    network, _, state = imported_narrow(tmp_path, *files)
+    plain, _ = plain_in_float64(state, "cpu")
+    mpnet = AutoModel.from_config(AutoConfig.for_model(**checkpoints.NARROW_MPNET)).double().eval()
+    mpnet.load_state_dict({key: plain.w[f"text_tower.biolord.{key}"] for key in mpnet.state_dict()})
+    ids, modality = torch.from_numpy(np.load(SAT / "text.npz")["input_ids"]), torch.arange(6) % 4
+
+    real = (ids > 0)[..., None]
+    pooled = (mpnet(ids, ids > 0)[0] * real).sum(1) / real.sum(1)
+    hidden = F.gelu(F.linear(pooled, *plain.layer("projection_layer.0")))
+    projected = F.linear(hidden, *plain.layer("projection_layer.2"))
+    expected = projected + plain.w["modality_embed.weight"][modality]
+    torch.testing.assert_close(network.queries(network.pooled(ids), modality), expected)
+
+
+@pytest.mark.slow
 @pytest.mark.on_device
 def test_nano_and_its_text_encoder_give_the_published_numbers(tmp_path, device):
     network = sat(tmp_path, "manifest.json", "sat-nano").to(device)
@@ -143,30 +211,68 @@ def test_nano_and_its_text_encoder_give_the_published_numbers(tmp_path, device):
             queries=network.queries(pooled.view(2, 3, -1), torch.tensor([[0], [3]]).to(device)),
         )
 
-    # One voxel of this input lies within rounding of a LeakyReLU's kink. On the side that the
-    # vector did not take, two gradients are 1.3e-2 off, so the input's last bit may be changed.
-    image = weights.sample_input("sat/image", (2, 1, 64, 64, 32))
-    for attempt in range(8):
-        noise = torch.randn(image.shape, generator=torch.Generator().manual_seed(attempt))
-        check_training_pass(network, (image * (1 + 1e-7 * noise * bool(attempt))).to(device))
-        if not (off := gradients_off(TRAIN, network, NETWORK_RENAMES, 1e-4, "backbone")):
-            break
-    assert not off
+    check_training_pass(network, weights.sample_input("sat/image", (2, 1, 64, 64, 32)).to(device))
     check_inference(network, "nano_infer", (1, 1, 96, 64, 64))
 
 
-def test_the_plain_version_gives_the_published_loss():
-    plain = PlainSat(weights.state_dict(SAT / "manifest.json"))
-    image = weights.sample_input("sat/image", (2, 1, 64, 64, 32))
-    close(TRAIN, loss=plain.loss(image, QUERIES.view(2, 3, 768), TARGETS, REAL))
+@pytest.mark.slow
+@pytest.mark.on_device
+def test_nano_and_the_plain_version_have_the_published_gradients(tmp_path, device):
+    network = sat(tmp_path, "manifest.json", "sat-nano").to(device)
+    state = weights.state_dict(SAT / "manifest.json")
+    loss, gradients = check_against_plain(network, state, QUERIES.view(2, 3, 768))
+    close(TRAIN, loss=loss)
+    assert not gradients_off(TRAIN, gradients, 1e-4, "backbone")
 
 
+@pytest.mark.slow
 def test_pro_gives_the_published_numbers(tmp_path):
     network = sat(tmp_path, "manifest_pro.json", "sat-pro")
     assert unet_weights(network) == 477_087_360 - 6 * 2 * 768
     check_inference(network, "pro_infer", (1, 1, 64, 32, 64))
 
 
+def term_numbers(terms):
+    return torch.from_numpy(np.unique(terms, return_inverse=True)[1])
+
+
+def masks_of(boxes):
+    masks = torch.zeros(2, len(boxes), 64, 64, 32)
+    for number, (image, *box) in enumerate(boxes):
+        masks[image, number, *map(slice, box[:3], box[3:])] = 1
+    return masks
+
+
+def test_a_narrow_atlas_tower_has_the_plain_version_s_vectors_and_gradients(tmp_path):
+    network, state = imported_narrow(tmp_path, checkpoints.write_knowledge(tmp_path / "step.pth"))
+    plain, state = plain_in_float64(state, "cpu")
+    vector = np.load(KNOWLEDGE / "atlas.npz")
+    images = weights.sample_input("sat-knowledge/image", (2, 1, 64, 64, 32)).double()
+    masks = masks_of(vector["boxes"])
+
+    found, expected = network.requires_grad_()(images, masks), plain.regions(images, masks)
+    ((found + expected) * weights.tensor("direction", found.shape)).sum().backward()
+
+    torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-12)
+    gradients = {str(key): state[key].grad for key in vector["grad.keys"] if "atlas_tower" in key}
+    torch.testing.assert_close(
+        gradients_of(network, gradients, TEXT_RENAMES), gradients, rtol=1e-8, atol=1e-12
+    )
+
+
+def test_the_knowledge_logits_and_losses_are_the_published_ones(tmp_path):
+    network, _ = imported_narrow(tmp_path, checkpoints.write_knowledge(tmp_path / "step.pth"))
+    text, atlas = (np.load(KNOWLEDGE / f"{name}.npz") for name in ("text", "atlas"))
+
+    def whole(vector, name):
+        return torch.from_numpy(vector[name]).view(*vector[f"{name}.shape"])
+
+    close(text, loss_pooled=text_loss(whole(text, "logits"), term_numbers(text["terms"])))
+    logits = network.logits(whole(atlas, "atlas"), whole(atlas, "text"))
+    close(atlas, logits=logits, loss=atlas_loss(logits, term_numbers(atlas["terms"])))
+
+
+@pytest.mark.slow
 @pytest.mark.on_device
 def test_both_knowledge_stages_give_the_published_numbers(tmp_path, device):
     state = weights.state_dict(KNOWLEDGE / "manifest.json")
@@ -177,8 +283,8 @@ def test_both_knowledge_stages_give_the_published_numbers(tmp_path, device):
     def trained():
         return {key for key, own in network.named_parameters() if own.grad is not None}
 
-    def numbers(terms):
-        return torch.from_numpy(np.unique(terms, return_inverse=True)[1]).to(device)
+    def gradients(vector):
+        return gradients_of(network, vector["grad.keys"], TEXT_RENAMES)
 
     vector = np.load(KNOWLEDGE / "text.npz")
     pooled = torch.cat(
@@ -186,18 +292,16 @@ def test_both_knowledge_stages_give_the_published_numbers(tmp_path, device):
     )
     projected = network.text_projection(pooled)
     logits = [network.logits(*own.chunk(2)) for own in (pooled, projected)]
-    losses = [text_loss(own, numbers(vector["terms"])) for own in logits]
+    losses = [text_loss(own, term_numbers(vector["terms"]).to(device)) for own in logits]
     sum(losses).backward()
     close(vector, pooled=pooled, projected=projected, logits=logits[0])
     close(vector, loss_pooled=losses[0], loss_projected=losses[1])
-    assert not gradients_off(vector, network, TEXT_RENAMES, 1e-3, "atlas_tower")
+    assert not gradients_off(vector, gradients(vector), 1e-3, "atlas_tower")
     assert trained() == {rename_key(str(key), TEXT_RENAMES) for key in vector["grad.keys"]}
 
     network.zero_grad()
     vector = np.load(KNOWLEDGE / "atlas.npz")
-    masks, owners = torch.zeros(2, 5, 64, 64, 32, device=device), vector["boxes"][:, 0]
-    for number, (image, *box) in enumerate(vector["boxes"]):
-        masks[image, number, *map(slice, box[:3], box[3:])] = 1
+    masks, owners = masks_of(vector["boxes"]).to(device), vector["boxes"][:, 0]
     images = weights.sample_input("sat-knowledge/image", (2, 1, 64, 64, 32))
     levels = network.encoder(images.to(device))
     roi = region_means(levels, masks)[owners, range(5)]
@@ -205,11 +309,13 @@ def test_both_knowledge_stages_give_the_published_numbers(tmp_path, device):
     text = network.queries(
         network.pooled(torch.from_numpy(vector["term_ids"])), modality.to(device)
     )
-    loss = atlas_loss(logits := network.logits(atlas, text), numbers(vector["terms"]))
+    loss = atlas_loss(
+        logits := network.logits(atlas, text), term_numbers(vector["terms"]).to(device)
+    )
     loss.backward()
     close(vector, stage0=levels[0], stage2=levels[2], stage5=levels[5], roi=roi, atlas=atlas)
     close(vector, text=F.normalize(text), logits=logits, loss=loss)
-    assert not gradients_off(vector, network, TEXT_RENAMES, 1e-3, "atlas_tower.encoder")
+    assert not gradients_off(vector, gradients(vector), 1e-3, "atlas_tower.encoder")
     assert trained() == {rename_key(str(key), TEXT_RENAMES) for key in vector["grad.keys"]}
 
 

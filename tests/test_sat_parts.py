@@ -29,7 +29,11 @@ from medloom.methods.sat.text_encoder import marked_tokenizer
 from medloom.methods.sat.vocabulary import draw_prompts
 from medloom.networks.encoders import plain_unet as unet
 from medloom.networks.settings import UNetSettings
-from medloom.tasks.prompted_segmentation.probabilities import LabelMap, filled, on_grid
+from medloom.tasks.prompted_segmentation.probabilities import (
+    LabelMap,
+    paste_regions,
+    resample_regions,
+)
 from medloom.training.cases import build_training, fit_preprocessor, select_training_cases
 from medloom.training.config import configure
 from medloom.training.request import Request
@@ -149,7 +153,7 @@ def test_the_loss_in_parts_is_the_loss_and_ignored_voxels_do_not_count(monkeypat
 
 def test_the_u_net_gives_the_same_when_it_spares_memory(monkeypatch):
     settings = UNetSettings(widths=(4, 6, 8))
-    encoder, decoder = unet.Encoder(settings).double(), unet.Decoder(settings).double()
+    encoder, decoder = unet.PlainNet(settings).double(), unet.PlainDecoder(settings).double()
     volumes = torch.randn(2, 1, 20, 8, 12, dtype=torch.float64) + 3
     expected = decoder(encoder(volumes))
     monkeypatch.setattr(unet, "MIN_VALUES_TO_SAVE_MEMORY", 0)
@@ -169,9 +173,11 @@ def test_passing_over_what_is_low_changes_no_mask(seed, zoom):
     covered = ((places >= -0.501) & (places <= np.array(found.shape) - 0.499)).all(-1).T
     expected = map_coordinates(found, places.T, order=1, mode="nearest") * covered
 
-    assert np.allclose(filled(on_grid(found, source, target, 0), target.shape), expected, atol=1e-5)
+    assert np.allclose(
+        paste_regions(resample_regions(found, source, target, 0), target.shape), expected, atol=1e-5
+    )
     assert np.array_equal(
-        filled(on_grid(found, source, target), target.shape) > 0.5, expected > 0.5
+        paste_regions(resample_regions(found, source, target), target.shape) > 0.5, expected > 0.5
     )
 
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import medloom
-from medloom.io.formats.image_masks import read_2d_mask
+from medloom.io.formats.images import read_2d_mask
 
 from support.commands import model_bytes, run
 from support.pictures import FLAT, outline, save_picture
@@ -82,7 +82,7 @@ def test_it_starts_from_its_own_kind_alone(image_segmenter, image_encoder, outli
     run = medloom.train("segment-small", outlined, tmp_path / "a", init=image_segmenter, steps=1)
     assert run.metrics["val_dice"] > 0.8
     for recipe, init in (("segment-small", image_encoder), ("byol-small", image_segmenter)):
-        with pytest.raises(medloom.UserError, match="another kind of 2D network"):
+        with pytest.raises(medloom.UserError, match="cannot start from"):
             medloom.train(recipe, outlined, tmp_path / "b", init=init, steps=1)
 
 

@@ -1,7 +1,8 @@
 """Runs and models that a release stored open, whole, in every later one.
 
-`stored/vN` holds tiny data sets, and for each method a run of that format that was stopped at
-step 40 of 44, with what the release that wrote it made of them. Never write these files again.
+`stored/v1` holds tiny data sets, and for each method a run that was stopped at step 40 of 44, with
+what the release that wrote it made of them. `stored/v2` holds models of format 2, and their outputs
+for files of `v1`. Never write these files again.
 """
 
 import json
@@ -13,24 +14,33 @@ import pytest
 from PIL import Image
 
 import medloom
+from medloom.io.files import read_yaml
+from medloom.io.model_folder import ModelFolder
 
-from support.commands import metrics_of
+from support.commands import contents, metrics_of
 from support.phantoms import voxels_of
 
-
-@pytest.fixture(
-    params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name
-)
-def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "stored")
+STORED = Path(__file__).parent / "stored"
+RUNS = ["hyspark", "unet", "hybrid", "byol", "classify", "ace", "ace-small", "terms", "sat", "flat"]
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["hyspark", "unet", "hybrid", "byol", "classify", "ace", "ace-small", "terms", "sat", "flat"],
-)
-def test_a_stopped_run_goes_on_as_it_would_have(stored, name):
-    run = medloom.train(stored / name / "config.yaml").run
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(STORED / "v1", tmp_path / "stored")
+
+
+@pytest.mark.usefixtures("no_plots")
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stopped_run_resumes_by_its_recipe_s_name_as_it_would_have(stored, name):
+    """The recipes' defaults differ from these runs' settings, some of which they predate."""
+    migrated = ModelFolder.open(stored / name).info
+    recipe = read_yaml(stored / name / "config.yaml")["recipe"]
+
+    run = medloom.train(recipe, out=stored / name, device="cpu").run
+
+    written = ModelFolder.open(run).info
+    fields = {"format_version", "encoder", "preprocessor", "is_base"}
+    assert migrated.model_dump(include=fields) == written.model_dump(include=fields)
     expected = {
         key: losses
         for file in stored.glob("*losses.json")
@@ -77,3 +87,43 @@ def test_sat_and_a_2d_segmenter_predict_as_they_did(stored):
     assert np.mean(mask != voxels_of(stored / "sat.nii.gz")) < 0.002 < np.mean(mask > 0)
     mask = flat.predict(stored / "outlined/val/images/case2.png")
     assert np.mean(mask != np.asarray(Image.open(stored / "flat.png"))) < 0.002 < np.mean(mask > 0)
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_a_stopped_run_also_resumes_by_its_config_file(stored):
+    run = medloom.train(stored / "unet" / "config.yaml").run
+    expected = json.loads((stored / "losses.json").read_text())["unet"]
+    assert [line["loss"] for line in metrics_of(run)[40:]] == pytest.approx(expected, rel=1e-3)
+
+
+def test_opening_a_model_of_format_1_leaves_its_files_alone(stored):
+    before = contents(stored / "unet")
+    medloom.predict(stored / "unet", stored / "data/imagesTr/case2_0000.nii.gz", stored / "out")
+    assert contents(stored / "unet") == before
+
+
+def test_a_bare_open_clip_model_of_format_1_is_still_a_base(stored):
+    model = medloom.import_checkpoint("open-clip", stored / "reports/clip", stored / "imported")
+    written = ModelFolder.open(model).info
+    config = json.loads((model / "config.json").read_text())
+    for key in ("encoder", "preprocessor", "is_base", "flipped_axes"):
+        del config[key]
+    config |= {"format_version": 1, "flat": False, "mirrored_axes": []}
+    (model / "config.json").write_text(json.dumps(config))
+
+    assert ModelFolder.open(model).info == written and written.is_base
+
+
+@pytest.mark.parametrize("name", [path.name for path in sorted(STORED.glob("v2/*/"))])
+def test_a_model_of_format_2_gives_what_it_gave(name):
+    expected = json.loads((STORED / "v2" / "outputs.json").read_text())[name]
+    model = medloom.load(STORED / "v2" / name, device="cpu", precision="fp32")
+    image = STORED / "v1" / expected["input"]
+
+    assert model.embed(image) == pytest.approx(expected["embedding"], abs=1e-4)
+    if "probabilities" in expected:
+        assert model.predict(image) == pytest.approx(expected["probabilities"], abs=1e-4)
+    if "voxels_by_value" in expected:
+        mask = model.predict(image)
+        counts = np.bincount(np.asarray(getattr(mask, "dataobj", mask)).ravel())
+        assert counts == pytest.approx(expected["voxels_by_value"], abs=3)

@@ -13,16 +13,20 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import medloom
-from medloom.data.layouts.terms import take_terms
 from medloom.data.settings import DataSettings
-from medloom.data.terms import split_statements
+from medloom.data.terms import split_statements, take_terms
 from medloom.methods import registry
 
 from support.commands import metrics_of, model_bytes, weights_of
 from support.phantoms import INPUTS, TINY, save, voxels_of, write_data_set
 
+pytestmark = pytest.mark.usefixtures("no_plots")
+
 STILL = {"optimizer.lr": 1e-30, "steps": 1}
 """A run that leaves the first weights as they are."""
+
+MIXED = ["hyspark-small", "segment", "segment-small", "byol", "classify-small", "ace-lora"]
+MIXED += ["sat-nano", "sat-knowledge"]
 
 DEVICES = [
     "cpu",
@@ -45,7 +49,14 @@ def encoder_of(run):
     return {key: value for key, value in weights_of(run).items() if key.startswith("encoder.")}
 
 
-@pytest.mark.parametrize("recipe", registry.recipe_files())
+@pytest.mark.usefixtures("plots")
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        name if name.endswith("-small") else pytest.param(name, marks=pytest.mark.slow)
+        for name in registry.recipe_files()
+    ],
+)
 def test_every_recipe_writes_a_whole_run_that_repeats(data_for, tmp_path, recipe):
     data, sizes = data_for(recipe), (8, 3) if "crop" in TINY[recipe] else (24, 12)
     run = medloom.train(recipe, data, tmp_path / "run", epochs=1, set=TINY[recipe]).run
@@ -71,18 +82,18 @@ def test_every_recipe_writes_a_whole_run_that_repeats(data_for, tmp_path, recipe
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize(
-    "recipe",
+    ("recipe", "precision"),
     [
-        "hyspark-small",
-        "segment",
-        "segment-small",
-        "byol",
-        "classify-small",
-        "ace-lora",
-        "sat-nano",
-        "sat-knowledge",
+        *((recipe, "bf16") for recipe in MIXED),
+        ("hyspark-small", "fp16"),
+        ("classify-small", "fp16"),
+        ("ace-lora", "fp16"),
+        # Most processors emulate float16, slowly.
+        *(
+            pytest.param(recipe, "fp16", marks=pytest.mark.slow)
+            for recipe in ("segment", "segment-small", "byol", "sat-nano", "sat-knowledge")
+        ),
     ],
 )
 def test_mixed_precision_follows_float32(data_for, tmp_path, recipe, precision, device):
@@ -92,7 +103,7 @@ def test_mixed_precision_follows_float32(data_for, tmp_path, recipe, precision, 
             data_for(recipe),
             tmp_path / name,
             steps=2,
-            set=TINY[recipe] | {"validation_cases": 1},
+            set=TINY[recipe] | {"validation_cases": 1, "validate_every": 2},
             **hardware,
         ).run
         return metrics_of(run)[-1]["loss"]
@@ -103,9 +114,8 @@ def test_mixed_precision_follows_float32(data_for, tmp_path, recipe, precision, 
 
 
 def test_pre_training_learns(phantoms, tmp_path):
-    run = medloom.train(
-        "hyspark-small", phantoms, tmp_path, steps=120, set=TINY["hyspark-small"]
-    ).run
+    settings = TINY["hyspark-small"] | {"validate_every": 120}
+    run = medloom.train("hyspark-small", phantoms, tmp_path, steps=120, set=settings).run
     losses = [line["loss"] for line in metrics_of(run)]
     assert np.mean(losses[-20:]) < 0.97 < losses[0]  # always predicting 0 scores 63/64
 
@@ -123,6 +133,7 @@ def test_pre_training_reads_nothing_of_the_validation_split(phantoms, encoder, t
 def test_micro_batches_change_nothing_but_batch_norm(phantoms, tmp_path, capsys):
     def train(recipe, micro):
         settings = TINY[recipe] | {"batch_size": 5, "micro_batch_size": micro, "precision": "fp64"}
+        settings |= {"validate_every": 3, "validation_cases": 1}
         return weights_of(
             medloom.train(
                 recipe, phantoms, tmp_path / f"{recipe}{micro}", steps=3, set=settings
@@ -208,7 +219,7 @@ def test_a_head_is_kept_only_for_the_same_labels(segmenter, phantoms, tmp_path):
 
 def test_an_init_that_does_not_fit_is_refused(encoder, segmenter, phantoms, tmp_path):
     for recipe, init, settings, cause in [
-        ("hyspark-small", segmenter, {}, "no hybrid encoder"),
+        ("hyspark-small", segmenter, {}, "needs a hybrid encoder"),
         ("segment-small", encoder, {"network": "unet"}, "network is unet, but hybrid there"),
         ("segment-small", encoder, {"encoder.heads": 3}, "encoder.heads is 3, but 2 there"),
         ("segment-small", phantoms, {}, "holds no model"),
@@ -225,8 +236,9 @@ def test_sources_merge_their_labels_by_name(tmp_path):
     )
     both = write_data_set(tmp_path / "both", train=0, val=2, first_seed=40)
 
+    settings = TINY["segment-small"] | {"validate_every": 150}
     run = medloom.train(
-        "segment-small", [left, right], tmp_path / "run", steps=150, set=TINY["segment-small"]
+        "segment-small", [left, right], tmp_path / "run", steps=150, set=settings
     ).run
 
     assert json.loads((run / "model" / "config.json").read_text())["labels"] == {
@@ -237,6 +249,7 @@ def test_sources_merge_their_labels_by_name(tmp_path):
     assert medloom.evaluate(run, both).metrics["dice"] > 0.85
 
 
+@pytest.mark.usefixtures("plots")
 @pytest.mark.parametrize("recipe", ["hyspark-small", "segment-small"])
 def test_a_scan_of_one_slice_trains(tmp_path, recipe):
     image = np.random.default_rng(0).random((24, 20, 1))

@@ -12,7 +12,7 @@ from scipy.special import expit, softmax
 from sklearn.metrics import roc_auc_score
 
 import medloom
-from medloom.tasks.retrieval import Retrieval
+from medloom.tasks.retrieval import report_ranks
 
 from support.commands import metrics_of, run
 from support.phantoms import TINY
@@ -110,7 +110,7 @@ def test_prompts_choose_and_reword_what_is_scored(reports, reader, tmp_path):
 
     rows = [{"image": row["image"], "label": row["cyst"]} for row in read_rows(reports)[24:]]
     binary = write_rows(tmp_path / "binary.csv", rows)
-    with pytest.raises(medloom.UserError, match="nothing of the labels 0, 1"):
+    with pytest.raises(medloom.UserError, match="the labels 0, 1"):
         scored(binary)
     words = [
         f"{n}={text}" for n, name in enumerate(["No Finding", "cyst"]) for text in filled(name)
@@ -175,16 +175,16 @@ def test_a_map_is_what_each_patch_s_token_adds_to_the_match(reader):
 def test_retrieval_matches_a_plain_search(texts, seed):
     rng = np.random.default_rng(seed)
     images, vectors = rng.normal(size=(len(texts), 3)), {own: rng.normal(size=3) for own in "abcde"}
-    found = Retrieval.of(images, texts, lambda own: np.array([vectors[t.lower()] for t in own]))
+    found = report_ranks(images, texts, lambda own: np.array([vectors[t.lower()] for t in own]))
 
     texts = [text.lower() for text in texts]
     for case, text in enumerate(texts):
         reports = sorted(set(texts), key=lambda own: -vectors[own] @ images[case])
         owners = [texts[own] for own in np.argsort(-images @ vectors[text])]
         second = owners.index(text) + 1 if texts.index(text) == case else np.nan
-        np.testing.assert_array_equal(found.places[case], [reports.index(text) + 1, second])
+        np.testing.assert_array_equal(found[case], [reports.index(text) + 1, second])
 
 
 def test_a_model_that_gives_all_the_same_embedding_retrieves_nothing():
-    found = Retrieval.of(np.ones((12, 2)), [*"abcdefghijkl"], lambda own: np.ones((len(own), 2)))
-    assert set(found.overall().values()) == {0}
+    found = report_ranks(np.ones((12, 2)), [*"abcdefghijkl"], lambda own: np.ones((len(own), 2)))
+    assert (found > 10).all()

@@ -44,28 +44,32 @@ class PlainSat:
     def ask(self, q, skips):
         pooled = torch.cat([F.avg_pool3d(own, 2 ** (5 - s)) for s, own in enumerate(skips)], 1)
         tokens = self.mlp("projection_layer", pooled.flatten(2).mT)
-        keys = tokens + positions(pooled.shape[2:], 768).to(tokens.device)
+        width, dtype = q.shape[-1], torch.promote_types(tokens.dtype, torch.float32)
+        keys = tokens + positions(pooled.shape[2:], width, dtype).to(tokens.device)
         for name in (f"transformer_decoder.layers.{number}" for number in range(6)):
             packed = (self.w[f"{name}.multihead_attn.in_proj_{own}"] for own in ("weight", "bias"))
-            inputs = F.layer_norm(q, [768], *self.layer(f"{name}.norm2")), keys, tokens
+            inputs = F.layer_norm(q, [width], *self.layer(f"{name}.norm2")), keys, tokens
             asked, offered, values = (
                 F.linear(*own).unflatten(-1, (8, -1)).transpose(1, 2)
                 for own in zip(inputs, *(own.chunk(3) for own in packed), strict=True)
             )
-            seen = ((asked @ offered.mT / math.sqrt(96)).softmax(-1) @ values).transpose(1, 2)
+            seen = ((asked @ offered.mT / math.sqrt(width / 8)).softmax(-1) @ values).transpose(
+                1, 2
+            )
             q = q + F.linear(seen.flatten(2), *self.layer(f"{name}.multihead_attn.out_proj"))
-            x = F.layer_norm(q, [768], *self.layer(f"{name}.norm3"))
+            x = F.layer_norm(q, [width], *self.layer(f"{name}.norm3"))
             x = F.linear(x, *self.layer(f"{name}.linear1")).relu()
             q = q + F.linear(x, *self.layer(f"{name}.linear2"))
-        return F.layer_norm(q, [768], *self.layer("transformer_decoder.norm"))
+        return F.layer_norm(q, [width], *self.layer("transformer_decoder.norm"))
 
     def loss(self, images, queries, targets, real):
         skips = self.encode(images)
         q, loss = self.ask(queries, skips), 0
         heads = ["mask_embed_proj", *(f"mid_mask_embed_proj.{number}" for number in range(3))]
         for level, (head, features) in enumerate(zip(heads, self.decode(skips), strict=False)):
-            logits = (self.mlp(head, q) @ features.flatten(2)).float()
-            t = targets[..., :: 2**level, :: 2**level, :: 2**level].flatten(2).float()
+            logits = self.mlp(head, q) @ features.flatten(2)
+            logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+            t = targets[..., :: 2**level, :: 2**level, :: 2**level].flatten(2).to(logits.dtype)
             p = logits.sigmoid()
             dice = 1 - (2 * (p * t).sum(2) + 1e-7) / ((p * p).sum(2) + (t * t).sum(2) + 1e-7)
             bce = F.binary_cross_entropy_with_logits(logits, t, reduction="none").mean(2)
@@ -76,13 +80,13 @@ class PlainSat:
         """The knowledge stage's vector for each of (B, M, X, Y, Z) masks."""
         means = []
         for level, features in enumerate(self.encode(images, "atlas_tower")):
-            under = F.max_pool3d(masks.float(), 2**level).flatten(2)
+            under = F.max_pool3d(masks.to(images.dtype), 2**level).flatten(2)
             means.append(under / under.sum(2, keepdim=True).clamp(min=1) @ features.flatten(2).mT)
         return self.mlp("atlas_tower.projection_layer", torch.cat(means, 2))
 
 
-def positions(grid, width):
-    frequencies = 10000 ** (-torch.arange(0, width // 3, 2) / (width // 3))
+def positions(grid, width, dtype):
+    frequencies = 10000 ** (-torch.arange(0, width // 3, 2, dtype=dtype) / (width // 3))
     places = torch.meshgrid(*map(torch.arange, grid), indexing="ij")
     angles = torch.stack(places, -1).view(-1, 3, 1) * frequencies
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)

@@ -1,22 +1,30 @@
 """Work for `launch`, which needs functions that other processes can import."""
 
+import gc
 import os
+import pickle
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
+from itertools import count
 from unittest.mock import patch
 
 import torch
 from torch import nn
 
 from medloom.core import ranks
-from medloom.core.layout import layouts_for
+from medloom.core.ranks import layouts_for
 from medloom.data.cache import check_cache, fill_cache
 from medloom.engine.hardware import Hardware
 from medloom.engine.launch import launch
 from medloom.engine.method import Method
 from medloom.engine.settings import TrainSettings
 from medloom.engine.trainer import Trainer
+from medloom.methods import registry
 from medloom.networks.ops.norms import BatchNorm
+
+from support.plots import no_subplots
 
 
 class Normalised(Method):
@@ -55,13 +63,59 @@ def normalise(path):
         torch.save(results, path)
 
 
-def in_processes(count, calls):
+def in_processes(devices, calls):
     """The first process's results. A start takes seconds, so one serves many calls."""
-    return launch(partial(_call_all, calls), layouts_for(count, None), "cpu")
+    return launch(partial(_call_all, calls), layouts_for(devices, None), "cpu")
 
 
 def _call_all(calls):
     return [call() for call in calls]
+
+
+class ProcessPair:
+    """Two joined processes that serve one test after another, so that they start only once."""
+
+    def __init__(self, folder):
+        self.folder, self.numbers = folder, count()
+        self.thread, self.launched = ThreadPoolExecutor(1), None
+
+    def __call__(self, calls):
+        """As `in_processes(2, calls)`. A failure ends the pair, and the next call starts one."""
+        number = next(self.numbers)
+        _post(self.folder / f"calls-{number}", calls)
+        if self.launched is None or self.launched.done():
+            serve = partial(_serve, self.folder, number)
+            self.launched = self.thread.submit(in_processes, 2, [serve])
+        while not (results := self.folder / f"results-{number}").exists():
+            if wait([self.launched], timeout=0.02).done:
+                self.launched.result()
+        return pickle.loads(results.read_bytes())
+
+    def close(self):
+        _post(self.folder / f"calls-{next(self.numbers)}", None)
+        self.thread.shutdown()
+
+
+def _post(path, content):
+    path.with_suffix(".partial").write_bytes(pickle.dumps(content))
+    path.with_suffix(".partial").rename(path)
+
+
+def _serve(folder, first):
+    from matplotlib.figure import Figure
+
+    # As conftest.py does for the tests' process.
+    gc.set_threshold(50_000)
+    Figure.subplots, Figure.savefig = no_subplots, lambda *_, **__: None
+    for number in count(first):
+        while not (path := folder / f"calls-{number}").exists():
+            time.sleep(0.05)
+        if (calls := pickle.loads(path.read_bytes())) is None:
+            return
+        results = _call_all(calls)
+        ranks.wait_for_all()
+        if ranks.is_first():
+            _post(folder / f"results-{number}", results)
 
 
 def fill_caches(folder):
@@ -73,6 +127,16 @@ def fill_caches(folder):
             fill_cache((own := []).append, range(3))
         made[name] = ranks.gather(sorted(own))
     return made
+
+
+def with_packages(folder, call):
+    """Makes the call as if the packages in `folder` were installed."""
+    registry._methods.cache_clear()
+    try:
+        with patch.object(sys, "path", [str(folder), *sys.path]):
+            return call()
+    finally:
+        registry._methods.cache_clear()
 
 
 def by_rank(*calls):

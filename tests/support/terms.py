@@ -17,7 +17,7 @@ WORDS = [*SIDES, *THINGS, "box", "both", "bright", "dark", "is", "a", "part", "o
 
 _COMMON = {"device": "cpu", "precision": "fp32", "crop": [16, 16, 8], "base": str(BASE)}
 _COMMON |= {"unet.widths": [8, 8, 16], "unet.projection_width": 16, "width": 16, "text.length": 12}
-_SAT = _COMMON | {"batch_size": 2, "window.size": None}
+_SAT = _COMMON | {"batch_size": 2, "window.size": None, "window.batch": 12}
 _SAT |= {"decoder.layers": 1, "decoder.mlp_width": 32, "decoder.mask_heads": [16, 16]}
 _KNOWLEDGE = _COMMON | {"batch_size": 8, "text.trained_layers": 1}
 TINY = dict.fromkeys(("sat-nano", "sat-pro", "sat-small"), _SAT)

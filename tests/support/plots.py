@@ -1,0 +1,12 @@
+"""A stand-in for matplotlib's axes, whose building takes a third of a tiny run."""
+
+
+class _Unplotted:
+    def __call__(self, *_, **__):
+        return self
+
+    __getattr__ = __getitem__ = __call__
+
+
+def no_subplots(_figure, rows=1, columns=1, squeeze=True, **_):
+    return _Unplotted() if squeeze else [[_Unplotted()] * columns] * rows
