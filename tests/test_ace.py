@@ -305,7 +305,7 @@ def test_images_without_reports_and_models_without_text_are_refused(
 ):
     with pytest.raises(medloom.UserError, match="no image has a report"):
         train(pictures, tmp_path / "a")
-    with pytest.raises(medloom.UserError, match="cannot start from. It needs a text tower"):
+    with pytest.raises(medloom.UserError, match="needs a text tower"):
         medloom.train("ace-lora", reports, tmp_path / "b", init=image_encoder)
     with pytest.raises(medloom.UserError, match="reads no text"):
         medloom.load(image_encoder).embed(text="cyst")

@@ -12,6 +12,7 @@ import torchvision
 import medloom
 from medloom.engine.hardware import Hardware
 from medloom.methods.byol.method import Byol, view_loss
+from medloom.methods.byol.published import RENAMES
 from medloom.methods.byol.settings import HeadSettings
 from medloom.networks.encoders.timm import TimmEncoder, build_backbone
 from medloom.networks.settings import BackboneSettings
@@ -40,7 +41,7 @@ def run_pass(variant, precision, device):
     network = Byol(build_backbone(BackboneSettings(), 3, 64), heads, variant == "byol")
     kept = (key for key in published(manifest) if network.target or not key.startswith("target"))
     network.load_state_dict(
-        {own: published(manifest)[key] for key in kept if (own := rename_key(key))}
+        {own: published(manifest)[key] for key in kept if (own := rename_key(key, RENAMES))}
     )
     TimmEncoder({"backbone": {}}, 3, network.encoder).set_up_for_training(network, False)
     hardware = Hardware(device, precision)
@@ -70,7 +71,8 @@ def test_outputs_match(variant, device):
         network.move_target(0.99)
         after = [key for key in vector if key.startswith("after.") and f"{key}.step" in vector]
         outputs |= {
-            key: network.state_dict()[rename_key(key.removeprefix("after."))] for key in after
+            key: network.state_dict()[rename_key(key.removeprefix("after."), RENAMES)]
+            for key in after
         }
         assert len(after) == 6
     errors = {name: distances.error(vector, name, value) for name, value in outputs.items()}
@@ -88,7 +90,7 @@ def test_gradients_match_in_float64(variant, device):
     own = {
         key: weight.grad for key, weight in network.named_parameters() if weight.grad is not None
     }
-    gradients = {str(key): own.pop(rename_key(str(key))) for key in vector["grad.keys"]}
+    gradients = {str(key): own.pop(rename_key(str(key), RENAMES)) for key in vector["grad.keys"]}
     assert max(distances.gradient_errors(vector, gradients).values()) < 1e-6
     assert not own
 

@@ -213,9 +213,9 @@ def test_quick_commands_of_the_installed_script_leave_torch_alone(words):
 def test_the_demo_runs_the_whole_chain(capsys, tmp_path, monkeypatch, blocks):
     if blocks == "few":
         data = import_module("medloom.data.demo")
-        monkeypatch.setattr(data, "STARTS_ACROSS", data.STARTS_ACROSS[:2])
-        monkeypatch.setattr(data, "STARTS_UP", data.STARTS_UP[1:2])
-        monkeypatch.setattr(data, "BLOCK", 32)
+        monkeypatch.setattr(data, "X_STARTS", data.X_STARTS[:2])
+        monkeypatch.setattr(data, "Z_STARTS", data.Z_STARTS[1:2])
+        monkeypatch.setattr(data, "BLOCK_SIZE", 32)
     demo = import_module("medloom.commands.demo")
     monkeypatch.setattr(demo, "PRETRAIN_MINUTES", 0.01)
     monkeypatch.setattr(demo, "SEGMENT_MINUTES", 0.01)

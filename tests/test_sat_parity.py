@@ -21,10 +21,9 @@ from medloom.io.volume import Volume
 from medloom.methods import registry
 from medloom.methods.sat import published
 from medloom.methods.sat.knowledge.network import atlas_loss, region_means, text_loss
-from medloom.methods.sat.network import dice_and_bce, level_weights, mask_losses
+from medloom.methods.sat.network import dice_and_bce, level_weights, mask_losses, position_table
 from medloom.methods.sat.published import NETWORK_RENAMES, TEXT_RENAMES
 from medloom.methods.sat.text_encoder import marked_tokenizer
-from medloom.networks.encoders.hybrid import position_table
 from medloom.networks.weights import rename_key
 from medloom.tasks.prompted_segmentation.probabilities import PromptedPredictor
 from medloom.tasks.segmentation.metrics import mask_scores

@@ -28,7 +28,7 @@ from medloom.methods.sat.settings import SamplingSettings, SatAugmentSettings
 from medloom.methods.sat.text_encoder import marked_tokenizer
 from medloom.methods.sat.vocabulary import draw_prompts
 from medloom.networks.encoders import plain_unet as unet
-from medloom.networks.settings import UNetSettings
+from medloom.networks.settings import PlainUNetSettings
 from medloom.tasks.prompted_segmentation.probabilities import (
     LabelMap,
     paste_regions,
@@ -152,7 +152,7 @@ def test_the_loss_in_parts_is_the_loss_and_ignored_voxels_do_not_count(monkeypat
 
 
 def test_the_u_net_gives_the_same_when_it_spares_memory(monkeypatch):
-    settings = UNetSettings(widths=(4, 6, 8))
+    settings = PlainUNetSettings(widths=(4, 6, 8))
     encoder, decoder = unet.PlainNet(settings).double(), unet.PlainDecoder(settings).double()
     volumes = torch.randn(2, 1, 20, 8, 12, dtype=torch.float64) + 3
     expected = decoder(encoder(volumes))

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import medloom
-from medloom.core.settings import flatten
+from medloom.core.settings import COMMON_NAMES, flatten
 from medloom.io.files import read_yaml
 from medloom.methods import registry
 from medloom.training.request import Request
@@ -59,7 +59,7 @@ def test_every_usual_name_points_to_keys_that_exist():
     for recipe in registry.recipe_files():
         settings = Request.read(recipe, {}).config().tree()
         keys |= {*settings, *flatten(settings)}
-    assert {key for candidates in USUAL_NAMES.values() for key in candidates} <= keys
+    assert {key for candidates in COMMON_NAMES.values() for key in candidates} <= keys
 
 
 def test_only_settings_of_speed_memory_and_location_may_differ_on_resume():

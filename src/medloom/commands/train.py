@@ -11,9 +11,7 @@ from medloom.core.results import Result
 from medloom.data.settings import as_sources
 from medloom.io.files import PathLike, absolute, pretty_path
 from medloom.io.run_folder import RunFolder
-from medloom.training.config import settings_for
 from medloom.training.request import Request
-from medloom.training.run import TrainingJob
 
 
 @dataclass(frozen=True)
@@ -79,6 +77,11 @@ def train(
     flags = {key: value for key, value in flags.items() if value is not None}
     request = Request.read(recipe, {**(set or {}), **flags})
     run = RunFolder(_run_path(recipe, out))
+    request.refuse_unknown_keys()
+    # They load torch, which takes seconds that a mistyped setting should not have to wait.
+    from medloom.training.config import settings_for
+    from medloom.training.run import TrainingJob
+
     config, init_model = settings_for(request, run)
     job = TrainingJob(config, init_model, run, started, request.auto_keys)
     last = job.launch(config.devices if "devices" in request.overrides else None, nodes)

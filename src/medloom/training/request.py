@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from medloom.core.errors import UserError, listing
 from medloom.core.settings import NULLS, Resume, Tree, check, flatten, merge, unflatten
 from medloom.io.files import PathLike, UnusableFile, absolute, read_yaml
@@ -61,6 +63,16 @@ class Request:
         defaults = {name: field.default for name, field in self.method.config.model_fields.items()}
         settings = flatten(merge(defaults, self.recipe, self.overrides))
         return {key for key, value in settings.items() if value == "auto"}
+
+    def refuse_unknown_keys(self) -> None:
+        """Refuses unknown keys at once, and with them any wrong values."""
+        settings = merge(self.recipe, self.overrides)
+        try:
+            self.method.config.model_validate(settings)
+        except ValidationError as error:
+            # Other errors may vanish with the settings of `--init`, or of a saved run.
+            if any(detail["type"] == "extra_forbidden" for detail in error.errors()):
+                check(self.method.config, settings)
 
     def config(
         self, fixed: Tree | None = None, defaults: Tree | None = None, source: str = "--init"

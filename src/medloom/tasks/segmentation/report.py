@@ -19,7 +19,7 @@ from medloom.tasks.results import Evaluation
 from medloom.tasks.segmentation.metrics import CaseScores, MatchedMasks, metric_by_label
 
 HEADINGS = {"dice": "Dice", "nsd": "Surface Dice", "hd95": "HD95, mm"}
-COUNT_HEADINGS = {"cases": "Cases", "missed": "False negatives", "falsely_found": "False positives"}
+COUNT_HEADINGS = {"cases": "Cases", "missed": "Missed", "falsely_found": "False positive"}
 
 
 def summarise_masks(split: str, cases: Sequence[Case], scores: Sequence[CaseScores]) -> Evaluation:
