@@ -3,7 +3,7 @@ import os
 from contextlib import closing
 from pathlib import Path
 
-# Several tests run at once. The libraries read these when they are loaded.
+# Tests run in parallel. The libraries read these variables at import.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 
 import pytest
@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 import medloom
 from medloom.engine.hardware import Hardware
 
-from support import pictures as images
-from support import reports as texts
-from support import terms as words
+from support import pictures as pictures_support
+from support import reports as reports_support
+from support import terms as terms_support
 from support.phantoms import TINY, write_data_set
 from support.plots import no_subplots
 from support.ranked import ProcessPair
@@ -33,12 +33,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    # At the default threshold, the collector keeps going through the libraries' million objects.
+    # At the default threshold, the garbage collector keeps rescanning the libraries' objects.
     gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(items):
-    # Side by side and first, these stay with one worker, so the other starts no processes.
+    # Sorted first, these tests stay on one worker, so the other worker starts no processes.
     items.sort(key=lambda item: "in_two_processes" not in item.fixturenames)
 
 
@@ -56,14 +56,14 @@ def device(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
-    """A cache of the tests' own."""
+    """Gives the tests a separate cache."""
     os.environ["MEDLOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _unrendered():
-    """Figures are built but not painted, which would take half of a tiny run."""
+    """Figures are built but not rendered, which would take half of a tiny run."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Figure, "savefig", lambda *_, **__: None)
         yield
@@ -76,32 +76,32 @@ def rendered(monkeypatch):
 
 @pytest.fixture
 def no_plots(monkeypatch):
-    """For tests that repeat runs whose reports others check."""
+    """Skips plotting, in tests whose reports are already checked by other tests."""
     monkeypatch.setattr(Figure, "subplots", no_subplots)
 
 
 @pytest.fixture
 def plots(no_plots, monkeypatch):
-    """The exception in a module that uses `no_plots`."""
+    """Restores plotting for one test in a module that uses `no_plots`."""
     monkeypatch.setattr(Figure, "subplots", SUBPLOTS)
 
 
 @pytest.fixture(scope="session")
 def in_two_processes(tmp_path_factory):
-    """Makes a list of calls in both, and returns the first process's results."""
+    """Runs a list of calls in two processes and returns the results of rank 0."""
     with closing(ProcessPair(tmp_path_factory.mktemp("pair"))) as pair:
         yield pair
 
 
 @pytest.fixture(scope="session")
 def phantoms(tmp_path_factory):
-    """An nnU-Net folder of 8 train and 3 val cases. Tests must not change it."""
+    """Returns an nnU-Net folder of 8 train and 3 val cases. Tests must not change it."""
     return write_data_set(tmp_path_factory.mktemp("phantoms"))
 
 
 @pytest.fixture(scope="session")
 def segmenter(phantoms, tmp_path_factory):
-    """A run that has learnt the phantoms, at a spacing that no phantom has."""
+    """Returns a run trained on the phantoms, at a spacing that no phantom has."""
     settings = TINY["segment-small"] | {
         "preparation.spacing_mm": [1.25, 1.25, 2],
         "validate_every": 75,
@@ -124,61 +124,61 @@ def encoder(phantoms, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def pictures(tmp_path_factory):
-    """A table of 24 train and 12 val pictures. Tests must not change it."""
-    return images.write_pictures(tmp_path_factory.mktemp("pictures"))
+    """Returns a table of 24 train and 12 val images. Tests must not change it."""
+    return pictures_support.write_pictures(tmp_path_factory.mktemp("pictures"))
 
 
 @pytest.fixture(scope="session")
 def image_encoder(pictures, tmp_path_factory):
-    out, settings = tmp_path_factory.mktemp("byol"), images.TINY["byol-small"]
+    out, settings = tmp_path_factory.mktemp("byol"), pictures_support.TINY["byol-small"]
     return medloom.train("byol-small", pictures, out, steps=30, set=settings).run
 
 
 @pytest.fixture(scope="session")
 def outlined(tmp_path_factory):
-    """A folder of 10 train and 4 val pictures with masks. Tests must not change it."""
-    return images.write_outlined(tmp_path_factory.mktemp("outlined"))
+    """Returns a folder of 10 train and 4 val images with masks. Tests must not change it."""
+    return pictures_support.write_outlined(tmp_path_factory.mktemp("outlined"))
 
 
 @pytest.fixture(scope="session")
 def image_segmenter(outlined, tmp_path_factory):
-    out, settings = tmp_path_factory.mktemp("flat"), images.FLAT | {"validate_every": 60}
+    out, settings = tmp_path_factory.mktemp("flat"), pictures_support.FLAT | {"validate_every": 60}
     return medloom.train("segment-small", outlined, out, steps=120, set=settings).run
 
 
 @pytest.fixture(scope="session")
 def reports(tmp_path_factory):
-    """A table of 24 train and 12 val pictures with reports, and the tiny bases."""
-    texts.write_bases()
-    return texts.write_reports(tmp_path_factory.mktemp("reports"))
+    """Writes the tiny base models, and a table of 24 train and 12 val images with reports."""
+    reports_support.write_bases()
+    return reports_support.write_reports(tmp_path_factory.mktemp("reports"))
 
 
 @pytest.fixture(scope="session")
 def term_base():
-    """The folder of the tiny text encoder that SAT's recipes start from."""
-    words.write_base()
-    return words.BASE
+    """Returns the folder of the tiny text encoder that SAT's recipes start from."""
+    terms_support.write_base()
+    return terms_support.BASE
 
 
 @pytest.fixture(scope="session")
 def terms(term_base, tmp_path_factory):
-    return words.write_terms(tmp_path_factory.mktemp("terms"))
+    return terms_support.write_terms(tmp_path_factory.mktemp("terms"))
 
 
 @pytest.fixture
 def data_for(request):
-    """The small data set that a recipe takes."""
+    """Returns a function that gives the small data set for a recipe."""
 
     def data_for(recipe):
         get = request.getfixturevalue
-        if recipe in words.TINY:
-            both = [get("terms"), get("phantoms")]
-            return both if "knowledge" in recipe else both[1]
+        if recipe in terms_support.TINY:
+            sources = [get("terms"), get("phantoms")]
+            return sources if "knowledge" in recipe else sources[1]
         return get(
             "reports"
-            if recipe in texts.TINY
+            if recipe in reports_support.TINY
             else "pictures"
-            if recipe in images.TINY
+            if recipe in pictures_support.TINY
             else "phantoms"
         )
 

@@ -1,4 +1,4 @@
-"""Masks by name, and labels within labels."""
+"""Pairing masks with scans, one mask file per structure, and nested labels."""
 
 import json
 
@@ -35,11 +35,11 @@ def regions(case):
         ("a/Liver_ct.nii", "a/segmentations", None),
     ],
 )
-def test_a_file_for_each_structure(tmp_path, scan, folder, table):
+def test_reads_one_mask_file_per_structure(tmp_path, scan, folder, table):
     save(tmp_path / scan, SCAN, AFFINE)
     save(tmp_path / folder / "Liver.nii", (MASK == 1) * np.uint8(255), AFFINE)
-    turned = (MASK == 2).transpose(1, 2, 0) * np.float32(0.99999)
-    save(tmp_path / folder / "left kidney.nii", turned, AFFINE[:, [1, 2, 0, 3]])
+    transposed = (MASK == 2).transpose(1, 2, 0) * np.float32(0.99999)
+    save(tmp_path / folder / "left kidney.nii", transposed, AFFINE[:, [1, 2, 0, 3]])
     if table:
         write_table(tmp_path / "t.csv", *table)
     [case] = found_in(tmp_path).cases
@@ -61,7 +61,7 @@ def test_a_file_for_each_structure(tmp_path, scan, folder, table):
         ("Task_Input/a.nii", "Task_GroundTruth/a_segmentation.nii"),
     ],
 )
-def test_usual_places_of_a_label_map(tmp_path, scan, mask):
+def test_label_maps_are_found_under_common_naming_conventions(tmp_path, scan, mask):
     for path in (scan, mask, "other/b.nii"):
         save(tmp_path / path, MASK)
     assert {case.images[0]: case.mask for case in found_in(tmp_path).cases} == {
@@ -70,15 +70,15 @@ def test_usual_places_of_a_label_map(tmp_path, scan, mask):
     }
 
 
-def test_a_mask_of_two_contrasts_is_given_to_neither(tmp_path):
+def test_a_mask_that_matches_two_contrasts_is_assigned_to_neither(tmp_path):
     for path in ("images/a_T1.nii", "images/a_T2.nii", "labels/a_gt.nii"):
         save(tmp_path / path, MASK)
-    found = found_in(tmp_path)
-    assert [case.mask for case in found.cases] == [None, None]
-    assert "or several" in str(found.problems[0])
+    discovered = found_in(tmp_path)
+    assert [case.mask for case in discovered.cases] == [None, None]
+    assert "or several" in str(discovered.problems[0])
 
 
-def test_a_structure_without_a_file_is_not_scored_and_a_label_map_among_them_is_named(
+def test_a_structure_without_a_file_is_not_scored_and_a_stray_label_map_is_reported(
     segmenter, tmp_path
 ):
     for number, names in enumerate([("left box", "right box"), ("left box",)]):
@@ -88,52 +88,59 @@ def test_a_structure_without_a_file_is_not_scored_and_a_label_map_among_them_is_
             save(tmp_path / "labels" / str(number) / f"{name}.nii", np.uint8(mask == value), affine)
     assert "has no mask of right box" in medloom.inspect(tmp_path).problems[0]["message"]
     labels = medloom.evaluate(segmenter, tmp_path).labels
-    assert [(own["cases"], own["falsely_found"]) for own in labels.values()] == [(2, 0), (1, 0)]
+    assert [(scores["cases"], scores["falsely_found"]) for scores in labels.values()] == [
+        (2, 0),
+        (1, 0),
+    ]
 
     save(tmp_path / "labels" / "1" / "all.nii", mask, affine)
     assert "holds the values 1 and 2" in medloom.inspect(tmp_path).problems[0]["message"]
 
 
-def test_slicer_s_segments_have_names_layers_and_a_box_of_their_own(tmp_path):
+def test_slicer_segments_keep_their_names_layers_and_bounding_box(tmp_path):
     save(tmp_path / "a.nii", SCAN, np.diag([-1, -1, 1, 1]))
     layers = (MASK[2:, 3:], np.uint8(MASK[2:, 3:] > 0))
-    drawn = sitk.Compose([sitk.GetImageFromArray(own.T.copy()) for own in layers])
-    drawn.SetOrigin((2, 3, 0))
+    segmentation = sitk.Compose([sitk.GetImageFromArray(layer.T.copy()) for layer in layers])
+    segmentation.SetOrigin((2, 3, 0))
     for number, fields in enumerate([("left", 0, 1), ("right", 0, 2), ("both", 1, 1)]):
         for key, value in zip(("Name", "Layer", "LabelValue"), fields, strict=True):
-            drawn.SetMetaData(f"Segment{number}_{key}", str(value))
-    sitk.WriteImage(drawn, tmp_path / "a.seg.nrrd")
+            segmentation.SetMetaData(f"Segment{number}_{key}", str(value))
+    sitk.WriteImage(segmentation, tmp_path / "a.seg.nrrd")
     [case], reoriented = found_in(tmp_path).cases, MASK[::-1, ::-1]
-    wanted = {"left": reoriented == 1, "right": reoriented == 2, "both": reoriented > 0}
-    np.testing.assert_equal(regions(case), wanted)
+    expected = {"left": reoriented == 1, "right": reoriented == 2, "both": reoriented > 0}
+    np.testing.assert_equal(regions(case), expected)
 
 
-def test_nnu_net_s_regions_are_learnt_written_and_scored_whole(tmp_path, capsys):
+def test_nnunet_regions_are_trained_predicted_and_scored_as_unions(tmp_path, capsys):
     data = write_data_set(tmp_path / "data")
     labels = {"background": 0, "both": [1, 2], "right": 2, "ignore": 3}
     (data / "dataset.json").write_text(json.dumps({"channel_names": {"0": "MR"}, "labels": labels}))
     run = medloom.train(
         "segment-small", data, tmp_path / "run", steps=150, set=TINY["segment-small"]
     )
-    assert "both holds right" in (told := capsys.readouterr().err) and "overlap" not in told
+    assert "both holds right" in (stderr := capsys.readouterr().err) and "overlap" not in stderr
 
     result = medloom.predict(run.model, data, tmp_path / "out", separate=True, probabilities=True)
 
-    found, truth = voxels_of(result.masks["case9"]), voxels_of(data / "labelsTr/case9.nii.gz")
-    assert np.mean(found == truth) > 0.97
-    np.testing.assert_array_equal(voxels_of(tmp_path / "out/case9/both.nii.gz"), found > 0)
-    assert voxels_of(tmp_path / "out/case9/both.probability.nii.gz")[found == 2].min() > 0.5
-    assert result.volumes_ml["case9"]["both"] == pytest.approx(np.sum(found > 0) * 3.75 / 1000)
+    predicted, truth = voxels_of(result.masks["case9"]), voxels_of(data / "labelsTr/case9.nii.gz")
+    assert np.mean(predicted == truth) > 0.97
+    np.testing.assert_array_equal(voxels_of(tmp_path / "out/case9/both.nii.gz"), predicted > 0)
+    assert voxels_of(tmp_path / "out/case9/both.probability.nii.gz")[predicted == 2].min() > 0.5
+    assert result.volumes_ml["case9"]["both"] == pytest.approx(np.sum(predicted > 0) * 3.75 / 1000)
     scores = medloom.evaluate(run.model, data)
-    by_hand = 2 * np.sum((found > 0) & (truth > 0)) / (np.sum(found > 0) + np.sum(truth > 0))
-    [row] = [own for own in scores.per_case if (own["case"], own["label"]) == ("case9", "both")]
-    assert row["dice"] == pytest.approx(by_hand)
+    expected_dice = (
+        2 * np.sum((predicted > 0) & (truth > 0)) / (np.sum(predicted > 0) + np.sum(truth > 0))
+    )
+    [row] = [
+        entry for entry in scores.per_case if (entry["case"], entry["label"]) == ("case9", "both")
+    ]
+    assert row["dice"] == pytest.approx(expected_dice)
     assert run.metrics["val_dice"] == pytest.approx(scores.metrics["dice"], abs=0.01)
     assert medloom.evaluate(predictions=tmp_path / "out", data=data).metrics == scores.metrics
     assert medloom.evaluate(predictions=data / "labelsTr", data=data).metrics["dice"] == 1
 
 
-def test_masks_of_1_beside_masks_of_255_are_pointed_out(tmp_path):
+def test_mixed_foreground_values_of_1_and_255_are_reported(tmp_path):
     for value in (1, 255):
         save(tmp_path / "images" / f"{value}.nii", SCAN + value)
         save(tmp_path / "labels" / f"{value}.nii", (MASK > 0) * np.uint8(value))
@@ -153,19 +160,19 @@ def test_masks_of_1_beside_masks_of_255_are_pointed_out(tmp_path):
         ["a.nii", "a_mask_1.nii"],
     ],
 )
-def test_a_mask_that_may_be_another_scan_s_is_left_out(tmp_path, files):
+def test_a_mask_that_may_belong_to_another_scan_is_not_paired(tmp_path, files):
     for name in files:
         save(tmp_path / name, MASK)
-    found = found_in(tmp_path)
-    assert [case.mask for case in found.cases] == [None] * (len(files) - 1)
-    assert "seems to be a mask" in found.problems[0].message
+    discovered = found_in(tmp_path)
+    assert [case.mask for case in discovered.cases] == [None] * (len(files) - 1)
+    assert "seems to be a mask" in discovered.problems[0].message
 
 
-def test_a_folder_for_each_structure_and_a_mask_of_no_usual_name(tmp_path):
+def test_reads_one_folder_per_structure_and_warns_of_a_mask_taken_as_a_scan(tmp_path):
     save(tmp_path / "images" / "a.nii", SCAN)
     for value, name in enumerate(["left", "right"], start=1):
         save(tmp_path / "masks" / name / "a.nii", np.uint8(value == MASK))
     save(tmp_path / "GTV.nii", MASK)
-    found = medloom.inspect(tmp_path)
-    assert found.labels == {"left": 1, "right": 1}
-    assert "GTV.nii is taken as a scan" in found.problems[0]["message"]
+    inspection = medloom.inspect(tmp_path)
+    assert inspection.labels == {"left": 1, "right": 1}
+    assert "GTV.nii is taken as a scan" in inspection.problems[0]["message"]

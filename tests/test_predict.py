@@ -1,4 +1,4 @@
-"""Promise 4: outputs lie on their inputs."""
+"""Sliding-window inference and `predict`, whose outputs must align with their inputs."""
 
 import csv
 import json
@@ -37,7 +37,7 @@ def stitched(network, volume, size, **settings):
 
 
 @given(st.tuples(*[st.integers(1, 21)] * 3), st.floats(0, 0.6), st.integers(1, 3))
-def test_windows_match_one_pass_when_voxels_are_independent(shape, overlap, batch):
+def test_sliding_window_matches_one_pass_when_voxels_are_independent(shape, overlap, batch):
     torch.manual_seed(0)
     network, volume = nn.Conv3d(2, 3, 1), torch.randn(2, *shape)
     torch.testing.assert_close(
@@ -45,13 +45,13 @@ def test_windows_match_one_pass_when_voxels_are_independent(shape, overlap, batc
     )
 
 
-def test_windows_are_blended_as_in_monai():
+def test_sliding_window_blending_matches_monai():
     torch.manual_seed(0)
     network, volume, size = nn.Conv3d(1, 2, 3, padding=1), torch.randn(1, 16, 9, 3), (8, 6, 4)
     x, y, z = (
         torch.exp(-((torch.arange(n) - (n - 1) / 2) ** 2) / (2 * (n / 8) ** 2)) for n in size
     )
-    theirs = sliding_window_inference(
+    expected = sliding_window_inference(
         volume[None],
         size,
         1,
@@ -59,7 +59,7 @@ def test_windows_are_blended_as_in_monai():
         overlap=0.5,
         roi_weight_map=x[:, None, None] * y[:, None] * z,
     )
-    torch.testing.assert_close(stitched(network, volume, size), theirs[0])
+    torch.testing.assert_close(stitched(network, volume, size), expected[0])
 
 
 def label_map(network, volume, grid, on_probabilities=None):
@@ -78,24 +78,24 @@ class VoxelByVoxel(Segmenter):
 
 @pytest.mark.parametrize("classes", [2, 100])
 @given(zoom=st.tuples(*[st.floats(0.4, 2.5)] * 3))
-def test_streamed_classes_equal_dense_resampling(classes, zoom):
+def test_streamed_argmax_matches_dense_resampling(classes, zoom):
     torch.manual_seed(0)
     network, voxels = VoxelByVoxel(classes), torch.randn(4, 7, 6, 5)
     affine = np.diag([*zoom, 1])
     affine[:3, 3] = (1, 0, 2)
-    home = Grid((12, 9, 10), np.eye(4))
+    original_grid = Grid((12, 9, 10), np.eye(4))
 
-    found = label_map(network, Volume(voxels.numpy(), affine), home)
+    actual = label_map(network, Volume(voxels.numpy(), affine), original_grid)
 
-    places = nib.affines.apply_affine(
-        np.linalg.inv(affine), np.moveaxis(np.indices(home.shape), 0, -1)
+    coordinates = nib.affines.apply_affine(
+        np.linalg.inv(affine), np.moveaxis(np.indices(original_grid.shape), 0, -1)
     )
     logits = [
-        map_coordinates(one, np.moveaxis(places, -1, 0), order=1, mode="nearest")
-        for one in network(voxels[None])[0].detach().numpy()
+        map_coordinates(channel, np.moveaxis(coordinates, -1, 0), order=1, mode="nearest")
+        for channel in network(voxels[None])[0].detach().numpy()
     ]
-    covered = ((places > -0.501) & (places < np.array([7, 6, 5]) - 0.499)).all(-1)
-    np.testing.assert_array_equal(found, np.argmax(logits, axis=0) * covered)
+    covered = ((coordinates > -0.501) & (coordinates < np.array([7, 6, 5]) - 0.499)).all(-1)
+    np.testing.assert_array_equal(actual, np.argmax(logits, axis=0) * covered)
 
 
 @pytest.mark.parametrize("tilt", [0, 20])
@@ -106,9 +106,15 @@ def test_all_48_orientations_get_the_same_mask(segmenter, tmp_path, tilt):
     affine[:3, :3] = (
         Rotation.from_euler("xz", [tilt, tilt / 2], degrees=True).as_matrix() @ affine[:3, :3]
     )
-    for number, turn in enumerate(product(permutations(range(3)), product((1, -1), repeat=3))):
-        turned = nib.Nifti1Image(image, affine).as_reoriented(np.transpose(turn))
-        save(tmp_path / "scans" / f"{number}.nii.gz", np.asarray(turned.dataobj), turned.affine)
+    for number, orientation in enumerate(
+        product(permutations(range(3)), product((1, -1), repeat=3))
+    ):
+        reoriented = nib.Nifti1Image(image, affine).as_reoriented(np.transpose(orientation))
+        save(
+            tmp_path / "scans" / f"{number}.nii.gz",
+            np.asarray(reoriented.dataobj),
+            reoriented.affine,
+        )
 
     masks = medloom.predict(segmenter, tmp_path / "scans", tmp_path / "masks").masks
 
@@ -153,7 +159,7 @@ def test_all_files_of_a_prediction_agree(segmenter, scan, tmp_path, capsys):
     assert min(volumes) > 0
 
 
-def test_a_copied_model_predicts_alike_from_a_path_or_from_memory(segmenter, scan, tmp_path):
+def test_a_copied_model_predicts_the_same_from_a_path_and_from_memory(segmenter, scan, tmp_path):
     model = medloom.load(shutil.copytree(segmenter / "model", tmp_path / "copy"))
     written = voxels_of(medloom.predict(segmenter, scan, tmp_path / "masks").masks["a"])
     assert isinstance(model, nn.Module) and not model.training
@@ -161,7 +167,9 @@ def test_a_copied_model_predicts_alike_from_a_path_or_from_memory(segmenter, sca
     np.testing.assert_array_equal(model.predict(nib.load(scan)).dataobj, written)
 
 
-def test_same_names_stay_apart_and_a_broken_scan_stops_no_other(segmenter, scan, tmp_path, capsys):
+def test_scans_with_one_name_stay_separate_and_a_broken_scan_is_skipped(
+    segmenter, scan, tmp_path, capsys
+):
     for name in ("x/t1.nii.gz", "y/t1.nii.gz"):
         save(scan.parent / name, phantom(0)[0])
     shutil.copy(INPUTS / "truncated-volumes" / "b.nii.gz", scan.parent)
@@ -182,10 +190,10 @@ def test_later_calls_add_to_a_folder_and_never_read_it_as_input(segmenter, scan)
     medloom.predict(segmenter, save(scan.parent / "b.nii", phantom(0)[0]), out)
     assert [line[0] for line in (out / "volumes.csv").read_text().splitlines()[1:]] == list("aabb")
     assert set(medloom.predict(segmenter, scan.parent, out).masks) == {"a", "b"}
-    assert not list((out / "a").iterdir())  # the masks for each label were the earlier call's
+    assert not list((out / "a").iterdir())  # the earlier call's per-label masks are removed
 
 
-def test_scans_and_true_masks_are_never_overwritten(segmenter, phantoms, scan, tmp_path):
+def test_scans_and_ground_truth_masks_are_never_overwritten(segmenter, phantoms, scan, tmp_path):
     data = shutil.copytree(phantoms, tmp_path / "data")
     before = contents(tmp_path)
     for inputs, out in ((scan, scan.parent), (data / "imagesTr", data / "labelsTr")):
@@ -194,7 +202,7 @@ def test_scans_and_true_masks_are_never_overwritten(segmenter, phantoms, scan, t
     assert contents(tmp_path) == before
 
 
-def test_a_label_s_name_stays_text(tmp_path):
+def test_label_names_are_escaped_in_paths_tables_and_html(tmp_path):
     data = write_data_set(tmp_path / "data", train=2, val=1)
     labels = {"=1+1": 1, "../<script>": 2}
     (data / "dataset.json").write_text(
@@ -218,12 +226,12 @@ def test_a_label_s_name_stays_text(tmp_path):
         assert "&lt;script&gt;" in page.read_text() and "<script" not in page.read_text()
 
 
-def test_a_scan_of_another_modality_is_warned_of(segmenter, tmp_path, capsys):
+def test_a_scan_of_another_modality_gets_a_warning(segmenter, tmp_path, capsys):
     medloom.predict(segmenter, INPUTS / "nifti-skewed", tmp_path)
     assert "seems to be ct, but the model was trained on mr" in capsys.readouterr().err
 
 
-def test_modalities_that_values_cannot_tell_apart_are_asked_for(scan, tmp_path):
+def test_the_modality_is_required_when_intensities_are_ambiguous(scan, tmp_path):
     sources = [
         write_data_set(tmp_path / name, train=1, val=0, modality=name, first_seed=seed)
         for seed, name in enumerate(["MRI", "PET"])
@@ -284,7 +292,7 @@ for grid in (small.grid, Grid((192, 192, 192), np.eye(4))):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")
-def test_100_classes_never_become_dense_floats():
+def test_memory_stays_low_with_100_classes():
     peaks = subprocess.check_output([sys.executable, "-c", MANY_CLASSES])
     before_kb, after_kb = map(int, peaks.split())
     assert after_kb - before_kb < 300_000

@@ -1,4 +1,4 @@
-"""Promise 3: any number of devices, one result. Every test starts real processes."""
+"""The result does not depend on the number of devices. Every test starts real processes."""
 
 import os
 import shutil
@@ -25,12 +25,12 @@ UNEVEN = FIVE | {"crop": [16, 16, 12]}
 
 def assert_same_run(run, expected):
     torch.testing.assert_close(weights_of(run), weights_of(expected), rtol=0, atol=1e-7)
-    for line, own in zip(metrics_of(run), metrics_of(expected), strict=True):
-        assert line == pytest.approx(own, rel=1e-6)
+    for line, expected_line in zip(metrics_of(run), metrics_of(expected), strict=True):
+        assert line == pytest.approx(expected_line, rel=1e-6)
 
 
 @pytest.mark.slow
-def test_more_processes_than_validation_cases_end_with_the_weights_of_one(phantoms, tmp_path):
+def test_more_processes_than_validation_cases_match_a_single_process(phantoms, tmp_path):
     settings = TINY["hyspark-small"] | UNEVEN | {"steps": 10}
     one, four = (
         medloom.train("hyspark-small", phantoms, tmp_path / str(n), devices=n, set=settings).run
@@ -39,14 +39,16 @@ def test_more_processes_than_validation_cases_end_with_the_weights_of_one(phanto
     assert_same_run(four, one)
 
 
-def test_two_processes_train_as_one_does(in_two_processes, phantoms, pictures, tmp_path):
-    # timm's batch norm with an activation in it; the heads have PyTorch's.
+def test_training_in_two_processes_matches_a_single_process(
+    in_two_processes, phantoms, pictures, tmp_path
+):
+    # This backbone uses timm's batch norm with a fused activation; the heads use PyTorch's.
     byol = {"backbone.name": "test_efficientnet", "recompute": True, "optimizer.lr": 1e-3}
     sgd = {"precision": "fp32", "steps": 1, "optimizer.name": "sgd", "optimizer.weight_decay": 0}
     runs = [
         ("hyspark-small", phantoms, UNEVEN | sgd),
         ("hyspark-small", phantoms, UNEVEN | {"micro_batch_size": 3}),
-        ("hyspark-small", phantoms, UNEVEN | {"validation_cases": 1}),  # none for the second
+        ("hyspark-small", phantoms, UNEVEN | {"validation_cases": 1}),  # none for rank 1
         ("segment-small", phantoms, UNEVEN),
         ("byol", pictures, FIVE | byol),
         ("classify-small", pictures, FIVE | {"multi_label": True}),
@@ -54,8 +56,10 @@ def test_two_processes_train_as_one_does(in_two_processes, phantoms, pictures, t
 
     def calls(name):
         return [partial(ranked.normalise, tmp_path / f"{name}.pt")] + [
-            partial(medloom.train, recipe, data, tmp_path / f"{name}-{n}", set=TINY[recipe] | own)
-            for n, (recipe, data, own) in enumerate(runs)
+            partial(
+                medloom.train, recipe, data, tmp_path / f"{name}-{n}", set=TINY[recipe] | overrides
+            )
+            for n, (recipe, data, overrides) in enumerate(runs)
         ]
 
     def gradient(run):
@@ -64,10 +68,10 @@ def test_two_processes_train_as_one_does(in_two_processes, phantoms, pictures, t
         return torch.cat([entry["momentum_buffer"].flatten() for entry in state.values()])
 
     _, first, *others = in_two_processes(calls("two"))
-    _, expected, *twins = in_processes(1, calls("one"))
+    _, expected, *references = in_processes(1, calls("one"))
     assert (gradient(first.run) - gradient(expected.run)).norm() < 1e-4 * gradient(first.run).norm()
-    for result, twin in zip(others, twins, strict=True):
-        assert_same_run(result.run, twin.run)
+    for result, reference in zip(others, references, strict=True):
+        assert_same_run(result.run, reference.run)
 
     one, two = (torch.load(tmp_path / name) for name in ("one.pt", "two.pt"))
     torch.testing.assert_close(two["shared"], one["plain"], rtol=0, atol=1e-12)
@@ -75,7 +79,7 @@ def test_two_processes_train_as_one_does(in_two_processes, phantoms, pictures, t
     assert "unused.weight.grad" not in two["shared"]
 
 
-def test_processes_share_cases_and_count_each_once(
+def test_processes_split_the_cases_and_count_each_once(
     in_two_processes, phantoms, pictures, segmenter, tmp_path
 ):
     settings = TINY["classify-small"] | {"steps": 2}
@@ -104,13 +108,13 @@ def test_processes_share_cases_and_count_each_once(
     for file in ("scores/cases.csv", "masks/volumes.csv"):
         assert (tmp_path / "2" / file).read_text() == (tmp_path / "1" / file).read_text()
     assert [*two[4].labels.items()] == [*one[4].labels.items()]
-    for ours, theirs in zip(two[5:7], one[5:7], strict=True):
-        assert ours.paths == theirs.paths
-        np.testing.assert_allclose(ours.embeddings, theirs.embeddings, atol=1e-5)
+    for actual, expected in zip(two[5:7], one[5:7], strict=True):
+        assert actual.paths == expected.paths
+        np.testing.assert_allclose(actual.embeddings, expected.embeddings, atol=1e-5)
     assert two[7] == {"shared": [[0, 2], [1]], "own": [[0, 1, 2]] * 2}
 
 
-def test_a_broken_scan_in_one_process_spares_the_others(phantoms, segmenter, tmp_path):
+def test_a_broken_scan_in_one_process_does_not_stop_the_others(phantoms, segmenter, tmp_path):
     for scan in sorted((phantoms / "imagesTr").iterdir())[:2]:
         broken = shutil.copy(scan, tmp_path)
     os.truncate(broken, 500)
@@ -120,15 +124,15 @@ def test_a_broken_scan_in_one_process_spares_the_others(phantoms, segmenter, tmp
 
 
 @pytest.mark.parametrize(
-    ("fail", "wait", "words"),
+    ("fail", "wait", "message"),
     [
         (partial(divmod, 1, 0), ranks.wait_for_all, "process 1 failed with ZeroDivisionError"),
         (partial(os._exit, 9), ranked.sleep, "process 1 ended with status 9"),
     ],
 )
-def test_one_process_s_failure_ends_them_all_with_its_error(monkeypatch, fail, wait, words):
-    if wait is ranked.sleep:  # which has nothing to tidy up
+def test_a_failure_in_one_process_stops_all_and_reports_its_error(monkeypatch, fail, wait, message):
+    if wait is ranked.sleep:  # a sleeping process has nothing to clean up
         monkeypatch.setattr("medloom.engine.launch.GRACE_S", 0.1)
-    with pytest.raises(medloom.RunStopped, match=words):
+    with pytest.raises(medloom.RunStopped, match=message):
         in_processes(2, [partial(ranked.by_rank, wait, fail)])
     assert ranks.world_size() == 1

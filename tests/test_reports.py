@@ -1,4 +1,4 @@
-"""Reports as hospitals export them, and the published test tables."""
+"""Reading radiology reports as hospitals export them, and the published test splits."""
 
 import numpy as np
 import pandas as pd
@@ -29,9 +29,9 @@ CLEAN = "The heart's size is normal. No finding."
 
 
 def cases_of(table, **settings):
-    found = read_report_files(discover(DataSettings(sources=(str(table),), **settings)))
-    assert not [problem for problem in found.problems if problem.severity == "error"]
-    return found.cases
+    discovered = read_report_files(discover(DataSettings(sources=(str(table),), **settings)))
+    assert not [problem for problem in discovered.problems if problem.severity == "error"]
+    return discovered.cases
 
 
 @pytest.mark.parametrize(
@@ -61,26 +61,26 @@ def test_every_export_gives_the_clean_report(tmp_path, cells, columns):
 
 
 @pytest.mark.parametrize("file", ["gone.txt", "letters/1.pdf"])
-def test_a_report_file_that_cannot_be_read_is_named(tmp_path, file):
+def test_an_unreadable_report_file_is_reported(tmp_path, file):
     row = {"image": save_picture(tmp_path / "a.png", picture(0)), "report": file}
     [problem] = medloom.inspect(write_rows(tmp_path / "table.csv", [row])).problems
     assert (problem["severity"], problem["path"]) == ("error", str(tmp_path / file))
 
 
-def test_a_column_of_marks_is_a_finding_whatever_its_name(tmp_path):
+def test_a_binary_column_is_a_label_whatever_its_name(tmp_path):
     row = {"image": save_picture(tmp_path / "a.png", picture(0)), "Findings": 1, "Report": 1}
     [case] = cases_of(write_rows(tmp_path / "table.csv", [row]))
     assert (case.report, case.class_labels) == (None, {"Findings": 1, "Report": 1})
 
 
-def test_an_open_quote_does_not_hide_rows(tmp_path):
+def test_an_unclosed_quote_is_reported(tmp_path):
     lines = ["image\ttext", 'a.png\t"Ground glass', "b.png\tClear.", "c.png\tClear."]
     [problem] = medloom.inspect(write_table(tmp_path / "table.tsv", *lines)).problems
     assert "row 2 that is not closed" in problem["message"]
 
 
 @pytest.mark.parametrize(
-    ("whole", "kept"),
+    ("report", "expected"),
     [
         (
             "FINAL REPORT\n INDICATION: Cough.\n\n FINDINGS:\n Lungs: clear. HEART: large.\n"
@@ -91,20 +91,23 @@ def test_an_open_quote_does_not_hide_rows(tmp_path):
         ("No headings here.", "No headings here."),
     ],
 )
-def test_findings_and_impression_are_cut_from_a_whole_report(whole, kept):
-    assert report_text(whole, TextSettings(sections=True)) == kept
+def test_findings_and_impression_are_extracted_from_a_full_report(report, expected):
+    assert report_text(report, TextSettings(sections=True)) == expected
 
 
-def test_some_sentences_are_whole_and_as_many_as_asked():
+def test_sentence_sampling_keeps_whole_sentences_at_the_requested_fraction():
     sentences = [f"Finding {letter} is 1.5 cm." for letter in "abcdefghij"]
     rng, text = np.random.default_rng(0), "1. " + " ".join(sentences)
     draws = [sample_sentences(text, 0.5, rng) for _ in range(200)]
-    assert all(sum(len(own) + 1 for own in sentences if own in it) == len(it) + 1 for it in draws)
-    assert np.mean([own.count("cm.") for own in draws]) == pytest.approx(5, abs=0.4)
+    assert all(
+        sum(len(sentence) + 1 for sentence in sentences if sentence in draw) == len(draw) + 1
+        for draw in draws
+    )
+    assert np.mean([draw.count("cm.") for draw in draws]) == pytest.approx(5, abs=0.4)
 
 
 @given(st.integers(9, 70), st.integers(9, 70))
-def test_both_geometries_are_torchvision_s(height, width):
+def test_crop_and_squash_resizing_match_torchvision(height, width):
     pixels = np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
     bicubic = transforms.InterpolationMode.BICUBIC
     for fit, size in {"crop": 24, "squash": (24, 24)}.items():
@@ -112,16 +115,18 @@ def test_both_geometries_are_torchvision_s(height, width):
         expected = transforms.CenterCrop(24)(
             transforms.Resize(size, bicubic)(Image.fromarray(pixels))
         )
-        found = resize_image(LoadedImage(pixels, ()), 24, settings)
-        np.testing.assert_array_equal(found.transpose(1, 2, 0), expected)
+        actual = resize_image(LoadedImage(pixels, ()), 24, settings)
+        np.testing.assert_array_equal(actual.transpose(1, 2, 0), expected)
 
 
-def test_an_inverted_x_ray_is_read_as_its_twin():
-    first, second = (load_image(own).pixels for own in (INPUTS / "xray-monochrome1").rglob("*.dcm"))
+def test_a_monochrome1_x_ray_matches_its_monochrome2_copy():
+    first, second = (
+        load_image(path).pixels for path in (INPUTS / "xray-monochrome1").rglob("*.dcm")
+    )
     np.testing.assert_array_equal(first, second)
 
 
-def competition(folder, rows, ids):
+def competition_test_split(folder, rows, ids):
     x_ray = next((INPUTS / "xray-monochrome1").rglob("*.dcm")).read_bytes()
     (folder / "images" / "deep").mkdir(parents=True)
     for name in ids:
@@ -132,37 +137,38 @@ def competition(folder, rows, ids):
     return tested, pd.read_csv(table, dtype=str)
 
 
-def test_rsna_s_table_gives_the_published_test_cases(tmp_path):
+def test_the_rsna_table_gives_the_published_test_split(tmp_path):
     ids = [f"p{7 * number % 41}" for number in range(41)]
     box = dict.fromkeys(("x", "y", "width", "height"), "")
-    rows = [{"patientId": own, **box, "Target": n % 2} for n, own in enumerate(ids)]
-    tested, frame = competition(tmp_path, rows + rows[1::2], ids)
+    rows = [{"patientId": patient, **box, "Target": n % 2} for n, patient in enumerate(ids)]
+    actual, frame = competition_test_split(tmp_path, rows + rows[1::2], ids)
     _, expected = train_test_split(
         frame.groupby("patientId").Target.max(), test_size=0.15, random_state=0
     )
-    assert tested == {
-        name: [["No Finding", "pneumonia"][int(own)]] for name, own in expected.items()
+    assert actual == {
+        name: [["No Finding", "pneumonia"][int(target)]] for name, target in expected.items()
     }
 
 
-def test_siim_s_table_gives_the_published_test_cases(tmp_path):
+def test_the_siim_table_gives_the_published_test_split(tmp_path):
     ids = [f"1.2.{7 * number % 41}" for number in range(41)]
     rows = [
-        {"ImageId": own, "EncodedPixels": "3 4" if n % 2 else "-1"} for n, own in enumerate(ids)
+        {"ImageId": image_id, "EncodedPixels": "3 4" if n % 2 else "-1"}
+        for n, image_id in enumerate(ids)
     ]
-    tested, frame = competition(tmp_path, rows + rows[1::2], ids)
+    actual, frame = competition_test_split(tmp_path, rows + rows[1::2], ids)
     expected = frame.drop_duplicates("ImageId").sample(12, random_state=42)
-    assert tested == {
-        name: ["No Finding" if own == "-1" else "pneumothorax"] for name, own in expected.to_numpy()
+    assert actual == {
+        name: ["No Finding" if rle == "-1" else "pneumothorax"] for name, rle in expected.to_numpy()
     }
 
 
-def test_chexpert_s_five_are_rivals_among_its_other_columns(tmp_path):
+def test_the_five_chexpert_labels_are_multi_class_despite_other_columns(tmp_path):
     folder, rows = tmp_path / "CheXpert-v1.0", []
     for number, name in enumerate(CHEXPERT_FIVE * 2):
         path = save_picture(folder / "train" / f"patient{number}" / "view1.jpg", picture(number))
         row = {"Path": path.relative_to(tmp_path), "Support Devices": number % 2}
-        rows.append(row | {own: "1.0" if own == name else "" for own in CHEXPERT_FIVE})
+        rows.append(row | {column: "1.0" if column == name else "" for column in CHEXPERT_FIVE})
     assert Classes.of(cases_of(write_rows(folder / "5x2.csv", rows))) == Classes(
         CHEXPERT_FIVE, False
     )

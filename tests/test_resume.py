@@ -1,4 +1,4 @@
-"""Promise 2: run it again to go on, with the very bits of an undisturbed run."""
+"""Repeating a command resumes its run, which ends bit-identical to an uninterrupted one."""
 
 import errno
 import os
@@ -25,9 +25,9 @@ pytestmark = pytest.mark.usefixtures("no_plots")
 STEPS = 30
 
 
-def wait_until(happened, process):
+def wait_until(condition, process):
     deadline = time.monotonic() + 300
-    while not happened():
+    while not condition():
         assert process.poll() is None, process.stdout.read()
         assert time.monotonic() < deadline
         time.sleep(0.002)
@@ -37,42 +37,42 @@ def command(recipe, data, out, settings):
     return ("train", recipe, "--data", data, "--out", out, *flags(settings))
 
 
-def test_a_killed_run_ends_with_the_same_bits(phantoms, tmp_path):
+def test_a_killed_run_resumes_bit_for_bit(phantoms, tmp_path):
     """`make soak` does this to every recipe, also in two processes."""
     recipe = "segment-small"
     settings = TINY[recipe] | {"steps": STEPS, "save_every": 2, "validate_every": 7}
-    twin = medloom.train(recipe, phantoms, tmp_path / "twin", set=settings).run
+    reference = medloom.train(recipe, phantoms, tmp_path / "twin", set=settings).run
     run = tmp_path / "killed"
-    moments = [
+    kill_conditions = [
         run.exists,
         lambda: any((run / "checkpoints").glob(".partial-*")) or steps_logged(run) >= 20,
-        lambda: steps_logged(run) >= STEPS,  # in the last save, or while it draws the report
+        lambda: steps_logged(run) >= STEPS,  # during the last save or the report
     ]
     rng = random.Random(0)
 
-    for moment in moments:
+    for condition in kill_conditions:
         process = start(*command(recipe, phantoms, run, settings))
-        wait_until(moment, process)
+        wait_until(condition, process)
         time.sleep(rng.uniform(0, 0.004))
         process.kill()
         process.communicate(timeout=60)
     assert not (run / "report.html").exists()
     medloom.train(recipe, phantoms, run, set=settings)
 
-    assert model_bytes(run) == model_bytes(twin)
-    assert metrics_of(run) == metrics_of(twin)
+    assert model_bytes(run) == model_bytes(reference)
+    assert metrics_of(run) == metrics_of(reference)
     assert [line["step"] for line in metrics_of(run)] == list(range(1, STEPS + 1))
     assert not list(run.rglob(".partial-*"))
 
 
-def test_no_process_outlives_a_killed_parent_and_one_goes_on_for_two(phantoms, tmp_path):
+def test_no_process_outlives_a_killed_parent_and_the_run_resumes_on_one_device(phantoms, tmp_path):
     settings = TINY["hyspark-small"] | {"steps": STEPS, "save_every": 2, "precision": "fp64"}
     settings |= {"batch_size": 2, "validate_every": STEPS, "validation_cases": 1}
     run = tmp_path / "killed"
     process = start(*command("hyspark-small", phantoms, run, settings), "--devices=2")
     wait_until(lambda: steps_logged(run) >= 5, process)
     process.kill()
-    process.communicate(timeout=60)  # returns only when every child has let go of the pipe
+    process.communicate(timeout=60)  # returns only when every child has closed the pipe
     assert steps_logged(run) < STEPS
 
     for folder in (run, tmp_path / "twin"):
@@ -81,14 +81,16 @@ def test_no_process_outlives_a_killed_parent_and_one_goes_on_for_two(phantoms, t
 
 
 @pytest.mark.parametrize(
-    ("recipe", "own"),
+    ("recipe", "overrides"),
     [("byol", {}), ("simsiam-small", {"workers": 2}), ("classify-small", {"freeze": "encoder"})],
 )
-def test_a_2d_run_stopped_in_mid_epoch_ends_with_the_same_bits(
-    pictures, tmp_path, monkeypatch, recipe, own
+def test_a_2d_run_stopped_mid_epoch_resumes_bit_for_bit(
+    pictures, tmp_path, monkeypatch, recipe, overrides
 ):
-    settings = TINY[recipe] | {"steps": 8, "save_every": 2, "validate_every": 3} | own
-    twin = medloom.train(recipe, pictures, tmp_path / "twin", set=settings | {"workers": 0}).run
+    settings = TINY[recipe] | {"steps": 8, "save_every": 2, "validate_every": 3} | overrides
+    reference = medloom.train(
+        recipe, pictures, tmp_path / "twin", set=settings | {"workers": 0}
+    ).run
 
     def crashing(self, batches, step, steps, update=Trainer.take_step):
         return update(self, batches, step, steps) if step < 5 else 1 / 0
@@ -98,17 +100,17 @@ def test_a_2d_run_stopped_in_mid_epoch_ends_with_the_same_bits(
         medloom.train(recipe, pictures, tmp_path / "run", set=settings)
     run = medloom.train(recipe, pictures, tmp_path / "run", set=settings).run
 
-    assert model_bytes(run) == model_bytes(twin)
-    assert metrics_of(run) == metrics_of(twin)
+    assert model_bytes(run) == model_bytes(reference)
+    assert metrics_of(run) == metrics_of(reference)
 
 
-@pytest.mark.parametrize(("devices", "number"), [(1, signal.SIGINT), (2, signal.SIGUSR1)])
-def test_a_signal_saves_and_leaves_a_model(phantoms, tmp_path, devices, number):
+@pytest.mark.parametrize(("devices", "signal_number"), [(1, signal.SIGINT), (2, signal.SIGUSR1)])
+def test_a_signal_saves_a_checkpoint_and_a_model(phantoms, tmp_path, devices, signal_number):
     settings = TINY["segment-small"] | {"steps": 10**6, "devices": devices}
     process = start(*command("segment-small", phantoms, tmp_path, settings))
     wait_until(lambda: steps_logged(tmp_path) >= 3, process)
 
-    process.send_signal(number)
+    process.send_signal(signal_number)
 
     assert "Run the same command to resume" in process.communicate(timeout=60)[0]
     assert process.returncode == 1
@@ -123,7 +125,7 @@ class Crash(Exception):
 
 @pytest.fixture
 def train(phantoms, tmp_path):
-    """Trains 12 steps into a folder of that name, and can crash before one of them."""
+    """Returns a function that trains 12 steps into a named folder, or crashes at `crash_at`."""
 
     def train(name, crash_at=None, data=phantoms, **changes):
         settings = (
@@ -148,32 +150,32 @@ def train(phantoms, tmp_path):
     return train
 
 
-def test_settings_of_speed_may_change_in_mid_run(train):
+def test_speed_settings_may_change_on_resume(train):
     train("run", crash_at=7)
     assert model_bytes(train("run", workers=2, save_every=1)) == model_bytes(train("twin"))
 
 
-def test_the_thread_count_is_kept(train):
+def test_the_thread_count_is_kept_on_resume(train):
     train("run", crash_at=7, threads=2)
     assert model_bytes(train("run")) == model_bytes(train("twin", threads=2))
     assert torch.get_num_threads() == 1
 
 
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, capsys):
+def test_a_damaged_checkpoint_falls_back_to_the_previous_one(train, capsys):
     newest = max((train("run", crash_at=11) / "checkpoints").iterdir())
     newest.write_bytes(newest.read_bytes()[: newest.stat().st_size // 2])
 
-    run, twin = train("run"), train("twin")
+    run, reference = train("run"), train("twin")
 
     assert "step-000000010.pt is damaged" in capsys.readouterr().err
-    assert (model_bytes(run), metrics_of(run)) == (model_bytes(twin), metrics_of(twin))
+    assert (model_bytes(run), metrics_of(run)) == (model_bytes(reference), metrics_of(reference))
     assert len(list((run / "checkpoints").iterdir())) == 2
 
 
 @pytest.mark.parametrize("content", [[1], {"format_version": 1}, {}])
-def test_a_file_of_other_tensors_is_a_damaged_checkpoint(tmp_path, content):
-    sound = dict.fromkeys(("network", "optimizer", "scaler"), torch.ones(1))
-    save_checkpoint(tmp_path, 1, sound)
+def test_a_torch_file_with_other_content_counts_as_a_damaged_checkpoint(tmp_path, content):
+    valid = dict.fromkeys(("network", "optimizer", "scaler"), torch.ones(1))
+    save_checkpoint(tmp_path, 1, valid)
     torch.save(content, tmp_path / "step-000000002.pt")
     assert load_checkpoint(tmp_path)["step"] == 1
 
@@ -190,12 +192,14 @@ def test_a_checkpoint_that_would_run_code_is_refused(tmp_path):
     assert not (tmp_path / "sprung").exists()
 
 
-def test_tensorboard_has_each_step_once(train):
+def test_tensorboard_logs_each_step_once_after_a_resume(train):
     train("run", crash_at=8)
     run = train("run")
-    read = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
-    assert [own.step for own in read] == [*range(1, 13)]
-    assert [own.value for own in read] == pytest.approx([own["loss"] for own in metrics_of(run)])
+    events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
+    assert [event.step for event in events] == [*range(1, 13)]
+    assert [event.value for event in events] == pytest.approx(
+        [line["loss"] for line in metrics_of(run)]
+    )
 
 
 def test_a_full_disk_leaves_the_last_good_checkpoint(train, monkeypatch):
@@ -213,7 +217,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(train, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("change", "shown"),
+    ("change", "message"),
     [
         ({"steps": 13}, "steps: 12 in the run, 13 now"),
         ({"optimizer.lr": 0.5}, "optimizer.lr: .* in the run, 0.5 now"),
@@ -223,9 +227,9 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(train, monkeypatch):
         ({"precision": "fp64"}, "precision: fp32 in the run"),
     ],
 )
-def test_other_settings_are_refused_with_the_difference(train, change, shown):
+def test_changed_settings_are_refused_and_the_difference_is_shown(train, change, message):
     before = contents(run := train("run", crash_at=6))
-    with pytest.raises(medloom.UserError, match=shown):
+    with pytest.raises(medloom.UserError, match=message):
         train("run", **change)
     assert contents(run) == before
 
@@ -243,20 +247,20 @@ def test_data_may_move_but_not_change(train, phantoms, tmp_path):
         train("run", data=moved)
 
 
-def test_a_finished_run_is_left_alone(train, capsys):
+def test_a_finished_run_is_not_modified(train, capsys):
     before = contents(run := train("run"))
     train("run")
     assert "already finished" in capsys.readouterr().err
     assert contents(run) == before
 
 
-def test_a_live_run_is_not_started_twice(train, tmp_path, monkeypatch):
+def test_a_run_in_progress_cannot_be_started_again(train, tmp_path, monkeypatch):
     monkeypatch.setattr("medloom.io.run_folder._LOCK_WAIT_S", 0)
     with RunFolder(tmp_path / "run").locked(), pytest.raises(medloom.UserError, match="in use"):
         train("run")
 
 
-def test_minutes_fix_a_step_count_that_repeats_the_run(tmp_path):
+def test_a_time_budget_resolves_to_a_step_count_that_reproduces_the_run(tmp_path):
     data = write_data_set(tmp_path / "data", train=3, val=1)
     settings = TINY["hyspark-small"]
     timed = medloom.train("hyspark-small", data, tmp_path / "timed", minutes=0.1, set=settings)
@@ -268,6 +272,6 @@ def test_minutes_fix_a_step_count_that_repeats_the_run(tmp_path):
         == timed.steps
     )
     assert medloom.train(timed.run / "config.yaml").run == timed.run
-    # The steps that were timed leave no trace.
+    # The steps that measured the speed do not affect the weights.
     again = medloom.train(timed.run / "config.yaml", out=tmp_path / "again")
     assert model_bytes(again.run) == model_bytes(timed.run)

@@ -1,4 +1,4 @@
-"""SAT's JSON Lines, labels that overlap, and files of terms."""
+"""Reading SAT's JSON Lines files, overlapping labels and terminology files."""
 
 import json
 from pathlib import Path
@@ -35,7 +35,7 @@ def three_masks(mask):
 
 
 def line_of(folder, form, seed=0):
-    """One phantom whose third label is the union of the others."""
+    """Writes a phantom whose third label is the union of the others, and returns its line."""
     image, mask, affine = phantom(seed)
     line = {"label": NAMES, "modality": "MRI T1", "dataset": form, "patient_id": seed}
     if form == "channels":
@@ -48,9 +48,9 @@ def line_of(folder, form, seed=0):
         return line | {"image": f"{seed}.nii.gz", "mask": f"{seed}-mask.nii.gz"}
     np.save(folder / f"{seed}.npy", (image[None] - image.mean()) / image.std())
     (folder / str(seed)).mkdir()
-    boxes = [bounding_box(own) for own in three_masks(mask)]
-    for name, own, box in zip(NAMES, three_masks(mask), boxes, strict=True):
-        np.save(folder / str(seed) / f"{name}.npy", own[*box])
+    boxes = [bounding_box(region) for region in three_masks(mask)]
+    for name, region, box in zip(NAMES, three_masks(mask), boxes, strict=True):
+        np.save(folder / str(seed) / f"{name}.npy", region[*box])
     return line | {
         "image": "/raw/data/that/is/gone.nii.gz",
         "renorm_image": f"{seed}.npy",
@@ -60,7 +60,7 @@ def line_of(folder, form, seed=0):
 
 
 @pytest.mark.parametrize("form", ["channels", "converted", "regions"])
-def test_labels_that_overlap_are_read_whole(tmp_path, term_base, form):
+def test_overlapping_labels_are_read_in_full(tmp_path, term_base, form):
     if form == "regions":
         data = write_data_set(tmp_path / "data", train=1, val=0)
         labels = {"background": 0, "left box": 1, "right box": [2], "both box": [1, 2]}
@@ -83,12 +83,12 @@ def test_labels_that_overlap_are_read_whole(tmp_path, term_base, form):
 
 
 @given(st.integers(0, 1000), st.integers(1, 6))
-def test_any_masks_come_back_out_of_one_label_map(seed, count):
+def test_any_masks_round_trip_through_one_label_map(seed, count):
     masks = np.random.default_rng(seed).random((count, 5, 4, 3)) < 0.4
     labels = {2 * n + 1: "" for n in range(count)}
-    each = ((label, (), own) for label, own in zip(labels, masks, strict=True))
-    whole, overlaps = combine_masks(each, (5, 4, 3), labels, Path())
-    assert np.array_equal([np.isin(whole, values_of([n], overlaps)) for n in labels], masks)
+    entries = ((label, (), mask) for label, mask in zip(labels, masks, strict=True))
+    label_map, overlaps = combine_masks(entries, (5, 4, 3), labels, Path())
+    assert np.array_equal([np.isin(label_map, values_of([n], overlaps)) for n in labels], masks)
 
 
 def test_each_line_has_its_own_labels_split_and_orientation(tmp_path, monkeypatch):
@@ -100,15 +100,15 @@ def test_each_line_has_its_own_labels_split_and_orientation(tmp_path, monkeypatc
     lines = [line | {"label": ["liver", "spleen"], "official_split": "test"}]
     lines += [line | {"label": ["spleen", "L1"], "image": "b.nii.gz", "orientation_code": "ASR"}]
     (tmp_path / "lists").mkdir()
-    monkeypatch.chdir(tmp_path)  # the published paths are from the working folder
+    monkeypatch.chdir(tmp_path)  # the published paths are relative to the working directory
     data = write_lines(tmp_path / "lists/all.jsonl", lines)
 
     assert medloom.inspect(data).labels == {"liver": 1, "spleen": 2, "L1": 1}
     first, second = discover(DataSettings(sources=[str(data)])).cases
     assert (first.split, first.modalities, second.split) == ("test", ("ct",), None)
-    turned = load_case(second)
-    assert np.array_equal(turned.mask, mask.transpose(1, 2, 0))
-    assert np.array_equal(turned.in_original_orientation(turned.mask), mask)
+    reoriented = load_case(second)
+    assert np.array_equal(reoriented.mask, mask.transpose(1, 2, 0))
+    assert np.array_equal(reoriented.in_original_orientation(reoriented.mask), mask)
 
 
 @pytest.mark.parametrize(
@@ -122,14 +122,14 @@ def test_each_line_has_its_own_labels_split_and_orientation(tmp_path, monkeypatc
         ({"renorm_y1x1z1_y2x2z2": [[20] * 6, False, False]}, "does not fit its scan"),
     ],
 )
-def test_a_broken_line_is_named(tmp_path, change, cause):
+def test_a_broken_line_is_reported(tmp_path, change, cause):
     lines = [line_of(tmp_path, "converted"), line_of(tmp_path, "converted", 1) | change]
     result = medloom.inspect(write_lines(tmp_path / "lines.jsonl", lines))
     assert result.cases == 1
     assert cause in result.problems[0]["message"]
 
 
-def test_a_modality_is_a_whole_word_and_one_only():
+def test_a_modality_name_must_match_one_whole_word():
     names = ["CECT", "MR", "ADC", "MRI T2", "SPECT", "structural", "PET/CT", "CT (PET/CT)"]
     assert [*map(modality_name, names)] == [
         "ct",
@@ -143,7 +143,7 @@ def test_a_modality_is_a_whole_word_and_one_only():
     ]
 
 
-def test_the_published_files_of_terms_are_read(tmp_path):
+def test_the_published_terminology_files_are_read(tmp_path):
     (tmp_path / "umls_def.csv").write_text(
         'id,name,def\nC1,Liver,"Big, red."\nC1,Liver,"Big, red."\n'
     )
@@ -170,21 +170,28 @@ def test_the_published_files_of_terms_are_read(tmp_path):
 
 
 def test_a_held_out_term_is_in_no_training_row():
-    held, kept = (
-        next(f"t{n}" for n in range(99) if is_held_out(f"t{n}", ()) == own) for own in (1, 0)
+    held_out, trained = (
+        next(f"t{n}" for n in range(99) if is_held_out(f"t{n}", ()) == is_held)
+        for is_held in (1, 0)
     )
-    own, plain = Statement("definition", held, "x"), Statement("definition", kept, "x")
+    held_out_row, training_row = (
+        Statement("definition", held_out, "x"),
+        Statement("definition", trained, "x"),
+    )
     rows = [
-        own,
-        plain,
-        Statement("relation", kept, held, "in"),
-        Statement("synonym", kept, held.upper()),
+        held_out_row,
+        training_row,
+        Statement("relation", trained, held_out, "in"),
+        Statement("synonym", trained, held_out.upper()),
     ]
-    assert split_statements(rows, ()) == ([plain], [own])
-    assert split_statements(rows, [held.upper()]) == (rows, [])  # masks teach that name anyway
+    assert split_statements(rows, ()) == ([training_row], [held_out_row])
+    assert split_statements(rows, [held_out.upper()]) == (
+        rows,
+        [],
+    )  # a mask label is never held out
 
 
-def test_other_json_beside_scans_or_alone_is_no_file_of_terms(tmp_path):
+def test_unrelated_json_is_not_read_as_terminology(tmp_path):
     save(tmp_path / "scans/a.nii.gz", phantom(0)[0])
     (tmp_path / "scans/notes.json").write_text('{"a": {"relations": 3}}')
     (tmp_path / "coco.json").write_text('{"categories": [{"synonyms": ["a"]}]}')
@@ -192,16 +199,18 @@ def test_other_json_beside_scans_or_alone_is_no_file_of_terms(tmp_path):
     assert take_terms(DataSettings(sources=[str(tmp_path / "coco.json")]))[0] == []
 
 
-def test_each_data_set_of_the_lines_is_split_by_itself(tmp_path):
+def test_each_data_set_in_a_jsonl_file_is_split_separately(tmp_path):
     lines = []
     for n in range(22):
         (tmp_path / f"s{n}").mkdir()
         (tmp_path / f"s{n}/ct.nii.gz").touch()
-        own = {"dataset": "given", "split": ["train", "test"][n]} if n < 2 else {"dataset": "free"}
-        lines.append({"image": f"s{n}/ct.nii.gz", "label": ["a"], "modality": "CT"} | own)
+        fields = (
+            {"dataset": "given", "split": ["train", "test"][n]} if n < 2 else {"dataset": "free"}
+        )
+        lines.append({"image": f"s{n}/ct.nii.gz", "label": ["a"], "modality": "CT"} | fields)
     lines.append(lines[0] | {"label": ["b"]})
-    found = discover(DataSettings(sources=[str(write_lines(tmp_path / "all.jsonl", lines))]))
-    splits = [case.split for case in assign_splits(found.cases)]
+    discovered = discover(DataSettings(sources=[str(write_lines(tmp_path / "all.jsonl", lines))]))
+    splits = [case.split for case in assign_splits(discovered.cases)]
     assert (splits[:2], {*splits[2:22]}, splits[22]) == (
         ["train", "test"],
         {"train", "val"},
@@ -209,7 +218,7 @@ def test_each_data_set_of_the_lines_is_split_by_itself(tmp_path):
     )
 
 
-def test_a_long_prompt_still_names_a_file_of_its_own(tmp_path):
+def test_long_prompts_get_distinct_file_names(tmp_path):
     for last in "ab":
         (tmp_path / f"{file_name('é/' * 200 + last)}.probability.nii.gz").touch()
     assert len([*tmp_path.iterdir()]) == 2

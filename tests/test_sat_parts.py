@@ -1,4 +1,4 @@
-"""SAT's sampling, augmentation, loss and stitching, each against a plain answer."""
+"""SAT's sampling, augmentation, loss and stitching, each checked against a reference."""
 
 from collections import Counter
 
@@ -43,8 +43,8 @@ from support.terms import WORDS, write_base
 
 
 def training_of(recipe, sources, **settings):
-    asked = TINY[recipe] | {"data.sources": [*map(str, sources)]} | settings
-    config, base = configure(Request.read(recipe, asked))
+    overrides = TINY[recipe] | {"data.sources": [*map(str, sources)]} | settings
+    config, base = configure(Request.read(recipe, overrides))
     return build_training(
         *fit_preprocessor(config, select_training_cases(config, base), base), base
     )
@@ -52,7 +52,7 @@ def training_of(recipe, sources, **settings):
 
 @pytest.fixture(scope="module")
 def two_sets(tmp_path_factory, term_base):
-    """Nine scans with the left box, and one with the right and a label that no mask holds."""
+    """Returns nine scans with the left box, and one with the right box and an unused label."""
     folder = tmp_path_factory.mktemp("sets")
     write_data_set(folder / "few", 1, 0, labels={"right box": 1}, first_seed=20)
     description = folder / "few/dataset.json"
@@ -60,7 +60,9 @@ def two_sets(tmp_path_factory, term_base):
     return write_data_set(folder / "many", 9, 0, labels={"left box": 1}), folder / "few"
 
 
-def test_a_data_set_is_drawn_by_the_root_of_its_size_and_asks_only_what_it_labels(two_sets, capsys):
+def test_data_sets_are_sampled_by_square_root_of_size_and_prompted_with_their_labels(
+    two_sets, capsys
+):
     training = training_of("sat-nano", two_sets, **{"sampling.data_sets.few": 2})
     assert "no training mask of few holds left box" in capsys.readouterr().err
     drawn = cases_of_update(Update(training, BatchSize(4000)), 0, 0)
@@ -69,15 +71,15 @@ def test_a_data_set_is_drawn_by_the_root_of_its_size_and_asks_only_what_it_label
     for seed, (case, term) in enumerate([(0, "left box"), (9, "right box")] * 10):
         sample = training.sample(case, np.random.default_rng(seed))
         assert [training.vocabulary.texts[n] for n in sample["texts"] if n >= 0] == [term]
-        assert sample["targets"][0].any()  # the published code's foreground crops never happen
+        assert sample["targets"][0].any()  # the published code never samples the foreground
 
 
-def test_a_mask_is_drawn_by_the_root_of_its_term_s_scans(two_sets, terms):
+def test_terms_are_sampled_by_the_square_root_of_their_scan_count(two_sets, terms):
     atlas = training_of("sat-knowledge", [terms, *two_sets]).atlas
     assert np.diff(atlas.summed_weights, prepend=0) == pytest.approx([3 / 9] * 9 + [1])
 
 
-def test_statements_are_drawn_by_their_file_s_ratios():
+def test_statements_are_sampled_by_the_ratios_of_their_file():
     rows = [
         Statement(kind, "a", "b", file="x.json") for kind in ("definition", "synonym", "relation")
     ]
@@ -86,18 +88,21 @@ def test_statements_are_drawn_by_their_file_s_ratios():
 
 
 @given(st.integers(1, 60), st.integers(0, 60), st.integers(0, 99))
-def test_prompts_follow_the_published_rule(labels, inside, seed):
-    inside = min(inside, labels)
+def test_prompts_follow_the_published_rule(labels, present, seed):
+    present = min(present, labels)
     drawn = draw_prompts(
-        dict.fromkeys(range(labels)), range(inside), SamplingSettings(), np.random.default_rng(seed)
+        dict.fromkeys(range(labels)),
+        range(present),
+        SamplingSettings(),
+        np.random.default_rng(seed),
     )
-    counts = Counter(term < inside for term in set(drawn))
-    absent = min(max(32 - inside, 0), inside // 2 if inside else 32, labels - inside)
-    assert (counts[True], counts[False], len(drawn)) == (min(inside, 32), absent, counts.total())
+    counts = Counter(term < present for term in set(drawn))
+    absent = min(max(32 - present, 0), present // 2 if present else 32, labels - present)
+    assert (counts[True], counts[False], len(drawn)) == (min(present, 32), absent, counts.total())
 
 
 @pytest.mark.parametrize("factor", [0.7, 0.93, 1.26])
-def test_zoom_and_sharpening_are_monai_s(factor):
+def test_zoom_and_sharpening_match_monai(factor):
     from monai.transforms import GaussianSharpen, Zoom
 
     image = torch.from_numpy(np.random.default_rng(0).random((15, 12, 9), np.float32))
@@ -111,7 +116,7 @@ def test_zoom_and_sharpening_are_monai_s(factor):
 
 
 @given(st.integers(0, 999))
-def test_a_batch_is_varied_as_monai_varies_each_crop(seed):
+def test_batched_augmentation_matches_monai_on_each_patch(seed):
     from monai.transforms import AdjustContrast, GaussianSharpen, Zoom
 
     rng, size = np.random.default_rng(seed), (15, 12, 9)
@@ -120,21 +125,21 @@ def test_a_batch_is_varied_as_monai_varies_each_crop(seed):
         draw_augmentation(size, settings, rng) | {"image": torch.from_numpy(image)}
         for image in rng.random((2, 1, *size), np.float32)
     ]
-    for own, found in zip(
+    for sample, actual in zip(
         samples, augment_intensities(collate_samples(samples, ["grain"])), strict=True
     ):
-        image = Zoom(own["zoom"].item(), mode="area")(own["image"])
-        if own["grain"].numel():
-            image = image + own["grain"]
-        if own["sharpening"]:
-            image = GaussianSharpen(*own["sigmas"].tolist(), own["sharpening"].item())(image)
-        image = image * own["scale"].item()
-        for exponent in own["exponents"].tolist():
+        image = Zoom(sample["zoom"].item(), mode="area")(sample["image"])
+        if sample["grain"].numel():
+            image = image + sample["grain"]
+        if sample["sharpening"]:
+            image = GaussianSharpen(*sample["sigmas"].tolist(), sample["sharpening"].item())(image)
+        image = image * sample["scale"].item()
+        for exponent in sample["exponents"].tolist():
             image = AdjustContrast(exponent)(image)
-        assert np.allclose(found, image, atol=0.01)
+        assert np.allclose(actual, image, atol=0.01)
 
 
-def test_the_loss_in_parts_is_the_loss_and_ignored_voxels_do_not_count(monkeypatch):
+def test_the_chunked_loss_matches_the_full_loss_and_skips_ignored_voxels(monkeypatch):
     torch.manual_seed(0)
     vectors, features = (
         torch.randn(5, 3, requires_grad=True),
@@ -144,14 +149,14 @@ def test_the_loss_in_parts_is_the_loss_and_ignored_voxels_do_not_count(monkeypat
     targets[:, 3] = counted[3] = False
     expected = sat_network.mask_losses(vectors, features[:, :3], targets[:, :3])
     monkeypatch.setattr(sat_network, "LOGITS_PER_CHUNK", 50)
-    found = sat_network.mask_losses(vectors, features, targets, counted)
-    torch.testing.assert_close(found, expected)
+    actual = sat_network.mask_losses(vectors, features, targets, counted)
+    torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(
-        *(torch.autograd.grad(own.sum(), (vectors, features)) for own in (found, expected))
+        *(torch.autograd.grad(losses.sum(), (vectors, features)) for losses in (actual, expected))
     )
 
 
-def test_the_u_net_gives_the_same_when_it_spares_memory(monkeypatch):
+def test_the_unet_gives_the_same_output_in_low_memory_mode(monkeypatch):
     settings = PlainUNetSettings(widths=(4, 6, 8))
     encoder, decoder = unet.PlainNet(settings).double(), unet.PlainDecoder(settings).double()
     volumes = torch.randn(2, 1, 20, 8, 12, dtype=torch.float64) + 3
@@ -163,21 +168,26 @@ def test_the_u_net_gives_the_same_when_it_spares_memory(monkeypatch):
 
 
 @given(st.integers(0, 999), st.tuples(*[st.sampled_from([0.3, 0.5, 1, 1.7])] * 3))
-def test_passing_over_what_is_low_changes_no_mask(seed, zoom):
+def test_skipping_low_probabilities_in_resampling_changes_no_mask(seed, zoom):
     rng = np.random.default_rng(seed)
-    found = rng.random((rng.integers(1, 11), 5, 4), np.float32) ** 6
+    probabilities = rng.random((rng.integers(1, 11), 5, 4), np.float32) ** 6
     affine = np.diag([*zoom, 1.0])
     affine[:3, 3] = rng.integers(-2, 2, 3)
-    target, source = Grid((25, 14, 11), affine), Grid(found.shape, np.eye(4))
-    places = np.indices(target.shape).T * zoom + affine[:3, 3]
-    covered = ((places >= -0.501) & (places <= np.array(found.shape) - 0.499)).all(-1).T
-    expected = map_coordinates(found, places.T, order=1, mode="nearest") * covered
+    target, source = Grid((25, 14, 11), affine), Grid(probabilities.shape, np.eye(4))
+    coordinates = np.indices(target.shape).T * zoom + affine[:3, 3]
+    covered = (
+        ((coordinates >= -0.501) & (coordinates <= np.array(probabilities.shape) - 0.499)).all(-1).T
+    )
+    expected = map_coordinates(probabilities, coordinates.T, order=1, mode="nearest") * covered
 
     assert np.allclose(
-        paste_regions(resample_regions(found, source, target, 0), target.shape), expected, atol=1e-5
+        paste_regions(resample_regions(probabilities, source, target, 0), target.shape),
+        expected,
+        atol=1e-5,
     )
     assert np.array_equal(
-        paste_regions(resample_regions(found, source, target), target.shape) > 0.5, expected > 0.5
+        paste_regions(resample_regions(probabilities, source, target), target.shape) > 0.5,
+        expected > 0.5,
     )
 
 
@@ -188,30 +198,32 @@ def test_the_more_probable_mask_wins():
     assert label_map.classes.tolist() == [1, 3, 0, 1]
 
 
-def test_sums_on_the_disk_are_those_in_memory(tmp_path, monkeypatch):
-    held = ProbabilityAccumulator(4, (6, 5, 4), tmp_path)
+def test_sums_spilled_to_disk_match_those_in_memory(tmp_path, monkeypatch):
+    in_memory = ProbabilityAccumulator(4, (6, 5, 4), tmp_path)
     monkeypatch.setattr(ProbabilityAccumulator, "MAX_BYTES", 0)
     spilled, rng = ProbabilityAccumulator(4, (6, 5, 4), tmp_path), np.random.default_rng(0)
     for number, start in [(2, 3), (0, 0), (2, 1), (0, 2)]:
         values = rng.random((3, 2, 4), np.float32)
-        for sums in (held, spilled):
+        for sums in (in_memory, spilled):
             sums.add(number, np.s_[start : start + 3, 1:3, 0:4], values)
-    assert np.array_equal([*map(spilled.read, range(4))], [*map(held.read, range(4))])
-    assert [held.read(n).any() for n in range(4)] == [True, False, True, False]
+    assert np.array_equal([*map(spilled.read, range(4))], [*map(in_memory.read, range(4))])
+    assert [in_memory.read(n).any() for n in range(4)] == [True, False, True, False]
 
 
 @pytest.mark.parametrize("kind", ["bert", "mpnet"])
-def test_texts_in_groups_give_what_transformers_gives_for_each(phantoms, tmp_path, kind):
+def test_batched_text_encoding_matches_transformers_on_each_text(phantoms, tmp_path, kind):
     model = write_base(tmp_path, kind)
     training = training_of("sat-nano", [phantoms], base=str(tmp_path))
     texts = [" ".join(WORDS[:count]) for count in (9, 1, 4, 10, 2)]
-    found = training.as_model(training.build_network().eval()).pooled(texts)
-    for text, own in zip(texts, found, strict=True):
+    embeddings = training.as_model(training.build_network().eval()).pooled(texts)
+    for text, actual in zip(texts, embeddings, strict=True):
         ids = torch.tensor([[2, *(5 + WORDS.index(word) for word in text.split()), 3]])
-        torch.testing.assert_close(own, model(ids).last_hidden_state[0].mean(0), atol=1e-5, rtol=0)
+        torch.testing.assert_close(
+            actual, model(ids).last_hidden_state[0].mean(0), atol=1e-5, rtol=0
+        )
 
 
-def test_a_long_text_is_cut_anywhere_and_keeps_its_markers(term_base):
+def test_a_long_text_is_cropped_at_random_and_keeps_its_special_tokens(term_base):
     tokenizer, rng = Tokenizer(marked_tokenizer(str(term_base)), 5, 0), np.random.default_rng(0)
     drawn = Counter(
         tuple(tokenizer.encode_random_span(" ".join(WORDS[:7]), rng)) for _ in range(300)

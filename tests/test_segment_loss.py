@@ -1,3 +1,5 @@
+"""The Dice and cross-entropy loss of `segment`."""
+
 import pytest
 import torch
 from monai.losses import DiceCELoss
@@ -11,34 +13,36 @@ def batch():
     return torch.randn(2, 4, 5, 6, 7, requires_grad=True), torch.randint(3, (2, 5, 6, 7))
 
 
-def total(*arguments):
+def total_loss(*arguments):
     return sum(cross_entropy_and_dice(*arguments)).mean()
 
 
-def test_it_equals_monai_s(batch):
+def test_the_loss_matches_monai(batch):
     logits, masks = batch
     monai = DiceCELoss(
         to_onehot_y=True, softmax=True, squared_pred=True, smooth_nr=0, smooth_dr=1e-6
     )
-    torch.testing.assert_close(total(logits, masks), monai(logits, masks[:, None]))
+    torch.testing.assert_close(total_loss(logits, masks), monai(logits, masks[:, None]))
 
 
-def test_ignored_voxels_count_as_if_cut_off(batch):
+def test_ignoring_voxels_equals_cropping_them(batch):
     logits, masks = batch
     padded = masks.clone()
     padded[:, 3:] = -1
-    torch.testing.assert_close(total(logits, padded), total(logits[:, :, :3], masks[:, :3]))
+    torch.testing.assert_close(
+        total_loss(logits, padded), total_loss(logits[:, :, :3], masks[:, :3])
+    )
 
 
-def test_a_class_that_a_source_lacks_is_not_taught_as_absent(batch):
+def test_a_class_that_a_source_lacks_is_not_trained_as_background(batch):
     logits, masks = batch
-    known = torch.tensor([[True, True, True, False]] * 2)
-    # The same answer, with all that was said of class 3 said of the background instead.
+    annotated = torch.tensor([[True, True, True, False]] * 2)
+    # The same prediction, with the probability of class 3 added to the background's.
     merged = torch.cat([logits[:, [0, 3]].logsumexp(1, keepdim=True), logits[:, 1:3]], dim=1)
 
-    loss = total(logits, masks, known)
+    loss = total_loss(logits, masks, annotated)
 
-    torch.testing.assert_close(loss, total(merged, masks))
+    torch.testing.assert_close(loss, total_loss(merged, masks))
     assert torch.autograd.grad(loss, logits)[0].isfinite().all()
 
 
@@ -46,6 +50,6 @@ def test_half_precision_does_not_overflow():
     torch.manual_seed(0)
     logits = torch.randn(1, 2, 48, 48, 48) + torch.tensor([0.0, 4.0]).view(2, 1, 1, 1)
     masks = torch.ones(1, 48, 48, 48, dtype=torch.long)
-    assert total(logits.half(), masks).item() == pytest.approx(
-        total(logits, masks).item(), rel=1e-3
+    assert total_loss(logits.half(), masks).item() == pytest.approx(
+        total_loss(logits, masks).item(), rel=1e-3
     )

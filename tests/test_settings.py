@@ -1,4 +1,4 @@
-"""Unknown settings keys, and what each setting may do when a run is resumed."""
+"""Unknown settings keys, and which settings may change when a run is resumed."""
 
 import pytest
 from hypothesis import given
@@ -18,13 +18,13 @@ pytestmark = pytest.mark.usefixtures("no_plots")
 
 
 def message_for(recipe, key):
-    with pytest.raises(medloom.UserError) as refused:
+    with pytest.raises(medloom.UserError) as error:
         Request.read(recipe, {key: "1"}).config()
-    return str(refused.value)
+    return str(error.value)
 
 
 @pytest.mark.parametrize(
-    ("recipe", "key", "ours"),
+    ("recipe", "key", "suggestion"),
     [
         ("segment-small", "patch_size", "crop"),
         ("segment-small", "data.patch_size", "crop"),
@@ -37,15 +37,15 @@ def message_for(recipe, key):
         ("segment", "batchsize", "batch_size"),
     ],
 )
-def test_an_unknown_key_is_pointed_to_ours(recipe, key, ours):
-    assert f"{key} is not a setting. Did you mean {ours}?" in message_for(recipe, key)
+def test_an_unknown_key_gets_the_matching_setting_as_a_suggestion(recipe, key, suggestion):
+    assert f"{key} is not a setting. Did you mean {suggestion}?" in message_for(recipe, key)
 
 
 @pytest.mark.parametrize(
     ("recipe", "key"),
     [("segment", "banana"), ("segment", "optimizer.xyzzy"), ("byol", "deep_supervision")],
 )
-def test_a_key_that_resembles_none_gets_no_suggestion(recipe, key):
+def test_a_key_that_resembles_no_setting_gets_no_suggestion(recipe, key):
     assert f"{key} is not a setting.\n" in message_for(recipe, key)
 
 
@@ -54,7 +54,7 @@ def test_gibberish_gets_no_suggestion(key):
     assert "Did you mean" not in message_for("segment-small", key)
 
 
-def test_every_usual_name_points_to_keys_that_exist():
+def test_every_common_name_maps_to_existing_keys():
     keys = set()
     for recipe in registry.recipe_files():
         settings = Request.read(recipe, {}).config().tree()
@@ -62,12 +62,14 @@ def test_every_usual_name_points_to_keys_that_exist():
     assert {key for candidates in COMMON_NAMES.values() for key in candidates} <= keys
 
 
-def test_only_settings_of_speed_memory_and_location_may_differ_on_resume():
-    free = set()
+def test_only_speed_memory_and_location_settings_may_differ_on_resume():
+    changeable = set()
     for recipe in registry.recipe_files():
         config = Request.read(recipe, {}).config()
-        free |= {key for key in flatten(config.tree()) if not config.resume_rule(key).is_strict}
-    assert free == {
+        changeable |= {
+            key for key in flatten(config.tree()) if not config.resume_rule(key).is_strict
+        }
+    assert changeable == {
         *("device", "devices", "threads", "workers", "micro_batch_size", "window.batch"),
         *("recompute", "tf32", "atlas.micro_batch_size"),
         *("save_every", "validate_every", "validation_cases", "epochs"),
@@ -83,16 +85,16 @@ VIT = TINY["classify-small"] | {
 
 
 def test_an_omitted_setting_keeps_its_saved_value(pictures, tmp_path):
-    """The number of heads changes no tensor's shape, so no checkpoint would object."""
+    """The number of heads changes no tensor's shape, so loading would not catch it."""
     first = VIT | {"backbone.options.num_heads": 4}
     with crashing_at(3):
         medloom.train("classify-small", pictures, tmp_path / "run", steps=5, set=first)
 
     resumed = medloom.train("classify-small", out=tmp_path / "run").run
 
-    twin = medloom.train("classify-small", pictures, tmp_path / "twin", steps=5, set=first).run
+    reference = medloom.train("classify-small", pictures, tmp_path / "twin", steps=5, set=first).run
     other = medloom.train("classify-small", pictures, tmp_path / "other", steps=5, set=VIT).run
-    assert model_bytes(resumed) == model_bytes(twin) != model_bytes(other)
+    assert model_bytes(resumed) == model_bytes(reference) != model_bytes(other)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +106,7 @@ def test_an_omitted_setting_keeps_its_saved_value(pictures, tmp_path):
         ({"init": "timm:resnet18"}, "init: not set in the run, timm:resnet18 now"),
     ],
 )
-def test_a_typed_setting_that_differs_is_refused(pictures, tmp_path, change, difference):
+def test_an_explicit_setting_that_differs_is_refused(pictures, tmp_path, change, difference):
     with crashing_at(1):
         medloom.train("classify-small", pictures, tmp_path, steps=2, set=VIT)
     before = contents(tmp_path)
@@ -115,33 +117,31 @@ def test_a_typed_setting_that_differs_is_refused(pictures, tmp_path, change, dif
     assert contents(tmp_path) == before
 
 
-def test_the_first_command_resumes_after_the_recipe_has_changed(phantoms, tmp_path, monkeypatch):
-    """A later release has other defaults, and plans another patch size for a typed `auto`."""
-    typed = TINY["segment-small"] | {"steps": 5, "save_every": 2, "crop": "auto"}
+def test_the_original_command_resumes_after_the_recipe_has_changed(phantoms, tmp_path, monkeypatch):
+    """A later release has other defaults, and plans another patch size for an explicit `auto`."""
+    settings = TINY["segment-small"] | {"steps": 5, "save_every": 2, "crop": "auto"}
     with crashing_at(3):
-        medloom.train("segment-small", phantoms, tmp_path / "run", set=typed)
-    twin = medloom.train("segment-small", phantoms, tmp_path / "twin", set=typed).run
+        medloom.train("segment-small", phantoms, tmp_path / "run", set=settings)
+    reference = medloom.train("segment-small", phantoms, tmp_path / "twin", set=settings).run
     recipe = registry.recipe_file("segment-small").read_text() + "foreground: 0.9\nseed: 7\n"
     (tmp_path / "segment-small.yaml").write_text(recipe)
     monkeypatch.setattr(registry, "recipe_file", lambda name: tmp_path / f"{name}.yaml")
     monkeypatch.setattr("medloom.methods.segment.method.fit_patch_size", lambda *_: (8, 8, 8))
 
-    resumed = medloom.train("segment-small", phantoms, tmp_path / "run", set=typed).run
+    resumed = medloom.train("segment-small", phantoms, tmp_path / "run", set=settings).run
 
-    assert model_bytes(resumed) == model_bytes(twin)
-    fresh = medloom.train("segment-small", phantoms, tmp_path / "new", set=typed).run
+    assert model_bytes(resumed) == model_bytes(reference)
+    fresh = medloom.train("segment-small", phantoms, tmp_path / "new", set=settings).run
     saved = read_yaml(fresh / "config.yaml")
     assert (saved["seed"], saved["crop"]) == ("7", ["8", "8", "8"])
 
 
-def test_a_run_resumes_with_its_init_and_with_a_value_that_was_fitted(
-    image_encoder, pictures, tmp_path
-):
-    typed = {"images.std": [0.3], "batch_size": 8, "steps": 3, "save_every": 1}
+def test_a_run_resumes_with_its_init_and_its_fitted_values(image_encoder, pictures, tmp_path):
+    settings = {"images.std": [0.3], "batch_size": 8, "steps": 3, "save_every": 1}
 
     def train(name, **arguments):
         return medloom.train(
-            "classify-small", pictures, tmp_path / name, set=typed, **arguments
+            "classify-small", pictures, tmp_path / name, set=settings, **arguments
         ).run
 
     with crashing_at(2):

@@ -1,8 +1,8 @@
-"""Runs and models that a release stored open, whole, in every later one.
+"""Runs and models saved by one release must work in every later release.
 
 `stored/v1` holds tiny data sets, and for each method a run that was stopped at step 40 of 44, with
-what the release that wrote it made of them. `stored/v2` holds models of format 2, and their outputs
-for files of `v1`. Never write these files again.
+the outputs of the release that wrote it. `stored/v2` holds models of format 2, and their outputs
+for files of `v1`. Never regenerate these files.
 """
 
 import json
@@ -31,8 +31,8 @@ def stored(tmp_path):
 
 @pytest.mark.usefixtures("no_plots")
 @pytest.mark.parametrize("name", RUNS)
-def test_a_stopped_run_resumes_by_its_recipe_s_name_as_it_would_have(stored, name):
-    """The recipes' defaults differ from these runs' settings, some of which they predate."""
+def test_a_stopped_run_resumes_by_recipe_name_with_the_recorded_losses(stored, name):
+    """The recipes' defaults differ from these runs' settings, and some settings are newer."""
     migrated = ModelFolder.open(stored / name).info
     recipe = read_yaml(stored / name / "config.yaml")["recipe"]
 
@@ -50,7 +50,7 @@ def test_a_stopped_run_resumes_by_its_recipe_s_name_as_it_would_have(stored, nam
 
 
 @pytest.mark.parametrize("name", ["unet", "hybrid"])
-def test_a_model_predicts_as_it_did_and_knows_its_scans(stored, name, capsys):
+def test_a_3d_model_predicts_as_recorded_and_recognises_its_training_scans(stored, name, capsys):
     model = medloom.load(stored / name, device="cpu", precision="fp32")
     mask = np.asarray(model.predict(stored / "data/imagesTr/case2_0000.nii.gz").dataobj)
     assert np.mean(mask != voxels_of(stored / f"{name}.nii.gz")) < 0.002
@@ -60,7 +60,7 @@ def test_a_model_predicts_as_it_did_and_knows_its_scans(stored, name, capsys):
     assert "the model was trained on 2 of these 3 scans" in capsys.readouterr().err
 
 
-def test_2d_models_embed_and_predict_as_they_did(stored):
+def test_2d_models_embed_and_predict_as_recorded(stored):
     expected, image = (
         json.loads((stored / "picture.json").read_text()),
         stored / "pictures/images/case7.png",
@@ -73,19 +73,19 @@ def test_2d_models_embed_and_predict_as_they_did(stored):
 
 
 @pytest.mark.parametrize("name", ["ace", "ace-small"])
-def test_an_image_text_model_predicts_as_it_did(stored, name):
+def test_an_image_text_model_predicts_as_recorded(stored, name):
     model = medloom.load(stored / name, device="cpu", precision="fp32")
     expected = json.loads((stored / "findings.json").read_text())[name]
     assert model.predict(stored / "reports/images/case6.png") == pytest.approx(expected, abs=1e-4)
 
 
-def test_sat_and_a_2d_segmenter_predict_as_they_did(stored):
-    sat, flat = (
-        medloom.load(stored / own, device="cpu", precision="fp32") for own in ("sat", "flat")
+def test_sat_and_a_2d_segmenter_predict_as_recorded(stored):
+    sat, segmenter_2d = (
+        medloom.load(stored / name, device="cpu", precision="fp32") for name in ("sat", "flat")
     )
     mask = np.asarray(sat.predict(stored / "data/imagesTr/case2_0000.nii.gz").dataobj)
     assert np.mean(mask != voxels_of(stored / "sat.nii.gz")) < 0.002 < np.mean(mask > 0)
-    mask = flat.predict(stored / "outlined/val/images/case2.png")
+    mask = segmenter_2d.predict(stored / "outlined/val/images/case2.png")
     assert np.mean(mask != np.asarray(Image.open(stored / "flat.png"))) < 0.002 < np.mean(mask > 0)
 
 
@@ -96,7 +96,7 @@ def test_a_stopped_run_also_resumes_by_its_config_file(stored):
     assert [line["loss"] for line in metrics_of(run)[40:]] == pytest.approx(expected, rel=1e-3)
 
 
-def test_opening_a_model_of_format_1_leaves_its_files_alone(stored):
+def test_opening_a_model_of_format_1_does_not_modify_its_files(stored):
     before = contents(stored / "unet")
     medloom.predict(stored / "unet", stored / "data/imagesTr/case2_0000.nii.gz", stored / "out")
     assert contents(stored / "unet") == before
@@ -115,7 +115,7 @@ def test_a_bare_open_clip_model_of_format_1_is_still_a_base(stored):
 
 
 @pytest.mark.parametrize("name", [path.name for path in sorted(STORED.glob("v2/*/"))])
-def test_a_model_of_format_2_gives_what_it_gave(name):
+def test_a_model_of_format_2_gives_the_recorded_outputs(name):
     expected = json.loads((STORED / "v2" / "outputs.json").read_text())[name]
     model = medloom.load(STORED / "v2" / name, device="cpu", precision="fp32")
     image = STORED / "v1" / expected["input"]

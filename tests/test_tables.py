@@ -1,4 +1,4 @@
-"""From a table's cells to its files, and tables that belong together."""
+"""Resolving a table's cells to files, and combining related tables."""
 
 import csv
 import gzip
@@ -62,10 +62,10 @@ def test_a_table_saved_in_any_way_gives_the_same_cases(
         content = text.getvalue().encode(encoding)
         path.write_bytes(gzip.compress(content) if kind.endswith("gz") else content)
 
-    found = found_in(folder)
+    discovered = found_in(folder)
 
-    assert not found.problems
-    assert [(case.images[0], case.patient, case.split) for case in found.cases] == [
+    assert not discovered.problems
+    assert [(case.images[0], case.patient, case.split) for case in discovered.cases] == [
         (folder / "my scans" / f"{n}.png", cell, "train") for n, cell in enumerate(cells)
     ]
 
@@ -82,22 +82,22 @@ def test_a_table_saved_in_any_way_gives_the_same_cases(
         "é1",
     ],
 )
-def test_a_cell_finds_its_file(tmp_path, cell):
+def test_a_path_in_any_style_resolves_to_its_file(tmp_path, cell):
     touch(tmp_path, "scans/é1.png", "masks/é1.png")
     [case] = found_in(write_table(tmp_path / "t.csv", "image,mask", f"{cell},masks/é1.png")).cases
     assert case.images[0].samefile(tmp_path / "scans/é1.png")
 
 
-def test_a_file_is_never_guessed(tmp_path):
+def test_an_ambiguous_or_missing_file_is_never_guessed(tmp_path):
     touch(tmp_path, "a/1.png", "b/1.png", "a/2.png", "3.png")
     [problem] = found_in(write_table(tmp_path / "t.csv", "image_id", "1", "2")).problems
     assert "could be" in problem.message
-    # Where other rows name files beside the table, one that is missing is not looked for below.
+    # If other rows name files beside the table, subfolders are not searched for a missing one.
     [problem] = found_in(write_table(tmp_path / "t.csv", "image", "2.png", "3.png")).problems
     assert "does not exist" in problem.message
 
 
-def test_chexpert_s_folder_has_a_table_for_each_split(tmp_path):
+def test_a_chexpert_folder_takes_its_splits_from_its_tables(tmp_path):
     data = shutil.copytree(
         INPUTS / "chexpert/CheXpert-v1.0-small", tmp_path / "CheXpert-v1.0-small"
     )
@@ -107,7 +107,7 @@ def test_chexpert_s_folder_has_a_table_for_each_split(tmp_path):
     assert [case.split for case in found_in(data).cases] == ["train", "train", "val"]
 
 
-def test_isic_s_metadata_keeps_a_lesion_s_images_together(tmp_path):
+def test_isic_metadata_groups_images_by_lesion(tmp_path):
     data = shutil.copytree(INPUTS / "isic", tmp_path / "isic")
     rows = ("ISIC_0000001,55,HAM_1", "ISIC_0000002,60,", "ISIC_0000003_downsampled,55,HAM_1")
     write_table(data / "ISIC_2019_Training_Metadata.csv", "image,age_approx,lesion_id", *rows)
@@ -116,15 +116,15 @@ def test_isic_s_metadata_keeps_a_lesion_s_images_together(tmp_path):
     assert second.class_labels == {"MEL": 1}
 
 
-def test_a_part_of_mimic_is_read_with_one_warning(tmp_path):
+def test_a_subset_of_mimic_is_read_with_one_warning(tmp_path):
     data = shutil.copytree(INPUTS / "mimic", tmp_path / "mimic")
     shutil.rmtree(data / "files" / "p10")
-    found = found_in(data / "mimic-cxr-2.0.0-chexpert.csv.gz")
-    assert len(found.cases) == 1
-    assert "lists 3 images that do not exist" in found.problems[-1].message
+    discovered = found_in(data / "mimic-cxr-2.0.0-chexpert.csv.gz")
+    assert len(discovered.cases) == 1
+    assert "lists 3 images that do not exist" in discovered.problems[-1].message
 
 
-def test_a_missing_file_is_not_replaced_by_another_of_its_name(tmp_path):
+def test_a_missing_file_is_not_replaced_by_another_with_the_same_name(tmp_path):
     touch(tmp_path, "p1/images/1.png", "images/1.png", "images/2.png", "masks/1.png")
     rows = (f"D:\\study\\{patient}\\images\\1.png" for patient in ("p1", "p2"))
     assert len(found_in(write_table(tmp_path / "t.csv", "image", *rows)).cases) == 1
@@ -132,7 +132,7 @@ def test_a_missing_file_is_not_replaced_by_another_of_its_name(tmp_path):
     assert "both image and mask" in problem.message
 
 
-def test_merged_cells_hold_for_each_row_and_a_split_is_known_by_its_words(tmp_path):
+def test_merged_cells_apply_to_each_row_and_a_split_column_is_known_by_its_values(tmp_path):
     touch(tmp_path, "1.png", "2.png")
     book = openpyxl.Workbook()
     for row in (
@@ -145,13 +145,13 @@ def test_merged_cells_hold_for_each_row_and_a_split_is_known_by_its_words(tmp_pa
     assert "no Patient No in 1 row" in found_in(tmp_path).problems[0].message
     book.active.merge_cells("B2:B3")
     book.save(tmp_path / "t.xlsx")
-    assert [(own.patient, own.split) for own in found_in(tmp_path).cases] == [
+    assert [(case.patient, case.split) for case in found_in(tmp_path).cases] == [
         ("4", "train"),
         ("4", "test"),
     ]
 
 
-def test_a_column_that_may_name_patients_is_pointed_out(tmp_path):
+def test_a_possible_patient_column_is_reported(tmp_path):
     touch(tmp_path, "1.png", "2.png")
     [problem] = found_in(
         write_table(tmp_path / "t.txt", "image\tStudy ID", "1.png\t7", "2.png\t7")
@@ -159,7 +159,7 @@ def test_a_column_that_may_name_patients_is_pointed_out(tmp_path):
     assert "--set 'data.columns.patient=Study ID'" in problem.message
 
 
-def test_a_finding_that_one_split_s_table_lacks_is_unknown_there(tmp_path):
+def test_a_label_that_one_table_lacks_is_unknown_for_that_split(tmp_path):
     touch(tmp_path, "1.png", "2.png")
     write_table(tmp_path / "train.csv", "image,edema,nodule", "1.png,1,1")
     write_table(tmp_path / "valid.csv", "image,edema", "2.png,1")
@@ -167,7 +167,7 @@ def test_a_finding_that_one_split_s_table_lacks_is_unknown_there(tmp_path):
 
 
 @pytest.mark.parametrize("row", ["cyst;a/1.png", "cyst,a/1.png", "cyst\ta/1.png"])
-def test_a_column_of_scans_under_another_name_is_pointed_out(tmp_path, row):
+def test_an_image_column_with_an_unknown_name_is_reported(tmp_path, row):
     touch(tmp_path, "a/1.png")
     table = write_table(tmp_path / "list.csv", f"Diagnostic{row[4]}X-ray file", row)
     write_table(tmp_path / "ages.csv", "name,age", "a,1")
@@ -177,17 +177,17 @@ def test_a_column_of_scans_under_another_name_is_pointed_out(tmp_path, row):
         assert "--set 'data.columns.image=X-ray file'" in str(problem)
 
 
-def test_pictures_numbered_anew_in_each_split_are_other_patients(tmp_path):
+def test_images_renumbered_in_each_split_belong_to_different_patients(tmp_path):
     files = [f"{split}/cyst/{name}.png" for split in ("train", "test") for name in (1, "patient7")]
     touch(tmp_path / "images", *files)
-    table = write_table(tmp_path / "t.csv", "image", *(f"images/{own}" for own in files))
+    table = write_table(tmp_path / "t.csv", "image", *(f"images/{file}" for file in files))
     for source in (tmp_path / "images", table):
         assert len({case.patient for case in found_in(source).cases}) == 3
     [problem] = found_in(table).problems
     assert "mixes the scans of the folders test and train" in str(problem)
 
 
-def test_labels_and_reports_under_other_names_are_pointed_out(tmp_path):
+def test_label_and_report_columns_with_unknown_names_are_reported(tmp_path):
     touch(tmp_path, *(f"{n}.png" for n in range(6)))
     rows = [f"{n}.png,{'AB'[n % 2]},The lungs are clear on day {n},{40 + n}" for n in range(6)]
     table = write_table(tmp_path / "t.csv", "image,Befund,Bericht,age", *rows)

@@ -22,17 +22,23 @@ from support.phantoms import INPUTS, TINY, save, voxels_of, write_data_set
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
-STILL = {"optimizer.lr": 1e-30, "steps": 1}
-"""A run that leaves the first weights as they are."""
+NO_UPDATE = {"optimizer.lr": 1e-30, "steps": 1}
+"""Settings for a run that leaves the initial weights unchanged."""
 
-MIXED = ["hyspark-small", "segment", "segment-small", "byol", "classify-small", "ace-lora"]
-MIXED += ["sat-nano", "sat-knowledge"]
+MIXED_PRECISION_RECIPES = [
+    "hyspark-small",
+    "segment",
+    "segment-small",
+    "byol",
+    "classify-small",
+    "ace-lora",
+]
+MIXED_PRECISION_RECIPES += ["sat-nano", "sat-knowledge"]
 
 DEVICES = [
     "cpu",
     pytest.param(
-        "cuda",
-        marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device"),
+        "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
     ),
     pytest.param(
         "mps",
@@ -57,13 +63,13 @@ def encoder_of(run):
         for name in registry.recipe_files()
     ],
 )
-def test_every_recipe_writes_a_whole_run_that_repeats(data_for, tmp_path, recipe):
+def test_every_recipe_writes_a_complete_reproducible_run(data_for, tmp_path, recipe):
     data, sizes = data_for(recipe), (8, 3) if "crop" in TINY[recipe] else (24, 12)
     run = medloom.train(recipe, data, tmp_path / "run", epochs=1, set=TINY[recipe]).run
 
     config, metrics = config_of(run), metrics_of(run)
     samples = sizes[0] * config.get("crops_per_scan", 1)
-    if "knowledge" in recipe:  # its epoch is a pass over the pairs of texts
+    if "knowledge" in recipe:  # its epoch is a pass over the text pairs
         samples, data = (
             len(split_statements(take_terms(DataSettings(sources=[str(data[0])]))[0], ())[0]),
             data[1],
@@ -74,8 +80,10 @@ def test_every_recipe_writes_a_whole_run_that_repeats(data_for, tmp_path, recipe
     logged = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
     assert [event.value for event in logged] == pytest.approx([line["loss"] for line in metrics])
     assert (run / "report.html").read_text().count("data:image/png") >= 5
-    shared = b"".join(path.read_bytes() for path in (run / "model").iterdir())
-    assert not any(private.encode() in shared for private in (str(data.parent), "case0", "person0"))
+    model_files = b"".join(path.read_bytes() for path in (run / "model").iterdir())
+    assert not any(
+        private.encode() in model_files for private in (str(data.parent), "case0", "person0")
+    )
     assert model_bytes(
         medloom.train(run / "config.yaml", out=tmp_path / "again").run
     ) == model_bytes(run)
@@ -85,7 +93,7 @@ def test_every_recipe_writes_a_whole_run_that_repeats(data_for, tmp_path, recipe
 @pytest.mark.parametrize(
     ("recipe", "precision"),
     [
-        *((recipe, "bf16") for recipe in MIXED),
+        *((recipe, "bf16") for recipe in MIXED_PRECISION_RECIPES),
         ("hyspark-small", "fp16"),
         ("classify-small", "fp16"),
         ("ace-lora", "fp16"),
@@ -96,7 +104,7 @@ def test_every_recipe_writes_a_whole_run_that_repeats(data_for, tmp_path, recipe
         ),
     ],
 )
-def test_mixed_precision_follows_float32(data_for, tmp_path, recipe, precision, device):
+def test_mixed_precision_stays_close_to_float32(data_for, tmp_path, recipe, precision, device):
     def losses(name, **hardware):
         run = medloom.train(
             recipe,
@@ -108,19 +116,19 @@ def test_mixed_precision_follows_float32(data_for, tmp_path, recipe, precision, 
         ).run
         return metrics_of(run)[-1]["loss"]
 
-    mixed, plain = losses("mixed", precision=precision, device=device), losses("plain")
-    assert mixed == pytest.approx(plain, rel=0.02)
-    assert mixed != plain
+    mixed, full = losses("mixed", precision=precision, device=device), losses("plain")
+    assert mixed == pytest.approx(full, rel=0.02)
+    assert mixed != full
 
 
-def test_pre_training_learns(phantoms, tmp_path):
+def test_pre_training_lowers_the_loss(phantoms, tmp_path):
     settings = TINY["hyspark-small"] | {"validate_every": 120}
     run = medloom.train("hyspark-small", phantoms, tmp_path, steps=120, set=settings).run
     losses = [line["loss"] for line in metrics_of(run)]
     assert np.mean(losses[-20:]) < 0.97 < losses[0]  # always predicting 0 scores 63/64
 
 
-def test_pre_training_reads_nothing_of_the_validation_split(phantoms, encoder, tmp_path):
+def test_pre_training_ignores_the_validation_split(phantoms, encoder, tmp_path):
     other = shutil.copytree(phantoms, tmp_path / "data")
     shutil.rmtree(other / "labelsTr")
     save(other / "imagesTr" / "case9_0000.nii.gz", np.random.default_rng(0).random((30, 30, 30)))
@@ -130,7 +138,7 @@ def test_pre_training_reads_nothing_of_the_validation_split(phantoms, encoder, t
     assert model_bytes(run) == model_bytes(encoder)
 
 
-def test_micro_batches_change_nothing_but_batch_norm(phantoms, tmp_path, capsys):
+def test_gradient_accumulation_changes_nothing_but_batch_norm(phantoms, tmp_path, capsys):
     def train(recipe, micro):
         settings = TINY[recipe] | {"batch_size": 5, "micro_batch_size": micro, "precision": "fp64"}
         settings |= {"validate_every": 3, "validation_cases": 1}
@@ -146,12 +154,12 @@ def test_micro_batches_change_nothing_but_batch_norm(phantoms, tmp_path, capsys)
     assert "batch norm sees only a micro-batch" in capsys.readouterr().err
 
 
-def test_init_brings_its_network_its_weights_and_its_spacing(encoder, tmp_path, capsys):
+def test_init_supplies_the_network_weights_and_spacing(encoder, tmp_path, capsys):
     data = write_data_set(tmp_path / "data", train=1, val=0)
     for path in data.rglob("*.nii.gz"):
         save(path, voxels_of(path), np.diag([2, 2, 2, 1]))
 
-    run = medloom.train("segment-small", data, tmp_path / "run", init=encoder, set=STILL).run
+    run = medloom.train("segment-small", data, tmp_path / "run", init=encoder, set=NO_UPDATE).run
 
     config = config_of(run)
     assert (config["network"], config["encoder"]["widths"]) == ("hybrid", [4, 8, 12])
@@ -162,7 +170,7 @@ def test_init_brings_its_network_its_weights_and_its_spacing(encoder, tmp_path, 
 
 def test_a_modality_that_init_never_saw_is_fitted_to_the_data(encoder, tmp_path):
     data = write_data_set(tmp_path / "data", train=2, val=0, modality="CT")
-    run = medloom.train("segment-small", data, tmp_path / "run", init=encoder, set=STILL).run
+    run = medloom.train("segment-small", data, tmp_path / "run", init=encoder, set=NO_UPDATE).run
     [(modality, fitted)] = config_of(run)["preparation"]["modalities"].items()
     assert modality == "ct"
     assert fitted["intensity"]["mean"] == pytest.approx(300, abs=5)  # between the two boxes
@@ -171,7 +179,7 @@ def test_a_modality_that_init_never_saw_is_fitted_to_the_data(encoder, tmp_path)
 def test_init_adapts_to_more_channels(encoder, tmp_path):
     data = write_data_set(tmp_path / "data", train=2, val=1, channels=2)
     run = medloom.train(
-        "segment-small", data, tmp_path / "run", init=encoder, precision="fp32", set=STILL
+        "segment-small", data, tmp_path / "run", init=encoder, precision="fp32", set=NO_UPDATE
     ).run
 
     volume = torch.randn(1, 1, 8, 8, 8)
@@ -186,7 +194,7 @@ def test_init_adapts_to_more_channels(encoder, tmp_path):
         medloom.predict(run, INPUTS / "nifti-skewed", tmp_path / "masks")
 
 
-def test_a_frozen_encoder_stays_while_the_rest_learns(encoder, phantoms, tmp_path):
+def test_a_frozen_encoder_is_unchanged_while_the_rest_trains(encoder, phantoms, tmp_path):
     def probe(steps):
         return medloom.train(
             "segment-small",
@@ -208,16 +216,18 @@ def test_a_head_is_kept_only_for_the_same_labels(segmenter, phantoms, tmp_path):
     )
     for data, kept in ((phantoms, True), (swapped, False)):
         run = medloom.train(
-            "segment-small", data, tmp_path / str(kept), init=segmenter, set=STILL
+            "segment-small", data, tmp_path / str(kept), init=segmenter, set=NO_UPDATE
         ).run
         same = {
             key: torch.allclose(value, weights_of(segmenter)[key])
             for key, value in weights_of(run).items()
         }
-        assert all(alike == (kept or not key.startswith("heads")) for key, alike in same.items())
+        assert all(
+            is_same == (kept or not key.startswith("heads")) for key, is_same in same.items()
+        )
 
 
-def test_an_init_that_does_not_fit_is_refused(encoder, segmenter, phantoms, tmp_path):
+def test_an_incompatible_init_is_refused(encoder, segmenter, phantoms, tmp_path):
     for recipe, init, settings, cause in [
         ("hyspark-small", segmenter, {}, "needs a hybrid encoder"),
         ("segment-small", encoder, {"network": "unet"}, "network is unet, but hybrid there"),
@@ -245,13 +255,13 @@ def test_sources_merge_their_labels_by_name(tmp_path):
         "1": "left box",
         "2": "right box",
     }
-    # Half of the scans show each box unlabelled; taught as absent, it would be found half the time.
+    # Each box is unlabelled in half the scans. Trained as background, it would be missed as often.
     assert medloom.evaluate(run, both).metrics["dice"] > 0.85
 
 
 @pytest.mark.usefixtures("plots")
 @pytest.mark.parametrize("recipe", ["hyspark-small", "segment-small"])
-def test_a_scan_of_one_slice_trains(tmp_path, recipe):
+def test_a_single_slice_scan_trains(tmp_path, recipe):
     image = np.random.default_rng(0).random((24, 20, 1))
     save(tmp_path / "data/images/a.nii", image)
     save(tmp_path / "data/labels/a.nii", (image > 0.5).astype(np.uint8))
@@ -268,25 +278,31 @@ def test_a_diverging_run_stops_with_finite_weights(phantoms, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["hyspark-small", "byol-small"])
-def test_one_nan_loss_costs_its_update_and_many_stop_the_run(
+def test_one_nan_loss_skips_its_update_and_many_stop_the_run(
     data_for, tmp_path, monkeypatch, capsys, recipe
 ):
     from medloom.engine.trainer import Trainer
 
-    update, states = Trainer.take_step, []
+    take_step, states = Trainer.take_step, []
 
-    def spoiling(trainer, batches, step, steps):
-        first = next(own for own in trainer.network.modules() if getattr(own, "in_channels", 0))
+    def step_with_nan(trainer, batches, step, steps):
+        first = next(
+            module for module in trainer.network.modules() if getattr(module, "in_channels", 0)
+        )
         factor = torch.nan if step == 2 or step > 60 else 1
         with first.register_forward_hook(lambda _, __, output: output * factor):
-            figures = update(trainer, batches, step, steps)
+            metrics = take_step(trainer, batches, step, steps)
         state = trainer.network.state_dict().items()
-        # A target network still follows the online weights, which have not moved.
-        weights = (own for key, own in state if not re.match(r"target\..*\.(weight|bias)", key))
-        states.append(torch.cat([own.flatten() for own in weights if own.is_floating_point()]))
-        return figures
+        # A target network still follows the online weights, which have not changed.
+        weights = (
+            tensor for key, tensor in state if not re.match(r"target\..*\.(weight|bias)", key)
+        )
+        states.append(
+            torch.cat([tensor.flatten() for tensor in weights if tensor.is_floating_point()])
+        )
+        return metrics
 
-    monkeypatch.setattr(Trainer, "take_step", spoiling)
+    monkeypatch.setattr(Trainer, "take_step", step_with_nan)
     settings = TINY[recipe] | {"save_every": 31, "validate_every": 99}
     with pytest.raises(medloom.RunStopped, match=r"(?s)not finite at step 66.*case\d+"):
         medloom.train(recipe, data_for(recipe), tmp_path, steps=99, set=settings)
@@ -296,7 +312,7 @@ def test_one_nan_loss_costs_its_update_and_many_stop_the_run(
     assert all(weight.isfinite().all() for weight in (states[-1], *weights_of(tmp_path).values()))
 
 
-def test_the_report_tells_apart_scans_of_one_name(phantoms, tmp_path):
+def test_the_report_distinguishes_scans_with_the_same_name(phantoms, tmp_path):
     for number, split in enumerate(("train", "val", "val")):
         for part, name in (("imagesTr", "t1"), ("labelsTr", "seg")):
             [source] = (phantoms / part).glob(f"case{number}[._]*")

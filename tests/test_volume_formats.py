@@ -1,4 +1,4 @@
-"""NRRD, MetaImage and DICOM: any volume comes back where it was, and so does its mask."""
+"""Volumes and masks keep their geometry through NRRD, MetaImage and DICOM files."""
 
 import gzip
 
@@ -29,9 +29,9 @@ def write_itk(path, voxels, affine, compressed=False):
 
 
 def write_nrrd(path, voxels, affine, space="RAS"):
-    """By the format's definition, without ITK."""
+    """Writes a NRRD file from the format's specification, without ITK."""
     signs = [1 if letter in "RAS" else -1 for letter in space]
-    x, y, z, origin = (f"({','.join(map(str, own * signs))})" for own in affine[:3].T)
+    x, y, z, origin = (f"({','.join(map(str, column * signs))})" for column in affine[:3].T)
     header = (
         f"NRRD0004\ntype: short\ndimension: 3\nspace: {space}\nendian: big\nencoding: gzip\n"
         f"sizes: {' '.join(map(str, voxels.shape))}\n"
@@ -43,11 +43,11 @@ def write_nrrd(path, voxels, affine, space="RAS"):
 
 WRITERS = {
     "a.nii.gz": save,
-    "a.mha": lambda *given: write_itk(*given, compressed=True),
-    "a.mhd": lambda *given: write_itk(*given, compressed=True),
+    "a.mha": lambda *arguments: write_itk(*arguments, compressed=True),
+    "a.mhd": lambda *arguments: write_itk(*arguments, compressed=True),
     "a.nhdr": write_itk,
     "ras.nrrd": write_nrrd,
-    "las.nrrd": lambda *given: write_nrrd(*given, space="LAS"),
+    "las.nrrd": lambda *arguments: write_nrrd(*arguments, space="LAS"),
     "series": write_series,
     "enhanced.dcm": lambda path, voxels, affine: write_enhanced(path, [voxels], affine),
 }
@@ -56,7 +56,7 @@ WRITERS = {
 @pytest.mark.parametrize("name", WRITERS)
 @given(affine=affines())
 @settings(max_examples=12)
-def test_a_volume_and_what_is_written_for_it_lie_where_it_was(tmp_path_factory, name, affine):
+def test_reading_and_writing_a_volume_preserves_its_geometry(tmp_path_factory, name, affine):
     from medloom.io.formats.nifti import write_nifti
 
     folder = tmp_path_factory.mktemp("volume")
@@ -76,7 +76,7 @@ def test_a_volume_and_what_is_written_for_it_lie_where_it_was(tmp_path_factory, 
 
 @given(affine=affines())
 @settings(max_examples=12)
-def test_a_mask_of_any_format_and_axis_order_lies_on_its_series(tmp_path_factory, affine):
+def test_a_mask_of_any_format_and_axis_order_aligns_with_its_series(tmp_path_factory, affine):
     folder = tmp_path_factory.mktemp("pair")
     write_series(folder / "images" / "a", VOXELS, affine)
     write_itk(folder / "labels" / "a.mha", VOXELS.transpose(2, 0, 1), affine[:, [2, 0, 1, 3]])
@@ -85,7 +85,7 @@ def test_a_mask_of_any_format_and_axis_order_lies_on_its_series(tmp_path_factory
 
 
 @pytest.mark.parametrize("name", ["a.mha", "a.mhd", "a.nrrd"])
-def test_a_flipped_bit_in_compressed_voxels_is_found(tmp_path, name):
+def test_a_flipped_bit_in_compressed_voxels_is_detected(tmp_path, name):
     write_itk(tmp_path / name, phantom(0)[0], np.eye(4), compressed=True)
     data = max(tmp_path.iterdir(), key=lambda path: path.stat().st_size)
     damaged = bytearray(data.read_bytes())
@@ -104,9 +104,9 @@ def test_a_changed_raw_file_is_not_taken_from_the_cache(segmenter, tmp_path, nam
     assert not after.kept and after.volumes_ml != before.volumes_ml
 
 
-def test_a_nrrd_of_channels_is_read_where_they_are_named(tmp_path):
+def test_a_4d_nrrd_is_read_only_if_its_channels_are_named(tmp_path):
     (tmp_path / "imagesTr").mkdir()
-    channels = [sitk.GetImageFromArray(own.T.copy()) for own in (VOXELS, -VOXELS)]
+    channels = [sitk.GetImageFromArray(voxels.T.copy()) for voxels in (VOXELS, -VOXELS)]
     sitk.WriteImage(sitk.Compose(channels), tmp_path / "imagesTr" / "a.nrrd")
     assert "4D" in medloom.inspect(tmp_path).problems[0]["message"]
 
@@ -116,14 +116,16 @@ def test_a_nrrd_of_channels_is_read_where_they_are_named(tmp_path):
     np.testing.assert_array_equal(only_case(tmp_path).scans[0].volume.voxels, [VOXELS, -VOXELS])
 
 
-def test_centimetres_and_a_slicer_file_with_few_fields(tmp_path):
+def test_centimetre_units_and_minimal_slicer_headers_are_read(tmp_path):
     scan = write_nrrd(tmp_path / "a.nrrd", VOXELS, np.diag([0.1, 0.2, 0.3, 1]))
     scan.write_bytes(
         scan.read_bytes().replace(b"endian", b'space units: "cm" "cm" "cm"\nendian', 1)
     )
-    drawn = write_nrrd(tmp_path / "a.seg.nrrd", VOXELS % 3, np.diag([1, 2, 3, 1]))
+    segmentation = write_nrrd(tmp_path / "a.seg.nrrd", VOXELS % 3, np.diag([1, 2, 3, 1]))
     assert medloom.inspect(tmp_path).labels == {"1": 1, "2": 1}
 
     fields = "".join(f"Segment{n}_Name:=s{n}\nSegment{n}_LabelValue:={n + 1}\n" for n in range(2))
-    drawn.write_bytes(drawn.read_bytes().replace(b"endian", f"{fields}endian".encode(), 1))
+    segmentation.write_bytes(
+        segmentation.read_bytes().replace(b"endian", f"{fields}endian".encode(), 1)
+    )
     np.testing.assert_array_equal(only_case(tmp_path).mask, VOXELS % 3)

@@ -19,7 +19,7 @@ Arrays = Mapping[str, np.ndarray]
 
 
 def record(name: str, value: torch.Tensor, keep: int = 4096) -> dict[str, np.ndarray]:
-    """The entries that stand for one tensor: `name`, `name.step` and `name.shape`."""
+    """Returns the entries that represent one tensor: `name`, `name.step` and `name.shape`."""
     flat = value.detach().reshape(-1)
     step = max(1, math.ceil(flat.numel() / keep))
     while math.gcd(step, flat.numel()) != 1:  # or whole rows and channels would be skipped
@@ -32,17 +32,17 @@ def record(name: str, value: torch.Tensor, keep: int = 4096) -> dict[str, np.nda
 
 
 def error(vector: Arrays, name: str, value: torch.Tensor) -> float:
-    """The relative L2 distance of `value` from the recorded tensor."""
+    """Returns the relative L2 distance of `value` from the recorded tensor."""
     shape = tuple(vector[f"{name}.shape"])
     if tuple(value.shape) != shape:
         raise ValueError(f"{name} has shape {tuple(value.shape)}, the vector has {shape}")
     expected = vector[name].astype(np.float64)
-    found = value.detach().reshape(-1)[:: int(vector[f"{name}.step"])].double().numpy()
-    return float(np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-30))
+    actual = value.detach().reshape(-1)[:: int(vector[f"{name}.step"])].double().numpy()
+    return float(np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30))
 
 
 def record_gradients(gradients: Mapping[str, torch.Tensor]) -> dict[str, np.ndarray]:
-    """`grad.keys`, `grad.norm` and `grad.dot`, for gradients named by their published keys."""
+    """Returns `grad.keys`, `grad.norm` and `grad.dot` for gradients under published keys."""
     keys = sorted(gradients)
     flat = [gradients[key].detach().double().reshape(-1) for key in keys]
     directions = [
@@ -57,15 +57,15 @@ def record_gradients(gradients: Mapping[str, torch.Tensor]) -> dict[str, np.ndar
 
 
 def gradient_errors(vector: Arrays, gradients: Mapping[str, torch.Tensor]) -> dict[str, float]:
-    """Each recorded gradient's distance from its candidate, relative to its norm.
+    """Returns each recorded gradient's distance from its candidate, relative to its norm.
 
     A gradient that is zero but for rounding (a bias ahead of a normalisation) is measured
     against a thousandth of the largest norm instead.
     """
     keys = [str(key) for key in vector["grad.keys"]]
-    found = record_gradients({key: gradients[key] for key in keys})
+    actual = record_gradients({key: gradients[key] for key in keys})
     scale = np.maximum(vector["grad.norm"], 1e-3 * vector["grad.norm"].max())
     distance = np.maximum(
-        abs(found["grad.norm"] - vector["grad.norm"]), abs(found["grad.dot"] - vector["grad.dot"])
+        abs(actual["grad.norm"] - vector["grad.norm"]), abs(actual["grad.dot"] - vector["grad.dot"])
     )
     return dict(zip(keys, (distance / scale).tolist(), strict=False))

@@ -24,7 +24,7 @@ def _noise(name: str, shape: Sequence[int]) -> torch.Tensor:
 
 
 def tensor(key: str, shape: Sequence[int]) -> torch.Tensor:
-    """The value of one state-dict entry, scaled so that activations stay near unit size."""
+    """Returns one state-dict entry, scaled so that activations stay near unit size."""
     if key.endswith("num_batches_tracked"):
         return torch.zeros(tuple(shape), dtype=torch.long)
     noise = _noise(key, shape)
@@ -36,7 +36,7 @@ def tensor(key: str, shape: Sequence[int]) -> torch.Tensor:
 
 
 def state_dict(manifest: str | Path) -> dict[str, torch.Tensor]:
-    """Every entry of a manifest file.
+    """Builds the state dict that a manifest file describes.
 
     An entry whose value is a string, not a shape, is an alias of the key that it names.
     """
@@ -50,7 +50,7 @@ def state_dict(manifest: str | Path) -> dict[str, torch.Tensor]:
 
 
 def sample_input(name: str, shape: Sequence[int]) -> torch.Tensor:
-    """A batch of 2D or 3D images, (B, C, *spatial): smooth blobs plus fine noise."""
+    """Returns a batch of 2D or 3D images, (B, C, *spatial): smooth blobs plus fine noise."""
     batch, channels, *spatial = shape
     coarse = _noise(f"{name}/coarse", (batch, channels, *(max(2, n // 16) for n in spatial)))
     mode = "bilinear" if len(spatial) == 2 else "trilinear"

@@ -1,1 +1,1 @@
-"""Independent answers and small data sets for the tests."""
+"""Reference implementations and small data sets for the tests."""

@@ -16,7 +16,7 @@ NARROW_MPNET = MPNET | {"hidden_size": 48, "intermediate_size": 192}
 
 
 def narrow_state_dict(manifest, divisor=16):
-    """A manifest's tensors with fewer channels, whose counts are the multiples of 4 * `divisor`."""
+    """Returns a manifest's tensors, dividing by `divisor` each size divisible by 4 times it."""
     entries = json.loads((PARITY / manifest).read_text())
     aliases = {key: target for key, target in entries.items() if isinstance(target, str)}
     state = {
@@ -28,7 +28,7 @@ def narrow_state_dict(manifest, divisor=16):
 
 
 def write_mpnet(folder, config=NARROW_MPNET):
-    """The sizes and the vocabulary, which SAT's files lack."""
+    """Writes the config and the vocabulary, which SAT's checkpoints lack."""
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     write_vocabulary(folder)
@@ -53,5 +53,5 @@ def write_hyspark_encoder(path):
 
 
 def write_byol_backbone(path):
-    """At its full width, by which `import` recognises it."""
+    """Writes the backbone at full width, because `import` recognises it by its width."""
     torch.save(weights.state_dict(PARITY / "byol" / "manifest-checkpoint.json"), path)

@@ -1,4 +1,4 @@
-"""Running the command, and looking at what it left."""
+"""Helpers that run the command line and read its outputs."""
 
 import json
 import subprocess
@@ -18,17 +18,17 @@ class Outcome:
     err: str
 
 
-def run(capsys, *words):
-    """The command in this process, which saves loading torch again."""
+def run(capsys, *arguments):
+    """Runs the command in this process, which avoids importing torch again."""
     capsys.readouterr()
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
-        patch.setattr(sys, "argv", ["medloom", *map(str, words)])
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as exit_info:
+        patch.setattr(sys, "argv", ["medloom", *map(str, arguments)])
         cli.main()
-    return Outcome(ended.value.code or 0, *capsys.readouterr())
+    return Outcome(exit_info.value.code or 0, *capsys.readouterr())
 
 
-def start(*words):
-    command = [sys.executable, "-m", "medloom", *map(str, words)]
+def start(*arguments):
+    command = [sys.executable, "-m", "medloom", *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
@@ -51,6 +51,6 @@ def steps_logged(run_folder):
 
 
 def metrics_of(run_folder):
-    """Every line, without its time."""
+    """Returns the logged metrics without their timestamps."""
     lines = map(json.loads, (run_folder / "metrics.jsonl").read_text().splitlines())
     return [{key: value for key, value in line.items() if key != "time"} for line in lines]

@@ -1,7 +1,7 @@
-"""HySparK as its specification words it: dense layers times a mask, on the published tensors.
+"""A reference HySparK: dense layers multiplied by a mask, on the published state dict.
 
-It shares no code with medloom. It is the independent answer in the tests, and the plain version
-in the benchmark.
+It shares no code with medloom. The tests compare against it, and the benchmark uses it as the
+baseline.
 """
 
 import torch
@@ -39,7 +39,7 @@ class DenseHySparK:
         return self.conv(f"{name}.conv3", F.gelu(self.conv(f"{name}.conv2", x)))
 
     def attend(self, tokens):
-        """One sample's visible tokens, (T, D)."""
+        """Runs the transformer on one sample's visible tokens, (T, D)."""
         for name in self.members("mae.blocks"):
             qkv = F.linear(
                 self.norm(f"{name}.norm1", tokens, 1e-5), *self.layer(f"{name}.attn.qkv")
@@ -69,8 +69,10 @@ class DenseHySparK:
         tokens = x.movedim(1, -1) + positions(x.shape[2:], x.shape[1]).to(x)
         attended = torch.zeros_like(tokens)
         everywhere = torch.ones(tokens.shape[:4], dtype=torch.bool, device=tokens.device)
-        for sample, shown in enumerate(everywhere if visible is None else visible):
-            attended[sample][shown] = self.attend(tokens[sample][shown]).to(tokens.dtype)
+        for sample, sample_visible in enumerate(everywhere if visible is None else visible):
+            attended[sample][sample_visible] = self.attend(tokens[sample][sample_visible]).to(
+                tokens.dtype
+            )
         return [*features, attended.movedim(-1, 1).contiguous()]
 
     def double(self, name, x):
@@ -83,7 +85,7 @@ class DenseHySparK:
 
     def reconstruct(self, volumes, visible):
         skips = []
-        # All five, as published, though nothing reads the last.
+        # All five levels are projected, as published, although the last is unused.
         for index, features in enumerate(reversed(self.encode(volumes, visible))):
             filled = torch.where(
                 spread(visible, features), features, self.state[f"mask_tokens.{index}"]
@@ -98,7 +100,7 @@ class DenseHySparK:
         return self.conv("dense_decoder.proj", h)
 
     def segment(self, volumes):
-        """The logits of the fine-tuning network, whose state dict this must then be."""
+        """Returns segmentation logits. The state dict must be the fine-tuning network's."""
         *skips, x = self.encode(volumes)
         for level, skip in reversed([*enumerate(skips, start=1)]):
             name = f"decoder.decoder{level}"
@@ -112,14 +114,14 @@ class DenseHySparK:
         return self.conv("decoder.out.conv", x)
 
     def loss(self, volumes, visible):
-        """`visible` is (B, x, y, z), true where a patch is shown."""
-        found, wanted = (
+        """`visible` is (B, x, y, z), true where a patch is not masked."""
+        predicted, target = (
             patches(x)[~visible] for x in (self.reconstruct(volumes, visible), volumes)
         )
-        wanted = (wanted - wanted.mean(-1, keepdim=True)) / (
-            wanted.var(-1, keepdim=True) + 1e-6
+        target = (target - target.mean(-1, keepdim=True)) / (
+            target.var(-1, keepdim=True) + 1e-6
         ).sqrt()
-        return F.mse_loss(found, wanted)
+        return F.mse_loss(predicted, target)
 
 
 def spread(visible, like):
@@ -137,7 +139,8 @@ def patches(volumes):
 def positions(grid, width):
     n = width // 6
     omega = 10000 ** (-torch.arange(n, dtype=torch.float64) / n)
-    places = torch.meshgrid(*map(torch.arange, grid), indexing="ij")
+    coordinates = torch.meshgrid(*map(torch.arange, grid), indexing="ij")
     return torch.cat(
-        [wave(axis[..., None] * omega) for axis in places for wave in (torch.sin, torch.cos)], -1
+        [wave(axis[..., None] * omega) for axis in coordinates for wave in (torch.sin, torch.cos)],
+        -1,
     )

@@ -1,4 +1,4 @@
-"""DICOM files of a volume, written by the standard's formulas and by pydicom alone."""
+"""Writes volumes as DICOM files, using only the standard's formulas and pydicom."""
 
 import numpy as np
 import pydicom
@@ -19,7 +19,7 @@ def item(**values):
 
 
 def image(pixels, **values):
-    """A data set of (rows, columns) or (frames, rows, columns) integers."""
+    """Returns a DICOM data set of (rows, columns) or (frames, rows, columns) integers."""
     dataset = item(
         SOPClassUID=uid.MRImageStorage,
         SOPInstanceUID=uid.generate_uid(),
@@ -52,7 +52,7 @@ def save_dicom(path, dataset):
 
 
 def write_series(folder, voxels, affine, prefix="IM", **values):
-    """A file a slice, under shuffled names. Returns them in the voxels' order."""
+    """Writes one file per slice, with shuffled names, and returns the paths in slice order."""
     values = {"SeriesInstanceUID": uid.generate_uid()} | values
     names = np.random.default_rng(0).permutation(voxels.shape[2])
     return [
@@ -65,8 +65,10 @@ def write_series(folder, voxels, affine, prefix="IM", **values):
 
 
 def write_enhanced(path, volumes, affine):
-    """One file of shuffled frames, each with an intercept of its own, and an echo a volume."""
-    frames = [(echo, index) for echo, own in enumerate(volumes) for index in range(own.shape[2])]
+    """Writes one file of shuffled frames, with an intercept per frame and an echo per volume."""
+    frames = [
+        (echo, index) for echo, volume in enumerate(volumes) for index in range(volume.shape[2])
+    ]
     frames = [frames[n] for n in np.random.default_rng(0).permutation(len(frames))]
     pixels = np.stack([volumes[echo].T[index] + index for echo, index in frames])
     dataset = image(pixels.astype(np.int16), SOPClassUID=uid.EnhancedMRImageStorage)
@@ -93,7 +95,7 @@ def write_enhanced(path, volumes, affine):
 
 
 def change(path, **values):
-    """None removes an attribute."""
+    """Sets attributes in a file. A value of None removes the attribute."""
     dataset = pydicom.dcmread(path)
     for keyword, value in values.items():
         if value is None:
@@ -104,7 +106,7 @@ def change(path, **values):
 
 
 def write_segmentation(path, files, masks, kind="BINARY"):
-    """Through highdicom, from (columns, rows, slices) masks by name."""
+    """Writes a DICOM SEG with highdicom, from named (columns, rows, slices) masks."""
     import highdicom as hd
     from pydicom.sr.codedict import codes
 

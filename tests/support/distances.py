@@ -1,4 +1,4 @@
-"""From the parity vectors, for tensors on any device."""
+"""Errors relative to the parity vectors, for tensors on any device."""
 
 import vectors
 
@@ -8,4 +8,6 @@ def error(vector, name, value):
 
 
 def gradient_errors(vector, gradients):
-    return vectors.gradient_errors(vector, {key: own.cpu() for key, own in gradients.items()})
+    return vectors.gradient_errors(
+        vector, {key: gradient.cpu() for key, gradient in gradients.items()}
+    )

@@ -1,4 +1,4 @@
-"""Random affines, and reading a source as the commands do."""
+"""Random affines, and helpers that read a source as the commands do."""
 
 import nibabel as nib
 import numpy as np
@@ -12,7 +12,7 @@ from medloom.data.settings import DataSettings
 
 @st.composite
 def affines(draw):
-    """Any rotation, handedness, spacing and origin."""
+    """Draws an affine with any rotation, handedness, spacing and origin."""
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     affine = np.eye(4)
     spacing = rng.uniform(0.4, 5, 3) * rng.choice([-1, 1], 3)
@@ -30,13 +30,13 @@ def only_case(source):
     return load_case(case)
 
 
-def assert_same_in_patient(voxels, affine, wanted, wanted_affine):
-    """Each voxel's centre falls on that of a wanted voxel with the same value."""
+def assert_same_in_patient(voxels, affine, expected, expected_affine):
+    """Asserts that each voxel has the world position and the value of an expected voxel."""
     indices = np.indices(voxels.shape).reshape(3, -1).T
-    places = nib.affines.apply_affine(np.linalg.inv(wanted_affine) @ affine, indices)
-    assert voxels.size == wanted.size
-    np.testing.assert_allclose(places, np.rint(places).clip(0), atol=0.01)
-    np.testing.assert_array_equal(voxels.ravel(), wanted[*np.rint(places).astype(int).T])
+    coordinates = nib.affines.apply_affine(np.linalg.inv(expected_affine) @ affine, indices)
+    assert voxels.size == expected.size
+    np.testing.assert_allclose(coordinates, np.rint(coordinates).clip(0), atol=0.01)
+    np.testing.assert_array_equal(voxels.ravel(), expected[*np.rint(coordinates).astype(int).T])
 
 
 def assert_read_as(source, voxels, affine):

@@ -27,11 +27,11 @@ TINY = {**pictures.TINY, **reports.TINY, **terms.TINY} | {
     "segment": _COMMON | _ENCODER,
     "segment-small": _COMMON | {"unet.widths": [8, 16]},
 }
-"""Settings that make each recipe train in a moment."""
+"""Settings that make each recipe train quickly."""
 
 
 def flags(settings):
-    """The same settings for the command line."""
+    """Converts settings to command-line flags."""
     return [
         f"--set={key}={value if isinstance(value, str) else json.dumps(value)}"
         for key, value in settings.items()
@@ -39,7 +39,7 @@ def flags(settings):
 
 
 def phantom(seed):
-    """Image, mask and affine. No two axes have the same length or spacing."""
+    """Returns an image, a mask and an affine. No two axes have the same length or spacing."""
     rng = np.random.default_rng(seed)
     shape = np.array([24, 17, 9]) + rng.integers(0, 3, 3)
     mask = np.zeros(shape, np.uint8)

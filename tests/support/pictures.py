@@ -1,4 +1,4 @@
-"""Small pictures of three classes, each a disc of its own colour on noise."""
+"""Small 2D images: coloured discs of three classes on noise, and rectangles with masks."""
 
 import numpy as np
 from PIL import Image
@@ -17,11 +17,11 @@ TINY = {
     **dict.fromkeys(("byol", "byol-small", "simsiam", "simsiam-small"), _COMMON | _HEADS),
     **dict.fromkeys(("classify", "classify-small"), _COMMON),
 }
-"""Settings that make each recipe train in a moment."""
+"""Settings that make each recipe train quickly."""
 
 
 def picture(seed, colour=(200, 60, 60)):
-    """(H, W, 3), wider than high."""
+    """Returns an (H, W, 3) image that is wider than it is high."""
     rng = np.random.default_rng(seed)
     y, x = np.ogrid[:30, :40]
     disc = np.hypot(y - rng.integers(12, 18), x - rng.integers(15, 25)) < rng.integers(8, 12)
@@ -40,7 +40,7 @@ def write_table(path, *lines):
 
 
 def write_pictures(folder, train=24, val=12, draw=None):
-    """A table of pictures. Each patient has two, of one class."""
+    """Writes images and their table. Each patient has two images of the same class."""
     lines = ["image,dx,lesion_id,split"]
     for index in range(train + val):
         name = list(COLOURS)[index // 2 % 3]
@@ -52,11 +52,11 @@ def write_pictures(folder, train=24, val=12, draw=None):
 
 
 FLAT = {"device": "cpu", "precision": "fp32", "unet.widths": [8, 16, 16]}
-"""For `segment-small` on pictures."""
+"""Settings for `segment-small` on 2D images."""
 
 
 def outline(seed):
-    """A picture with a red square above a blue one, each off the middle, and its mask."""
+    """Returns an image with a red rectangle above a blue one, both off-centre, and its mask."""
     rng = np.random.default_rng(seed)
     mask = np.zeros((30 + seed % 3, 41 + seed % 4), np.uint8)
     for value, corner in ((1, (2, 3)), (2, (16, 22))):

@@ -1,4 +1,4 @@
-"""ACE-LoRA the plain way, on tensors under their published names.
+"""A reference ACE-LoRA, on tensors under their published names.
 
 Every text runs at its padded length, each LoRA builds the product BA, each attention builds its
 map, and the head builds the whole incidence matrix. There is no dropout.
@@ -23,7 +23,7 @@ class PlainAce:
 
     def attend(self, x, qkv, layer, real=None):
         def adapted(y, part):
-            a, b = (self.w[f"layer_{layer}.{part}_proj.w_lora_{own}"] for own in "AB")
+            a, b = (self.w[f"layer_{layer}.{part}_proj.w_lora_{matrix}"] for matrix in "AB")
             return (y + F.linear(x, b @ a) / 2).unflatten(-1, (self.heads, -1)).transpose(1, 2)
 
         q, k, v = map(adapted, qkv, "qkv")
@@ -35,7 +35,7 @@ class PlainAce:
 
     def image(self, images):
         w, trunk = self.w, "visual.trunk"
-        kernel, bias = (w[f"{trunk}.patch_embed.proj.{own}"] for own in ("weight", "bias"))
+        kernel, bias = (w[f"{trunk}.patch_embed.proj.{suffix}"] for suffix in ("weight", "bias"))
         x = F.conv2d(images, kernel, bias, stride=kernel.shape[-1]).flatten(2).mT
         x = (
             torch.cat([w[f"{trunk}.cls_token"].expand(len(x), -1, -1), x], 1)
@@ -63,7 +63,8 @@ class PlainAce:
         for number in range(self.blocks):
             block = f"text.transformer.encoder.layer.{number}"
             qkv = [
-                self.linear(x, f"{block}.attention.self.{own}") for own in ("query", "key", "value")
+                self.linear(x, f"{block}.attention.self.{part}")
+                for part in ("query", "key", "value")
             ]
             mixed, scores = self.attend(x, qkv, number, real)
             x = x + self.linear(mixed, f"{block}.attention.output.dense")
@@ -79,18 +80,23 @@ class PlainAce:
             name = f"{tower}_{kind}_adapter"
             return self.linear(F.leaky_relu(self.linear(y, f"{name}.down"), 0.2), f"{name}.up")
 
-        x, own = F.normalize(x, dim=-1), torch.eye(x.shape[1], dtype=torch.bool, device=x.device)
+        x, diagonal = (
+            F.normalize(x, dim=-1),
+            torch.eye(x.shape[1], dtype=torch.bool, device=x.device),
+        )
         rows = torch.cat([scores[:, None], (x @ x.mT)[:, 1:]], 1)
-        best, places = rows.masked_fill(own | own[0] | ~present[:, None], -torch.inf).topk(K)
-        incidence = torch.zeros_like(rows).scatter(2, places, best.softmax(-1).nan_to_num())
-        incidence = incidence + own + incidence[:, :1].mT * own[0]
+        top_scores, indices = rows.masked_fill(
+            diagonal | diagonal[0] | ~present[:, None], -torch.inf
+        ).topk(K)
+        incidence = torch.zeros_like(rows).scatter(2, indices, top_scores.softmax(-1).nan_to_num())
+        incidence = incidence + diagonal + incidence[:, :1].mT * diagonal[0]
         return F.normalize(adapter(incidence.mT @ adapter(incidence @ x, "edge"), "node")[:, 0])
 
     def loss(self, images, ids, labels):
         logits = self.w["logit_scale"] * self.image(images) @ self.text(ids).T
         same = (labels[:, None] == labels).all(-1).fill_diagonal_(False)
-        logits, own = (
+        logits, targets = (
             logits.masked_fill(same, -torch.inf),
             torch.arange(len(ids), device=ids.device),
         )
-        return (F.cross_entropy(logits, own) + F.cross_entropy(logits.T, own)) / 2
+        return (F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)) / 2

@@ -1,6 +1,7 @@
-"""SAT as its specification words it, on tensors under their published names, without dropout.
+"""A reference SAT that follows the specification, on tensors under their published names.
 
-It shares no code with medloom. Every prompt's logits are held at once, padding included.
+It shares no code with medloom and has no dropout. It holds every prompt's logits at once, padding
+included.
 """
 
 import math
@@ -42,21 +43,23 @@ class PlainSat:
         return levels
 
     def ask(self, q, skips):
-        pooled = torch.cat([F.avg_pool3d(own, 2 ** (5 - s)) for s, own in enumerate(skips)], 1)
+        pooled = torch.cat([F.avg_pool3d(skip, 2 ** (5 - s)) for s, skip in enumerate(skips)], 1)
         tokens = self.mlp("projection_layer", pooled.flatten(2).mT)
         width, dtype = q.shape[-1], torch.promote_types(tokens.dtype, torch.float32)
         keys = tokens + positions(pooled.shape[2:], width, dtype).to(tokens.device)
         for name in (f"transformer_decoder.layers.{number}" for number in range(6)):
-            packed = (self.w[f"{name}.multihead_attn.in_proj_{own}"] for own in ("weight", "bias"))
+            packed = (
+                self.w[f"{name}.multihead_attn.in_proj_{suffix}"] for suffix in ("weight", "bias")
+            )
             inputs = F.layer_norm(q, [width], *self.layer(f"{name}.norm2")), keys, tokens
-            asked, offered, values = (
-                F.linear(*own).unflatten(-1, (8, -1)).transpose(1, 2)
-                for own in zip(inputs, *(own.chunk(3) for own in packed), strict=True)
+            query_heads, key_heads, value_heads = (
+                F.linear(*arguments).unflatten(-1, (8, -1)).transpose(1, 2)
+                for arguments in zip(inputs, *(tensor.chunk(3) for tensor in packed), strict=True)
             )
-            seen = ((asked @ offered.mT / math.sqrt(width / 8)).softmax(-1) @ values).transpose(
-                1, 2
-            )
-            q = q + F.linear(seen.flatten(2), *self.layer(f"{name}.multihead_attn.out_proj"))
+            attended = (
+                (query_heads @ key_heads.mT / math.sqrt(width / 8)).softmax(-1) @ value_heads
+            ).transpose(1, 2)
+            q = q + F.linear(attended.flatten(2), *self.layer(f"{name}.multihead_attn.out_proj"))
             x = F.layer_norm(q, [width], *self.layer(f"{name}.norm3"))
             x = F.linear(x, *self.layer(f"{name}.linear1")).relu()
             q = q + F.linear(x, *self.layer(f"{name}.linear2"))
@@ -77,16 +80,20 @@ class PlainSat:
         return loss
 
     def regions(self, images, masks):
-        """The knowledge stage's vector for each of (B, M, X, Y, Z) masks."""
+        """Returns the knowledge stage's embedding of each mask in (B, M, X, Y, Z)."""
         means = []
         for level, features in enumerate(self.encode(images, "atlas_tower")):
-            under = F.max_pool3d(masks.to(images.dtype), 2**level).flatten(2)
-            means.append(under / under.sum(2, keepdim=True).clamp(min=1) @ features.flatten(2).mT)
+            pooled_masks = F.max_pool3d(masks.to(images.dtype), 2**level).flatten(2)
+            means.append(
+                pooled_masks
+                / pooled_masks.sum(2, keepdim=True).clamp(min=1)
+                @ features.flatten(2).mT
+            )
         return self.mlp("atlas_tower.projection_layer", torch.cat(means, 2))
 
 
 def positions(grid, width, dtype):
     frequencies = 10000 ** (-torch.arange(0, width // 3, 2, dtype=dtype) / (width // 3))
-    places = torch.meshgrid(*map(torch.arange, grid), indexing="ij")
-    angles = torch.stack(places, -1).view(-1, 3, 1) * frequencies
+    coordinates = torch.meshgrid(*map(torch.arange, grid), indexing="ij")
+    angles = torch.stack(coordinates, -1).view(-1, 3, 1) * frequencies
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)

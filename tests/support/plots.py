@@ -1,4 +1,4 @@
-"""A stand-in for matplotlib's axes, whose building takes a third of a tiny run."""
+"""A stand-in for matplotlib's axes, which otherwise take a third of a tiny run."""
 
 
 class _Unplotted:

@@ -1,4 +1,4 @@
-"""Work for `launch`, which needs functions that other processes can import."""
+"""Helpers for multi-process tests. `launch` needs functions that other processes can import."""
 
 import gc
 import os
@@ -44,7 +44,7 @@ class Normalised(Method):
 
 
 def normalise(path):
-    """Saves the state and the gradients after an update, with shared and with plain batch norm."""
+    """Saves the state and gradients after one update, with synchronised and plain batch norm."""
     x = torch.randn(5, 2, 3, 2, 2, generator=torch.Generator().manual_seed(0))
     settings = TrainSettings(
         steps=1, batch_size=5, optimizer={"name": "sgd", "lr": 1, "weight_decay": 0.1}
@@ -64,7 +64,7 @@ def normalise(path):
 
 
 def in_processes(devices, calls):
-    """The first process's results. A start takes seconds, so one serves many calls."""
+    """Returns the results of rank 0. A launch takes seconds, so each one runs many calls."""
     return launch(partial(_call_all, calls), layouts_for(devices, None), "cpu")
 
 
@@ -73,14 +73,14 @@ def _call_all(calls):
 
 
 class ProcessPair:
-    """Two joined processes that serve one test after another, so that they start only once."""
+    """A group of two processes that is reused across tests, so that it starts only once."""
 
     def __init__(self, folder):
         self.folder, self.numbers = folder, count()
         self.thread, self.launched = ThreadPoolExecutor(1), None
 
     def __call__(self, calls):
-        """As `in_processes(2, calls)`. A failure ends the pair, and the next call starts one."""
+        """Acts like `in_processes(2, calls)`. After a failure, the next call starts a new pair."""
         number = next(self.numbers)
         _post(self.folder / f"calls-{number}", calls)
         if self.launched is None or self.launched.done():
@@ -104,7 +104,7 @@ def _post(path, content):
 def _serve(folder, first):
     from matplotlib.figure import Figure
 
-    # As conftest.py does for the tests' process.
+    # This repeats what conftest.py does in the main test process.
     gc.set_threshold(50_000)
     Figure.subplots, Figure.savefig = no_subplots, lambda *_, **__: None
     for number in count(first):
@@ -119,14 +119,14 @@ def _serve(folder, first):
 
 
 def fill_caches(folder):
-    """Which entries each process makes, in a cache that they share and in one of its own."""
-    made = {}
+    """Returns the entries that each rank writes, with a shared cache and with one per rank."""
+    written = {}
     for name, cache in {"shared": folder, "own": folder / str(ranks.rank())}.items():
         with patch.dict(os.environ, MEDLOOM_CACHE=str(cache)):
             check_cache()
-            fill_cache((own := []).append, range(3))
-        made[name] = ranks.gather(sorted(own))
-    return made
+            fill_cache((indices := []).append, range(3))
+        written[name] = ranks.gather(sorted(indices))
+    return written
 
 
 def with_packages(folder, call):

@@ -1,4 +1,4 @@
-"""Pictures with reports, and tiny bases in the layouts of open_clip and of transformers."""
+"""Images with reports, and tiny base models in the layouts of open_clip and of transformers."""
 
 import csv
 import json
@@ -13,7 +13,7 @@ from support.pictures import COLOURS, picture, save_picture
 PARITY = Path(__file__).parents[1] / "parity" / "ace-lora"
 _FOLDER = TemporaryDirectory()
 BASES = Path(_FOLDER.name)
-"""Filled by `write_bases`."""
+"""This folder is filled by `write_bases`."""
 
 WORDS = """a chest x - ray image of . , findings finding suggesting no abnormal there is the small
 large seen in left right lung heart normal cyst mole scar red green blue clear""".split()  # noqa: SIM905
@@ -38,7 +38,8 @@ TINY_VIT = {"patch_size": 8, "embed_dim": 64, "depth": 3, "num_heads": 4}
 def base_weights(manifest):
     state = weights.state_dict(PARITY / manifest)
     return {
-        key: own / 4 if key.endswith("output.dense.weight") else own for key, own in state.items()
+        key: weight / 4 if key.endswith("output.dense.weight") else weight
+        for key, weight in state.items()
     }
 
 
@@ -49,23 +50,26 @@ def write_vocabulary(folder):
 
 
 def write_open_clip(folder, tiny=True, state=None, image=(), text=()):
-    """The parity vectors' base, as BiomedCLIP's folder has it."""
+    """Writes the base model of the parity vectors in BiomedCLIP's folder layout."""
     bert = "microsoft/BiomedNLP-BiomedBERT-base-uncased-abstract"
     vision = {"timm_model_name": "vit_base_patch16_224", "timm_model_pretrained": False}
     vision |= {"timm_pool": "", "timm_proj": "linear", "image_size": 224}
-    words = {"hf_model_name": bert, "hf_tokenizer_name": bert, "hf_proj_type": "mlp"}
-    words |= {"hf_pooler_type": "cls_last_hidden_state_pooler", "context_length": 256}
+    language = {"hf_model_name": bert, "hf_tokenizer_name": bert, "hf_proj_type": "mlp"}
+    language |= {"hf_pooler_type": "cls_last_hidden_state_pooler", "context_length": 256}
     folder.mkdir(parents=True)
     if tiny:
         vision |= {"image_size": 64, "timm_model_kwargs": TINY_VIT | {"img_size": 64}}
-        words |= {"context_length": 32}
+        language |= {"context_length": 32}
         (folder / "config.json").write_text(json.dumps(TINY_BERT))
-    model = {"vision_cfg": vision | dict(image), "text_cfg": words | dict(text)}
-    colours = {
+    model = {"vision_cfg": vision | dict(image), "text_cfg": language | dict(text)}
+    normalisation = {
         "mean": [0.48145466, 0.4578275, 0.40821073],
         "std": [0.26862954, 0.26130258, 0.27577711],
     }
-    config = {"model_cfg": model | {"embed_dim": 32 if tiny else 512}, "preprocess_cfg": colours}
+    config = {
+        "model_cfg": model | {"embed_dim": 32 if tiny else 512},
+        "preprocess_cfg": normalisation,
+    }
     (folder / "open_clip_config.json").write_text(json.dumps(config))
     if state is None:
         state = base_weights("tiny-manifest.json" if tiny else "manifest.json")
@@ -76,7 +80,7 @@ def write_open_clip(folder, tiny=True, state=None, image=(), text=()):
 
 
 def write_adapter(path, manifest="tiny-adapter-manifest.json", without=(), **metadata):
-    """In the released file's layout."""
+    """Writes an adapter in the layout of the released checkpoint."""
     nested = {"logit_scale": torch.tensor(20.0)}
     for key, weight in weights.state_dict(PARITY / manifest).items():
         first, _, rest = key.partition(".")
@@ -85,25 +89,25 @@ def write_adapter(path, manifest="tiny-adapter-manifest.json", without=(), **met
             nested.setdefault(first, {}).setdefault(part, {})[matrix] = weight
         elif not first.startswith(without):
             nested.setdefault(first, {})[rest] = weight
-    usual = {"r": 4, "topk": 5, "k_nearest": 5, "params": ["q", "k", "v"], "position": "all"}
-    torch.save({"weights": nested, "metadata": usual | metadata}, path)
+    defaults = {"r": 4, "topk": 5, "k_nearest": 5, "params": ["q", "k", "v"], "position": "all"}
+    torch.save({"weights": nested, "metadata": defaults | metadata}, path)
     return path
 
 
 def write_transformer(folder, kind):
-    """A random `dinov2`, `vit` or `bert`, saved by transformers, which is returned."""
+    """Saves a random `dinov2`, `vit` or `bert` with transformers, and returns the model."""
     from transformers import AutoConfig, AutoModel
 
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     sizes |= {"intermediate_size": 128}
-    own = {"vocab_size": 64} if kind == "bert" else {"image_size": 40, "patch_size": 8}
+    options = {"vocab_size": 64} if kind == "bert" else {"image_size": 40, "patch_size": 8}
     torch.manual_seed(0)
-    model = AutoModel.from_config(AutoConfig.for_model(kind, **sizes, **own)).eval()
+    model = AutoModel.from_config(AutoConfig.for_model(kind, **sizes, **options)).eval()
     for name, weight in model.named_parameters():
         weight.data = weights.tensor(name, weight.shape)
     model.save_pretrained(folder)
-    colours = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.2, 0.25, 0.3]}
-    (folder / "preprocessor_config.json").write_text(json.dumps(colours))
+    normalisation = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.2, 0.25, 0.3]}
+    (folder / "preprocessor_config.json").write_text(json.dumps(normalisation))
     write_vocabulary(folder)
     return model
 
@@ -128,7 +132,7 @@ def read_rows(path):
 
 
 def write_reports(folder, train=24, val=12):
-    """A table of pictures with reports, and a column for each finding. A quarter have none."""
+    """Writes a table of images, reports and one column per label. A quarter have no finding."""
     rows = []
     for index in range(train + val):
         name = [*COLOURS, None][index % 4]
@@ -138,5 +142,5 @@ def write_reports(folder, train=24, val=12):
         text = [f"Findings suggesting {name or 'no finding'}.", *others[: index % 3 + 1]]
         row = {"image": path, "text": " ".join(text), "patient": f"person{index}"}
         row |= {"split": "train" if index < train else "val"}
-        rows.append(row | {own: int(own == name) for own in COLOURS})
+        rows.append(row | {finding: int(finding == name) for finding in COLOURS})
     return write_rows(folder / "table.csv", rows)

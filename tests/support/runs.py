@@ -1,4 +1,4 @@
-"""A recipe as the engine sees it, and a run that crashes."""
+"""Helpers that build a recipe's training object and make a run crash."""
 
 from contextlib import contextmanager
 
@@ -11,9 +11,9 @@ from medloom.training.request import Request
 
 
 def training_of(recipe, data, settings=()):
-    sources = [str(own) for own in (data if isinstance(data, list) else [data])]
-    given = {"data.sources": sources, "workers": 0} | dict(settings)
-    config, base = configure(Request.read(recipe, given))
+    sources = [str(source) for source in (data if isinstance(data, list) else [data])]
+    overrides = {"data.sources": sources, "workers": 0} | dict(settings)
+    config, base = configure(Request.read(recipe, overrides))
     return build_training(
         *fit_preprocessor(config, select_training_cases(config, base), base), base
     )
@@ -25,7 +25,7 @@ class Crash(Exception):
 
 @contextmanager
 def crashing_at(crash_step):
-    """The run within the block must crash, just before that step."""
+    """Crashes the run inside the block just before `crash_step`, and fails if it does not."""
     take_step = Trainer.take_step
 
     def crashing(self, batches, step, steps):

@@ -1,4 +1,4 @@
-"""Tiny text encoders, and a file of terms, for SAT."""
+"""Tiny text encoders and a terminology file for SAT."""
 
 import json
 from itertools import product
@@ -9,7 +9,7 @@ import torch
 
 _FOLDER = TemporaryDirectory()
 BASE = Path(_FOLDER.name)
-"""Filled by `write_base`."""
+"""This folder is filled by `write_base`."""
 
 SIDES = ["left", "right", "upper", "lower", "front", "back"]
 THINGS = ["cyst", "mole", "scar", "lung", "heart", "vein", "bone", "duct", "lobe", "gland"]

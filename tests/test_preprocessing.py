@@ -1,4 +1,4 @@
-"""From a scan to a sample: geometry, normalisation, planning, the cache and augmentation."""
+"""Preprocessing of volumes: resampling, normalisation, planning, caching and patch sampling."""
 
 import os
 from pathlib import Path
@@ -29,18 +29,18 @@ def checked(folder):
     return check_cases(discover(DataSettings(sources=(str(folder),))).cases).cases
 
 
-def prepared(folder, **settings):
+def preprocessed(folder, **settings):
     cases = checked(folder)
     return cache_volumes(
         cases, fit_preprocessing(PreprocessingSettings(**settings), [case.stats for case in cases])
     )
 
 
-def test_the_published_preparation_equals_monai_s():
+def test_the_published_preprocessing_matches_monai():
     voxels = np.full((1, 21, 30, 12), -1000, np.float32)
     voxels[:, 4:15, 6:27, 2:9] = np.random.default_rng(0).uniform(-300, 400, (11, 21, 7))
     affine = np.array([[0, -0.8, 0, 20], [1.1, 0, 0, -7], [0, 0, 2.5, 3], [0, 0, 0, 1]])
-    theirs = Compose(
+    expected = Compose(
         [
             Orientation("RAS", labels=None),
             Spacing((1.5, 1.5, 1.5)),
@@ -50,18 +50,18 @@ def test_the_published_preparation_equals_monai_s():
     )(MetaTensor(voxels, affine=torch.tensor(affine)))
 
     settings = Request.read("hyspark", {}).config().preparation
-    ours = preprocess_volume(Volume(voxels, affine).reoriented(), ["ct"], settings, Path())
+    actual = preprocess_volume(Volume(voxels, affine).reoriented(), ["ct"], settings, Path())
 
-    np.testing.assert_allclose(ours.voxels, theirs.numpy(), atol=1e-4)
-    np.testing.assert_allclose(ours.affine, theirs.affine, atol=1e-6)
+    np.testing.assert_allclose(actual.voxels, expected.numpy(), atol=1e-4)
+    np.testing.assert_allclose(actual.affine, expected.affine, atol=1e-6)
 
 
-def test_each_modality_is_normalised_its_own_way(tmp_path):
+def test_each_modality_is_normalised_separately(tmp_path):
     image, _, affine = phantom(0)
     save(tmp_path / "mr.nii", image * 1000, affine)
     save(tmp_path / "ct.nii", np.where(image > 200, image - 300, -1000), affine * [2, 2, 2, 1])
 
-    ct, mr = prepared(tmp_path)
+    ct, mr = preprocessed(tmp_path)
 
     assert (ct.spacing_mm, mr.spacing_mm) == ((2, 3, 5), (1, 1.5, 2.5))
     np.testing.assert_allclose(mr.image()[0], (image - image.mean()) / image.std(), atol=1e-5)
@@ -69,39 +69,39 @@ def test_each_modality_is_normalised_its_own_way(tmp_path):
     assert (body.mean(), body.std()) == pytest.approx((0, 1), abs=0.02)
 
 
-def test_a_large_scan_is_coarsened_on_its_fine_axes(tmp_path):
+def test_a_large_scan_is_downsampled_along_its_fine_axes(tmp_path):
     save(tmp_path / "a.nii", np.ones((100, 100, 10), np.float32), np.diag([0.5, 0.5, 5, 1]))
-    [case] = prepared(tmp_path, max_voxels=25_000)
+    [case] = preprocessed(tmp_path, max_voxels=25_000)
     assert case.spacing_mm == pytest.approx((1, 1, 5), rel=0.01)
 
 
-def test_the_cache_follows_the_settings_the_file_and_damage(tmp_path):
+def test_the_cache_is_rebuilt_after_new_settings_corruption_or_a_changed_file(tmp_path):
     image, _, affine = phantom(0)
     path = save(tmp_path / "a.nii", image, affine)
-    [first] = prepared(tmp_path)
-    values, built = np.array(first.image()), (first.folder / "image.npy").stat().st_mtime_ns
-    assert (prepared(tmp_path)[0].folder / "image.npy").stat().st_mtime_ns == built
+    [first] = preprocessed(tmp_path)
+    values, built_at = np.array(first.image()), (first.folder / "image.npy").stat().st_mtime_ns
+    assert (preprocessed(tmp_path)[0].folder / "image.npy").stat().st_mtime_ns == built_at
 
-    assert prepared(tmp_path, spacing_mm=(2, 2, 2))[0].shape != first.shape
+    assert preprocessed(tmp_path, spacing_mm=(2, 2, 2))[0].shape != first.shape
 
     os.truncate(first.folder / "image.npy", 1000)
-    np.testing.assert_array_equal(prepared(tmp_path)[0].image(), values)
+    np.testing.assert_array_equal(preprocessed(tmp_path)[0].image(), values)
 
     for entry in [*first.folder.iterdir(), *cache_subfolders()[0].iterdir()]:
         content = bytearray(entry.read_bytes())
         content[len(content) // 2] ^= 1
         entry.write_bytes(content)
-    [rebuilt] = prepared(tmp_path)
+    [rebuilt] = preprocessed(tmp_path)
     assert rebuilt.checked.stats == first.checked.stats
     np.testing.assert_array_equal(rebuilt.image(), values)
 
     before = path.stat()
     save(path, 1000 - image, affine)
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # the same size and date
-    np.testing.assert_allclose(prepared(tmp_path)[0].image(), -values, atol=1e-4)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # the same size and mtime
+    np.testing.assert_allclose(preprocessed(tmp_path)[0].image(), -values, atol=1e-4)
 
 
-def test_thick_slices_are_pooled_late_as_in_nnu_net():
+def test_thick_slices_are_pooled_late_as_in_nnunet():
     config = Request.read(
         "segment", {"network": "unet", "crop": "auto", "crop_voxels": 320 * 256 * 20}
     ).config()
@@ -116,7 +116,7 @@ def test_thick_slices_are_pooled_late_as_in_nnu_net():
     st.tuples(*[st.floats(0.3, 8)] * 3),
     st.sampled_from(["unet", "hybrid"]),
 )
-def test_any_scan_gets_a_crop_that_its_network_takes(shape, spacing, network):
+def test_the_planned_patch_size_fits_the_network_for_any_scan(shape, spacing, network):
     config = Request.read("segment-small", {"network": network}).config()
     planned = config.changed(plan_network(config, list(shape), spacing))
     assert not np.mod(planned.crop, planned.patch_size_multiple).any()
@@ -125,32 +125,32 @@ def test_any_scan_gets_a_crop_that_its_network_takes(shape, spacing, network):
 
 
 @pytest.mark.parametrize("recipe", ["segment", "segment-small"])
-def test_left_stays_on_the_left(recipe):
+def test_augmentation_never_swaps_left_and_right(recipe):
     augment = (
         Request.read(recipe, {"augment.warp": 1, "augment.rotation_degrees": 30}).config().augment
     )
     _, mask, _ = phantom(0)
     for seed in range(50):
-        placement = draw_location(
+        location = draw_location(
             mask.shape, (32, 24, 12), (1, 1.5, 2.5), None, augment, np.random.default_rng(seed)
         )
-        crop = crop_mask(mask, placement).numpy()
-        assert np.nonzero(crop == 1)[0].mean() < np.nonzero(crop == 2)[0].mean()
+        patch = crop_mask(mask, location).numpy()
+        assert np.nonzero(patch == 1)[0].mean() < np.nonzero(patch == 2)[0].mean()
 
 
-def test_foreground_crops_find_even_a_single_voxel(tmp_path):
+def test_foreground_sampling_finds_a_single_voxel_label(tmp_path):
     write_data_set(tmp_path, train=1, val=0)
     _, mask, affine = phantom(0)
     mask[mask == 2], mask[-1, -1, -1] = 0, 2
     save(tmp_path / "labelsTr" / "case0.nii.gz", mask, affine)
-    [case], rng = prepared(tmp_path), np.random.default_rng(0)
+    [case], rng = preprocessed(tmp_path), np.random.default_rng(0)
 
-    def crop():
+    def draw_patch():
         centre = case.draw_centre(labelled=True, rng=rng)
         return crop_mask(
             case.mask(),
             draw_location(case.shape, (4, 4, 4), case.spacing_mm, centre, AugmentSettings(), rng),
         )
 
-    largest = [int(crop().max()) for _ in range(100)]
+    largest = [int(draw_patch().max()) for _ in range(100)]
     assert set(largest) == {1, 2} and 35 < largest.count(2) < 65
