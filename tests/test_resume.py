@@ -6,6 +6,7 @@ import random
 import shutil
 import signal
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,11 +15,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import medloom
 from medloom.engine.checkpoints import load_checkpoint, save_checkpoint
-from medloom.engine.trainer import Trainer
 from medloom.io.run_folder import RunFolder
 
 from support.commands import contents, metrics_of, model_bytes, start, steps_logged, weights_of
 from support.phantoms import TINY, flags, phantom, save, write_data_set
+from support.runs import crashing_at
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -84,19 +85,13 @@ def test_no_process_outlives_a_killed_parent_and_the_run_resumes_on_one_device(p
     ("recipe", "overrides"),
     [("byol", {}), ("simsiam-small", {"workers": 2}), ("classify-small", {"freeze": "encoder"})],
 )
-def test_a_2d_run_stopped_mid_epoch_resumes_bit_for_bit(
-    pictures, tmp_path, monkeypatch, recipe, overrides
-):
+def test_a_2d_run_stopped_mid_epoch_resumes_bit_for_bit(pictures, tmp_path, recipe, overrides):
     settings = TINY[recipe] | {"steps": 8, "save_every": 2, "validate_every": 3} | overrides
     reference = medloom.train(
         recipe, pictures, tmp_path / "twin", set=settings | {"workers": 0}
     ).run
 
-    def crashing(self, batches, step, steps, update=Trainer.take_step):
-        return update(self, batches, step, steps) if step < 5 else 1 / 0
-
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Trainer, "take_step", crashing)
+    with crashing_at(5):
         medloom.train(recipe, pictures, tmp_path / "run", set=settings)
     run = medloom.train(recipe, pictures, tmp_path / "run", set=settings).run
 
@@ -119,10 +114,6 @@ def test_a_signal_saves_a_checkpoint_and_a_model(phantoms, tmp_path, devices, si
     assert not medloom.load(tmp_path).training
 
 
-class Crash(Exception):
-    pass
-
-
 @pytest.fixture
 def train(phantoms, tmp_path):
     """Returns a function that trains 12 steps into a named folder, or crashes at `crash_at`."""
@@ -131,20 +122,8 @@ def train(phantoms, tmp_path):
         settings = (
             TINY["segment-small"] | {"steps": 12, "save_every": 5, "validation_cases": 1} | changes
         )
-        update = Trainer.take_step
-
-        def crashing(self, batches, step, steps):
-            if step == crash_at:
-                raise Crash
-            return update(self, batches, step, steps)
-
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Trainer, "take_step", crashing)
-            try:
-                medloom.train("segment-small", data, tmp_path / name, set=settings)
-                assert crash_at is None
-            except Crash:
-                pass
+        with nullcontext() if crash_at is None else crashing_at(crash_at):
+            medloom.train("segment-small", data, tmp_path / name, set=settings)
         return tmp_path / name
 
     return train

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import medloom
-from medloom.engine.trainer import Trainer
 from medloom.methods.sat.network import Sat
 from medloom.methods.sat.published import NETWORK_RENAMES, TEXT_RENAMES
 from medloom.methods.sat.text_encoder import TextTower
@@ -22,6 +21,7 @@ from medloom.tasks.segmentation.metrics import dice
 from support.commands import metrics_of, model_bytes, run, weights_of
 from support.phantoms import TINY, phantom, voxels_of, write_data_set
 from support.pictures import save_picture
+from support.runs import crashing_at
 from support.terms import write_base
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -307,16 +307,11 @@ def test_inherited_weights_that_are_frozen_do_not_change(
 
 
 @pytest.mark.parametrize("recipe", ["sat-nano", "sat-knowledge"])
-def test_a_stopped_run_resumes_bit_for_bit(data_for, tmp_path, monkeypatch, recipe):
-    settings, update = {"steps": 8, "save_every": 1, "validate_every": 8}, Trainer.take_step
+def test_a_stopped_run_resumes_bit_for_bit(data_for, tmp_path, recipe):
+    settings = {"steps": 8, "save_every": 1, "validate_every": 8}
     reference = train(recipe, data_for(recipe), tmp_path / "twin", **settings)
     for stop in (2, 4, 6):  # the second knowledge stage starts at 4
-
-        def crashing(trainer, batches, step, steps, stop=stop):
-            return update(trainer, batches, step, steps) if step < stop else 1 / 0
-
-        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(Trainer, "take_step", crashing)
+        with crashing_at(stop):
             train(recipe, data_for(recipe), tmp_path / "run", **settings)
     resumed = medloom.train(tmp_path / "run/config.yaml").run
     assert model_bytes(resumed) == model_bytes(reference)
