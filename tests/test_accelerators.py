@@ -1,4 +1,4 @@
-"""What a step must do for a GPU, checked without one."""
+"""Checks, without a GPU, that a training step is fit to run on one."""
 
 from contextlib import nullcontext
 from importlib import import_module
@@ -20,36 +20,41 @@ from support.runs import training_of
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 META = torch.device("meta")
-"""Its tensors have no values, so reading one fails. It also takes the code paths of a GPU."""
+"""Meta tensors have no values, so reading one fails. They also take the GPU code paths."""
 
 
-class NoWaitingCopies(TorchDispatchMode):
+class NoBlockingCopies(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        tensors = [own for own in tree_leaves((args, kwargs, result)) if torch.is_tensor(own)]
+        tensors = [
+            tensor for tensor in tree_leaves((args, kwargs, result)) if torch.is_tensor(tensor)
+        ]
         is_copy = func is torch.ops.aten._to_copy.default
-        # A kernel takes one number from the host as an argument.
-        mixed = {own.device.type for own in tensors if own.ndim or is_copy} == {"cpu", "meta"}
+        # A host scalar is passed as a kernel argument, so it needs no copy.
+        mixed = {tensor.device.type for tensor in tensors if tensor.ndim or is_copy} == {
+            "cpu",
+            "meta",
+        }
         assert not mixed or kwargs.get("non_blocking"), f"{func} waits for the device"
         return result
 
 
 class NoTensorsFromLists(TorchFunctionMode):
-    """Those copy below the dispatcher."""
+    """Catches tensors built from lists, whose host-to-device copy bypasses the dispatcher."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        makes = func in (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
+        from_list = func in (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
         if func is torch.Tensor.__getitem__:
             indices = args[1] if isinstance(args[1], tuple) else [args[1]]
-            makes = any(isinstance(own, list) for own in indices)
-        assert not (makes and result.is_meta and result is not args[0]), f"{func} waits"
+            from_list = any(isinstance(index, list) for index in indices)
+        assert not (from_list and result.is_meta and result is not args[0]), f"{func} waits"
         return result
 
 
 @pytest.mark.parametrize(
-    "waits",
+    "operation",
     [
         lambda x: x.sum().item(),
         lambda x: x[x > 0],
@@ -58,13 +63,13 @@ class NoTensorsFromLists(TorchFunctionMode):
         lambda x: x.new_tensor([1, 2]),
     ],
 )
-def test_the_guards_notice_a_wait(waits):
-    with pytest.raises((AssertionError, RuntimeError)), NoWaitingCopies(), NoTensorsFromLists():
-        waits(torch.ones(2, device=META))
+def test_the_guards_detect_a_device_sync(operation):
+    with pytest.raises((AssertionError, RuntimeError)), NoBlockingCopies(), NoTensorsFromLists():
+        operation(torch.ones(2, device=META))
 
 
 @pytest.mark.parametrize("recipe", TINY)
-def test_no_step_waits_for_its_device(data_for, monkeypatch, recipe):
+def test_no_training_step_syncs_with_the_device(data_for, monkeypatch, recipe):
     settings = TINY[recipe] | {"steps": 3}
     if recipe in ("segment", "sat-nano"):
         settings |= {"augment": {"warp": 1, "intensity": 1, "gamma": 0.3, "noise": 0.1}}
@@ -75,40 +80,40 @@ def test_no_step_waits_for_its_device(data_for, monkeypatch, recipe):
     monkeypatch.setattr(import_module("torch.optim.adam"), "_device_dtype_check_for_fused", id)
     trainer = Trainer(training, training.config, Hardware(META, "fp32"))
 
-    with NoWaitingCopies(), NoTensorsFromLists():
+    with NoBlockingCopies(), NoTensorsFromLists():
         steps = enumerate(load_steps(training, training.config, range(3)))
-        taken = [trainer.take_step(batches, step, 3) for step, batches in steps]
+        results = [trainer.take_step(batches, step, 3) for step, batches in steps]
 
-    assert all(own.is_finite.is_meta for step in taken for own in step.updates)
+    assert all(update.is_finite.is_meta for step in results for update in step.updates)
 
 
-def test_reading_steps_together_changes_no_record(pictures, tmp_path, monkeypatch):
-    def records(name):
+def test_reading_metrics_in_batches_changes_no_metric_or_weight(pictures, tmp_path, monkeypatch):
+    def metrics_and_model(name):
         settings = TINY["byol-small"] | {"validate_every": 6, "save_every": 7}
         folder = medloom.train("byol-small", pictures, tmp_path / name, steps=11, set=settings).run
         return metrics_of(folder), model_bytes(folder)
 
-    one_by_one = records("each")
+    one_by_one = metrics_and_model("each")
     monkeypatch.setattr(Hardware, "metrics_read_interval", 4)
-    assert records("together") == one_by_one
+    assert metrics_and_model("together") == one_by_one
 
 
 @pytest.mark.parametrize("recipe", ["hyspark", "segment", "segment-small", "sat-nano"])
-def test_recomputing_keeps_less_and_changes_no_weight(data_for, recipe):
+def test_gradient_checkpointing_saves_memory_and_changes_no_weight(data_for, recipe):
     def step(recompute):
         settings = TINY[recipe] | {"steps": 1, "recompute": recompute, "schedule.warmup": 0}
         training = training_of(recipe, data_for(recipe), settings)
         trainer = Trainer(training, training.config, Hardware(torch.device("cpu"), "fp32"))
-        kept = []
+        saved_sizes = []
         with torch.autograd.graph.saved_tensors_hooks(
-            lambda own: kept.append(own.numel()) or own, lambda own: own
+            lambda tensor: saved_sizes.append(tensor.numel()) or tensor, lambda tensor: tensor
         ):
             trainer.update(next(load_steps(training, training.config, [0])), 0, 1)
-        return sum(kept), trainer.network.state_dict()
+        return sum(saved_sizes), trainer.network.state_dict()
 
-    (plain, expected), (less, found) = step(False), step(True)
-    assert less < 0.9 * plain
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    (plain_size, expected), (checkpointed_size, actual) = step(False), step(True)
+    assert checkpointed_size < 0.9 * plain_size
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -119,25 +124,27 @@ def test_recomputing_keeps_less_and_changes_no_weight(data_for, recipe):
         ({"batch_size": 1}, "with 1 sample at a time. Add --set recompute=true"),
     ],
 )
-def test_out_of_memory_says_what_to_try(phantoms, tmp_path, monkeypatch, capsys, settings, remedy):
+def test_an_out_of_memory_error_suggests_a_remedy(
+    phantoms, tmp_path, monkeypatch, capsys, settings, remedy
+):
     def too_large(*_):
         return torch.empty(2**60, dtype=torch.uint8)
 
     monkeypatch.setattr("medloom.methods.segment.method.cross_entropy_and_dice", too_large)
-    words = flags(TINY["segment-small"] | settings)
-    outcome = run(capsys, "train", "segment-small", "--data", phantoms, "--out", tmp_path, *words)
+    args = flags(TINY["segment-small"] | settings)
+    outcome = run(capsys, "train", "segment-small", "--data", phantoms, "--out", tmp_path, *args)
     assert (outcome.status, remedy in outcome.err) == (2, True), outcome.err
 
 
 @pytest.mark.parametrize(
-    ("precision", "allowed", "used"),
+    ("precision", "allowed", "expected"),
     [("fp32", True, "tf32"), ("fp32", False, "ieee"), ("bf16", True, "ieee")],
 )
-def test_tf32_is_for_float32_runs_and_ends_with_them(precision, allowed, used):
+def test_tf32_applies_only_to_fp32_runs_and_is_restored_afterwards(precision, allowed, expected):
     def state():
         return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
 
     before = state()
     with Hardware(torch.device("cpu"), precision).configured(1, allowed):
-        assert state() == (used, used)
+        assert state() == (expected, expected)
     assert state() == before and torch.backends.cudnn.allow_tf32

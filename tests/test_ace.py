@@ -1,4 +1,4 @@
-"""Training ACE-LoRA: what trains, on which negatives, and from which base."""
+"""ACE-LoRA training: the trainable parameters, the choice of negatives and the base model."""
 
 import json
 import shutil
@@ -43,37 +43,39 @@ def adapted(reports, tmp_path_factory):
     return train(reports, tmp_path_factory.mktemp("adapted"), steps=3)
 
 
-def test_every_adapter_tensor_moves_and_no_base_weight_does(reports, adapted, tmp_path):
-    still = {"optimizer.lr": 1e-30, "optimizer.weight_decay": 0}
-    before, after = weights_of(train(reports, tmp_path / "still", **still)), weights_of(adapted)
+def test_training_updates_every_adapter_tensor_and_no_base_weight(reports, adapted, tmp_path):
+    no_update = {"optimizer.lr": 1e-30, "optimizer.weight_decay": 0}
+    before, after = weights_of(train(reports, tmp_path / "still", **no_update)), weights_of(adapted)
     base = ModelFolder.open(
         medloom.import_checkpoint("open-clip", BASES / "clip", tmp_path / "base")
     )
     frozen = {key: weight for key, weight in base.weights().items() if key != "scale"}
 
     torch.testing.assert_close({key: after[key] for key in frozen}, frozen, rtol=0, atol=0)
-    moved = {key for key in after if not torch.allclose(after[key], before[key], 0, 1e-5)}
-    assert moved == after.keys() - frozen.keys() == checkpoint_of(adapted)["network"].keys()
-    downs = [weight.flatten()[0].item() for key, weight in before.items() if key.endswith(".down")]
-    assert len(set(downs)) == 18
+    updated = {key for key in after if not torch.allclose(after[key], before[key], 0, 1e-5)}
+    assert updated == after.keys() - frozen.keys() == checkpoint_of(adapted)["network"].keys()
+    first_down_values = [
+        weight.flatten()[0].item() for key, weight in before.items() if key.endswith(".down")
+    ]
+    assert len(set(first_down_values)) == 18
 
 
-def test_the_model_folder_holds_no_report(adapted):
-    shared = b"".join(path.read_bytes() for path in (adapted / "model").iterdir()).lower()
+def test_the_model_folder_contains_no_report_text(adapted):
+    model_content = b"".join(path.read_bytes() for path in (adapted / "model").iterdir()).lower()
     assert not any(
-        words in shared for words in (b"zebedee", b"lung is clear", bytes(BASES).lower())
+        text in model_content for text in (b"zebedee", b"lung is clear", bytes(BASES).lower())
     )
 
 
 @pytest.mark.parametrize("settings", [{}, {"data.columns.text": "diagnosis"}])
-def test_free_text_in_a_label_s_column_stays_out_of_the_model(reports, tmp_path, settings):
+def test_free_text_in_a_label_column_stays_out_of_the_model(reports, tmp_path, settings):
     rows = [row | {"diagnosis": f"cyst of Zebedee{n}"} for n, row in enumerate(read_rows(reports))]
     folder = train(write_rows(tmp_path / "table.csv", rows), tmp_path / "run", steps=1, **settings)
     assert not any(b"Zebedee" in path.read_bytes() for path in (folder / "model").iterdir())
 
 
 @pytest.mark.parametrize(
-    ("settings", "lacking", "having"),
+    ("settings", "absent", "present"),
     [
         ({"lora.towers": "none"}, "updates", "text_head"),
         ({"lora.towers": "image"}, "self.query.updates", "qkv.updates"),
@@ -81,19 +83,19 @@ def test_free_text_in_a_label_s_column_stays_out_of_the_model(reports, tmp_path,
         ({"lora.projections": ["v", "o"], "lora.image_blocks": 1}, "1.attn.proj", "2.attn.proj"),
     ],
 )
-def test_each_part_has_a_switch(reports, tmp_path, settings, lacking, having):
+def test_each_component_can_be_disabled(reports, tmp_path, settings, absent, present):
     trained = " ".join(checkpoint_of(train(reports, tmp_path, steps=1, **settings))["network"])
-    assert lacking not in trained
-    assert having in trained
+    assert absent not in trained
+    assert present in trained
 
 
-def test_the_small_recipe_as_printed_takes_all_three_switches(reports, tmp_path):
+def test_the_printed_small_recipe_accepts_all_three_ablations(reports, tmp_path):
     printed = tmp_path / "printed.yaml"
     printed.write_text(medloom.recipes("ace-lora-small"))
-    off = {"lora.towers": "none", "hypergraph.towers": "none", "label_guided": False}
+    ablations = {"lora.towers": "none", "hypergraph.towers": "none", "label_guided": False}
     trained = checkpoint_of(
         medloom.train(
-            printed, reports, tmp_path / "run", steps=1, set=TINY["ace-lora-small"] | off
+            printed, reports, tmp_path / "run", steps=1, set=TINY["ace-lora-small"] | ablations
         ).run
     )["network"]
     assert {key.partition(".")[0] for key in trained} == {
@@ -109,7 +111,7 @@ def test_without_labels_the_loss_is_plain_infonce(reports, adapted, tmp_path, ca
     assert "plain InfoNCE" in capsys.readouterr().err
     unguided = train(reports, tmp_path / "off", steps=1, label_guided=False)
 
-    losses = [metrics_of(own)[0]["loss"] for own in (plain, unguided, adapted)]
+    losses = [metrics_of(folder)[0]["loss"] for folder in (plain, unguided, adapted)]
     assert losses[0] == losses[1] > losses[2]
     result = medloom.evaluate(plain, tmp_path / "plain.csv", out=tmp_path / "scores")
     assert result.task == "retrieval"
@@ -119,39 +121,46 @@ def test_without_labels_the_loss_is_plain_infonce(reports, adapted, tmp_path, ca
 
 
 @pytest.mark.parametrize(
-    ("recipe", "ways"),
+    ("recipe", "variants"),
     [
         ("ace-lora", [{"micro_batch_size": 3}, {"devices": 2, "micro_batch_size": 3}]),
         ("ace-lora-small", [{"micro_batch_size": 3}, {"devices": 2}]),
     ],
 )
-def test_processes_and_micro_batches_give_the_gradient_of_one(
-    in_two_processes, reports, tmp_path, recipe, ways
+def test_multiple_processes_and_gradient_accumulation_give_the_same_gradient(
+    in_two_processes, reports, tmp_path, recipe, variants
 ):
     def gradient(name, devices=1, **settings):
-        own = {"optimizer.name": "sgd", "optimizer.weight_decay": 0, "dropout": 0, "steps": 1}
-        call = partial(medloom.train, recipe, reports, tmp_path / name, set=usual | own | settings)
+        one_sgd_step = {
+            "optimizer.name": "sgd",
+            "optimizer.weight_decay": 0,
+            "dropout": 0,
+            "steps": 1,
+        }
+        call = partial(
+            medloom.train, recipe, reports, tmp_path / name, set=common | one_sgd_step | settings
+        )
         folder = (in_two_processes([call])[0] if devices == 2 else call()).run
         # After one step, SGD's momentum is the gradient.
         state = checkpoint_of(folder)["optimizer"]["state"].values()
         return metrics_of(folder)[0], [entry["momentum_buffer"] for entry in state]
 
-    usual = {"device": "cpu", "precision": "fp32", "batch_size": 12}
-    if recipe == "ace-lora":  # from a model whose B is not 0, so that A has a gradient too
+    common = {"device": "cpu", "precision": "fp32", "batch_size": 12}
+    if recipe == "ace-lora":  # start from a nonzero LoRA B, so that A has a gradient too
         files = [write_adapter(tmp_path / "adapter.pt"), BASES / "clip"]
-        usual["init"] = str(medloom.import_checkpoint("ace-lora", files, tmp_path / "start"))
+        common["init"] = str(medloom.import_checkpoint("ace-lora", files, tmp_path / "start"))
     else:
-        usual = TINY[recipe] | usual
-    figures, one = gradient("one")
-    for number, settings in enumerate(ways):
-        own_figures, several = gradient(str(number), **settings)
-        assert own_figures == pytest.approx(figures, rel=1e-4)
-        for found, expected in zip(several, one, strict=True):
-            assert (found - expected).norm() <= 1e-4 * expected.norm()
+        common = TINY[recipe] | common
+    expected_metrics, expected_gradients = gradient("one")
+    for number, settings in enumerate(variants):
+        metrics, gradients = gradient(str(number), **settings)
+        assert metrics == pytest.approx(expected_metrics, rel=1e-4)
+        for actual, expected in zip(gradients, expected_gradients, strict=True):
+            assert (actual - expected).norm() <= 1e-4 * expected.norm()
 
 
-class Dropped(Method, ContrastiveObjective):
-    """Its loss is linear in the weight, so the gradient of that weight, 1, equals the loss."""
+class DropoutMethod(Method, ContrastiveObjective):
+    """The loss is linear in a single weight of 1, so that weight's gradient equals the loss."""
 
     def build_network(self):
         return nn.Sequential(nn.PReLU(init=1), nn.Dropout(0.5))
@@ -166,32 +175,35 @@ class Dropped(Method, ContrastiveObjective):
         return {"loss": -batch["x"].sum()}
 
 
-def test_both_runs_of_a_micro_batch_have_the_same_dropout():
+def test_both_passes_over_a_micro_batch_use_the_same_dropout_mask():
     settings = TrainSettings(steps=1, batch_size=30)
-    trainer = Trainer(Dropped(), settings, Hardware(torch.device("cpu"), "fp64"))
-    figures = trainer.update([{"x": x} for x in (-torch.rand(30, 4)).chunk(3)], 0, 1)
-    assert figures["grad_norm"] == pytest.approx(figures["loss"])
+    trainer = Trainer(DropoutMethod(), settings, Hardware(torch.device("cpu"), "fp64"))
+    metrics = trainer.update([{"x": x} for x in (-torch.rand(30, 4)).chunk(3)], 0, 1)
+    assert metrics["grad_norm"] == pytest.approx(metrics["loss"])
 
 
 @pytest.mark.parametrize("recipe", ["ace-lora", "ace-lora-small"])
-def test_a_stopped_run_ends_with_the_same_bits(reports, tmp_path, monkeypatch, recipe):
+def test_an_interrupted_run_resumes_bit_for_bit(reports, tmp_path, monkeypatch, recipe):
     settings = {"steps": 7, "save_every": 2, "micro_batch_size": 4, "dropout": 0.1}
-    twin, update = train(reports, tmp_path / "twin", recipe, **settings), Trainer.take_step
+    uninterrupted, take_step = (
+        train(reports, tmp_path / "twin", recipe, **settings),
+        Trainer.take_step,
+    )
 
     def crashing(trainer, batches, step, steps):
         if step == 5:
             raise MemoryError
-        return update(trainer, batches, step, steps)
+        return take_step(trainer, batches, step, steps)
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(Trainer, "take_step", crashing)
         train(reports, tmp_path / "run", recipe, **settings)
     resumed = medloom.train(tmp_path / "run" / "config.yaml").run
-    assert model_bytes(resumed) == model_bytes(twin)
-    assert metrics_of(resumed) == metrics_of(twin)
+    assert model_bytes(resumed) == model_bytes(uninterrupted)
+    assert metrics_of(resumed) == metrics_of(uninterrupted)
 
 
-def test_a_run_goes_on_only_with_its_base_and_its_reports(reports, adapted, tmp_path):
+def test_a_run_resumes_only_with_the_same_base_and_reports(reports, adapted, tmp_path):
     folder = shutil.copytree(adapted, tmp_path / "run")
     (folder / "report.html").unlink()
     rows = read_rows(reports)
@@ -216,63 +228,69 @@ def test_empty_and_long_reports_are_counted(reports, tmp_path, capsys):
     for row, text in zip(rows, ["", " ", "N/A", ".", "cyst " * 40, "mole " * 40_000], strict=False):
         row["text"] = text
     train(write_rows(tmp_path / "table.csv", rows), tmp_path / "run", steps=1)
-    said = capsys.readouterr().err
-    assert "Leaving out 4 scans without a report" in said
-    assert said.count("are truncated") == 1
-    assert "2 of 32 reports are longer than 32 tokens" in said
+    message = capsys.readouterr().err
+    assert "Leaving out 4 scans without a report" in message
+    assert message.count("are truncated") == 1
+    assert "2 of 32 reports are longer than 32 tokens" in message
 
 
 def test_a_classifier_starts_from_the_adapted_tower(reports, adapted, tmp_path):
     settings = {"device": "cpu", "precision": "fp32", "freeze": "encoder", "batch_size": 4}
     probe = medloom.train("classify-small", reports, tmp_path, init=adapted, steps=1, set=settings)
     images = torch.randn(2, 3, 64, 64)
-    found, expected = (
-        medloom.load(own, precision="fp32").network.encoder(images) for own in (probe.run, adapted)
+    actual, expected = (
+        medloom.load(folder, precision="fp32").network.encoder(images)
+        for folder in (probe.run, adapted)
     )
-    np.testing.assert_allclose(found.detach(), expected.detach(), atol=1e-6)
+    np.testing.assert_allclose(actual.detach(), expected.detach(), atol=1e-6)
 
 
-def narrower(state):
+def narrow_projection(state):
     return {
-        key: own[:16] if key == "visual.head.proj.weight" else own for key, own in state.items()
+        key: weight[:16] if key == "visual.head.proj.weight" else weight
+        for key, weight in state.items()
     }
 
 
 @pytest.mark.parametrize(
-    ("adapter", "base", "words"),
+    ("adapter", "base", "message"),
     [
         ({"manifest": "adapter-manifest.json"}, {}, "24 layers, but the base has 3 text blocks"),
         ({"r": 8}, {}, "updates.q.down is [4, 64], not [8, 64]"),
         ({"position": "up"}, {}, "position 'up'"),
-        ({}, {"state": narrower}, "image_projection.layers.0.weight is [16, 64], not [32, 64]"),
+        (
+            {},
+            {"state": narrow_projection},
+            "image_projection.layers.0.weight is [16, 64], not [32, 64]",
+        ),
         ({}, {"image": {"timm_pool": "avg"}}, "timm_pool 'avg'"),
         ({}, {"image": {"timm_model_name": None}}, "no timm_model_name"),
         ({}, {"image": {"timm_model_name": "resnet18", "timm_model_kwargs": {}}}, "class token"),
         ({}, {"text": {"hf_pooler_type": "mean_pooler"}}, "hf_pooler_type 'mean_pooler'"),
     ],
 )
-def test_a_base_that_does_not_fit_is_named(tmp_path, capsys, adapter, base, words):
+def test_an_incompatible_base_is_refused_with_the_cause(tmp_path, capsys, adapter, base, message):
     if "state" in base:
         base = {"state": base["state"](base_weights("tiny-manifest.json"))}
     files = write_adapter(tmp_path / "a.pt", **adapter), write_open_clip(tmp_path / "b", **base)
     outcome = run(capsys, "import", "ace-lora", *files, "--out", tmp_path / "model")
     assert outcome.status == 2
-    assert words in outcome.err
+    assert message in outcome.err
     assert not (tmp_path / "model").exists()
 
 
-def test_a_base_is_the_same_however_it_is_given(reports, tmp_path, monkeypatch):
+def test_every_way_to_specify_a_base_gives_the_same_model(reports, tmp_path, monkeypatch):
     folder, adapter = BASES / "clip", write_adapter(tmp_path / "adapter.pt")
     monkeypatch.setattr(
         "huggingface_hub.snapshot_download", lambda name, **_: {"a/b": folder}[name]
     )
     bare = medloom.import_checkpoint("open-clip", "a/b", tmp_path / "bare")
-    ways = [[folder], [bare], ["a/b"], sorted(folder.glob("open_clip*"))]
+    base_specs = [[folder], [bare], ["a/b"], sorted(folder.glob("open_clip*"))]
     models = [
-        medloom.import_checkpoint("ace-lora", [adapter, *way], tmp_path / str(number))
-        for number, way in enumerate(ways)
+        medloom.import_checkpoint("ace-lora", [adapter, *spec], tmp_path / str(number))
+        for number, spec in enumerate(base_specs)
     ]
-    assert [ModelFolder.open(own).info.bases for own in models] == [(), ("a/b",), ("a/b",), ()]
+    assert [ModelFolder.open(model).info.bases for model in models] == [(), ("a/b",), ("a/b",), ()]
     assert len({ModelFolder.open(model).digest() for model in models}) == 1
     assert (
         json.loads((models[0] / "config.json").read_text())["settings"]["images"]["fit"] == "crop"
@@ -281,7 +299,7 @@ def test_a_base_is_the_same_however_it_is_given(reports, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("settings", "words"),
+    ("settings", "message"),
     [
         ({"base": "./no/such/folder"}, "is not a folder"),
         ({"base": str(BASES / "bert")}, "has no open_clip_config.json. Give a medloom model"),
@@ -293,11 +311,11 @@ def test_a_base_is_the_same_however_it_is_given(reports, tmp_path, monkeypatch):
         ({"data.columns.text": "txt"}, "Did you mean text?"),
     ],
 )
-def test_a_mistake_is_told(reports, tmp_path, capsys, settings, words):
-    given = flags(TINY["ace-lora"] | settings)
-    outcome = run(capsys, "train", "ace-lora", "--data", reports, "--out", tmp_path, *given)
+def test_invalid_settings_exit_2_with_the_cause(reports, tmp_path, capsys, settings, message):
+    args = flags(TINY["ace-lora"] | settings)
+    outcome = run(capsys, "train", "ace-lora", "--data", reports, "--out", tmp_path, *args)
     assert outcome.status == 2
-    assert words in outcome.err
+    assert message in outcome.err
 
 
 def test_images_without_reports_and_models_without_text_are_refused(

@@ -1,4 +1,4 @@
-"""ACE-LoRA against the published code's numbers, open_clip, transformers and a plain version."""
+"""ACE-LoRA parity with the published code, open_clip, transformers and a plain implementation."""
 
 import json
 import shutil
@@ -44,11 +44,11 @@ RELEASED = Path(__file__).parents[2] / "shared" / "parity" / "ace-lora" / "ACE_L
 
 
 def network_of(model, device="cpu"):
-    """With its LoRA not merged."""
+    """Loads the network without merging its LoRA weights."""
     folder = ModelFolder.open(model)
     with torch.device("meta"):
         network = AceTraining.network_for(folder.info)
-    state = {key: own.to(device) for key, own in folder.weights().items()}
+    state = {key: weight.to(device) for key, weight in folder.weights().items()}
     network.load_state_dict(state, assign=True)
     return network.eval()
 
@@ -78,23 +78,26 @@ def inputs_of(vector, size):
 
 def groups_of(labels):
     source = Source(Path(), classes=tuple(map(str, range(labels.shape[1]))), multi_label=True)
-    marks = [
-        {str(n): int(own) for n, own in enumerate(np.nan_to_num(row)) if own} for row in labels
+    rows = [
+        {str(n): int(value) for n, value in enumerate(np.nan_to_num(row)) if value}
+        for row in labels
     ]
     return torch.tensor(
-        label_groups([Case(source, (), (), "", "", class_labels=own) for own in marks])
+        label_groups([Case(source, (), (), "", "", class_labels=row) for row in rows])
     )
 
 
 def loss_of(network, vector, size):
     images, ids = inputs_of(vector, size)
-    images, groups = (own.to(network.scale.device) for own in (images, groups_of(vector["labels"])))
+    images, groups = (
+        tensor.to(network.scale.device) for tensor in (images, groups_of(vector["labels"]))
+    )
     logits = network.scale * network(images) @ network.embed_texts(ids).T
     return label_guided_loss(logits, groups) / len(ids), logits
 
 
 def check_vector(network, name, size):
-    vector, found, picks = np.load(PARITY / f"{name}.npz"), {}, []
+    vector, outputs, top_k = np.load(PARITY / f"{name}.npz"), {}, []
     stages = {
         "image.block0": network.encoder.blocks[0],
         "image.hidden": network.encoder.norm,
@@ -103,51 +106,54 @@ def check_vector(network, name, size):
         "text.hidden": network.text_encoder.blocks[-1].output,
     }
     for stage, layer in stages.items():
-        layer.register_forward_hook(lambda _, __, out, key=stage: found.update({key: out}))
+        layer.register_forward_hook(lambda _, __, out, key=stage: outputs.update({key: out}))
     for tower in ("image", "text"):
 
-        def record(_, given, output, tower=tower):
-            own = {"tokens": given[0], "scores": given[1][:, 1:], "output": output}
-            own["embedding"] = F.normalize(output)
-            found.update({f"{tower}.{key}": value for key, value in own.items()})
+        def record(_, inputs, output, tower=tower):
+            head_outputs = {"tokens": inputs[0], "scores": inputs[1][:, 1:], "output": output}
+            head_outputs["embedding"] = F.normalize(output)
+            outputs.update({f"{tower}.{key}": value for key, value in head_outputs.items()})
 
         network.get_submodule(f"{tower}_head").register_forward_hook(record)
-    strongest = hypergraph.softmax_top_k
+    softmax_top_k = hypergraph.softmax_top_k
     with pytest.MonkeyPatch.context() as patch, torch.set_grad_enabled("grad.keys" in vector):
         patch.setattr(
-            hypergraph, "softmax_top_k", lambda *own: picks.append(strongest(*own)) or picks[-1]
+            hypergraph,
+            "softmax_top_k",
+            lambda *args: top_k.append(softmax_top_k(*args)) or top_k[-1],
         )
-        found["loss"], found["logits"] = loss_of(network, vector, size)
+        outputs["loss"], outputs["logits"] = loss_of(network, vector, size)
 
-    for stage, value in found.items():
+    for stage, value in outputs.items():
         assert (
             distances.error(vector, stage, value.reshape(tuple(vector[f"{stage}.shape"]))) < 1e-4
         ), stage
-    picked = ("image.chosen", "image.neighbours", "text.chosen", "text.neighbours")
-    for key, (_, places) in zip(picked, picks, strict=True):
-        np.testing.assert_array_equal(np.sort(places.cpu()), np.sort(vector[key]))
+    selection_keys = ("image.chosen", "image.neighbours", "text.chosen", "text.neighbours")
+    for key, (_, indices) in zip(selection_keys, top_k, strict=True):
+        np.testing.assert_array_equal(np.sort(indices.cpu()), np.sort(vector[key]))
     if "grad.keys" in vector:
-        found["loss"].backward()
-        own = {
+        outputs["loss"].backward()
+        gradients_by_name = {
             key: weight.grad for key, weight in network.named_parameters() if weight.requires_grad
         }
         blocks = len(network.text_encoder.blocks)
         gradients = {
-            str(key): own.pop(adapter_key(str(key), blocks)) for key in vector["grad.keys"]
+            str(key): gradients_by_name.pop(adapter_key(str(key), blocks))
+            for key in vector["grad.keys"]
         }
-        assert not own
+        assert not gradients_by_name
         assert max(distances.gradient_errors(vector, gradients).values()) < 1e-3
     if "prompt_ids" in vector:
         with torch.no_grad():
             prompts = torch.from_numpy(vector["prompt_ids"]).long()
             classes = torch.stack([network.embed_class(ids) for ids in prompts])
-            probabilities = (network.scale * found["image.embedding"] @ classes.T).softmax(1)
+            probabilities = (network.scale * outputs["image.embedding"] @ classes.T).softmax(1)
         assert distances.error(vector, "class_embeddings", classes) < 1e-4
         assert distances.error(vector, "probabilities", probabilities) < 1e-4
 
 
 @pytest.mark.on_device
-def test_the_tiny_vector(tiny, device):
+def test_the_tiny_model_matches_the_reference_vector(tiny, device):
     check_vector(network_of(tiny, device), "tiny", 64)
 
 
@@ -155,20 +161,20 @@ def test_the_tiny_vector(tiny, device):
     ("variant", "without"),
     [("vision_only", "text_"), ("text_only", "img_"), ("lora_only", ("text_", "img_"))],
 )
-def test_a_tower_without_a_head(tmp_path, variant, without):
+def test_a_tower_without_a_head_gives_the_published_loss(tmp_path, variant, without):
     vector = np.load(PARITY / "tiny.npz")
     loss, _ = loss_of(network_of(imported(tmp_path, without)), vector, 64)
     assert distances.error(vector, f"loss.{variant}", loss) < 1e-4
 
 
-def test_with_pads_masked_a_text_is_as_if_alone(unpadded):
+def test_masked_padding_gives_the_embedding_of_the_unpadded_text(unpadded):
     vector = np.load(PARITY / "tiny.npz")
-    found = unpadded.embed_texts(inputs_of(vector, 64)[1])
-    assert distances.error(vector, "text.embedding_unpadded", found) < 1e-4
+    actual = unpadded.embed_texts(inputs_of(vector, 64)[1])
+    assert distances.error(vector, "text.embedding_unpadded", actual) < 1e-4
 
 
 @given(st.lists(st.integers(2, 32), min_size=1, max_size=4), st.integers(0, 99))
-def test_texts_of_any_length_match_the_whole_hypergraph(unpadded, lengths, seed):
+def test_texts_of_any_length_match_the_plain_implementation(unpadded, lengths, seed):
     adapter = weights.state_dict(PARITY / "tiny-adapter-manifest.json")
     plain = PlainAce(base_weights("tiny-manifest.json"), adapter, heads=4, masks_pads=True)
     ids = torch.randint(1, 200, (len(lengths), 32), generator=torch.Generator().manual_seed(seed))
@@ -176,7 +182,7 @@ def test_texts_of_any_length_match_the_whole_hypergraph(unpadded, lengths, seed)
     torch.testing.assert_close(unpadded.embed_texts(ids), plain.text(ids), atol=1e-4, rtol=0)
 
 
-def test_the_plain_version_gives_the_published_loss():
+def test_the_plain_implementation_gives_the_published_loss():
     vector, adapter = (
         np.load(PARITY / "tiny.npz"),
         weights.state_dict(PARITY / "tiny-adapter-manifest.json"),
@@ -186,16 +192,18 @@ def test_the_plain_version_gives_the_published_loss():
     assert distances.error(vector, "loss", loss) < 1e-4
 
 
-def test_merging_changes_no_output(tiny):
-    apart, merged = network_of(tiny), medloom.load(tiny, device="cpu", precision="fp32").network
+def test_merging_lora_weights_changes_no_output(tiny):
+    unmerged, merged = network_of(tiny), medloom.load(tiny, device="cpu", precision="fp32").network
     images, ids = inputs_of(np.load(PARITY / "tiny.npz"), 64)
     assert not any("updates" in key for key in merged.state_dict())
-    torch.testing.assert_close(merged(images), apart(images), atol=1e-5, rtol=0)
-    torch.testing.assert_close(merged.embed_texts(ids), apart.embed_texts(ids), atol=1e-5, rtol=0)
+    torch.testing.assert_close(merged(images), unmerged(images), atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        merged.embed_texts(ids), unmerged.embed_texts(ids), atol=1e-5, rtol=0
+    )
 
 
 @pytest.mark.parametrize("case", ["none", "distinct", "groups", "overlap", "uncertain", "same"])
-def test_the_loss_and_its_gradients(case):
+def test_the_loss_and_its_gradients_match_the_reference(case):
     vector = np.load(PARITY / "loss.npz")
     image, text, scale = (
         torch.tensor(vector[key], requires_grad=True) for key in ("image", "text", "logit_scale")
@@ -203,29 +211,29 @@ def test_the_loss_and_its_gradients(case):
     groups = torch.arange(8) if case == "none" else groups_of(vector[f"{case}.labels"])
     loss = label_guided_loss(scale * image @ text.T, groups) / 8
     loss.backward()
-    found = {
+    actual = {
         "loss": loss,
         "grad_image": image.grad,
         "grad_text": text.grad,
         "grad_scale": scale.grad,
     }
-    for key, value in found.items():
+    for key, value in actual.items():
         np.testing.assert_allclose(value.detach(), vector[f"{case}.{key}"], atol=1e-5, rtol=0)
 
 
-def test_shared_findings_by_hand():
-    # The first two share their finding, so their targets are 2/3 and 1/3; the third has no labels.
+def test_the_shared_findings_loss_matches_a_hand_calculation():
+    # The first two share a label, so their targets are 2/3 and 1/3; the third has no labels.
     logits = torch.tensor([[4.0, 2, 2], [2, 4, 2], [2, 2, 4]]).log()
-    found = shared_findings_loss(logits, torch.tensor([[1.0], [1], [0]]), weight=1)
-    assert found.item() == pytest.approx(2 * (2 / 3 * np.log(2) + 1 / 3 * np.log(4)) + np.log(2))
+    loss = shared_findings_loss(logits, torch.tensor([[1.0], [1], [0]]), weight=1)
+    assert loss.item() == pytest.approx(2 * (2 / 3 * np.log(2) + 1 / 3 * np.log(4)) + np.log(2))
 
 
-def test_the_published_schedule():
+def test_the_lr_schedule_matches_the_published_one():
     schedule, epoch = Request.read("ace-lora", {}).config().schedule, 7
     steps = np.arange(40 * epoch)
-    falling = (1 + np.cos(np.pi * (steps - epoch) / (39 * epoch))) / 2
-    found = [lr_factor(schedule, step, len(steps)) for step in steps.tolist()]
-    assert found == pytest.approx(np.where(steps < epoch, steps / epoch, falling))
+    cosine_decay = (1 + np.cos(np.pi * (steps - epoch) / (39 * epoch))) / 2
+    actual = [lr_factor(schedule, step, len(steps)) for step in steps.tolist()]
+    assert actual == pytest.approx(np.where(steps < epoch, steps / epoch, cosine_decay))
 
 
 @pytest.fixture(scope="module")
@@ -235,16 +243,16 @@ def base(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.on_device
-def test_the_full_size_vector(base, tmp_path, device):
+def test_the_full_size_model_matches_the_reference_vector(base, tmp_path, device):
     adapter = write_adapter(tmp_path / "adapter.pt", "adapter-manifest.json")
     model = medloom.import_checkpoint("ace-lora", [base, adapter], tmp_path / "model")
     network = network_of(model, device)
-    assert sum(own.numel() for own in network.parameters() if own.requires_grad) == 969_217
+    assert sum(weight.numel() for weight in network.parameters() if weight.requires_grad) == 969_217
     check_vector(network, "train", 224)
 
 
 @pytest.mark.parametrize("size", ["narrow", pytest.param("full", marks=pytest.mark.slow)])
-def test_the_base_against_open_clip_itself(request, monkeypatch, tmp_path, size):
+def test_the_imported_base_matches_open_clip(request, monkeypatch, tmp_path, size):
     import open_clip
 
     if size == "full":
@@ -259,27 +267,27 @@ def test_the_base_against_open_clip_itself(request, monkeypatch, tmp_path, size)
         del config["model_cfg"]["vision_cfg"]["timm_model_kwargs"]
         narrow = partial(timm.create_model, img_size=64, **TINY_VIT)
         monkeypatch.setattr("open_clip.timm_model.timm", SimpleNamespace(create_model=narrow))
-    # open_clip would fetch BERT's config by its name, so it is given the same as a folder.
+    # open_clip would fetch BERT's config by name, so point it at a local copy.
     config["model_cfg"]["text_cfg"] |= {"hf_model_name": str(base), "hf_tokenizer_name": str(base)}
     (base / "open_clip_config.json").write_text(json.dumps(config))
-    peer, _, preprocess_volume = open_clip.create_model_and_transforms(f"local-dir:{base}")
+    reference, _, transform = open_clip.create_model_and_transforms(f"local-dir:{base}")
     image = save_picture(tmp_path / "wide.png", picture(0))
     texts = ["There is a  small cyst &amp;amp; a scar.", "No ﬁnding"]
     with torch.no_grad():
         tokens = open_clip.get_tokenizer(f"local-dir:{base}")(texts)
-        of_image, of_texts, scale = peer.eval()(preprocess_volume(Image.open(image))[None], tokens)
-    own = medloom.load(model, device="cpu", precision="fp32")
-    np.testing.assert_allclose(own.embed([image]), of_image, atol=1e-5)
-    np.testing.assert_allclose(own.embed(text=texts), of_texts, atol=1e-5)
-    found = own.predict(image, prompt=[f"a={texts[0]}", f"b={texts[1]}"])
-    assert [*found.values()] == pytest.approx(
-        (scale * of_image @ of_texts.T).softmax(1)[0], abs=1e-4
+        image_emb, text_embs, scale = reference.eval()(transform(Image.open(image))[None], tokens)
+    loaded = medloom.load(model, device="cpu", precision="fp32")
+    np.testing.assert_allclose(loaded.embed([image]), image_emb, atol=1e-5)
+    np.testing.assert_allclose(loaded.embed(text=texts), text_embs, atol=1e-5)
+    probabilities = loaded.predict(image, prompt=[f"a={texts[0]}", f"b={texts[1]}"])
+    assert [*probabilities.values()] == pytest.approx(
+        (scale * image_emb @ text_embs.T).softmax(1)[0], abs=1e-4
     )
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not RELEASED.exists(), reason="the released adapter is not part of the project")
-def test_the_released_adapter(base, tmp_path):
+def test_the_released_adapter_matches_the_reference_vector(base, tmp_path):
     model = medloom.import_checkpoint("ace-lora", [RELEASED, base], tmp_path / "model")
     network = medloom.load(model, device="cpu", precision="fp32").network
     check_vector(network, "released", 224)
@@ -287,7 +295,7 @@ def test_the_released_adapter(base, tmp_path):
 
 @pytest.mark.parametrize("kind", ["dinov2", "vit"])
 def test_paired_towers_match_transformers(tmp_path, kind):
-    vit, bert = (write_transformer(tmp_path / own, own) for own in (kind, "bert"))
+    vit, bert = (write_transformer(tmp_path / name, name) for name in (kind, "bert"))
     base = paired_base(PairedBase(image=str(tmp_path / kind), text=str(tmp_path / "bert")))
     settings = base.info.settings | {"images": {"size": 24}}
     network = AceTraining.network_for(base.info.model_copy(update={"settings": settings})).eval()

@@ -1,4 +1,4 @@
-"""timm's backbones as medloom trains them, against the same ones left alone."""
+"""Compares timm backbones as medloom trains them with the unmodified ones."""
 
 from copy import deepcopy
 
@@ -32,7 +32,7 @@ def output_and_gradients(network, x):
     st.sampled_from([(0, 0), (1, 1), (1, 0)]),
     st.booleans(),
 )
-def test_matrix_products_give_pytorch_s_convolution(kernel, stride, padding, bias):
+def test_matmul_convolution_matches_pytorch(kernel, stride, padding, bias):
     torch.manual_seed(0)
     plain = nn.Conv2d(64, 5, kernel, stride, padding, bias=bias).double()
     fast, x = (
@@ -44,14 +44,14 @@ def test_matrix_products_give_pytorch_s_convolution(kernel, stride, padding, bia
 
 
 def test_a_strided_pointwise_stem_trains():
-    """As RepVGG has it. With channels last, PyTorch's own gradient corrupts the heap."""
+    """RepVGG has such a stem. With channels last, PyTorch's backward pass corrupts the heap."""
     torch.manual_seed(0)
     plain, x = nn.Conv2d(3, 8, 1, 2, bias=False), torch.randn(64, 3, 64, 64)
     fast = deepcopy(plain).to(memory_format=torch.channels_last)
     use_matrix_products(fast)
-    found = output_and_gradients(fast, x.contiguous(memory_format=torch.channels_last))
+    actual = output_and_gradients(fast, x.contiguous(memory_format=torch.channels_last))
     torch.testing.assert_close(
-        found,
+        actual,
         output_and_gradients(plain.double(), x.double()),
         rtol=1e-3,
         atol=1e-2,
@@ -62,21 +62,23 @@ def test_a_strided_pointwise_stem_trains():
 @pytest.mark.parametrize(
     "name", ["resnet14t_narrow", "test_efficientnet", "test_convnext", "test_vit"]
 )
-def test_recomputing_changes_no_gradient_and_no_statistic(name):
+def test_gradient_checkpointing_changes_no_gradient_or_running_statistic(name):
     torch.manual_seed(0)
     plain = build_backbone(BackboneSettings(name=name), 1, 64).double()
-    saving, x = deepcopy(plain), torch.randn(3, 1, 64, 64).double()
-    TimmEncoder({"backbone": {"name": name}}, 1, saving).set_up_for_training(saving, True)
-
-    found, wanted = (
-        [own for own in output_and_gradients(network, x) if own.is_floating_point()]
-        for network in (saving, plain)
+    checkpointed, x = deepcopy(plain), torch.randn(3, 1, 64, 64).double()
+    TimmEncoder({"backbone": {"name": name}}, 1, checkpointed).set_up_for_training(
+        checkpointed, True
     )
-    torch.testing.assert_close(found, wanted)
-    assert found[0].shape == (3, feature_width(plain))
+
+    actual, expected = (
+        [tensor for tensor in output_and_gradients(network, x) if tensor.is_floating_point()]
+        for network in (checkpointed, plain)
+    )
+    torch.testing.assert_close(actual, expected)
+    assert actual[0].shape == (3, feature_width(plain))
 
 
-def test_kept_stages_are_the_first_and_never_all():
+def test_freezing_applies_to_the_first_stages_and_never_to_all():
     for stages, trained in [(2, {"layer2", "layer3", "layer4"}), (9, {"layer4"})]:
         backbone = build_backbone(BackboneSettings(name="resnet14t_narrow"), 3, 32)
         freeze_first_stages(backbone, stages)
@@ -85,13 +87,13 @@ def test_kept_stages_are_the_first_and_never_all():
 
 
 @pytest.mark.parametrize(
-    ("name", "words"),
+    ("name", "message"),
     [
         ("resnet188", "Did you mean resnet18"),
         ("resnet18.a1_in1", "Did you mean resnet18.a1_in1k"),
         ("local-dir:/somewhere", "no model named"),
     ],
 )
-def test_only_timm_s_own_names_are_built(name, words):
-    with pytest.raises(UserError, match=words):
+def test_a_name_that_timm_does_not_list_is_refused(name, message):
+    with pytest.raises(UserError, match=message):
         build_backbone(BackboneSettings(name=name), 3, 32)

@@ -1,4 +1,4 @@
-"""Pre-training on pictures, through `train`."""
+"""Self-supervised pre-training on 2D images, through `train`."""
 
 import shutil
 
@@ -24,7 +24,7 @@ def train(recipe, data, out, **settings):
     ).run
 
 
-def test_the_model_is_the_encoder_and_the_report_shows_it_before_training(image_encoder):
+def test_the_saved_model_is_the_encoder_and_the_report_has_an_untrained_baseline(image_encoder):
     assert all(key.startswith("encoder.") for key in weights_of(image_encoder))
     lines = metrics_of(image_encoder)
     assert lines[0]["loss"] == pytest.approx(4, abs=0.5) and lines[-1]["loss"] < 2.5
@@ -33,7 +33,7 @@ def test_the_model_is_the_encoder_and_the_report_shows_it_before_training(image_
     assert "before pre-training" in (image_encoder / "report.html").read_text()
 
 
-def test_the_target_follows_by_its_momentum(pictures, tmp_path):
+def test_the_target_network_is_a_moving_average_of_the_online_network(pictures, tmp_path):
     def state(name, lr):
         out = train(
             "byol-small",
@@ -45,13 +45,15 @@ def test_the_target_follows_by_its_momentum(pictures, tmp_path):
         )
         return torch.load(next((out / "checkpoints").iterdir()))["network"]
 
-    first, moved = state("still", 1e-30), state("moved", 1e-2)
+    initial, updated = state("still", 1e-30), state("moved", 1e-2)
     for key in ("encoder.conv1.0.weight", "projector.3.weight"):
-        assert not torch.allclose(moved[key], first[key], rtol=0, atol=1e-3)
-        torch.testing.assert_close(moved[f"target.{key}"], 0.75 * first[key] + 0.25 * moved[key])
+        assert not torch.allclose(updated[key], initial[key], rtol=0, atol=1e-3)
+        torch.testing.assert_close(
+            updated[f"target.{key}"], 0.75 * initial[key] + 0.25 * updated[key]
+        )
 
 
-def test_neither_labels_nor_validation_images_reach_the_weights(pictures, tmp_path):
+def test_neither_labels_nor_validation_images_affect_the_weights(pictures, tmp_path):
     other = shutil.copytree(pictures.parent, tmp_path / "data") / pictures.name
     other.write_text(other.read_text().replace(",dx,", ",remark,"))
     save_picture(other.parent / "images" / "case30.png", picture(99))
@@ -65,20 +67,20 @@ def test_neither_labels_nor_validation_images_reach_the_weights(pictures, tmp_pa
 
 @pytest.mark.parametrize(("images", "steps"), [(9, 3), (3, 1)])
 @pytest.mark.parametrize("recipe", ["byol", "classify-small"])
-def test_a_last_batch_of_one_is_filled(tmp_path, recipe, images, steps):
+def test_a_last_batch_of_one_sample_is_filled(tmp_path, recipe, images, steps):
     def sixteen_bits(index, _):
         return picture(index)[..., 0].astype(np.uint16) * 16
 
     data = write_pictures(tmp_path, images, 0, sixteen_bits)
     out = train(recipe, data, tmp_path / "run", epochs=1, batch_size=4)
     assert len(metrics_of(out)) == steps
-    fitted = yaml.safe_load((out / "config.yaml").read_text())["images"]
-    assert (fitted["channels"], fitted["white"]) == (1, 4095)
+    image_settings = yaml.safe_load((out / "config.yaml").read_text())["images"]
+    assert (image_settings["channels"], image_settings["white"]) == (1, 4095)
 
 
-def test_going_on_from_a_model_warms_up_even_at_a_constant_rate(image_encoder, pictures):
-    def warmup(**chosen):
-        return configure(Request.read("byol", {"data.sources": [str(pictures)], **chosen}))[
+def test_init_from_a_model_warms_up_even_with_a_constant_learning_rate(image_encoder, pictures):
+    def warmup(**overrides):
+        return configure(Request.read("byol", {"data.sources": [str(pictures)], **overrides}))[
             0
         ].schedule.warmup
 
@@ -86,34 +88,36 @@ def test_going_on_from_a_model_warms_up_even_at_a_constant_rate(image_encoder, p
     assert [warmup(), warmup(init=init), warmup(init=init, schedule={"warmup": 0})] == [0, 0.05, 0]
 
 
-def test_spread_and_rank_by_hand():
+def test_spread_and_rank_match_a_hand_calculation():
     corners = torch.cat([torch.eye(4), -3 * torch.eye(4)])
     assert collapse_metrics(corners) == pytest.approx({"spread": (8 / 7) ** 0.5, "rank": 4})
     assert collapse_metrics(torch.ones(8, 4))["spread"] == 0
     assert collapse_metrics(corners[[0, 4, 0, 4]])["rank"] == pytest.approx(1)
 
 
-def test_a_low_spread_is_warned_of_once_and_only_if_it_lasts(capsys):
-    watch = CollapseMonitor()
+def test_a_low_spread_warns_once_and_only_if_it_persists(capsys):
+    monitor = CollapseMonitor()
     for spreads, warnings in [
         ([0.05] * 49 + [0.2] + [0.05] * 49, 0),
         ([0.05] * 200 + [1] + [0] * 60, 1),
     ]:
         for spread in spreads:
-            watch.record_spread(spread)
+            monitor.record_spread(spread)
         assert capsys.readouterr().err.count("collapsed") == warnings
 
 
-def test_a_constant_encoder_is_reported_at_the_first_check(pictures, tmp_path, capsys, monkeypatch):
-    # With its first running statistics, this healthy network gives constant features too.
+def test_a_constant_encoder_is_reported_at_the_first_validation(
+    pictures, tmp_path, capsys, monkeypatch
+):
+    # With its initial running statistics, this healthy network also gives constant features.
     train("byol-small", pictures, tmp_path / "random", steps=1, **{"backbone.name": "lcnet_035"})
     assert "collapsed" not in capsys.readouterr().err
 
-    def blinded(self, encoder, *settings, build=Byol.__init__):
+    def init_with_zero_stem(self, encoder, *settings, build=Byol.__init__):
         encoder.conv1[0].weight.requires_grad_(False).zero_()
         build(self, encoder, *settings)
 
-    monkeypatch.setattr(Byol, "__init__", blinded)
+    monkeypatch.setattr(Byol, "__init__", init_with_zero_stem)
     out = train("byol-small", pictures, tmp_path / "constant", steps=1)
     assert "features have collapsed" in capsys.readouterr().err
     assert metrics_of(out)[0]["spread"] < 0.1
@@ -122,7 +126,7 @@ def test_a_constant_encoder_is_reported_at_the_first_check(pictures, tmp_path, c
 
 
 @pytest.mark.parametrize(
-    ("words", "cause"),
+    ("args", "cause"),
     [
         (["--batch-size", 1], "batch_size must be 2 or more"),
         (["--batch-size", 5, "--set", "micro_batch_size=2"], "a micro-batch would hold one"),
@@ -133,14 +137,14 @@ def test_a_constant_encoder_is_reported_at_the_first_check(pictures, tmp_path, c
         (["--init", "timm:resnet14t_narrow"], "no pretrained weights"),
     ],
 )
-def test_settings_that_cannot_train_exit_2(pictures, tmp_path, capsys, words, cause):
+def test_invalid_settings_exit_2(pictures, tmp_path, capsys, args, cause):
     outcome = run(
-        capsys, "train", "byol-small", "--data", pictures, "--out", tmp_path / "run", *words
+        capsys, "train", "byol-small", "--data", pictures, "--out", tmp_path / "run", *args
     )
     assert (outcome.status, cause in outcome.err) == (2, True), outcome.err
 
 
-def test_pictures_and_volumes_are_not_mixed_up(
+def test_mixing_2d_and_3d_data_or_models_is_refused(
     pictures, phantoms, encoder, image_encoder, tmp_path
 ):
     for recipe, data, init, cause in [

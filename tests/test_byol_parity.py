@@ -1,4 +1,4 @@
-"""BYOL and SimSiam against the published implementations' numbers, and their checkpoints."""
+"""BYOL and SimSiam parity with the published implementations, and import of their checkpoints."""
 
 import json
 from functools import cache
@@ -36,34 +36,36 @@ def published(manifest):
 
 
 def run_pass(variant, precision, device):
-    """The network, set up as for training, and what the vector records of one pass."""
+    """Runs one training-mode forward pass, and returns the network and the outputs to compare."""
     manifest, heads = VARIANTS[variant]
     network = Byol(build_backbone(BackboneSettings(), 3, 64), heads, variant == "byol")
-    kept = (key for key in published(manifest) if network.target or not key.startswith("target"))
+    keys = (key for key in published(manifest) if network.target or not key.startswith("target"))
     network.load_state_dict(
-        {own: published(manifest)[key] for key in kept if (own := rename_key(key, RENAMES))}
+        {new_key: published(manifest)[key] for key in keys if (new_key := rename_key(key, RENAMES))}
     )
     TimmEncoder({"backbone": {}}, 3, network.encoder).set_up_for_training(network, False)
     hardware = Hardware(device, precision)
     hardware.place(network)
 
     features = network.encoder.features
-    parts = {"stem": features.pool0, "block2": features.denseblock2, "features": network.encoder}
-    seen = {name: [] for name in parts}
-    for name, part in parts.items():
-        part.register_forward_hook(lambda _, __, output, name=name: seen[name].append(output))
+    modules = {"stem": features.pool0, "block2": features.denseblock2, "features": network.encoder}
+    activations = {name: [] for name in modules}
+    for name, module in modules.items():
+        module.register_forward_hook(
+            lambda _, __, output, name=name: activations[name].append(output)
+        )
     views = [
         weights.sample_input(f"byol/view{n}", (8, 3, 64, 64)).to(device, hardware.dtype)
         for n in (1, 2)
     ]
     z, p, t = network([torch.cat(views)] if variant == "simsiam-library" else views)
     outputs = {"projection": z, "prediction": p, "target": t, "loss": view_loss(p, t) / 8}
-    return network, outputs | {name: torch.cat(own) for name, own in seen.items()}
+    return network, outputs | {name: torch.cat(tensors) for name, tensors in activations.items()}
 
 
 @pytest.mark.on_device
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_outputs_match(variant, device):
+def test_outputs_match_the_reference(variant, device):
     vector = np.load(FOLDER / f"{variant}.npz")
     with torch.no_grad():
         network, outputs = run_pass(variant, "fp32", device)
@@ -83,16 +85,19 @@ def test_outputs_match(variant, device):
 @pytest.mark.parametrize(
     "variant", ["simsiam", "byol", pytest.param("simsiam-library", marks=pytest.mark.slow)]
 )
-def test_gradients_match_in_float64(variant, device):
+def test_gradients_match_the_reference_in_float64(variant, device):
     vector = np.load(FOLDER / f"{variant}.npz")
     network, outputs = run_pass(variant, "fp64", device)
     outputs["loss"].backward()
-    own = {
+    gradients_by_name = {
         key: weight.grad for key, weight in network.named_parameters() if weight.grad is not None
     }
-    gradients = {str(key): own.pop(rename_key(str(key), RENAMES)) for key in vector["grad.keys"]}
+    gradients = {
+        str(key): gradients_by_name.pop(rename_key(str(key), RENAMES))
+        for key in vector["grad.keys"]
+    }
     assert max(distances.gradient_errors(vector, gradients).values()) < 1e-6
-    assert not own
+    assert not gradients_by_name
 
 
 def test_the_published_checkpoint_imports_and_embeds(tmp_path, capsys):
@@ -102,20 +107,22 @@ def test_the_published_checkpoint_imports_and_embeds(tmp_path, capsys):
         device="cpu",
         precision="fp32",
     )
-    assert "densenet121" in (said := capsys.readouterr().err) and "0.5444" in said
+    assert "densenet121" in (message := capsys.readouterr().err) and "0.5444" in message
     with torch.no_grad():
         features = model(10 * weights.sample_input("byol/embed", (2, 3, 224, 224)))
     assert distances.error(np.load(FOLDER / "embed.npz"), "features", features) < 1e-4
 
-    # The script's own pre-processing.
+    # This is the published script's preprocessing.
     from PIL import Image
     from torchvision import transforms
 
     path = save_picture(tmp_path / "a.png", picture(0))
     normalise = transforms.Normalize((0.5444, 0.3120, 0.2602), (0.2240, 0.1733, 0.1637))
-    prepared = normalise(transforms.ToTensor()(transforms.Resize((224, 224))(Image.open(path))))
+    preprocessed = normalise(transforms.ToTensor()(transforms.Resize((224, 224))(Image.open(path))))
     with torch.no_grad():
-        np.testing.assert_allclose(model.embed(path), model(prepared[None])[0], rtol=0, atol=1e-5)
+        np.testing.assert_allclose(
+            model.embed(path), model(preprocessed[None])[0], rtol=0, atol=1e-5
+        )
 
 
 @pytest.mark.parametrize(
@@ -138,10 +145,13 @@ def test_a_resnet_is_recognised_under_any_prefix(tmp_path, prefix, heads, mean):
     torch.testing.assert_close(medloom.load(folder, device="cpu")(x), resnet(x), atol=1e-4, rtol=0)
 
 
-def test_another_or_a_partial_checkpoint_is_refused(tmp_path):
+def test_an_unrelated_or_incomplete_checkpoint_is_refused(tmp_path):
     partial = dict(published("manifest-checkpoint.json"))
     del partial["features.norm5.bias"]
-    for state, words in [({"a.weight": torch.ones(2)}, "at best 0%"), (partial, "bias is missing")]:
+    for state, message in [
+        ({"a.weight": torch.ones(2)}, "at best 0%"),
+        (partial, "bias is missing"),
+    ]:
         torch.save(state, tmp_path / "a.pt")
-        with pytest.raises(medloom.UserError, match=words):
+        with pytest.raises(medloom.UserError, match=message):
             medloom.import_checkpoint("byol", tmp_path / "a.pt", tmp_path / "model")

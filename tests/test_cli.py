@@ -1,4 +1,4 @@
-"""The command line: settings, mistakes and exit statuses."""
+"""The command line: settings, user errors and exit statuses."""
 
 import csv
 import json
@@ -22,11 +22,11 @@ from support.commands import contents, run
 from support.phantoms import INPUTS, phantom, save, voxels_of
 
 
-def assert_refused(capsys, folder, words, *said):
+def assert_refused(capsys, folder, args, *messages):
     before = contents(folder)
-    outcome = run(capsys, *words)
+    outcome = run(capsys, *args)
     assert (outcome.status, outcome.out) == (2, "")
-    assert all(part in outcome.err for part in said), outcome.err
+    assert all(message in outcome.err for message in messages), outcome.err
     assert contents(folder) == before
 
 
@@ -35,21 +35,21 @@ def data(phantoms, tmp_path):
     return shutil.copytree(phantoms, tmp_path / "data")
 
 
-def training(recipe, data, out):
+def train_args(recipe, data, out):
     return ("train", recipe, "--data", data, "--out", out)
 
 
-def test_an_empty_folder(capsys, tmp_path):
+def test_an_empty_folder_is_refused(capsys, tmp_path):
     (tmp_path / "empty").mkdir()
-    for words in (
-        training("hyspark-small", tmp_path / "empty", tmp_path / "run"),
+    for args in (
+        train_args("hyspark-small", tmp_path / "empty", tmp_path / "run"),
         ("inspect", tmp_path / "empty"),
     ):
-        assert_refused(capsys, tmp_path, words, "empty holds no scans", "Give a folder of NIfTI")
+        assert_refused(capsys, tmp_path, args, "empty holds no scans", "Give a folder of NIfTI")
     assert not (tmp_path / "run").exists()
 
 
-def test_a_truncated_file_and_masks_off_their_grids_are_told_at_once(capsys, data, tmp_path):
+def test_a_truncated_file_and_misaligned_masks_are_reported_together(capsys, data, tmp_path):
     shutil.copy(INPUTS / "truncated-volumes" / "b.nii.gz", data / "imagesTr" / "case0_0000.nii.gz")
     _, mask, affine = phantom(1)
     save(data / "labelsTr" / "case1.nii.gz", mask[..., :8], affine)
@@ -59,25 +59,25 @@ def test_a_truncated_file_and_masks_off_their_grids_are_told_at_once(capsys, dat
     assert_refused(
         capsys,
         tmp_path,
-        training("segment-small", data, tmp_path / "run"),
+        train_args("segment-small", data, tmp_path / "run"),
         *("case0_0000.nii.gz is truncated", "Copy or export it again"),
         *("x8 voxels, but its scan is", "case2.nii.gz lies 1.00 mm off", "on the scan's grid"),
     )
 
 
-def test_a_run_folder_that_holds_another_recipe(capsys, phantoms, encoder):
-    words = training("segment-small", phantoms, encoder)
+def test_a_run_folder_of_another_recipe_is_refused(capsys, phantoms, encoder):
+    args = train_args("segment-small", phantoms, encoder)
     assert_refused(
-        capsys, encoder, words, "recipe hyspark-small, not segment-small", "another --out"
+        capsys, encoder, args, "recipe hyspark-small, not segment-small", "another --out"
     )
 
 
-def test_a_folder_of_other_things_is_no_run(capsys, data):
-    assert_refused(capsys, data, training("segment-small", data, data), "not a medloom run")
+def test_a_non_empty_folder_that_is_not_a_run_is_refused(capsys, data):
+    assert_refused(capsys, data, train_args("segment-small", data, data), "not a medloom run")
 
 
 @pytest.mark.parametrize(
-    ("recipe", "more", "said"),
+    ("recipe", "args", "message"),
     [
         ("segmnet-small", [], "Did you mean segment-small?"),
         ("segment-small", ["--set", "optimiser.lr=1"], "Did you mean optimizer.lr?"),
@@ -103,23 +103,25 @@ def test_a_folder_of_other_things_is_no_run(capsys, data):
         ("hyspark-small", ["--set", "crop=[8,8,8]"], "too few to mask"),
     ],
 )
-def test_a_wrong_setting(capsys, phantoms, tmp_path, recipe, more, said):
-    assert_refused(capsys, tmp_path, [*training(recipe, phantoms, tmp_path / "run"), *more], said)
+def test_an_invalid_setting_is_refused(capsys, phantoms, tmp_path, recipe, args, message):
+    assert_refused(
+        capsys, tmp_path, [*train_args(recipe, phantoms, tmp_path / "run"), *args], message
+    )
     assert not (tmp_path / "run").exists()
 
 
-def test_scans_without_masks_cannot_teach_masks(capsys, phantoms, tmp_path):
-    words = training("segment-small", phantoms / "imagesTr", tmp_path / "run")
-    assert_refused(capsys, tmp_path, words, "no scan has a mask")
+def test_segmentation_training_without_masks_is_refused(capsys, phantoms, tmp_path):
+    args = train_args("segment-small", phantoms / "imagesTr", tmp_path / "run")
+    assert_refused(capsys, tmp_path, args, "no scan has a mask")
 
 
-def test_an_encoder_gives_no_masks(capsys, phantoms, encoder, tmp_path):
+def test_predict_refuses_a_pretrained_encoder(capsys, phantoms, encoder, tmp_path):
     assert_refused(
         capsys, tmp_path, ("predict", encoder, phantoms, "--out", tmp_path), "Fine-tune it first"
     )
 
 
-def test_the_user_s_own_files_stay(capsys, data, segmenter):
+def test_the_user_s_files_are_not_overwritten(capsys, data, segmenter):
     (data / "brain").mkdir()
     (data / "report.html").write_text("mine")
     assert_refused(capsys, data, ("demo", "--out", data), "not an earlier demo")
@@ -136,7 +138,7 @@ def test_a_newer_format_is_refused(capsys, phantoms, segmenter, tmp_path):
     )
 
 
-def test_values_are_read_by_their_setting_s_type(tmp_path):
+def test_values_are_parsed_by_the_type_of_their_setting(tmp_path):
     (tmp_path / "mine.yaml").write_text(
         "recipe: segment-small\nminutes: 2\ndata: scans\nfreeze: no\noptimizer:\n  lr: 1e-4\n"
     )
@@ -164,13 +166,13 @@ def test_values_are_read_by_their_setting_s_type(tmp_path):
 
 
 @pytest.mark.parametrize("name", registry.recipe_files())
-def test_a_printed_recipe_is_that_recipe(capsys, tmp_path, name):
+def test_a_printed_recipe_gives_the_same_config(capsys, tmp_path, name):
     assert name in run(capsys, "recipes").out.split()
     (tmp_path / "printed.yaml").write_text(run(capsys, "recipes", name).out)
     assert Request.read(tmp_path / "printed.yaml", {}).config() == Request.read(name, {}).config()
 
 
-def test_the_published_recipe_has_the_published_numbers():
+def test_the_hyspark_recipe_has_the_published_hyperparameters():
     recipe = yaml.safe_load(medloom.recipes("hyspark"))
     optimizer = {
         key: recipe["optimizer"][key]
@@ -185,7 +187,7 @@ def test_the_published_recipe_has_the_published_numbers():
     assert (recipe["encoder"]["widths"], recipe["decoder_width"]) == ([32, 64, 128, 256, 384], 768)
 
 
-def test_clearing_the_cache_spares_other_files(phantoms, tmp_path, monkeypatch):
+def test_clearing_the_cache_keeps_other_files(phantoms, tmp_path, monkeypatch):
     monkeypatch.setenv("MEDLOOM_CACHE", str(tmp_path))
     (tmp_path / "notes.txt").write_text("mine")
     medloom.evaluate(predictions=phantoms / "labelsTr", data=phantoms)
@@ -195,22 +197,22 @@ def test_clearing_the_cache_spares_other_files(phantoms, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "words", [["--help"], ["recipes", "segment"], ["inspect", INPUTS / "decathlon"]]
+    "args", [["--help"], ["recipes", "segment"], ["inspect", INPUTS / "decathlon"]]
 )
-def test_quick_commands_of_the_installed_script_leave_torch_alone(words):
+def test_quick_commands_of_the_installed_script_do_not_import_torch(args):
     script = Path(sys.executable).with_name("medloom")
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", script, *words],
+    process = subprocess.run(
+        [sys.executable, "-X", "importtime", script, *args],
         capture_output=True,
         text=True,
         check=True,
     )
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    imported = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
     assert "typer" in imported and "torch" not in imported
 
 
 @pytest.mark.parametrize("blocks", ["few", pytest.param("all", marks=pytest.mark.slow)])
-def test_the_demo_runs_the_whole_chain(capsys, tmp_path, monkeypatch, blocks):
+def test_the_demo_runs_the_whole_pipeline(capsys, tmp_path, monkeypatch, blocks):
     if blocks == "few":
         data = import_module("medloom.data.demo")
         monkeypatch.setattr(data, "X_STARTS", data.X_STARTS[:2])
@@ -227,15 +229,17 @@ def test_the_demo_runs_the_whole_chain(capsys, tmp_path, monkeypatch, blocks):
     assert "inflates" not in outcome.err
 
     # The demo writes one mask, but scores the whole validation split.
-    brain, again = tmp_path / "brain", tmp_path / "again"
+    brain, repeated = tmp_path / "brain", tmp_path / "again"
     rows = csv.DictReader((brain / "cases.csv").read_text().splitlines())
     names = [Path(row["image"]).name for row in rows if row["split"] == "val"]
-    medloom.predict(tmp_path / "seg", [brain / "images" / name for name in names], again)
+    medloom.predict(tmp_path / "seg", [brain / "images" / name for name in names], repeated)
     [written] = (tmp_path / "masks").glob("*.nii.gz")
-    np.testing.assert_array_equal(voxels_of(written), voxels_of(again / written.name))
+    np.testing.assert_array_equal(voxels_of(written), voxels_of(repeated / written.name))
     scores = []
     for name, label in product(names, (1, 2)):
-        found, truth = (voxels_of(folder / name) == label for folder in (again, brain / "labels"))
-        scores.append(2 * np.sum(found & truth) / (found.sum() + truth.sum()))
+        prediction, truth = (
+            voxels_of(folder / name) == label for folder in (repeated, brain / "labels")
+        )
+        scores.append(2 * np.sum(prediction & truth) / (prediction.sum() + truth.sum()))
     assert float(dice.split()[-1]) == pytest.approx(np.mean(scores), abs=5e-4)  # three decimals
     assert np.mean(scores) > 0.01

@@ -1,4 +1,4 @@
-"""`compare`: its verdicts, its fairness, and going on after a stop."""
+"""`compare`: verdicts, equal training conditions, and resuming after an interruption."""
 
 import csv
 import json
@@ -18,7 +18,7 @@ from support.pictures import COLOURS, TINY, write_pictures, write_table
 
 
 def faint_stripes(index, name):
-    """The class is a fine pattern, under a brightness and a tint that say nothing."""
+    """Draws an image whose class is a faint pattern, under an uninformative brightness and tint."""
     rng = np.random.default_rng(index)
     y, x = np.indices((32, 32))
     wave = np.sin(1.5 * [x, y, (x + y) * 0.7][list(COLOURS).index(name)] + rng.uniform(0, 6))
@@ -26,21 +26,21 @@ def faint_stripes(index, name):
     return values.clip(0, 255).astype(np.uint8)
 
 
-def test_twins_are_unclear_and_both_beat_random_weights(tmp_path, capsys):
+def test_two_seeds_are_indistinguishable_and_both_beat_random_initialisation(tmp_path, capsys):
     table = write_pictures(tmp_path / "data", 120, 60, faint_stripes)
-    plain = {
+    no_augmentation = {
         "views": {"area": [1, 1], "aspect": 1, "rotation_degrees": 0, "flip": 0},
         "batch_size": 16,
         "validate_every": 999,
     }
-    twins = [
+    runs = [
         medloom.train(
             "classify-small",
             table,
             tmp_path / f"twin{seed}",
             steps=120,
             seed=seed,
-            set=TINY["classify-small"] | plain,
+            set=TINY["classify-small"] | no_augmentation,
         ).run
         for seed in (1, 2)
     ]
@@ -48,7 +48,7 @@ def test_twins_are_unclear_and_both_beat_random_weights(tmp_path, capsys):
     outcome = run(
         capsys,
         "compare",
-        *twins,
+        *runs,
         "--data",
         table,
         "--out",
@@ -64,31 +64,29 @@ def test_twins_are_unclear_and_both_beat_random_weights(tmp_path, capsys):
     assert [(row["model"], row["patients"], row["verdict"]) for row in result["rows"]] == [
         (name, patients, "unclear" if name == "scratch" else "better")
         for patients in (12, 60)
-        for name in ("scratch", *map(str, twins))
+        for name in ("scratch", *map(str, runs))
     ]
     scratch, first = result["rows"][:2]
     assert first["gain"] == pytest.approx(first["score"] - scratch["score"])
     assert [row["verdict"] for row in result["pairs"]] == ["unclear", "unclear"]
-    assert f"the data cannot tell {twins[1]} from {twins[0]}" in result["sentence"]
+    assert f"the data cannot tell {runs[1]} from {runs[0]}" in result["sentence"]
     assert "data:image/png" in (tmp_path / "out" / "report.html").read_text()
 
 
-def test_a_finished_trial_is_used_again_only_for_the_same_inputs(
-    image_encoder, tmp_path, monkeypatch
-):
-    table, fitted = write_pictures(tmp_path / "data", 12, 12), []
+def test_a_finished_trial_is_reused_only_for_the_same_inputs(image_encoder, tmp_path, monkeypatch):
+    table, probe_calls = write_pictures(tmp_path / "data", 12, 12), []
 
-    def counting(*arguments, fit=linear_probe):
-        fitted.append(arguments)
+    def counting_probe(*arguments, fit=linear_probe):
+        probe_calls.append(arguments)
         return fit(*arguments)
 
     def compare(fractions):
-        fitted.clear()
+        probe_calls.clear()
         return medloom.compare(
             image_encoder, table, tmp_path / "out", fractions=fractions, seeds=1
-        ), len(fitted)
+        ), len(probe_calls)
 
-    monkeypatch.setattr(MeanAuroc, "linear_probe", counting)
+    monkeypatch.setattr(MeanAuroc, "linear_probe", counting_probe)
     first, _ = compare([1])
     more, count = compare([0.5, 1])
     assert (more.rows[2:], count) == (first.rows, 2)
@@ -96,14 +94,14 @@ def test_a_finished_trial_is_used_again_only_for_the_same_inputs(
     assert compare([1])[1] == 2
 
 
-def test_masks_are_compared_on_equal_runs_and_go_on_after_a_stop(encoder, tmp_path, monkeypatch):
+def test_segmentation_trials_share_settings_and_splits_and_resume(encoder, tmp_path, monkeypatch):
     data, updates = volumes.write_data_set(tmp_path / "data", train=4, val=2), []
 
-    def stopping(self, *arguments, update=Trainer.take_step):
+    def interrupting(self, *arguments, take_step=Trainer.take_step):
         updates.append(arguments[1])
         if len(updates) == 7:
             raise KeyboardInterrupt
-        return update(self, *arguments)
+        return take_step(self, *arguments)
 
     def compare():
         settings = {"crop": [16, 16, 8], "save_every": 2}
@@ -111,7 +109,7 @@ def test_masks_are_compared_on_equal_runs_and_go_on_after_a_stop(encoder, tmp_pa
             encoder, data, tmp_path / "out", fractions=[0.5], steps=4, set=settings
         )
 
-    monkeypatch.setattr(Trainer, "take_step", stopping)
+    monkeypatch.setattr(Trainer, "take_step", interrupting)
     with pytest.raises(KeyboardInterrupt):
         compare()
     result = compare()
@@ -119,19 +117,23 @@ def test_masks_are_compared_on_equal_runs_and_go_on_after_a_stop(encoder, tmp_pa
     assert updates == [0, 1, 2, 3, 0, 1, 2, 2, 3]
     runs = sorted(
         (tmp_path / "out" / "trials").glob("*/run"),
-        key=lambda own: "scratch" not in own.parent.name,
+        key=lambda folder: "scratch" not in folder.parent.name,
     )
-    scratch, started = (yaml.safe_load((own / "config.yaml").read_text()) for own in runs)
-    assert scratch | {"init": str(encoder)} == started and scratch["init"] is None
-    splits = [list(csv.DictReader((own / "splits.csv").read_text().splitlines())) for own in runs]
+    scratch, pretrained = (yaml.safe_load((folder / "config.yaml").read_text()) for folder in runs)
+    assert scratch | {"init": str(encoder)} == pretrained and scratch["init"] is None
+    splits = [
+        list(csv.DictReader((folder / "splits.csv").read_text().splitlines())) for folder in runs
+    ]
     assert splits[0] == splits[1] and [row["split"] for row in splits[0]].count("train") == 2
-    for row, own in zip(result.rows, runs, strict=True):
-        assert row["score"] == pytest.approx(medloom.evaluate(own, data).metrics["dice"])
+    for row, folder in zip(result.rows, runs, strict=True):
+        assert row["score"] == pytest.approx(medloom.evaluate(folder, data).metrics["dice"])
     # Two scored patients are too few for any verdict.
     assert (result.metric, result.rows[1]["verdict"]) == ("dice", "unclear")
 
 
-def test_another_network_gets_its_own_baseline_in_fine_tuning(image_encoder, pictures, tmp_path):
+def test_each_architecture_gets_a_separate_baseline_in_fine_tuning(
+    image_encoder, pictures, tmp_path
+):
     settings = TINY["byol-small"] | {"backbone.name": "test_efficientnet", "steps": 1}
     other = medloom.train("byol-small", pictures, tmp_path / "other", set=settings).run
     rows = medloom.compare(
@@ -140,20 +142,24 @@ def test_another_network_gets_its_own_baseline_in_fine_tuning(image_encoder, pic
     assert [row["baseline"] for row in rows] == ["scratch"] * 2 + [f"scratch ({other})"] * 2
 
 
-def test_channels_in_another_order_than_the_model_s_are_refused(tmp_path):
+def test_channels_in_a_different_order_from_the_model_s_are_refused(tmp_path):
     for name in ("a", "b"):
         volumes.save(tmp_path / f"{name}.nii", volumes.phantom(0)[0])
-    seen = write_table(tmp_path / "seen.csv", "image_t1,image_t2", "a.nii,b.nii")
-    other = write_table(tmp_path / "other.csv", "image_t2,image_t1", "b.nii,a.nii")
+    training_table = write_table(tmp_path / "seen.csv", "image_t1,image_t2", "a.nii,b.nii")
+    reordered_table = write_table(tmp_path / "other.csv", "image_t2,image_t1", "b.nii,a.nii")
     model = medloom.train(
-        "hyspark-small", seen, tmp_path / "run", steps=1, set=volumes.TINY["hyspark-small"]
+        "hyspark-small",
+        training_table,
+        tmp_path / "run",
+        steps=1,
+        set=volumes.TINY["hyspark-small"],
     ).run
     with pytest.raises(medloom.UserError, match="takes the channels t1, t2"):
-        medloom.compare(model, other, tmp_path / "out")
+        medloom.compare(model, reordered_table, tmp_path / "out")
 
 
 @pytest.mark.parametrize(
-    ("words", "cause"),
+    ("args", "cause"),
     [
         (["--fractions", "10,100"], "fractions above 0 and up to 1"),
         (["--seeds", 0], "1 or more"),
@@ -161,9 +167,9 @@ def test_channels_in_another_order_than_the_model_s_are_refused(tmp_path):
         (["--recipe", "byol-small"], "gives no labels or masks"),
     ],
 )
-def test_a_wrong_call_exits_2(image_encoder, pictures, tmp_path, capsys, words, cause):
+def test_invalid_arguments_exit_2(image_encoder, pictures, tmp_path, capsys, args, cause):
     outcome = run(
-        capsys, "compare", image_encoder, "--data", pictures, "--out", tmp_path / "out", *words
+        capsys, "compare", image_encoder, "--data", pictures, "--out", tmp_path / "out", *args
     )
     assert (outcome.status, cause in outcome.err) == (2, True), outcome.err
     assert not (tmp_path / "out").exists()

@@ -1,4 +1,4 @@
-"""DICOM as hospitals export it."""
+"""Reading DICOM as hospitals export it."""
 
 import shutil
 from pathlib import Path
@@ -27,17 +27,17 @@ AFFINE = np.array([[-1, 0, 0, 5], [0, -1.5, 0, 7], [0, 0, 3, -20], [0, 0, 0, 1]]
 
 def messages(source, severity):
     problems = medloom.inspect(source).problems
-    return " ".join(own["message"] for own in problems if own["severity"] == severity)
+    return " ".join(problem["message"] for problem in problems if problem["severity"] == severity)
 
 
-def test_each_slice_has_its_own_slope_and_intercept(tmp_path):
+def test_slope_and_intercept_are_applied_per_slice(tmp_path):
     for index, file in enumerate(write_series(tmp_path, VOXELS, AFFINE, Modality="PT")):
         change(file, RescaleSlope=0.5 + index, RescaleIntercept=-index)
     assert_read_as(tmp_path, VOXELS * (0.5 + np.arange(5)) - np.arange(5), AFFINE)
     assert found_in(tmp_path).cases[0].modalities == ("pet",)
 
 
-def test_a_tilted_gantry_is_kept_as_a_shear(tmp_path):
+def test_gantry_tilt_is_kept_as_a_shear(tmp_path):
     tilted = AFFINE + np.diag([1.0, 0, 0], k=1)[[1, 0, 2, 3]][:, [0, 2, 1, 3]]
     write_series(tmp_path, VOXELS, tilted)
     assert_read_as(tmp_path, VOXELS, tilted)
@@ -50,17 +50,19 @@ def test_any_missing_slice_is_an_error(tmp_path, missing):
     assert "gap of 6 mm" in messages(tmp_path, "error")
 
 
-@pytest.mark.parametrize("kept", [0, 100, 200, 500, -60])
-def test_a_last_slice_cut_anywhere_costs_its_series_and_no_other(tmp_path, kept):
+@pytest.mark.parametrize("kept_bytes", [0, 100, 200, 500, -60])
+def test_a_truncated_last_slice_invalidates_only_its_series(tmp_path, kept_bytes):
     write_series(tmp_path / "sound", VOXELS + 1, AFFINE)
     last = write_series(tmp_path / "cut", VOXELS, AFFINE)[-1]
-    last.write_bytes(last.read_bytes()[:kept])
-    found = medloom.inspect(tmp_path)
-    assert [Path(item["path"]).parent.name for item in found.items] == ["sound"]
-    assert [own["path"] for own in found.problems if own["severity"] == "error"] == [str(last)]
+    last.write_bytes(last.read_bytes()[:kept_bytes])
+    result = medloom.inspect(tmp_path)
+    assert [Path(item["path"]).parent.name for item in result.items] == ["sound"]
+    assert [problem["path"] for problem in result.problems if problem["severity"] == "error"] == [
+        str(last)
+    ]
 
 
-def test_a_series_spread_over_folders_is_one_and_its_copy_is_a_duplicate(tmp_path):
+def test_a_series_split_over_folders_is_merged_and_a_copy_is_a_duplicate(tmp_path):
     for index, file in enumerate(write_series(tmp_path, VOXELS, AFFINE)):
         (folder := tmp_path / "a" / f"part{index % 2}").mkdir(parents=True, exist_ok=True)
         file.rename(folder / file.name)
@@ -73,7 +75,7 @@ def test_a_series_spread_over_folders_is_one_and_its_copy_is_a_duplicate(tmp_pat
 
 
 @pytest.mark.parametrize("series_uid", ["", "1.2.3.4"])
-def test_anonymised_series_stay_apart(tmp_path, series_uid):
+def test_anonymised_series_stay_separate(tmp_path, series_uid):
     for number, name in enumerate("ab"):
         values = {"SeriesInstanceUID": series_uid, "StudyInstanceUID": "", "PatientID": "ANON"}
         write_series(tmp_path / name, VOXELS + number, AFFINE, **values)
@@ -82,7 +84,7 @@ def test_anonymised_series_stay_apart(tmp_path, series_uid):
     ]
 
 
-def test_echoes_become_volumes_and_unexplained_repeats_an_error(tmp_path):
+def test_echoes_become_volumes_and_other_repeated_positions_are_an_error(tmp_path):
     for echo in (1, 2):
         values = {"SeriesInstanceUID": "1.2", "SeriesNumber": 7, "EchoNumbers": echo}
         write_series(tmp_path / "t2", VOXELS * echo, AFFINE, f"E{echo}-", **values)
@@ -105,7 +107,7 @@ def test_two_volumes_in_one_file_get_a_mask_each(segmenter, tmp_path):
     assert np.nonzero(first == 1)[0].mean() < 10 < np.nonzero(second == 1)[0].mean()
 
 
-def test_scouts_screenshots_and_reports_are_left_out_and_x_rays_are_not(tmp_path):
+def test_scouts_screenshots_and_reports_are_skipped_but_x_rays_are_kept(tmp_path):
     write_series(tmp_path, VOXELS, AFFINE)
     write_series(tmp_path, VOXELS[..., :3], AFFINE, "SCOUT", SeriesDescription="3-plane Localizer")
     save_dicom(tmp_path / "DOSE1", image(VOXELS[..., 0], SeriesInstanceUID="1.9", Modality="CT"))
@@ -114,18 +116,18 @@ def test_scouts_screenshots_and_reports_are_left_out_and_x_rays_are_not(tmp_path
     )
     shutil.copy(get_testdata_file("test-SR.dcm", download=False), tmp_path)
     shutil.copy(get_testdata_file("DICOMDIR", download=False), tmp_path)
-    found = medloom.inspect(tmp_path)
-    assert [item["shape"] for item in found.items] == [(9, 7, 5), (7, 9)]
-    assert [own["severity"] for own in found.problems] == ["warning"] * 2
+    result = medloom.inspect(tmp_path)
+    assert [item["shape"] for item in result.items] == [(9, 7, 5), (7, 9)]
+    assert [problem["severity"] for problem in result.problems] == ["warning"] * 2
 
 
-def test_a_patient_s_id_is_followed_across_splits(tmp_path):
+def test_a_patient_id_in_two_splits_gives_a_warning(tmp_path):
     for number, name in enumerate(["train/a", "train/b", "test/c"]):
         write_series(tmp_path / name, VOXELS + number, AFFINE, PatientID=f"P{number % 2}")
     assert "its patient P0 is also in" in messages(tmp_path, "warning")
 
 
-def test_a_series_is_named_by_its_folder_or_by_any_slice(segmenter, tmp_path):
+def test_a_series_can_be_specified_by_its_folder_or_any_slice(segmenter, tmp_path):
     scan, mask, affine = phantom(0)
     files = write_series(tmp_path / "scans" / "a", scan, affine)
     save(tmp_path / "a.nii", mask, affine)
@@ -137,21 +139,21 @@ def test_a_series_is_named_by_its_folder_or_by_any_slice(segmenter, tmp_path):
         )
         np.testing.assert_array_equal(only_case(table).mask, mask)
     assert [*medloom.predict(segmenter, files, tmp_path / "out").masks] == ["a"]
-    for given in (files[2], files[2].parent):
-        found = medloom.load(segmenter).predict(given)
-        np.testing.assert_array_equal(found.dataobj, voxels_of(tmp_path / "out" / "a.nii.gz"))
+    for path in (files[2], files[2].parent):
+        prediction = medloom.load(segmenter).predict(path)
+        np.testing.assert_array_equal(prediction.dataobj, voxels_of(tmp_path / "out" / "a.nii.gz"))
 
 
 @pytest.mark.parametrize(
     "name",
     ["RLE", "bigendian", "implicit", "jp2klossless", "jpeg_ls_lossless", "padded"],
 )
-def test_each_transfer_syntax_gives_the_plain_file_s_pixels(name):
-    found, plain = (
-        read_2d_image(Path(get_testdata_file(own, download=False))).pixels
-        for own in (f"MR_small_{name}.dcm", "MR_small.dcm")
+def test_each_transfer_syntax_gives_the_uncompressed_pixels(name):
+    actual, expected = (
+        read_2d_image(Path(get_testdata_file(file_name, download=False))).pixels
+        for file_name in (f"MR_small_{name}.dcm", "MR_small.dcm")
     )
-    np.testing.assert_array_equal(found, plain)
+    np.testing.assert_array_equal(actual, expected)
 
 
 @pytest.mark.parametrize(
@@ -164,19 +166,19 @@ def test_each_transfer_syntax_gives_the_plain_file_s_pixels(name):
         "JPEG2000",
     ],
 )
-def test_compressed_and_colour_images_are_read_as_itk_reads_them(name):
+def test_compressed_and_colour_images_match_itk(name):
     path = Path(get_testdata_file(f"{name}.dcm", download=False))
-    theirs = np.atleast_3d(sitk.GetArrayFromImage(sitk.ReadImage(path))[0]).astype(int)
-    assert np.abs(read_2d_image(path).pixels - theirs).mean() < 1
+    expected = np.atleast_3d(sitk.GetArrayFromImage(sitk.ReadImage(path))[0]).astype(int)
+    assert np.abs(read_2d_image(path).pixels - expected).mean() < 1
 
 
-def test_signed_12_bit_lossless_jpeg_is_exact_and_half_of_it_an_error(tmp_path):
+def test_signed_12_bit_lossless_jpeg_is_exact_and_truncation_is_an_error(tmp_path):
     pixels = VOXELS[..., 0]
     stream = imagecodecs.ljpeg_encode((pixels & 0xFFF).astype(np.uint16), bitspersample=12)
     dataset = image(pixels, BitsStored=12, HighBit=11)
     dataset.file_meta.TransferSyntaxUID = uid.JPEGLossless
-    for name, own in (("whole", stream), ("half", stream[: len(stream) // 2])):
-        dataset.PixelData = encapsulate([own])
+    for name, content in (("whole", stream), ("half", stream[: len(stream) // 2])):
+        dataset.PixelData = encapsulate([content])
         save_dicom(tmp_path / name, dataset)
     np.testing.assert_array_equal(read_2d_image(tmp_path / "whole").pixels[..., 0], pixels)
     assert "half is truncated" in messages(tmp_path, "error")
@@ -206,15 +208,15 @@ def test_slices_of_ct_share_one_scale_whatever_their_intercept(tmp_path):
     assert not first.warnings
 
 
-def test_a_film_and_an_enormous_claim_are_named(tmp_path):
+def test_a_cine_loop_and_an_oversized_header_are_errors(tmp_path):
     save_dicom(tmp_path / "film.dcm", image(VOXELS, Modality="US"))
-    claim = {"Rows": 60000, "Columns": 60000} | geometry(AFFINE, 0)
-    save_dicom(tmp_path / "huge.dcm", image(VOXELS[..., 0], **claim))
+    oversized = {"Rows": 60000, "Columns": 60000} | geometry(AFFINE, 0)
+    save_dicom(tmp_path / "huge.dcm", image(VOXELS[..., 0], **oversized))
     errors = messages(tmp_path, "error")
     assert "9 frames with no positions" in errors and "60,000 × 60,000" in errors
 
 
-def test_the_real_series_is_as_its_documentation_says(real_data):
+def test_the_real_series_matches_its_documentation(real_data):
     loaded = only_case(real_data / "abdomen" / "dicom")
     volume = loaded.scans[0].volume
     assert volume.grid.shape == (512, 512, 20)
@@ -224,13 +226,13 @@ def test_the_real_series_is_as_its_documentation_says(real_data):
 
 
 @pytest.mark.parametrize("content", [b"", bytes(900)])
-def test_a_slice_that_failed_to_copy_costs_any_series_that_it_may_belong_to(tmp_path, content):
+def test_an_unreadable_slice_invalidates_every_series_it_may_belong_to(tmp_path, content):
     write_series(tmp_path, VOXELS + 1, AFFINE, "I1_")
     write_series(tmp_path, VOXELS, AFFINE, "I2_")[-1].write_bytes(content)
     assert not medloom.inspect(tmp_path).cases and "I2_" in messages(tmp_path, "error")
 
 
-def test_a_copy_in_another_folder_and_syntax_is_read_once(tmp_path):
+def test_a_copy_in_another_folder_and_transfer_syntax_is_read_once(tmp_path):
     files = write_series(tmp_path / "disc1", VOXELS, AFFINE)
     (tmp_path / "disc2").mkdir()
     for file in files[3:]:
@@ -241,16 +243,16 @@ def test_a_copy_in_another_folder_and_syntax_is_read_once(tmp_path):
     assert_read_as(tmp_path, VOXELS, AFFINE)
 
 
-def test_a_long_survey_is_a_scan_and_two_key_slices_are_images(tmp_path):
+def test_a_long_survey_is_a_volume_and_two_key_slices_are_2d_images(tmp_path):
     write_series(tmp_path / "a", np.tile(VOXELS, 3), AFFINE, SeriesDescription="Skeletal survey")
     write_series(tmp_path / "b", VOXELS[..., :2], AFFINE * [1, 1, 20, 1])
-    assert [[case.dimensions for case in found_in(tmp_path / own).cases] for own in "ab"] == [
+    assert [[case.dimensions for case in found_in(tmp_path / name).cases] for name in "ab"] == [
         [3],
         [2, 2],
     ]
 
 
-def test_slices_are_images_for_their_own_masks_and_for_a_2d_model(image_segmenter, tmp_path):
+def test_slices_are_2d_images_for_per_slice_masks_and_for_a_2d_model(image_segmenter, tmp_path):
     for file in write_series(tmp_path / "images", VOXELS, AFFINE):
         save_picture(tmp_path / "masks" / f"{file.name}.png", np.uint8(VOXELS[..., 0].T > 0))
     assert medloom.inspect(tmp_path).labels == {"1": 5}
@@ -258,7 +260,7 @@ def test_slices_are_images_for_their_own_masks_and_for_a_2d_model(image_segmente
     assert sorted(masks) == [f"IM{number}" for number in range(5)]
 
 
-def test_folders_that_name_patients_and_splits_outweigh_an_anonymiser(tmp_path):
+def test_patient_and_split_folders_override_anonymised_ids(tmp_path):
     for number, name in enumerate(["train/patient01", "train/patient02", "test"]):
         write_series(tmp_path / name, VOXELS + number, AFFINE, PatientID="Anonymous1")
     assert {(case.patient, case.split) for case in found_in(tmp_path).cases} == {
@@ -268,11 +270,11 @@ def test_folders_that_name_patients_and_splits_outweigh_an_anonymiser(tmp_path):
     }
 
 
-@pytest.mark.parametrize("kind", [np.uint16, np.int16])
-def test_a_rescaled_x_ray_with_white_lowest_is_its_plain_twin(tmp_path, kind):
-    plain = VOXELS[..., 0] + (900 if kind is np.uint16 else 0)
-    inverse = (4095 if kind is np.uint16 else -1) - plain
-    shared = {"BitsStored": 12, "HighBit": 11, "RescaleSlope": 2, "RescaleIntercept": 5}
-    dataset = image(inverse.astype(kind), PhotometricInterpretation="MONOCHROME1", **shared)
-    found = read_2d_image(save_dicom(tmp_path / "a.dcm", dataset)).pixels[..., 0]
-    np.testing.assert_array_equal(found, 2 * plain + 5)
+@pytest.mark.parametrize("dtype", [np.uint16, np.int16])
+def test_a_rescaled_monochrome1_x_ray_is_inverted(tmp_path, dtype):
+    plain = VOXELS[..., 0] + (900 if dtype is np.uint16 else 0)
+    inverse = (4095 if dtype is np.uint16 else -1) - plain
+    tags = {"BitsStored": 12, "HighBit": 11, "RescaleSlope": 2, "RescaleIntercept": 5}
+    dataset = image(inverse.astype(dtype), PhotometricInterpretation="MONOCHROME1", **tags)
+    actual = read_2d_image(save_dicom(tmp_path / "a.dcm", dataset)).pixels[..., 0]
+    np.testing.assert_array_equal(actual, 2 * plain + 5)

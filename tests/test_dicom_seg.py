@@ -1,4 +1,4 @@
-"""DICOM SEG, as a mask and as a result. dcmqi, which is built on DCMTK, reads it back."""
+"""Reading and writing DICOM SEG. dcmqi, which is built on DCMTK, reads the written files back."""
 
 import json
 import subprocess
@@ -32,27 +32,27 @@ SCAN, MASK, AFFINE = phantom(99)
 BOXES = {"left box": MASK == 1, "right box": MASK == 2}
 
 
-def read_by_dcmqi(path, like):
-    """The segments' numbers on the grid of the nibabel image `like`, and their names."""
+def read_with_dcmqi(path, like):
+    """Returns the segment numbers on the grid of the nibabel image `like`, and their names."""
     out = path.with_suffix("")
     out.mkdir(exist_ok=True)
     program = Path(sysconfig.get_path("scripts")) / "segimage2itkimage"
-    words = ["--inputDICOM", path, "--outputDirectory", out, "--outputType", "nii"]
-    subprocess.run([program, *words], check=True, capture_output=True)
+    args = ["--inputDICOM", path, "--outputDirectory", out, "--outputType", "nii"]
+    subprocess.run([program, *args], check=True, capture_output=True)
     numbers = np.zeros(like.shape, int)
     for part in map(nib.load, out.glob("*.nii.gz")):
-        marked = np.argwhere(values := np.asarray(part.dataobj))
-        places = nib.affines.apply_affine(np.linalg.inv(like.affine) @ part.affine, marked)
-        np.testing.assert_allclose(places, np.rint(places).clip(0), atol=0.02)
-        numbers[*np.rint(places).astype(int).T] = values[*marked.T]
+        foreground = np.argwhere(values := np.asarray(part.dataobj))
+        indices = nib.affines.apply_affine(np.linalg.inv(like.affine) @ part.affine, foreground)
+        np.testing.assert_allclose(indices, np.rint(indices).clip(0), atol=0.02)
+        numbers[*np.rint(indices).astype(int).T] = values[*foreground.T]
     segments = json.loads((out / "meta.json").read_text())["segmentAttributes"]
-    return numbers, [own["SegmentLabel"] for layer in segments for own in layer]
+    return numbers, [segment["SegmentLabel"] for layer in segments for segment in layer]
 
 
 @pytest.mark.parametrize("enhanced", [False, True])
 @given(affine=affines())
 @settings(max_examples=6)
-def test_a_written_segmentation_lies_on_its_series(tmp_path_factory, enhanced, affine):
+def test_a_written_seg_is_aligned_with_its_series(tmp_path_factory, enhanced, affine):
     folder = tmp_path_factory.mktemp("seg")
     if enhanced:
         write_enhanced(folder / "a.dcm", [MASK], affine)
@@ -65,12 +65,12 @@ def test_a_written_segmentation_lies_on_its_series(tmp_path_factory, enhanced, a
 
     loaded = only_case(folder)
     np.testing.assert_array_equal(loaded.mask, loaded.image.voxels[0])
-    numbers, names = read_by_dcmqi(folder / "b.dcm", nib.Nifti1Image(MASK, affine))
+    numbers, names = read_with_dcmqi(folder / "b.dcm", nib.Nifti1Image(MASK, affine))
     np.testing.assert_array_equal(numbers, MASK)
     assert names == [*BOXES]
 
 
-def test_predict_writes_one_that_refers_to_each_slice_and_scores_as_the_nifti(
+def test_a_predicted_seg_references_each_slice_and_scores_like_the_nifti(
     segmenter, tmp_path, capsys
 ):
     files = write_series(
@@ -82,16 +82,16 @@ def test_predict_writes_one_that_refers_to_each_slice_and_scores_as_the_nifti(
     )
     save(tmp_path / "data" / "a_seg.nii", MASK, AFFINE)
     (tmp_path / "data" / "labels.json").write_text('{"1": "left box", "2": "right box"}')
-    words = ("predict", segmenter, tmp_path / "data", "--separate", "--probabilities", "--out")
+    args = ("predict", segmenter, tmp_path / "data", "--separate", "--probabilities", "--out")
     for name in ("nifti", "dicom-seg"):
-        outcome = run(capsys, *words, tmp_path / name, "--format", name)
+        outcome = run(capsys, *args, tmp_path / name, "--format", name)
         assert outcome.status == 0 and "warning" not in outcome.err
 
     written, sources = pydicom.dcmread(tmp_path / "dicom-seg/a.dcm"), [*map(pydicom.dcmread, files)]
     for keyword in ("PatientName", "PatientID", "StudyInstanceUID", "FrameOfReferenceUID"):
         assert written.get(keyword) == sources[0].get(keyword)
     assert written.ReferencedSeriesSequence[0].SeriesInstanceUID == sources[0].SeriesInstanceUID
-    positions = {own.SOPInstanceUID: own.ImagePositionPatient for own in sources}
+    positions = {dataset.SOPInstanceUID: dataset.ImagePositionPatient for dataset in sources}
     for frame in written.PerFrameFunctionalGroupsSequence:
         source = frame.DerivationImageSequence[0].SourceImageSequence[0].ReferencedSOPInstanceUID
         assert frame.PlanePositionSequence[0].ImagePositionPatient == positions[source]
@@ -115,7 +115,7 @@ def test_an_empty_mask_and_any_label_can_be_written(tmp_path):
     assert medloom.inspect(tmp_path).labels == {"=1+1": 0, "œdème/" + "x" * 58: 0}
 
 
-def test_an_x_ray_gets_one_too(image_segmenter, tmp_path):
+def test_predict_writes_a_seg_for_an_x_ray(image_segmenter, tmp_path):
     pixels, _ = outline(99)
     scan = save_dicom(
         tmp_path / "a.dcm",
@@ -127,13 +127,13 @@ def test_an_x_ray_gets_one_too(image_segmenter, tmp_path):
     )
     change(scan, FrameOfReferenceUID=None)
     medloom.predict(image_segmenter, scan, tmp_path / "out", format="dicom-seg")
-    wanted = medloom.load(image_segmenter).predict(scan)
-    frames = pydicom.dcmread(tmp_path / "out" / "a.dcm").pixel_array.reshape(-1, *wanted.shape)
-    np.testing.assert_array_equal(frames.any(0), wanted > 0)
-    assert wanted.any()
+    expected = medloom.load(image_segmenter).predict(scan)
+    frames = pydicom.dcmread(tmp_path / "out" / "a.dcm").pixel_array.reshape(-1, *expected.shape)
+    np.testing.assert_array_equal(frames.any(0), expected > 0)
+    assert expected.any()
 
 
-def test_a_nifti_scan_gets_none_and_stops_no_series(segmenter, tmp_path):
+def test_a_nifti_scan_gets_no_seg_and_does_not_block_dicom_series(segmenter, tmp_path):
     write_series(tmp_path / "in" / "a", SCAN, AFFINE)
     save(tmp_path / "in" / "b.nii", SCAN, AFFINE)
     with pytest.raises(medloom.UserError, match=r"(?s)b\.nii is not DICOM.*Wrote 1 mask"):
@@ -143,25 +143,25 @@ def test_a_nifti_scan_gets_none_and_stops_no_series(segmenter, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["BINARY", "FRACTIONAL", "LABELMAP"])
-def test_a_segmentation_finds_its_series_among_others(tmp_path, kind):
+def test_a_seg_is_matched_to_its_series_among_others(tmp_path, kind):
     write_series(tmp_path / "export" / "a", SCAN + 1, AFFINE)
     files = write_series(tmp_path / "export" / "b", SCAN, AFFINE)
-    masks = {name: own * 0.7 + 0.1 if kind == "FRACTIONAL" else own for name, own in BOXES.items()}
-    drawn = write_segmentation(tmp_path / "export" / "c" / "1", files, masks, kind)
+    masks = {name: box * 0.7 + 0.1 if kind == "FRACTIONAL" else box for name, box in BOXES.items()}
+    seg_path = write_segmentation(tmp_path / "export" / "c" / "1", files, masks, kind)
     save(
         tmp_path / "b.nii",
         SCAN[::-1],
         AFFINE @ nib.orientations.inv_ornt_aff([[0, -1], [1, 1], [2, 1]], SCAN.shape),
     )
 
-    assert [case.mask for case in found_in(tmp_path / "export").cases] == [None, drawn]
+    assert [case.mask for case in found_in(tmp_path / "export").cases] == [None, seg_path]
     for scan in ("export/b", "b.nii"):
         table = write_table(tmp_path / "t.csv", "image,mask", f"{scan},export/c/1")
         np.testing.assert_array_equal(only_case(table).mask, MASK)
         assert medloom.inspect(table).labels == dict.fromkeys(BOXES, 1)
 
 
-def test_one_of_another_scan_is_an_error_and_two_readers_are_not_chosen_between(tmp_path):
+def test_a_misaligned_seg_or_two_segs_of_one_series_are_reported(tmp_path):
     files = write_series(tmp_path / "a", SCAN, AFFINE)
     for name in "bc":
         write_segmentation(tmp_path / f"{name}.dcm", files, BOXES)
@@ -175,9 +175,9 @@ def test_one_of_another_scan_is_an_error_and_two_readers_are_not_chosen_between(
 
 
 @pytest.mark.slow
-def test_the_real_series_gets_the_mask_of_its_nifti_and_a_segmentation_on_it(real_data, tmp_path):
+def test_the_real_series_gives_the_same_mask_as_dicom_nifti_and_seg(real_data, tmp_path):
     series = real_data / "abdomen" / "dicom" / "series"
-    files = sorted(series.iterdir(), key=lambda own: pydicom.dcmread(own).ImagePositionPatient[2])
+    files = sorted(series.iterdir(), key=lambda path: pydicom.dcmread(path).ImagePositionPatient[2])
     sitk.WriteImage(sitk.DICOMOrient(sitk.ReadImage(files), "RAI"), tmp_path / "converted.nii")
     settings = TINY["segment-small"] | {"crop": [32, 32, 8], "preparation.spacing_mm": [6, 6, 4]}
     model = medloom.train(
@@ -187,16 +187,16 @@ def test_the_real_series_gets_the_mask_of_its_nifti_and_a_segmentation_on_it(rea
     masks = medloom.predict(model, [series, tmp_path / "converted.nii"], tmp_path / "nifti").masks
     medloom.predict(model, series, tmp_path / "seg", format="dicom-seg")
 
-    direct, converted = (nib.as_closest_canonical(nib.load(own)) for own in masks.values())
+    direct, converted = (nib.as_closest_canonical(nib.load(path)) for path in masks.values())
     np.testing.assert_allclose(direct.affine, converted.affine, atol=1e-3)
     np.testing.assert_array_equal(direct.dataobj, converted.dataobj)
-    numbers, _ = read_by_dcmqi(tmp_path / "seg" / "series.dcm", nib.load(masks["converted"]))
+    numbers, _ = read_with_dcmqi(tmp_path / "seg" / "series.dcm", nib.load(masks["converted"]))
     values = np.array([0, *medloom.load(model).labels])
     np.testing.assert_array_equal(values[numbers], voxels_of(masks["converted"]))
     assert np.count_nonzero(numbers) > 10_000
 
 
-def test_one_of_an_absent_series_is_not_given_to_its_neighbour(tmp_path):
+def test_a_seg_of_a_missing_series_is_not_matched_to_another_series(tmp_path):
     write_series(tmp_path / "p" / "venous", SCAN, AFFINE)
     write_segmentation(
         tmp_path / "p" / "seg.dcm", write_series(tmp_path / "arterial", SCAN, AFFINE), BOXES
@@ -204,7 +204,7 @@ def test_one_of_an_absent_series_is_not_given_to_its_neighbour(tmp_path):
     assert found_in(tmp_path / "p").cases[0].mask is None
 
 
-def test_a_thick_slice_a_little_out_of_step_keeps_its_segmentation(tmp_path):
+def test_a_slightly_displaced_thick_slice_keeps_its_segmentation(tmp_path):
     files = write_series(tmp_path / "a", SCAN, np.diag([0.4, 0.4, 5, 1]))
     change(files[3], ImagePositionPatient=[0, 0, 15.15])
     write_segmentation(tmp_path / "b.dcm", files, BOXES)

@@ -1,4 +1,4 @@
-"""The manual's commands run, in its own order, on tiny data under the names that it uses."""
+"""Runs the documented commands in order, on tiny data with the file names that the docs use."""
 
 import re
 import runpy
@@ -23,14 +23,14 @@ STAND_INS = {
     "timm:resnet18.a1_in1k": str(ROOT / "tests" / "stored" / "v1" / "byol"),
     "BiomedCLIP/": str(BASES / "clip"),
 }
-"""For what would be downloaded."""
+"""Local replacements for the models that would be downloaded."""
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-def lay_out(pictures, reports, terms):
+def write_example_files(pictures, reports, terms):
     for name, modality in {"study": "MRI", "brain": "MRI", "abdomen": "CT"}.items():
         write_data_set(Path(name), 4, 1, first_seed=10 * len(name), modality=modality)
     shutil.copytree(pictures.parent / "images", "images")
@@ -50,54 +50,58 @@ def lay_out(pictures, reports, terms):
     checkpoints.write_knowledge("multimodal_sat_ds.pth")
 
 
-def shrunk(train):
+def with_tiny_settings(train):
     def train_briefly(recipe, *arguments, minutes=None, set=(), **options):
         tiny = TINY[recipe]
-        if options.get("init"):  # which brings its own network
-            brought = "base" if recipe == "sat-small" else "backbone|unet.*s$"
-            tiny = {key: own for key, own in tiny.items() if not re.match(brought, key)}
+        if options.get("init"):  # the initial model defines the architecture
+            inherited = "base" if recipe == "sat-small" else "backbone|unet.*s$"
+            tiny = {key: value for key, value in tiny.items() if not re.match(inherited, key)}
         return train(recipe, *arguments, **options | {"steps": 1, "set": tiny | dict(set)})
 
     return train_briefly
 
 
 @pytest.mark.usefixtures("rendered")
-def test_the_commands_run(pictures, reports, terms, tmp_path, monkeypatch, capsys):
+def test_the_documented_commands_run(pictures, reports, terms, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(medloom, "train", shrunk(medloom.train))
+    monkeypatch.setattr(medloom, "train", with_tiny_settings(medloom.train))
     hub = {"sentence-transformers/all-mpnet-base-v2": checkpoints.write_mpnet(tmp_path / "mpnet")}
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: hub[name])
-    lay_out(pictures, reports, terms)
-    lines = (line for page in PAGES for own in blocks(page, "sh") for line in own.splitlines())
-    # Each start of a process takes seconds, and has tests of its own.
-    lines = (re.sub(r"--devices \d+", "--devices 1", own) for own in lines if own[:8] == "medloom ")
+    write_example_files(pictures, reports, terms)
+    lines = (line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines())
+    # Starting a process takes seconds, and multi-process training is tested elsewhere.
+    lines = (
+        re.sub(r"--devices \d+", "--devices 1", line) for line in lines if line[:8] == "medloom "
+    )
     commands = dict.fromkeys(tuple(shlex.split(line, comments=True)[1:]) for line in lines)
     assert len(commands) > 30
-    for words in commands:
-        if "--out" in words:
-            shutil.rmtree(words[words.index("--out") + 1], ignore_errors=True)
-        ended = run(capsys, *(STAND_INS.get(word, word) for word in words))
-        assert ended.status == 0, f"{shlex.join(words)}\n{ended.err}"
-        if words[0] == "import":
-            medloom.load(words[words.index("--out") + 1])
+    for args in commands:
+        if "--out" in args:
+            shutil.rmtree(args[args.index("--out") + 1], ignore_errors=True)
+        outcome = run(capsys, *(STAND_INS.get(arg, arg) for arg in args))
+        assert outcome.status == 0, f"{shlex.join(args)}\n{outcome.err}"
+        if args[0] == "import":
+            medloom.load(args[args.index("--out") + 1])
     for block in blocks(ROOT / "docs" / "python.md", "python"):
         exec(block, {})
-    pages = [own.read_text(encoding="utf-8") for own in Path().rglob("*.html")]
-    starts = {own for page in pages for own in re.findall("data:image/png;base64,(.{7})", page)}
-    assert starts == {"iVBORw0"}  # a PNG's signature
+    pages = [path.read_text(encoding="utf-8") for path in Path().rglob("*.html")]
+    signatures = {
+        encoded for page in pages for encoded in re.findall("data:image/png;base64,(.{7})", page)
+    }
+    assert signatures == {"iVBORw0"}  # a PNG's signature
 
 
-def test_the_page_of_settings_is_the_code_s():
+def test_the_settings_page_is_up_to_date():
     script = runpy.run_path(str(ROOT / "docs" / "write_settings.py"))
     assert script["PAGE"].read_text(encoding="utf-8") == script["page"]()
 
 
-def test_every_link_leads_somewhere():
+def test_every_link_resolves():
     for page in PAGES:
         for file, anchor in re.findall(r"]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
             if anchor:
                 headings = re.findall(r"(?m)^#+ (.+)", target.read_text(encoding="utf-8"))
-                slugs = [re.sub(r"[^\w-]", "", own.lower().replace(" ", "-")) for own in headings]
+                slugs = [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
                 assert anchor in slugs, (page.name, file, anchor)

@@ -1,4 +1,4 @@
-"""`embed`, for pictures and volumes."""
+"""`embed`, for 2D images and volumes."""
 
 import subprocess
 import sys
@@ -17,7 +17,9 @@ from support.phantoms import INPUTS
 from support.pictures import save_picture
 
 
-def test_rows_follow_their_paths_whatever_the_batch(image_encoder, pictures, tmp_path, capsys):
+def test_embeddings_match_their_paths_regardless_of_batching(
+    image_encoder, pictures, tmp_path, capsys
+):
     outcome = run(
         capsys, "embed", image_encoder, pictures, "--out", tmp_path / "e.npz", "--precision", "fp32"
     )
@@ -35,7 +37,7 @@ def test_rows_follow_their_paths_whatever_the_batch(image_encoder, pictures, tmp
 
 
 @pytest.mark.parametrize(("model", "width"), [("encoder", 8 + 12 + 12), ("segmenter", 8 + 16)])
-def test_a_volume_has_one_embedding_in_any_orientation(request, tmp_path, model, width):
+def test_a_volume_has_the_same_embedding_in_any_orientation(request, tmp_path, model, width):
     model = request.getfixturevalue(model)
     scans = sorted((INPUTS / "nifti-orientations").iterdir())[::12]
     result = medloom.embed(model, scans, tmp_path / "e.npz", precision="fp32")
@@ -43,7 +45,7 @@ def test_a_volume_has_one_embedding_in_any_orientation(request, tmp_path, model,
     np.testing.assert_allclose(result.embeddings, np.broadcast_to(in_memory, (4, width)), atol=1e-5)
 
 
-def test_windows_cover_a_large_volume():
+def test_sliding_windows_cover_a_large_volume():
     def mean_of_patch(x):
         assert x.shape[2:] == (4, 3, 2)
         return x.mean((2, 3, 4))
@@ -52,11 +54,11 @@ def test_windows_cover_a_large_volume():
         modalities=[("mr", "mr")], settings={"preparation": {"modalities": {}}, "crop": (4, 3, 2)}
     )
     voxels = np.random.default_rng(0).random((2, 12, 6, 2), np.float32)
-    [found] = Resample(info).pool(mean_of_patch, [voxels], torch.zeros(()))
-    torch.testing.assert_close(found.numpy(), voxels.mean((1, 2, 3)))
+    [actual] = Resample(info).pool(mean_of_patch, [voxels], torch.zeros(()))
+    torch.testing.assert_close(actual.numpy(), voxels.mean((1, 2, 3)))
 
 
-def test_broken_files_are_named_and_foreign_files_are_kept(image_encoder, tmp_path):
+def test_broken_files_are_named_and_unrelated_files_are_not_overwritten(image_encoder, tmp_path):
     with pytest.raises(medloom.UserError, match=r"(?s)b\.png.*Wrote 1 embedding"):
         medloom.embed(image_encoder, INPUTS / "truncated-pictures", tmp_path / "e.npz")
     assert len(medloom.embed(image_encoder, INPUTS / "png-alpha", tmp_path / "e.npz").paths) == 2
@@ -66,7 +68,7 @@ def test_broken_files_are_named_and_foreign_files_are_kept(image_encoder, tmp_pa
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no limit on descriptors to set")
-def test_many_small_files_need_few_descriptors(image_encoder, tmp_path):
+def test_many_small_files_need_few_file_descriptors(image_encoder, tmp_path):
     for n, pixels in enumerate(
         np.random.default_rng(0).integers(256, size=(2000, 8, 8), dtype=np.uint8)
     ):

@@ -1,4 +1,4 @@
-"""Every encoder family honours the `Encoder` interface, under every head that takes it."""
+"""Every encoder family implements the `Encoder` interface, with every head that accepts it."""
 
 import numpy as np
 import pytest
@@ -46,7 +46,7 @@ def test_feature_maps_have_the_declared_widths_and_strides(name):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_a_linear_head_trains_any_encoder_under_its_own_tensor_names(name):
+def test_a_linear_head_trains_any_encoder_and_keeps_its_parameter_names(name):
     encoder, inputs = example(name)
     network = Classifier(encoder, outputs=3)
     torch.nn.init.normal_(network.head.weight)

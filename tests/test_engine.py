@@ -1,4 +1,4 @@
-"""Schedules, optimisers and batches, against PyTorch's own and hand calculations."""
+"""Checks schedules, optimisers and batching against PyTorch and hand calculations."""
 
 import copy
 import math
@@ -23,44 +23,44 @@ from medloom.engine.settings import (
 from medloom.engine.trainer import Trainer
 
 
-def factors(steps, **settings):
+def lr_factors(steps, **settings):
     schedule = ScheduleSettings(**{"start": 0, "end": 0, "warmup": 0} | settings)
     return [lr_factor(schedule, step, steps) for step in range(steps)]
 
 
 @pytest.mark.parametrize(
-    ("shape", "theirs"),
+    ("shape", "make_scheduler"),
     [
         ("cosine", lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9)),
         ("polynomial", lambda optimizer: torch.optim.lr_scheduler.PolynomialLR(optimizer, 9, 0.9)),
     ],
 )
-def test_the_rate_falls_as_in_pytorch(shape, theirs):
+def test_the_learning_rate_decays_as_in_pytorch(shape, make_scheduler):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
-    scheduler, expected = theirs(optimizer), []
+    scheduler, expected = make_scheduler(optimizer), []
     for _ in range(10):
         expected += scheduler.get_last_lr()
         optimizer.step()
         scheduler.step()
-    assert factors(10, shape=shape) == pytest.approx(expected)
+    assert lr_factors(10, shape=shape) == pytest.approx(expected)
 
 
-def test_each_stage_warms_up_and_falls_by_itself():
+def test_each_stage_warms_up_and_decays_independently():
     stages = [{"length": 5, "warmup": 0.4}, {"length": 3, "peak": 0.1}]
-    assert factors(8, stages=stages) == pytest.approx([0, 0.5, 1, 0.5, 0, 0.1, 0.05, 0])
+    assert lr_factors(8, stages=stages) == pytest.approx([0, 0.5, 1, 0.5, 0, 0.1, 0.05, 0])
 
 
 @given(st.integers(1, 12), st.floats(0, 1), st.lists(st.floats(0.1, 9), min_size=1, max_size=4))
-def test_any_length_gives_rates_up_to_the_peak(steps, warmup, lengths):
+def test_the_learning_rate_is_positive_and_at_most_the_peak_for_any_length(steps, warmup, lengths):
     stages = [{"length": length} for length in lengths]
     assert all(
         0 < factor <= 1
-        for factor in factors(steps, warmup=warmup, stages=stages, start=0.01, end=0.01)
+        for factor in lr_factors(steps, warmup=warmup, stages=stages, start=0.01, end=0.01)
     )
 
 
 class Regression(Method):
-    """The loss is a mean over the rows that count, of which each sample has its own number."""
+    """The loss is a mean over the valid rows, whose number differs between samples."""
 
     train_size = 9
 
@@ -81,14 +81,14 @@ class Regression(Method):
         return {"error": batch["counts"].sum()}
 
 
-@pytest.mark.parametrize("parts", [1, 3])
+@pytest.mark.parametrize("chunks", [1, 3])
 @pytest.mark.parametrize("name", ["adamw", "sgd"])
-def test_updates_equal_a_plain_loop_on_the_whole_batch(name, parts):
+def test_updates_match_a_plain_loop_on_the_whole_batch(name, chunks):
     groups = {"encoder": {"lr_scale": 0.1}, "vectors": {"decay_scale": 0}}
     settings = TrainSettings(
         steps=3,
         batch_size=6,
-        micro_batch_size=6 // parts,
+        micro_batch_size=6 // chunks,
         optimizer={
             "name": name,
             "lr": 0.1,
@@ -102,36 +102,37 @@ def test_updates_equal_a_plain_loop_on_the_whole_batch(name, parts):
     trainer = Trainer(Regression(), settings, Hardware(torch.device("cpu"), "fp64"))
     plain = Regression().build_network().double()
     plain.load_state_dict(trainer.network.state_dict())
-    by_hand = [
+    param_groups = [
         {"params": plain.encoder.weight, "lr": 0.01, "weight_decay": 0.2},
         {"params": plain.encoder.bias, "lr": 0.01, "weight_decay": 0},
         {"params": plain.head.weight, "lr": 0.1, "weight_decay": 0.2},
         {"params": plain.head.bias, "lr": 0.1, "weight_decay": 0},
     ]
     optimizer = (
-        torch.optim.AdamW(by_hand)
+        torch.optim.AdamW(param_groups)
         if name == "adamw"
-        else torch.optim.SGD(by_hand, momentum=0.9, nesterov=True)
+        else torch.optim.SGD(param_groups, momentum=0.9, nesterov=True)
     )
     x, counts = torch.randn(6, 5, 3, dtype=torch.float64), torch.ones(6, 5).tril() > 0
 
     for step in range(3):
-        pieces = [
-            {"x": a, "counts": b} for a, b in zip(x.chunk(parts), counts.chunk(parts), strict=True)
+        micro_batches = [
+            {"x": a, "counts": b}
+            for a, b in zip(x.chunk(chunks), counts.chunk(chunks), strict=True)
         ]
-        figures = trainer.update(pieces, step, 3)
+        metrics = trainer.update(micro_batches, step, 3)
         optimizer.zero_grad()
         loss = plain.head(plain.encoder(x))[counts].square().mean()
         loss.backward()
         norm = nn.utils.clip_grad_norm_(plain.parameters(), 0.05)
         optimizer.step()
-        assert (figures["loss"], figures["grad_norm"]) == pytest.approx((loss.item(), norm.item()))
+        assert (metrics["loss"], metrics["grad_norm"]) == pytest.approx((loss.item(), norm.item()))
 
     torch.testing.assert_close(trainer.network.state_dict(), plain.state_dict())
 
 
 @pytest.mark.parametrize("size", [9, 3])
-def test_every_epoch_shows_every_case_in_full_batches(size):
+def test_every_epoch_covers_every_case_in_full_batches(size):
     method, settings = Regression(), TrainSettings(steps=1, batch_size=4)
     method.train_size, length = size, math.ceil(size / 4)
     epochs = [
@@ -149,22 +150,22 @@ def test_every_epoch_shows_every_case_in_full_batches(size):
 
 
 @given(st.integers(1, 40), st.integers(1, 9))
-def test_micro_batches_hold_each_place_once(batch_size, micro_batch_size):
-    shares = micro_batch_indices(BatchSize(batch_size, micro_batch_size))
-    assert [place for share in shares for place in share] == list(range(batch_size))
-    assert all(1 <= len(share) <= micro_batch_size for share in shares)
+def test_micro_batches_contain_each_index_once(batch_size, micro_batch_size):
+    micro_batches = micro_batch_indices(BatchSize(batch_size, micro_batch_size))
+    assert [index for indices in micro_batches for index in indices] == list(range(batch_size))
+    assert all(1 <= len(indices) <= micro_batch_size for indices in micro_batches)
 
 
 @pytest.mark.parametrize(
-    ("has", "precision"), [({"avx512_bf16": True}, "bf16"), ({"avx2": True}, "fp32")]
+    ("capabilities", "precision"), [({"avx512_bf16": True}, "bf16"), ({"avx2": True}, "fp32")]
 )
-def test_auto_precision_asks_the_cpu(monkeypatch, has, precision):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: has)
+def test_auto_precision_follows_the_cpu_capabilities(monkeypatch, capabilities, precision):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
     assert Hardware.choose(HardwareSettings(device="cpu")).precision == precision
 
 
-def test_saved_moments_take_the_memory_layout_of_their_weights():
-    class Convolving(Regression):
+def test_restored_moments_take_the_memory_layout_of_their_parameters():
+    class ConvRegression(Regression):
         def build_network(self):
             return nn.Conv3d(2, 3, 3)
 
@@ -174,14 +175,13 @@ def test_saved_moments_take_the_memory_layout_of_their_weights():
     torch.manual_seed(0)
     batch = [{"x": torch.randn(2, 2, 4, 4, 4), "counts": torch.ones(2)}]
     first, resumed = (
-        Trainer(Convolving(), TrainSettings(steps=3), Hardware(torch.device("cpu"), "fp32"))
+        Trainer(ConvRegression(), TrainSettings(steps=3), Hardware(torch.device("cpu"), "fp32"))
         for _ in range(2)
     )
     first.update(batch, 0, 3)
     state = copy.deepcopy(first.state())
-    for moments in state["optimizer"][
-        "state"
-    ].values():  # as MPS, without channels last, saves them
+    # MPS has no channels-last layout, so it saves contiguous moments.
+    for moments in state["optimizer"]["state"].values():
         moments.update({name: value.contiguous() for name, value in moments.items()})
 
     resumed.restore(state)
@@ -191,50 +191,50 @@ def test_saved_moments_take_the_memory_layout_of_their_weights():
     assert torch.equal(resumed.network.weight, first.network.weight)
 
 
-def test_adamw_moves_kernels_with_channels_last_as_pytorch_s_plain_one_does():
+def test_adamw_with_channels_last_matches_pytorch():
     torch.manual_seed(0)
     plain = nn.ModuleList([nn.Conv3d(2, 4, (3, 2, 1)), nn.Conv2d(3, 5, 2), nn.Conv2d(3, 5, 1)])
     network = Hardware(torch.device("cpu"), "fp32").place(copy.deepcopy(plain))
-    own = build_optimizer(network, OptimizerSettings())
-    set_lr_and_decay(own, lr=0.01, weight_decay=0.1)
-    theirs = torch.optim.AdamW(plain.parameters(), lr=0.01, weight_decay=0.1)
+    optimizer = build_optimizer(network, OptimizerSettings())
+    set_lr_and_decay(optimizer, lr=0.01, weight_decay=0.1)
+    reference = torch.optim.AdamW(plain.parameters(), lr=0.01, weight_decay=0.1)
 
     for _ in range(3):
-        for weight, twin in zip(network.parameters(), plain.parameters(), strict=True):
-            twin.grad = torch.randn_like(twin)
-            weight.grad = torch.empty_like(weight).copy_(twin.grad)
-        own.step()
-        theirs.step()
+        for weight, plain_weight in zip(network.parameters(), plain.parameters(), strict=True):
+            plain_weight.grad = torch.randn_like(plain_weight)
+            weight.grad = torch.empty_like(weight).copy_(plain_weight.grad)
+        optimizer.step()
+        reference.step()
 
     torch.testing.assert_close(network.state_dict(), plain.state_dict())
-    torch.testing.assert_close(own.state_dict()["state"], theirs.state_dict()["state"])
+    torch.testing.assert_close(optimizer.state_dict()["state"], reference.state_dict()["state"])
 
 
-def test_muon_moves_kernels_as_pytorch_s_does_and_the_rest_as_adamw():
+def test_muon_matches_pytorch_on_kernels_and_adamw_on_the_rest():
     torch.manual_seed(0)
     network = nn.Sequential(nn.Conv3d(1, 4, 3), nn.Conv3d(4, 6, (3, 2, 1)))
     Hardware(torch.device("cpu"), "fp32").place(network)
-    own = build_optimizer(network, OptimizerSettings(name="muon"))
-    set_lr_and_decay(own, lr=0.01, weight_decay=0.1)
+    muon = build_optimizer(network, OptimizerSettings(name="muon"))
+    set_lr_and_decay(muon, lr=0.01, weight_decay=0.1)
     plain = [
         nn.Parameter(weight.detach().flatten(min(1, weight.ndim - 1)).clone())
         for weight in network.parameters()
     ]
-    first, kernel = plain[2].detach().clone(), plain[2]
-    theirs = [
+    initial, kernel = plain[2].detach().clone(), plain[2]
+    references = [
         torch.optim.Muon([kernel], lr=0.06, weight_decay=0.4, momentum=0.9, ns_steps=3),
         torch.optim.AdamW([*plain[:2], plain[3]], lr=0.01, weight_decay=0.1),
     ]
 
     for is_finite in (True, False, True, True):
-        for weight, twin in zip(network.parameters(), plain, strict=True):
-            twin.grad = torch.randn_like(twin) * (1 if is_finite else torch.nan)
-            weight.grad = torch.empty_like(weight).copy_(twin.grad.view(weight.shape))
-        step_if(torch.tensor(is_finite), own)
-        for optimizer in theirs * is_finite:
+        for weight, plain_weight in zip(network.parameters(), plain, strict=True):
+            plain_weight.grad = torch.randn_like(plain_weight) * (1 if is_finite else torch.nan)
+            weight.grad = torch.empty_like(weight).copy_(plain_weight.grad.view(weight.shape))
+        step_if(torch.tensor(is_finite), muon)
+        for optimizer in references * is_finite:
             optimizer.step()
 
-    for weight, twin in zip(network.parameters(), plain, strict=True):
-        # Theirs is in bf16.
-        allowed = 0.02 * (kernel - first).norm() if twin is kernel else 1e-6
-        assert (weight.reshape(twin.shape) - twin).norm() < allowed
+    for weight, plain_weight in zip(network.parameters(), plain, strict=True):
+        # PyTorch's Muon orthogonalises in bf16.
+        tolerance = 0.02 * (kernel - initial).norm() if plain_weight is kernel else 1e-6
+        assert (weight.reshape(plain_weight.shape) - plain_weight).norm() < tolerance

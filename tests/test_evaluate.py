@@ -1,4 +1,4 @@
-"""Promise 5: no flattering score."""
+"""`evaluate` for segmentation: metrics are correct and never optimistically biased."""
 
 import json
 import math
@@ -22,43 +22,47 @@ def box(start, stop, shape=(20, 16, 12)):
     return mask
 
 
-def test_scores_of_a_shifted_box_by_hand():
-    truth, found, spacing = (
+def test_metrics_of_a_shifted_box_match_a_hand_calculation():
+    truth, prediction, spacing = (
         box((4, 3, 2), (14, 11, 8)),
         box((4, 3, 3), (14, 11, 9)),
         (1.0, 1.5, 3.0),
     )
-    assert mask_scores(found, truth, spacing, 3) == pytest.approx(
+    assert mask_scores(prediction, truth, spacing, 3) == pytest.approx(
         {"dice": 5 / 6, "nsd": 1, "hd95": 3}
     )
-    # Each box is 10 × 12 × 18 mm. Within 0.1 mm lie the side walls, less a slice's worth.
-    assert mask_scores(found, truth, spacing, 0.1)["nsd"] == pytest.approx(
+    # Each box is 10 × 12 × 18 mm. Only the side walls, less one slice, are within 0.1 mm.
+    assert mask_scores(prediction, truth, spacing, 0.1)["nsd"] == pytest.approx(
         44 * 18 / (44 * 18 + 2 * 120), abs=0.07
     )
 
 
-def test_hd95_equals_distances_between_all_edge_voxels():
+def test_hd95_matches_brute_force_distances_between_surface_voxels():
     rng, spacing = np.random.default_rng(0), np.array([1.0, 1.5, 3.0])
-    found, truth = (
+    prediction, truth = (
         ndimage.gaussian_filter(rng.normal(size=(14, 12, 8)), 1.5) > 0.03 for _ in range(2)
     )
-    a, b = (np.argwhere(mask & ~ndimage.binary_erosion(mask)) * spacing for mask in (found, truth))
+    a, b = (
+        np.argwhere(mask & ~ndimage.binary_erosion(mask)) * spacing for mask in (prediction, truth)
+    )
     distances = np.linalg.norm(a[:, None] - b, axis=-1)
     expected = max(np.percentile(distances.min(axis), 95) for axis in (0, 1))
-    assert mask_scores(found, truth, tuple(spacing), 1)["hd95"] == pytest.approx(expected, rel=1e-5)
+    assert mask_scores(prediction, truth, tuple(spacing), 1)["hd95"] == pytest.approx(
+        expected, rel=1e-5
+    )
 
 
-def test_intervals_match_scipy_s_and_count_a_patient_once():
+def test_confidence_intervals_match_scipy_and_count_each_patient_once():
     scores = np.random.default_rng(0).uniform(0.5, 1, 40)
-    theirs = stats.bootstrap([scores], np.mean, method="percentile", rng=0).confidence_interval
+    expected = stats.bootstrap([scores], np.mean, method="percentile", rng=0).confidence_interval
     once = estimate(scores[:, None], range(40))
-    assert once.interval == pytest.approx(tuple(theirs), abs=0.004)
+    assert once.interval == pytest.approx(tuple(expected), abs=0.004)
     assert estimate(scores.repeat(9)[:, None], np.arange(40).repeat(9)).interval == pytest.approx(
         once.interval
     )
 
 
-def test_a_miss_counts_and_two_empty_masks_do_not(tmp_path, capsys):
+def test_a_missed_label_is_scored_and_two_empty_masks_are_not(tmp_path, capsys):
     full, empty = box((4, 3, 2), (9, 9, 6)), box((0, 0, 0), (0, 0, 0))
     pairs = {
         "exact": (full, full),
@@ -66,12 +70,12 @@ def test_a_miss_counts_and_two_empty_masks_do_not(tmp_path, capsys):
         "false": (empty, full),
         "empty": (empty, empty),
     }
-    for seed, (name, (truth, found)) in enumerate(pairs.items()):
+    for seed, (name, (truth, prediction)) in enumerate(pairs.items()):
         save(
             tmp_path / "data/images" / f"{name}.nii", np.random.default_rng(seed).random(full.shape)
         )
         save(tmp_path / "data/labels" / f"{name}.nii", truth.astype(np.uint8))
-        save(tmp_path / "found" / f"{name}.nii.gz", found.astype(np.uint8))
+        save(tmp_path / "found" / f"{name}.nii.gz", prediction.astype(np.uint8))
 
     outcome = run(
         capsys,
@@ -92,7 +96,7 @@ def test_a_miss_counts_and_two_empty_masks_do_not(tmp_path, capsys):
     )
 
 
-def test_a_model_and_its_written_masks_score_alike(segmenter, phantoms, tmp_path, capsys):
+def test_a_model_and_its_saved_masks_get_the_same_metrics(segmenter, phantoms, tmp_path, capsys):
     medloom.predict(segmenter, phantoms, tmp_path / "masks")
     from_model = medloom.evaluate(segmenter, phantoms, out=tmp_path / "scores")
 
@@ -101,12 +105,12 @@ def test_a_model_and_its_written_masks_score_alike(segmenter, phantoms, tmp_path
         from_model.as_dict()
         == medloom.evaluate(predictions=tmp_path / "masks", data=phantoms).as_dict()
     )
-    truth, found = (
+    truth, prediction = (
         voxels_of(folder / "case10.nii.gz") == 1
         for folder in (phantoms / "labelsTr", tmp_path / "masks")
     )
     assert from_model.per_case[0]["dice"] == pytest.approx(
-        2 * (truth & found).sum() / (truth.sum() + found.sum())
+        2 * (truth & prediction).sum() / (truth.sum() + prediction.sum())
     )
     assert from_model.metrics["dice"] > 0.85
     assert len((tmp_path / "scores" / "cases.csv").read_text().splitlines()) == 1 + 3 * 2
@@ -138,10 +142,10 @@ def test_ignored_voxels_are_not_scored(tmp_path):
     save(tmp_path / "found" / "case0.nii.gz", (mask > 0).astype(np.uint8), affine)
     result = medloom.evaluate(predictions=tmp_path / "found", data=data)
     assert result.metrics["dice"] == 1
-    assert result.intervals["dice"] == (0, 1)  # one patient says nothing of the spread
+    assert result.intervals["dice"] == (0, 1)  # one patient gives no estimate of the variance
 
 
-def test_training_scans_are_known_under_any_name(segmenter, tmp_path, capsys):
+def test_training_scans_are_recognised_under_any_name(segmenter, tmp_path, capsys):
     for name, seed in (("renamed", 0), ("new", 99)):
         image, mask, affine = phantom(seed)
         for folder, voxels in (("images", image), ("labels", mask)):
@@ -156,21 +160,21 @@ def test_training_scans_are_known_under_any_name(segmenter, tmp_path, capsys):
     assert "the model was trained on 1 of these 2 scans" in capsys.readouterr().err
 
 
-def test_scans_that_only_pre_training_saw_are_warned_of(phantoms, tmp_path, capsys):
+def test_scans_seen_only_in_pretraining_give_a_warning(phantoms, tmp_path, capsys):
     everything = shutil.copytree(phantoms, tmp_path / "data")
     (everything / "cases.csv").write_text(
         (phantoms / "cases.csv").read_text().replace(",val", ",train")
     )
-    pre = medloom.train(
+    pretrained = medloom.train(
         "hyspark-small", everything, tmp_path / "pre", steps=1, set=TINY["hyspark-small"]
     )
-    seg = medloom.train(
+    fine_tuned = medloom.train(
         "segment-small",
         phantoms,
         tmp_path / "seg",
         steps=1,
-        init=pre.run,
+        init=pretrained.run,
         set=TINY["segment-small"],
     )
-    medloom.evaluate(seg.run, phantoms)
+    medloom.evaluate(fine_tuned.run, phantoms)
     assert "--init was trained on 3 of these 3 scans" in capsys.readouterr().err

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("no_plots")
 
 
 @given(st.lists(st.tuples(st.integers(0, 24), st.booleans()), min_size=1), st.integers(2, 6))
-def test_each_patient_outside_test_is_validated_once_in_even_folds(scans, count):
+def test_each_non_test_patient_is_validated_once_in_balanced_folds(scans, count):
     source = Source(Path())
     cases = [
         Case(
@@ -32,51 +32,55 @@ def test_each_patient_outside_test_is_validated_once_in_even_folds(scans, count)
             ("auto",),
             str(n),
             str(patient),
-            split="test" if patient > 20 else "val" if flag else "train",
+            split="test" if patient > 20 else "val" if is_val else "train",
             class_labels={"rare" if patient < 6 else "common": 1},
         )
-        for n, (patient, flag) in enumerate(scans)
+        for n, (patient, is_val) in enumerate(scans)
     ]
     validated, sizes, rare = Counter(), [], []
     for number in range(1, count + 1):
         split = assign_fold(cases, f"{number}/{count}")
-        of = {
-            name: {int(own.patient) for own in split if own.split == name}
+        patients = {
+            name: {int(case.patient) for case in split if case.split == name}
             for name in ("train", "val", "test")
         }
-        assert not of["train"] & of["val"] and of["test"] == {n for n, _ in scans if n > 20}
-        validated.update(of["val"])
-        sizes.append(len(of["val"]))
-        rare.append(sum(patient < 6 for patient in of["val"]))
+        assert not patients["train"] & patients["val"] and patients["test"] == {
+            n for n, _ in scans if n > 20
+        }
+        validated.update(patients["val"])
+        sizes.append(len(patients["val"]))
+        rare.append(sum(patient < 6 for patient in patients["val"]))
     assert validated == Counter({n for n, _ in scans if n <= 20})
     assert max(sizes) - min(sizes) <= 1 and max(rare) - min(rare) <= 1
     assert assign_fold(cases[::-1], f"0/{count}")[::-1] == split
 
 
-def test_nnu_net_s_folds_keep_their_numbers(phantoms, tmp_path):
+def test_nnu_net_folds_keep_their_numbers(phantoms, tmp_path):
     data = shutil.copytree(phantoms, tmp_path / "data", ignore=shutil.ignore_patterns("*.csv"))
     names = [f"case{n}" for n in range(11)]
     folds = [{"val": names[n::3], "train": [*{*names} - {*names[n::3]}]} for n in range(3)]
     (data / "splits_final.json").write_text(json.dumps(folds))
     for number in range(4):
         cases = discover(DataSettings(sources=[str(data)], fold=f"{number}/3")).cases
-        assert {own.name for own in cases if own.split == "val"} == {*names[number % 3 :: 3]}
+        assert {case.name for case in cases if case.split == "val"} == {*names[number % 3 :: 3]}
 
 
 @pytest.mark.parametrize(
     ("recipe", "score"), [("classify-small", "probability/cyst"), ("segment-small", "dice")]
 )
-def test_the_pooled_result_has_each_case_from_its_own_fold(recipe, score, data_for, tmp_path):
+def test_the_pooled_result_scores_each_case_with_its_held_out_fold(
+    recipe, score, data_for, tmp_path
+):
     data, expected, fp32 = data_for(recipe), [], {"precision": "fp32"}
     for number in (1, 2):
         out = tmp_path / "cv" / str(number)
         medloom.train(recipe, data, out, steps=6, fold=f"{number}/2", set=TINY[recipe])
         rows = csv.DictReader((out / "splits.csv").read_text().splitlines())
-        own = medloom.evaluate(out, data, **fp32).per_case
-        assert {row["case"] for row in own} == {
+        fold_rows = medloom.evaluate(out, data, **fp32).per_case
+        assert {row["case"] for row in fold_rows} == {
             row["case"] for row in rows if row["split"] == "val"
         }
-        expected += own
+        expected += fold_rows
     pooled = medloom.evaluate(tmp_path / "cv", data, **fp32)
 
     def scores(rows):
@@ -87,10 +91,10 @@ def test_the_pooled_result_has_each_case_from_its_own_fold(recipe, score, data_f
 
 
 @pytest.mark.parametrize(
-    ("fold", "words"), [("6/5", "write K/N"), ("1", "write K/N"), ("20/20", "fewer folds")]
+    ("fold", "message"), [("6/5", "write K/N"), ("1", "write K/N"), ("20/20", "fewer folds")]
 )
-def test_an_impossible_fold_is_refused(fold, words, phantoms, tmp_path, capsys):
-    ended = run(
+def test_an_impossible_fold_is_refused(fold, message, phantoms, tmp_path, capsys):
+    outcome = run(
         capsys, "train", "segment-small", "--data", phantoms, "--out", tmp_path, "--fold", fold
     )
-    assert ended.status == 2 and words in ended.err
+    assert outcome.status == 2 and message in outcome.err

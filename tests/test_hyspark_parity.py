@@ -1,4 +1,4 @@
-"""The published implementation's numbers, on checkpoints that came in through `import`."""
+"""HySparK parity with the published implementation, on checkpoints loaded through `import`."""
 
 import statistics
 from pathlib import Path
@@ -43,7 +43,7 @@ def imported(tmp_path, monkeypatch, device):
     return network
 
 
-def as_pretraining_saves(state):
+def as_pretraining_checkpoint(state):
     return {
         "module": state | {"config": {"mask_ratio": 0.75}},
         "optimizer": {},
@@ -60,21 +60,21 @@ def patches_of(mask, device="cpu"):
 
 
 def pretraining_loss(network, volumes, visible):
-    hidden = to_voxels(~visible.mask(), 16)
-    return squared_error(network(volumes, visible), volumes, hidden, 16) / hidden.sum()
+    masked = to_voxels(~visible.mask(), 16)
+    return squared_error(network(volumes, visible), volumes, masked, 16) / masked.sum()
 
 
-def watch(network, modules):
-    """A dictionary that fills with the outputs of the named modules."""
-    seen = {}
+def record_outputs(network, modules):
+    """Returns a dictionary that forward hooks fill with the outputs of the named modules."""
+    outputs = {}
     for name, key in modules.items():
         network.get_submodule(key).register_forward_hook(
-            lambda _module, _input, output, name=name: seen.update({name: output})
+            lambda _module, _input, output, name=name: outputs.update({name: output})
         )
-    return seen
+    return outputs
 
 
-ENCODER_PARTS = {
+ENCODER_MODULES = {
     "stem": "encoder.stem",
     "layer1": "encoder.levels.0.0",
     "layer5": "encoder.levels.4.0",
@@ -82,9 +82,9 @@ ENCODER_PARTS = {
 }
 
 
-def encoder_outputs(seen):
-    features = {f"f{level}": value for level, value in enumerate(seen.pop("features"), start=1)}
-    return features | {name: seen.pop(name) for name in ("stem", "layer1", "layer5")}
+def encoder_outputs(outputs):
+    features = {f"f{level}": value for level, value in enumerate(outputs.pop("features"), start=1)}
+    return features | {name: outputs.pop(name) for name in ("stem", "layer1", "layer5")}
 
 
 def assert_tensors_match(vector, tensors):
@@ -95,10 +95,12 @@ def assert_tensors_match(vector, tensors):
 
 
 def assert_gradients_match(vector, network):
-    own = dict(network.named_parameters())
+    parameters = dict(network.named_parameters())
     keys = {str(key): rename_key(str(key), published.RENAMES) for key in vector["grad.keys"]}
-    assert set(keys.values()) == set(own)
-    errors = distances.gradient_errors(vector, {key: own[name].grad for key, name in keys.items()})
+    assert set(keys.values()) == set(parameters)
+    errors = distances.gradient_errors(
+        vector, {key: parameters[name].grad for key, name in keys.items()}
+    )
     assert max(errors.values()) < 0.1
     assert statistics.median(errors.values()) < 1e-2
 
@@ -112,14 +114,14 @@ def assert_gradients_match(vector, network):
         pytest.param("pretrain96", "manifest.json", 1, 96, marks=pytest.mark.slow),
     ],
 )
-def test_pretraining_gives_the_published_numbers(imported, device, name, manifest, batch, side):
+def test_pretraining_matches_the_reference(imported, device, name, manifest, batch, side):
     vector = np.load(PARITY / f"{name}.npz")
-    network = imported(manifest, wrap=as_pretraining_saves)
+    network = imported(manifest, wrap=as_pretraining_checkpoint)
     decoder = {f"skip{i}": f"skips.{i}" for i in range(4)} | {
         f"dec{i}": f"stages.{i}" for i in range(4)
     }
-    seen = watch(
-        network, ENCODER_PARTS | decoder | {"fuse1": "fusions.0", "reconstruction": "to_voxels"}
+    outputs = record_outputs(
+        network, ENCODER_MODULES | decoder | {"fuse1": "fusions.0", "reconstruction": "to_voxels"}
     )
     volumes = weights.sample_input(f"hyspark/{name}", (batch, 1, side, side, side)).to(device)
     visible = patches_of(vector["visible"], device)
@@ -129,12 +131,12 @@ def test_pretraining_gives_the_published_numbers(imported, device, name, manifes
 
     dense = {
         key: visible.paste(blocks, volumes.new_zeros(1))
-        for key, blocks in encoder_outputs(seen).items()
+        for key, blocks in encoder_outputs(outputs).items()
     }
     norm = network.stages[3].second_norm
     table = position_table(visible.grid, dense["f5"].shape[1], volumes)[None]
     state = {"pos_embed": table, "running_mean": norm.running_mean, "running_var": norm.running_var}
-    assert_tensors_match(vector, dense | seen | state)
+    assert_tensors_match(vector, dense | outputs | state)
     assert loss.item() == pytest.approx(vector["loss"], rel=1e-4)
     if "grad.keys" in vector:
         loss.backward()
@@ -146,11 +148,13 @@ def test_pretraining_gives_the_published_numbers(imported, device, name, manifes
     ("name", "batch", "side"),
     [("segment_tiny", 2, 32), pytest.param("segment", 1, 48, marks=pytest.mark.slow)],
 )
-def test_segmentation_gives_the_published_numbers(imported, device, name, batch, side):
+def test_segmentation_matches_the_reference(imported, device, name, batch, side):
     vector = np.load(PARITY / f"{name}.npz")
     network = imported(f"manifest.{name}.json")
     stages = {f"d{level}": f"decoder.{level - 1}" for level in range(1, 5)}
-    seen = watch(network, ENCODER_PARTS | stages | {"up4": "decoder.3.up", "logits": "heads.0"})
+    outputs = record_outputs(
+        network, ENCODER_MODULES | stages | {"up4": "decoder.3.up", "logits": "heads.0"}
+    )
     labels = to_voxels(torch.as_tensor(vector["labels"], device=device), 8)[:, 0].long()
 
     volumes = weights.sample_input(f"hyspark/{name}", (batch, 1, side, side, side))
@@ -158,7 +162,7 @@ def test_segmentation_gives_the_published_numbers(imported, device, name, batch,
     cross_entropy, dice = (term.mean() for term in cross_entropy_and_dice(logits, labels))
     (cross_entropy + dice).backward()
 
-    assert_tensors_match(vector, encoder_outputs(seen) | seen)
+    assert_tensors_match(vector, encoder_outputs(outputs) | outputs)
     assert cross_entropy.item() == pytest.approx(vector["loss.ce"], rel=1e-4)
     assert (cross_entropy + dice).item() == pytest.approx(vector["loss"], rel=1e-4)
     assert_gradients_match(vector, network)
@@ -193,7 +197,7 @@ def test_the_released_encoder_layout_gives_the_published_features(tmp_path, pref
     }
 
 
-def test_seven_steps_of_the_engine_follow_the_published_run(imported):
+def test_seven_training_steps_match_the_published_run(imported):
     vector = np.load(PARITY / "tiny.npz")
     volumes, visible = (
         weights.sample_input("hyspark/tiny", (2, 1, 48, 48, 48)),
@@ -235,7 +239,7 @@ def test_the_fast_path_equals_the_dense_one_in_float64(imported):
     state = {key: value.double().requires_grad_() for key, value in state.items()}
     torch.manual_seed(0)
     volumes = torch.randn(2, 1, 32, 48, 16, dtype=torch.float64)
-    # Neighbours by a face, neighbours by an edge, and another choice in each sample.
+    # The visible patches share faces and edges, and differ between the samples.
     visible = VisiblePatches(torch.tensor([[0, 1, 5], [0, 2, 4]]), (2, 3, 1))
 
     fast = pretraining_loss(network, volumes, visible)
@@ -250,7 +254,7 @@ def test_the_fast_path_equals_the_dense_one_in_float64(imported):
         )
 
 
-def test_hidden_voxels_cannot_reach_the_reconstruction():
+def test_masked_voxels_do_not_affect_the_reconstruction():
     torch.manual_seed(0)
     settings = HybridEncoderSettings(
         widths=(4, 6, 12), blocks=(1, 1, 1), expansions=(2, 2, 2), heads=2
@@ -258,10 +262,12 @@ def test_hidden_voxels_cannot_reach_the_reconstruction():
     network = HySparK(2, settings, decoder_width=12)
     visible = VisiblePatches(torch.tensor([[0, 3, 7], [1, 2, 11]]), (2, 3, 2))
     volumes = torch.randn(2, 2, 8, 12, 8)
-    shown = to_voxels(visible.mask(), 4)
+    visible_voxels = to_voxels(visible.mask(), 4)
 
-    assert torch.equal(network(volumes, visible), network(volumes + 5 * ~shown, visible))
-    assert not torch.equal(network(volumes, visible), network(volumes + 5 * shown, visible))
+    assert torch.equal(network(volumes, visible), network(volumes + 5 * ~visible_voxels, visible))
+    assert not torch.equal(
+        network(volumes, visible), network(volumes + 5 * visible_voxels, visible)
+    )
 
 
 class _RunsCode:
@@ -272,7 +278,7 @@ class _RunsCode:
         return Path.touch, (self.marker,)
 
 
-def test_other_files_are_refused_with_the_cause(tmp_path):
+def test_invalid_checkpoints_are_refused_with_the_cause(tmp_path):
     state = weights.state_dict(PARITY / "manifest.tiny.json")
     del state["sparse_encoder.embeddings.expend2.bias"]
     files = {

@@ -1,4 +1,4 @@
-"""The awkward inputs in `inputs/`, against their right results."""
+"""Checks the edge-case inputs in `inputs/` against their expected results."""
 
 import json
 import re
@@ -21,47 +21,47 @@ EXPECTED = json.loads((INPUTS / "expected.json").read_text())
 
 
 def is_at(entry, path):
-    """A series is given by one of its files."""
+    """Returns whether the entry is at `path`. A series is listed under one of its files."""
     return path in (Path(entry["path"]), Path(entry["path"]).parent)
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_inspect_gives_the_right_result(capsys, name):
+def test_inspect_gives_the_expected_result(capsys, name):
     expected, before = EXPECTED[name], contents(INPUTS / name)
 
     outcome = run(capsys, "inspect", INPUTS / name / expected["data"], "--json")
 
-    found = json.loads(outcome.out)
+    actual = json.loads(outcome.out)
     assert outcome.status == expected["exit"]
-    assert found["cases"] == expected.get("cases", 0)
+    assert actual["cases"] == expected.get("cases", 0)
     for key in expected.keys() & {"labels", "splits"}:
-        assert {name: count for name, count in found[key].items() if count} == expected[key]
+        assert {name: count for name, count in actual[key].items() if count} == expected[key]
     tolerances = {"shape": 0, "spacing": 0.002, "intensity": 0.01, "center": 0.05}
     tolerances |= expected.get("tolerance", {})
-    items = list(found["items"])
-    for wanted in expected.get("items", []):
+    items = list(actual["items"])
+    for entry in expected.get("items", []):
         items.remove(
             next(
                 item
                 for item in items
-                if is_at(item, INPUTS / name / wanted["path"])
+                if is_at(item, INPUTS / name / entry["path"])
                 and all(
-                    item[key] == pytest.approx(wanted[key], abs=tolerances[key])
-                    for key in wanted.keys() - {"path"}
+                    item[key] == pytest.approx(entry[key], abs=tolerances[key])
+                    for key in entry.keys() - {"path"}
                 )
             )
         )
     assert not items or "items" not in expected
-    for wanted in expected["problems"]:
+    for entry in expected["problems"]:
         assert any(
-            problem["severity"] == wanted["severity"]
-            and any(is_at(problem, INPUTS / name / path) for path in wanted["paths"])
-            and re.search(wanted.get("says", ""), problem["message"], re.IGNORECASE)
-            for problem in found["problems"]
+            problem["severity"] == entry["severity"]
+            and any(is_at(problem, INPUTS / name / path) for path in entry["paths"])
+            and re.search(entry.get("says", ""), problem["message"], re.IGNORECASE)
+            for problem in actual["problems"]
         )
     errors = [
         [problem for problem in problems if problem["severity"] == "error"]
-        for problems in (found["problems"], expected["problems"])
+        for problems in (actual["problems"], expected["problems"])
     ]
     assert len(errors[0]) == len(errors[1])
     assert contents(INPUTS / name) == before
@@ -69,7 +69,7 @@ def test_inspect_gives_the_right_result(capsys, name):
 
 @pytest.fixture
 def threshold(phantoms, tmp_path_factory, monkeypatch):
-    """A model that trims a scan of its air, and marks what is brighter than −900 HU."""
+    """A model that crops the air around a scan and segments everything above −900 HU."""
     window = {
         "spacing_mm": [1, 1.5, 3],
         "intensity": {"low": -950, "high": 0, "mean": -900, "std": 1},
@@ -86,7 +86,7 @@ def threshold(phantoms, tmp_path_factory, monkeypatch):
     return run
 
 
-def test_a_mask_in_another_orientation_lies_on_its_box(tmp_path):
+def test_a_mask_in_another_orientation_is_aligned_with_its_scan(tmp_path):
     data = INPUTS / "mask-other-orientation"
     for scan in (data / "imagesTr").iterdir():
         image = nib.load(scan)
@@ -101,42 +101,44 @@ def test_a_mask_in_another_orientation_lies_on_its_box(tmp_path):
 @pytest.mark.parametrize(
     "name", ["skewed", "two-affines", "no-affine", "one-slice", "nan", "misnamed"]
 )
-def test_a_mask_keeps_its_scan_s_geometry(segmenter, tmp_path, name):
+def test_a_predicted_mask_keeps_the_geometry_of_its_scan(segmenter, tmp_path, name):
     scan = INPUTS / f"nifti-{name}" / "a.nii.gz"
     medloom.predict(segmenter, scan, tmp_path, probabilities=True)
 
-    given = nib.Nifti1Image.from_bytes(scan.read_bytes()) if name == "misnamed" else nib.load(scan)
+    original = (
+        nib.Nifti1Image.from_bytes(scan.read_bytes()) if name == "misnamed" else nib.load(scan)
+    )
     mask = nib.load(tmp_path / "a.nii.gz")
-    assert mask.shape == given.shape
-    np.testing.assert_array_equal(mask.affine, given.affine)
+    assert mask.shape == original.shape
+    np.testing.assert_array_equal(mask.affine, original.affine)
     for form in ("get_qform", "get_sform"):
-        np.testing.assert_equal(*(getattr(image, form)(coded=True) for image in (mask, given)))
+        np.testing.assert_equal(*(getattr(image, form)(coded=True) for image in (mask, original)))
     assert np.isfinite(nib.load(tmp_path / "a" / "left box.probability.nii.gz").get_fdata()).all()
 
 
 @pytest.mark.parametrize(
     "name", ["nifti-orientations", "dicom-orientations", "mha-oblique", "nrrd-spaces"]
 )
-def test_every_written_mask_has_the_box_in_place(threshold, tmp_path, name):
+def test_every_predicted_mask_has_the_box_at_the_right_position(threshold, tmp_path, name):
     masks = medloom.predict(threshold, INPUTS / name, tmp_path).masks
 
     assert len(masks) == EXPECTED[name]["cases"]
-    for wanted in EXPECTED[name]["items"]:
-        mask = nib.load(masks[re.sub(r"\.(nii\.gz|mha|nrrd)$", "", wanted["path"])])
+    for expected in EXPECTED[name]["items"]:
+        mask = nib.load(masks[re.sub(r"\.(nii\.gz|mha|nrrd)$", "", expected["path"])])
         box = np.argwhere(mask.get_fdata())
-        assert (list(mask.shape), len(box)) == (wanted["shape"], 32)
+        assert (list(mask.shape), len(box)) == (expected["shape"], 32)
         centre = nib.affines.apply_affine(mask.affine, box.mean(0))
-        assert centre == pytest.approx(wanted["center"], abs=0.05)
+        assert centre == pytest.approx(expected["center"], abs=0.05)
 
 
-def test_an_x_ray_has_one_embedding_whichever_value_is_white(image_encoder, tmp_path):
+def test_monochrome1_and_monochrome2_x_rays_have_the_same_embedding(image_encoder, tmp_path):
     first, second = medloom.embed(
         image_encoder, INPUTS / "xray-monochrome1", tmp_path / "e.npz", precision="fp32"
     ).embeddings
     np.testing.assert_allclose(first, second, atol=1e-5)
 
 
-def test_pictures_of_one_name_get_a_mask_each(image_segmenter, tmp_path):
+def test_images_with_the_same_name_get_a_mask_each(image_segmenter, tmp_path):
     medloom.predict(image_segmenter, INPUTS / "class-folders", tmp_path)
     written = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.png")}
     assert written == {"no finding/1.png", "œdème/1.png", "scan [2].png"}
@@ -149,18 +151,18 @@ def test_pictures_of_one_name_get_a_mask_each(image_segmenter, tmp_path):
         ("mimic", ["p10000001"] * 3 + ["p11000002"]),
     ],
 )
-def test_the_published_layouts_know_their_patients(data, patients):
+def test_patients_are_inferred_from_chexpert_and_mimic_layouts(data, patients):
     assert [case.patient for case in found_in(INPUTS / data).cases] == patients
 
 
-def test_each_image_of_mimic_has_its_study_s_report():
+def test_each_mimic_image_gets_the_report_of_its_study():
     cases = read_report_files(found_in(INPUTS / "mimic")).cases
     assert [case.report for case in cases] == [
         Path(f"{case.images[0].parent}.txt").read_text() for case in cases
     ]
 
 
-def test_a_flipped_bit_in_a_packed_file_is_found(tmp_path):
+def test_a_flipped_bit_in_a_gzip_file_is_detected(tmp_path):
     path = save(
         tmp_path / "a.nii.gz",
         np.random.default_rng(0).integers(256, size=(20, 20, 20), dtype=np.uint8),

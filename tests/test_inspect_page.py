@@ -1,4 +1,4 @@
-"""`inspect --out`"""
+"""The HTML page that `inspect --out` writes."""
 
 import base64
 import io
@@ -17,39 +17,41 @@ from support.phantoms import INPUTS, phantom, save
 from support.pictures import picture, save_picture, write_table
 
 
-def pictures_in(page):
-    found = re.findall(r"base64,([^\"]+)", page.read_text())
-    return [np.asarray(Image.open(io.BytesIO(base64.b64decode(own)))) for own in found]
+def images_in(page):
+    encoded_images = re.findall(r"base64,([^\"]+)", page.read_text())
+    return [
+        np.asarray(Image.open(io.BytesIO(base64.b64decode(encoded)))) for encoded in encoded_images
+    ]
 
 
-def place_of(colour, pixels):
+def centroid_of(colour, pixels):
     return np.argwhere((pixels == [*bytes.fromhex(colour[1:])]).all(2)).mean(0)
 
 
-def test_the_sheet_shows_a_mask_where_it_is_in_the_patient(tmp_path):
+def test_the_page_shows_a_mask_at_its_anatomical_position(tmp_path):
     image, _, affine = phantom(0)
     mask = np.zeros(image.shape, np.uint8)
     mask[-6:, -5:, -3:] = 1  # right, front and top
     for name, order in (("a", [0, 1, 2]), ("b", [2, 0, 1])):
-        for folder, own in (("images", image), ("labels", mask)):
-            save(tmp_path / folder / f"{name}.nii", own.transpose(order), affine[:, [*order, 3]])
+        for folder, voxels in (("images", image), ("labels", mask)):
+            save(tmp_path / folder / f"{name}.nii", voxels.transpose(order), affine[:, [*order, 3]])
     medloom.inspect(tmp_path, out=tmp_path / "page.html")
 
-    first, second = pictures_in(tmp_path / "page.html")
+    first, second = images_in(tmp_path / "page.html")
     np.testing.assert_array_equal(first, second)
     for view in np.split(first, 3, axis=1):
-        row, column = place_of(COLOURS[0], view)
+        row, column = centroid_of(COLOURS[0], view)
         assert row < 70 and column > 130
 
 
-def test_a_picture_is_shown_upright_under_its_mask(outlined, tmp_path):
+def test_a_2d_image_and_its_mask_overlay_keep_their_orientation(outlined, tmp_path):
     medloom.inspect(outlined, out=tmp_path / "page.html")
-    shown = pictures_in(tmp_path / "page.html")
-    assert len(shown) == 14
-    assert (place_of(COLOURS[0], shown[0]) < place_of(COLOURS[1], shown[0])).all()
+    images = images_in(tmp_path / "page.html")
+    assert len(images) == 14
+    assert (centroid_of(COLOURS[0], images[0]) < centroid_of(COLOURS[1], images[0])).all()
 
 
-def test_names_stay_text_in_the_page_and_in_the_next_command(tmp_path, capsys):
+def test_names_are_escaped_in_the_page_and_in_the_suggested_command(tmp_path, capsys):
     folder = tmp_path / "a; rm $HOME"
     save_picture(folder / "<script>.png", picture(0))
     write_table(

@@ -1,4 +1,4 @@
-"""Scores, probes and losses of labels, against scikit-learn, PyTorch and hand calculations."""
+"""Checks classification metrics, probes and losses against scikit-learn and hand calculations."""
 
 import numpy as np
 import pytest
@@ -16,113 +16,121 @@ from medloom.tasks.bootstrap import Estimate, bootstrap, over_repeats
 from medloom.tasks.classification.metrics import Predictions
 from medloom.tasks.embedding.probes import linear_probe, nearest_neighbours
 
-RIVALS, FINDINGS = (Classes(("a", "b", "c"), multi_label) for multi_label in (False, True))
+MULTI_CLASS, MULTI_LABEL = (Classes(("a", "b", "c"), multi_label) for multi_label in (False, True))
 
 
 @given(st.integers(0, 10**6))
-def test_rival_classes_score_as_in_scikit_learn(seed):
+def test_multi_class_metrics_match_scikit_learn(seed):
     rng = np.random.default_rng(seed)
     labels, weights = (
         np.r_[0, 1, 2, rng.integers(3, size=20)],
         np.r_[1, 1, 1, rng.integers(3, size=20)],
     )
     votes = rng.integers(1, 4, (23, 3))  # so that many probabilities tie
-    found, truth = votes / votes.sum(1, keepdims=True), np.eye(3, dtype=int)[labels]
+    probs, truth = votes / votes.sum(1, keepdims=True), np.eye(3, dtype=int)[labels]
 
-    scores = Predictions(RIVALS, found, truth).scores(weights[None])[0]
+    scores = Predictions(MULTI_CLASS, probs, truth).scores(weights[None])[0]
 
-    each = {"sample_weight": weights}
+    weighted = {"sample_weight": weights}
     assert scores[0, :4] == pytest.approx(
         [
-            metrics.roc_auc_score(truth, found, **each),
-            metrics.accuracy_score(labels, found.argmax(1), **each),
-            metrics.balanced_accuracy_score(labels, found.argmax(1), **each),
-            metrics.average_precision_score(truth, found, **each),
+            metrics.roc_auc_score(truth, probs, **weighted),
+            metrics.accuracy_score(labels, probs.argmax(1), **weighted),
+            metrics.balanced_accuracy_score(labels, probs.argmax(1), **weighted),
+            metrics.average_precision_score(truth, probs, **weighted),
         ]
     )
-    assert scores[1:, 0] == pytest.approx(metrics.roc_auc_score(truth, found, average=None, **each))
+    assert scores[1:, 0] == pytest.approx(
+        metrics.roc_auc_score(truth, probs, average=None, **weighted)
+    )
 
 
 @given(st.integers(0, 10**6))
-def test_uncertain_and_unscorable_findings_are_left_out(seed):
+def test_uncertain_labels_and_unscorable_classes_are_excluded(seed):
     rng = np.random.default_rng(seed)
-    truth, found = rng.integers(-1, 2, (30, 3)), rng.random((30, 3))
+    truth, probs = rng.integers(-1, 2, (30, 3)), rng.random((30, 3))
     truth[:2], truth[:, 2] = [[0], [1]], -1
 
-    scores = Predictions(FINDINGS, found, truth).overall()
+    scores = Predictions(MULTI_LABEL, probs, truth).overall()
 
     known = [
-        (marks[marks >= 0], own[marks >= 0])
-        for marks, own in zip(truth.T[:2], found.T[:2], strict=True)
+        (labels[labels >= 0], column[labels >= 0])
+        for labels, column in zip(truth.T[:2], probs.T[:2], strict=True)
     ]
-    assert scores["auroc"] == pytest.approx(np.mean([metrics.roc_auc_score(*own) for own in known]))
-    balanced = [metrics.balanced_accuracy_score(marks, own >= 0.5) for marks, own in known]
+    assert scores["auroc"] == pytest.approx(
+        np.mean([metrics.roc_auc_score(*pair) for pair in known])
+    )
+    balanced = [metrics.balanced_accuracy_score(labels, column >= 0.5) for labels, column in known]
     assert scores["balanced_accuracy"] == pytest.approx(np.mean(balanced))
 
 
 def test_more_images_of_the_same_patients_do_not_narrow_an_interval():
     rng = np.random.default_rng(0)
-    truth, found = np.eye(3, dtype=int)[rng.integers(3, size=200)], rng.dirichlet([1] * 3, 200)
+    truth, probs = np.eye(3, dtype=int)[rng.integers(3, size=200)], rng.dirichlet([1] * 3, 200)
 
     def width(copies, patients):
-        repeated = Predictions(RIVALS, found.repeat(copies, 0), truth.repeat(copies, 0))
+        repeated = Predictions(MULTI_CLASS, probs.repeat(copies, 0), truth.repeat(copies, 0))
         return np.diff(repeated.estimates(patients)[0]["accuracy"].interval)[0]
 
-    share = (found.argmax(1) == truth.argmax(1)).mean()
-    assert width(1, range(200)) == pytest.approx(3.92 * (share * (1 - share) / 200) ** 0.5, rel=0.1)
+    accuracy = (probs.argmax(1) == truth.argmax(1)).mean()
+    assert width(1, range(200)) == pytest.approx(
+        3.92 * (accuracy * (1 - accuracy) / 200) ** 0.5, rel=0.1
+    )
     assert width(4, np.arange(800) // 4) == pytest.approx(width(1, range(200)))
     assert width(4, range(800)) < 0.6 * width(1, range(200))
 
 
-def test_two_patients_of_a_class_give_it_no_interval():
-    found = np.random.default_rng(0).dirichlet([1] * 3, 40)
-    for labels, lacking in [([0] * 2 + [1, 2] * 19, [1]), ([0, 0, 1, 1] + [2] * 36, [0, 1, 2])]:
-        estimates = Predictions(RIVALS, found, np.eye(3, dtype=int)[labels]).estimates(range(40))
-        assert [n for n, own in enumerate(estimates) if not own["auroc"].interval] == lacking
+def test_a_class_with_two_patients_gets_no_confidence_interval():
+    probs = np.random.default_rng(0).dirichlet([1] * 3, 40)
+    for labels, missing in [([0] * 2 + [1, 2] * 19, [1]), ([0, 0, 1, 1] + [2] * 36, [0, 1, 2])]:
+        estimates = Predictions(MULTI_CLASS, probs, np.eye(3, dtype=int)[labels]).estimates(
+            range(40)
+        )
+        assert [n for n, row in enumerate(estimates) if not row["auroc"].interval] == missing
 
 
-def test_differences_are_paired_and_count_the_spread_of_seeds():
-    hardness = np.random.default_rng(0).random(50)
+def test_differences_are_paired_and_include_the_variance_across_seeds():
+    difficulty = np.random.default_rng(0).random(50)
 
     def draws(*gains):
-        means = [lambda w, gain=gain: w @ (hardness + gain) / w.sum(1) for gain in gains]
+        means = [lambda w, gain=gain: w @ (difficulty + gain) / w.sum(1) for gain in gains]
         return over_repeats([bootstrap(mean, range(50)) for mean in means])
 
     assert Estimate.of(draws(0.01) - draws(0)).interval == pytest.approx((0.01, 0.01))
-    augment_intensities = Estimate.of(draws(0.05, -0.03) - draws(0, 0))
-    assert (augment_intensities.mean, *augment_intensities.interval) == pytest.approx(
-        (0.01, -0.03, 0.05)
-    )
+    difference = Estimate.of(draws(0.05, -0.03) - draws(0, 0))
+    assert (difference.mean, *difference.interval) == pytest.approx((0.01, -0.03, 0.05))
 
 
-def test_neighbours_vote_as_the_protocol_says():
+def test_knn_uses_class_balanced_similarity_weighted_votes():
     rng = np.random.default_rng(0)
     train, new, labels = rng.normal(size=(50, 4)), rng.normal(size=(7, 4)), rng.integers(3, size=50)
-    found = nearest_neighbours(train, np.eye(3, dtype=int)[labels], new, RIVALS)
-    for own, cosines in zip(found, metrics.pairwise.cosine_similarity(new, train), strict=True):
+    probs = nearest_neighbours(train, np.eye(3, dtype=int)[labels], new, MULTI_CLASS)
+    for actual, cosines in zip(probs, metrics.pairwise.cosine_similarity(new, train), strict=True):
         votes = np.zeros(3)
         for index in np.argsort(-cosines)[:20]:
             votes[labels[index]] += np.exp(cosines[index] / 0.07) / (labels == labels[index]).sum()
-        assert own == pytest.approx(votes / votes.sum())
+        assert actual == pytest.approx(votes / votes.sum())
 
 
-def test_the_probe_is_scikit_learn_s_grid_search():
+def test_the_linear_probe_matches_a_scikit_learn_grid_search():
     rng = np.random.default_rng(0)
     labels, patients = rng.choice(3, 150, p=[0.6, 0.3, 0.1]), np.arange(150) // 2
     features = (rng.normal(size=(150, 30)) + np.eye(30)[labels]) @ rng.normal(size=(30, 30))
-    found = linear_probe(features, np.eye(3, dtype=int)[labels], patients, features[:9], RIVALS)
+    actual = linear_probe(
+        features, np.eye(3, dtype=int)[labels], patients, features[:9], MULTI_CLASS
+    )
 
-    standard = StandardScaler().fit_transform(features)
+    standardised = StandardScaler().fit_transform(features)
     search = GridSearchCV(
         LogisticRegression(class_weight="balanced", max_iter=500),
         {"C": [0.001, 0.01, 0.1, 1]},
         scoring="roc_auc_ovr",
         cv=GroupKFold(3),
-    ).fit(standard, labels, groups=patients)
-    np.testing.assert_allclose(found, search.predict_proba(standard[:9]), atol=1e-4)
+    ).fit(standardised, labels, groups=patients)
+    np.testing.assert_allclose(actual, search.predict_proba(standardised[:9]), atol=1e-4)
 
 
-def test_an_uncertain_mark_gives_no_loss_and_no_gradient():
+def test_an_uncertain_label_gives_no_loss_and_no_gradient():
     logits = torch.tensor([[0.0, 5, -3]], requires_grad=True)
     loss = label_loss(logits, torch.tensor([[1, -1, 0]]), multi_label=True)
     loss.backward()
@@ -131,9 +139,9 @@ def test_an_uncertain_mark_gives_no_loss_and_no_gradient():
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
-def test_balanced_logits_are_even_where_the_input_says_nothing(multi_label):
+def test_balanced_logits_are_uniform_for_an_uninformative_input(multi_label):
     truth = np.eye(3, dtype=int)[[0] * 7 + [1] * 2 + [2]]
-    even = torch.zeros(3, dtype=torch.float64, requires_grad=True)
-    logits = (even + torch.from_numpy(log_priors(truth, multi_label))).expand(10, 3)
+    uniform = torch.zeros(3, dtype=torch.float64, requires_grad=True)
+    logits = (uniform + torch.from_numpy(log_priors(truth, multi_label))).expand(10, 3)
     label_loss(logits, torch.from_numpy(truth), multi_label).backward()
-    assert even.grad.abs().max() < 1e-12
+    assert uniform.grad.abs().max() < 1e-12

@@ -1,4 +1,4 @@
-"""medloom's faster layers against PyTorch's plain ones."""
+"""Compares medloom's faster layers with PyTorch's plain ones."""
 
 from itertools import product
 
@@ -20,9 +20,11 @@ def triples(values):
 
 
 def assert_same_with_gradients(fast, plain, inputs):
-    direction = torch.randn_like(plain)
+    grad_output = torch.randn_like(plain)
     torch.testing.assert_close(fast, plain)
-    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, direction) for y in (fast, plain)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, inputs, grad_output) for y in (fast, plain))
+    )
 
 
 def volumes(*shape):
@@ -33,30 +35,30 @@ def volumes(*shape):
 @given(
     st.integers(1, 2), st.sampled_from([1, 5]), triples([3, 4, 8]), triples([1, 3]), triples([1, 2])
 )
-def test_convolution(batch, channels, shape, kernel, stride):
+def test_convolution_matches_pytorch(batch, channels, shape, kernel, stride):
     x, conv = volumes(batch, channels, *shape), Conv(channels, 3, kernel, stride).double()
     plain = F.conv3d(x, conv.weight, conv.bias, stride, [side // 2 for side in kernel])
     assert_same_with_gradients(conv(x), plain, [x, *conv.parameters()])
 
 
 @given(st.integers(1, 2), triples([3, 4]), triples([1, 2]), st.booleans())
-def test_convolution_whose_weights_outnumber_its_input(batch, shape, stride, pad):
+def test_convolution_with_more_weights_than_inputs_matches_pytorch(batch, shape, stride, pad):
     x, conv = volumes(batch, 2, *shape), Conv(2, 40, stride=stride).double()
-    with torch.inference_mode():  # what this call caches must also serve for training
+    with torch.inference_mode():  # whatever this call caches must also work in training
         conv(x, pad=pad)
     plain = F.conv3d(x, conv.weight, conv.bias, stride, int(pad))
     assert_same_with_gradients(conv(x, pad=pad), plain, [x, *conv.parameters()])
 
 
 @given(st.integers(1, 2), triples([3, 4, 7]), st.booleans())
-def test_depthwise_convolution(batch, shape, pad):
+def test_depthwise_convolution_matches_pytorch(batch, shape, pad):
     x, conv = volumes(batch, 4, *shape), Conv(4, 4, groups=4).double()
     plain = F.conv3d(x, conv.weight, conv.bias, padding=int(pad), groups=4)
     assert_same_with_gradients(conv(x, pad=pad), plain, [x, *conv.parameters()])
 
 
 @given(triples([1, 2, 5]))
-def test_folded_upsampling(shape):
+def test_folded_upsampling_matches_upsampling_then_convolving(shape):
     x = volumes(3, 2, *shape)
     up, conv = (
         nn.ConvTranspose3d(2, 2, 2, stride=2).double(),
@@ -67,7 +69,7 @@ def test_folded_upsampling(shape):
     assert_same_with_gradients(folded, conv(up(x)), inputs)
 
 
-def test_batch_norm():
+def test_batch_norm_matches_pytorch():
     x, norm, plain = volumes(2, 3, 4, 1, 6), BatchNorm(3).double(), nn.BatchNorm3d(3).double()
     plain.weight, plain.bias = map(nn.init.normal_, (norm.weight, norm.bias))
     assert_same_with_gradients(norm(x), plain(x), [x, *norm.parameters()])
@@ -80,7 +82,7 @@ def test_norms_stay_exact_on_a_million_voxels(norm):
     torch.testing.assert_close(norm(x.float()), F.instance_norm(x).float())
 
 
-def test_instance_norm():
+def test_instance_norm_matches_pytorch():
     x, norm = volumes(2, 3, 4, 5, 6), InstanceNorm(3, affine=True).double()
     nn.init.normal_(norm.weight)
     plain = F.instance_norm(x, weight=norm.weight, bias=norm.bias)
@@ -88,17 +90,17 @@ def test_instance_norm():
 
 
 @pytest.mark.parametrize("batch", [1, 2])
-@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
-def test_instance_norm_in_half_precision_is_off_by_its_rounding_alone(batch, half):
-    x = (volumes(batch, 20, 30, 7, 3).movedim(-1, 1) + 4).to(half)
-    direction = torch.randn_like(x)
-    found, wanted = InstanceNorm(3)(x), F.instance_norm(x.double().contiguous())
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_instance_norm_in_half_precision_has_only_rounding_error(batch, dtype):
+    x = (volumes(batch, 20, 30, 7, 3).movedim(-1, 1) + 4).to(dtype)
+    grad_output = torch.randn_like(x)
+    actual, expected = InstanceNorm(3)(x), F.instance_norm(x.double().contiguous())
     gradients = [
-        torch.autograd.grad(y, x, direction.to(y).contiguous())[0] for y in (found, wanted)
+        torch.autograd.grad(y, x, grad_output.to(y).contiguous())[0] for y in (actual, expected)
     ]
-    for own, plain in [(found, wanted), gradients]:
-        assert own.dtype == half
-        assert (own - plain).double().norm() < torch.finfo(half).eps * plain.double().norm()
+    for fast, plain in [(actual, expected), gradients]:
+        assert fast.dtype == dtype
+        assert (fast - plain).double().norm() < torch.finfo(dtype).eps * plain.double().norm()
 
 
 @pytest.mark.parametrize("side", [1, 2, 4])
@@ -117,7 +119,7 @@ def test_convolving_visible_blocks_equals_masking_a_dense_convolution(side, grid
 
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("kernel", [(3, 3, 3), (3, 3, 1), (3, 3)])
-def test_weight_gradients_in_bf16_are_those_of_fp32_on_the_smallest_maps(kernel, stride):
+def test_bf16_weight_gradients_match_fp32_on_the_smallest_feature_maps(kernel, stride):
     torch.manual_seed(0)
     if len(kernel) == 3:
         conv = Conv(24, 32, kernel, tuple(stride if side > 1 else 1 for side in kernel))
@@ -125,12 +127,12 @@ def test_weight_gradients_in_bf16_are_those_of_fp32_on_the_smallest_maps(kernel,
         use_matrix_products(conv := torch.nn.Conv2d(24, 32, kernel, stride, padding=1))
     for batch, *sides in product((1, 2), *[(1, 2, 3, 4)] * len(kernel)):
         x = torch.randn(batch, 24, *sides)
-        for_y = torch.randn_like(plain := conv(x))
-        [wanted] = torch.autograd.grad(plain, conv.weight, for_y)
+        grad_output = torch.randn_like(plain := conv(x))
+        [expected] = torch.autograd.grad(plain, conv.weight, grad_output)
         with torch.autocast("cpu", torch.bfloat16):
             y = conv(x)
-        [found] = torch.autograd.grad(y, conv.weight, for_y.bfloat16())
-        assert (found - wanted).abs().max() < 0.03 * wanted.abs().max(), (batch, sides)
+        [actual] = torch.autograd.grad(y, conv.weight, grad_output.bfloat16())
+        assert (actual - expected).abs().max() < 0.03 * expected.abs().max(), (batch, sides)
 
 
 @pytest.fixture
@@ -138,17 +140,19 @@ def without_amx(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
 
 
-def assert_close_in_bf16(work, plain, inputs):
-    with torch.autocast("cpu", torch.bfloat16), torch.profiler.profile() as seen:
-        y = work()
-    assert "aten::softmax" in {event.name for event in seen.events()}
-    for_y = torch.randn_like(plain)
-    found, wanted = ([own, *torch.autograd.grad(own, inputs, for_y)] for own in (y.float(), plain))
-    for own, exact in zip(found, wanted, strict=True):
-        assert (own - exact).norm() < 0.02 * exact.norm()
+def assert_close_in_bf16(forward, plain, inputs):
+    with torch.autocast("cpu", torch.bfloat16), torch.profiler.profile() as profile:
+        y = forward()
+    assert "aten::softmax" in {event.name for event in profile.events()}
+    grad_output = torch.randn_like(plain)
+    actual, expected = (
+        [output, *torch.autograd.grad(output, inputs, grad_output)] for output in (y.float(), plain)
+    )
+    for tensor, exact in zip(actual, expected, strict=True):
+        assert (tensor - exact).norm() < 0.02 * exact.norm()
 
 
-def test_attention_by_whole_maps_is_the_fused_one(without_amx):
+def test_unfused_attention_matches_the_fused_kernel(without_amx):
     torch.manual_seed(0)
     qkv = torch.randn(3, 2, 4, 9, 16, requires_grad=True)
     visible = (torch.arange(9) < torch.tensor([[9], [4]]))[:, None, None]
@@ -156,7 +160,7 @@ def test_attention_by_whole_maps_is_the_fused_one(without_amx):
     assert_close_in_bf16(lambda: attend(*qkv, visible), plain, qkv)
 
 
-def test_timm_s_attention_takes_whole_maps_only_to_learn_in_bf16(without_amx):
+def test_timm_attention_is_unfused_only_for_short_sequences_in_bf16_training(without_amx):
     from timm.layers import Attention
 
     torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""Every layout becomes the same table of cases."""
+"""Every data set layout is read into the same table of cases."""
 
 import csv
 import json
@@ -33,17 +33,17 @@ def touch(folder, *names):
 
 
 def cases_in(source, **settings):
-    found = discover(DataSettings(sources=(str(source),), **settings))
-    assert not found.problems
-    return found.cases
+    discovered = discover(DataSettings(sources=(str(source),), **settings))
+    assert not discovered.problems
+    return discovered.cases
 
 
-def described(cases, folder):
-    def short(path):
+def as_rows(cases, folder):
+    def relative(path):
         return path and path.relative_to(folder).as_posix()
 
     return [
-        [*map(short, case.images), short(case.mask) or "", case.patient, case.split]
+        [*map(relative, case.images), relative(case.mask) or "", case.patient, case.split]
         for case in cases
     ]
 
@@ -74,7 +74,7 @@ def as_text(separator=",", newline="\n"):
         ("t.xlsx", None),
     ],
 )
-def test_a_table_as_people_save_it_gives_the_clean_cases(tmp_path, name, content):
+def test_common_table_formats_and_encodings_give_the_same_cases(tmp_path, name, content):
     touch(tmp_path, "my scans/a.nii.gz", "my scans/b.nii.gz", "masks/a.nii.gz")
     if content:
         (tmp_path / name).write_bytes(content)
@@ -84,15 +84,15 @@ def test_a_table_as_people_save_it_gives_the_clean_cases(tmp_path, name, content
         for row in [["A title"], [], *ROWS]:
             sheet.append(row)
         book.save(tmp_path / name)
-    assert described(cases_in(tmp_path / name), tmp_path) == ROWS[1:]
-    assert described(cases_in(tmp_path), tmp_path) == ROWS[1:]
+    assert as_rows(cases_in(tmp_path / name), tmp_path) == ROWS[1:]
+    assert as_rows(cases_in(tmp_path), tmp_path) == ROWS[1:]
 
 
 @given(
     patient=st.text("ab1é ,;\"'\n", min_size=1).map(lambda text: f"x{text}x"),
     separator=st.sampled_from(",;\t"),
 )
-def test_any_cell_comes_back_as_written(tmp_path_factory, patient, separator):
+def test_any_cell_value_round_trips(tmp_path_factory, patient, separator):
     folder = tmp_path_factory.mktemp("table")
     touch(folder, "a.nii")
     with (folder / "t.csv").open("w", encoding="utf-8", newline="") as file:
@@ -100,7 +100,7 @@ def test_any_cell_comes_back_as_written(tmp_path_factory, patient, separator):
     assert cases_in(folder / "t.csv")[0].patient == patient
 
 
-def test_columns_can_be_named_and_can_be_channels(tmp_path):
+def test_columns_can_be_remapped_and_can_be_channels(tmp_path):
     touch(tmp_path, "ct.nii", "pet.nii")
     (tmp_path / "t.csv").write_text("image_ct,image_pet,who\nct.nii,pet.nii,p1")
     [case] = cases_in(tmp_path, columns={"patient": "Who"})
@@ -118,7 +118,7 @@ def test_columns_can_be_named_and_can_be_channels(tmp_path):
         ("image,image\na,b", "two columns named image"),
     ],
 )
-def test_a_faulty_table_is_named_with_the_cause(tmp_path, table, cause):
+def test_an_invalid_table_is_refused_with_the_cause(tmp_path, table, cause):
     touch(tmp_path, "a.nii.gz")
     (tmp_path / "t.csv").write_text(table)
     with pytest.raises(medloom.UserError, match=cause):
@@ -134,7 +134,7 @@ def test_a_folder_pairs_scans_with_masks(tmp_path):
         "val/images/c.nii",
         "val/labels/c.nii",
     )
-    assert described(cases_in(tmp_path), tmp_path) == [
+    assert as_rows(cases_in(tmp_path), tmp_path) == [
         ["train/images/a_0000.nii.gz", "train/labels/a.nii", "a", "train"],
         ["train/images/b.nii", "", "b", "train"],
         ["val/images/c.nii", "val/labels/c.nii", "c", "val"],
@@ -148,12 +148,12 @@ def test_a_folder_pairs_scans_with_masks(tmp_path):
         (["a_0000.nii", "a_0001.nii", "b_0000.nii", "b_0001.nii"], [2, 2]),
     ],
 )
-def test_numbered_scans_are_not_taken_for_channels(tmp_path, files, channels):
+def test_numbered_scans_are_not_mistaken_for_channels(tmp_path, files, channels):
     touch(tmp_path, *files)
     assert [len(case.images) for case in cases_in(tmp_path)] == channels
 
 
-def test_two_folders_of_masks_are_not_chosen_between(tmp_path):
+def test_two_mask_folders_are_reported_as_ambiguous(tmp_path):
     touch(tmp_path, "images/a.nii", "labels/a.nii", "masks/a.nii")
     assert "masks of one scan" in medloom.inspect(tmp_path).problems[0]["message"]
 
@@ -172,25 +172,25 @@ def test_a_folder_and_a_table_of_it_have_the_same_patients(tmp_path):
 def test_a_plain_folder_keeps_its_test_scans_and_its_patients(tmp_path):
     touch(tmp_path, "imagesTr/a.nii", "imagesTr/b.nii", "imagesTs/c.nii")
     (tmp_path / "cases.csv").write_text("case,patient\na,p\nb,p")
-    found = [(case.patient, case.split) for case in assign_splits(cases_in(tmp_path))]
-    assert found == [("p", "train"), ("p", "train"), ("c", "test")]
+    actual = [(case.patient, case.split) for case in assign_splits(cases_in(tmp_path))]
+    assert actual == [("p", "train"), ("p", "train"), ("c", "test")]
 
 
-def test_a_stray_mask_is_not_taken_for_a_scan(tmp_path):
+def test_a_stray_mask_is_not_mistaken_for_a_scan(tmp_path):
     touch(tmp_path, "a_old.nii", "a_seg.nii", "mask.nii", "unmask.nii")
-    found = discover(DataSettings(sources=(str(tmp_path),)))
-    assert [case.name for case in found.cases] == ["a_old", "unmask"]
-    assert [problem.severity for problem in found.problems] == ["warning"] * 2
+    discovered = discover(DataSettings(sources=(str(tmp_path),)))
+    assert [case.name for case in discovered.cases] == ["a_old", "unmask"]
+    assert [problem.severity for problem in discovered.problems] == ["warning"] * 2
 
 
-def test_a_missing_channel_is_named(tmp_path):
+def test_a_missing_channel_is_reported(tmp_path):
     touch(tmp_path, "a_0000.nii", "a_0001.nii", "b_0000.nii", "b_0001.nii", "c_0000.nii")
-    found = discover(DataSettings(sources=(str(tmp_path),)))
-    assert [len(case.images) for case in found.cases] == [2, 2]
-    assert [problem.path.name for problem in found.problems] == ["c_0000.nii"]
+    discovered = discover(DataSettings(sources=(str(tmp_path),)))
+    assert [len(case.images) for case in discovered.cases] == [2, 2]
+    assert [problem.path.name for problem in discovered.problems] == ["c_0000.nii"]
 
 
-def test_nnu_net_s_first_fold_is_the_split(phantoms, tmp_path):
+def test_the_first_nnu_net_fold_is_the_default_split(phantoms, tmp_path):
     data = shutil.copytree(phantoms, tmp_path / "data")
     (data / "cases.csv").unlink()
     (data / "splits_final.json").write_text(
@@ -215,17 +215,17 @@ def test_a_4d_decathlon_scan_has_channels(tmp_path):
     assert "1 mr+mr" in str(medloom.inspect(tmp_path))
 
 
-def test_duplicates_and_divided_patients_are_warned_of(tmp_path):
+def test_duplicates_and_patients_in_two_splits_give_warnings(tmp_path):
     image, _, affine = phantom(0)
     save(tmp_path / "a.nii.gz", image, affine)
     save(tmp_path / "b.nii", image.transpose(1, 0, 2), affine[:, [1, 0, 2, 3]])
     (tmp_path / "t.csv").write_text("image,patient,split\na.nii.gz,p,train\nb.nii,p,test")
-    duplicate, divided = (problem["message"] for problem in medloom.inspect(tmp_path).problems)
+    duplicate, leakage = (problem["message"] for problem in medloom.inspect(tmp_path).problems)
     assert "same image as" in duplicate
-    assert "patient p is also in train" in divided
+    assert "patient p is also in train" in leakage
 
 
-def of_patients(patients):
+def cases_for_patients(patients):
     return [
         Case(Source(Path("/data")), (Path(f"/data/{n}.nii"),), ("mr",), str(n), patient)
         for n, patient in enumerate(patients)
@@ -233,24 +233,29 @@ def of_patients(patients):
 
 
 @given(st.lists(st.integers(0, 30).map(str), max_size=40))
-def test_a_patient_keeps_one_split_when_scans_are_added(added):
+def test_a_patient_keeps_the_same_split_when_scans_are_added(added):
     first = [f"p{number}" for number in range(20)]
-    before, after = assign_splits(of_patients(first)), assign_splits(of_patients(first + added))
+    before, after = (
+        assign_splits(cases_for_patients(first)),
+        assign_splits(cases_for_patients(first + added)),
+    )
     assert after[: len(first)] == before
     assert len({(case.patient, case.split) for case in after}) == len({*first, *added})
 
 
-def test_a_fifth_of_the_patients_validate_unless_there_are_few():
-    splits = [case.split for case in assign_splits(of_patients(map(str, range(2000))))]
+def test_a_fifth_of_the_patients_are_held_out_unless_there_are_few():
+    splits = [case.split for case in assign_splits(cases_for_patients(map(str, range(2000))))]
     assert 350 < splits.count("val") < 450
     few = [str(n) for n, split in enumerate(splits) if split == "val"][:4]
-    assert {case.split for case in assign_splits(of_patients(few))} == {"train"}
-    unchosen = [str(n) for n, split in enumerate(splits) if split == "train"][:8]
-    assert [case.split for case in assign_splits(of_patients(unchosen))].count("val") == 1
+    assert {case.split for case in assign_splits(cases_for_patients(few))} == {"train"}
+    train_patients = [str(n) for n, split in enumerate(splits) if split == "train"][:8]
+    assert [case.split for case in assign_splits(cases_for_patients(train_patients))].count(
+        "val"
+    ) == 1
 
 
-def test_few_cases_lie_within_more():
-    cases = of_patients(map(str, range(30)))
+def test_a_smaller_subsample_is_a_subset_of_a_larger_one():
+    cases = cases_for_patients(map(str, range(30)))
     few, more = ({case.name for case in subsample_cases(cases, count)} for count in (5, 12))
     assert len(few) == 5 and few < more
 
@@ -265,17 +270,17 @@ def test_few_cases_lie_within_more():
         unique=True,
     )
 )
-def test_no_two_cases_get_the_same_name(places):
+def test_no_two_cases_get_the_same_name(paths):
     cases = [
         Case(Source(Path("/")), (Path("/", x, y, name + suffix),), ("mr",), name, "")
-        for x, y, name, suffix in places
+        for x, y, name, suffix in paths
     ]
     names = unique_names(cases)
     assert len({name.casefold() for name in names}) == len(cases)
     assert not any(name.startswith("/") or ".." in name for name in names)
 
 
-def test_the_real_data_sets_are_as_their_documentation_says(real_data):
+def test_the_real_data_sets_match_their_documentation(real_data):
     hippocampus, abdomen = (
         medloom.inspect(real_data / name) for name in ("hippocampus", "abdomen")
     )

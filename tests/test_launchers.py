@@ -1,4 +1,4 @@
-"""What the flags and a launcher's variables say of a process's place."""
+"""How the flags and a launcher's environment variables determine the rank of each process."""
 
 import pytest
 
@@ -25,27 +25,27 @@ def under(monkeypatch):
     ("hosts", "first"),
     [("gpu[07-08]", "gpu07"), ("a-1,b[2-3]", "a-1"), ("r[1,3]n[04-05,9],z", "r1n04")],
 )
-def test_srun_s_tasks_meet_on_the_first_host(under, hosts, first):
+def test_srun_tasks_rendezvous_on_the_first_host(under, hosts, first):
     layouts = under(SRUN | {"SLURM_STEP_NODELIST": hosts}, devices=4, nodes=2)
     assert layouts == [Layout(5, 8, 1, 4, f"tcp://{first}:26002")]
 
 
-def test_torchrun_within_srun_counts(under):
+def test_torchrun_takes_precedence_over_srun(under):
     assert under(SRUN | TORCHRUN) == [Layout(3, 4, 1, 2, "tcp://[::1]:29500")]
 
 
-def test_a_task_a_node_starts_a_process_for_each_device(under):
+def test_one_task_per_node_starts_a_process_per_device(under):
     layouts = under(SRUN | {"SLURM_STEP_NUM_TASKS": 2, "SLURM_PROCID": 1}, devices=3)
     assert layouts == [Layout(3 + n, 6, n, 3, "tcp://gpu07:26002") for n in range(3)]
 
 
-def test_a_job_s_script_and_an_independent_task_are_alone(under):
+def test_a_batch_script_and_an_independent_task_run_as_single_processes(under):
     assert under({"SLURM_NTASKS": 8, "SLURM_PROCID": 0}) == [Layout()]
     assert under(SRUN, devices=1, nodes=1) == [Layout()]
 
 
 @pytest.mark.parametrize(
-    ("variables", "flags", "words"),
+    ("variables", "flags", "message"),
     [
         ({}, {"nodes": 2}, "started on 1 node. Start it on each"),
         (SRUN, {"nodes": 4}, "started on 2 nodes"),
@@ -53,6 +53,6 @@ def test_a_job_s_script_and_an_independent_task_are_alone(under):
         ({}, {"devices": 0}, "1 or more"),
     ],
 )
-def test_flags_that_disagree_with_the_launcher_are_refused(under, variables, flags, words):
-    with pytest.raises(UserError, match=words):
+def test_flags_that_disagree_with_the_launcher_are_refused(under, variables, flags, message):
+    with pytest.raises(UserError, match=message):
         under(variables, **flags)
