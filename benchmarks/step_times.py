@@ -4,38 +4,38 @@
     python benchmarks/step_times.py DATA --without adamw --only segment-small
 
 The other version is an earlier commit, or this one without one of its CPU workarounds. Each version
-lives in a process of its own, and only one of them works at a time.
+lives in a process of its own, and only one of them works at a time. A turn is a few steps, so both
+versions see the same drift in the machine's speed.
 """
 
 import argparse
-import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import nullcontext
-from itertools import pairwise
+from contextlib import nullcontext, suppress
+from itertools import count, product
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from typing import Any
 from unittest.mock import patch
 
 ROOT = Path(__file__).parents[1]
-RUNS = {  # the recipe, its data, and the number of steps
-    "hyspark-small": ("hyspark-small", "heart", 20),
-    "segment-small": ("segment-small", "heart", 40),
-    "segment-small, 2D": ("segment-small", "skin-masks/10-labelled.csv", 20),
-    "byol-small": ("byol-small", "skin", 30),
-    "simsiam-small": ("simsiam-small", "skin", 30),
-    "classify-small": ("classify-small", "skin", 60),
-    "ace-lora-small": ("ace-lora-small", "chest", 6),
-    "sat-knowledge-small": ("sat-knowledge-small", "knowledge/anatomy.json", 12),
-    "sat-small": ("sat-small", "hippocampus", 20),
+RUNS = {  # the recipe, its data, and the steps in a turn
+    "hyspark-small": ("hyspark-small", "heart", 2),
+    "segment-small": ("segment-small", "heart", 2),
+    "segment-small, 2D": ("segment-small", "skin-masks/10-labelled.csv", 2),
+    "byol-small": ("byol-small", "skin", 2),
+    "simsiam-small": ("simsiam-small", "skin", 2),
+    "classify-small": ("classify-small", "skin", 8),
+    "ace-lora-small": ("ace-lora-small", "chest", 1),
+    "sat-knowledge-small": ("sat-knowledge-small", "knowledge/anatomy.json", 1),
+    "sat-small": ("sat-small", "hippocampus", 2),
 }
-PREDICTIONS = {  # the run whose model predicts, its data, and the number of scans
-    "predict, masks": ("segment-small", "heart", 20),
-    "predict, labels": ("classify-small", "skin", 500),
+PREDICTIONS = {  # the model's recipe, its data, and the scans in a turn
+    "predict, masks": ("segment-small", "heart", 2),
+    "predict, labels": ("classify-small", "skin", 200),
 }
 
 
@@ -50,37 +50,58 @@ def disable(workaround: str) -> None:
     patch(target, plain).start()
 
 
-def step_seconds(name: str, data: Path, out: Path, precision: str) -> float:
+class Finished(Exception):
+    """The work has had all its turns."""
+
+
+def end_turn(seconds: float) -> None:
+    """Reports a turn, and waits for the next."""
+    print(seconds, flush=True)
+    if input() == "stop":
+        raise Finished
+
+
+def take_steps(name: str, data: Path, out: Path, precision: str) -> None:
+    """Runs the real command, which a hook on the optimizer pauses between turns."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
     import medloom
 
-    recipe, source, steps = RUNS[name]
-    brief = {"validation_cases": 1, "validate_every": steps, "save_every": steps}
-    run = medloom.train(recipe, data / source, out, steps=steps, precision=precision, set=brief).run
-    times = [json.loads(line)["time"] for line in (run / "metrics.jsonl").read_text().splitlines()]
-    # The first steps also allocate memory and choose kernels.
-    return median(later - earlier for earlier, later in pairwise(times[steps // 5 :]))
+    recipe, source, steps_per_turn = RUNS[name]
+    steps, began = count(1), time.perf_counter()
+
+    def pause(*_: object) -> None:
+        nonlocal began
+        if next(steps) % steps_per_turn == 0:
+            end_turn((time.perf_counter() - began) / steps_per_turn)
+            began = time.perf_counter()
+
+    endless = dict.fromkeys(("steps", "validate_every", "save_every"), 10_000)
+    with register_optimizer_step_post_hook(pause):
+        medloom.train(recipe, data / source, out, precision=precision, set=endless)
 
 
-def predict_seconds(name: str, data: Path, out: Path, precision: str) -> float:
+def predict(name: str, data: Path, out: Path, precision: str) -> None:
     import medloom
 
-    run, source, count = PREDICTIONS[name]
-    if not (model := out.parent / f"{run}-model").exists():
-        step_seconds(run, data, model, precision)
-    scans = sorted((data / source).glob("images*/*"))[:count]
-    began = time.perf_counter()
-    medloom.predict(model, scans, out, precision=precision)
-    return time.perf_counter() - began
+    recipe, source, scans_per_turn = PREDICTIONS[name]
+    brief = {"steps": 1, "validation_cases": 1, "precision": precision}
+    model = medloom.train(recipe, data / source, out / "run", set=brief).model
+    scans = sorted((data / source).glob("images/*"))[:scans_per_turn]
+    for turn in count():
+        began = time.perf_counter()
+        medloom.predict(model, scans, out / str(turn), precision=precision)
+        end_turn(time.perf_counter() - began)
 
 
 def serve(options: argparse.Namespace) -> None:
-    """Answers each name on stdin with its seconds."""
+    """Does the work that each line of stdin names."""
     if options.without:
         disable(options.without)
-    for turn, line in enumerate(sys.stdin):
-        measure = step_seconds if line.strip() in RUNS else predict_seconds
-        out = options.serve / str(turn)
-        print(measure(line.strip(), options.data, out, options.precision), flush=True)
+    for number, name in enumerate(map(str.strip, sys.stdin)):
+        work = take_steps if name in RUNS else predict
+        with suppress(Finished):
+            work(name, options.data, options.serve / str(number), options.precision)
 
 
 def start(options: argparse.Namespace, source: Path, folder: Path, *flags: str) -> Any:
@@ -97,8 +118,8 @@ def start(options: argparse.Namespace, source: Path, folder: Path, *flags: str) 
         )
 
 
-def ask(version: Any, name: str) -> float:
-    print(name, file=version.stdin, flush=True)
+def ask(version: Any, request: str) -> float:
+    print(request, file=version.stdin, flush=True)
     if not (answer := version.stdout.readline()):
         folder = Path(version.args[version.args.index("--serve") + 1])
         sys.exit((folder / "stderr.txt").read_text()[-2000:])
@@ -111,7 +132,7 @@ def main() -> None:
     parser.add_argument("--against", metavar="COMMIT")
     parser.add_argument("--without", choices=("adamw", "heap", "attention"))
     parser.add_argument("--only", nargs="+", choices=[*RUNS, *PREDICTIONS])
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=30)
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--serve", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -126,16 +147,22 @@ def main() -> None:
             subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         other = start(options, (ROOT if flags else folder) / "src", folder / "other", *flags)
         current = start(options, ROOT / "src", folder / "current")
-        print("| Work | Other, s | Current, s | Speed (range over turns) |\n|---|---|---|---|")
+        print("| Work | Other, s | Current, s | Speed (quartiles) |\n|---|---|---|---|")
         for name in options.only or [*RUNS, *PREDICTIONS]:
+            # The first turns also load the data, allocate memory and choose kernels.
+            for request, version in product((name, "next", "next"), (other, current)):
+                ask(version, request)
             times: dict[Any, list[float]] = {other: [], current: []}
             for turn in range(options.turns):
                 for version in (current, other) if turn % 2 else (other, current):
-                    times[version].append(ask(version, name))
+                    times[version].append(ask(version, "next"))
+            for version in times:
+                print("stop", file=version.stdin, flush=True)
             speeds = [a / b for a, b in zip(times[other], times[current], strict=True)]
+            low, middle, high = quantiles(speeds)
             print(
                 f"| {name} | {median(times[other]):.3g} | {median(times[current]):.3g} "
-                f"| {median(speeds):.2f} ({min(speeds):.2f} to {max(speeds):.2f}) |",
+                f"| {middle:.2f} ({low:.2f} to {high:.2f}) |",
                 flush=True,
             )
         for version in (other, current):

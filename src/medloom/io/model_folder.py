@@ -83,6 +83,11 @@ class ModelInfo(BaseModel):
     flipped_axes: tuple[int, ...] = ()
     """The axes along which its training volumes were randomly flipped."""
 
+    @property
+    def channels(self) -> int:
+        """The channels of the network's input."""
+        return max(map(len, self.modalities), default=1)
+
 
 class ImportedModel(NamedTuple):
     """A published model, with its tensors renamed to medloom's keys."""

@@ -82,7 +82,7 @@ class Preprocessor(ABC, Generic[Loaded]):
 
     def __init__(self, info: ModelInfo) -> None:
         self.info = info
-        self.channels = max(map(len, info.modalities), default=1)
+        self.channels = info.channels
 
     @staticmethod
     def channel_order(info: ModelInfo) -> tuple[str, ...] | None:

@@ -18,7 +18,6 @@ from medloom.core.settings import Tree, resolved
 from medloom.data.augmentation import patches
 from medloom.data.labels import IGNORED
 from medloom.data.preprocessing.fingerprint import fit_patch_size
-from medloom.data.preprocessing.registry import preprocessor_of
 from medloom.data.preprocessing.resample import Resample
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.settings import AugmentSettings
@@ -51,7 +50,7 @@ class HySparKTraining(Training[HySparKConfig, CachedVolume]):
         settings = HySparKModel.model_validate(info.settings)
         if settings.decoder_width is None:
             return Training.network_for(info)
-        return HySparK(preprocessor_of(info).channels, settings.encoder, settings.decoder_width)
+        return HySparK(info.channels, settings.encoder, settings.decoder_width)
 
     @staticmethod
     def network_settings(init: ModelFolder) -> Tree:

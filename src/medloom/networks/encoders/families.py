@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import nn
 
-from medloom.data.preprocessing.registry import preprocessor_of
 from medloom.io.model_folder import ModelInfo
 from medloom.networks.encoders.base import Encoder
 from medloom.networks.encoders.hybrid import HybridEncoder
@@ -21,4 +20,4 @@ ENCODERS: dict[str, type[Encoder[Any]]] = {
 def encoder_of(info: ModelInfo, network: nn.Module | None = None) -> Encoder[Any]:
     """Returns the encoder within `network` or, without one, a new encoder with random weights."""
     module = None if network is None else network.get_submodule("encoder")
-    return ENCODERS[info.encoder](info.settings, preprocessor_of(info).channels, module)
+    return ENCODERS[info.encoder](info.settings, info.channels, module)
