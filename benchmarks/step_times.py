@@ -45,7 +45,7 @@ def disable(workaround: str) -> None:
     target, plain = {
         "adamw": ("medloom.engine.adamw.AdamW._init_group", torch.optim.AdamW._init_group),
         "heap": ("medloom.engine.hardware.keeping_freed_memory", nullcontext),
-        "attention": ("medloom.networks.ops.attention.maps_are_faster", lambda _: False),
+        "attention": ("medloom.networks.ops.attention.explicit_is_faster", lambda _: False),
     }[workaround]
     patch(target, plain).start()
 
