@@ -1,6 +1,7 @@
 """Checks the rules of docs/architecture.md that the import contracts do not enforce."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -49,3 +50,10 @@ def test_only_the_format_migration_branches_on_a_name():
 def test_the_commands_package_has_one_module_per_public_function():
     verbs = {name for name in medloom.__all__ if name.islower() and name[0] != "_"}
     assert {path.stem for path in (SOURCE / "commands").rglob("*.py")} == verbs | {"__init__"}
+
+
+def test_every_file_that_the_architecture_page_cites_exists():
+    page = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text(encoding="utf-8")
+    cited = re.findall(r"`(\w+/[\w/]*(?:\.py|/))`", page)
+    assert len(cited) > 10
+    assert [path for path in cited if not (SOURCE / path).exists()] == []

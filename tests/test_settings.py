@@ -14,8 +14,6 @@ from support.commands import contents, model_bytes
 from support.phantoms import TINY
 from support.runs import crashing_at
 
-pytestmark = pytest.mark.usefixtures("no_plots")
-
 
 def message_for(recipe, key):
     with pytest.raises(medloom.UserError) as error:
@@ -30,6 +28,7 @@ def message_for(recipe, key):
         ("segment-small", "data.patch_size", "crop"),
         ("segment-small", "patchsize", "crop"),
         ("byol-small", "patch_size", "images.size"),
+        ("classify-small", "patch_size", "crop or images.size"),
         ("hyspark", "gradient_checkpointing", "recompute"),
         ("segment", "deep_supervision", "supervised_scales"),
         ("classify", "optimizer.learning_rate", "optimizer.lr"),
@@ -148,3 +147,36 @@ def test_a_run_resumes_with_its_init_and_its_fitted_values(image_encoder, pictur
         train("run", init=image_encoder)
 
     assert model_bytes(train("run")) == model_bytes(train("twin", init=image_encoder))
+
+
+def test_a_typed_auto_keeps_the_saved_size_of_the_validation(pictures, tmp_path):
+    def train(cases):
+        settings = VIT | {"validation_cases": cases}
+        medloom.train("classify-small", pictures, tmp_path, steps=3, set=settings)
+
+    with crashing_at(2):
+        train(5)
+
+    train("auto")
+
+    assert len((tmp_path / "validation.csv").read_text().splitlines()) == 1 + 5
+    assert "12 validation (5 scored)" in (tmp_path / "report.html").read_text()
+    assert '"validation cases scored": 5' in (tmp_path / "model" / "README.md").read_text()
+
+
+def test_a_setting_that_has_no_effect_is_named(pictures, tmp_path, capsys):
+    settings = VIT | {"crop": [8, 8, 8], "augment.flip": [0, 0, 0], "views.flip": 0}
+    run = medloom.train("classify-small", pictures, tmp_path / "run", steps=1, set=settings).run
+    assert "with the timm encoder: augment, crop.\n" in capsys.readouterr().err
+
+    medloom.train(run / "config.yaml", out=tmp_path / "again")
+    assert "no effect" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "remedy"),
+    [({"optimizer": "adamw"}, "such as optimizer.name"), ({"crop": [64, 64]}, "the last is 1")],
+)
+def test_a_value_of_the_wrong_form_is_told_the_right_one(settings, remedy):
+    with pytest.raises(medloom.UserError, match=remedy):
+        Request.read("segment-small", settings).config()

@@ -13,7 +13,7 @@ import typer
 
 import medloom
 from medloom.core.errors import listing
-from medloom.core.ranks import layouts_for
+from medloom.core.ranks import defer_full_garbage_collection, layouts_for
 
 app = typer.Typer(
     help="Train medical-imaging models on your own scans. For research, not clinical use.",
@@ -46,7 +46,7 @@ Device = Annotated[str, DEVICE]
 Precision = Annotated[str, PRECISION]
 Model = Annotated[str, _argument("MODEL", "A model folder or a run folder.")]
 Data = Annotated[Repeated, _option("DATA", "Data: a folder or a table. May be repeated.", "--data")]
-Devices = Annotated[int | None, _option("N", "GPUs per node or, without any, CPU processes.")]
+Devices = Annotated[int | None, _option("N", "GPUs per node, or CPU processes if no GPU.")]
 Nodes = Annotated[int | None, _option("N", "Nodes on which srun or torchrun starts the command.")]
 Modality = Annotated[str | None, _option("M", "Modality (ct, mr, ...), if a model knows several.")]
 Prompts = Annotated[Repeated, _option("TEXT", "Text prompt: a name or NAME=TEXT. May be repeated.")]
@@ -135,7 +135,7 @@ def train(
     epochs: Annotated[float | None, _option("N", "Training length in epochs.")] = None,
     minutes: Annotated[float | None, _option("T", "Time budget of the whole command.")] = None,
     batch_size: Annotated[int | None, _option("N", "Global batch size, over all devices.")] = None,
-    seed: Annotated[int | None, _option("N", "Random seed, which fixes every draw.")] = None,
+    seed: Annotated[int | None, _option("N", "Random seed of the whole run.")] = None,
     fold: Annotated[str | None, _option("K/N", "Cross-validation: hold out fold K of N.")] = None,
     devices: Devices = None,
     nodes: Nodes = None,
@@ -212,7 +212,7 @@ def embed(
     precision: Precision = "auto",
     set: SetData = None,
 ) -> None:
-    """Write the embedding of each scan, or else of each text."""
+    """Write the embedding of each scan, or of each --text."""
     _run(medloom.embed, locals())
 
 
@@ -225,7 +225,9 @@ def compare(
     seeds: Annotated[int | None, _option("N", "Seeds to run: 5 if linear probe, else 1.")] = None,
     adapt: Annotated[
         str,
-        _option("HOW", "Adaptation: probe or fine-tune. auto probes a classifier, unless --steps."),
+        _option(
+            "HOW", "Adaptation: probe or fine-tune. auto fine-tunes for masks or with --steps."
+        ),
     ] = "auto",
     steps: Annotated[int | None, _option("N", "Fine-tuning steps per trial: 500.")] = None,
     recipe: Annotated[
@@ -258,7 +260,7 @@ def import_checkpoint(
 def export(
     model: Model,
     format: Annotated[str, _option("NAME", "Format: onnx, timm, open-clip or monai-bundle.")],
-    out: Annotated[str, _option("PATH", "Output folder, which is new; for onnx, also FILE.onnx.")],
+    out: Annotated[str, _option("PATH", "Output: a new folder or, for onnx, FILE.onnx.")],
 ) -> None:
     """Export a model to another tool, which then does not need medloom."""
     _run(medloom.export, locals())
@@ -271,6 +273,7 @@ def cache(clear: Annotated[bool, _switch("--clear", "Delete the cache.")] = Fals
 
 
 def main() -> None:
+    defer_full_garbage_collection()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A label or a name may not exist in the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")

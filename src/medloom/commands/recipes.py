@@ -16,6 +16,7 @@ def recipes(name: str | None = None) -> str:
         lines = list(_commented_yaml(request.config()))
         for dimensions, settings in request.by_dimensions.items():
             changes = ", ".join(f"{key}={value}" for key, value in flatten(settings).items())
+            changes = changes.replace("'", "")  # a recipe's values are loaded as text
             kind = "images" if dimensions == 2 else "volumes"
             lines.append(f"# For {kind} the recipe has: {changes}")
         return Text("\n".join(lines))

@@ -83,7 +83,9 @@ def train(
     from medloom.training.run import TrainingJob
 
     config, init_model = settings_for(request, run)
-    job = TrainingJob(config, init_model, run, started, request.auto_keys)
+    # A saved `config.yaml` lists every setting, whether or not its run used it.
+    typed = [] if "format_version" in request.overrides else [*request.overrides]
+    job = TrainingJob(config, init_model, run, started, request.auto_keys, typed)
     last = job.launch(config.devices if "devices" in request.overrides else None, nodes)
     metrics = {
         name: value for name, value in last.items() if name == "loss" or name.startswith("val_")

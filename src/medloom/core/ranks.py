@@ -3,6 +3,7 @@
 Everything here also works in a single process, without torch, so callers need no second code path.
 """
 
+import gc
 import math
 import os
 import re
@@ -201,3 +202,13 @@ def distribute(work: Callable[[Sequence[T]], Iterable[R]], items: Sequence[T]) -
         _state.is_in_shard = was_in_shard
     shards = gather(results, long_timeout=True)
     return [shards[index % count][index // count] for index in range(len(items))]
+
+
+def defer_full_garbage_collection() -> None:
+    """Makes full collections rare, in a process that medloom started and so may configure.
+
+    They would traverse PyTorch's million objects again and again while it is imported, which took
+    a quarter of the start-up. Short-lived cycles are still collected as usual.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 1000)

@@ -36,12 +36,18 @@ COMMON_NAMES = {
     ),
     "mixed_precision amp dtype": ("precision",),
     "deep_supervision": ("supervised_scales",),
-    "learning_rate": ("optimizer.lr",),
+    "learning_rate initial_lr": ("optimizer.lr",),
     "grad_clip clip_grad gradient_clipping gradient_clip_val max_grad_norm": ("optimizer.clip",),
     "scheduler lr_scheduler": ("schedule.shape",),
     "warmup_ratio warmup_steps warmup_epochs": ("schedule.warmup",),
     "max_epochs num_epochs": ("epochs",),
     "max_steps iterations": ("steps",),
+    "accelerator": ("device",),
+    "opt": ("optimizer.name",),
+    "pretrained pretrained_weights": ("init",),
+    "freeze_backbone freeze_encoder": ("freeze",),
+    "class_weights": ("balance",),
+    "limit_val_batches": ("validation_cases",),
     "num_workers": ("workers",),
     "gpus num_gpus": ("devices",),
     "spacing target_spacing pixdim": ("preparation.spacing_mm",),
@@ -51,10 +57,10 @@ COMMON_NAMES = {
     "sliding_window": ("window",),
     "sw_batch_size": ("window.batch",),
     "oversample_foreground_percent": ("foreground", "sampling.foreground"),
-    "val_interval": ("validate_every",),
+    "val_interval check_val_every_n_epoch": ("validate_every",),
     "architecture model": ("network", "backbone.name"),
 }
-"""Maps other libraries' names to medloom's keys. The first key that a recipe has is suggested."""
+"""Maps other libraries' names to medloom's keys. Those that a recipe has are suggested."""
 MIN_SIMILARITY = 0.75
 
 
@@ -197,8 +203,17 @@ def _explain(
     key = ".".join(parts)
     if detail["type"] == "extra_forbidden":
         key = next(iter(flatten({key: value})), key)
-        nearest = _nearest_key(key, [*_fields(settings_class)])
-        return key, " is not a setting." + (f" Did you mean {nearest}?" if nearest else "")
+        fields = _fields(settings_class)
+        nearest = _nearest_keys(key, [*fields])
+        # Another library's setting may take another kind of value, so ours is explained.
+        meanings = (
+            f"\n    {name}: {text}" for name in nearest if (text := fields[name].description)
+        )
+        hint = f" Did you mean {' or '.join(nearest)}?{''.join(meanings)}" if nearest else ""
+        return key, f" is not a setting.{hint}"
+    if detail["type"] == "model_type":
+        first = next((name for name in _fields(settings_class) if name.startswith(f"{key}.")), key)
+        return f"{key} is {value!r}, but ", f"should be a group of settings, such as {first}"
     if detail["type"] == "missing":
         last = detail["loc"][-1]
         return f"{key} ", f"needs `{last}`" if isinstance(last, str) else "has too few values"
@@ -207,11 +222,11 @@ def _explain(
     return f"{key} is {value!r}, but ", detail["msg"].removeprefix("Input ")
 
 
-def _nearest_key(key: str, keys: Sequence[str]) -> str | None:
-    """Returns the setting that an unknown key probably means, or None if it resembles none."""
+def _nearest_keys(key: str, keys: Sequence[str]) -> list[str]:
+    """Returns the settings that an unknown key probably means; none if it resembles none."""
     name = key.rpartition(".")[2].lower().replace("-", "_")
     by_common_name = {
-        common: next((candidate for candidate in candidates if candidate in keys), None)
+        common: [ours for ours in candidates if ours in keys]
         for names, candidates in COMMON_NAMES.items()
         for common in names.split()
     }
@@ -222,8 +237,8 @@ def _nearest_key(key: str, keys: Sequence[str]) -> str | None:
         names = [*by_last_part, *by_common_name]
         name = next(iter(get_close_matches(name, names, n=1, cutoff=MIN_SIMILARITY)), "")
     if name in by_last_part:
-        return get_close_matches(key, by_last_part[name], n=1, cutoff=0)[0]
-    return by_common_name.get(name)
+        return get_close_matches(key, by_last_part[name], n=1, cutoff=0)
+    return by_common_name.get(name, [])
 
 
 @cache

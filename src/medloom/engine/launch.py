@@ -192,4 +192,5 @@ def refuse_launcher(command: str) -> None:
 
 
 if __name__ == "__main__":
+    ranks.defer_full_garbage_collection()
     _child_main(Path(sys.argv[1]), int(sys.argv[2]))

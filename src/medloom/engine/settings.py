@@ -75,7 +75,7 @@ class ScheduleSettings(Settings):
     end: Fraction = 0.001
     """Final learning rate, as a fraction of the peak."""
     ends_after_last_step: bool = False
-    """Schedule end: whether `end` is reached one step later, so the last step still learns."""
+    """Schedule end: whether `end` is reached only after the last step, and not at it."""
     counts_from_one: bool = False
     """Step offset, as in SAT: warm-up starts one step in, and the last step is short of `end`."""
     power: Positive = 0.9
@@ -113,7 +113,7 @@ class TrainSettings(HardwareSettings):
     optimizer: OptimizerSettings = OptimizerSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     validate_every: Annotated[Count | Auto, Resume.MAY_CHANGE] = "auto"
-    """Validation interval in steps; `auto` validates five times a run, or less if slow."""
+    """Validation interval in steps; `auto` validates five times a run, or fewer if slow."""
     validation_cases: Annotated[Count | Auto, Resume.MAY_CHANGE] = "auto"
     """Validation cases, at most; `auto` is 100 volumes or 3,200 images, or fewer if slow."""
     save_every: Annotated[Count | None, Resume.MAY_CHANGE] = None

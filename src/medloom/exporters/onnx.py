@@ -38,7 +38,7 @@ def write(model: LoadedModel, draft: Path, path: Path) -> str:
     }
     write_json(file.with_suffix(".json"), shapes | description | {"difference": difference})
     return (
-        f"onnxruntime gives PyTorch's numbers within {difference:.0e} of the largest. "
+        f"onnxruntime matches PyTorch to a relative error of {difference:.0e}. "
         f"{path.with_suffix('.json').name} describes the preprocessing."
     )
 

@@ -13,7 +13,7 @@ from medloom.networks.encoders.timm import TimmEncoder, timm_arguments
 def write(model: LoadedModel, draft: Path, path: Path) -> str:
     encoder, preprocessor = model.encoder, model.preprocessor
     if not (isinstance(encoder, TimmEncoder) and isinstance(preprocessor, Resize)):
-        raise UserError(f"{model} has no 2D encoder of timm's. Try --format onnx.")
+        raise UserError(f"{model} has no 2D encoder from timm. Try --format onnx.")
     images, module = preprocessor.settings, encoder.module
     name, arguments = timm_arguments(encoder.settings, preprocessor.channels, images.size)
     layers = {key: module.pretrained_cfg[key] for key in ("first_conv", "classifier")}

@@ -94,7 +94,7 @@ class LoadedModel:
         return self._embed_texts(texts, modality)
 
     def _embed_texts(self, texts: Sequence[str], modality: str | None) -> Array:
-        raise UserError(f"{self} reads no text. Give a model of ace-lora or SAT.")
+        raise UserError(f"{self} has no text encoder. Give a model of ace-lora or SAT.")
 
 
 Member = TypeVar("Member", bound=LoadedModel, covariant=True)

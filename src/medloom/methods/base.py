@@ -60,12 +60,19 @@ class Training(Method, Generic[Config, Sample]):
         self.info = self._model_info()
         self._extra_tables: list[Section] = []
 
+    def unused_settings(self) -> set[str]:
+        """Returns the settings of the preprocessors and encoders that this run does not use."""
+        used = self.data.preprocessor
+        keys = {
+            key for kind in self.preprocessors for key in kind.settings_keys + kind.training_keys
+        }
+        keys |= {family.settings_key for family in self.encoders}
+        return keys - {*used.settings_keys, *used.training_keys, self.encoder_family().settings_key}
+
     def _model_info(self) -> ModelInfo:
         config, data, init = self.config, self.data, self.init
         encoder, train = self.encoder_family(), [cached.checked for cached in data.train]
-        unused = {key for kind in self.preprocessors for key in kind.settings_keys}
-        unused |= {family.settings_key for family in self.encoders}
-        unused -= {*data.preprocessor.settings_keys, encoder.settings_key}
+        unused = self.unused_settings()
         inherited = {*init.info.trained_on, *init.info.init_trained_on} if init else ()
         return ModelInfo(
             method=config.method,

@@ -2,6 +2,8 @@
 
 from typing import Annotated, ClassVar
 
+from pydantic import field_validator
+
 from medloom.core.settings import Auto, Count, Resume, Settings, Shape
 from medloom.data.settings import (
     AugmentSettings,
@@ -43,8 +45,16 @@ class VolumeModelSettings(Settings):
     """The settings that every 3D model keeps, so that inference preprocesses as training did."""
 
     preparation: PreprocessingSettings = PreprocessingSettings()
+    """Preprocessing of volumes, and of images for 2D segmentation."""
     crop: Shape | Auto = "auto"
     """Patch size in voxels. `auto` is the median scan shape, reduced to fit `crop_voxels`."""
+
+    @field_validator("crop", mode="before")
+    @classmethod
+    def _has_three_sides(cls, crop: object) -> object:
+        if isinstance(crop, list | tuple) and len(crop) == 2:
+            raise ValueError("give three sides; for 2D images the last is 1, as in [256,256,1]")
+        return crop
 
 
 class VolumeRunConfig(VolumeModelSettings, RunConfig):
@@ -53,6 +63,7 @@ class VolumeRunConfig(VolumeModelSettings, RunConfig):
     crops_per_scan: Count = 1
     """Patches per scan: consecutive samples from one scan. `batch_size` counts patches."""
     augment: AugmentSettings = AugmentSettings()
+    """Augmentation of patches: for volumes, and for 2D segmentation."""
 
 
 class ImageModelSettings(Settings):
@@ -60,9 +71,11 @@ class ImageModelSettings(Settings):
 
     backbone: BackboneSettings = BackboneSettings()
     images: ImageSettings = ImageSettings()
+    """Preprocessing of whole 2D images."""
 
 
 class ImageRunConfig(ImageModelSettings, RunConfig):
     kept_with_model: ClassVar[type[Settings]] = ImageModelSettings
 
     views: ViewSettings = ViewSettings()
+    """Augmentation of whole 2D images."""

@@ -199,7 +199,7 @@ def calibration_figure(confidence: Array, correct: Array, multi_label: bool) -> 
     plot.scatter(predicted, observed, s=10 + 300 * fractions, color="C0")
     caption = (
         f"{'Every label' if multi_label else 'The predicted class'} of each case; a dot's area "
-        f"shows their number. "
+        "shows how many cases are in its bin. "
         f"Expected calibration error {fractions @ abs(predicted - observed):.3f}. "
         "Class balancing and text prompts raise the probabilities of rare labels."
     )

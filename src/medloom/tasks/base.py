@@ -54,7 +54,7 @@ class Options:
 
 _TASK_FLAGS = {
     "prompt": "a model of ace-lora or SAT",
-    "multi_label": "a model of ace-lora (--separate writes masks that overlap)",
+    "multi_label": "image-text models",
     "tta": "a model that predicts masks or labels",
     "separate": "masks",
     "format": "masks",

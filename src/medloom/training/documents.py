@@ -97,14 +97,15 @@ def _block(values: Mapping[str, object]) -> str:
 
 
 def trained_model_card(
-    training: Training[Any, Any], steps: int, checksum: str, scores: Table = ()
+    training: Training[Any, Any], steps: int, checksum: str, scores: Table = (), scored: int = 0
 ) -> str:
-    """`checksum` is that of the training data."""
+    """`checksum` is that of the training data, and `scores` cover `scored` validation cases."""
     data, config = training.data, training.config
     facts = {
         "training cases": len(data.train),
         "training patients": len({cached.checked.case.patient_key for cached in data.train}),
         "validation cases": len(data.val),
+        "validation cases scored": scored or None,
         "data fingerprint": checksum,
         "batch size": config.batch_size,
         "seed": config.seed,
@@ -118,11 +119,12 @@ def write_run_report(
     data, config, init, network = training.data, training.config, training.init, trainer.network
     saved = training.model_weights(network)
     parameters = sum(weight.numel() for key, weight in network.named_parameters() if key in saved)
+    subset = f" ({len(last.by_case):,} scored)" if 0 < len(last.by_case) < len(data.val) else ""
     facts = {
         "Recipe": config.recipe,
         "Started from": config.init or (str(init.path) if init else "random weights"),
-        "Cases": f"{len(data.train):,} train, {len(data.val):,} validation",
-        "Steps": f"{trainer.settings.steps:,} of {config.batch_size} samples",
+        "Cases": f"{len(data.train):,} train, {len(data.val):,} validation{subset}",
+        "Steps": f"{trainer.settings.steps:,}, with a batch size of {config.batch_size}",
         "Parameters": f"{parameters:,}",
         "Hardware": f"{ranks.world_size()} × {config.device}, {config.precision}",
     }

@@ -37,7 +37,11 @@ def resumed_config(run: RunFolder, saved: RunConfig, overrides: Tree) -> RunConf
         if value != "auto":
             return key in LENGTHS and value in NULLS
         # A run that has no record of its `auto` settings is trusted to have had the same ones.
-        return auto_keys is None or key in auto_keys or saved.resume_rule(key) is Resume.MEASURED
+        return (
+            auto_keys is None
+            or key in auto_keys
+            or saved.resume_rule(key) in (Resume.MEASURED, Resume.MAY_CHANGE)
+        )
 
     changes = {
         key: value
@@ -49,8 +53,8 @@ def resumed_config(run: RunFolder, saved: RunConfig, overrides: Tree) -> RunConf
         config = check(config_class, merge(kept, unflatten(changes)))
     except UserError as error:
         raise UserError(
-            f"{error}\n{pretty_path(run.path)} holds a run, whose saved settings count too. "
-            "Choose another --out for a new run."
+            f"{error}\n{pretty_path(run.path)} holds a run, so the settings above were "
+            "checked together with its saved ones."
         ) from None
     if config.epochs != saved.epochs and "steps" not in changes:
         config = config.changed({"steps": None})  # the data says how many steps those epochs are

@@ -18,6 +18,7 @@ from medloom.core.errors import UserError
 from medloom.core.ranks import Layout, layouts_for
 from medloom.core.settings import Tree, flatten, resolved
 from medloom.core.version import __version__
+from medloom.data.discover import KINDS
 from medloom.data.preprocessing.registry import preprocessor_of
 from medloom.engine import loop
 from medloom.engine.batches import micro_batch_indices
@@ -60,6 +61,8 @@ class TrainingJob:
     """When the command began, in Unix time."""
     auto_keys: Collection[str] = ()
     """The settings that were left to `auto`, including those that `init` has filled in."""
+    typed_keys: Collection[str] = ()
+    """The top-level settings that the user chose."""
 
     def launch(self, devices: int | None, nodes: int | None) -> Tree:
         """Trains in the requested number of processes, and returns the last line of the metrics."""
@@ -105,6 +108,11 @@ class TrainingJob:
         if saved:
             note(f"  settings: those saved in {pretty_path(run.config)}")
         note("\n".join(f"  {name}: {text}" for name, text in _summary(training).items()))
+        if unused := sorted(training.unused_settings() & {*self.typed_keys}):
+            warn(
+                f"these settings have no effect on {KINDS[training.data.dimensions]}s with the "
+                f"{training.info.encoder} encoder: {', '.join(unused)}."
+            )
         _check_network(training)
         threads = max(1, resolved(config.threads) // config.devices)
         with explaining_failures(run.path), hardware.configured(threads, config.tf32):
@@ -147,7 +155,8 @@ def _train(run: RunFolder, training: Training[Any, Any], trainer: Trainer, check
                 for index, case in cases.items()
             ]
             write_csv(run.validation, rows, rounded=False)
-        card = trained_model_card(training, trainer.settings.steps or 0, checksum, table)
+        steps = trainer.settings.steps or 0
+        card = trained_model_card(training, steps, checksum, table, len(last.by_case))
         write_text(run.model / "README.md", card)
         write_run_report(run, training, trainer, last, table)
 

@@ -67,6 +67,8 @@ class Preprocessor(ABC, Generic[Loaded]):
     spatial_dims: ClassVar[int]
     settings_keys: ClassVar[tuple[str, ...]]
     """The settings that a model folder keeps for it."""
+    training_keys: ClassVar[tuple[str, ...]]
+    """The further settings that apply only with it, such as those of its augmentation."""
     batch_size: ClassVar[int] = 1
     """How many cases are held in memory at a time for inference."""
     converts_channels: ClassVar[bool] = False

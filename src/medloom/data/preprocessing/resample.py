@@ -45,6 +45,7 @@ from medloom.io.volume import Array
 
 class Resample(Preprocessor[LoadedCase]):
     name, spatial_dims, settings_keys = "resample", 3, ("preparation", "crop")
+    training_keys = ("augment", "crop_voxels", "crops_per_scan")
 
     def __init__(self, info: ModelInfo) -> None:
         super().__init__(info)
@@ -66,7 +67,7 @@ class Resample(Preprocessor[LoadedCase]):
         ):
             counts = " and ".join(f"{count} {modality}" for modality, count in guessed.items())
             note(
-                f"No modality is named; by their values, the scans are {counts}. "
+                f"The data names no modality. Judged by intensity, the scans are {counts}. "
                 "--set data.modality=NAME overrides that."
             )
         return train, val

@@ -159,6 +159,7 @@ def normalise_images(images: Tensor, settings: ImageSettings) -> Tensor:
 
 class Resize(Preprocessor[LoadedImage]):
     name, spatial_dims, settings_keys = "resize", 2, ("images",)
+    training_keys = ("views",)
     batch_size, converts_channels = 32, True
     left_right_axis = 1
 

@@ -66,7 +66,7 @@ class ClassifyTraining(ImageTraining[ClassifyConfig, Any]):
         return Classifier(encoder_of(info), len(info.labels))
 
     def encoder_family(self) -> type[Encoder[Any]]:
-        return self.encoders[self.preprocessors.index(self.data.preprocessor)]
+        return TimmEncoder if self.data.dimensions == 2 else HybridEncoder
 
     def describe(self) -> dict[str, str]:
         return super().describe() if self.data.dimensions == 2 else {}

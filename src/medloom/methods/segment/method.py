@@ -39,7 +39,7 @@ MIN_FEATURE_MAP_SIDE = 4
 class SegmentTraining(Training[SegmentConfig, CachedVolume]):
     task, preprocessors = Segmentation, (Resample, Resample2d)
     encoders = (ResidualUNetEncoder, HybridEncoder)
-    init_hint = "Give a model of hyspark or segment; in 2D, only one of segment."
+    init_hint = "Give a hyspark or segment model for volumes, or a 2D segment model for images."
     on_host, ragged = patches.PATCH_HOST_KEYS, patches.PATCH_RAGGED_KEYS
     paper = (
         'The hybrid network: Tang et al., "HySparK", MICCAI 2024, arXiv:2408.05815. '

@@ -82,7 +82,8 @@ class Predictions:
         if not (rare := [*compress(self.classes.names, self._is_rare(patients))]):
             return None
         return (
-            f"fewer than {MIN_PATIENTS} scored patients have, or lack, {', '.join(rare)}, "
+            f"fewer than {MIN_PATIENTS} scored patients are positive, or negative, for "
+            f"{', '.join(rare)}, "
             "so the scores are less certain than a bootstrap can show."
         )
 

@@ -68,7 +68,7 @@ def _summarise(split: str, cases: Sequence[Case], scores: Sequence[CaseScores]) 
     values = {  # each is (cases, labels)
         name: np.stack([*metric_by_label(scores, name).values()], axis=1) for name in computed
     }
-    unit = "pixels" if is_2d else "ml"
+    unit = "px" if is_2d else "ml"
     true, predicted = values[f"true_{unit}"], values[f"found_{unit}"]
     counted_cases = {
         "cases": np.isfinite(values["dice"]),
@@ -103,11 +103,12 @@ def _summarise(split: str, cases: Sequence[Case], scores: Sequence[CaseScores]) 
 
 
 def mask_table(evaluation: Evaluation, tolerance_mm: float | None) -> Section:
-    unit = "pixels" if "true_pixels" in evaluation.per_case[0] else "mm"
+    unit = "px" if "true_pixels" in evaluation.per_case[0] else "mm"
     about = (
         "Means on each scan's original grid, with 95% confidence intervals from a bootstrap over "
-        f"patients. The tolerance of the surface Dice is {tolerance_mm or 0:g} {unit}. False "
-        "negatives and false positives get the worst values, and true negatives are not counted."
+        f"patients. The tolerance of the surface Dice is {tolerance_mm or 0:g} {unit}. A structure "
+        "that is missed, or predicted where there is none, gets the worst value of each metric. "
+        "One that is absent from both masks is not counted."
     )
     return Section("Scores", about, table=evaluation.table)
 
