@@ -10,13 +10,13 @@ demo: .venv/installed
 
 # mypy keeps only one core busy, so pytest does not wait for it.
 test: .venv/installed
-	$(MAKE) --no-print-directory --jobs 2 lint pytest MARKERS="not slow"
+	$(MAKE) --no-print-directory --jobs 2 lint pytest OPTIONS="-m 'not slow'"
 
 test-all: .venv/installed
-	$(MAKE) --no-print-directory --jobs 2 lint pytest
+	$(MAKE) --no-print-directory --jobs 2 lint pytest OPTIONS=--all-plots
 
 pytest: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "$(MARKERS)"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(OPTIONS)
 
 lint: .venv/installed
 	$(BIN)/ruff check

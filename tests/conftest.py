@@ -30,6 +30,7 @@ SAVE_FIGURE, SUBPLOTS = Figure.savefig, Figure.subplots
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="for the tests marked on_device")
+    parser.addoption("--all-plots", action="store_true", help="build the figures in every test")
 
 
 def pytest_configure():
@@ -62,28 +63,23 @@ def _isolated(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _unrendered():
-    """Figures are built but not rendered, which would take half of a tiny run."""
+def _without_plots(pytestconfig):
+    """Building and rendering figures would take most of a tiny run, so tests opt in to each."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Figure, "savefig", lambda *_, **__: None)
+        if not pytestconfig.getoption("all_plots"):
+            patch.setattr(Figure, "subplots", no_subplots)
         yield
 
 
 @pytest.fixture
-def rendered(monkeypatch):
-    monkeypatch.setattr(Figure, "savefig", SAVE_FIGURE)
-
-
-@pytest.fixture
-def no_plots(monkeypatch):
-    """Skips plotting, in tests whose reports are already checked by other tests."""
-    monkeypatch.setattr(Figure, "subplots", no_subplots)
-
-
-@pytest.fixture
-def plots(no_plots, monkeypatch):
-    """Restores plotting for one test in a module that uses `no_plots`."""
+def plots(monkeypatch):
     monkeypatch.setattr(Figure, "subplots", SUBPLOTS)
+
+
+@pytest.fixture
+def rendered(plots, monkeypatch):
+    monkeypatch.setattr(Figure, "savefig", SAVE_FIGURE)
 
 
 @pytest.fixture(scope="session")

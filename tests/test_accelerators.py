@@ -18,7 +18,6 @@ from support.commands import metrics_of, model_bytes, run
 from support.phantoms import TINY, flags
 from support.runs import training_of
 
-pytestmark = pytest.mark.usefixtures("no_plots")
 META = torch.device("meta")
 """Meta tensors have no values, so reading one fails. They also take the GPU code paths."""
 

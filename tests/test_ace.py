@@ -27,8 +27,6 @@ from support.reports import (
     write_rows,
 )
 
-pytestmark = pytest.mark.usefixtures("no_plots")
-
 
 def train(data, out, recipe="ace-lora", **settings):
     return medloom.train(recipe, data, out, set=TINY[recipe] | {"steps": 2} | settings).run
@@ -325,5 +323,5 @@ def test_images_without_reports_and_models_without_text_are_refused(
         train(pictures, tmp_path / "a")
     with pytest.raises(medloom.UserError, match="needs a text tower"):
         medloom.train("ace-lora", reports, tmp_path / "b", init=image_encoder)
-    with pytest.raises(medloom.UserError, match="reads no text"):
+    with pytest.raises(medloom.UserError, match="has no text encoder"):
         medloom.load(image_encoder).embed(text="cyst")

@@ -15,8 +15,6 @@ from medloom.training.request import Request
 from support.commands import metrics_of, model_bytes, run, weights_of
 from support.pictures import TINY, picture, save_picture, write_pictures
 
-pytestmark = pytest.mark.usefixtures("no_plots")
-
 
 def train(recipe, data, out, **settings):
     return medloom.train(
@@ -150,7 +148,7 @@ def test_mixing_2d_and_3d_data_or_models_is_refused(
     for recipe, data, init, cause in [
         ("byol-small", phantoms, None, "takes 2D images"),
         ("hyspark-small", pictures, None, "takes 3D volumes"),
-        ("segment-small", phantoms, image_encoder, "in 2D, only one of segment"),
+        ("segment-small", phantoms, image_encoder, "a 2D segment model for images"),
         ("classify-small", pictures, encoder, "--init takes 3D volumes"),
     ]:
         with pytest.raises(medloom.UserError, match=cause):

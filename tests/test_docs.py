@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 import medloom
 
@@ -15,6 +16,7 @@ from support import checkpoints
 from support.commands import run
 from support.dicom import write_series
 from support.phantoms import TINY, phantom, save, write_data_set
+from support.plots import no_subplots
 from support.reports import BASES, write_adapter
 
 ROOT = Path(__file__).parents[1]
@@ -75,10 +77,17 @@ def test_the_documented_commands_run(pictures, reports, terms, tmp_path, monkeyp
     )
     commands = dict.fromkeys(tuple(shlex.split(line, comments=True)[1:]) for line in lines)
     assert len(commands) > 30
+    rendered_kinds = set()
     for args in commands:
         if "--out" in args:
             shutil.rmtree(args[args.index("--out") + 1], ignore_errors=True)
-        outcome = run(capsys, *(STAND_INS.get(arg, arg) for arg in args))
+        with pytest.MonkeyPatch.context() as patch:
+            # Figures are rendered once for each verb, and for `train` once for each recipe.
+            if (kind := args[: 1 + (args[0] == "train")]) in rendered_kinds:
+                patch.setattr(Figure, "subplots", no_subplots)
+                patch.setattr(Figure, "savefig", lambda *_, **__: None)
+            outcome = run(capsys, *(STAND_INS.get(arg, arg) for arg in args))
+        rendered_kinds |= {kind} if "--out" in args else set()
         assert outcome.status == 0, f"{shlex.join(args)}\n{outcome.err}"
         if args[0] == "import":
             medloom.load(args[args.index("--out") + 1])

@@ -1,6 +1,6 @@
 """`embed`, for 2D images and volumes."""
 
-import subprocess
+import resource
 import sys
 
 import nibabel as nib
@@ -70,15 +70,13 @@ def test_broken_files_are_named_and_unrelated_files_are_not_overwritten(image_en
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no limit on descriptors to set")
 def test_many_small_files_need_few_file_descriptors(image_encoder, tmp_path):
     for n, pixels in enumerate(
-        np.random.default_rng(0).integers(256, size=(2000, 8, 8), dtype=np.uint8)
+        np.random.default_rng(0).integers(256, size=(1100, 8, 8), dtype=np.uint8)
     ):
         save_picture(tmp_path / "in" / f"{n}.png", pixels)
-    script = (
-        "import resource, sys, medloom; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256));"
-        "medloom.embed(*sys.argv[1:])"
-    )
-    subprocess.run(
-        [sys.executable, "-c", script, image_encoder, tmp_path / "in", tmp_path / "e.npz"],
-        check=True,
-    )
-    assert np.load(tmp_path / "e.npz")["embeddings"].shape == (2000, 512)
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
+    try:
+        medloom.embed(image_encoder, tmp_path / "in", tmp_path / "e.npz")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+    assert np.load(tmp_path / "e.npz")["embeddings"].shape == (1100, 512)

@@ -15,6 +15,8 @@ from medloom.tasks.segmentation.metrics import mask_scores
 from support.commands import run
 from support.phantoms import TINY, phantom, save, voxels_of, write_data_set
 
+pytestmark = pytest.mark.usefixtures("plots")
+
 
 def box(start, stop, shape=(20, 16, 12)):
     mask = np.zeros(shape, bool)

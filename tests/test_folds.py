@@ -19,8 +19,6 @@ from medloom.data.splits import assign_fold
 from support.commands import run
 from support.phantoms import TINY
 
-pytestmark = pytest.mark.usefixtures("no_plots")
-
 
 @given(st.lists(st.tuples(st.integers(0, 24), st.booleans()), min_size=1), st.integers(2, 6))
 def test_each_non_test_patient_is_validated_once_in_balanced_folds(scans, count):

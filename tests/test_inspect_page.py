@@ -16,6 +16,8 @@ from support.commands import run
 from support.phantoms import INPUTS, phantom, save
 from support.pictures import picture, save_picture, write_table
 
+pytestmark = pytest.mark.usefixtures("plots")
+
 
 def images_in(page):
     encoded_images = re.findall(r"base64,([^\"]+)", page.read_text())

@@ -16,8 +16,6 @@ from support.commands import metrics_of, weights_of
 from support.phantoms import TINY, voxels_of
 from support.ranked import in_processes
 
-pytestmark = pytest.mark.usefixtures("no_plots")
-
 # Five samples never divide evenly, and the last axis is padded, so counts differ too.
 FIVE = {"batch_size": 5, "steps": 4, "validate_every": 4, "precision": "fp64"}
 UNEVEN = FIVE | {"crop": [16, 16, 12]}

@@ -22,7 +22,6 @@ from support.commands import metrics_of, model_bytes, weights_of
 from support.phantoms import TINY, phantom, save
 from support.ranked import with_packages
 
-pytestmark = pytest.mark.usefixtures("no_plots")
 EXAMPLE = Path(__file__).parents[1] / "examples" / "simclr"
 
 

@@ -17,11 +17,9 @@ import medloom
 from medloom.engine.checkpoints import load_checkpoint, save_checkpoint
 from medloom.io.run_folder import RunFolder
 
-from support.commands import contents, metrics_of, model_bytes, start, steps_logged, weights_of
+from support.commands import Process, contents, metrics_of, model_bytes, steps_logged, weights_of
 from support.phantoms import TINY, flags, phantom, save, write_data_set
 from support.runs import crashing_at
-
-pytestmark = pytest.mark.usefixtures("no_plots")
 
 STEPS = 30
 
@@ -29,7 +27,7 @@ STEPS = 30
 def wait_until(condition, process):
     deadline = time.monotonic() + 300
     while not condition():
-        assert process.poll() is None, process.stdout.read()
+        assert process.status is None, process.output()
         assert time.monotonic() < deadline
         time.sleep(0.002)
 
@@ -52,11 +50,11 @@ def test_a_killed_run_resumes_bit_for_bit(phantoms, tmp_path):
     rng = random.Random(0)
 
     for condition in kill_conditions:
-        process = start(*command(recipe, phantoms, run, settings))
+        process = Process(*command(recipe, phantoms, run, settings))
         wait_until(condition, process)
         time.sleep(rng.uniform(0, 0.004))
-        process.kill()
-        process.communicate(timeout=60)
+        process.send_signal(signal.SIGKILL)
+        process.output()
     assert not (run / "report.html").exists()
     medloom.train(recipe, phantoms, run, set=settings)
 
@@ -70,10 +68,10 @@ def test_no_process_outlives_a_killed_parent_and_the_run_resumes_on_one_device(p
     settings = TINY["hyspark-small"] | {"steps": STEPS, "save_every": 2, "precision": "fp64"}
     settings |= {"batch_size": 2, "validate_every": STEPS, "validation_cases": 1}
     run = tmp_path / "killed"
-    process = start(*command("hyspark-small", phantoms, run, settings), "--devices=2")
+    process = Process(*command("hyspark-small", phantoms, run, settings), "--devices=2")
     wait_until(lambda: steps_logged(run) >= 5, process)
-    process.kill()
-    process.communicate(timeout=60)  # returns only when every child has closed the pipe
+    process.send_signal(signal.SIGKILL)
+    process.output()  # returns only when every child has closed the pipe
     assert steps_logged(run) < STEPS
 
     for folder in (run, tmp_path / "twin"):
@@ -102,13 +100,13 @@ def test_a_2d_run_stopped_mid_epoch_resumes_bit_for_bit(pictures, tmp_path, reci
 @pytest.mark.parametrize(("devices", "signal_number"), [(1, signal.SIGINT), (2, signal.SIGUSR1)])
 def test_a_signal_saves_a_checkpoint_and_a_model(phantoms, tmp_path, devices, signal_number):
     settings = TINY["segment-small"] | {"steps": 10**6, "devices": devices}
-    process = start(*command("segment-small", phantoms, tmp_path, settings))
+    process = Process(*command("segment-small", phantoms, tmp_path, settings))
     wait_until(lambda: steps_logged(tmp_path) >= 3, process)
 
     process.send_signal(signal_number)
 
-    assert "Run the same command to resume" in process.communicate(timeout=60)[0]
-    assert process.returncode == 1
+    assert "Run the same command to resume" in process.output()
+    assert process.status == 1
     [checkpoint] = (tmp_path / "checkpoints").iterdir()
     assert torch.load(checkpoint)["step"] == steps_logged(tmp_path)
     assert not medloom.load(tmp_path).training

@@ -24,8 +24,6 @@ from support.pictures import save_picture
 from support.runs import crashing_at
 from support.terms import write_base
 
-pytestmark = pytest.mark.usefixtures("no_plots")
-
 LEARNS = {"steps": 200, "optimizer.lr": 1e-2, "validate_every": 200, "batch_size": 3}
 """Overrides that let `sat-nano` learn the phantoms. Its published defaults must not change."""
 LEARNS |= {"decoder.last_gelu": False, "decoder.dropout": 0, "text.standardise": True}

@@ -21,7 +21,6 @@ from medloom.io.files import file_name
 
 from support.phantoms import TINY, phantom, save, write_data_set
 
-pytestmark = pytest.mark.usefixtures("no_plots")
 NAMES = ["left box", "right box", "both box"]
 
 

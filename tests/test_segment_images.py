@@ -13,6 +13,8 @@ from medloom.io.formats.images import read_2d_mask
 from support.commands import model_bytes, run
 from support.pictures import FLAT, outline, save_picture
 
+pytestmark = pytest.mark.usefixtures("plots")
+
 PIXELS, MASK = outline(99)
 
 

@@ -29,7 +29,6 @@ def stored(tmp_path):
     return shutil.copytree(STORED / "v1", tmp_path / "stored")
 
 
-@pytest.mark.usefixtures("no_plots")
 @pytest.mark.parametrize("name", RUNS)
 def test_a_stopped_run_resumes_by_recipe_name_with_the_recorded_losses(stored, name):
     """The recipes' defaults differ from these runs' settings, and some settings are newer."""
@@ -89,7 +88,6 @@ def test_sat_and_a_2d_segmenter_predict_as_recorded(stored):
     assert np.mean(mask != np.asarray(Image.open(stored / "flat.png"))) < 0.002 < np.mean(mask > 0)
 
 
-@pytest.mark.usefixtures("no_plots")
 def test_a_stopped_run_also_resumes_by_its_config_file(stored):
     run = medloom.train(stored / "unet" / "config.yaml").run
     expected = json.loads((stored / "losses.json").read_text())["unet"]

@@ -20,8 +20,6 @@ from medloom.methods import registry
 from support.commands import metrics_of, model_bytes, weights_of
 from support.phantoms import INPUTS, TINY, save, voxels_of, write_data_set
 
-pytestmark = pytest.mark.usefixtures("no_plots")
-
 NO_UPDATE = {"optimizer.lr": 1e-30, "steps": 1}
 """Settings for a run that leaves the initial weights unchanged."""
 

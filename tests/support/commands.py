@@ -1,7 +1,8 @@
 """Helpers that run the command line and read its outputs."""
 
 import json
-import subprocess
+import multiprocessing
+import os
 import sys
 from dataclasses import dataclass
 
@@ -27,9 +28,42 @@ def run(capsys, *arguments):
     return Outcome(exit_info.value.code or 0, *capsys.readouterr())
 
 
-def start(*arguments):
-    command = [sys.executable, "-m", "medloom", *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+class Process:
+    """The command in a process of its own, forked from a server that has imported torch."""
+
+    def __init__(self, *arguments):
+        forks = multiprocessing.get_context("forkserver")
+        forks.set_forkserver_preload(["medloom.training.run", "torch._dynamo", "pytest"])
+        self._output, writer = forks.Pipe(duplex=False)
+        self._process = forks.Process(target=_main, args=[[*map(str, arguments)], writer])
+        self._process.start()
+        writer.close()
+
+    @property
+    def status(self):
+        """None while it runs."""
+        return self._process.exitcode
+
+    def send_signal(self, number):
+        os.kill(self._process.pid, number)
+
+    def output(self):
+        """Waits until the process, and every child of it, has closed stdout and stderr."""
+        text = b""
+        while True:
+            assert self._output.poll(timeout=60), "a process is still running"
+            if not (chunk := os.read(self._output.fileno(), 2**16)):
+                self._process.join()
+                return text.decode()
+            text += chunk
+
+
+def _main(arguments, output):
+    for descriptor in (1, 2):
+        os.dup2(output.fileno(), descriptor)
+    sys.stdout, sys.stderr = os.fdopen(1, "w"), os.fdopen(2, "w")
+    sys.argv = ["medloom", *arguments]
+    cli.main()
 
 
 def contents(folder):

@@ -5,6 +5,9 @@ class _Unplotted:
     def __call__(self, *_, **__):
         return self
 
+    def __iter__(self):  # without it, `__getitem__` would make an endless sequence
+        return iter(())
+
     __getattr__ = __getitem__ = __call__
 
 
