@@ -68,7 +68,7 @@ def _summarise(split: str, cases: Sequence[Case], scores: Sequence[CaseScores]) 
     values = {  # each is (cases, labels)
         name: np.stack([*metric_by_label(scores, name).values()], axis=1) for name in computed
     }
-    unit = "px" if is_2d else "ml"
+    unit = "pixels" if is_2d else "ml"
     true, predicted = values[f"true_{unit}"], values[f"found_{unit}"]
     counted_cases = {
         "cases": np.isfinite(values["dice"]),
@@ -103,7 +103,7 @@ def _summarise(split: str, cases: Sequence[Case], scores: Sequence[CaseScores]) 
 
 
 def mask_table(evaluation: Evaluation, tolerance_mm: float | None) -> Section:
-    unit = "px" if "true_pixels" in evaluation.per_case[0] else "mm"
+    unit = "pixels" if "true_pixels" in evaluation.per_case[0] else "mm"
     about = (
         "Means on each scan's original grid, with 95% confidence intervals from a bootstrap over "
         f"patients. The tolerance of the surface Dice is {tolerance_mm or 0:g} {unit}. A structure "
