@@ -11,7 +11,12 @@ from torch import nn
 
 from medloom.networks.encoders.hybrid import VisiblePatches, to_voxels
 from medloom.networks.ops.attention import attend, use_faster_attention
-from medloom.networks.ops.convolutions import Conv, upsample_and_convolve, use_matrix_products
+from medloom.networks.ops.convolutions import (
+    Conv,
+    ConvTranspose,
+    upsample_and_convolve,
+    use_matrix_products,
+)
 from medloom.networks.ops.norms import BatchNorm, InstanceNorm
 
 
@@ -171,3 +176,22 @@ def test_timm_attention_is_unfused_only_for_short_sequences_in_bf16_training(wit
         for other in (x.detach(), x.repeat(1, 100, 1)):
             layer(other)
             assert layer.fused_attn
+
+
+@pytest.mark.parametrize("shape", [(9, 10, 1), (9, 10, 2), (1, 5, 4)])
+@pytest.mark.parametrize(("kernel", "padding", "groups"), [(3, 1, 48), (2, 0, 1)])
+def test_a_transposed_convolution_of_a_thin_map_has_the_right_gradient_in_bf16(
+    shape, kernel, padding, groups
+):
+    """Thick-slice scans, such as cardiac MRI, reach the decoder as maps of a single slice."""
+    torch.manual_seed(0)
+    layer = ConvTranspose(48, 48, kernel, stride=2, padding=padding, groups=groups)
+    layer = layer.to(memory_format=torch.channels_last_3d)
+    x = torch.randn(2, 48, *shape).contiguous(memory_format=torch.channels_last_3d)
+
+    def gradient(in_bf16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=in_bf16):
+            return torch.autograd.grad(layer(x).float().square().sum(), layer.weight)[0]
+
+    expected = gradient(in_bf16=False)
+    assert (gradient(in_bf16=True) - expected).norm() < 0.02 * expected.norm()

@@ -16,7 +16,7 @@ from medloom.io.volume import Array
 from medloom.networks.encoders.base import Checkpointable, Encoder
 from medloom.networks.encoders.hybrid import Block, ChannelMixer
 from medloom.networks.encoders.residual_unet import Residual
-from medloom.networks.ops.convolutions import Conv, Pointwise, channels_last
+from medloom.networks.ops.convolutions import Conv, ConvTranspose, Pointwise, channels_last
 from medloom.networks.ops.norms import InstanceNorm
 from medloom.networks.settings import HybridEncoderSettings, UNetSettings
 
@@ -98,7 +98,7 @@ DECODERS: dict[str | None, Callable[[Encoder[Any]], Decoder]] = {
 class UNetStage(Checkpointable):
     def __init__(self, inputs: int, outputs: int, kernel: Shape, stride: Shape) -> None:
         super().__init__()
-        self.up = nn.ConvTranspose3d(inputs, outputs, stride, stride)
+        self.up = ConvTranspose(inputs, outputs, stride, stride)
         self.mix = Residual(outputs, kernel)
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
@@ -120,9 +120,9 @@ class MedNeXtStage(Checkpointable):
 class Up(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.depthwise = nn.ConvTranspose3d(inputs, inputs, 3, stride=2, padding=1, groups=inputs)
+        self.depthwise = ConvTranspose(inputs, inputs, 3, stride=2, padding=1, groups=inputs)
         self.mixer = ChannelMixer(inputs, outputs, expansion=4)
-        self.shortcut = nn.ConvTranspose3d(inputs, outputs, 1, stride=2)
+        self.shortcut = ConvTranspose(inputs, outputs, 1, stride=2)
 
     def forward(self, x: Tensor) -> Tensor:
         # Both paths give a side of 2n − 1; the published network pads at the start.

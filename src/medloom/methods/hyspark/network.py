@@ -10,6 +10,7 @@ from medloom.networks.encoders.base import Checkpointable
 from medloom.networks.encoders.hybrid import HybridNet, VisiblePatches, to_voxels
 from medloom.networks.ops.convolutions import (
     Conv,
+    ConvTranspose,
     Pointwise,
     fusing_is_faster,
     initialised,
@@ -80,7 +81,7 @@ class UpStage(DoubleConv):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs)
-        self.up = initialised(nn.ConvTranspose3d(inputs, inputs, kernel_size=2, stride=2), _KAIMING)
+        self.up = initialised(ConvTranspose(inputs, inputs, kernel_size=2, stride=2), _KAIMING)
 
     def forward(self, x: Tensor) -> Tensor:
         if not fusing_is_faster(x, self.up):

@@ -11,6 +11,7 @@ from medloom.core.settings import Tree
 from medloom.networks.encoders.base import Checkpointable, Encoder
 from medloom.networks.ops.convolutions import (
     Conv,
+    ConvTranspose,
     channels_last,
     fusing_is_faster,
     initialised,
@@ -77,7 +78,7 @@ class PlainNet(nn.Module):
 class UpStage(nn.Module):
     def __init__(self, inputs: int, outputs: int, blocks: int) -> None:
         super().__init__()
-        self.up = initialised(nn.ConvTranspose3d(inputs, outputs, 2, 2), _KAIMING)
+        self.up = initialised(ConvTranspose(inputs, outputs, 2, 2), _KAIMING)
         self.blocks = _blocks(2 * outputs, outputs, blocks)
 
     def forward(self, x: Tensor, skips: list[Tensor]) -> Tensor:

@@ -46,6 +46,16 @@ def needs_float32(x: Tensor, kernel: Sequence[int]) -> bool:
     return is_narrow and x.is_cpu and torch.is_autocast_enabled("cpu")
 
 
+class ConvTranspose(nn.ConvTranspose3d):
+    """A transposed convolution that runs in float32 where bf16 would give a wrong gradient."""
+
+    def forward(self, x: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if not needs_float32(x, self.kernel_size):
+            return super().forward(x, output_size)
+        with torch.autocast("cpu", enabled=False):
+            return super().forward(x.float(), output_size)
+
+
 class Conv(nn.Conv3d):
     """A convolution with "same" padding, whose output is channels-last."""
 
