@@ -117,7 +117,7 @@ def keep_dimensions(
     if counts[other] and not counts[chosen]:
         raise UserError(
             f"{consumer} takes {KINDS[chosen]}s, but {pretty_path(discovered.cases[0].images[0])} "
-            f"is a {KINDS[other]}. Give data of that kind, or another model or recipe."
+            f"is a {KINDS[other]}. Give {KINDS[chosen]}s, or another model or recipe."
         )
     if counts[other]:
         note(f"Using the {KINDS[chosen]}s; leaving out {counted(counts[other], KINDS[other])}.")
