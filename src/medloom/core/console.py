@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from itertools import islice
 from typing import TypeVar
@@ -14,11 +15,14 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from medloom.core import ranks
+from medloom.core.errors import listing
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 LOG_LINE_EVERY_S = 15
+
+_score_warnings: ContextVar[list[str]] = ContextVar("score_warnings")
 
 
 def note(message: str) -> None:
@@ -28,6 +32,26 @@ def note(message: str) -> None:
 
 def warn(message: str) -> None:
     note(f"warning: {message}")
+
+
+def warn_about_scores(message: str, details: Sequence[str] = ()) -> None:
+    """Prints a warning that also goes wherever the scores go: JSON, reports and the model card.
+
+    A model card may be shared, so paths and patients belong in `details`, which are only printed.
+    """
+    if message not in (collected := _score_warnings.get([])):
+        collected.append(message)
+        warn(f"{message}\n{listing(details)}" if details else message)
+
+
+@contextmanager
+def collecting_score_warnings() -> Iterator[list[str]]:
+    """Yields a list that receives each message of `warn_about_scores` once."""
+    token = _score_warnings.set(collected := list[str]())
+    try:
+        yield collected
+    finally:
+        _score_warnings.reset(token)
 
 
 @contextmanager

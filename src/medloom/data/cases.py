@@ -88,6 +88,8 @@ class Case:
     """The DICOM series that the files in `images` represent."""
     structures: tuple[Structure, ...] = ()
     """Mask files used instead of a label map. `mask` is then their folder, or the first file."""
+    columns: dict[str, str] | None = field(default=None, compare=False, repr=False)
+    """The cells of its table row by heading, except for those of its files and its report."""
 
     def series_of(self, path: Path) -> Series | None:
         return next((series for series in self.series if series.files[0] == str(path)), None)

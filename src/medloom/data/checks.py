@@ -25,6 +25,7 @@ from medloom.data.cases import Case, Problem
 from medloom.data.labels import Labels, merge_labels
 from medloom.data.masks import Nesting, nested_labels
 from medloom.data.reading import is_nearly_black
+from medloom.data.signatures import SIGNATURE_REVISION
 from medloom.data.stats import CaseStats, case_stats
 from medloom.io.files import UnusableFile, pretty_path
 
@@ -107,6 +108,7 @@ def _cached_stats(case: Case) -> CaseStats:
     if (states := file_states(case)) is None:
         return case_stats(case)  # the reader will report what is wrong
     key: list[object] = [states, case.modalities, case.source.labels, case.source.ignore]
+    key.append(SIGNATURE_REVISION)
     key += [case.source.regions, case.orientation, repr(case.pieces), repr(case.structures)]
     path = entry_path("surveys", json.dumps(key))
     if checksum_matches(path):

@@ -16,6 +16,7 @@ from medloom.data.reading import (
     load_case,
     load_image,
 )
+from medloom.data.signatures import signature_of
 from medloom.io.model_folder import COLOUR, GREY
 from medloom.io.volume import Array, Volume
 
@@ -53,6 +54,8 @@ class CaseStats:
 
     items: tuple[FileStats, ...]
     digest: str
+    signature: bytes
+    """What `data.duplicates` compares. It is a small picture, so it stays out of model folders."""
     modalities: tuple[str, ...]
     shape: tuple[int, int, int]
     """The shape after reorientation, like the spacing. A 2D image has (width, height, 1)."""
@@ -93,6 +96,7 @@ def _image_stats(case: Case) -> CaseStats:
     stats = CaseStats(
         items=(FileStats(str(path), (width, height), image.spacing_mm, intensity, None),),
         digest=array_digest(pixels),
+        signature=signature_of(pixels),
         modalities=GREY if channels == 1 else COLOUR,
         shape=(width, height, 1),
         warnings=tuple(Problem(path, "warning", message) for message in image.warnings),
@@ -110,6 +114,7 @@ def _volume_stats(case: Case) -> CaseStats:
     stats = CaseStats(
         items=tuple(items),
         digest=loaded.digest(),
+        signature=signature_of(loaded.image.voxels),
         modalities=loaded.modalities,
         shape=loaded.image.grid.shape,
         packed_quantiles=_packed_quantiles(loaded),

@@ -97,10 +97,16 @@ class Columns:
             if name.startswith("mask_") and not self.of["mask"] and holds_files(name)
         }
         """Maps each column such as `mask_liver` to the name of its structure."""
+        content = {*self.images, *self.structures, *self.reports.columns, self.of["mask"]}
+        self._metadata = {key: text for key, text in rows.headings.items() if key not in content}
 
     def cell(self, row: dict[str, str], role: Role) -> str:
         column = self.of[role]
         return row[column] if column else ""
+
+    def metadata(self, row: dict[str, str]) -> dict[str, str]:
+        """Returns the cells by which cases may be grouped, under their original headings."""
+        return {heading: row[column] for column, heading in self._metadata.items()}
 
 
 def patient_warnings(table: Path, rows: tables.Rows, columns: Columns) -> list[Problem]:

@@ -49,7 +49,7 @@ def read_case_table(table: Path, settings: DataSettings) -> Discovered:
         for number, row in rows.items():
             try:
                 labels, report = classes.class_labels.get(number), columns.reports.report(row)
-                case = read_row(row, number)
+                case = replace(read_row(row, number), columns=columns.metadata(row))
                 result.cases.append(replace(case, class_labels=labels, report=report))
             except UnusableFile as error:
                 result.problems.append(Problem.of(error))
@@ -91,6 +91,7 @@ def add_patients_and_splits(discovered: Discovered, table: Path, settings: DataS
                 patient=patient,
                 split=split_name(split) or case.split,
                 class_labels=classes.class_labels.get(number, case.class_labels),
+                columns=(case.columns or {}) | columns.metadata(row),
             )
 
 

@@ -3,23 +3,21 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from medloom.core import ranks
 from medloom.data.cases import Case, Discovered
 from medloom.data.labels import Classes
 from medloom.data.preprocessing.base import Input
 from medloom.engine.method import Scores
 from medloom.inference.predictor import Model
-from medloom.io.predictions import Manifest, ManifestEntry, PredictionsFile, digest_of
 from medloom.io.volume import Array
 from medloom.report.page import Section
-from medloom.tasks.base import PredictionTask, input_state
+from medloom.tasks.base import PredictionTask
 from medloom.tasks.classification.metrics import Predictions, chosen_classes
+from medloom.tasks.classification.outputs import write_labels
 from medloom.tasks.classification.report import (
     ABOUT_LABEL_METRICS,
     label_sections,
@@ -71,6 +69,10 @@ class LabelTask(PredictionTask[Model, Input, Prediction, Prediction]):
     def average(self, outputs: Sequence[Prediction]) -> Prediction:
         return Prediction(np.mean([output.probabilities for output in outputs], axis=0))
 
+    def chosen(self, probabilities: Array) -> Array:
+        """Returns a (cases, classes) matrix that is True for the predicted classes."""
+        return chosen_classes(probabilities, self.classes.multi_label)
+
     def score(self, preprocessed: Input, output: Prediction) -> Prediction:
         return output  # metrics such as AUROC need all cases at once
 
@@ -101,40 +103,4 @@ class LabelTask(PredictionTask[Model, Input, Prediction, Prediction]):
         return dict(zip(self.classes.names, output.probabilities.tolist(), strict=True))
 
     def write(self, discovered: Discovered, folder: Path, sources: Sequence[str]) -> PredictResult:
-        """The file also keeps the rows that earlier calls with the same request wrote."""
-        file, names = PredictionsFile(folder), self.classes.names
-        file.refuse_to_overwrite(names, map(Path, sources))
-        manifest, request = Manifest(folder, "labels", is_valid=True), digest_of(self.request())
-        cases = {digest_of(case.scan_key): case for case in discovered.cases}
-        states = {scan: input_state(case) for scan, case in cases.items()}
-        missing = {
-            scan: case
-            for scan, case in cases.items()
-            if manifest.result(scan, request, states[scan]) is None
-        }
-        ranks.wait_for_all()  # every process has read the manifest before it grows
-
-        def record(preprocessed: Input, output: Prediction) -> ManifestEntry:
-            scan, path = digest_of(preprocessed.case.scan_key), str(preprocessed.case.images[0])
-            entry = ManifestEntry(scan, path, request, states[scan], output.probabilities.tolist())
-            manifest.add(entry)
-            return entry
-
-        failed = {*missing}
-        for _, entry in self.each(record, [*missing.values()], discovered.problems, "Predicting"):
-            manifest.add(entry, writes=False)
-            failed.discard(entry.scan)
-        earlier = [scan for scan in manifest.entries if scan not in states and file.path.exists()]
-        entries = [manifest.entries[scan] for scan in (*earlier, *states) if scan not in failed]
-        entries = [entry for entry in entries if entry.request == request]
-        probabilities = np.reshape([entry.result for entry in entries], (-1, len(names)))
-        chosen = chosen_classes(probabilities, self.classes.multi_label)
-        labels = [";".join(compress(names, row)) for row in chosen]
-        if len(states) > len(failed) and ranks.is_first():
-            file.write([entry.name for entry in entries], labels, names, probabilities)
-        result = PredictResult(folder, masks={}, volumes_ml={}, kept=len(states) - len(missing))
-        for entry, label in zip(entries, labels, strict=True):
-            if entry.scan in states:
-                result.labels[entry.name] = label
-                result.probabilities[entry.name] = dict(zip(names, entry.result, strict=True))
-        return result
+        return write_labels(self, self.classes, self.chosen, discovered, folder, sources)

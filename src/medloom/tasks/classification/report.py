@@ -1,21 +1,18 @@
 """Turns class probabilities, from a model or a file, into the result and report of `evaluate`."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from medloom.core.console import warn
-from medloom.core.errors import UserError, counted, listing
+from medloom.core.errors import UserError
 from medloom.data.cases import Case
 from medloom.data.labels import UNCERTAIN, Classes, classes_of, label_key
 from medloom.data.preprocessing.resize import resize_image
 from medloom.data.reading import load_case, load_image
 from medloom.data.settings import DataSettings, ImageSettings
-from medloom.io.files import UnusableFile, absolute, pretty_path
 from medloom.io.predictions import PredictionsFile
 from medloom.io.volume import Array
 from medloom.report.figures import (
@@ -28,6 +25,7 @@ from medloom.report.figures import (
 from medloom.report.page import Section
 from medloom.tasks.bootstrap import Estimate, intervals_of, means_of, with_interval
 from medloom.tasks.classification.metrics import METRICS, Predictions
+from medloom.tasks.classification.outputs import read_labels
 from medloom.tasks.classification.target import ClassTarget
 from medloom.tasks.results import Evaluation, Scored
 from medloom.tasks.targets import select_scored_cases
@@ -117,7 +115,9 @@ def evaluate_predictions_file(
 ) -> Scored:
     split, checked = select_scored_cases(settings, split, ClassTarget(), None)
     cases = [entry.case for entry in checked]
-    predictions = _read_predictions(file, cases)
+    predicted, probabilities = read_labels(file, cases)
+    classes = Classes(tuple(predicted), len(predicted) == 1 or Classes.of(cases).multi_label)
+    predictions = with_ground_truth(scored_classes(classes, cases), probabilities, cases)
     evaluation, names = summarise_labels(split, cases, predictions), [case.name for case in cases]
     return Scored(
         evaluation,
@@ -126,29 +126,6 @@ def evaluate_predictions_file(
             *label_sections(predictions, names, lambda row: _pixels_of(cases[row])),
         ],
     )
-
-
-def _read_predictions(file: PredictionsFile, cases: Sequence[Case]) -> Predictions:
-    """Matches rows to cases by path or, if the path does not exist, by a unique file name."""
-    images, names, probabilities = file.read()
-    by_path: dict[Path, list[int]] = defaultdict(list)
-    by_name: dict[str, list[int]] = defaultdict(list)
-    bases = {file.folder, Path.cwd(), *(case.source.path.parent for case in cases)}
-    for row, written in enumerate(image.replace("\\", "/") for image in images):
-        paths = {path for base in bases if (path := absolute(base / written)).exists()}
-        for path in paths:
-            by_path[path].append(row)
-        if not paths:
-            by_name[Path(written).name].append(row)
-    rows = [by_path[case.images[0]] or by_name[case.images[0].name] for case in cases]
-    if unclear := [pretty_path(cases[n].images[0]) for n, row in enumerate(rows) if len(row) != 1]:
-        raise UnusableFile(
-            file.path,
-            f"has no row, or several, for {counted(len(unclear), 'case')}\n{listing(unclear)}\n"
-            "Omitting them would inflate the metrics. Predict them, or choose another --split.",
-        )
-    classes = Classes(tuple(names), len(names) == 1 or Classes.of(cases).multi_label)
-    return with_ground_truth(scored_classes(classes, cases), probabilities[np.ravel(rows)], cases)
 
 
 def _pixels_of(case: Case) -> Array:
