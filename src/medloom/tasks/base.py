@@ -43,6 +43,8 @@ class Options:
     modality: str | None = None
     tolerance_mm: float | None = None
     """The tolerance of the surface Dice. Without it, no surface metric is computed."""
+    overwrite: bool = False
+    """Whether `predict` may replace files that it did not write, and make no backups."""
 
     def refuse_others(self, accepted: Collection[str], subject: str) -> None:
         """Refuses the flags that only some tasks take, unless they are among `accepted`."""
