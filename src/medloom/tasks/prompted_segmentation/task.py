@@ -13,7 +13,7 @@ from medloom.core.console import note, warn
 from medloom.core.errors import UserError, listing
 from medloom.data.cases import UNKNOWN, Case
 from medloom.data.checks import CheckedCase
-from medloom.data.labels import IGNORED, label_key
+from medloom.data.labels import label_key
 from medloom.data.preprocessing.base import ScanInput
 from medloom.data.terms import terms_of
 from medloom.data.training_data import TrainingData
@@ -42,6 +42,7 @@ from medloom.tasks.prompts import Prompt
 from medloom.tasks.segmentation.base import BLEND, MaskTask
 from medloom.tasks.segmentation.metrics import MatchedMasks
 from medloom.tasks.segmentation.outputs import MaskFiles, Sizes, class_sizes
+from medloom.tasks.segmentation.voxel_sets import VoxelSet
 from medloom.tasks.tta import average_flipped_mask, other_side
 
 Masks = list[tuple[PromptedModel, ScanInput]]
@@ -199,20 +200,20 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
         return label_map.classes
 
     def match(self, scan: ScanInput, output: Masks) -> MatchedMasks:
-        source, loaded = scan.case.source, scan.original
+        source, shape = scan.case.source, scan.original_grid.shape
         terms = terms_of(source, self.rename)
         terms = {term: terms[term] for term in terms if term in self.annotated[source.key]}
         value_of = {label_key(name): value for value, name in self.labels.items()}
         scored = [term for term in terms if term in value_of]
 
-        def pairs() -> Iterator[tuple[str, Array, Array]]:
+        def predictions() -> Iterator[tuple[str, Sequence[int], VoxelSet]]:
             masks = self._regions(output, [value_of[term] for term in scored], THRESHOLD)
             for term, regions in zip(scored, masks, strict=True):
-                predicted = paste_regions(regions, loaded.image.grid.shape) > THRESHOLD
-                yield term, loaded.region(*terms[term]), predicted & (loaded.mask != IGNORED)
+                parts = [VoxelSet.of_box(shape, box, values > THRESHOLD) for box, values in regions]
+                yield term, terms[term], VoxelSet.union(shape, parts)
 
         unscored = [] if self.options.prompt else [term for term in terms if term not in scored]
-        return MatchedMasks(loaded, pairs(), unscored)
+        return MatchedMasks.of(scan.original, predictions(), unscored)
 
     def save(self, scan: ScanInput, output: Masks, files: MaskFiles) -> Sizes:
         """Separate masks may overlap, and the reported volumes are then theirs."""

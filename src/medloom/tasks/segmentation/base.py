@@ -37,7 +37,8 @@ from medloom.tasks.segmentation.outputs import (
     manifest_key,
     suffix_for,
 )
-from medloom.tasks.segmentation.report import mask_figures, mask_table, overlay, summarise_masks
+from medloom.tasks.segmentation.overlay import overlay
+from medloom.tasks.segmentation.report import mask_figures, mask_table, summarise_masks
 from medloom.tasks.targets import Target
 
 BLEND = "Blend overlapping windows with Gaussian weights, and resample to the scan's grid."

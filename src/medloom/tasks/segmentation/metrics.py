@@ -1,22 +1,22 @@
 """Segmentation metrics. They are undefined if both prediction and ground truth are empty."""
 
 import math
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
-import torch
 
 from medloom.core.errors import UserError
 from medloom.core.settings import Spacing
 from medloom.data.cases import Case
-from medloom.data.grids import bounding_box
 from medloom.data.labels import IGNORED, Labels, pair_labels
-from medloom.data.masks import Nesting, with_nested
+from medloom.data.masks import Nesting, values_of, with_nested
 from medloom.data.reading import LoadedCase
-from medloom.io.volume import Array, is_single_slice
+from medloom.io.volume import Array, Grid, is_single_slice
+from medloom.tasks.segmentation.lesions import lesion_counts
+from medloom.tasks.segmentation.surfaces import hausdorff_95, surface_dice
+from medloom.tasks.segmentation.voxel_sets import EncodedLabelMap, VoxelSet
 
 
 def dice(predicted: Array, truth: Array) -> float:
@@ -37,58 +37,79 @@ def diagonal_mm(shape: tuple[int, ...], spacing_mm: Spacing) -> float:
 def mask_scores(
     predicted: Array, truth: Array, spacing_mm: Spacing, tolerance_mm: float
 ) -> dict[str, float]:
-    """Returns Dice, surface Dice (NSD) and the 95th percentile Hausdorff distance in mm (HD95).
+    """Returns Dice, surface Dice (NSD) and the 95th percentile Hausdorff distance in mm (HD95)."""
+    pair = VoxelSet.of(predicted), VoxelSet.of(truth)
+    return {"dice": _dice_and_iou(*pair)[0]} | _surface_scores(*pair, spacing_mm, tolerance_mm)
 
-    A false negative or false positive structure gets the worst value of each, which for HD95 is the
-    scan's diagonal. Leaving it out would reward the error.
+
+def _dice_and_iou(predicted: VoxelSet, truth: VoxelSet) -> tuple[float, float]:
+    shared, total = int(predicted.overlaps(truth)[2].sum()), len(predicted) + len(truth)
+    return (2 * shared / total, shared / (total - shared)) if total else (math.nan, math.nan)
+
+
+def _surface_scores(
+    predicted: VoxelSet, truth: VoxelSet, spacing_mm: Spacing, tolerance_mm: float
+) -> dict[str, float]:
+    """A false negative or false positive structure gets the worst value of each metric.
+
+    For HD95 that is the scan's diagonal. Leaving the structure out would reward the error.
     """
-    if not (predicted.any() or truth.any()):
-        return dict.fromkeys(("dice", "nsd", "hd95"), math.nan)
-    if not (predicted.any() and truth.any()):
-        return {"dice": 0.0, "nsd": 0.0, "hd95": diagonal_mm(truth.shape, spacing_mm)}
-
-    from monai.metrics import compute_hausdorff_distance, compute_surface_dice
-
-    box: tuple[slice | int, ...] = tuple(bounding_box(predicted | truth))
-    spacing = spacing_mm[:2] if is_single_slice(spacing_mm) else spacing_mm
-    box = (*box[:2], 0) if is_single_slice(spacing_mm) else box
-    # The margin keeps MONAI from taking a structure one slice thick for a 2D one.
-    pair = [torch.from_numpy(np.pad(mask[box], 1))[None, None] for mask in (predicted, truth)]
-    # Spacings are stored in float32, so a neighbour at exactly the tolerance may read just past it.
-    tolerances = [tolerance_mm * (1 + 1e-5)]
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # MONAI's, about itself
-        nsd = compute_surface_dice(*pair, tolerances, True, spacing=spacing, use_subvoxels=True)
-        hd95 = compute_hausdorff_distance(*pair, True, percentile=95, spacing=spacing)
-    return {"dice": dice(predicted[box], truth[box]), "nsd": float(nsd), "hd95": float(hd95)}
+    if not (predicted or truth):
+        return {"nsd": math.nan, "hd95": math.nan}
+    if not (predicted and truth):
+        return {"nsd": 0.0, "hd95": diagonal_mm(truth.shape, spacing_mm)}
+    if is_single_slice(spacing_mm):
+        predicted, truth = predicted.without_last_axis(), truth.without_last_axis()
+    spacing = spacing_mm[: len(truth.shape)]
+    return {
+        "nsd": surface_dice(predicted, truth, spacing, tolerance_mm),
+        "hd95": hausdorff_95(predicted, truth, spacing),
+    }
 
 
 @dataclass(frozen=True)
 class MatchedMasks:
     """A case's predicted structures beside its ground truth, on the scan's grid."""
 
-    scan: LoadedCase
-    pairs: Iterator[tuple[str, Array, Array]]
+    grid: Grid
+    image: Callable[[], Array]
+    """Returns the scan's first channel, which only a figure needs."""
+    pairs: Iterator[tuple[str, VoxelSet, VoxelSet]]
     """Yields each shared label with its ground-truth mask and its predicted mask."""
     unscored: Sequence[str]
     """The case's labels that the prediction does not know."""
+
+    @classmethod
+    def of(
+        cls,
+        scan: LoadedCase,
+        predictions: Iterable[tuple[str, Sequence[int], VoxelSet]],
+        unscored: Sequence[str],
+    ) -> "MatchedMasks":
+        """Each prediction has a name, its labels in the ground truth, and its voxels."""
+        assert scan.mask is not None
+        truth = EncodedLabelMap(scan.mask)
+        ignored = truth.voxels_of([IGNORED])
+        pairs = (
+            (name, truth.voxels_of(values_of(labels, scan.overlaps)), predicted - ignored)
+            for name, labels, predicted in predictions
+        )
+        return cls(scan.image.grid, lambda: scan.image.voxels[0], pairs, unscored)
 
 
 def match_label_map(
     case: Case, scan: LoadedCase, label_map: Array, labels: Labels, nesting: Nesting
 ) -> MatchedMasks:
     """`labels` names the values of `label_map`, and `nesting` lists the values nested in each."""
-    true_labels = case.source.labels or {}
+    true_labels, encoded = case.source.labels or {}, EncodedLabelMap(label_map)
     values = pair_labels(true_labels, labels)
-
-    def pairs() -> Iterator[tuple[str, Array, Array]]:
-        annotated = scan.mask != IGNORED
-        for label, (true_value, value) in values.items():
-            predicted = np.isin(label_map, with_nested(value, nesting))
-            yield label, scan.region(true_value), predicted & annotated
-
+    predictions = (
+        (name, [true_value], encoded.voxels_of(with_nested(value, nesting)))
+        for name, (true_value, value) in values.items()
+    )
     paired = {true_value for true_value, _ in values.values()}
     unscored = [name for value, name in true_labels.items() if value not in paired]
-    return MatchedMasks(scan, pairs(), unscored)
+    return MatchedMasks.of(scan, predictions, unscored)
 
 
 def require_common_label(case: Case, labels: Labels) -> None:
@@ -107,17 +128,17 @@ class CaseScores:
 
     @classmethod
     def of(cls, masks: MatchedMasks, tolerance_mm: float | None) -> "CaseScores":
-        """Without a tolerance it skips the surface metrics, which take most of the time."""
-        grid, by_label = masks.scan.image.grid, {}
+        """Without a tolerance, as in validation, it gives only Dice and the sizes."""
+        grid, by_label = masks.grid, {}
         unit, voxel = ("pixels", 1) if grid.is_single_slice else ("ml", grid.voxel_ml)
         for label, truth, predicted in masks.pairs:
-            if tolerance_mm is None:
-                scores = {"dice": dice(predicted, truth)}
-            else:
-                scores = mask_scores(predicted, truth, grid.spacing_mm, tolerance_mm)
-            scores[f"true_{unit}"] = np.count_nonzero(truth) * voxel
-            scores[f"found_{unit}"] = np.count_nonzero(predicted) * voxel
-            by_label[label] = scores
+            dice, iou = _dice_and_iou(predicted, truth)
+            surface, detection = {}, {}
+            if tolerance_mm is not None:
+                surface = _surface_scores(predicted, truth, grid.spacing_mm, tolerance_mm)
+                detection = {"iou": iou} | lesion_counts(predicted, truth)
+            sizes = {f"true_{unit}": len(truth) * voxel, f"found_{unit}": len(predicted) * voxel}
+            by_label[label] = {"dice": dice} | surface | sizes | detection
         return cls(by_label, diagonal_mm(grid.shape, grid.spacing_mm), masks.unscored)
 
     @property

@@ -12,11 +12,12 @@ from medloom.core.console import warn
 from medloom.core.errors import UserError
 from medloom.data.cases import Case
 from medloom.io.files import pretty_path
-from medloom.report.figures import ReportFigure, best_median_worst, overlay_figure
+from medloom.report.figures import best_median_worst
 from medloom.report.page import Section
 from medloom.tasks.bootstrap import estimate, intervals_of, means_of, with_interval
 from medloom.tasks.results import Evaluation
 from medloom.tasks.segmentation.metrics import CaseScores, MatchedMasks, metric_by_label
+from medloom.tasks.segmentation.overlay import overlay
 
 HEADINGS = {"dice": "Dice", "nsd": "Surface Dice", "hd95": "HD95, mm"}
 COUNT_HEADINGS = {"cases": "Cases", "missed": "Missed", "falsely_found": "False positive"}
@@ -126,17 +127,3 @@ def mask_figures(
         for row in _rows(cases, scores)
     ]
     return [Section("Cases", figures=figures), Section("Every case", table=by_case, folded=True)]
-
-
-def overlay(title: str, masks: MatchedMasks) -> ReportFigure:
-    """Where structures overlap, the smaller one is drawn on top."""
-    image = masks.scan.image
-    labels, sizes = [], [math.prod(image.grid.shape) + 1]
-    truth, predicted = both = np.zeros((2, *image.grid.shape), np.int16)
-    for number, (label, *regions) in enumerate(masks.pairs, start=1):
-        labels.append(label)
-        sizes.append(sum(map(np.count_nonzero, regions)) // 2)
-        for classes, region in zip(both, regions, strict=True):
-            under = classes[region]
-            classes[region] = np.where(np.array(sizes)[under] < sizes[-1], under, number)
-    return overlay_figure(title, image.grid.spacing_mm, image.voxels[0], truth, predicted, labels)
