@@ -189,6 +189,9 @@ def predict(
     tta: Tta = False,
     ensemble: Ensemble = None,
     format: Annotated[str, _option("NAME", "Mask format: nifti (2D: PNG) or dicom-seg.")] = "nifti",
+    overwrite: Annotated[
+        bool, _switch("--overwrite", "Replace your own and edited files in DIR, with no backup.")
+    ] = False,
     devices: Devices = None,
     nodes: Nodes = None,
     device: Device = "auto",

@@ -8,7 +8,7 @@ from medloom.data.checks import stop_at_errors
 from medloom.data.settings import data_settings
 from medloom.engine.launch import on_all_devices
 from medloom.inference.predictor import find_inputs
-from medloom.io.files import PathLike, absolute
+from medloom.io.files import PathLike, absolute, check_writable
 from medloom.methods.loading import load_ensemble, prediction_task
 from medloom.tasks.base import Options
 from medloom.tasks.prompts import parse_prompts
@@ -29,6 +29,7 @@ def predict(
     tta: bool = False,
     ensemble: PathLike | Sequence[PathLike] | None = None,
     format: str = "nifti",
+    overwrite: bool = False,
     devices: int | None = None,
     nodes: int | None = None,
     device: str = "auto",
@@ -42,19 +43,30 @@ def predict(
     With `format="dicom-seg"`, the mask of a DICOM series is a DICOM segmentation that refers to it.
     `tta` (test-time augmentation) averages the probabilities over flips, `ensemble` over models.
 
+    A file in `out` that medloom did not write is refused, and an edited one is kept or moved to a
+    backup. With `overwrite`, both are replaced; an input never is.
+
     An image-text model takes each `prompt`, a name or `NAME=TEXT`, as a class of a multi-class
     problem or, with `multi_label`, as an independent label. SAT takes each as a structure; without
     any, it segments every structure that it was trained on in the scan's modality.
     """
     options = Options(
-        parse_prompts(prompt), multi_label, tta, separate, probabilities, format, modality
+        parse_prompts(prompt),
+        multi_label,
+        tta,
+        separate,
+        probabilities,
+        format,
+        modality,
+        overwrite=overwrite,
     )
+    check_writable(folder := absolute(out))
     models = load_ensemble(model, ensemble, device, precision)
     task = prediction_task(models.first, options)
     settings = data_settings(inputs, set)
     discovered = find_inputs(settings, models.first)
     predictor = task.for_prediction(models, options, discovered.cases)
-    result = predictor.write(discovered, absolute(out), settings.sources)
+    result = predictor.write(discovered, folder, settings.sources)
     ranks.wait_for_all()  # no process may exit with an error until everything is written
     written = result.masks or result.labels
     outcome = f"The rest is done. {result.summary()}." if written else "Nothing was written."

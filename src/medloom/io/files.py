@@ -5,6 +5,7 @@ import json
 import os
 import re
 import secrets
+import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -73,6 +74,21 @@ def make_folder(folder: Path) -> None:
         ) from None
 
 
+def check_writable(folder: Path) -> None:
+    """Refuses a folder for --out that cannot be created or written to. It creates nothing."""
+    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not os.path.isdir(existing):  # noqa: PTH112
+        raise UnusableFile(existing, "is a file, not a folder. Choose another --out.")
+    try:
+        # Permissions do not tell about a read-only disk or a name that is too long; trying does.
+        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=existing) as trial:
+            Path(trial, folder.relative_to(existing)).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UnusableFile(
+            folder, f"cannot be written to ({error.strerror}). Choose another --out."
+        ) from None
+
+
 @contextmanager
 def replacing(path: Path, synced: bool = True) -> Iterator[Path]:
     """Yields a temporary path, whose file atomically replaces `path` once it is on disk.
@@ -80,15 +96,24 @@ def replacing(path: Path, synced: bool = True) -> Iterator[Path]:
     A file that is verified when read, and can be regenerated, need not be `synced`.
     """
     make_folder(path.parent)
-    partial = path.with_name(f"{PARTIAL}{secrets.token_hex(4)}{''.join(path.suffixes[-2:])}")
+    partial = partial_beside(path)
     try:
         yield partial
         if synced:
-            with partial.open("r+b") as file:
-                os.fsync(file.fileno())
+            sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def partial_beside(path: Path) -> Path:
+    """Returns a hidden, unused name with the same extension, by which writers choose a format."""
+    return path.with_name(f"{PARTIAL}{secrets.token_hex(4)}{''.join(path.suffixes[-2:])}")
+
+
+def sync(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def write_text(path: Path, text: str) -> None:

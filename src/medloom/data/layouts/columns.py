@@ -1,5 +1,6 @@
 """Finds a table's header and the role of each column, and warns about unused columns."""
 
+import os
 import re
 import shlex
 from collections import defaultdict
@@ -14,8 +15,8 @@ from medloom.data.layouts.paths import entries_in, path_in
 from medloom.data.settings import DataSettings, Role
 from medloom.data.splits import split_name
 from medloom.io import names, tables
+from medloom.io.file_manifest import FileManifest
 from medloom.io.files import UnusableFile
-from medloom.io.predictions import PredictionsFile
 
 MIN_REPORT_WORDS = 6
 MAX_LIKELY_CLASSES = 30
@@ -76,9 +77,12 @@ class Columns:
         def holds_files(column: str) -> bool:
             cells = [row[column] for row in rows.values() if row[column]]
             has_suffix = any(cell.lower().endswith(names.SCANS) for cell in cells)
-            return has_suffix or any(
-                ("/" in cell or "\\" in cell) and path_in(table.parent, cell).is_dir()
-                for cell in cells[:1]
+            return (
+                has_suffix
+                or any(
+                    ("/" in cell or "\\" in cell) and os.path.isdir(path_in(table.parent, cell))  # noqa: PTH112
+                    for cell in cells[:1]
+                )
             )
 
         if (label := self.of["label"]) and holds_files(label):
@@ -183,9 +187,10 @@ def find_tables(folder: Path, settings: DataSettings, role: Role) -> list[Path]:
 
 
 def _tables_in(folder: Path) -> list[Path]:
-    files = entries_in(folder)
-    # A table that `predict` saved among the data is not ground truth.
-    return [path for path in files if is_table(path) and path != PredictionsFile(folder).path]
+    files = [*filter(is_table, entries_in(folder))]
+    # A table that medloom saved among the data is not ground truth, even with a note added to it.
+    outputs = FileManifest(folder).versions if files else {}
+    return [path for path in files if path.name not in outputs]
 
 
 def unused_table_warnings(folder: Path, read: Collection[Path]) -> list[Problem]:

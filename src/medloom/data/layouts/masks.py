@@ -10,7 +10,13 @@ from urllib.parse import unquote
 from medloom.core.errors import counted
 from medloom.data.cases import Case, Discovered, Problem, Source, Structure, modality_name
 from medloom.data.labels import label_key, merge_labels
-from medloom.data.layouts.paths import IMAGE_FOLDERS, MASK_FOLDERS, entries_in, is_among_masks
+from medloom.data.layouts.paths import (
+    IMAGE_FOLDERS,
+    MASK_FOLDERS,
+    entries_in,
+    is_among_masks,
+    is_prediction,
+)
 from medloom.io import names
 from medloom.io.files import UnusableFile, pretty_path
 from medloom.io.formats.segments import has_segments, referenced_series, segment_names
@@ -151,10 +157,7 @@ def add_masks(
                 structures[index].append(Structure(path))
         elif (index := matcher.match_label_map(path)) is not None:
             if (other := label_maps.setdefault(index, path)) != path:
-                raise UnusableFile(
-                    path,
-                    f"and {pretty_path(other)} are masks of one scan. Move one, or use a table.",
-                )
+                label_maps[index] = _not_predicted(path, other, discovered.problems)
         elif match := matcher.match_structure(path):
             index, name = match
             structures[index].append(Structure(path, name))
@@ -170,6 +173,21 @@ def add_masks(
         )
     for index, path in label_maps.items():
         discovered.cases[index] = with_mask(discovered.cases[index], path)
+
+
+def _not_predicted(mask: Path, other: Path, problems: list[Problem]) -> Path:
+    """Chooses between two masks of one scan, if one of them is a corrected prediction."""
+    if (is_first := is_prediction(mask)) == is_prediction(other):
+        raise UnusableFile(
+            mask, f"and {pretty_path(other)} are masks of one scan. Move one, or use a table."
+        )
+    corrected, chosen = (mask, other) if is_first else (other, mask)
+    message = (
+        f"is a corrected prediction, and is left out, as its scan has the mask "
+        f"{pretty_path(chosen)}. Move that one away to use the correction."
+    )
+    problems.append(Problem(corrected, "warning", message))
+    return chosen
 
 
 class _MaskMatcher:

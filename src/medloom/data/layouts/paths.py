@@ -1,18 +1,23 @@
 """Finds files: walks folders, infers splits and patients from paths, and resolves table cells."""
 
+import errno
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path, PureWindowsPath
 
+from medloom.core.console import note, warn
+from medloom.core.errors import counted
+from medloom.data.cases import Problem
+from medloom.data.labels import Labels, read_label_names
 from medloom.data.splits import split_name
 from medloom.io import names
-from medloom.io.files import UnusableFile, absolute, pretty_path
+from medloom.io.file_manifest import BACKUP_MARKER, MANIFEST, OUTPUT_MARKERS, FileManifest, Status
+from medloom.io.files import UnusableFile, absolute, damaged, pretty_path
 from medloom.io.names import is_hidden_or_temporary
-from medloom.io.predictions import holds_predictions
 
 IMAGE_FOLDERS = re.compile(r"(images?|imgs?|scans?|volumes?)(tr|ts|val?)?", re.IGNORECASE)
 MASK_FOLDERS = re.compile(
@@ -24,26 +29,98 @@ PATIENT_NAMES = re.compile(r"\bsub-[a-zA-Z0-9]+|\b[Pp]atient[_-]?\d+(?![\d-])|\b
 
 
 def entries_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not is_hidden_or_temporary(path.name))
+    try:
+        _check_access(folder)
+        return sorted(path for path in folder.iterdir() if not is_hidden_or_temporary(path.name))
+    except OSError as error:
+        raise damaged(folder, error) from None
 
 
-def files_under(folder: Path) -> list[Path]:
-    """Lists the files recursively, following symbolic links, in a fixed order."""
+def _check_access(folder: Path) -> None:
+    """A folder may let its files be listed, but not opened."""
+    if not os.access(folder, os.X_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(folder))
+
+
+def files_under(
+    folder: Path, problems: list[Problem] | None = None, with_outputs: bool = False
+) -> list[Path]:
+    """Lists the files recursively, following symbolic links, in a fixed order.
+
+    What medloom wrote among the data is left out, unless `with_outputs` is set or the folder holds
+    no other scans. A warning of an unreadable folder is added to `problems`, or else printed.
+    """
+
+    def report(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):
+            message = f"cannot be read ({error.strerror}), so the scans in it are left out."
+            problem = Problem(Path(error.filename or folder), "warning", message)
+            warn(str(problem)) if problems is None else problems.append(problem)
+
     files: list[Path] = []
+    outputs: set[Path] = set()
     visited = set()
-    for parent, folders, file_names in os.walk(folder, followlinks=True):
-        if (real := Path(parent).resolve()) in visited:
-            folders.clear()
+    for top, folders, file_names in os.walk(folder, onerror=report, followlinks=True):
+        parent, subfolders, folders[:] = Path(top), [*folders], []
+        if (real := parent.resolve()) in visited:
             continue
         visited.add(real)
-        # Predictions that were saved among the data are neither scans nor ground truth.
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not (is_hidden_or_temporary(name) or holds_predictions(real / name))
+        if BACKUP_MARKER in file_names and parent != folder:
+            continue
+        try:
+            _check_access(parent)
+        except OSError as error:
+            report(error)
+            continue
+        folders += sorted(name for name in subfolders if not is_hidden_or_temporary(name))
+        files += (parent / name for name in file_names if not is_hidden_or_temporary(name))
+        if not (with_outputs or OUTPUT_MARKERS.isdisjoint(file_names)):
+            outputs.update(_outputs_in(parent, folder))
+    return sorted(_without(outputs, files, folder), key=lambda path: path.parts)
+
+
+def _outputs_in(folder: Path, root: Path) -> Iterator[Path]:
+    """Yields medloom's files, except for the corrected masks that will be read as masks."""
+    manifest = FileManifest(folder)
+    for name in manifest.versions:
+        is_mask = is_among_masks(folder / name, root) or MASK_FOLDERS.fullmatch(folder.name)
+        if not (is_mask and manifest.status(name, "prediction", quick=True) is Status.EDITED):
+            yield folder / name
+
+
+def _without(outputs: set[Path], files: list[Path], root: Path) -> list[Path]:
+    if not outputs:
+        return files
+    scans = {path for path in files if names.has_suffix(path, names.SCANS) or not path.suffix}
+    if scans <= {root / name for name in FileManifest(root).versions}:
+        return files  # the user has named an output folder
+    if left_out := scans & outputs:
+        note(
+            f"Leaving out {counted(len(left_out), 'file')} that medloom predicted or plotted, such "
+            f"as {pretty_path(min(left_out))}. A corrected mask in `labels` or `masks` does count."
         )
-        files += (Path(parent, name) for name in file_names if not is_hidden_or_temporary(name))
-    return sorted(files, key=lambda path: path.parts)
+    return [path for path in files if path not in outputs]
+
+
+def is_prediction(path: Path) -> bool:
+    """Returns whether `predict` wrote the file, which may have been corrected since."""
+    folders = (folder for folder in path.parents if (folder / MANIFEST).is_file())
+    return any(path.relative_to(f).as_posix() in FileManifest(f).versions for f in folders)
+
+
+def label_names_for(masks: Collection[Path], *folders: Path) -> Labels | None:
+    """Reads the first `labels.json` that applies. That of `predict` names only predicted masks."""
+
+    def applies(folder: Path) -> bool:
+        if not (folder / "labels.json").is_file():
+            return False
+        manifest = FileManifest(folder)
+        if manifest.status("labels.json", "prediction") in (Status.EDITED, Status.FOREIGN):
+            return True
+        predicted = {folder / name for name in manifest.versions}
+        return bool(masks) and {*masks} <= predicted | {path.parent for path in predicted}
+
+    return read_label_names(*filter(applies, folders))
 
 
 @lru_cache(maxsize=1024)
@@ -108,8 +185,11 @@ class TablePaths:
     def find(self, cell: str, row: int, is_id: bool = False, is_mask: bool = False) -> Path:
         folder, where = self._table.parent, f"(row {row} of {self._table.name})"
         path = path_in(folder, cell)
-        if not is_id and path.exists():
-            return path
+        try:
+            if not is_id and path.exists():
+                return path
+        except OSError as error:
+            raise damaged(path, error) from None
         if is_id:
             matches = self._by_name.get(_key(cell), [])
             same_kind = [file for file in matches if is_among_masks(file, folder) == is_mask]

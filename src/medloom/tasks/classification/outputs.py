@@ -13,8 +13,16 @@ from medloom.core.errors import counted, listing
 from medloom.data.cases import Case, Discovered
 from medloom.data.labels import Classes
 from medloom.data.preprocessing.base import Input
+from medloom.io.file_manifest import Status
 from medloom.io.files import UnusableFile, absolute, pretty_path
-from medloom.io.predictions import Manifest, ManifestEntry, PredictionsFile, digest_of
+from medloom.io.outputs import OutputFolder, locked
+from medloom.io.predictions import (
+    Manifest,
+    ManifestEntry,
+    PredictionsFile,
+    digest_of,
+    write_predictions,
+)
 from medloom.io.volume import Array
 from medloom.tasks.base import PredictionTask, input_state
 from medloom.tasks.results import PredictResult
@@ -29,9 +37,42 @@ def write_labels(
     sources: Sequence[str],
 ) -> PredictResult:
     """The file also keeps the rows that earlier calls with the same request wrote."""
-    file, names = PredictionsFile(folder), classes.names
-    file.refuse_to_overwrite(names, map(Path, sources))
-    manifest, request = Manifest(folder, "labels", is_valid=True), digest_of(task.request())
+    if folder.suffix == ".csv" and not folder.is_dir():
+        raise UnusableFile(folder, "is a file name. Choose a folder for --out.")
+    with locked(folder):
+        out = OutputFolder(folder, "prediction", task.options.overwrite, map(absolute, sources))
+        _check(out, classes.names)
+        manifest = Manifest(folder, "labels", is_valid=True)
+        entries, kept = _predict_missing(task, discovered, manifest)
+        probabilities = np.reshape([entry.result for entry in entries], (-1, len(classes.names)))
+        labels = [";".join(compress(classes.names, row)) for row in choose(probabilities)]
+        if entries and ranks.is_first():
+            rows = [*_earlier_entries(manifest, entries, discovered, folder), *entries]
+            _write_rows(out, rows, classes.names, choose)
+    result = PredictResult(folder, masks={}, volumes_ml={}, kept=kept)
+    for entry, label in zip(entries, labels, strict=True):
+        result.labels[entry.name] = label
+        result.probabilities[entry.name] = dict(zip(classes.names, entry.result, strict=True))
+    return result
+
+
+def _check(out: OutputFolder, classes: Sequence[str]) -> None:
+    file = PredictionsFile(out.path)
+    out.check([file.path.name])
+    is_unchanged = out.status(file.path.name) is Status.UNCHANGED
+    if is_unchanged and not (out.overwrite or file.has_classes(classes)):
+        raise UnusableFile(
+            file.path,
+            "exists, and is not an earlier prediction of these classes. "
+            "Choose another --out, or replace it with --overwrite.",
+        )
+
+
+def _predict_missing(
+    task: PredictionTask[Any, Input, Any, Any], discovered: Discovered, manifest: Manifest
+) -> tuple[list[ManifestEntry], int]:
+    """Returns the entries of the usable cases, and how many of them an earlier call made."""
+    request = digest_of(task.request())
     cases = {digest_of(case.scan_key): case for case in discovered.cases}
     states = {scan: input_state(case) for scan, case in cases.items()}
     missing = {
@@ -51,20 +92,43 @@ def write_labels(
     for _, entry in task.each(record, [*missing.values()], discovered.problems, "Predicting"):
         manifest.add(entry, writes=False)
         failed.discard(entry.scan)
-    earlier = [scan for scan in manifest.entries if scan not in states and file.path.exists()]
-    entries = [manifest.entries[scan] for scan in (*earlier, *states) if scan not in failed]
-    entries = [entry for entry in entries if entry.request == request]
-    probabilities = np.reshape([entry.result for entry in entries], (-1, len(names)))
-    chosen = choose(probabilities)
-    labels = [";".join(compress(names, row)) for row in chosen]
-    if len(states) > len(failed) and ranks.is_first():
-        file.write([entry.name for entry in entries], labels, names, probabilities)
-    result = PredictResult(folder, masks={}, volumes_ml={}, kept=len(states) - len(missing))
-    for entry, label in zip(entries, labels, strict=True):
-        if entry.scan in states:
-            result.labels[entry.name] = label
-            result.probabilities[entry.name] = dict(zip(names, entry.result, strict=True))
-    return result
+    entries = [manifest.entries[scan] for scan in cases if scan not in failed]
+    return entries, len(cases) - len(missing)
+
+
+def _earlier_entries(
+    manifest: Manifest, entries: Sequence[ManifestEntry], discovered: Discovered, folder: Path
+) -> list[ManifestEntry]:
+    """Returns the other scans of the same request, unless their file has been deleted."""
+    if not PredictionsFile(folder).path.exists():
+        return []
+    scans = {digest_of(case.scan_key) for case in discovered.cases}
+    return [
+        entry
+        for entry in manifest.entries.values()
+        if entry.scan not in scans and entry.request == entries[0].request
+    ]
+
+
+def _write_rows(
+    out: OutputFolder,
+    entries: Sequence[ManifestEntry],
+    classes: Sequence[str],
+    choose: Callable[[Array], Array],
+) -> None:
+    file, images = PredictionsFile(out.path), [entry.name for entry in entries]
+    probabilities = np.array([entry.result for entry in entries])
+    labels = [";".join(compress(classes, row)) for row in choose(probabilities)]
+    content = digest_of(classes, sorted(zip(images, labels, probabilities.tolist(), strict=True)))
+    with out.writing(file.path.name, content) as path:
+        write_predictions(path, images, labels, classes, probabilities)
+        is_unchanged = out.status(file.path.name) is Status.UNCHANGED
+        if is_unchanged and not out.overwrite and (dropped := {*file.images()} - {*images}):
+            out.back_up(
+                file.path.name,
+                f"had the labels of {counted(len(dropped), 'scan')} that this call, with its "
+                "model and options, has not predicted",
+            )
 
 
 def read_labels(file: PredictionsFile, cases: Sequence[Case]) -> tuple[list[str], Array]:

@@ -3,25 +3,21 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from medloom.core import ranks
 from medloom.core.console import warn
 from medloom.core.errors import UserError
-from medloom.data.cases import Case, Discovered, Problem
+from medloom.data.cases import Case, Discovered
 from medloom.data.checks import CheckedCase, labels_of
 from medloom.data.labels import Labels, label_key, to_label_values
 from medloom.data.preprocessing.base import ScanInput
 from medloom.data.preprocessing.resample import Resample
 from medloom.engine.method import Scores
 from medloom.inference.predictor import Model, Output
-from medloom.io.files import UnusableFile
-from medloom.io.predictions import ManifestEntry, MaskFolder, digest_of
 from medloom.io.volume import Array
 from medloom.report.page import Section
-from medloom.tasks.base import PredictionTask, input_state
+from medloom.tasks.base import PredictionTask
 from medloom.tasks.results import Evaluation, PredictResult
 from medloom.tasks.segmentation.metrics import (
     CaseScores,
@@ -29,16 +25,10 @@ from medloom.tasks.segmentation.metrics import (
     mean_of_defined,
     metric_by_label,
 )
-from medloom.tasks.segmentation.outputs import (
-    MaskFiles,
-    Sizes,
-    case_names,
-    check_source,
-    manifest_key,
-    suffix_for,
-)
+from medloom.tasks.segmentation.outputs import MaskFiles, Sizes
 from medloom.tasks.segmentation.overlay import overlay
 from medloom.tasks.segmentation.report import mask_figures, mask_table, summarise_masks
+from medloom.tasks.segmentation.writing import write_masks
 from medloom.tasks.targets import Target
 
 BLEND = "Blend overlapping windows with Gaussian weights, and resample to the scan's grid."
@@ -123,57 +113,4 @@ class MaskTask(PredictionTask[Model, ScanInput, Output, CaseScores]):
         return preprocessor.label_map_like(image, label_map, preprocessed.original)
 
     def write(self, discovered: Discovered, folder: Path, sources: Sequence[str]) -> PredictResult:
-        options, is_2d = self.options, self.model.preprocessor.spatial_dims == 2
-        out = MaskFolder(folder, self.labels, suffix_for(options.format, is_2d))
-        request = digest_of(self.request(), options.separate, options.probabilities, options.format)
-        names = case_names(discovered.cases, out.manifest)
-        out.refuse_to_overwrite(names, {path for case in discovered.cases for path in case.images})
-        sizes, missing = self._already_written(discovered, names, out, request)
-        kept = len(sizes)
-        if ranks.world_size() > 1:
-            ranks.wait_for_all()  # every process has seen the folder as it was
-            out.claim(writes=ranks.is_first())
-            ranks.wait_for_all()
-
-        def write_case(scan: ScanInput, output: Output) -> Sizes:
-            case, name = scan.case, scan.case.name
-            key, state = manifest_key(case), input_state(case)
-            out.begin(name)
-            out.manifest.add(ManifestEntry(key, name))
-            files = MaskFiles(out, case, scan.original, scan.problems)
-            sizes[name] = self.save(scan, output, files)
-            out.manifest.add(ManifestEntry(key, name, request, state, sizes[name], out.suffix))
-            return sizes[name]
-
-        try:
-            for case, written in self.each(write_case, missing, discovered.problems, "Predicting"):
-                sizes[case.name] = written
-        finally:  # after a Ctrl-C, the finished cases still get their rows
-            sizes = {name: sizes[name] for name in names if name in sizes}
-            if sizes and ranks.is_first():
-                out.add_sizes(sizes, "pixels" if is_2d else "volume_ml")
-        masks = {name: out.label_map(name) for name in sizes}
-        volumes_ml, pixels = ({}, sizes) if is_2d else (sizes, {})
-        return PredictResult(out.path, masks, volumes_ml, pixels=pixels, kept=kept)
-
-    def _already_written(
-        self, discovered: Discovered, names: Sequence[str], out: MaskFolder, request: str
-    ) -> tuple[dict[str, Sizes], list[Case]]:
-        """Returns the sizes of the cases that an earlier call finished, and the other cases."""
-        finished, missing, options = {}, [], self.options
-        for name, case in zip(names, discovered.cases, strict=True):
-            try:
-                case = self.with_modality(case)
-                check_source(case, out)
-            except UnusableFile as error:
-                discovered.problems.append(Problem.of(error))
-                continue
-            sizes = out.manifest.result(manifest_key(case), request, input_state(case))
-            paths, labels = [out.label_map(name)], sizes or ()
-            paths += (out.separate(name, label) for label in labels if options.separate)
-            paths += (out.probability(name, label) for label in labels if options.probabilities)
-            if sizes is not None and all(path.is_file() and path.stat().st_size for path in paths):
-                finished[name] = sizes
-            else:
-                missing.append(replace(case, name=name))
-        return finished, missing
+        return write_masks(self, self.labels, self.save, discovered, folder, sources)

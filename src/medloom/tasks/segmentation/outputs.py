@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
@@ -16,7 +15,8 @@ from medloom.io.files import UnusableFile, pretty_path
 from medloom.io.formats.dicom.segmentation import SegmentationWriter
 from medloom.io.formats.images import write_png
 from medloom.io.formats.nifti import write_nifti
-from medloom.io.predictions import Manifest, MaskFolder, digest_of
+from medloom.io.mask_folder import MaskFolder
+from medloom.io.predictions import Manifest, digest_of
 from medloom.io.volume import Array, Grid
 
 FORMATS = ("nifti", "dicom-seg")
@@ -87,14 +87,15 @@ class MaskFiles:
     def probability(self, label: str, values: Array) -> None:
         self._write(self.folder.probability(self.case.name, label), values, [label])
 
-    def _write(self, path: Path, reoriented: Array, labels: Sequence[str]) -> None:
+    def _write(self, name: str, reoriented: Array, labels: Sequence[str]) -> None:
         stored = self.loaded.in_original_orientation(reoriented)
-        if self.folder.suffix == ".dcm":
-            self._dicom.write(path, stored, labels)
-        elif self.folder.suffix == ".png":
-            write_png(path, stored[..., 0].T)
-        else:
-            write_nifti(path, stored, self.loaded.scans[0].header)
+        with self.folder.files.writing(name) as path:
+            if self.folder.suffix == ".dcm":
+                self._dicom.write(path, stored, labels)
+            elif self.folder.suffix == ".png":
+                write_png(path, stored[..., 0].T)
+            else:
+                write_nifti(path, stored, self.loaded.scans[0].header)
 
     @cached_property
     def _dicom(self) -> SegmentationWriter:
