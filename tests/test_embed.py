@@ -63,7 +63,7 @@ def test_broken_files_are_named_and_unrelated_files_are_not_overwritten(image_en
         medloom.embed(image_encoder, INPUTS / "truncated-pictures", tmp_path / "e.npz")
     assert len(medloom.embed(image_encoder, INPUTS / "png-alpha", tmp_path / "e.npz").paths) == 2
     np.savez(tmp_path / "mine.npz", results=[1])
-    with pytest.raises(medloom.UserError, match="no earlier embeddings"):
+    with pytest.raises(medloom.UserError, match="not an earlier embedding"):
         medloom.embed(image_encoder, INPUTS / "png-alpha", tmp_path / "mine.npz")
 
 

@@ -16,6 +16,7 @@ import timm
 import torch
 
 import medloom
+from medloom.io.torch_files import write_safetensors
 from medloom.methods import registry
 
 from support.commands import metrics_of, model_bytes, weights_of
@@ -23,6 +24,7 @@ from support.phantoms import TINY, phantom, save
 from support.ranked import with_packages
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "simclr"
+STORED = Path(__file__).parent / "stored" / "v1"
 
 
 def test_an_in_memory_volume_gets_a_mask_of_the_same_type(segmenter, tmp_path):
@@ -127,3 +129,30 @@ def test_the_example_installs_resumes_and_runs_in_two_processes(
         torch.testing.assert_close(weights_of(run), weights_of(reference), rtol=0, atol=1e-6)
     assert model_bytes(tmp_path / "1") == model_bytes(reference)
     assert medloom.load(run).embed(np.eye(32)).ndim == 1
+
+
+def test_predict_and_embed_use_eval_mode_and_restore_each_module_s_mode():
+    model, image = medloom.load(STORED / "classify"), STORED / "pictures/images/case7.png"
+    expected = model.predict(image), model.embed(image)
+    state = {key: value.clone() for key, value in model.state_dict().items()}
+    model.train()
+    next(module for module in model.modules() if hasattr(module, "running_mean")).eval()
+    modes = [module.training for module in model.modules()]
+
+    assert model.predict(image) == expected[0]
+    np.testing.assert_array_equal(model.embed(image), expected[1])
+    with pytest.raises(medloom.UserError):
+        model.predict(STORED / "missing.png")
+
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert [module.training for module in model.modules()] == modes
+
+
+def test_a_model_whose_weights_hold_nan_is_refused(tmp_path):
+    model = shutil.copytree(STORED / "classify" / "model", tmp_path / "classify" / "model")
+    weights = weights_of(model.parent)
+    key = next(key for key, weight in weights.items() if weight.ndim == 4)
+    weights[key][0, 0, 0, 0] = torch.nan
+    write_safetensors(model / "model.safetensors", weights)
+    with pytest.raises(medloom.UserError, match=f"holds NaN in 1 tensor, such as {key}"):
+        medloom.load(model)

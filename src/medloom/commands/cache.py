@@ -1,11 +1,17 @@
 """`medloom cache`"""
 
+import re
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from medloom.core.results import Result
 from medloom.data.cache import cache_folder, cache_subfolders
+from medloom.io.files import PARTIAL
+
+_ENTRY_NAME = re.compile(rf"[0-9a-f]{{32}}|{re.escape(PARTIAL)}.*")
+"""An entry is named by a hash of its key. Any other file in the cache is the user's."""
 
 
 @dataclass(frozen=True)
@@ -21,11 +27,19 @@ class CacheResult(Result):
 
 def cache(*, clear: bool = False) -> CacheResult:
     """Locate and measure the cache of decoded scans. Clear it only while no run is active."""
-    folders = [folder for folder in cache_subfolders() if folder.is_dir()]
-    files = (path for folder in folders for path in folder.rglob("*") if path.is_file())
+    entries = [
+        path
+        for folder in cache_subfolders()
+        for path in folder.glob("*")
+        if _ENTRY_NAME.fullmatch(path.name) and not path.is_symlink()
+    ]
+    files = (path for entry in entries for path in (entry, *entry.rglob("*")) if path.is_file())
     size = sum(path.stat().st_size for path in files)
     if not clear:
         return CacheResult(cache_folder(), size, 0)
-    for folder in folders:
-        shutil.rmtree(folder)
+    for entry in entries:
+        shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+    for folder in cache_subfolders():
+        with suppress(OSError):  # it holds a file of the user's
+            folder.rmdir()
     return CacheResult(cache_folder(), 0, size)

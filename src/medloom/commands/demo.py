@@ -1,7 +1,9 @@
 """`medloom demo`: the whole pipeline, on a brain MRI that comes with nilearn."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from medloom.commands.evaluate import evaluate
 from medloom.commands.inspect import inspect
@@ -11,7 +13,16 @@ from medloom.core.console import note
 from medloom.core.results import Result
 from medloom.data.demo import write_demo_data
 from medloom.engine.launch import refuse_launcher
-from medloom.io.files import PathLike, UnusableFile, absolute, is_occupied, pretty_path, write_text
+from medloom.io.files import (
+    PARTIAL,
+    PathLike,
+    UnusableFile,
+    absolute,
+    check_writable,
+    is_occupied,
+    make_folder,
+    pretty_path,
+)
 
 PRETRAIN_MINUTES = 0.75
 SEGMENT_MINUTES = 1.75
@@ -40,14 +51,16 @@ def demo(
     folder = absolute(out)
     data, pre, seg, masks = (folder / name for name in ("brain", "pre", "seg", "masks"))
     marker = folder / ".medloom-demo"
+    check_writable(folder)
     if is_occupied(folder) and not marker.exists():
         raise UnusableFile(
             folder, "exists and is not an earlier demo. Choose a new or empty folder for --out."
         )
-    write_text(marker, "")
+    make_folder(folder)
+    marker.touch()
     hardware = {"device": device, "precision": precision}
 
-    held_out = write_demo_data(data)
+    held_out = _write_missing_data(data)
     _announce("inspect", data)
     note(str(inspect(data)).partition("\nNext:")[0])
     _announce("train hyspark-small --data", data, "--out", pre, "--minutes", PRETRAIN_MINUTES)
@@ -61,6 +74,17 @@ def demo(
     _announce("predict", seg, held_out, "--out", masks)
     predict(seg, held_out, masks, device=device, precision=precision)
     return DemoResult(scores.metrics["dice"], trained.report, masks)
+
+
+def _write_missing_data(folder: Path) -> Path:
+    """Returns a held-out scan. The files of an earlier demo stay, as they may have been edited."""
+    with TemporaryDirectory(prefix=PARTIAL, dir=folder.parent) as draft:
+        held_out = write_demo_data(Path(draft))
+        for file in [*filter(Path.is_file, Path(draft).rglob("*"))]:
+            if not os.path.lexists(target := folder / file.relative_to(draft)):
+                make_folder(target.parent)
+                file.replace(target)
+    return folder / held_out.relative_to(draft)
 
 
 def _announce(*words: object) -> None:

@@ -1,7 +1,6 @@
 """`medloom embed`"""
 
 import tempfile
-import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +16,9 @@ from medloom.data.checks import stop_at_errors
 from medloom.data.settings import as_sources, data_settings
 from medloom.engine.launch import on_all_devices
 from medloom.inference.predictor import Embedder, find_inputs
-from medloom.io.files import PathLike, UnusableFile, absolute, make_folder, pretty_path, replacing
+from medloom.io.file_manifest import Status
+from medloom.io.files import PathLike, UnusableFile, absolute, pretty_path
+from medloom.io.outputs import OutputFolder
 from medloom.io.volume import Array
 from medloom.methods.loading import load_model
 from medloom.tasks.embedding.probes import is_collapsed
@@ -66,18 +67,21 @@ def embed(
         raise UserError("give either scans to embed, or texts with --text.")
     if out is None:
         raise UserError("the embeddings have no file. Name one with --out, as in --out scans.npz.")
-    file = _checked_out(absolute(out))
+    file = absolute(out)
+    if file.suffix != ".npz":
+        raise UnusableFile(file, "cannot hold the arrays. Give --out a file that ends in .npz.")
+    folder = OutputFolder(file.parent, "embedding")
+    folder.check([file.name])
     loaded = load_model(model, device, precision)
     if texts:
         vectors = loaded.embed_texts(texts, modality).astype(np.float32)
-        ranks.on_first(lambda: _write(file, vectors, texts))
+        ranks.on_first(lambda: _write(folder, file.name, vectors, texts))
         return EmbedResult(file, texts, vectors.shape[1])
     discovered = find_inputs(data_settings(inputs, set), loaded)
     paths, width, problems = [], 0, discovered.problems
     embedder = Embedder(loaded, modality)
-    make_folder(file.parent)
     # The rows are buffered on disk, so that memory does not grow with their number.
-    with tempfile.TemporaryFile(dir=file.parent) as rows:
+    with tempfile.TemporaryFile(dir=next(filter(Path.exists, file.parents))) as rows:
         for case, vector in embedder.embeddings(discovered.cases, problems, "Embedding"):
             if ranks.is_first():
                 rows.write(vector.astype(np.float32).tobytes())
@@ -86,7 +90,7 @@ def embed(
         if paths and ranks.is_first():
             rows.flush()
             embeddings = np.memmap(rows, np.float32, "r", shape=(len(paths), width))
-            _write(file, embeddings, paths)
+            _write(folder, file.name, embeddings, paths)
             if len(paths) > 2 and is_collapsed(embeddings[:COLLAPSE_CHECK_ROWS]):
                 warn(
                     "the embeddings are all alike: so are the scans, or the encoder has collapsed."
@@ -97,21 +101,9 @@ def embed(
     return result
 
 
-def _write(file: Path, embeddings: Array, paths: Sequence[str]) -> None:
-    with replacing(file) as partial, partial.open("wb") as archive:
+def _write(folder: OutputFolder, name: str, embeddings: Array, paths: Sequence[str]) -> None:
+    with folder.writing(name) as partial, partial.open("wb") as archive:
         np.savez(archive, embeddings=embeddings, paths=np.array(paths))
-
-
-def _checked_out(file: Path) -> Path:
-    if file.suffix != ".npz" or file.is_dir():
-        raise UnusableFile(file, "cannot hold the arrays. Give --out a file that ends in .npz.")
-    if file.exists():
-        names = []
-        if zipfile.is_zipfile(file):
-            with zipfile.ZipFile(file) as archive:
-                names = sorted(archive.namelist())
-        if names != ["embeddings.npy", "paths.npy"]:
-            raise UnusableFile(
-                file, "exists, and holds no earlier embeddings. Choose another --out."
-            )
-    return file
+        # The result reads its embeddings from this file, so an edited one cannot stay.
+        if folder.status(name) is Status.EDITED:
+            folder.back_up(name, "was edited after medloom wrote it")

@@ -4,21 +4,13 @@ from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from types import ModuleType
 
 from medloom.core.errors import UserError, did_you_mean
 from medloom.core.results import Result
 from medloom.inference.model import LoadedModel
-from medloom.io.files import (
-    PARTIAL,
-    PathLike,
-    UnusableFile,
-    absolute,
-    is_occupied,
-    make_folder,
-    pretty_path,
-)
+from medloom.io.drafts import NewFiles
+from medloom.io.files import PathLike, absolute, pretty_path
 from medloom.methods import registry
 from medloom.methods.loading import load_model
 
@@ -46,21 +38,13 @@ def export(model: PathLike, format: str, out: PathLike) -> ExportResult:
         raise UserError(f"there is no format {format!r}. {did_you_mean(format, FORMATS)}")
     path = absolute(out)
     is_file = format == "onnx" and path.suffix.lower() == ".onnx"
-    for target in [path, path.with_suffix(".json")] if is_file else [path]:
-        if is_occupied(target):
-            raise UnusableFile(target, "exists already. Choose another --out.")
-    folder = path.parent if is_file else path
+    new = NewFiles(path.parent, [path.name, f"{path.stem}.json"]) if is_file else NewFiles(path)
     path = path / "model.onnx" if format == "onnx" and not is_file else path
     loaded = load_model(model, "cpu", "fp32")
     writer = _writer(loaded, format)
-    make_folder(folder.parent)
-    # The files are moved into place only after all of them are written and verified.
-    parent = folder if folder.is_dir() else folder.parent
-    with TemporaryDirectory(prefix=PARTIAL, dir=parent) as draft:
-        usage = writer.write(loaded, Path(draft), path)
-        make_folder(folder)
-        files = [file.replace(folder / file.name) for file in sorted(Path(draft).iterdir())]
-    return ExportResult(path, files, usage)
+    with new.drafting() as draft:
+        usage = writer.write(loaded, draft, path)
+    return ExportResult(path, new.files, usage)
 
 
 def _writer(model: LoadedModel, format: str) -> ModuleType:

@@ -12,8 +12,10 @@ from medloom.core.console import note
 from medloom.core.errors import UserError, listing
 from medloom.core.settings import check, merge, unflatten
 from medloom.data.preprocessing.registry import preprocessor_of
-from medloom.io.files import PathLike, UnusableFile, absolute, is_occupied
+from medloom.io.drafts import NewFiles
+from medloom.io.files import PathLike, absolute
 from medloom.io.model_folder import ModelFolder
+from medloom.io.torch_files import refuse_nan
 from medloom.methods import registry
 from medloom.networks.encoders.families import encoder_of
 from medloom.networks.weights import misfits
@@ -39,8 +41,7 @@ def import_checkpoint(
     sources = [*map(str, [files] if isinstance(files, str | os.PathLike) else files)]
     if not sources:
         raise UserError("there is nothing to import. Name the checkpoint.")
-    if is_occupied(folder):
-        raise UnusableFile(folder, "exists already. Choose a new or empty folder for --out.")
+    new = NewFiles(folder)
     info, tensors, tokenizer = read(sources)
     method = registry.method(str(info.method))
     settings = check(method.config.kept_with_model, merge(info.settings, unflatten(set or {})))
@@ -60,7 +61,9 @@ def import_checkpoint(
         key: tensors[key].reshape(like.shape).to(like.dtype, copy=True)
         for key, like in expected.items()
     }
-    ModelFolder(folder, info).write(weights, model_card(info), tokenizer)
+    refuse_nan(Path(sources[0]), weights)
+    with new.drafting() as draft:
+        ModelFolder(draft, info).write(weights, model_card(info), tokenizer)
     assumed = "The file records no preprocessing; this is assumed"
     origin = "The preprocessing is" if tokenizer else assumed
     note(

@@ -1,6 +1,7 @@
 """`medloom.load`"""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,10 @@ class Model(nn.Module):
     It returns logits, an image-text model's embeddings, or an encoder's features (in 3D, a map per
     level). SAT also takes (B, N, D) prompts, which `embed` computes from a `text` and a `modality`.
 
-    `predict` and `embed` also do the preprocessing. A volume is a path, a nibabel or SimpleITK
-    image, or an (X, Y, Z) array with its `affine`; a list holds one for each channel. A 2D image is
-    a path, a Pillow or SimpleITK image, or an (H, W) or (H, W, C) array; a list of those gives a
-    result for each.
+    `predict` and `embed` also do the preprocessing, and always run in eval mode. A volume is a
+    path, a nibabel or SimpleITK image, or an (X, Y, Z) array with its `affine`; a list holds one
+    for each channel. A 2D image is a path, a Pillow or SimpleITK image, or an (H, W) or (H, W, C)
+    array; a list of those gives a result for each.
     """
 
     def __init__(self, model: LoadedModel) -> None:
@@ -57,8 +58,9 @@ class Model(nn.Module):
         """
         options = Options(parse_prompts(prompt), multi_label, tta, modality=modality)
         task_class = prediction_task(self._model, options)
-        task = task_class.for_prediction(Ensemble([self._model]), options)
-        return task.in_memory(task.to_python, image, affine)
+        with self._in_eval_mode():
+            task = task_class.for_prediction(Ensemble([self._model]), options)
+            return task.in_memory(task.to_python, image, affine)
 
     def embed(
         self,
@@ -71,12 +73,24 @@ class Model(nn.Module):
         """Embeds an image or a `text` as (D,), or a list of 2D images or texts as (N, D)."""
         if (image is None) == (text is None):
             raise UserError("give either an image or a text to embed.")
-        if isinstance(text, str):
-            return self._model.embed_texts([text], modality)[0]
-        if text is not None:
-            return self._model.embed_texts([*text], modality)
-        embedder = Embedder(self._model, modality)
-        return np.array(embedder.in_memory(lambda _, __, embedding: embedding, image, affine))
+        with self._in_eval_mode():
+            if isinstance(text, str):
+                return self._model.embed_texts([text], modality)[0]
+            if text is not None:
+                return self._model.embed_texts([*text], modality)
+            embedder = Embedder(self._model, modality)
+            return np.array(embedder.in_memory(lambda _, __, embedding: embedding, image, affine))
+
+    @contextmanager
+    def _in_eval_mode(self) -> Iterator[None]:
+        """Afterwards, each module has its own mode again, as some may have been frozen."""
+        modes = {module: module.training for module in self._model.network.modules()}
+        self._model.network.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
 
 
 def load(model: PathLike, *, device: str = "auto", precision: str = "auto") -> Model:

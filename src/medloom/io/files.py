@@ -8,7 +8,7 @@ import secrets
 import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -72,6 +72,19 @@ def make_folder(folder: Path) -> None:
         raise UnusableFile(
             folder, f"cannot be created as a folder ({error.strerror}). Choose another path."
         ) from None
+
+
+@contextmanager
+def creating(folder: Path) -> Iterator[None]:
+    """Creates a folder and its parents, and afterwards removes those that have stayed empty."""
+    new_folders = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
+    make_folder(folder)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for path in new_folders:
+                path.rmdir()
 
 
 def check_writable(folder: Path) -> None:
@@ -161,10 +174,26 @@ def file_name(text: str) -> str:
     return f"{encoded[:200].decode(errors='ignore')}-{stable_hash(text):016x}"
 
 
+class _Loader(yaml.BaseLoader):
+    """Refuses a key that is given twice, where PyYAML would keep the last without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        lines: dict[str, int] = {}
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            line = key.start_mark.line + 1
+            if key.value in lines:
+                raise yaml.YAMLError(
+                    f"the key {key.value} is given twice, in line {lines[key.value]} and in line "
+                    f"{line}. Keep one, or merge them."
+                )
+            lines[key.value] = line
+        return super().construct_mapping(node, deep)
+
+
 def parse_yaml(text: str, origin: str) -> Any:
     """Keeps every value as text. The usual loader reads `1e-4` as text but `no` as false."""
     try:
-        return yaml.load(text, Loader=yaml.BaseLoader)
+        return yaml.load(text, Loader=_Loader)
     except yaml.YAMLError as error:
         raise UserError(f"{origin} is not valid YAML: {error}") from None
 
@@ -191,14 +220,14 @@ def to_yaml(tree: Tree) -> str:
 
 def parse_assignments(assignments: Sequence[str]) -> Tree:
     """`--set KEY=VALUE` flags. A value is plain text, unless it is a [list] or a {mapping}."""
-    values = {}
+    values: Tree = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not (key and equals):
             raise UserError(
                 f"--set {assignment} needs the form KEY=VALUE, as in --set optimizer.lr=1e-3."
             )
-        values[key.strip()] = (
-            parse_yaml(value, f"--set {key}") if value.startswith(("[", "{")) else value
-        )
+        parsed = parse_yaml(value, f"--set {key}") if value.startswith(("[", "{")) else value
+        if (first := values.setdefault(key.strip(), parsed)) != parsed:
+            raise UserError(f"--set gives {key} twice, as {first} and as {parsed}. Keep one.")
     return values

@@ -20,7 +20,7 @@ A command with a single file uses `OutputFolder(file.parent, ...)` and `file.nam
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from functools import cached_property
 from itertools import count
@@ -36,6 +36,7 @@ from medloom.io.files import (
     PathLike,
     UnusableFile,
     check_writable,
+    creating,
     make_folder,
     partial_beside,
     pretty_path,
@@ -188,22 +189,30 @@ def locked(folder: Path) -> Iterator[None]:
     A call that writes nothing leaves nothing behind. A crash releases the lock.
     """
     check_writable(folder)
-    new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
-    lock = FileLock(lock_file := folder / ".medloom.lock")
-    try:
+    with ExitStack() as stack:
         if ranks.is_first():
-            make_folder(folder)
-            try:
-                lock.acquire(timeout=0)
-            except Timeout:
-                note(f"Waiting for another call that is writing to {pretty_path(folder)}.")
-                lock.acquire()
+            stack.enter_context(creating(folder))
+            stack.enter_context(_lock(folder))
         ranks.wait_for_all()
         yield
+
+
+@contextmanager
+def _lock(folder: Path) -> Iterator[None]:
+    lock = FileLock(file := folder / ".medloom.lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        note(f"Waiting for another call that is writing to {pretty_path(folder)}.")
+        lock.acquire()
+    except OSError as error:
+        raise UnusableFile(
+            file, f"cannot be locked ({error.strerror}). Choose another --out."
+        ) from None
+    try:
+        yield
     finally:
-        if lock.is_locked and not (folder / MANIFEST).exists():
+        if not (folder / MANIFEST).exists():
             with suppress(OSError):
-                lock_file.unlink()
-                for path in new_folders:
-                    path.rmdir()
+                file.unlink()
         lock.release()

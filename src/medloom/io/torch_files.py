@@ -2,13 +2,13 @@
 
 import pickle
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from medloom.core.errors import UserError
+from medloom.core.errors import UserError, counted
 from medloom.io.files import UnusableFile, absolute, replacing
 
 if TYPE_CHECKING:
@@ -60,11 +60,22 @@ def read_safetensors(path: Path) -> dict[str, "Tensor"]:
     from safetensors.torch import load_file
 
     try:
-        return load_file(path)
+        weights = load_file(path)
     except (OSError, SafetensorError) as error:
         raise UnusableFile(
             path, f"is missing or damaged ({error}). Copy the model again."
         ) from None
+    refuse_nan(path, weights)
+    return weights
+
+
+def refuse_nan(path: Path, weights: Mapping[str, "Tensor"]) -> None:
+    if keys := [key for key, weight in weights.items() if weight.isnan().any()]:
+        raise UnusableFile(
+            path,
+            f"holds NaN in {counted(len(keys), 'tensor')}, such as {keys[0]}: it is damaged, or "
+            "its training diverged. Copy the model again, or train it with a lower learning rate.",
+        )
 
 
 def read_state_dict(path: Path) -> dict[str, "Tensor"]:

@@ -1,6 +1,5 @@
 """Writes `predictions.csv`, and matches the rows of any tool's to the scored cases."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import compress
 from pathlib import Path
@@ -9,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from medloom.core import ranks
-from medloom.core.errors import counted, listing
+from medloom.core.errors import counted
 from medloom.data.cases import Case, Discovered
 from medloom.data.labels import Classes
 from medloom.data.preprocessing.base import Input
 from medloom.io.file_manifest import Status
-from medloom.io.files import UnusableFile, absolute, pretty_path
+from medloom.io.files import UnusableFile, absolute
 from medloom.io.outputs import OutputFolder, locked
 from medloom.io.predictions import (
     Manifest,
@@ -25,6 +24,7 @@ from medloom.io.predictions import (
 )
 from medloom.io.volume import Array
 from medloom.tasks.base import PredictionTask, input_state
+from medloom.tasks.classification.matching import match_rows
 from medloom.tasks.results import PredictResult
 
 
@@ -131,26 +131,12 @@ def _write_rows(
             )
 
 
-def read_labels(file: PredictionsFile, cases: Sequence[Case]) -> tuple[list[str], Array]:
+def read_labels(
+    file: PredictionsFile, cases: Sequence[Case], all_cases: Sequence[Case] = ()
+) -> tuple[list[str], Array]:
     """Returns the file's classes, and their (cases, classes) probabilities.
 
-    Rows are matched to cases by path or, if the path does not exist, by a unique file name.
+    `all_cases` adds the cases of the other splits, which a row could also mean.
     """
     images, names, probabilities = file.read()
-    by_path: dict[Path, list[int]] = defaultdict(list)
-    by_name: dict[str, list[int]] = defaultdict(list)
-    bases = {file.folder, Path.cwd(), *(case.source.path.parent for case in cases)}
-    for row, written in enumerate(image.replace("\\", "/") for image in images):
-        paths = {path for base in bases if (path := absolute(base / written)).exists()}
-        for path in paths:
-            by_path[path].append(row)
-        if not paths:
-            by_name[Path(written).name].append(row)
-    rows = [by_path[case.images[0]] or by_name[case.images[0].name] for case in cases]
-    if unclear := [pretty_path(cases[n].images[0]) for n, row in enumerate(rows) if len(row) != 1]:
-        raise UnusableFile(
-            file.path,
-            f"has no row, or several, for {counted(len(unclear), 'case')}\n{listing(unclear)}\n"
-            "Omitting them would inflate the metrics. Predict them, or choose another --split.",
-        )
-    return names, probabilities[np.ravel(rows)]
+    return names, probabilities[match_rows(file.path, images, cases, all_cases)]
