@@ -57,7 +57,8 @@ def device(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
-    """Gives the tests a separate cache."""
+    """Gives the tests a separate cache, and a separate key for patients' tokens."""
+    os.environ["MEDLOOM_KEY_FILE"] = str(tmp_path_factory.mktemp("key") / "key")
     os.environ["MEDLOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     torch.set_num_threads(1)
 

@@ -56,7 +56,9 @@ def test_a_3d_model_predicts_as_recorded_and_recognises_its_training_scans(store
     assert set(mask.flat) == {0, 1, 2}
 
     medloom.evaluate(stored / name, stored / "data", split="all")
-    assert "the model was trained on 2 of these 3 scans" in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    assert "the model was trained on 2 of these 3 scans" in warnings
+    assert "the model is from step 40 of 44" in warnings
 
 
 def test_2d_models_embed_and_predict_as_recorded(stored):
@@ -106,7 +108,9 @@ def test_a_bare_open_clip_model_of_format_1_is_still_a_base(stored):
     config = json.loads((model / "config.json").read_text())
     for key in ("encoder", "preprocessor", "is_base", "flipped_axes"):
         del config[key]
-    config |= {"format_version": 1, "flat": False, "mirrored_axes": []}
+    for key in ("planned_steps", "training_record", "init_record", "split_version"):
+        del config[key]
+    config |= {"format_version": 1, "flat": False, "mirrored_axes": [], "trained_on": []}
     (model / "config.json").write_text(json.dumps(config))
 
     assert ModelFolder.open(model).info == written and written.is_base

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from medloom.comparison.leaks import warn_of_compared_leaks
 from medloom.comparison.results import Comparison, summarise, write_comparison
 from medloom.comparison.trials import FineTuning, Probing, candidates_for
 from medloom.core.console import note
@@ -19,7 +20,7 @@ from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.run_folder import RunFolder
 from medloom.methods import registry
 from medloom.networks.pretrained import open_model_folder
-from medloom.tasks.targets import select_scored_cases, warn_of_seen
+from medloom.tasks.targets import SplitData
 from medloom.training.request import LENGTHS
 
 ADAPTATIONS = ("auto", "probe", "fine-tune")
@@ -78,12 +79,15 @@ def compare(
         candidates = [candidate.changed({"freeze": "encoder"}) for candidate in candidates]
 
     _check_channels(sources, settings)
-    unseen = first.model_copy(update={"trained_on": (), "init_trained_on": ()})
-    split, cases = select_scored_cases(settings, None, task.target, unseen, held_out=True)
-    for name, source in sources.items():
-        warn_of_seen(cases, [*source.info.trained_on, *source.info.init_trained_on], name)
+    # A recipe file may also say who the patients are, and the trials must agree on the split.
+    of_trials = candidates[0].config.data.model_dump(include={"patient_ids", "split_version"})
+    settings = settings.model_copy(update=of_trials)
+    scored = SplitData.of(settings, None, task.target, first, held_out=True)
+    split, cases = scored.split, scored.check(scored.split)
+    scored.announce(cases)
     trials_class = Probing if linear_probe else FineTuning
     trials = trials_class(folder / "trials", task, candidates[0], cases)
+    warn_of_compared_leaks([*sources.values()], trials, scored)
     seeds = seeds or (PROBE_SEEDS if linear_probe else 1)
     with RunFolder(folder).locked():
         outcomes = {}

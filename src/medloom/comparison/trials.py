@@ -177,6 +177,8 @@ class FineTuning(Trials):
         self, candidate: Candidate, subset: Sequence[CheckedCase], folder: Path
     ) -> tuple[dict[str, Array], float]:
         run, config = RunFolder(folder / "run"), candidate.config
+        if saved := run.saved_settings():  # an earlier release may have begun the trial
+            config = config.changed({"data": {"split_version": saved["data"]["split_version"]}})
         # The comparison scores the model itself, so the run's own validation is kept short.
         brief = {"validate_every": config.steps, "validation_cases": self.metric.validation_cases}
         config = config.changed(

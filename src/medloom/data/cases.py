@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
@@ -72,6 +72,7 @@ class Case:
     """The modality of each channel."""
     name: str
     patient: str
+    """The patient's id as it was written, or else a name derived from the path."""
     mask: Path | None = None
     split: str | None = None
     channel_names: tuple[str, ...] = ()
@@ -90,6 +91,12 @@ class Case:
     """Mask files used instead of a label map. `mask` is then their folder, or the first file."""
     columns: dict[str, str] | None = field(default=None, compare=False, repr=False)
     """The cells of its table row by heading, except for those of its files and its report."""
+    patient_id: str | None = None
+    """The id that the data declares, if it does. `discover` normalises its spelling."""
+    has_local_id: bool = False
+    """Whether the same id means another patient in another source."""
+    group: Hashable = field(default=None, compare=False)
+    """The `patient_key`, once near-duplicates may have linked the patient to others."""
 
     def series_of(self, path: Path) -> Series | None:
         return next((series for series in self.series if series.files[0] == str(path)), None)
@@ -114,9 +121,16 @@ class Case:
         )
 
     @property
-    def patient_key(self) -> tuple[Path, str]:
-        """Includes the source, because two sources may both number their patients from 1."""
-        return self.source.path, self.patient
+    def identity(self) -> Hashable:
+        """Identifies the patient: across sources by a declared id, else only within the source."""
+        if not self.patient_id:
+            return self.source.path, self.patient
+        return self.source.key if self.has_local_id else None, self.patient_id
+
+    @property
+    def patient_key(self) -> Hashable:
+        """Cases with one key are not independent: they are split and resampled together."""
+        return self.group or self.identity
 
 
 @dataclass(frozen=True)

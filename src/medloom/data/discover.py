@@ -23,6 +23,7 @@ from medloom.data.layouts.masks import with_structures_as_labels
 from medloom.data.layouts.published_tables import mimic_tables, read_mimic, read_tables
 from medloom.data.layouts.sat_lines import holds_sat_lines, read_sat_lines
 from medloom.data.layouts.table import add_patients_and_splits
+from medloom.data.patients import identified, read_and_group
 from medloom.data.settings import DataSettings
 from medloom.data.splits import assign_fold
 from medloom.data.terms import term_files
@@ -46,30 +47,42 @@ def discover(
     """
     if not settings.sources:
         raise UserError("no data was given. Name a folder of scans or a table with --data.")
-    result = Discovered()
-    seen: dict[object, Case] = {}
+    result, fold, listed_sources = Discovered(), settings.fold, set()
     for path in dict.fromkeys(map(absolute, settings.sources)):
         try:
             source = with_structures_as_labels(_read_source(path, settings, channels))
-            if fold := settings.fold:
-                folder = path if path.is_dir() else path.parent
-                listed = with_listed_fold(source.cases, folder, fold)
-                source.cases = listed or assign_fold(source.cases, fold)
+            cases = [identified(_with_defaults(case, settings), settings) for case in source.cases]
+            folder = path if path.is_dir() else path.parent
+            if fold and (listed := with_listed_fold(cases, folder, fold)):
+                cases = listed
+                listed_sources.add(cases[0].source.path)
+            elif fold and settings.split_version == 1:
+                cases = assign_fold(cases, fold)
             if channel_names is not None:
-                channel_names = channel_names or next((c.channel_names for c in source.cases), ())
-                source.cases = [in_channel_order(case, channel_names) for case in source.cases]
+                channel_names = channel_names or next((c.channel_names for c in cases), ())
+                cases = [in_channel_order(case, channel_names) for case in cases]
+            result.cases += cases
+            result.problems += source.problems
         except UnusableFile as error:
-            source = Discovered(problems=[Problem.of(error)])
-        result.problems += source.problems
-        for case in source.cases:
-            # Two lines of a SAT file may list the same scan with different labels.
-            label_names = (*(case.source.labels or {}).values(),) if case.source.data_set else ()
-            first = seen.setdefault((case.scan_key, case.mask, label_names), case)
-            if first is case:
-                result.cases.append(_with_defaults(case, settings))
-            elif conflict := _conflict(first, case):
-                message = f"is listed twice, {conflict}"
-                result.problems.append(Problem(case.images[0], "warning", message))
+            result.problems.append(Problem.of(error))
+    unlisted = any(case.source.path not in listed_sources for case in result.cases)
+    if fold and unlisted and settings.split_version > 1:
+        result.cases = assign_fold(read_and_group(result.cases), fold, listed_sources)
+    return _without_repeats(result)
+
+
+def _without_repeats(discovered: Discovered) -> Discovered:
+    result = Discovered(problems=discovered.problems)
+    seen: dict[object, Case] = {}
+    for case in discovered.cases:
+        # Two lines of a SAT file may list the same scan with different labels.
+        label_names = (*(case.source.labels or {}).values(),) if case.source.data_set else ()
+        first = seen.setdefault((case.scan_key, case.mask, label_names), case)
+        if first is case:
+            result.cases.append(case)
+        elif conflict := _conflict(first, case):
+            message = f"is listed twice, {conflict}"
+            result.problems.append(Problem(case.images[0], "warning", message))
     return result
 
 

@@ -59,6 +59,10 @@ class DataSettings(Settings):
     """Random seed that selects the patients of `train_share`."""
     fold: str | None = None
     """Cross-validation fold: `K/N` validates on fold K of N of the patients outside `test`."""
+    patient_ids: Literal["shared", "per-source"] = "shared"
+    """Scope of patient ids: `per-source` if the same id means different patients in two sources."""
+    split_version: Annotated[int, Field(ge=1, le=2)] = 2
+    """Splitting rule. Runs of format 1 have 1, which splits each source alone, by ids as spelt."""
 
     @field_validator("fold", mode="before")
     @classmethod

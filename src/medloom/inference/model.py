@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from medloom.core.console import note
 from medloom.core.errors import UserError
 from medloom.data.cases import Case
-from medloom.data.checks import CheckedCase
 from medloom.data.preprocessing.registry import preprocessor_of
 from medloom.data.text import Tokenizer
 from medloom.engine.hardware import Hardware
@@ -113,33 +112,20 @@ class Ensemble(Generic[Member]):
         return self.members[0]
 
     @property
-    def cross_validation_scans(self) -> set[str]:
-        """The digests of all training scans, if every member is a cross-validation fold."""
-        if not all(member.info.fold for member in self.members):
-            return set()
-        return {digest for member in self.members for digest in member.info.trained_on}
+    def info(self) -> ModelInfo:
+        return self.first.info
 
     @property
-    def info(self) -> ModelInfo:
-        """A scan counts as trained on if any member saw it or, among folds, if all of them did."""
-        seen = [{*member.info.trained_on} for member in self.members]
-        by_init = {digest for member in self.members for digest in member.info.init_trained_on}
-        trained_on = set.intersection(*seen) if self.cross_validation_scans else set.union(*seen)
-        return self.first.info.model_copy(
-            update={"trained_on": (*trained_on,), "init_trained_on": (*by_init,)}
-        )
+    def folders(self) -> list[ModelFolder]:
+        return [member.folder for member in self.members if member.folder]
 
-    def hold_out(self, cases: Sequence[CheckedCase]) -> None:
-        """From now on, each of these cases goes only to the folds that were not trained on it."""
-        if len(self.members) == 1 or not self.cross_validation_scans:
-            return
-        seen = {member: {*member.info.trained_on} for member in self.members}
-        for checked in cases:
-            unseen_by = [member for member in seen if checked.stats.digest not in seen[member]]
-            if 0 < len(unseen_by) < len(seen):
-                self._held_out_by[checked.case.scan_key] = unseen_by
-        if self._held_out_by:
-            note("Each case is scored by the fold that held it out, and the scores are pooled.")
+    @property
+    def is_cross_validation(self) -> bool:
+        return all(member.info.fold for member in self.members)
+
+    def hold_out(self, case: Case, members: Sequence[bool]) -> None:
+        """From now on, the case goes only to these members."""
+        self._held_out_by[case.scan_key] = [*compress(self.members, members)]
 
     def members_for(self, case: Case) -> Sequence[Member]:
         return self._held_out_by.get(case.scan_key, self.members)

@@ -19,6 +19,7 @@ from medloom.io.files import (
     write_json,
     write_text,
 )
+from medloom.io.records import CaseRecord
 from medloom.io.torch_files import read_safetensors, write_safetensors
 from medloom.io.upgrade import upgrade_model
 from medloom.io.volume import RAS
@@ -26,7 +27,7 @@ from medloom.io.volume import RAS
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 GREY, COLOUR = ("grey",), ("red", "green", "blue")
 """The channels of 2D images, which are stored where a volume has its modalities."""
@@ -42,7 +43,7 @@ FILES = ("config.json", "model.safetensors", TOKENIZER)
 
 
 class ModelInfo(BaseModel):
-    """The content of `config.json`. It holds no path and no patient's name."""
+    """The content of `config.json`. It holds no path, and no patient's name or id."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -72,16 +73,25 @@ class ModelInfo(BaseModel):
     settings: dict[str, Any]
     """The method's settings that rebuild the network and preprocess its input."""
     steps: int = 0
-    trained_on: tuple[str, ...] = ()
-    """The checksums of the training scans."""
-    init_trained_on: tuple[str, ...] = ()
-    """The checksums of the training scans of the models that it was initialised from."""
+    planned_steps: int | None = None
+    """The length of its run. It exceeds `steps` until the run has finished."""
+    training_record: CaseRecord = CaseRecord()
+    """The scans and patients that it was trained on."""
+    init_record: CaseRecord = CaseRecord()
+    """Those of the models that it was initialised from."""
+    split_version: int = 2
+    """The `data.split_version` of its run, by which `evaluate` finds the same splits."""
     bases: tuple[str, ...] = ()
     """The Hub's models whose weights, and therefore whose licences, it carries."""
     fold: str | None = None
     """The cross-validation fold that it held out, as `K/N`."""
     flipped_axes: tuple[int, ...] = ()
     """The axes along which its training volumes were randomly flipped."""
+
+    @property
+    def trained_on(self) -> frozenset[str]:
+        """The checksums of the training scans."""
+        return self.training_record.scans
 
     @property
     def channels(self) -> int:
@@ -173,7 +183,8 @@ def folds_in(folder: Path) -> list[ModelFolder]:
     """Returns the models of the cross-validation folds whose runs are in this folder."""
     if (folder / "config.json").exists() or (folder / "config.yaml").exists():
         return []
-    files = [*folder.glob("*/model/config.json"), *folder.glob("*/config.json")]
+    # A hidden folder may be the draft of an export.
+    files = [*folder.glob("[!.]*/model/config.json"), *folder.glob("[!.]*/config.json")]
     folders = {file.parent for file in files if "fold" in read_json(file)}
     return [model for model in map(ModelFolder.open, sorted(folders)) if model.info.fold]
 

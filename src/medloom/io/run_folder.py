@@ -11,8 +11,9 @@ from filelock import FileLock, Timeout
 from medloom.core.settings import Tree
 from medloom.io.files import PARTIAL, UnusableFile, is_occupied, make_folder, read_yaml
 from medloom.io.model_folder import check_format
+from medloom.io.upgrade import upgrade_run
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # The loader processes of a killed run hold its lock for up to five seconds.
 _LOCK_WAIT_S = 6
@@ -30,12 +31,27 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.report = path / "report.html"
         self.model = path / "model"
+        self.keys = path / "private" / "keys.json"
+
+    @classmethod
+    def around(cls, model: Path) -> "RunFolder | None":
+        """Returns the run that a model folder lies in, if it has not been copied out of it."""
+        run = cls(model.parent)
+        return run if run.model == model and run.config.is_file() and run.inputs.is_file() else None
+
+    def signatures(self, revision: int) -> Path:
+        """The training scans' signatures. Those of another revision cannot be compared."""
+        return self.keys.with_name(f"signatures-{revision}.txt")
+
+    def planned_steps(self) -> int | None:
+        steps = str(read_yaml(self.config).get("steps"))
+        return int(steps) if steps.isdecimal() else None
 
     def saved_settings(self) -> Tree | None:
         """Returns None if a new run may start here. A folder with other content is refused."""
         if self.config.is_file() and "format_version" in (settings := read_yaml(self.config)):
             check_format(self.config, settings["format_version"], FORMAT_VERSION)
-            return settings
+            return upgrade_run(settings)
         if is_occupied(self.path):
             raise UnusableFile(
                 self.path,
@@ -66,11 +82,16 @@ class RunFolder:
             ) from None
         try:
             with acquired:
-                for leftover in self.path.rglob(f"{PARTIAL}*"):
-                    leftover.unlink()
+                self._remove_partial_files()
                 yield
         finally:
             if is_new and not self.config.exists():
                 with suppress(OSError):
                     lock.unlink(missing_ok=True)
                     self.path.rmdir()
+
+    def _remove_partial_files(self) -> None:
+        """Removes what a killed run leaves. Folders belong to other commands, which may be live."""
+        for folder in (self.path, self.model, self.checkpoints, self.keys.parent):
+            for leftover in filter(Path.is_file, folder.glob(f"{PARTIAL}*")):
+                leftover.unlink(missing_ok=True)

@@ -8,7 +8,20 @@ from medloom.core.settings import Tree
 
 def upgrade_model(config: Tree) -> Tree:
     """Returns the content of a model folder's `config.json` in the current format."""
-    return _model_1_to_2(config) if int(config["format_version"]) == 1 else config
+    for step in (_model_1_to_2, _model_2_to_3)[int(config["format_version"]) - 1 :]:
+        config = step(config)
+    return config
+
+
+def upgrade_run(config: Tree) -> Tree:
+    """Returns a run's `config.yaml`, or a recipe file, in the current format."""
+    if str(config.get("format_version")) != "1":
+        return config
+    config, data = config | {"format_version": 2}, config.get("data")
+    # A recipe that `medloom recipes` printed names no data, and so has no split to repeat.
+    if isinstance(data, dict) and data.get("sources"):
+        config["data"] = {"split_version": 1} | data
+    return config
 
 
 def _model_1_to_2(config: Tree) -> Tree:
@@ -30,3 +43,12 @@ def _model_1_to_2(config: Tree) -> Tree:
         "is_base": config["recipe"] == "open-clip",
         "flipped_axes": flipped_axes,
     }
+
+
+def _model_2_to_3(config: Tree) -> Tree:
+    """Format 3 records patients beside the scans. Those of format 2 are not known."""
+    config = config | {"format_version": 3}
+    for old, new in {"trained_on": "training_record", "init_trained_on": "init_record"}.items():
+        if scans := config.pop(old, ()):
+            config |= {new: {"sources": [{"scans": scans}]}, "split_version": 1}
+    return config

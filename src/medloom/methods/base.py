@@ -73,7 +73,6 @@ class Training(Method, Generic[Config, Sample]):
         config, data, init = self.config, self.data, self.init
         encoder, train = self.encoder_family(), [cached.checked for cached in data.train]
         unused = self.unused_settings()
-        inherited = {*init.info.trained_on, *init.info.init_trained_on} if init else ()
         return ModelInfo(
             method=config.method,
             recipe=config.recipe,
@@ -86,8 +85,7 @@ class Training(Method, Generic[Config, Sample]):
             settings=config.model_dump(
                 mode="json", include=config.kept_with_model.model_fields.keys() - unused
             ),
-            trained_on=tuple(sorted({checked.stats.digest for checked in train})),
-            init_trained_on=tuple(sorted(inherited)),
+            split_version=config.data.split_version,
             bases=init.info.bases if init else (),
             fold=config.data.fold,
             **data.preprocessor.model_fields(config.tree(), train),

@@ -166,10 +166,7 @@ class PredictionTask(Task, Predictor[Model, In, Output], Generic[Model, In, Outp
     def evaluate(
         cls, models: Ensemble[Model], options: Options, data: DataSettings, split: str | None
     ) -> Scored:
-        split, checked = select_scored_cases(
-            data, split, cls.target, models.info, models.cross_validation_scans
-        )
-        models.hold_out(checked)
+        split, checked = select_scored_cases(data, split, cls.target, models)
         task, cases = cls.for_scoring(models, options, checked), [entry.case for entry in checked]
         scores = task.score_cases(cases, "Scoring")
         evaluation = task.summarise(split, cases, scores)

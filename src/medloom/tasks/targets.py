@@ -1,22 +1,33 @@
 """What a case needs in order to be trained on or scored, and which cases a command scores."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
-from medloom.core.console import note, warn
-from medloom.core.errors import UserError, counted, did_you_mean, listing
-from medloom.data.cases import Case, Discovered, with_unique_names
+from medloom.core.console import note, warn_about_scores
+from medloom.core.errors import UserError, counted, did_you_mean
+from medloom.data.cases import Case, Discovered, Problem, with_unique_names
 from medloom.data.checks import CheckedCase, check_cases, stop_at_errors
 from medloom.data.discover import discover, keep_dimensions
 from medloom.data.labels import Classes, Labels
+from medloom.data.leaks import Leak, warn_of_leaks
+from medloom.data.patients import split_cases, with_groups
 from medloom.data.preprocessing.registry import discover_for
 from medloom.data.settings import DataSettings
-from medloom.data.splits import SPLITS, assign_splits, patients_in_two_splits, split_name
+from medloom.data.splits import (
+    IF_IDS_COINCIDE,
+    SPLITS,
+    assign_splits,
+    patients_in_two_splits,
+    split_name,
+)
 from medloom.data.terms import Statement
 from medloom.data.training_data import TrainingData
+from medloom.inference.model import Ensemble
 from medloom.io.files import pretty_path
 from medloom.io.model_folder import ModelInfo
+from medloom.tasks.leaks import INIT_TRAINED, TRAINED, CaseLeaks, find_leaks, warn_if_unfinished
 
 NOTHING_SCORED = "Nothing was scored. `medloom inspect DATA` checks the data again."
 
@@ -64,77 +75,180 @@ class NothingUnseen(UserError):
     """The model was trained on every scan that could be scored."""
 
 
-def select_scored_cases(
-    settings: DataSettings,
-    split: str | None,
-    target: Target,
-    model: ModelInfo | None,
-    cross_validation_scans: Collection[str] = (),
-    held_out: bool = False,
-) -> tuple[str, list[CheckedCase]]:
-    """Returns the name of the chosen split, and its cases.
+@dataclass(frozen=True)
+class SplitData:
+    """The cases of the data, each with the split that training would give it."""
 
-    With the scan digests of a cross-validation, `val` is what its folds held out. With `held_out`,
-    data without splits is divided as training divides it.
-    """
-    target = target.for_scoring()
-    if model:
-        discovered = discover_for(settings, model, "the model", target.uses_masks)
-    else:
-        order = [3, 2] if target.uses_masks else [2, 3]
-        discovered = keep_dimensions(discover(settings), order, "the model", target.uses_masks)
-    discovered = target.read(discovered)
-    all_cases = assign_splits(discovered.cases)
-    # They are named as `predict` names them when it is given all the data.
-    labelled = [
-        case if target.uses_masks else replace(case, mask=None)
-        for case in with_unique_names(all_cases)
-        if target.is_in(case)
-    ]
-    if not labelled:
-        stop_at_errors(discovered.problems, NOTHING_SCORED)
-        raise UserError(target.missing)
-    has_splits = held_out or any(case.split for case in discovered.cases)
-    name = _choose_split(split, labelled, target, has_splits)
-    if held_out and name == "unseen":
-        raise UserError(
-            f"no scan with {target.noun} is in val or test, so there is nothing to score. "
-            "Put some in val, with a `split` column; without splits, five patients are needed."
+    target: Target
+    cases: Sequence[Case]
+    split: str
+    """The split to score, or `all`. It is `unseen` if the data has none to score."""
+    problems: Sequence[Problem]
+
+    @classmethod
+    def of(
+        cls,
+        settings: DataSettings,
+        split: str | None,
+        target: Target,
+        model: ModelInfo | None,
+        held_out: bool = False,
+    ) -> "SplitData":
+        """With `held_out`, data without splits is divided as training divides it."""
+        target = target.for_scoring()
+        if model:
+            discovered = discover_for(settings, model, "the model", target.uses_masks)
+        else:
+            order = [3, 2] if target.uses_masks else [2, 3]
+            discovered = keep_dimensions(discover(settings), order, "the model", target.uses_masks)
+        discovered = target.read(discovered)
+        found = discovered.cases
+        if not any(map(target.is_in, found)):
+            stop_at_errors(discovered.problems, NOTHING_SCORED)
+            raise UserError(target.missing)
+        has_splits = held_out or any(case.split for case in found)
+        # Exact splits may take a read of every scan, even of those without ground truth.
+        uses_splits = split.lower() != "all" if split else has_splits
+        found = (
+            split_cases(found, settings, target.uses_masks) if uses_splits else assign_splits(found)
         )
-    is_pooled = False
-    if cross_validation_scans and name in ("val", "unseen") and not settings.fold:
-        checked = check_cases([case for case in labelled if case.split != "test"])
-        is_pooled = any(entry.stats.digest in cross_validation_scans for entry in checked.cases)
-    if not is_pooled:
-        checked = check_cases([case for case in labelled if name in ("all", "unseen", case.split)])
-    stop_at_errors(
-        [*discovered.problems, *checked.problems, *patients_in_two_splits(all_cases)],
-        NOTHING_SCORED,
-    )
-    cases = checked.cases
-    if name == "unseen" and model is None:
-        name = "all"
-    elif (name == "unseen" or is_pooled) and model is not None:
-        trained_on = set(model.trained_on)
-        if not (cases := [entry for entry in cases if entry.stats.digest not in trained_on]):
-            raise NothingUnseen(
-                "the model was trained on every one of these scans. Give it others, "
-                "or pass --split all to see how well it fits them."
+        # They are named as `predict` names them when it is given all the data.
+        cases = [
+            case if target.uses_masks else replace(case, mask=None)
+            for case in with_unique_names(found)
+        ]
+        name = _choose_split(split, [*filter(target.is_in, cases)], target, has_splits)
+        if held_out and name == "unseen":
+            raise UserError(
+                f"no scan with {target.noun} is in val or test, so there is nothing to score. "
+                "Put some in val, with a `split` column; without splits, five patients are needed."
             )
-    descriptions = {
-        "all": f"all with {target.noun}",
-        "unseen": f"all that the model was not trained on, of {len(checked.cases):,}",
-    }
+        return cls(
+            target, cases, name, discovered.problems + patients_in_two_splits(discovered.cases)
+        )
+
+    def in_splits(self, *splits: str) -> list[Case]:
+        """Returns their cases that have ground truth."""
+        is_all = not {*splits} <= {*SPLITS}
+        return [c for c in self.cases if self.target.is_in(c) and (is_all or c.split in splits)]
+
+    def check(self, *splits: str) -> list[CheckedCase]:
+        checked = check_cases(self.in_splits(*splits))
+        stop_at_errors([*self.problems, *checked.problems], NOTHING_SCORED)
+        return with_groups(checked.cases)
+
+    def read_others(self, *splits: str) -> list[CheckedCase]:
+        """Returns the readable cases that `check` leaves out."""
+        scored = set(map(id, self.in_splits(*splits)))
+        return check_cases([case for case in self.cases if id(case) not in scored]).cases
+
+    def announce(self, cases: Sequence[CheckedCase], description: str | None = None) -> None:
+        whole = (
+            f"the {self.split} split" if self.split in SPLITS else f"all with {self.target.noun}"
+        )
+        note(f"Scoring {counted(len(cases), 'case')}: {description or whole}.")
+        sources = {id(case.source): case.source for case in self.in_splits("all")}.values()
+        if unused := sorted({s.name for s in sources} - {c.case.source.name for c in cases}):
+            note(f"None of them is from {', '.join(unused)}. --split chooses others.")
+
+
+def select_scored_cases(
+    settings: DataSettings, split: str | None, target: Target, models: Ensemble[Any] | None
+) -> tuple[str, list[CheckedCase]]:
+    """Returns the name of the chosen split and its cases, and warns of every leak into them.
+
+    For a cross-validation, `val` is what its folds held out. Each case is then assigned to the
+    folds that have not learnt from it.
+    """
+    if models is None:
+        return _select_without_model(SplitData.of(settings, split, target, None))
+    data = SplitData.of(_with_model_splits(settings, models.info), split, target, models.info)
+    is_pooled = not settings.fold and _holds_folds(data, models)
+    splits = ("train", "val") if is_pooled else (data.split,)
+    name, cases, description = data.split, data.check(*splits), None
+    has_local_ids = settings.patient_ids == "per-source"
+    leaks = find_leaks(models.folders, cases, lambda: data.read_others(*splits), has_local_ids)
+    if models.is_cross_validation and len(models.members) > 1:
+        leaks = _assign_to_folds(models, cases, leaks)
+    if name == "unseen" or is_pooled:
+        name, kept = _leave_out_learnt(name, cases, [max(leak.own) for leak in leaks])
+        description = f"all that the model was not trained on, of {len(cases):,}"
+        cases, leaks = [*compress(cases, kept)], [*compress(leaks, kept)]
     if is_pooled:
-        name, descriptions["val"] = "val", "those that --fold held out"
-    note(f"Scoring {counted(len(cases), 'case')}: {descriptions.get(name, f'the {name} split')}.")
-    sources = {id(case.source): case.source for case in labelled}.values()
-    if unused := sorted({s.name for s in sources} - {entry.case.source.name for entry in cases}):
-        note(f"None of them is from {', '.join(unused)}. --split chooses others.")
-    if model:
-        warn_of_seen(cases, model.trained_on, "the model")
-        warn_of_seen(cases, [*{*model.init_trained_on} - {*model.trained_on}], "the model's --init")
+        name, description = "val", "those that --fold held out"
+    data.announce(cases, description)
+    warn_of_leaks(cases, [max(leak.own) for leak in leaks], TRAINED)
+    warn_of_leaks(cases, [leak.beyond_own for leak in leaks], INIT_TRAINED)
+    for folder in models.folders:
+        warn_if_unfinished(folder, "a model of the ensemble" if models.members[1:] else "the model")
     return name, cases
+
+
+def _select_without_model(data: SplitData) -> tuple[str, list[CheckedCase]]:
+    """What made the predictions is not known, but it has presumably learnt from `train`."""
+    cases = data.check(data.split)
+    data.announce(cases)
+    if data.split in ("val", "test"):
+        in_train = {case.identity for case in data.cases if case.split == "train"}
+        leaks = [Leak.PATIENT if entry.case.identity in in_train else Leak.NONE for entry in cases]
+        warn_of_leaks(cases, leaks, "the train split holds")
+    return "all" if data.split == "unseen" else data.split, cases
+
+
+def _with_model_splits(settings: DataSettings, model: ModelInfo) -> DataSettings:
+    """Splits the data as the model's run did, unless the user says otherwise."""
+    has_local_ids = any(source.has_local_ids for source in model.training_record.sources)
+    patient_ids = "per-source" if has_local_ids else "shared"
+    of_run = {"split_version": model.split_version, "patient_ids": patient_ids}
+    return settings.model_copy(
+        update={key: of_run[key] for key in of_run.keys() - settings.model_fields_set}
+    )
+
+
+def _holds_folds(data: SplitData, models: Ensemble[Any]) -> bool:
+    """Returns whether the models are folds of this data, and what they held out is wanted."""
+    if not (models.is_cross_validation and data.split in ("val", "unseen")):
+        return False
+    trained_on = {scan for member in models.members for scan in member.info.trained_on}
+    checked = check_cases(data.in_splits("train", "val"))
+    return any(entry.stats.digest in trained_on for entry in checked.cases)
+
+
+def _assign_to_folds(
+    models: Ensemble[Any], cases: Sequence[CheckedCase], leaks: Sequence[CaseLeaks]
+) -> list[CaseLeaks]:
+    """Gives each case to the folds that learnt the least from it, and returns their leaks."""
+    chosen = [[own <= max(min(leak.own), Leak.UNKNOWN) for own in leak.own] for leak in leaks]
+    for entry, members in zip(cases, chosen, strict=True):
+        models.hold_out(entry.case, members)
+    if not all(map(all, chosen)):
+        note("Each case is scored by the fold that held it out, and the scores are pooled.")
+    return [*map(CaseLeaks.of, leaks, chosen)]
+
+
+def _leave_out_learnt(
+    split: str, cases: Sequence[CheckedCase], leaks: Sequence[Leak]
+) -> tuple[str, list[bool]]:
+    """Returns a name for the cases to score, and whether each case is one of them."""
+    is_new, is_unseen = ([leak < limit for leak in leaks] for limit in (Leak.SCAN, Leak.PATIENT))
+    if not any(is_new):
+        raise NothingUnseen(
+            "the model was trained on every one of these scans. Give it others, "
+            "or pass --split all to see how well it fits them."
+        )
+    if split != "unseen":
+        return split, is_new
+    if not any(is_unseen):
+        return "new", is_new  # a score with a warning says more than none
+    if related := [
+        c for c, leak in zip(cases, leaks, strict=True) if Leak.UNKNOWN < leak < Leak.SCAN
+    ]:
+        warn_about_scores(
+            f"leaving out {counted(len(related), 'new scan')}, since {TRAINED} the same patient "
+            f"or a near-duplicate. --split all scores every scan. {IF_IDS_COINCIDE}",
+            [pretty_path(entry.case.place) for entry in related],
+        )
+    return split, is_unseen
 
 
 def _choose_split(
@@ -148,12 +262,3 @@ def _choose_split(
         hint = did_you_mean(requested, valid)
         raise UserError(f"no case with {target.noun} is in the split {requested}. {hint}")
     return name
-
-
-def warn_of_seen(cases: Sequence[CheckedCase], digests: Sequence[str], who: str) -> None:
-    known = set(digests)
-    if seen := [pretty_path(case.case.images[0]) for case in cases if case.stats.digest in known]:
-        warn(
-            f"{who} was trained on {len(seen)} of these {len(cases)} scans, "
-            f"which inflates the metrics\n{listing(seen)}"
-        )

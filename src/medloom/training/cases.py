@@ -17,11 +17,11 @@ from medloom.data.cases import Case, with_unique_names
 from medloom.data.checks import CheckedCase, check_cases, stop_at_errors
 from medloom.data.discover import discover, keep_dimensions
 from medloom.data.labels import Classes, Labels
+from medloom.data.patients import split_cases, with_groups
 from medloom.data.preprocessing.base import Preprocessor
 from medloom.data.preprocessing.registry import PREPROCESSORS
 from medloom.data.settings import DataSettings
 from medloom.data.splits import (
-    assign_splits,
     fraction_of_patients,
     patients_in_two_splits,
     subsample_cases,
@@ -89,12 +89,12 @@ def select_training_cases(config: RunConfig, init: ModelFolder | None) -> Traini
     discovered = discover(data, channel_names=channel_order)
     discovered = keep_dimensions(discovered, dimensions, consumer, target.uses_masks and not init)
     discovered = target.read(discovered)
-    cases = with_unique_names(assign_splits(discovered.cases))
+    cases = with_unique_names(split_cases(discovered.cases, data, target.uses_masks))
     used = _used_cases(cases, config.data, target)
     checked = check_cases(
         [case if target.uses_masks else replace(case, mask=None) for case in used]
     )
-    problems = [*discovered.problems, *checked.problems, *patients_in_two_splits(cases)]
+    problems = discovered.problems + checked.problems + patients_in_two_splits(discovered.cases)
     stop_at_errors(problems, NOTHING_TRAINED)
     if not any(map(target.is_in, cases)):
         raise UserError(target.missing)
@@ -130,6 +130,7 @@ def select_training_cases(config: RunConfig, init: ModelFolder | None) -> Traini
     ]
     preprocessor = by_dimensions[train[0].case.dimensions]
     labels, classes = target.labels(train, cases), Classes.of([entry.case for entry in train])
+    val = with_groups(val)
     return TrainingCases(target, preprocessor, statements, train, val, labels, classes, rows)
 
 

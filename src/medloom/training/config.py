@@ -39,7 +39,9 @@ def configure(
 def _dimensions(request: Request, init: ModelFolder | None) -> int:
     if init:
         return preprocessor_of(init.info).spatial_dims
-    discovered, training = discover(request.config().data), request.method.training
+    # Making the folds would read every scan, before the run's processes can share that work.
+    data = request.config().data.changed({"fold": None})
+    discovered, training = discover(data), request.method.training
     dimensions = [kind.spatial_dims for kind in training.preprocessors]
     return most_common_dimensions(discovered, dimensions, training.task.target.uses_masks)
 

@@ -11,6 +11,7 @@ from medloom.core.errors import UserError, listing
 from medloom.core.settings import NULLS, Resume, Tree, check, flatten, merge, unflatten
 from medloom.io.files import PathLike, UnusableFile, absolute, read_yaml
 from medloom.io.model_folder import is_name
+from medloom.io.upgrade import upgrade_run
 from medloom.methods import registry
 from medloom.methods.registry import MethodSpec
 from medloom.methods.settings import RunConfig
@@ -30,7 +31,7 @@ class Request:
     def read(cls, recipe: PathLike, flags: Mapping[str, Any]) -> "Request":
         path = absolute(recipe)
         from_file = path.is_file() and str(recipe) not in registry.recipe_files()
-        in_file = unflatten(read_yaml(path)) if from_file else {}
+        in_file = upgrade_run(unflatten(read_yaml(path))) if from_file else {}
         if from_file and not in_file.keys() & {"recipe", "method"}:
             raise UnusableFile(
                 path, "names no recipe. Start it with a line such as `recipe: segment-small`."

@@ -40,6 +40,7 @@ from medloom.training.cases import (
     select_training_cases,
 )
 from medloom.training.documents import trained_model_card, write_run_report
+from medloom.training.leaks import RunRecords
 from medloom.training.resume import (
     refuse_other_inputs,
     refuse_other_settings,
@@ -114,14 +115,20 @@ class TrainingJob:
                 f"{training.info.encoder} encoder: {', '.join(unused)}."
             )
         _check_network(training)
+        records = RunRecords.of(cases, init, run) if ranks.is_first() else None
+        if records:
+            records.warn_of_leaks(cases, config.data.patient_ids == "per-source")
         threads = max(1, resolved(config.threads) // config.devices)
         with explaining_failures(run.path), hardware.configured(threads, config.tf32):
             if config.steps is None:
                 deadline = self.started + 60 * (config.minutes or 0)
                 config = config.changed(timed_length(Trainer(training, config, hardware), deadline))
             trainer = Trainer(training, config, hardware)
-            if ranks.is_first():
+            if records:  # only the first process writes files
                 _record_start(run, config, cases, inputs)
+                records.keep_in(run)
+                update = records.model_fields() | {"planned_steps": config.steps}
+                training.info = training.info.model_copy(update=update)
             _train(run, training, trainer, inputs["data"])
 
 

@@ -76,9 +76,10 @@ def with_series(case: Case, series: Sequence[Series | None], keep_patient: bool 
     patient = first.study if _ANONYMOUS.fullmatch(first.patient) else first.patient
     # Anonymisers may give all patients one id, or each study a new one, so a folder's id wins.
     keep_patient = keep_patient or bool(PATIENT_NAMES.fullmatch(case.patient))
-    patient = case.patient if keep_patient or not patient else patient
+    if patient and not keep_patient:
+        case = replace(case, patient=patient, patient_id=patient)
     images = tuple(s.path if s else path for path, s in zip(case.images, series, strict=True))
-    return replace(case, images=images, modalities=modalities, patient=patient, series=present)
+    return replace(case, images=images, modalities=modalities, series=present)
 
 
 class SeriesFinder:

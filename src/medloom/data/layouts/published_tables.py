@@ -142,7 +142,10 @@ def _with_lesions(discovered: Discovered, table: Path, settings: DataSettings) -
     columns = Columns(metadata, rows, DataSettings())
     patients = {columns.cell(row, "image"): columns.cell(row, "patient") for row in rows.values()}
     cases = [
-        replace(case, patient=patients.get(case.name) or case.patient) for case in discovered.cases
+        replace(case, patient=patient, patient_id=patient)
+        if (patient := patients.get(case.name))
+        else case
+        for case in discovered.cases
     ]
     return Discovered(cases, discovered.problems)
 

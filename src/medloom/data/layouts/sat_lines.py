@@ -107,6 +107,7 @@ def _case(line: _Line, source: Source) -> Case:
     patient = f"{line.dataset}/{line.patient_id or _patient(image, name, source.path)}"
     split = split_name(line.official_split or "")
     case = Case(source, (image,), (modality_name(line.modality),), name, patient, split=split)
+    case = replace(case, patient_id=line.patient_id)
     if not line.renorm_image:
         mask = _file(line.mask, source.path) if line.mask else None
         case = with_series(case, [SeriesFinder().at(image, as_volume=True)], keep_patient=True)

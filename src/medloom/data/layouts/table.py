@@ -85,10 +85,11 @@ def add_patients_and_splits(discovered: Discovered, table: Path, settings: DataS
             raise UnusableFile(table, unknown_split_message(split, number))
         else:
             case = discovered.cases[index]
-            patient = columns.cell(row, "patient") or case.patient
+            patient = columns.cell(row, "patient")
             discovered.cases[index] = replace(
                 case,
-                patient=patient,
+                patient=patient or case.patient,
+                patient_id=patient or case.patient_id,
                 split=split_name(split) or case.split,
                 class_labels=classes.class_labels.get(number, case.class_labels),
                 columns=(case.columns or {}) | columns.metadata(row),
@@ -177,4 +178,5 @@ class _RowReader:
             pairs = enumerate(zip(table_parts, scan_parts, strict=False))
             shared = next((n for n, (a, b) in pairs if a != b), len(table_parts))
             patient = patient_by_path(scan_parts[shared:], name, names.is_2d_image(location))
-        return with_series(replace(case, name=name, patient=patient), series, bool(declared))
+        case = replace(case, name=name, patient=patient, patient_id=declared or None)
+        return with_series(case, series, bool(declared))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from medloom.core.console import note, warn
+from medloom.core.console import note, warn_about_scores
 from medloom.core.errors import UserError, counted, did_you_mean
 from medloom.core.settings import Shape, resolved
 from medloom.data.augmentation.patches import PatchLocation, crop_image, crop_mask
@@ -25,6 +25,7 @@ from medloom.tasks.bootstrap import (
     intervals_of,
     means_of,
 )
+from medloom.tasks.leaks import warn_if_unfinished
 from medloom.tasks.prompted_segmentation.model import AtlasNetwork, TermMaskTarget, TermModel
 from medloom.tasks.results import Evaluation, Scored
 from medloom.tasks.retrieval import ABOUT_RETRIEVAL, Ranking, match_ranks, recall_table, recalls
@@ -74,9 +75,13 @@ def _score_terms(model: TermModel, data: DataSettings, split: str | None) -> Eva
     terms = [*dict.fromkeys(entry.term for entry in chosen)]
     note(f"Scoring {counted(len(terms), 'term')}: {'those held out' if name == 'val' else name}.")
     if name != "val":
-        warn("the model may have been trained on these terms, which inflates the metrics.")
+        warn_about_scores(
+            "the model may have been trained on these terms, which inflates the metrics."
+        )
     elif not model.info.steps:
-        warn("which terms an imported model was trained on is not known.")
+        warn_about_scores("which terms an imported model was trained on is not known.")
+    if model.folder:
+        warn_if_unfinished(model.folder)
     with model.autocast():
         rankings = rank_texts(model, chosen) | _mask_rankings(model, scan_data, split)
     if not rankings:
@@ -120,7 +125,7 @@ def _mask_rankings(model: TermModel, data: DataSettings, split: str | None) -> d
         note("The model learnt from no masks, so the scans are left out.")
         return {}
     try:
-        _, cases = select_scored_cases(data, split, TermMaskTarget(), model.info)
+        _, cases = select_scored_cases(data, split, TermMaskTarget(), Ensemble([model]))
     except NothingUnseen:
         note("The model was trained on all these scans, so they are left out. Use --split all.")
         return {}
