@@ -233,6 +233,12 @@ def test_a_test_table_of_training_patients_is_scored_with_a_warning(run, follow_
     assert result.split == "new" and "the patients of 4 of these 4 scans" in warnings
 
 
+def test_a_training_scan_reveals_its_patient_under_a_new_id(run, tmp_path):
+    data = write_visits(tmp_path / "t.csv", ["Z"], IDS.index(in_split(run, "train")[0]), "train")
+    write_visits(data, ["Z", "Y"], 100, "test", append=True)
+    assert "trained on the patients of 1 of these 2 scans" in evaluate(run, data)[1]
+
+
 def test_a_near_duplicate_in_a_separate_test_set_is_found_with_the_run(run, table, tmp_path):
     copies = write_visits(tmp_path / "copies.csv", range(12), 0, "test", edited=True)
     expected = f"near-duplicates of {len(in_split(run, 'train'))} of these 12 scans"

@@ -1,6 +1,7 @@
 """Warns if the compared models, or their trials, learn from the cases that rank them."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from medloom.comparison.trials import Trials
 from medloom.data.leaks import LeakCheck, warn_of_leaks
@@ -18,7 +19,7 @@ def warn_of_compared_leaks(models: Sequence[ModelFolder], trials: Trials, data: 
     record = record_of(train, private)
     in_train = LeakCheck.of(cases, train, private, has_local_ids).leaks(record)
     warn_of_leaks(cases, in_train, "the train split holds")
-    leaks = find_leaks(models, cases, lambda: data.read_others(data.split), has_local_ids)
+    leaks = find_leaks(models, cases, partial(data.read_others, [data.split]), has_local_ids)
     for index, model in enumerate(models):
         # A model's name is a path, which a warning about scores must not hold.
         subject = f"model {index + 1} of {len(models)}" if models[1:] else "the model"

@@ -107,7 +107,7 @@ class LeakCheck:
 
 
 def needs_other_cases(record: CaseRecord, private: PrivateRecord, has_local_ids: bool) -> bool:
-    """Returns whether the cases that are not scored can tell more than `private` does."""
+    """Returns whether the scans of other patients can tell more than `private` does."""
     return any(
         has_local_ids
         or source.has_local_ids

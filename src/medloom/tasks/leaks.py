@@ -35,10 +35,13 @@ class CaseLeaks:
 def find_leaks(
     models: Sequence[ModelFolder],
     cases: Sequence[CheckedCase],
-    read_others: Callable[[], Sequence[CheckedCase]],
+    read_others: Callable[[bool], Sequence[CheckedCase]],
     has_local_ids: bool,
 ) -> list[CaseLeaks]:
-    """`read_others` checks the rest of the data, if that is needed. Every process must call it."""
+    """Every process must call it.
+
+    `read_others` checks the other scans of these cases' patients or, given True, of all patients.
+    """
 
     def read_records() -> tuple[list[Learnt], PrivateRecord]:
         private = PrivateRecord(user_key(create=False))
@@ -47,8 +50,8 @@ def find_leaks(
     # The nodes of a cluster may have different home folders, and so different keys.
     learnt, private = ranks.on_first(read_records)
     records = [entry.own | entry.inherited for entry in learnt]
-    is_needed = any(needs_other_cases(record, private, has_local_ids) for record in records)
-    check = LeakCheck.of(cases, read_others() if is_needed else (), private, has_local_ids)
+    needs_all = any(needs_other_cases(record, private, has_local_ids) for record in records)
+    check = LeakCheck.of(cases, read_others(needs_all), private, has_local_ids)
     own = zip(*(check.leaks(entry.own) for entry in learnt), strict=True)
     inherited = zip(*(check.leaks(entry.inherited) for entry in learnt), strict=True)
     return [*map(CaseLeaks, own, inherited)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -107,15 +108,14 @@ class SplitData:
             stop_at_errors(discovered.problems, NOTHING_SCORED)
             raise UserError(target.missing)
         has_splits = held_out or any(case.split for case in found)
-        # Exact splits may take a read of every scan, even of those without ground truth.
-        uses_splits = split.lower() != "all" if split else has_splits
-        found = (
-            split_cases(found, settings, target.uses_masks) if uses_splits else assign_splits(found)
-        )
+        problems = discovered.problems + patients_in_two_splits(found)
+        # Splitting may read every scan, even those without ground truth, so it must be needed.
+        if split.lower() != "all" if split else has_splits:
+            found = split_cases(found, settings, target.uses_masks)
         # They are named as `predict` names them when it is given all the data.
         cases = [
             case if target.uses_masks else replace(case, mask=None)
-            for case in with_unique_names(found)
+            for case in with_unique_names(assign_splits(found))
         ]
         name = _choose_split(split, [*filter(target.is_in, cases)], target, has_splits)
         if held_out and name == "unseen":
@@ -123,9 +123,7 @@ class SplitData:
                 f"no scan with {target.noun} is in val or test, so there is nothing to score. "
                 "Put some in val, with a `split` column; without splits, five patients are needed."
             )
-        return cls(
-            target, cases, name, discovered.problems + patients_in_two_splits(discovered.cases)
-        )
+        return cls(target, cases, name, problems)
 
     def in_splits(self, *splits: str) -> list[Case]:
         """Returns their cases that have ground truth."""
@@ -137,10 +135,11 @@ class SplitData:
         stop_at_errors([*self.problems, *checked.problems], NOTHING_SCORED)
         return with_groups(checked.cases)
 
-    def read_others(self, *splits: str) -> list[CheckedCase]:
-        """Returns the readable cases that `check` leaves out."""
-        scored = set(map(id, self.in_splits(*splits)))
-        return check_cases([case for case in self.cases if id(case) not in scored]).cases
+    def read_others(self, splits: Sequence[str], of_all_patients: bool) -> list[CheckedCase]:
+        """Returns the readable cases that `check` leaves out, at least those of its patients."""
+        scored = {id(case): case.identity for case in self.in_splits(*splits)}
+        patients, others = {*scored.values()}, (c for c in self.cases if id(c) not in scored)
+        return check_cases([c for c in others if of_all_patients or c.identity in patients]).cases
 
     def announce(self, cases: Sequence[CheckedCase], description: str | None = None) -> None:
         whole = (
@@ -167,7 +166,7 @@ def select_scored_cases(
     splits = ("train", "val") if is_pooled else (data.split,)
     name, cases, description = data.split, data.check(*splits), None
     has_local_ids = settings.patient_ids == "per-source"
-    leaks = find_leaks(models.folders, cases, lambda: data.read_others(*splits), has_local_ids)
+    leaks = find_leaks(models.folders, cases, partial(data.read_others, splits), has_local_ids)
     if models.is_cross_validation and len(models.members) > 1:
         leaks = _assign_to_folds(models, cases, leaks)
     if name == "unseen" or is_pooled:
