@@ -9,7 +9,7 @@ from medloom.data.signatures import SIDE
 from medloom.data.similarity import descriptors, similarities
 from medloom.io.volume import Array
 
-MIN_SIMILARITY = 0.75
+MIN_SIMILARITY = 0.7
 NEIGHBOURS = 3
 TREES = 32
 LEAF_SIZE = 512

@@ -14,12 +14,12 @@ COARSE_BAND, FINE_BAND = (1.0, 2.5), (0.5, 1.1)
 """The two sigmas of a difference of Gaussians."""
 COARSE_STEPS, FINE_STEPS = 3, 2
 """Gauss-Newton steps of the alignment."""
-CONTRAST_SIGMA = 1.5
-NOISE_LEVEL = 0.25
+CONTRAST_SIGMA = 0.8
+NOISE_LEVEL = 0.15
 """Detail that is fainter than this many grey levels counts for little."""
 MAX_FREQUENCY = 10
 """In cycles a side. A small zoom moves higher frequencies to other Fourier coefficients."""
-OUTLIER_FRACTION = 0.15
+OUTLIER_FRACTION = 0.05
 """The fraction of the area that is ignored where it differs most, as under an annotation."""
 SUBPIXELS = 16
 
