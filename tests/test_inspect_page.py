@@ -13,6 +13,7 @@ import medloom
 from medloom.report.figures import COLOURS
 
 from support.commands import run
+from support.copies import tissue
 from support.phantoms import INPUTS, phantom, save
 from support.pictures import picture, save_picture, write_table
 
@@ -39,7 +40,7 @@ def test_the_page_shows_a_mask_at_its_anatomical_position(tmp_path):
             save(tmp_path / folder / f"{name}.nii", voxels.transpose(order), affine[:, [*order, 3]])
     medloom.inspect(tmp_path, out=tmp_path / "page.html")
 
-    first, second = images_in(tmp_path / "page.html")
+    _side_by_side, first, second = images_in(tmp_path / "page.html")
     np.testing.assert_array_equal(first, second)
     for view in np.split(first, 3, axis=1):
         row, column = centroid_of(COLOURS[0], view)
@@ -79,3 +80,28 @@ def test_only_an_earlier_page_is_replaced(tmp_path, capsys):
     for name in ("mine.html", "scan.nii"):
         with pytest.raises(medloom.UserError, match="--out"):
             medloom.inspect(INPUTS / "decathlon", out=tmp_path / name)
+
+
+def test_an_edited_page_is_kept_and_a_page_of_the_earlier_release_is_replaced(tmp_path):
+    page, old = tmp_path / "a.html", tmp_path / "old.html"
+    medloom.inspect(INPUTS / "decathlon", out=page)
+    old.write_text(page.read_text())
+    page.write_text(edited := page.read_text() + "<p>My notes</p>")
+    for out in (page, old):
+        medloom.inspect(INPUTS / "class-folders", out=out)
+        assert "class-folders" in out.read_text()
+    assert [backup.read_text() for backup in tmp_path.glob("backup-*/a.html")] == [edited]
+
+
+def test_copies_are_shown_side_by_side_with_conflicts_first(tmp_path):
+    images = {"benign/a": tissue(0), "benign/b": tissue(0)[3:], "benign/c": tissue(1)}
+    images |= {"malignant/d": tissue(1)[:, 4:] // 2, "malignant/e": tissue(2)}
+    for name, pixels in images.items():
+        save_picture(tmp_path / "data" / f"{name}.png", pixels)
+    medloom.inspect(tmp_path / "data", out=(page := tmp_path / "page.html"))
+
+    titles = re.findall("<figcaption>(.*)</figcaption>", page.read_text())
+    assert titles[:2] == ["2 scans with conflicting labels", "2 scans"] and len(titles) == 2 + 5
+    assert re.search(r"c\.png: benign · [^<]*d\.png: malignant", page.read_text())
+    conflict, _, _, _, c, d, _ = images_in(page)
+    np.testing.assert_array_equal(conflict, np.hstack([c, d]))

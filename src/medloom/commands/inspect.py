@@ -14,7 +14,8 @@ from medloom.data.settings import data_settings
 from medloom.data.splits import patients_in_two_splits
 from medloom.data.terms import take_terms
 from medloom.data.text import read_report_files
-from medloom.inspection.page import checked_page, write_inspection
+from medloom.inspection.copies import copies_line, copy_groups, copy_warnings
+from medloom.inspection.page import checked_folder, write_inspection
 from medloom.inspection.summary import (
     class_counts,
     data_flags,
@@ -60,9 +61,10 @@ def inspect(
 ) -> Inspection:
     """Read every scan and mask in `data`, summarise them, and report what is wrong.
 
-    `out` receives an HTML report, with a contact sheet of the scans and their masks.
+    `out` receives an HTML report, with a contact sheet and near-duplicates side by side.
     """
-    page = None if out is None else checked_page(absolute(out))
+    page = None if out is None else absolute(out)
+    folder = checked_folder(page) if page else None
     settings = data_settings(data, set)
     statements, scan_settings = take_terms(settings)
     has_scans = scan_settings.sources or not statements
@@ -71,20 +73,25 @@ def inspect(
     cases = checked.cases
     checked.problems[:0] = discovered.problems
     checked.problems += patients_in_two_splits([case.case for case in cases])
+    classes = class_counts([case.case for case in cases])
+    groups = copy_groups(cases, has_classes=bool(classes))
+    checked.problems += copy_warnings(groups)
     checked.problems.sort(key=lambda problem: problem.severity)
 
     case_counts = Counter(
         label_key(case.labels[value]) for case in cases for value in case.stats.mask_values
     )
     names = labels_of(cases).values()
-    classes = class_counts([case.case for case in cases])
     labels = {name: case_counts[label_key(name)] for name in names} or classes
     lines = {"cases": overview(cases, labels), **(ranges(cases) if cases else {})}
+    if groups:
+        lines["copies"] = copies_line(groups)
     command = next_command(checked, labels, statements, data_flags(settings.sources, set or {}))
     summary = summary_text(checked, lines, labels, statements, command)
-    if page:
+    if page and folder:
         facts = {name.capitalize(): text for name, text in lines.items()}
-        write_inspection(page, settings.sources, checked, facts, labels, command)
+        with folder.writing(page.name) as path:
+            write_inspection(path, settings.sources, checked, groups, facts, labels, command)
         summary += f"\nPage: {pretty_path(page)}"
     return Inspection(
         cases=len(cases),

@@ -13,7 +13,7 @@ MIN_SAMPLES = {2: 256, 3: 96}
 """A large image or volume is subsampled first, to at least this many samples along each axis."""
 BODY_SIGMAS = (1.5, 1.5, 0.4)
 """How far a volume's slab extends from the body's centroid, in standard deviations of the body."""
-MIN_TEXTURED_FRACTION = 0.25
+MIN_TEXTURED_FRACTION = 0.3
 MIN_SIDE = 16
 
 

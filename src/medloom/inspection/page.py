@@ -1,57 +1,55 @@
-"""The HTML report of `inspect --out`: problems, labels, cases and a contact sheet of thumbnails."""
+"""The HTML report of `inspect --out`: problems, near-duplicates, labels, and thumbnails."""
 
-import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-
-import numpy as np
 
 from medloom.core.console import map_in_threads
 from medloom.core.errors import counted
 from medloom.core.results import format_size
 from medloom.data.cache import READER_THREADS
 from medloom.data.cases import unique_names
-from medloom.data.checks import CheckedCase, CheckedCases, labels_of, nesting_in
-from medloom.data.labels import Labels, class_numbers, classes_of, label_key
-from medloom.data.masks import classes_of_overlaps
-from medloom.data.reading import load_case
+from medloom.data.checks import CheckedCase, CheckedCases
+from medloom.data.labels import classes_of
+from medloom.inspection.copies import CopyGroup, copies_line
+from medloom.inspection.thumbnails import Thumbnails
 from medloom.io.files import UnusableFile, pretty_path
-from medloom.io.volume import Array, Volume
-from medloom.report.figures import COLOURS, ReportFigure, display_range, fullest_slice
+from medloom.io.outputs import OutputFolder
+from medloom.report.figures import ReportFigure
 from medloom.report.page import Section, write_page
 
-TITLE = "Inspection of"
 MAX_THUMBNAILS = 48
+MAX_GROUPS, MAX_SCANS_OF_GROUP = 36, 4
 MAX_ROWS = 1000
-SIDE = 200
-"""The side of a thumbnail in pixels. Pillow draws them, which is fast enough for dozens."""
-FILL_OPACITY = 0.3
-CT_WINDOW_HU = (-400, 500)
 
 
-def checked_page(path: Path) -> Path:
-    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-        raise UnusableFile(path, "cannot hold the page. Give --out a file that ends in .html.")
-    if path.exists() and f"<title>{TITLE}".encode() not in path.read_bytes():
-        raise UnusableFile(path, "exists, and is not an earlier inspection. Choose another --out.")
-    return path
+def checked_folder(page: Path) -> OutputFolder:
+    """Returns the folder of the page, or refuses a page that could not be written."""
+    if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
+        raise UnusableFile(page, "cannot hold the page. Give --out a file that ends in .html.")
+    folder = OutputFolder(page.parent, "inspection")
+    folder.check([page.name])
+    return folder
 
 
 def write_inspection(
     path: Path,
     sources: Sequence[str],
     checked: CheckedCases,
+    groups: Sequence[CopyGroup],
     facts: Mapping[str, str],
     labels: Mapping[str, int],
     command: str,
 ) -> None:
     cases, problems = checked.cases, checked.problems
+    thumbnails = Thumbnails(cases)
     sections = [Section("Next", code=command)] if command else []
     if problems:
         shown = problems[:MAX_ROWS]
         rows = [{"Severity": problem.severity, "Problem": str(problem)} for problem in shown]
         about = "An error makes a case unusable; a warning does not." + _truncated(len(problems))
         sections.append(Section("Problems", about, rows, wraps=True))
+    if groups:
+        sections.append(_side_by_side(groups, thumbnails))
     if labels:
         rows = [
             {"Label": name, "Cases": f"{count:,}", "Fraction": f"{count / len(cases):.1%}"}
@@ -60,34 +58,51 @@ def write_inspection(
         sections.append(Section("Labels", table=rows))
     if cases:
         rows = [*map(_row, cases[:MAX_ROWS])]
-        sections.append(_contact_sheet(checked))
+        sections.append(_contact_sheet(checked, groups, thumbnails))
         sections.append(Section("Every case", _truncated(len(cases)), rows, folded=True))
     names = ", ".join(pretty_path(Path(source)) for source in sources)
-    write_page(path, f"{TITLE} {names}", facts, sections)
+    write_page(path, f"Inspection of {names}", facts, sections)
 
 
 def _truncated(count: int) -> str:
     return f" These are the first {MAX_ROWS:,} of {count:,}; --json has all." * (count > MAX_ROWS)
 
 
-def _contact_sheet(checked: CheckedCases) -> Section:
+def _side_by_side(groups: Sequence[CopyGroup], thumbnails: Thumbnails) -> Section:
+    def caption(entry: CheckedCase, group: CopyGroup) -> str:
+        about = ", ".join(filter(None, [group.labels_of(entry), entry.case.split]))
+        return pretty_path(entry.case.place) + f": {about}" * bool(about)
+
+    def draw(group: CopyGroup) -> ReportFigure:
+        entries = [group.original, *(copy.entry for copy in group.copies)]
+        shown = entries[:MAX_SCANS_OF_GROUP]
+        title = counted(len(entries), "scan") + " with conflicting labels" * group.has_conflict
+        title += f", of which {len(shown)} are shown" * (len(shown) < len(entries))
+        captions = " · ".join(caption(entry, group) for entry in shown)
+        return ReportFigure(title, captions, thumbnails.png(*shown), thumbnails.legend(*shown))
+
+    about = f"{copies_line(groups)}. The captions name the scans from left to right."
+    about += f" These are the first {MAX_GROUPS} groups." * (len(groups) > MAX_GROUPS)
+    figures = map_in_threads("Drawing", draw, groups[:MAX_GROUPS], READER_THREADS)
+    return Section("Near-duplicates", about, figures=figures)
+
+
+def _contact_sheet(
+    checked: CheckedCases, groups: Sequence[CopyGroup], thumbnails: Thumbnails
+) -> Section:
     """Shows the cases with a warning first, and then an evenly spaced sample of all cases."""
     cases, flagged = checked.cases, {problem.path for problem in checked.problems}
+    flagged -= {copy.entry.case.images[0] for group in groups for copy in group.copies}
     first = [n for n, entry in enumerate(cases) if flagged & {*entry.case.images, entry.case.mask}]
     first = first[: MAX_THUMBNAILS // 2]
     count = min(len(cases), MAX_THUMBNAILS - len(first))
     chosen = dict.fromkeys([*first, *(n * len(cases) // count for n in range(count))])
-    labels = labels_of(cases)
-    nesting, names = nesting_in(cases, labels), unique_names([entry.case for entry in cases])
+    names = unique_names([entry.case for entry in cases])
 
     def draw(index: int) -> ReportFigure:
-        name, entry = names[index], cases[index]
-        loaded, table = load_case(entry.case), class_numbers(entry.labels, labels)
-        table = classes_of_overlaps(table, loaded.overlaps, labels, nesting)
-        classes = None if loaded.mask is None else table[loaded.mask]
-        png = _thumbnail(loaded.image, classes, loaded.modalities[0] == "ct")
-        about = [_size(entry), *classes_of(entry.case), entry.case.split]
-        return ReportFigure(name, " · ".join(filter(None, about)), png, _legend(entry, labels))
+        entry = cases[index]
+        about = " · ".join(filter(None, [_size(entry), *classes_of(entry.case), entry.case.split]))
+        return ReportFigure(names[index], about, thumbnails.png(entry), thumbnails.legend(entry))
 
     figures = map_in_threads("Drawing", draw, [*chosen], READER_THREADS)
     has_volumes = any(cases[n].case.dimensions == 3 for n in chosen)
@@ -96,12 +111,6 @@ def _contact_sheet(checked: CheckedCases) -> Section:
         "the right." * has_volumes
     )
     return Section("Contact sheet", about, figures=figures, figure_rem=28 if has_volumes else 11)
-
-
-def _legend(case: CheckedCase, labels: Labels) -> dict[str, str]:
-    present = {label_key(case.labels[value]) for value in case.stats.mask_values}
-    names = enumerate(labels.values())
-    return {name: COLOURS[n % len(COLOURS)] for n, name in names if label_key(name) in present}
 
 
 def _size(case: CheckedCase) -> str:
@@ -120,49 +129,3 @@ def _row(entry: CheckedCase) -> dict[str, str]:
         "Intensity": f"{low:,.6g} to {high:,.6g}",
         "Labels": ", ".join([*labels, *classes_of(entry.case)]),
     }
-
-
-def _thumbnail(image: Volume, classes: Array | None, is_ct: bool) -> bytes:
-    """Returns a PNG of an RAS scan's three planes, through its labels or else its centre."""
-    from PIL import Image
-
-    grid = image.grid
-    axes = (2,) if grid.is_single_slice else (2, 1, 0)
-    voxels = image.voxels[: 3 if grid.is_single_slice else 1]
-    indices = [
-        grid.shape[axis] // 2 if classes is None else fullest_slice(classes > 0, axis)
-        for axis in axes
-    ]
-    planes = [voxels.take(index, axis + 1) for axis, index in zip(axes, indices, strict=True)]
-    low, high = display_range(planes)
-    if is_ct:
-        low, high = CT_WINDOW_HU
-    elif len(voxels) == 3:  # stretching from the minimum would change a photograph's colours
-        low, high = 0, voxels.max()
-    elif high <= low:
-        low, high = voxels.min(), voxels.max()
-    sheet = Image.new("RGB", (SIDE * len(axes), SIDE))
-    for column, (axis, index, plane) in enumerate(zip(axes, indices, planes, strict=True)):
-        extent = np.delete(np.multiply(grid.shape, grid.spacing_mm), axis)
-        width, height = np.maximum(1, extent * (SIDE - 4) / extent.max()).astype(int).tolist()
-        shades = (np.clip((plane.T[::-1] - low) / ((high - low) or 1), 0, 1) * 255).astype(np.uint8)
-        shades = np.ascontiguousarray(np.broadcast_to(shades, (*shades.shape[:2], 3)))
-        view = np.array(Image.fromarray(shades).resize((width, height), Image.Resampling.BILINEAR))
-        if classes is not None:
-            labels = Image.fromarray(classes.take(index, axis).T[::-1].astype(np.int32))
-            labels = labels.resize((width, height), Image.Resampling.NEAREST)
-            _draw_overlay(view, np.asarray(labels))
-        corner = column * SIDE + (SIDE - width) // 2, (SIDE - height) // 2
-        sheet.paste(Image.fromarray(view), corner)
-    sheet.save(buffer := io.BytesIO(), "PNG")
-    return buffer.getvalue()
-
-
-def _draw_overlay(view: Array, classes: Array) -> None:
-    """Outlines each class, and fills it lightly so that the scan shows through."""
-    palette = np.array([[*bytes.fromhex(colour[1:])] for colour in COLOURS])
-    padded = np.pad(classes, 1)
-    neighbours = (padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:])
-    is_edge = np.any([neighbour != classes for neighbour in neighbours], axis=0)
-    opacity = (np.where(is_edge, 1, FILL_OPACITY) * (classes > 0))[..., None]
-    view[:] = view * (1 - opacity) + palette[(classes - 1) % len(COLOURS)] * opacity
