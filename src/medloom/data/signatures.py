@@ -6,15 +6,17 @@ import numpy as np
 
 from medloom.io.volume import Array
 
-SIGNATURE_REVISION = 2
+SIGNATURE_REVISION = 3
 """Raise it when signatures change, so that stored ones are not compared with new ones."""
 SIDE = 32
 MIN_SAMPLES = {2: 256, 3: 96}
 """A large image or volume is subsampled first, to at least this many samples along each axis."""
 BODY_SIGMAS = (1.5, 1.5, 0.4)
 """How far a volume's slab extends from the body's centroid, in standard deviations of the body."""
-MIN_TEXTURED_FRACTION = 0.3
-MIN_SIDE = 16
+BLACK_FRACTION = 0.02
+MIN_CONTENT_FRACTION = 0.4
+"""A line belongs to the margin if it has less content than this fraction of the fullest line's."""
+MIN_SIDE, MIN_GREY_VALUES, MIN_TEXTURED_FRACTION = 16, 12, 0.3
 
 
 def signature_of(values: Array) -> bytes:
@@ -33,16 +35,43 @@ def signature_of(values: Array) -> bytes:
     grey -= grey.min()
     if not grey.any():
         return b""
-    box = [(0.0, size) for size in grey.shape]
-    if grey.ndim == 3:
+    if grey.ndim == 2:
+        box = _content_box(grey)
+    else:
         *box, slab = _central_box(grey)
         grey = grey @ _resampling(grey.shape[2], *slab, count=1)[0]
     thumbnail = _resampling(len(grey), *box[0]) @ grey @ _resampling(len(grey.T), *box[1]).T
     levels = np.rint((thumbnail - thumbnail.min()) * 255 / (np.ptp(thumbnail) or 1))
-    is_textured = np.abs(np.diff(np.diff(levels, axis=0), axis=1)) > 1  # more than rounding
-    if is_textured.mean() < MIN_TEXTURED_FRACTION or min(grey.shape) < MIN_SIDE:
+    if not _is_distinctive(grey, levels):
         return hashlib.sha256(np.ascontiguousarray(channels).data).digest()
     return levels.astype(np.uint8).tobytes()
+
+
+def _is_distinctive(grey: Array, levels: Array) -> bool:
+    sample = grey[:: max(1, len(grey) // SIDE), :: max(1, len(grey.T) // SIDE)]
+    is_textured = np.abs(np.diff(np.diff(levels, axis=0), axis=1)) > 1  # more than rounding
+    return bool(
+        min(grey.shape) >= MIN_SIDE
+        and len(np.unique(sample)) >= MIN_GREY_VALUES
+        and is_textured.mean() >= MIN_TEXTURED_FRACTION
+    )
+
+
+def _content_box(pixels: Array) -> list[tuple[float, float]]:
+    """Leaves out black margins, which would take up most of the thumbnail of a CT slice."""
+    from scipy.ndimage import median_filter
+
+    black = np.quantile(pixels[::4, ::4], 0.05)  # JPEG undershoots the true black level
+    is_content, box = pixels > black + BLACK_FRACTION * pixels.max(), []
+    for profile in (is_content.mean(1), is_content.mean(0)):
+        size = len(profile)
+        profile = median_filter(profile, size // 12 * 2 + 1)  # removes a line of text
+        is_inside = profile >= MIN_CONTENT_FRACTION * profile.max()
+        margins = np.array([is_inside.argmax(), is_inside[::-1].argmax()])
+        # Black on one side only is a shadow, whose extent changes with the brightness.
+        before, after = np.minimum(margins, 3 * margins[::-1])
+        box.append((before, size - after) if size - before - after >= SIDE else (0, size))
+    return box
 
 
 def _central_box(voxels: Array) -> list[tuple[float, float]]:

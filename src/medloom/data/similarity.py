@@ -10,10 +10,10 @@ import numpy as np
 from medloom.data.signatures import SIDE
 from medloom.io.volume import Array
 
-COARSE_BAND, FINE_BAND = (1.0, 2.5), (0.5, 1.1)
-"""The two sigmas of a difference of Gaussians."""
-COARSE_STEPS, FINE_STEPS = 3, 2
-"""Gauss-Newton steps of the alignment."""
+BANDS = ((2.0, 5.0), (1.0, 2.5), (0.5, 1.1))
+"""The sigmas of differences of Gaussians, by which images are aligned from coarse to fine."""
+STEPS = 2
+"""The Gauss-Newton steps in each band."""
 CONTRAST_SIGMA = 0.8
 NOISE_LEVEL = 0.15
 """Detail that is fainter than this many grey levels counts for little."""
@@ -29,7 +29,7 @@ _RAMP = np.linspace(-1, 1, SIDE, dtype=np.float32)
 def descriptors(thumbnails: Array) -> Array:
     """Returns unit vectors of Fourier magnitudes, which a shift of the image hardly changes."""
     window = np.hanning(SIDE + 2)[1:-1].astype(np.float32)
-    spectra = np.fft.rfft2(_detail(thumbnails, FINE_BAND) * np.outer(window, window))
+    spectra = np.fft.rfft2(_detail(thumbnails, BANDS[-1]) * np.outer(window, window))
     rows, columns = np.ix_(np.fft.fftfreq(SIDE, 1 / SIDE), np.fft.rfftfreq(SIDE, 1 / SIDE))
     is_kept = (np.hypot(rows, columns) <= MAX_FREQUENCY) & (rows * columns != 0)
     magnitudes = np.abs(spectra[:, is_kept])
@@ -40,9 +40,9 @@ def similarities(first: Array, second: Array) -> Array:
     """Returns each pair's trimmed correlation of fine detail after alignment, from -1 to 1."""
     count = len(first)
     transforms = np.zeros((count, 2, 2), np.float32)
-    for band, steps in ((COARSE_BAND, COARSE_STEPS), (FINE_BAND, FINE_STEPS)):
+    for band in BANDS:
         fixed, moving = _detail(first, band), _detail(second, band)
-        transforms = _refined(transforms, fixed, moving, steps)
+        transforms = _refined(transforms, fixed, moving)
     moved, overlap = _warped(moving, transforms)
     errors = _blurred(overlap * (fixed - moved) ** 2).reshape(count, -1)
     energies = _blurred(overlap * (fixed**2 + moved**2)).reshape(count, -1)
@@ -63,13 +63,13 @@ def _detail(thumbnails: Array, band: tuple[float, float]) -> Array:
     return np.asarray(detail / np.sqrt(_blurred(detail**2, CONTRAST_SIGMA) + NOISE_LEVEL**2))
 
 
-def _refined(transforms: Array, fixed: Array, moving: Array, steps: int) -> Array:
+def _refined(transforms: Array, fixed: Array, moving: Array) -> Array:
     """Improves the (B, axis, 2) shifts and stretches by the Lucas-Kanade method."""
     down, across = np.gradient(fixed, axis=(1, 2))
     derivatives = [down, down * _RAMP[:, None], across, across * _RAMP]
     jacobian = np.stack(derivatives, 1).reshape(len(fixed), 4, -1)
     inverse = np.linalg.inv(jacobian @ jacobian.mT + 1e-3 * np.eye(4, dtype=np.float32))
-    for _ in range(steps):
+    for _ in range(STEPS):
         moved, overlap = _warped(moving, transforms)
         residuals = ((fixed - moved) * overlap).reshape(len(fixed), -1, 1)
         transforms = transforms + (inverse @ (jacobian @ residuals)).reshape(-1, 2, 2)
