@@ -12,11 +12,15 @@ from scipy.ndimage import zoom
 
 import medloom
 from medloom.data import duplicates
+from medloom.data.discover import discover
 from medloom.data.duplicates import near_duplicate_groups, near_duplicate_pairs
+from medloom.data.patients import split_cases
+from medloom.data.settings import data_settings
 from medloom.data.signatures import SIDE, signature_of
 from medloom.data.similarity import similarities
+from medloom.data.splits import assign_splits
 
-from support.copies import CHANGES, all_at_once, cropped, recompressed, rescaled, tissue
+from support.copies import CHANGES, all_at_once, annotated, cropped, recompressed, rescaled, tissue
 from support.phantoms import phantom, save
 from support.pictures import outline, picture, save_picture, write_table
 
@@ -52,6 +56,13 @@ def test_colour_and_bit_depth_do_not_hide_a_copy(originals):
     assert near_duplicate_groups(signatures(images)) == [[0, 1, 2]]
 
 
+def test_black_margins_neither_hide_a_copy_nor_make_images_alike(originals):
+    padded = [np.pad(image, 90) for image in originals]
+    assert near_duplicate_pairs(
+        signatures([*padded, changed(padded[4], annotated), originals[7]])
+    ) == [(4, 30), (7, 31)]
+
+
 def test_resampled_padded_and_cropped_volumes_are_found():
     volumes = [tissue(seed, (56, 48, 20), grain=1) - 1000.0 for seed in range(5)]
     volumes += [
@@ -80,7 +91,6 @@ def test_blank_images_and_the_other_tests_images_raise_no_alarm():
     assert near_duplicate_pairs(signatures(images) + volumes) == []
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(
     arrays(
         st.sampled_from([np.uint8, np.int16, np.float32]),
@@ -103,7 +113,7 @@ def mixed(originals):
     return signatures(originals + copies)
 
 
-@settings(max_examples=5, derandomize=True, deadline=None, database=None)
+@settings(max_examples=5)
 @given(st.permutations(range(47)))
 def test_groups_do_not_depend_on_order_or_on_unrelated_scans(mixed, order):
     order = [index for index in order if not 10 <= index < 10 + order[0] % 20]
@@ -195,6 +205,20 @@ def test_inspect_finds_a_resampled_volume_that_is_stored_in_another_orientation(
     save(tmp_path / "c.nii", tissue(1, volume.shape, grain=1))
     [message] = messages(tmp_path)
     assert "b.nii is a near-duplicate of" in message and "a.nii" in message
+
+
+def test_inspect_prints_the_split_that_training_makes(tmp_path, originals):
+    for index, image in enumerate(originals[:12]):
+        save_picture(tmp_path / "data" / "cyst" / f"a{index}.png", image)
+        save_picture(tmp_path / "data" / "mole" / f"b{index}.png", image[2:])
+    settings = data_settings(tmp_path / "data", None)
+    cases = discover(settings).cases
+    grouped, by_image = (
+        sum(case.split == "val" for case in split)
+        for split in (split_cases(cases, settings, with_masks=False), assign_splits(cases))
+    )
+    assert grouped != by_image
+    assert f"{24 - grouped} train, {grouped} val" in str(medloom.inspect(tmp_path / "data"))
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ def inspect(
     )
     names = labels_of(cases).values()
     labels = {name: case_counts[label_key(name)] for name in names} or classes
-    lines = {"cases": overview(cases, labels), **(ranges(cases) if cases else {})}
+    lines = {"cases": overview(cases, labels), **(ranges(cases, settings) if cases else {})}
     if groups:
         lines["copies"] = copies_line(groups)
     command = next_command(checked, labels, statements, data_flags(settings.sources, set or {}))

@@ -1,7 +1,8 @@
 """Finds near-duplicates among scans, from their signatures."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from medloom.data.similarity import descriptors, similarities
 from medloom.io.volume import Array
 
 MIN_SIMILARITY = 0.7
+"""Copies mostly score above 0.8, and the most alike chest X-rays of two people about 0.55."""
 NEIGHBOURS = 3
 TREES = 32
 LEAF_SIZE = 512
@@ -23,25 +25,26 @@ def near_duplicate_pairs(signatures: Sequence[bytes]) -> list[tuple[int, int]]:
     # Sorting makes the search independent of the order of the scans.
     distinct = sorted(entry for entry in first if len(entry) == SIDE**2)
     if len(distinct) > 1:
-        thumbnails = np.frombuffer(b"".join(distinct), np.uint8).reshape(-1, SIDE, SIDE)
-        pairs += ((first[distinct[a]], first[distinct[b]]) for a, b in _matches(thumbnails))
+        pairs += ((first[distinct[a]], first[distinct[b]]) for a, b in _matches(tuple(distinct)))
     return sorted((min(pair), max(pair)) for pair in pairs if pair[0] != pair[1])
 
 
 def near_duplicate_groups(signatures: Sequence[bytes]) -> list[list[int]]:
     """Returns the indices of each set of two or more copies of an image, in ascending order."""
     groups = defaultdict(list)
-    for index, group in enumerate(_components(len(signatures), near_duplicate_pairs(signatures))):
+    for index, group in enumerate(first_linked(len(signatures), near_duplicate_pairs(signatures))):
         groups[group].append(index)
     return [members for members in groups.values() if len(members) > 1]
 
 
-def _matches(thumbnails: Array) -> list[tuple[int, int]]:
+@lru_cache(maxsize=1)  # a command asks about the same scans for its splits and for its warnings
+def _matches(signatures: tuple[bytes, ...]) -> list[tuple[int, int]]:
     """Compares each thumbnail with its nearest neighbours outside its group, until none grows.
 
     One round is not enough, since the neighbours of an image with many copies are all copies.
     """
-    count = len(thumbnails)
+    count = len(signatures)
+    thumbnails = np.frombuffer(b"".join(signatures), np.uint8).reshape(count, SIDE, SIDE)
     vectors = np.concatenate([*map(descriptors, _batches(thumbnails))])
     rng = np.random.default_rng(0)
     trees = range(TREES if count > LEAF_SIZE else 1)
@@ -53,7 +56,7 @@ def _matches(thumbnails: Array) -> list[tuple[int, int]]:
         for pairs in _batches(_candidates(vectors, leaves, groups, is_query)):
             scores = similarities(thumbnails[pairs[:, 0]], thumbnails[pairs[:, 1]])
             matches += map(tuple, pairs[scores >= MIN_SIMILARITY].tolist())
-        groups = _components(count, matches)
+        groups = np.array(first_linked(count, matches))
         is_query = np.isin(groups, groups[[index for index, _ in matches[known:]]])
     return matches
 
@@ -90,13 +93,15 @@ def _candidates(vectors: Array, leaves: Sequence[Array], groups: Array, is_query
     return np.unique(np.sort(pairs), axis=0)
 
 
-def _components(count: int, pairs: Sequence[tuple[int, int]]) -> Array:
+def first_linked(count: int, links: Iterable[tuple[int, int]]) -> list[int]:
+    """Returns, for each of `count` items, the first item of its connected component."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    ends = np.array(pairs, np.int32).reshape(-1, 2).T
-    graph = coo_array((np.ones(len(pairs)), tuple(ends)), shape=(count, count))
-    return np.asarray(connected_components(graph, directed=False)[1])
+    ends = np.array([*links], int).reshape(-1, 2).T
+    graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), (count, count))
+    _, components = connected_components(graph, directed=False)
+    return np.unique(components, return_index=True)[1][components].tolist()
 
 
 def _batches(array: Array) -> Iterator[Array]:

@@ -71,7 +71,7 @@ def _copies(
     for entry in others:
         is_exact = entry.stats.digest in digests
         digests.add(entry.stats.digest)
-        is_expected = entry.case.patient_key == original.case.patient_key and not is_exact
+        is_expected = entry.case.identity == original.case.identity and not is_exact
         classes_conflict = has_classes and _classes_conflict(original, entry)
         # A structure may well begin between two neighbouring slices of a patient.
         masks_conflict = not is_expected and _masks_conflict(original, entry)

@@ -13,6 +13,8 @@ from medloom.core.results import format_size
 from medloom.data.cases import Case
 from medloom.data.checks import CheckedCase, CheckedCases
 from medloom.data.labels import Classes, classes_of, label_key
+from medloom.data.patients import with_groups
+from medloom.data.settings import DataSettings
 from medloom.data.splits import SPLITS, assign_splits
 from medloom.data.terms import Statement
 from medloom.io.files import absolute, pretty_path
@@ -97,7 +99,7 @@ def _recipe_for(cases: Sequence[CheckedCase], labelled: bool) -> str:
     return "classify-small" if labelled else "byol-small" if is_2d else "hyspark-small"
 
 
-def ranges(cases: Sequence[CheckedCase]) -> dict[str, str]:
+def ranges(cases: Sequence[CheckedCase], settings: DataSettings) -> dict[str, str]:
     def spread(rows: Sequence[Sequence[float]]) -> str:
         low, median, high = map(format_size, np.quantile(rows, (0, 0.5, 1), axis=0).tolist())
         return median if low == high else f"median {median}, from {low} to {high}"
@@ -115,7 +117,8 @@ def ranges(cases: Sequence[CheckedCase]) -> dict[str, str]:
         lines["images"] = _counts(kinds)
         lines["pixels"] = spread([case.stats.shape[:2] for case in images])
     intensities = np.array([item.intensity for case in cases for item in case.stats.items])
-    splits = split_sizes([case.split for case in assign_splits([case.case for case in cases])])
+    grouped = with_groups(cases) if settings.split_version > 1 else cases
+    splits = split_sizes([case.split for case in assign_splits([case.case for case in grouped])])
     has_splits = any(case.case.split for case in cases)
     has_patient_ids = not all(case.case.patient.endswith(case.case.name) for case in cases)
     if len({case.case.patient_key for case in cases}) == len(cases) > 1 and not has_patient_ids:
