@@ -21,7 +21,7 @@ from medloom.tasks.segmentation.overlay import overlay
 from medloom.tasks.segmentation.voxel_sets import VoxelSet
 
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
-shapes = st.tuples(st.integers(2, 14), st.integers(2, 11), st.integers(1, 7))
+shapes = st.tuples(st.integers(2, 9), st.integers(2, 7), st.integers(1, 20))
 LESION_KEYS = ("true_lesions", "detected_lesions", "false_positive_lesions")
 
 
@@ -129,7 +129,7 @@ def test_nested_overlapping_and_ignored_voxels_are_scored_like_plain_masks():
     assert in_validation == {key: scores["core"][key] for key in ("dice", "true_ml", "found_ml")}
 
 
-@pytest.mark.usefixtures("plots")
+@pytest.mark.usefixtures("rendered")
 def test_a_label_keeps_its_colour_and_the_legend_lists_what_is_visible():
     mask = np.zeros((12, 10, 8), np.int16)
     mask[1:4, 1:5, 1:5], mask[4:6, 1:5, 1:5], mask[10, 8, 6] = 1, 2, 3

@@ -4,7 +4,6 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
@@ -16,6 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from medloom.core import ranks
 from medloom.core.errors import listing
+from medloom.core.memory import ReaderPool
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -109,9 +109,9 @@ def map_distributed(title: str, work: Callable[[T], R], items: Sequence[T]) -> l
 
 
 def map_in_threads(title: str, work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
-    """Maps `work` over the items in a thread pool, in order and with a progress bar."""
+    """Maps `work` over the items in at most `threads` threads, in order and with a progress bar."""
     results = []
-    with ThreadPoolExecutor(threads) as pool, progress(title, len(items)) as advance:
+    with ReaderPool(threads) as pool, progress(title, len(items)) as advance:
         # Submit only a few at a time: each pending item takes a kilobyte or two and delays Ctrl-C.
         upcoming = (pool.submit(work, item) for item in items)
         pending = deque(islice(upcoming, 8 * threads))

@@ -24,8 +24,8 @@ Kind = Literal["surveys", "prepared", "images"]
 # Increase this whenever reading or preprocessing changes its output, to invalidate old entries.
 _REVISION = 5
 
-# Each thread holds a few copies of a scan.
-READER_THREADS = min(4, os.cpu_count() or 1)
+READER_THREADS = 4
+"""The most threads that read scans. A `ReaderPool` uses fewer if cores or memory are short."""
 
 T = TypeVar("T")
 

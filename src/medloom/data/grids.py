@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from medloom.core.memory import claim_memory
 from medloom.io.files import UnusableFile
 from medloom.io.volume import Array, Grid, Volume
 
@@ -85,6 +88,7 @@ def _interpolate(voxels: Array, coordinates: Array, axis: int) -> Array:
     if np.array_equal(coordinates, np.arange(voxels.shape[axis])):
         return voxels
     below, above, weight = neighbours(coordinates, voxels.shape[axis])
+    claim_memory(2 * voxels.nbytes // voxels.shape[axis] * len(coordinates))
     lower, result = voxels.take(below, axis), voxels.take(above, axis)
     result -= lower
     result *= weight.reshape(-1, *[1] * (3 - axis))
@@ -93,5 +97,12 @@ def _interpolate(voxels: Array, coordinates: Array, axis: int) -> Array:
 
 
 def bounding_box(mask: Array) -> list[slice]:
-    occupied = [np.flatnonzero(mask.any(axes)) for axes in ((1, 2), (0, 2), (0, 1))]
-    return [slice(int(indices[0]), int(indices[-1]) + 1) for indices in occupied]
+    """Returns the box around the voxels that are not 0, of which there must be some."""
+    plane: Any = mask.any(2)
+    x, y = _span(plane.any(1)), _span(plane.any(0))
+    return [x, y, _span(mask[x, y].any((0, 1)))]
+
+
+def _span(occupied: ArrayLike) -> slice:
+    indices = np.flatnonzero(occupied)
+    return slice(int(indices[0]), int(indices[-1]) + 1)

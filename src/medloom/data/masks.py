@@ -11,7 +11,8 @@ from urllib.parse import unquote
 import numpy as np
 
 from medloom.data.cases import Case, Problem, Source
-from medloom.data.grids import aligned_voxels, locate_in_scan
+from medloom.data.chunks import in_memory_order
+from medloom.data.grids import aligned_voxels, bounding_box, locate_in_scan
 from medloom.data.labels import IGNORED, MAX_VALUE, Labels, label_key
 from medloom.io.files import UnusableFile
 from medloom.io.formats.sat_arrays import read_cropped_mask
@@ -72,6 +73,10 @@ def _structures(case: Case, image: Volume) -> Iterator[tuple[int, tuple[slice, .
                     yield values[label_key(segment)], *locate_in_scan(grid, part, path)
             continue
         stored = _read_aligned(case, image, path)[0]
+        if not stored.any():
+            continue
+        box = tuple(bounding_box(stored))
+        stored = stored[box]
         inside = stored != 0
         if len(present := values_in(_label_map(stored[inside], path, Source(path), []))) > 1:
             raise UnusableFile(
@@ -79,20 +84,15 @@ def _structures(case: Case, image: Volume) -> Iterator[tuple[int, tuple[slice, .
                 f"holds the values {present[0]} and {present[1]}, but should mask a single "
                 "structure. Keep one value, or give it as the scan's label map.",
             )
-        yield values[label_key(unquote(name))], (), stored > 0.5
+        yield values[label_key(unquote(name))], box, stored > 0.5
 
 
 def _label_map(stored: Array, path: Path, source: Source, warnings: list[Problem]) -> Array:
     """Validates a label map and returns it as int16, with the ignore label set to `IGNORED`."""
-    rounded = np.rint(stored)
-    valid = (abs(stored - rounded) < 0.01) & (rounded >= 0) & (rounded <= MAX_VALUE)
-    if not valid.all():
-        raise UnusableFile(
-            path,
-            f"holds the value {stored[~valid][0]:.6g}, but labels are whole numbers from 0 to "
-            f"{MAX_VALUE}. Export it again, with nearest-neighbour resampling.",
-        )
-    mask = rounded.astype(np.int16)
+    mask = np.empty_like(stored, np.int16)
+    with in_memory_order(stored, mask, writable=True) as chunks:
+        for values, labels in chunks:
+            labels[...] = _whole_numbers(values, path)
     if source.ignore is not None:
         mask[mask == source.ignore] = IGNORED
     if source.labels is None:
@@ -111,8 +111,25 @@ def _label_map(stored: Array, path: Path, source: Source, warnings: list[Problem
     return mask
 
 
+def _whole_numbers(values: Array, path: Path) -> Array:
+    rounded = np.rint(values) if values.dtype.kind == "f" else values
+    valid = (abs(values - rounded) < 0.01) & (rounded >= 0) & (rounded <= MAX_VALUE)
+    if not valid.all():
+        raise UnusableFile(
+            path,
+            f"holds the value {values[~valid][0]:.6g}, but labels are whole numbers from 0 to "
+            f"{MAX_VALUE}. Export it again, with nearest-neighbour resampling.",
+        )
+    return rounded
+
+
 def values_in(mask: Array) -> list[int]:
-    return np.flatnonzero(np.bincount(mask[mask > 0])).tolist()
+    """Returns the positive values of a label map, in ascending order."""
+    values: set[int] = set()
+    for chunk in in_memory_order(mask):
+        changes = chunk[1:][chunk[1:] != chunk[:-1]]
+        values.update([int(chunk[0])], np.unique(changes).tolist())
+    return sorted(value for value in values if value > 0)
 
 
 def combine_masks(

@@ -1,14 +1,18 @@
 """Loads the channels and the mask of one case, checks that they align, and reorients them."""
 
 import hashlib
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from medloom.core.errors import counted
+from medloom.core.memory import NotEnoughMemory, claim_memory, is_out_of_memory
 from medloom.data.cases import UNKNOWN, Case, Problem
+from medloom.data.chunks import in_c_order
 from medloom.data.grids import aligned_voxels
 from medloom.data.masks import Overlaps, read_labels, values_of
 from medloom.io.files import UnusableFile
@@ -16,7 +20,7 @@ from medloom.io.formats.images import read_2d_image
 from medloom.io.formats.nifti import Scan
 from medloom.io.model_folder import COLOUR, GREY
 from medloom.io.scans import read_scan, single_slice_scan
-from medloom.io.volume import RAS, Array, Volume
+from medloom.io.volume import RAS, Array, Grid, Volume
 
 AIR_HU = -800
 LOWEST_HU, HIGHEST_HU = -1024, 3071
@@ -92,16 +96,44 @@ class LoadedImage:
 
 def array_digest(values: Array) -> str:
     digest = hashlib.sha256(str(values.shape).encode())
-    digest.update(np.ascontiguousarray(values).data)
+    for slab in [values] if values.flags.c_contiguous else in_c_order(values):
+        digest.update(slab.data)
     return digest.hexdigest()[:20]
 
 
+@contextmanager
+def blaming_memory_on(case: Case) -> Iterator[None]:
+    """Turns a failed allocation into a problem of this case, so that it costs no other case."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        detail = f": {error}" if isinstance(error, NotEnoughMemory) else ""
+        memory, remedy = "memory", "give the command more memory"
+        if re.search("CUDA|MPS", str(error)):
+            memory, remedy = "GPU's memory", "use --device cpu"
+        raise UnusableFile(
+            case.place,
+            f"is too large for the {memory}{detail}. Crop or downsample it, or {remedy}.",
+        ) from None
+
+
 def load_case(case: Case) -> LoadedCase:
-    if case.dimensions == 2:
-        return image_as_volume(case, load_image(case.images[0]))
-    per_file = len(case.modalities) if len(case.images) == 1 else 1
-    scans = [read_scan(path, per_file, case.series_of(path)) for path in case.images]
-    return assemble_case(case, scans)
+    with blaming_memory_on(case):
+        if case.dimensions == 2:
+            return image_as_volume(case, load_image(case.images[0]))
+        per_file = len(case.modalities) if len(case.images) == 1 else 1
+        scans = [read_scan(path, per_file, case.series_of(path)) for path in case.images]
+        return assemble_case(case, scans)
+
+
+def load_mask(case: Case, stored_grid: Grid) -> LoadedCase:
+    """Loads a volume's mask alone, given the grid of its first file. The image is left blank."""
+    blank = Volume(np.broadcast_to(np.float32(0), (1, *stored_grid.shape)), stored_grid.affine)
+    mask, overlaps = read_labels(case, blank, [])
+    image = blank.reoriented(case.orientation)
+    return LoadedCase([Scan(blank, None, ())], image, case.modalities, mask, (), overlaps)
 
 
 def image_as_volume(case: Case, image: LoadedImage) -> LoadedCase:
@@ -119,6 +151,8 @@ def assemble_case(case: Case, scans: Sequence[Scan]) -> LoadedCase:
         warnings += (Problem(path, "warning", message) for message in scan.warnings)
         voxels = aligned_voxels(first, scan.volume, path, case.orientation)
         channels.append(_replace_non_finite(voxels, path, warnings))
+    if len(channels) > 1:
+        claim_memory(sum(channel.nbytes for channel in channels))
     voxels = channels[0] if len(channels) == 1 else np.concatenate(channels)
     if len(voxels) != len(case.modalities):
         raise UnusableFile(
@@ -141,9 +175,9 @@ def infer_modality(values: Array) -> str:
 
 
 def _replace_non_finite(voxels: Array, path: Path, warnings: list[Problem]) -> Array:
-    finite = np.isfinite(voxels)
-    if finite.all():
+    if np.isfinite([voxels.min(), voxels.max()]).all():
         return voxels
+    finite = np.isfinite(voxels)
     if not finite.any():
         raise UnusableFile(path, "holds no finite value, only NaN or infinity. Export it again.")
     count = counted(int(finite.size - finite.sum()), "voxel")

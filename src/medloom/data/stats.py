@@ -7,18 +7,20 @@ import numpy as np
 from pydantic import ConfigDict
 
 from medloom.data.cases import Case, Problem
+from medloom.data.chunks import in_c_order
 from medloom.data.masks import Overlaps, labels_at, values_in
 from medloom.data.reading import (
     AIR_HU,
     LoadedCase,
     array_digest,
+    blaming_memory_on,
     image_as_volume,
     load_case,
     load_image,
 )
 from medloom.data.signatures import signature_of
 from medloom.io.model_folder import COLOUR, GREY
-from medloom.io.volume import Array, Volume
+from medloom.io.volume import Array, Grid, Volume
 
 MAX_PIXELS_AVERAGED = 64**2
 MAX_MASK_VALUES = 5
@@ -72,6 +74,16 @@ class CaseStats:
     looks_like_mask: bool = False
     pixels: PixelStats | None = None
     """Only a 2D image has pixel statistics."""
+    packed_affine: bytes = b""
+    """The affine of a volume's first file, as float64."""
+
+    @property
+    def stored_grid(self) -> Grid | None:
+        """The grid of a volume's first file, so that its masks can be read without it."""
+        if not self.packed_affine:
+            return None
+        x, y, z = self.items[0].shape
+        return Grid((x, y, z), np.frombuffer(self.packed_affine, "<f8").reshape(4, 4))
 
     @property
     def ct_quantiles(self) -> Array:
@@ -80,7 +92,8 @@ class CaseStats:
 
 
 def case_stats(case: Case) -> CaseStats:
-    return _image_stats(case) if case.dimensions == 2 else _volume_stats(case)
+    with blaming_memory_on(case):
+        return _image_stats(case) if case.dimensions == 2 else _volume_stats(case)
 
 
 def _image_stats(case: Case) -> CaseStats:
@@ -121,6 +134,7 @@ def _volume_stats(case: Case) -> CaseStats:
         warnings=(),
         looks_like_mask=items[0].intensity[0] == 0
         and _has_few_values(loaded.image.voxels[0, ::3, ::3]),
+        packed_affine=loaded.scans[0].volume.affine.astype("<f8").tobytes(),
     )
     return _with_mask(stats, loaded)
 
@@ -144,15 +158,18 @@ def _has_few_values(sample: Array) -> bool:
 
 
 def _file_stats(path: Path, volume: Volume) -> FileStats:
-    voxels, finite = volume.voxels, np.isfinite(volume.voxels)
-    low = float(voxels.min(where=finite, initial=np.inf))
-    high = float(voxels.max(where=finite, initial=-np.inf))
+    voxels = volume.voxels
+    low, high = float(voxels.min()), float(voxels.max())
+    if not np.isfinite([low, high]).all():
+        finite = np.isfinite(voxels)
+        low = float(voxels.min(where=finite, initial=np.inf))
+        high = float(voxels.max(where=finite, initial=-np.inf))
+        voxels = np.where(finite, voxels, low)
     # Voxels are weighted by their value above the minimum, or equally in a constant scan.
     floor = low if high > low else low - 1
-    profiles = [
-        voxels.sum(axes, np.float64, where=finite) - floor * finite.sum(axes)
-        for axes in ((0, 2, 3), (0, 1, 3), (0, 1, 2))
-    ]
+    plane = voxels.sum((0, 3), np.float64)
+    sums = plane.sum(1), plane.sum(0), voxels.sum((0, 1, 2), np.float64)
+    profiles = [profile - floor * (voxels.size // len(profile)) for profile in sums]
     centroid = [np.average(np.arange(len(profile)), weights=profile) for profile in profiles]
     x, y, z, _ = (volume.affine @ [*centroid, 1]).tolist()
     return FileStats(str(path), volume.grid.shape, volume.grid.spacing_mm, (low, high), (x, y, z))
@@ -162,9 +179,15 @@ def _packed_quantiles(loaded: LoadedCase) -> bytes:
     if "ct" not in loaded.modalities:
         return b""
     values = loaded.image.voxels[loaded.modalities.index("ct")]
-    foreground = values[values > AIR_HU if loaded.mask is None else loaded.mask > 0]
-    if not foreground.size:
+    foreground = values > AIR_HU if loaded.mask is None else loaded.mask > 0
+    if not (count := int(np.count_nonzero(foreground))):
         return b""
-    sample = np.sort(foreground[:: max(1, foreground.size // 100_000)])
+    # This is `values[foreground][::step]`, without a copy of the foreground.
+    step, chosen, passed, found = max(1, count // 100_000), [], 0, 0
+    for slab in in_c_order(foreground):
+        indices = np.flatnonzero(slab)
+        chosen.append(indices[-found % step :: step] + passed)
+        passed, found = passed + slab.size, found + len(indices)
+    sample = np.sort(values[np.unravel_index(np.concatenate(chosen), values.shape)])
     quantiles = np.quantile(sample, np.arange(0.001, 1, 0.002))
     return np.rint(quantiles.clip(-1e8, 1e8) * 10).astype("<i4").tobytes()

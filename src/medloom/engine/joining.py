@@ -1,7 +1,6 @@
 """Initialises the `torch.distributed` process group of a command."""
 
 import atexit
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -13,6 +12,7 @@ import torch.distributed as dist
 
 from medloom.core import ranks
 from medloom.core.ranks import Layout
+from medloom.core.resources import cores_per_process
 
 LONG_TIMEOUT = timedelta(days=2)
 """The timeout for another rank to finish its cases. A rank that dies is detected immediately."""
@@ -37,7 +37,7 @@ def process_group(layout: Layout, device: str) -> Iterator[None]:
             )
         group = _long_timeout_group()
     threads = torch.get_num_threads()
-    torch.set_num_threads(max(1, min(threads, (os.cpu_count() or 1) // layout.devices)))
+    torch.set_num_threads(min(threads, cores_per_process(layout.devices)))
     try:
         with ranks.using_layout(layout, group):
             yield

@@ -6,7 +6,6 @@ differ in where a case comes from, and in what they do with its output.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain, islice
@@ -18,13 +17,16 @@ from numpy.typing import ArrayLike
 from medloom.core import ranks
 from medloom.core.console import progress
 from medloom.core.errors import UserError
+from medloom.core.memory import ReaderPool
 from medloom.data.cache import READER_THREADS
 from medloom.data.cases import Case, Discovered, Problem
 from medloom.data.checks import stop_at_errors
 from medloom.data.in_memory import is_batch_of_images
 from medloom.data.preprocessing.base import Cached, Input
 from medloom.data.preprocessing.registry import discover_for
+from medloom.data.reading import blaming_memory_on
 from medloom.data.settings import DataSettings
+from medloom.inference.finite import require_finite
 from medloom.inference.model import Ensemble, LoadedModel
 from medloom.io.files import UnusableFile
 from medloom.io.volume import Array
@@ -113,27 +115,39 @@ class Predictor(ABC, Generic[Model, In, Output]):
     ) -> Generator[tuple[R | None, list[Problem]], None, None]:
         def read(case: Case) -> dict[Model, In] | Problem:
             try:
-                return self._read(case)
+                with blaming_memory_on(case):
+                    return self._read(case)
             except UnusableFile as error:
                 return Problem.of(error)
 
-        def finish(preprocessed: In, output: Output) -> tuple[R | None, list[Problem]]:
+        def predict(batch: Sequence[dict[Model, In]]) -> Sequence[tuple[In, Output] | Problem]:
             try:
-                return consume(preprocessed, output), preprocessed.problems
+                with blaming_memory_on(next(iter(batch[0].values())).case):
+                    return self._outputs(batch)
+            except UnusableFile as error:
+                if len(batch) == 1:
+                    return [Problem.of(error)]
+            return [predict([inputs])[0] for inputs in batch]
+
+        def finish(predicted: tuple[In, Output] | Problem) -> tuple[R | None, list[Problem]]:
+            if isinstance(predicted, Problem):
+                return None, [predicted]
+            preprocessed, output = predicted
+            try:
+                with blaming_memory_on(preprocessed.case):
+                    return consume(preprocessed, output), preprocessed.problems
             except UnusableFile as error:
                 return None, [*preprocessed.problems, Problem.of(error)]
 
         # This is a separate function so that a batch's memory is freed before the next is read.
         def run(batch: Sequence[Case]) -> list[tuple[R | None, list[Problem]]]:
             inputs = [*pool.map(read, batch)] if len(batch) > 1 else [read(batch[0])]
-            outputs = iter(self._outputs([entry for entry in inputs if isinstance(entry, dict)]))
-            return [
-                finish(*next(outputs)) if isinstance(entry, dict) else (None, [entry])
-                for entry in inputs
-            ]
+            usable = [entry for entry in inputs if isinstance(entry, dict)]
+            outputs = iter(predict(usable) if usable else ())
+            return [finish(next(outputs) if isinstance(entry, dict) else entry) for entry in inputs]
 
         with (
-            ThreadPoolExecutor(READER_THREADS) as pool,
+            ReaderPool(READER_THREADS) as pool,
             progress(title, len(cases), shown=bool(title)) as advance,
         ):
             for outcome in chain.from_iterable(map(run, self._batches(cases))):
@@ -178,7 +192,9 @@ class Embedder(Predictor[LoadedModel, Input, Array]):
         super().__init__(Ensemble([model]), modality)
 
     def predict(self, model: LoadedModel, inputs: Sequence[Input]) -> list[Array]:
-        return model.embed([preprocessed.array for preprocessed in inputs])
+        embeddings = model.embed([preprocessed.array for preprocessed in inputs])
+        require_finite(model, embeddings)
+        return embeddings
 
     def average(self, outputs: Sequence[Array]) -> Array:
         return np.mean(outputs, axis=0)
@@ -191,8 +207,10 @@ class Embedder(Predictor[LoadedModel, Input, Array]):
 
 def embed_cached(model: LoadedModel, cached: Sequence[Cached], title: str = "") -> Array:
     """Returns the (cases, D) embeddings of a run's cases. Every process must call it."""
-    embedder = Embedder(model)
-    return np.array([row for _, row in embedder.embeddings(embedder.from_cache(cached), [], title)])
+    embedder, problems = Embedder(model), list[Problem]()
+    rows = [row for _, row in embedder.embeddings(embedder.from_cache(cached), problems, title)]
+    stop_at_errors(problems, "Nothing was embedded.")
+    return np.array(rows)
 
 
 def find_inputs(settings: DataSettings, model: LoadedModel) -> Discovered:

@@ -13,9 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from medloom.core.memory import claim_memory
 from medloom.core.settings import Shape
 from medloom.data.grids import neighbours, positions
 from medloom.data.preprocessing.resample import pad_centred
+from medloom.inference.finite import require_finite
+from medloom.inference.model import LoadedModel
 from medloom.inference.settings import SlidingWindowSettings
 from medloom.io.volume import Array, Grid, Volume
 from medloom.networks.heads import Segmenter
@@ -55,7 +58,9 @@ def sliding_window(
             ]
             for (y, z), output in zip(batch, compute(torch.stack(windows)), strict=True):
                 if slab is None:
-                    slab = volume.new_zeros(size[0], *volume.shape[2:], len(output))
+                    slab_shape = size[0], *volume.shape[2:], len(output)
+                    claim_memory(math.prod(slab_shape) * volume.itemsize if volume.is_cpu else 0)
+                    slab = volume.new_zeros(slab_shape)
                 weight = xs[x][:, None, None] * ys[y][:, None] * zs[z]
                 target = slab[:, y : y + size[1], z : z + size[2]]
                 target.addcmul_(output.movedim(0, -1), weight[..., None])
@@ -114,6 +119,15 @@ def logit_planes(
         yield box, logits
 
 
+def finite_planes(model: LoadedModel, planes: Planes) -> Planes:
+    """Passes the planes on, and checks them at the end, so that the device synchronises once."""
+    total = model.weight.new_zeros(())
+    for box, logits in planes:
+        total = total + logits.sum()
+        yield box, logits
+    require_finite(model, total.item())
+
+
 @torch.no_grad()
 def most_probable(
     logits: Sequence[Planes], grid: Grid, on_probabilities: OnProbabilities | None = None
@@ -122,6 +136,7 @@ def most_probable(
 
     `on_probabilities` is called with the (y, z, classes) probabilities of each plane.
     """
+    claim_memory(4 * math.prod(grid.shape))  # the classes, and their copy as label values
     classes, is_single = np.zeros(grid.shape, np.int16), len(logits) == 1
     for box, values in logits[0] if is_single else _mean_probabilities(logits, grid):
         classes[box] = values.max(-1).indices.cpu().numpy()

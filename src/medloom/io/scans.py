@@ -17,7 +17,10 @@ from medloom.io.volume import IMAGE_THICKNESS_MM, Array, Grid, Volume
 FORMATS = "NIfTI, NRRD, MetaImage, DICOM, PNG, JPEG and TIFF"
 
 
-def read_scan(path: Path, channels: int = 1, series: Series | None = None) -> Scan:
+def read_scan(
+    path: Path, channels: int = 1, series: Series | None = None, keep_integers: bool = False
+) -> Scan:
+    """With `keep_integers`, a NIfTI file of integers is not converted to float32."""
     if series:
         return read_series(series)
     if is_converted(path):
@@ -28,7 +31,7 @@ def read_scan(path: Path, channels: int = 1, series: Series | None = None) -> Sc
         raise UnusableFile(
             path, f"is not a volume. medloom reads {FORMATS}; export it as one of those."
         )
-    return read_nifti(path, channels)
+    return read_nifti(path, channels, keep_integers)
 
 
 def single_slice_scan(pixels: Array) -> Scan:
@@ -43,7 +46,7 @@ def read_label_file(path: Path, scan: Grid, channels: int = 1) -> Volume:
         if not scan.is_single_slice:
             raise UnusableFile(path, "is a 2D image, but its scan is a volume. Give a 3D mask.")
         return single_slice_scan(read_2d_mask(path)[..., None]).volume
-    volume = read_scan(path, channels).volume
+    volume = read_scan(path, channels, keep_integers=True).volume
     if scan.is_single_slice:
         raise UnusableFile(path, "is a volume, but its scan is a 2D image. Give a PNG mask.")
     return volume

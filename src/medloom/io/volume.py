@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from medloom.core.memory import claim_memory
 from medloom.io.files import UnusableFile
 
 Array = NDArray[Any]
@@ -121,6 +122,11 @@ def check_voxels(path: Path, shape: Sequence[int]) -> None:
             f"{problem}: it claims {size_text(shape)} voxels, and a scan may have 1 to "
             f"{MAX_VOXELS:,}. Crop it, or export it again.",
         )
+
+
+def claim_voxels(shape: Sequence[int], stored_bytes: int = 4) -> None:
+    """Claims the memory for reading: for each voxel its stored bytes, and a copy in float32."""
+    claim_memory(math.prod(shape) * (stored_bytes + 4))
 
 
 def check_pixels(path: Path, width: int, height: int) -> None:

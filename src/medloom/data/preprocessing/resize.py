@@ -22,7 +22,13 @@ from medloom.data.cases import Case, Problem
 from medloom.data.checks import CheckedCase
 from medloom.data.in_memory import image_in_memory
 from medloom.data.preprocessing.base import Cached, Cases, Input, Preprocessor
-from medloom.data.reading import LoadedImage, in_channels, is_nearly_black, load_image
+from medloom.data.reading import (
+    LoadedImage,
+    blaming_memory_on,
+    in_channels,
+    is_nearly_black,
+    load_image,
+)
 from medloom.data.settings import ImageSettings, ViewSettings
 from medloom.data.stats import CaseStats
 from medloom.io.model_folder import COLOUR, GREY, ModelInfo
@@ -141,11 +147,12 @@ def cache_images(
 def _ensure_image(settings: ImageSettings, image: CachedImage) -> None:
     if checksum_matches(image.file):
         return
-    loaded = load_image(image.checked.case.images[0])
-    squares = (resize_image(loaded, side, settings) for side in image.sides if side)
-    arrays = squares if image.dtype == "u1" else map(to_unit_range, squares)
-    with writing_with_checksum(image.file) as temporary:
-        temporary.write_bytes(b"".join(array.data for array in arrays))
+    with blaming_memory_on(image.checked.case):
+        loaded = load_image(image.checked.case.images[0])
+        squares = (resize_image(loaded, side, settings) for side in image.sides if side)
+        arrays = squares if image.dtype == "u1" else map(to_unit_range, squares)
+        with writing_with_checksum(image.file) as temporary:
+            temporary.write_bytes(b"".join(array.data for array in arrays))
 
 
 def normalise_images(images: Tensor, settings: ImageSettings) -> Tensor:

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
+from medloom.core.memory import claim_memory
 from medloom.core.settings import Shape, Spacing, resolved
 from medloom.data.cache import checksum_matches, entry_path, fill_cache, writing_with_checksum
 from medloom.data.checks import CheckedCase
 from medloom.data.grids import bounding_box, interpolated, positions
 from medloom.data.masks import values_in
 from medloom.data.preprocessing.base import ScanInput
-from medloom.data.reading import LoadedCase, load_case
+from medloom.data.reading import LoadedCase, blaming_memory_on, load_case
 from medloom.data.settings import IntensityWindow, PreprocessingSettings
 from medloom.data.stats import CaseStats
 from medloom.io.files import UnusableFile
@@ -51,6 +52,7 @@ def preprocess_volume(
         image = _crop_to_foreground(image, intensities)
 
     # A copy in one memory order, so that sums round alike however the file was stored.
+    claim_memory(2 * image.voxels.nbytes)
     voxels = np.array(image.voxels, order="C")
     for values, intensity, modality in zip(voxels, intensities, modalities, strict=True):
         if intensity == "clipped":
@@ -152,7 +154,12 @@ def cache_volumes(
 ) -> list[CachedVolume]:
     folders = [_folder(case.stats, settings) for case in cases]
     distinct = dict(zip(folders, cases, strict=True))
-    fill_cache(lambda folder: _ensure(folder, distinct[folder], settings), [*distinct])
+
+    def ensure(folder: Path) -> None:
+        with blaming_memory_on(distinct[folder].case):
+            _ensure(folder, distinct[folder], settings)
+
+    fill_cache(ensure, [*distinct])
     cached = []
     for case, folder in zip(cases, folders, strict=True):
         _, x, y, z = _mapped(folder, "image").shape

@@ -14,7 +14,7 @@ import numpy as np
 from medloom.io.files import UnusableFile, damaged, replacing
 from medloom.io.formats.dicom.files import is_dicom
 from medloom.io.formats.dicom.pixels import read_image
-from medloom.io.volume import MAX_PIXELS, Array, check_pixels
+from medloom.io.volume import MAX_PIXELS, Array, check_pixels, claim_voxels
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -62,6 +62,7 @@ def _opened_image(path: Path) -> Iterator["ImageFile"]:
             # A camera JPEG's extra frames are previews, and a TIFF's frames are already checked.
             if image.format not in ("MPO", "TIFF"):
                 _check_frames(path, getattr(image, "n_frames", 1))
+            claim_voxels(image.size)
             yield image
     except Image.DecompressionBombError:
         problem = f"is too large: it claims over {MAX_PIXELS:,} pixels"
@@ -94,6 +95,7 @@ def _read_high_depth_tiff(path: Path) -> Array | None:
                 raise UnusableFile(path, problem)
             if np.max(page.bitspersample) <= 8 or page.photometric not in (0, 1, 2):
                 return None
+            claim_voxels(page.shape)
             pixels = page.asarray()
             pixels = _drop_alpha(np.moveaxis(pixels, 0, -1) if page.axes[0] == "S" else pixels)
             if page.photometric == 0:  # white is the lowest value

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from medloom.core.memory import is_out_of_memory
 from medloom.io import names
 from medloom.io.files import UnusableFile, damaged
 from medloom.io.formats.nifti import Scan, from_array
-from medloom.io.volume import LPS, Array, check_voxels
+from medloom.io.volume import LPS, Array, check_voxels, claim_voxels
 
 _HEADER_BYTES = 2**20
 _DATA_FILE = re.compile(rb"^(?:ElementDataFile *=|data ?file:) *([^\r\n]*?) *\r?\n", re.MULTILINE)
@@ -44,9 +45,14 @@ def read_voxels(path: Path) -> tuple[Array, Array, dict[str, str]]:
         size, components = reader.GetSize(), reader.GetNumberOfComponents()
         check_voxels(path, (*size, components) if components > 1 else size)
         _check_data(path)
+    # A thread that waits for memory must not hold the lock, which the others need to finish.
+    claim_voxels((*size, components))
+    with _READ_LOCK:
         try:
             image = reader.Execute()
-        except RuntimeError:
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             raise damaged(path, "its voxels are not all there") from None
     voxels, affine = voxels_of(image, path)
     affine[:3] *= _mm_per_unit(path)

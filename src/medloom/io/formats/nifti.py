@@ -12,7 +12,7 @@ import numpy as np
 
 from medloom.core.errors import counted
 from medloom.io.files import UnusableFile, damaged, replacing
-from medloom.io.volume import Array, Grid, Volume, check_voxels, size_text
+from medloom.io.volume import Array, Grid, Volume, check_voxels, claim_voxels, size_text
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and micrometres
 _MAX_DEFLATE_RATIO = 1032
@@ -25,12 +25,12 @@ _GEOMETRY_FIELDS = (
 @dataclass(frozen=True)
 class Scan:
     volume: Volume
-    """The float32 voxels, in the file's axis order."""
+    """The voxels in the file's axis order: float32, except that a mask may keep its integers."""
     header: Any
     warnings: tuple[str, ...]
 
 
-def read_nifti(path: Path, channels: int = 1) -> Scan:
+def read_nifti(path: Path, channels: int = 1, keep_integers: bool = False) -> Scan:
     """A fourth axis is accepted only where it holds the expected number of channels."""
     from nibabel import Nifti1Header, Nifti1Image, Nifti2Header, Nifti2Image
     from nibabel.spatialimages import HeaderDataError
@@ -52,7 +52,7 @@ def read_nifti(path: Path, channels: int = 1) -> Scan:
             if needed > max_bytes:
                 claim = f"its header claims {needed:,} bytes, more than the file holds"
                 raise damaged(path, claim)
-            scan = from_image(image, path, channels)
+            scan = from_image(image, path, channels, keep_integers)
             stream.read(1)  # reaching the end makes gzip verify its checksum
             return scan
     except (OSError, EOFError, zlib.error, HeaderDataError, ValueError) as error:
@@ -80,7 +80,7 @@ def _check_affine(affine: Array, path: Path) -> None:
         raise UnusableFile(path, "has an affine that gives its voxels no size. Export it again.")
 
 
-def from_image(image: Any, path: Path, channels: int = 1) -> Scan:
+def from_image(image: Any, path: Path, channels: int = 1, keep_integers: bool = False) -> Scan:
     """Converts a nibabel image to a scan. `path` names it in messages."""
     shape = (*image.shape, 1, 1)[: max(3, len(image.shape))]
     check_voxels(path, image.shape)
@@ -95,8 +95,14 @@ def from_image(image: Any, path: Path, channels: int = 1) -> Scan:
     affine = np.array(image.affine, dtype=np.float64)
     affine[:3] *= _MM_PER_UNIT.get(int(image.header["xyzt_units"]) % 8, 1.0)
     _check_affine(affine, path)
-    voxels = image.get_fdata(caching="unchanged", dtype=np.float32).reshape(*shape[:3], -1)
-    volume = Volume(np.moveaxis(voxels, -1, 0), affine)
+    stored = image.dataobj
+    if not image.in_memory:
+        claim_voxels(shape, stored.dtype.itemsize)
+    if keep_integers and stored.dtype.kind in "iu" and (stored.slope, stored.inter) == (1, 0):
+        voxels = np.asarray(stored)
+    else:
+        voxels = image.get_fdata(caching="unchanged", dtype=np.float32)
+    volume = Volume(np.moveaxis(voxels.reshape(*shape[:3], -1), -1, 0), affine)
     return Scan(volume, image.header, _geometry_warnings(image.header, volume.grid))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from medloom.io.files import UnusableFile
 from medloom.io.formats.nifti import Scan, from_image
-from medloom.io.volume import Array
+from medloom.io.volume import Array, claim_voxels
 
 SPACING_MM = (1.0, 1.0, 3.0)
 _READ_LOCK = threading.Lock()
@@ -27,6 +27,7 @@ def read_converted(path: Path) -> Scan:
         raise UnusableFile(
             path, f"has the shape {voxels.shape}, not 1 × H × W × D. Convert it again."
         )
+    claim_voxels(voxels.shape, stored_bytes=0)
     return from_image(Nifti1Image(voxels[0].astype(np.float32), np.diag([*SPACING_MM, 1])), path)
 
 

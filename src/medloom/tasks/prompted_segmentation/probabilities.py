@@ -1,7 +1,7 @@
 """Sliding-window inference for any number of prompts, one probability map at a time."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, product
 
@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from medloom.core.memory import claim_memory
 from medloom.core.settings import Shape
 from medloom.data.cache import cache_folder
 from medloom.data.grids import bounding_box, interpolated, positions
@@ -34,6 +35,8 @@ class PromptedPredictor:
     network: PromptedSegmenter
     size: Shape
     settings: SlidingWindowSettings
+    check_peaks: Callable[[Array], None] = lambda _: None
+    """It is called with each prompt's highest probability in a window, which is NaN if any is."""
 
     def probabilities(self, image: Array, queries: Tensor) -> Iterator[Array]:
         """Yields an (X, Y, Z) map for each of N prompts, with one forward pass for each window.
@@ -82,7 +85,9 @@ class PromptedPredictor:
             logits = vectors[first : first + per_chunk] @ features.flatten(1)
             logits = logits.unflatten(1, self.size)[:, *map(slice, weight.shape)]
             probabilities = logits.to(weight.dtype).sigmoid_()
-            rows = (probabilities.amax((1, 2, 3)) >= MIN_PROBABILITY).nonzero()[:, 0].tolist()
+            peaks = probabilities.amax((1, 2, 3)).float().cpu().numpy()
+            self.check_peaks(peaks)
+            rows = np.flatnonzero(peaks >= MIN_PROBABILITY).tolist()
             weighted = probabilities.mul_(weight).float().cpu().numpy()
             yield from ((first + row, weighted[row]) for row in rows)
 
@@ -132,6 +137,7 @@ class LabelMap:
     """Where masks overlap, the more probable one wins."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
+        claim_memory(6 * math.prod(shape))
         self.classes = np.zeros(shape, np.int16)
         self._best = np.full(shape, THRESHOLD, np.float32)
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from medloom.data.labels import label_key
 from medloom.data.preprocessing.base import ScanInput
 from medloom.data.terms import terms_of
 from medloom.data.training_data import TrainingData
+from medloom.inference.finite import require_finite
 from medloom.inference.model import Ensemble, LoadedModel
 from medloom.io.model_folder import ModelInfo
 from medloom.io.volume import Array
@@ -131,7 +133,9 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
     def _model_regions(
         self, model: PromptedModel, scan: ScanInput, values: Sequence[int], above: float
     ) -> Iterator[Iterator[Region]]:
-        predictor = PromptedPredictor(model.network, model.input_shape, model.settings.window)
+        predictor = PromptedPredictor(
+            model.network, model.input_shape, model.settings.window, partial(require_finite, model)
+        )
 
         def probabilities(voxels: Array, pooled: Tensor) -> Iterator[Array]:
             by_text = [model.queries(pooled, modality) for modality in scan.case.modalities]

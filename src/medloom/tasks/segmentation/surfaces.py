@@ -66,7 +66,7 @@ def _distances(
     for source, target in ((0, 1), (1, 0)):
         ours, theirs = surfaces[source], surfaces[target]
         is_apart = theirs.take(theirs.searchsorted(ours), mode="clip") != ours
-        tree = KDTree(points[target], 32, compact_nodes=False, balanced_tree=False)
+        tree = KDTree(points[target], leafsize=32, balanced_tree=False)
         distances = np.zeros(len(ours))
         distances[is_apart] = tree.query(points[source][is_apart], distance_upper_bound=limit_mm)[0]
         directed.append(distances)

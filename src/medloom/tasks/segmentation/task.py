@@ -17,7 +17,13 @@ from medloom.data.masks import with_nested
 from medloom.data.preprocessing.base import ScanInput
 from medloom.data.training_data import TrainingData
 from medloom.inference.model import Ensemble, LoadedModel
-from medloom.inference.sliding_window import OnProbabilities, Planes, logit_planes, most_probable
+from medloom.inference.sliding_window import (
+    OnProbabilities,
+    Planes,
+    finite_planes,
+    logit_planes,
+    most_probable,
+)
 from medloom.io.files import pretty_path
 from medloom.io.model_folder import ModelInfo
 from medloom.io.spill import SpilledProbabilities
@@ -95,10 +101,11 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
             axis = model.preprocessor.left_right_axis
             network = FlipTTA(network, [*self.labels.values()], axis, model.info.flipped_axes)
         patch_size = resolved(settings.crop)
-        return [
-            [logit_planes(network, scan.volume, scan.original_grid, patch_size, settings.window)]
+        streams = (
+            logit_planes(network, scan.volume, scan.original_grid, patch_size, settings.window)
             for scan in inputs
-        ]
+        )
+        return [[finite_planes(model, planes)] for planes in streams]
 
     def average(self, outputs: Sequence[list[Planes]]) -> list[Planes]:
         return [*chain(*outputs)]  # `most_probable` averages them plane by plane

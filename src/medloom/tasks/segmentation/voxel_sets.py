@@ -11,6 +11,7 @@ from typing import Self
 
 import numpy as np
 
+from medloom.data.chunks import in_c_order
 from medloom.io.volume import Array
 
 
@@ -162,8 +163,13 @@ def _strides(shape: tuple[int, ...]) -> Array:
 
 def _runs(volume: Array) -> tuple[Array, Array, Array]:
     """Returns the start, the stop and the value of each run of equal values other than 0."""
-    flat = np.pad(volume.T, 1).ravel()
-    edges = np.flatnonzero(flat[1:] != flat[:-1]) + 1
-    values = flat[edges]
-    runs = np.flatnonzero(values)
-    return edges[runs], edges[runs + 1], values[runs]
+    parts, offset = [], 0
+    for slab in in_c_order(volume.T):
+        flat = np.pad(slab, 1).ravel()
+        edges = np.flatnonzero(flat[1:] != flat[:-1]) + 1
+        values = flat[edges]
+        runs = np.flatnonzero(values)
+        parts.append((edges[runs] + offset, edges[runs + 1] + offset, values[runs]))
+        offset += len(slab) * _strides(volume.shape)[-1]
+    starts, stops, values = map(np.concatenate, zip(*parts, strict=True))
+    return starts, stops, values

@@ -17,7 +17,7 @@ from medloom.io.formats.dicom.files import (
 )
 from medloom.io.formats.dicom.series import Series
 from medloom.io.formats.nifti import Scan, from_array
-from medloom.io.volume import Array, check_pixels
+from medloom.io.volume import Array, check_pixels, claim_voxels
 
 
 def _rescaled(stored: Array, dataset: Any, frame: int) -> Array:
@@ -42,6 +42,7 @@ def read_series(series: Series) -> Scan:
             decoded = stored_frames(dataset, frames, Path(file))
             for index, frame, stored in zip(indices, frames, decoded, strict=True):
                 if voxels is None:
+                    claim_voxels((len(series.files), *stored.shape), stored_bytes=1)
                     voxels = np.empty((len(series.files), *stored.shape), np.float32)
                 voxels[index] = _rescaled(stored, dataset, frame)
             is_inverted = text(dataset, "PhotometricInterpretation") == "MONOCHROME1"
@@ -67,6 +68,7 @@ def read_image(path: Path) -> tuple[Array, tuple[float, float] | None, bool]:
             raise UnusableFile(path, f"holds {frames} frames. Save each as a separate file.")
         if "Rows" in dataset:
             check_pixels(path, dataset.Columns, dataset.Rows)
+            claim_voxels((dataset.Columns, dataset.Rows))
         [stored] = stored_frames(dataset, [0], path)
         values = stored = stored.astype(stored.dtype.newbyteorder("="), copy=False)
         photometric = text(dataset, "PhotometricInterpretation")
