@@ -5,18 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from medloom.core.console import map_distributed
-from medloom.core.errors import UserError, counted, listing
 from medloom.data.cases import Case, Source
 from medloom.data.checks import CheckedCase, labels_of, nesting_in
 from medloom.data.labels import is_unnamed, label_key, read_label_names
 from medloom.data.layouts.masks import structure_names, with_mask
-from medloom.data.layouts.paths import files_under
 from medloom.data.masks import read_labels, values_in, values_of
-from medloom.data.reading import load_case
+from medloom.data.reading import blaming_memory_on, load_case, load_mask
 from medloom.data.settings import DataSettings
-from medloom.io import names
-from medloom.io.files import pretty_path
-from medloom.io.predictions import Manifest
 from medloom.tasks.results import Scored
 from medloom.tasks.segmentation.base import MaskTarget
 from medloom.tasks.segmentation.metrics import (
@@ -25,7 +20,7 @@ from medloom.tasks.segmentation.metrics import (
     match_label_map,
     require_common_label,
 )
-from medloom.tasks.segmentation.outputs import manifest_key
+from medloom.tasks.segmentation.pairing import pair_files
 from medloom.tasks.segmentation.report import mask_figures, mask_table, summarise_masks
 from medloom.tasks.targets import select_scored_cases
 
@@ -35,9 +30,7 @@ def evaluate_mask_files(
 ) -> Scored:
     split, checked = select_scored_cases(settings, split, MaskTarget(), None)
     files, cases = PredictedFiles(folder, checked), [entry.case for entry in checked]
-    scores = map_distributed(
-        "Scoring", lambda case: CaseScores.of(files.match(case), tolerance_mm), cases
-    )
+    scores = map_distributed("Scoring", lambda case: files.scores(case, tolerance_mm), cases)
     evaluation = summarise_masks(split, cases, scores)
     return Scored(
         evaluation,
@@ -46,9 +39,12 @@ def evaluate_mask_files(
 
 
 class PredictedFiles:
-    """Finds each case's mask in a folder that any tool wrote."""
+    """Reads each case's mask from a folder that any tool wrote."""
 
-    def __init__(self, folder: Path, cases: Sequence[CheckedCase]) -> None:
+    def __init__(
+        self, folder: Path, cases: Sequence[CheckedCase], all_cases: Sequence[Case] = ()
+    ) -> None:
+        """`all_cases` adds the cases of the other splits, whose masks these must not be given."""
         self.labels = read_label_names(folder)
         true_labels = labels_of(cases)
         # A label map shows only the innermost of nested labels.
@@ -56,35 +52,16 @@ class PredictedFiles:
             label_key(true_labels[outer]): [label_key(true_labels[value]) for value in inner]
             for outer, inner in nesting_in(cases, true_labels).items()
         }
-        is_2d = cases[0].case.dimensions == 2
-        suffixes = (*names.DICOM, *(names.IMAGES if is_2d else names.VOLUMES))
-        files = {
-            path.with_name(names.stem(path)).relative_to(folder).as_posix(): path
-            for path in files_under(folder)
-            if names.has_suffix(path, suffixes)
-        }
-        self.files: dict[str, Path] = {}
-        entries = Manifest(folder, "masks", is_valid=True).entries
-        for case in (checked.case for checked in cases):
-            # Where `predict` recorded the scan, use that: another scan may have the same name.
-            entry = entries.get(manifest_key(case))
-            if entry and (path := folder / f"{entry.name}{entry.suffix}").is_file():
-                self.files[case.name] = path
-                continue
-            # A name that includes a folder would be ambiguous without it.
-            others = [names.stem(p) for p in (case.place, case.mask) if p and "/" not in case.name]
-            if name := next((name for name in (case.name, *others) if name in files), None):
-                self.files[case.name] = files[name]
-        suffix = ".png" if is_2d else ".nii.gz"
-        if missing := [c.case.name + suffix for c in cases if c.case.name not in self.files]:
-            raise UserError(
-                f"{pretty_path(folder)} lacks the masks of {counted(len(missing), 'case')}\n"
-                f"{listing(missing)}\n"
-                "Omitting them would inflate the metrics. Predict them, or choose another --split."
-            )
+        self.files = pair_files(folder, [checked.case for checked in cases], all_cases)
+        self._grids = {checked.case.name: checked.stats.stored_grid for checked in cases}
+
+    def scores(self, case: Case, tolerance_mm: float) -> CaseScores:
+        with blaming_memory_on(case):
+            return CaseScores.of(self.match(case), tolerance_mm)
 
     def match(self, truth: Case) -> MatchedMasks:
-        loaded, true_labels = load_case(truth), truth.source.labels or {}
+        grid, true_labels = self._grids[truth.name], truth.source.labels or {}
+        loaded = load_mask(truth, grid) if grid else load_case(truth)
         case = with_mask(replace(truth, pieces=None), self.files[truth.name])
         labels, regions = self.labels, None
         if case.structures:
@@ -101,4 +78,5 @@ class PredictedFiles:
             inner = [values[name] for name in self.nested.get(key, ()) if name in values]
             nesting[value] = tuple(values_of([value, *inner], overlaps))
         require_common_label(truth, labels)
-        return match_label_map(truth, loaded, mask, labels, nesting)
+        masks = match_label_map(truth, loaded, mask, labels, nesting)
+        return replace(masks, image=lambda: load_case(replace(truth, mask=None)).image.voxels[0])
