@@ -66,6 +66,19 @@ def test_dice_and_surface_metrics_match_monai(seed, shape, tolerance, is_2d):
     assert mask_scores(*masks, spacing, tolerance) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("shift", [1, 6, 30])
+def test_hd95_of_large_surfaces_matches_a_distance_transform(shift):
+    spacing, masks = (0.75, 1.0, 2.5), np.zeros((2, 70, 30, 20), bool)
+    masks[0, :40], masks[1, shift : shift + 40] = (
+        ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=(40, 30, 20)), 3) > 0
+        for seed in range(2)
+    )
+    edges = [mask & ~ndimage.binary_erosion(mask) for mask in masks]
+    distances = (ndimage.distance_transform_edt(~a, spacing)[b] for a, b in (edges, edges[::-1]))
+    expected = max(np.percentile(directed, 95) for directed in distances)
+    assert mask_scores(*masks, spacing, 1)["hd95"] == pytest.approx(expected, rel=1e-6)
+
+
 @quick
 @given(st.integers(0, 999), shapes)
 def test_lesion_counts_match_a_plain_comparison_of_all_pairs(seed, shape):

@@ -23,6 +23,7 @@ from medloom.data.preprocessing import resample
 from medloom.data.reading import array_digest, load_case, load_mask
 from medloom.inference.finite import require_finite
 from medloom.inference.model import LoadedModel
+from medloom.io.formats import nifti
 from medloom.methods.loading import load_model
 from medloom.tasks.segmentation.task import Segmentation
 
@@ -139,7 +140,7 @@ def scans(tmp_path):
 
 @pytest.mark.parametrize("name", ["large.nii.gz", "large.nrrd", "large.png"])
 def test_a_header_that_needs_more_than_the_free_memory_is_refused(tmp_path, monkeypatch, name):
-    shape = (2100, 2100) if name.endswith("png") else (170, 200, 210)
+    shape = (2100, 2100) if name.endswith("png") else (200, 210, 220)
     sitk.WriteImage(sitk.Image(shape, sitk.sitkUInt8), tmp_path / name, useCompression=True)
     monkeypatch.setattr(memory, "free_memory", lambda _=1: 30e6)
     with pytest.raises(medloom.UserError, match=rf"{name} is too large.* 0.03 GB is free. Crop"):
@@ -238,6 +239,23 @@ def test_digests_and_values_do_not_depend_on_the_memory_order(axes):
     plain = hashlib.sha256(str(stored.shape).encode() + stored.tobytes()).hexdigest()[:20]
     assert array_digest(stored) == plain
     assert values_in(stored) == np.unique(stored[stored > 0]).tolist()
+
+
+@pytest.mark.parametrize("stored", ["<i2", ">i2", "<u4", "<f8"])
+@pytest.mark.parametrize("scaling", [(1, 0), (0.37, -1024.1)])
+def test_nifti_read_in_chunks_has_the_bits_that_nibabel_gives(
+    tmp_path, monkeypatch, stored, scaling
+):
+    voxels = np.random.default_rng(0).uniform(0, 30_000, (9, 7, 5, 2)).astype(stored)
+    header = nib.Nifti1Header(endianness=stored[0])
+    image = nib.Nifti1Image(voxels, np.eye(4), header, dtype=stored)
+    image.header.set_slope_inter(*scaling)
+    nib.save(image, path := tmp_path / "a.nii.gz")
+    monkeypatch.setattr(nifti, "_VOXELS_PER_READ", 100)
+    expected = np.moveaxis(nib.load(path).get_fdata(dtype=np.float32), -1, 0)
+    assert nifti.read_nifti(path, 2).volume.voxels.tobytes() == expected.tobytes()
+    as_mask = nifti.read_nifti(path, 2, keep_integers=True).volume.voxels
+    assert np.array_equal(as_mask, expected)
 
 
 def diverged(model, folder):

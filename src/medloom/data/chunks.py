@@ -23,18 +23,18 @@ def in_memory_order(*arrays: Array, writable: bool = False) -> Any:
 
 def in_c_order(array: Array) -> Iterator[Array]:
     """Yields contiguous slabs of an array of three or more axes, whose bytes are in C order."""
-    if array.ndim > 3:
+    if np.ndim(array) > 3:
         for channel in array:
             yield from in_c_order(channel)
         return
     for first in range(0, len(array), SLAB_PLANES):
         stored = array[first : first + SLAB_PLANES]
-        first_stride, _, last_stride = np.abs(stored.strides)
-        if first_stride >= last_stride:
+        strides = np.abs(stored.strides)
+        if strides[0] >= strides[2]:
             yield np.ascontiguousarray(stored)
             continue
         # NIfTI is in Fortran order. Transposing it in one call is five times slower.
         slab = np.empty(stored.shape, stored.dtype)
-        for z in range(0, slab.shape[-1], BLOCK_PLANES):
+        for z in range(0, np.size(slab, 2), BLOCK_PLANES):
             slab[..., z : z + BLOCK_PLANES] = stored[..., z : z + BLOCK_PLANES]
         yield slab

@@ -112,7 +112,9 @@ def _label_map(stored: Array, path: Path, source: Source, warnings: list[Problem
 
 
 def _whole_numbers(values: Array, path: Path) -> Array:
-    rounded = np.rint(values) if values.dtype.kind == "f" else values
+    if values.dtype.kind != "f" and values.min() >= 0 and values.max() <= MAX_VALUE:
+        return values
+    rounded = np.rint(values)
     valid = (abs(values - rounded) < 0.01) & (rounded >= 0) & (rounded <= MAX_VALUE)
     if not valid.all():
         raise UnusableFile(

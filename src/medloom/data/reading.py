@@ -177,6 +177,7 @@ def infer_modality(values: Array) -> str:
 def _replace_non_finite(voxels: Array, path: Path, warnings: list[Problem]) -> Array:
     if np.isfinite([voxels.min(), voxels.max()]).all():
         return voxels
+    claim_memory(2 * voxels.nbytes)
     finite = np.isfinite(voxels)
     if not finite.any():
         raise UnusableFile(path, "holds no finite value, only NaN or infinity. Export it again.")

@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from medloom.core.errors import counted
+from medloom.core.memory import claim_memory
 from medloom.io.files import UnusableFile, damaged, replacing
-from medloom.io.volume import Array, Grid, Volume, check_voxels, claim_voxels, size_text
+from medloom.io.volume import Array, Grid, Volume, check_voxels, size_text
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and micrometres
 _MAX_DEFLATE_RATIO = 1032
+_VOXELS_PER_READ = 2**21
 _GEOMETRY_FIELDS = (
     *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
     *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
@@ -95,15 +97,29 @@ def from_image(image: Any, path: Path, channels: int = 1, keep_integers: bool = 
     affine = np.array(image.affine, dtype=np.float64)
     affine[:3] *= _MM_PER_UNIT.get(int(image.header["xyzt_units"]) % 8, 1.0)
     _check_affine(affine, path)
-    stored = image.dataobj
-    if not image.in_memory:
-        claim_voxels(shape, stored.dtype.itemsize)
-    if keep_integers and stored.dtype.kind in "iu" and (stored.slope, stored.inter) == (1, 0):
-        voxels = np.asarray(stored)
+    if hasattr(getattr(image.dataobj, "file_like", None), "read"):
+        voxels = _read_in_chunks(image.dataobj, keep_integers)
     else:
         voxels = image.get_fdata(caching="unchanged", dtype=np.float32)
     volume = Volume(np.moveaxis(voxels.reshape(*shape[:3], -1), -1, 0), affine)
     return Scan(volume, image.header, _geometry_warnings(image.header, volume.grid))
+
+
+def _read_in_chunks(proxy: Any, keep_integers: bool) -> Array:
+    """Reads from an open file. At once, nibabel would take up to 16 bytes for each voxel."""
+    from nibabel.arrayproxy import ArrayProxy
+
+    scaling = proxy.slope, proxy.inter
+    is_kept = keep_integers and proxy.dtype.kind in "iu" and scaling == (1, 0)
+    dtype = proxy.dtype if is_kept else np.dtype(np.float32)
+    count = math.prod(proxy.shape)
+    claim_memory(count * (dtype.itemsize + 3))  # a label map is copied as int16, and compared
+    voxels = np.empty(count, dtype)
+    for start in range(0, count, _VOXELS_PER_READ):
+        chunk = voxels[start : start + _VOXELS_PER_READ]
+        layout = chunk.shape, proxy.dtype, proxy.offset + start * proxy.dtype.itemsize, *scaling
+        chunk[:] = np.asarray(ArrayProxy(proxy.file_like, layout, mmap=False), dtype)
+    return voxels.reshape(proxy.shape, order="F")
 
 
 def _geometry_warnings(header: Any, grid: Grid) -> tuple[str, ...]:
