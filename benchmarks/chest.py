@@ -16,9 +16,9 @@ from timing import timed
 
 import medloom
 from medloom.io.volume import Array
-from medloom.tasks.bootstrap import Estimate, bootstrap, with_interval
 from medloom.tasks.classification.metrics import Predictions
 from medloom.tasks.embedding.probes import linear_probe
+from medloom.tasks.intervals import Patients, with_interval
 from medloom.training.cases import build_training, fit_preprocessor, select_training_cases
 from medloom.training.config import configure
 from medloom.training.request import Request
@@ -73,17 +73,16 @@ def scores(table: Path, out: Path) -> None:
         )
 
     patients = [cached.checked.case.patient_key for cached in data.val]
-    resamples = {
-        name: bootstrap(Predictions(data.classes, values, data.val_truth).scores, patients)[:, :, 0]
+    aurocs = {
+        name: Predictions.of(data.classes, values, data.val_truth).auroc(Patients(patients))
         for name, values in probabilities.items()
     }
-    for name, aurocs in resamples.items():
-        mean, difference = (
-            Estimate.of(values[:, 0]) for values in (aurocs, aurocs - resamples["ace"])
-        )
-        by_finding = aurocs[0, 1:].round(2)
+    for name, by_finding in aurocs.items():
+        mean, baseline = by_finding.macro(), aurocs["ace"].macro()
+        assert mean and baseline
+        difference = with_interval(mean.minus(baseline), sign="+")
         print(
-            f"{name:15} {with_interval(mean)}; minus ace {with_interval(difference)}; {by_finding}"
+            f"{name:15} {with_interval(mean)}; minus ace {difference}; {by_finding.values.round(2)}"
         )
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from timing import timed
 
 import medloom
-from medloom.tasks.bootstrap import estimate, with_interval
+from medloom.tasks.intervals import estimate, with_interval
 
 COMPARED_STEPS = 500
 
@@ -68,7 +68,7 @@ def compare(data: Path, out: Path, seeds: int) -> None:
                 f"{size} cases, {init}: {with_interval(estimate(dice[init], patients))}, "
                 f"by seed {seed_means}"
             )
-        gain = estimate(dice["pre-trained"] - dice["scratch"], patients)
+        gain = estimate(dice["pre-trained"] - dice["scratch"], patients, (-1, 1))
         print(f"{size} cases, paired gain: {with_interval(gain)}", flush=True)
 
 

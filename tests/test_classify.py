@@ -139,9 +139,10 @@ def test_predict_names_broken_files_and_overwrites_only_earlier_predictions(clas
     assert len(rows_of(tmp_path / "predictions.csv")) == 1
     medloom.predict(classifier, INPUTS / "class-folders", tmp_path)
     assert len({row["image"] for row in rows_of(tmp_path / "predictions.csv")}) == 1 + 3
-    write_table(tmp_path / "predictions.csv", "image,label,remark")
+    (mine := tmp_path / "mine").mkdir()
+    shutil.copy(tmp_path / "predictions.csv", mine)
     with pytest.raises(medloom.UserError, match="not an earlier prediction"):
-        medloom.predict(classifier, INPUTS / "class-folders", tmp_path)
+        medloom.predict(classifier, INPUTS / "class-folders", mine)
 
 
 @pytest.mark.parametrize(

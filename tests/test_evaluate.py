@@ -6,10 +6,9 @@ import shutil
 
 import numpy as np
 import pytest
-from scipy import ndimage, stats
+from scipy import ndimage
 
 import medloom
-from medloom.tasks.bootstrap import estimate
 from medloom.tasks.segmentation.metrics import mask_scores
 
 from support.commands import run
@@ -51,16 +50,6 @@ def test_hd95_matches_brute_force_distances_between_surface_voxels():
     expected = max(np.percentile(distances.min(axis), 95) for axis in (0, 1))
     assert mask_scores(prediction, truth, tuple(spacing), 1)["hd95"] == pytest.approx(
         expected, rel=1e-5
-    )
-
-
-def test_confidence_intervals_match_scipy_and_count_each_patient_once():
-    scores = np.random.default_rng(0).uniform(0.5, 1, 40)
-    expected = stats.bootstrap([scores], np.mean, method="percentile", rng=0).confidence_interval
-    once = estimate(scores[:, None], range(40))
-    assert once.interval == pytest.approx(tuple(expected), abs=0.004)
-    assert estimate(scores.repeat(9)[:, None], np.arange(40).repeat(9)).interval == pytest.approx(
-        once.interval
     )
 
 

@@ -310,6 +310,27 @@ def test_a_user_s_identical_label_names_stay_theirs(study):
     assert file.read_text() == text and [*medloom.inspect(study).labels] == [*names.values()]
 
 
+def test_the_label_names_of_predict_apply_only_to_its_own_masks(study):
+    names = [*medloom.load(SEGMENTER).labels.values()]
+    table = write_table(study / "all.tsv", "image\tmask", "images/a.png\tlabels/a.png")
+    medloom.predict(SEGMENTER, study / "images" / "new.png", study)
+    assert [*medloom.inspect(table).labels] == ["1", "2"] != names
+    write_table(table, "image\tmask", "images/new.png\tnew.png")
+    assert [*medloom.inspect(table).labels] == names
+
+    table.unlink()
+    medloom.predict(SEGMENTER, study / "images" / "new.png", study / "labels")
+    assert medloom.inspect(study).labels == {"1": 2, "2": 2}
+
+
+def test_a_bare_name_that_another_split_shares_is_not_scored(tmp_path):
+    for seed, image in enumerate(["train/a/0.png", "test/a/0.png", "test/b/1.png"]):
+        save_picture(tmp_path / "data" / image, picture(seed))
+    write_table(tmp_path / "predictions.csv", "image,a,b", "0.png,1,0", "1.png,0,1")
+    with pytest.raises(medloom.UserError, match="could be any of 2 images"):
+        medloom.evaluate(predictions=tmp_path, data=tmp_path / "data")
+
+
 def test_predictions_can_still_be_named_as_data(study, tmp_path):
     medloom.predict(SEGMENTER, study, study / "predicted")
     table = write_table(

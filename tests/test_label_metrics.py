@@ -12,9 +12,9 @@ from sklearn.preprocessing import StandardScaler
 
 from medloom.data.labels import Classes
 from medloom.methods.classify.method import label_loss, log_priors
-from medloom.tasks.bootstrap import Estimate, bootstrap, over_repeats
 from medloom.tasks.classification.metrics import Predictions
 from medloom.tasks.embedding.probes import linear_probe, nearest_neighbours
+from medloom.tasks.intervals import Patients, means_of
 
 MULTI_CLASS, MULTI_LABEL = (Classes(("a", "b", "c"), multi_label) for multi_label in (False, True))
 
@@ -22,27 +22,52 @@ MULTI_CLASS, MULTI_LABEL = (Classes(("a", "b", "c"), multi_label) for multi_labe
 @given(st.integers(0, 10**6))
 def test_multi_class_metrics_match_scikit_learn(seed):
     rng = np.random.default_rng(seed)
-    labels, weights = (
-        np.r_[0, 1, 2, rng.integers(3, size=20)],
-        np.r_[1, 1, 1, rng.integers(3, size=20)],
-    )
+    labels = np.r_[0, 1, 2, rng.integers(3, size=20)]
     votes = rng.integers(1, 4, (23, 3))  # so that many probabilities tie
     probs, truth = votes / votes.sum(1, keepdims=True), np.eye(3, dtype=int)[labels]
 
-    scores = Predictions(MULTI_CLASS, probs, truth).scores(weights[None])[0]
+    overall, *by_class = map(
+        means_of, Predictions.of(MULTI_CLASS, probs, truth).estimates(range(23))
+    )
 
-    weighted = {"sample_weight": weights}
-    assert scores[0, :4] == pytest.approx(
-        [
-            metrics.roc_auc_score(truth, probs, **weighted),
-            metrics.accuracy_score(labels, probs.argmax(1), **weighted),
-            metrics.balanced_accuracy_score(labels, probs.argmax(1), **weighted),
-            metrics.average_precision_score(truth, probs, **weighted),
-        ]
+    chosen = probs.argmax(1)
+    assert [*map(overall.get, ("auroc", "accuracy", "balanced_accuracy", "average_precision"))] == (
+        pytest.approx(
+            [
+                metrics.roc_auc_score(truth, probs),
+                metrics.accuracy_score(labels, chosen),
+                metrics.balanced_accuracy_score(labels, chosen),
+                metrics.average_precision_score(truth, probs),
+            ]
+        )
     )
-    assert scores[1:, 0] == pytest.approx(
-        metrics.roc_auc_score(truth, probs, average=None, **weighted)
-    )
+    for n, scores in enumerate(by_class):
+        (tn, fp), (fn, tp) = metrics.confusion_matrix(labels == n, chosen == n)
+        expected = {
+            "auroc": metrics.roc_auc_score(truth[:, n], probs[:, n]),
+            "sensitivity": tp / (tp + fn),
+            "specificity": tn / (tn + fp),
+            "f1": metrics.f1_score(labels == n, chosen == n),
+            "brier": metrics.brier_score_loss(truth[:, n], probs[:, n]),
+        }
+        expected |= {"ppv": tp / (tp + fp), "npv": tn / (tn + fn)} if 0 < tp + fp < 23 else {}
+        assert {name: scores[name] for name in expected} == pytest.approx(expected)
+
+
+def test_the_calibration_error_matches_a_hand_calculation():
+    probs = np.array([[0.95, 0.05, 0]] * 2 + [[0.25, 0.65, 0.1]] * 2)
+    estimates = Predictions.of(MULTI_CLASS, probs, np.eye(3)[[0, 1, 1, 1]]).estimates(range(4))
+    errors = [(0.45 + 0.35) / 2, (0.45 + 0.25) / 2, (0.45 + 0.35) / 2, 0.05]
+    assert [row["ece"].mean for row in estimates] == pytest.approx(errors)
+
+
+def test_a_patient_gets_the_mean_probability_and_the_majority_vote():
+    probs = np.array([[0.6], [0.6], [0.0], [0.9], [0.2], [0.7], [0.1]])
+    truth = np.array([[1], [1], [1], [0], [0], [1], [0]])
+    cases = Predictions.of(Classes(("a",), True), probs, truth)
+    patients = cases.by_patient(Patients("aaabbcc"))
+    assert patients.probabilities[:, 0] == pytest.approx([0.4, 0.55, 0.4])
+    assert patients.truth[:, 0].tolist() == [1, 0, -1] and patients.chosen[0, 0]
 
 
 @given(st.integers(0, 10**6))
@@ -51,7 +76,7 @@ def test_uncertain_labels_and_unscorable_classes_are_excluded(seed):
     truth, probs = rng.integers(-1, 2, (30, 3)), rng.random((30, 3))
     truth[:2], truth[:, 2] = [[0], [1]], -1
 
-    scores = Predictions(MULTI_LABEL, probs, truth).overall()
+    scores = Predictions.of(MULTI_LABEL, probs, truth).overall()
 
     known = [
         (labels[labels >= 0], column[labels >= 0])
@@ -69,7 +94,7 @@ def test_more_images_of_the_same_patients_do_not_narrow_an_interval():
     truth, probs = np.eye(3, dtype=int)[rng.integers(3, size=200)], rng.dirichlet([1] * 3, 200)
 
     def width(copies, patients):
-        repeated = Predictions(MULTI_CLASS, probs.repeat(copies, 0), truth.repeat(copies, 0))
+        repeated = Predictions.of(MULTI_CLASS, probs.repeat(copies, 0), truth.repeat(copies, 0))
         return np.diff(repeated.estimates(patients)[0]["accuracy"].interval)[0]
 
     accuracy = (probs.argmax(1) == truth.argmax(1)).mean()
@@ -80,25 +105,12 @@ def test_more_images_of_the_same_patients_do_not_narrow_an_interval():
     assert width(4, range(800)) < 0.6 * width(1, range(200))
 
 
-def test_a_class_with_two_patients_gets_no_confidence_interval():
+def test_a_class_with_few_patients_gets_no_confidence_interval():
     probs = np.random.default_rng(0).dirichlet([1] * 3, 40)
-    for labels, missing in [([0] * 2 + [1, 2] * 19, [1]), ([0, 0, 1, 1] + [2] * 36, [0, 1, 2])]:
-        estimates = Predictions(MULTI_CLASS, probs, np.eye(3, dtype=int)[labels]).estimates(
-            range(40)
-        )
+    for labels, missing in [([0] * 2 + [1, 2] * 19, [1]), ([0, 0, 1, 1] + [2] * 36, [0, 1, 2, 3])]:
+        predictions = Predictions.of(MULTI_CLASS, probs, np.eye(3, dtype=int)[labels])
+        estimates = predictions.estimates(range(40))
         assert [n for n, row in enumerate(estimates) if not row["auroc"].interval] == missing
-
-
-def test_differences_are_paired_and_include_the_variance_across_seeds():
-    difficulty = np.random.default_rng(0).random(50)
-
-    def draws(*gains):
-        means = [lambda w, gain=gain: w @ (difficulty + gain) / w.sum(1) for gain in gains]
-        return over_repeats([bootstrap(mean, range(50)) for mean in means])
-
-    assert Estimate.of(draws(0.01) - draws(0)).interval == pytest.approx((0.01, 0.01))
-    difference = Estimate.of(draws(0.05, -0.03) - draws(0, 0))
-    assert (difference.mean, *difference.interval) == pytest.approx((0.01, -0.03, 0.05))
 
 
 def test_knn_uses_class_balanced_similarity_weighted_votes():

@@ -157,9 +157,6 @@ def test_two_mask_folders_are_reported_as_ambiguous(tmp_path):
     touch(tmp_path, "images/a.nii", "labels/a.nii", "masks/a.nii")
     assert "masks of one scan" in medloom.inspect(tmp_path).problems[0]["message"]
 
-    touch(tmp_path, "masks/labels.json", "masks/volumes.csv")  # so these are predictions
-    assert cases_in(tmp_path)[0].mask == tmp_path / "labels" / "a.nii"
-
 
 def test_a_folder_and_a_table_of_it_have_the_same_patients(tmp_path):
     names = ["images/site/a.nii", "images/sub-07/anat/sub-07_T1w.nii"]

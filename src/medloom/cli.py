@@ -159,7 +159,14 @@ def evaluate(
     prompt: Prompts = None,
     tta: Tta = False,
     ensemble: Ensemble = None,
-    out: Annotated[str | None, _option("DIR", "Output folder: cases.csv, report.html.")] = None,
+    by: Annotated[
+        Repeated,
+        _option("COLUMN", "Subgroups: a column, such as sex or age:40,60. May be repeated."),
+    ] = None,
+    against: Annotated[
+        str | None, _option("MODEL_OR_DIR", "Paired comparison: another model, or predictions.")
+    ] = None,
+    out: Annotated[str | None, _option("DIR", "Output folder: report, tables and figures.")] = None,
     as_json: Json = False,
     tolerance_mm: Annotated[float, _option("MM", "Surface Dice tolerance in millimetres.")] = 1.0,
     devices: Devices = None,
@@ -225,7 +232,7 @@ def compare(
     out: Annotated[str, _option("DIR", "Output folder for the results and the finished trials.")],
     data: Data = None,
     fractions: Annotated[str, _option("0.1,1", "Fractions of the training patients.")] = "0.1,1",
-    seeds: Annotated[int | None, _option("N", "Seeds to run: 5 if linear probe, else 1.")] = None,
+    seeds: Annotated[int | None, _option("N", "Seeds: 5 for a probe, else 1 to 3.")] = None,
     adapt: Annotated[
         str,
         _option(

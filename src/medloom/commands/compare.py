@@ -1,14 +1,23 @@
 """`medloom compare`"""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from medloom.comparison.leaks import warn_of_compared_leaks
-from medloom.comparison.results import Comparison, summarise, write_comparison
-from medloom.comparison.trials import FineTuning, Probing, candidates_for
-from medloom.core.console import note
-from medloom.core.errors import UserError, did_you_mean
+from medloom.comparison.results import FILES, Comparison, summarise, write_comparison
+from medloom.comparison.trials import (
+    MIN_SEEDS,
+    Candidate,
+    FineTuning,
+    Probing,
+    Trials,
+    candidates_for,
+)
+from medloom.core.console import collecting_score_warnings, note, warn_about_scores
+from medloom.core.errors import UserError, counted, did_you_mean
 from medloom.data.discover import discover
 from medloom.data.layouts.channels import in_channel_order
 from medloom.data.preprocessing.registry import preprocessor_of
@@ -17,16 +26,16 @@ from medloom.data.settings import DataSettings, as_sources, data_settings
 from medloom.engine.launch import refuse_launcher
 from medloom.io.files import PathLike, UnusableFile, absolute, is_occupied
 from medloom.io.model_folder import ModelFolder, ModelInfo
+from medloom.io.outputs import OutputFolder
 from medloom.io.run_folder import RunFolder
 from medloom.methods import registry
 from medloom.networks.pretrained import open_model_folder
-from medloom.tasks.targets import SplitData
+from medloom.tasks.selection import SplitData
 from medloom.training.request import LENGTHS
 
 ADAPTATIONS = ("auto", "probe", "fine-tune")
 RESERVED_KEYS = {*LENGTHS, "init", "data.train_cases", "data.train_share", "data.share_seed"}
 STEPS = 500
-PROBE_SEEDS = 5
 
 
 def compare(
@@ -52,6 +61,8 @@ def compare(
     refuse_launcher("compare")
     fractions, folder, overrides = _parse_fractions(fractions), absolute(out), dict(set or {})
     _check_arguments(folder, seeds, adapt, overrides)
+    output = OutputFolder(folder, "comparison")
+    output.check(FILES)
     names = models if isinstance(models, Sequence) and not isinstance(models, str) else [models]
     sources = {str(model): open_model_folder(model) for model in names}
     if not sources:
@@ -82,22 +93,46 @@ def compare(
     # A recipe file may also say who the patients are, and the trials must agree on the split.
     of_trials = candidates[0].config.data.model_dump(include={"patient_ids", "split_version"})
     settings = settings.model_copy(update=of_trials)
-    scored = SplitData.of(settings, None, task.target, first, held_out=True)
-    split, cases = scored.split, scored.check(scored.split)
-    scored.announce(cases)
     trials_class = Probing if linear_probe else FineTuning
-    trials = trials_class(folder / "trials", task, candidates[0], cases)
-    warn_of_compared_leaks([*sources.values()], trials, scored)
-    seeds = seeds or (PROBE_SEEDS if linear_probe else 1)
-    with RunFolder(folder).locked():
+    with collecting_score_warnings() as warnings:
+        scored = SplitData.of(settings, None, task.target, first, held_out=True)
+        cases = scored.check(scored.split)
+        scored.announce(cases)
+        trials = trials_class(folder / "trials", task, candidates[0], cases)
+        warn_of_compared_leaks([*sources.values()], trials, scored)
+        if caveat := trials.caveat():
+            warn_about_scores(caveat)
+        with RunFolder(folder).locked():
+            counts = [seeds] if seeds else trials.default_seeds
+            result = _run_trials(trials, candidates, fractions, counts, scored.split)
+            result = replace(result, warnings=warnings)
+            write_comparison(output, result)
+    return result
+
+
+def _run_trials(
+    trials: Trials,
+    candidates: Sequence[Candidate],
+    fractions: Sequence[float],
+    seed_counts: Sequence[int],
+    split: str,
+) -> Comparison:
+    """Goes on to the next number of seeds only if there is a verdict to confirm."""
+    for seeds in seed_counts:
         outcomes = {}
-        for fraction in fractions:
-            for candidate in candidates:
-                note(f"{candidate.name}, with {fraction * 100:g}% of the labelled patients")
-                repeats = [trials.outcome(candidate, fraction, n) for n in range(seeds)]
-                outcomes[candidate.name, fraction] = repeats
+        for fraction, candidate in product(fractions, candidates):
+            note(f"{candidate.name}, with {fraction * 100:g}% of the labelled patients")
+            repeats = [trials.outcome(candidate, fraction, n) for n in range(seeds)]
+            outcomes[candidate.name, fraction] = repeats
         result = summarise(candidates, outcomes, trials, split)
-        write_comparison(folder, result)
+        if not result.has_verdict or seeds >= MIN_SEEDS:
+            return result
+        if seeds < seed_counts[-1]:
+            note(f"One seed shows a difference, so {seed_counts[-1]} are run to rule out luck.")
+    warn_about_scores(
+        f"with {counted(seeds, 'seed')}, a verdict may be due to luck in training. "
+        f"Confirm it with --seeds {MIN_SEEDS}."
+    )
     return result
 
 

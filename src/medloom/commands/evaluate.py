@@ -1,34 +1,29 @@
 """`medloom evaluate`"""
 
-import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from medloom.core import ranks
+from medloom.core.console import collecting_score_warnings, labelling_score_warnings
 from medloom.core.errors import UserError
 from medloom.core.settings import check, merge
 from medloom.data.settings import DataSettings, data_settings
 from medloom.engine.launch import on_all_devices
-from medloom.io.files import PathLike, UnusableFile, absolute, read_yaml
-from medloom.io.predictions import PredictionsFile
+from medloom.evaluation.differences import with_differences
+from medloom.evaluation.files import checked_output, with_columns, write_evaluation
+from medloom.evaluation.scorers import ModelScorer, Scorer, file_scorer
+from medloom.evaluation.subgroups import subgroups, with_subgroups
+from medloom.io.files import PathLike, absolute, read_yaml
+from medloom.io.model_folder import holds_model
 from medloom.io.run_folder import RunFolder
-from medloom.io.tables import write_csv
-from medloom.methods.loading import load_ensemble, task_of
-from medloom.report.page import write_page
-from medloom.tasks.base import Options
-from medloom.tasks.classification.report import evaluate_predictions_file
+from medloom.methods.loading import load_ensemble, prediction_task, task_of
+from medloom.tasks.base import Options, PredictionTask
 from medloom.tasks.prompts import parse_prompts
 from medloom.tasks.results import Evaluation, Scored
-from medloom.tasks.segmentation.predicted_files import evaluate_mask_files
-
-_OUTPUT_SIGNATURES = {
-    "cases.csv": rb"label,dice,nsd,hd95|true_label,predicted_label|place_of_(report|answer)",
-    "report.html": b"<title>Evaluation of",
-}
-"""The files written to `--out`, each with a pattern that identifies an earlier evaluation's."""
+from medloom.tasks.selection import select_same_cases, select_scored_cases
 
 
 @on_all_devices
@@ -41,6 +36,8 @@ def evaluate(
     prompt: str | Sequence[str] | None = None,
     tta: bool = False,
     ensemble: PathLike | Sequence[PathLike] | None = None,
+    by: str | Sequence[str] | None = None,
+    against: PathLike | None = None,
     out: PathLike | None = None,
     tolerance_mm: float = 1.0,
     devices: int | None = None,
@@ -52,61 +49,80 @@ def evaluate(
     """Score a model, or the masks or the `predictions.csv` in the folder `predictions`.
 
     Without `split` it takes `test`, else `val`, else every case that the model was not trained on.
-    `tolerance_mm` is the surface Dice tolerance. `out` receives `cases.csv` and `report.html`.
+    `tolerance_mm` is the surface Dice tolerance. `out` receives the report, tables and figures.
     A text-prompted model is prompted with the data's labels; a `prompt` selects or rewords one.
     `tta` and `ensemble` work as in `predict`. The folds of a cross-validation, or a folder of
     their runs, give a pooled `val`, where each case is scored by the fold that held it out.
+
+    `by` names columns of the data's table, whose subgroups are also scored. `against` is another
+    model, or a folder of predictions, from which the paired difference is given.
     """
     if (model is None) == (predictions is None):
         raise UserError("give either a model, or a folder of predictions with --predictions.")
     if not 0 <= tolerance_mm < np.inf:
         raise UserError(f"--tolerance-mm is {tolerance_mm}. Give a distance of 0 or more.")
-    folder = None if out is None else _checked_out(absolute(out))
     if model is None and (tta or ensemble):
         raise UserError("--tta and --ensemble need a model. Leave them out with --predictions.")
+    settings, columns = data_settings(data, set), [by] if isinstance(by, str) else [*(by or ())]
+    output = None if out is None else checked_output(absolute(out), settings.sources)
     options = Options(parse_prompts(prompt), tta=tta, tolerance_mm=tolerance_mm)
-    settings = data_settings(data, set)
-    if model is None:
-        options.refuse_others((), "--predictions")
-        result, sections = _score_files(absolute(predictions or ""), settings, split, tolerance_mm)
-    else:
-        models = load_ensemble(model, ensemble, device, precision)
-        task = task_of(models.info)
-        options.refuse_others(task.flags, str(models.first))
-        result, sections = task.evaluate(models, options, _with_run_columns(settings, model), split)
-    if folder and ranks.is_first():
-        facts = {"Split": result.split, "Cases": f"{result.cases:,}"}
-        title = f"Evaluation of {model or predictions}"
-        write_page(folder / "report.html", title, facts, sections())
-        write_csv(folder / "cases.csv", result.per_case, rounded=False)
+    other = None if against is None else _other_scorer(against, options, device, precision)
+    with collecting_score_warnings() as warnings:
+        if model is None:
+            options.refuse_others((), "--predictions")
+            scorer = file_scorer(absolute(predictions or ""), tolerance_mm)
+            scored = _score(scorer, other, settings, split, columns)
+        else:
+            models = load_ensemble(model, ensemble, device, precision)
+            task, settings = task_of(models.info), _with_run_columns(settings, model)
+            options.refuse_others(task.flags, str(models.first))
+            if issubclass(task, PredictionTask) or columns or other:
+                scorer = ModelScorer(prediction_task(models.first, options), models, options)
+                scored = _score(scorer, other, settings, split, columns)
+            else:
+                scored = task.evaluate(models, options, settings, split)
+    result = replace(scored.evaluation, warnings=warnings)
+    if output and ranks.is_first():
+        title = f"Evaluation of {model or predictions}" + f" against {against}" * bool(other)
+        sections = [*scored.tables[:1], *result.comparisons, *scored.tables[1:], *scored.figures()]
+        write_evaluation(output, title, result, sections)
     return result
 
 
-def _score_files(
-    folder: Path, settings: DataSettings, split: str | None, tolerance_mm: float
+def _other_scorer(against: PathLike, options: Options, device: str, precision: str) -> Scorer:
+    """The other model gets the same prompts if it takes any, but no test-time augmentation."""
+    if not holds_model(against):
+        return file_scorer(absolute(against), options.tolerance_mm or 0)
+    models = load_ensemble(against, None, device, precision)
+    prompts = options.prompt if "prompt" in task_of(models.info).flags else ()
+    options = replace(options, prompt=prompts, tta=False)
+    return ModelScorer(prediction_task(models.first, options), models, options)
+
+
+def _score(
+    scorer: Scorer,
+    other: Scorer | None,
+    settings: DataSettings,
+    split: str | None,
+    columns: Sequence[str],
 ) -> Scored:
-    if not folder.is_dir():
-        raise UnusableFile(
-            folder, "is not a folder. Give the one that holds the masks or predictions.csv."
-        )
-    if (file := PredictionsFile(folder)).path.is_file():
-        return evaluate_predictions_file(file, settings, split)
-    return evaluate_mask_files(folder, settings, split, tolerance_mm)
-
-
-def _checked_out(folder: Path) -> Path:
-    if RunFolder(folder).config.exists():
-        raise UnusableFile(
-            folder, "is a run folder, with a report of its own. Choose another --out."
-        )
-    for name, signature in _OUTPUT_SIGNATURES.items():
-        if (folder / name).exists() and not re.search(signature, (folder / name).read_bytes()):
-            raise UnusableFile(
-                folder / name, "exists, and is not an earlier evaluation. Choose another --out."
-            )
-    if folder.is_file():
-        raise UnusableFile(folder, "is a file. Choose a folder for --out.")
-    return folder
+    if other and other.target.uses_masks != scorer.target.uses_masks:
+        raise UserError("masks cannot be compared with labels. Give --against the same kind.")
+    selection = select_scored_cases(settings, split, scorer.target, scorer.models)
+    groups, score, baseline = subgroups(selection.cases, columns), scorer.prepare(selection), None
+    if other:
+        with labelling_score_warnings("for --against"):
+            baseline = other.prepare(
+                select_same_cases(settings, selection, other.target, other.models)
+            )()
+    scored = score()
+    result = replace(
+        scored.evaluation, per_case=with_columns(scored.evaluation.per_case, selection.cases)
+    )
+    result = with_subgroups(result, scored, groups)
+    if baseline:
+        result = with_differences(result, scored, baseline, len(selection.cases))
+    return scored._replace(evaluation=result)
 
 
 def _with_run_columns(settings: DataSettings, model: PathLike) -> DataSettings:

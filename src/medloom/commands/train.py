@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ class TrainResult(Result):
     steps: int
     metrics: dict[str, float]
     """The last step's loss and validation metrics."""
+    warnings: list[str] = field(default_factory=list)
+    """The reasons to doubt those metrics."""
 
     def __str__(self) -> str:
         scores = "".join(
@@ -90,7 +92,7 @@ def train(
     metrics = {
         name: value for name, value in last.items() if name == "loss" or name.startswith("val_")
     }
-    return TrainResult(run.path, run.model, run.report, last["step"], metrics)
+    return TrainResult(run.path, run.model, run.report, last["step"], metrics, run.read_warnings())
 
 
 def _run_path(recipe: PathLike, out: PathLike | None) -> Path:

@@ -9,7 +9,7 @@ from medloom.data.records import record_of
 from medloom.io.model_folder import ModelFolder
 from medloom.io.records import PrivateRecord, user_key
 from medloom.tasks.leaks import find_leaks, warn_if_unfinished
-from medloom.tasks.targets import SplitData
+from medloom.tasks.selection import SplitData
 
 
 def warn_of_compared_leaks(models: Sequence[ModelFolder], trials: Trials, data: SplitData) -> None:

@@ -2,25 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import combinations
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
-from medloom.comparison.trials import Candidate, Outcome, Probing, Trials
-from medloom.core.console import warn
+from medloom.comparison.trials import Candidate, Outcome, Trials
 from medloom.core.errors import counted
 from medloom.core.results import Result, text_table
-from medloom.core.seeds import generator
-from medloom.io.files import replacing, write_json
+from medloom.io.files import write_json
+from medloom.io.outputs import OutputFolder
 from medloom.io.tables import write_csv
-from medloom.io.volume import Array
-from medloom.report.figures import label_efficiency_figure
 from medloom.report.page import Section, write_page
-from medloom.tasks.bootstrap import Estimate, bootstrap, over_repeats
+from medloom.report.plots import label_efficiency_figure
+from medloom.tasks.intervals import Estimate, over_seeds
+
+FILES = (
+    *("label-efficiency.png", "label-efficiency.svg"),
+    *("comparison.json", "comparison.csv", "report.html"),
+)
 
 Row = dict[str, Any]
 
@@ -36,10 +37,17 @@ class Comparison(Result):
     about: str = field(repr=False)
     """How the scores were computed."""
     metric_title: str = field(default="Score", repr=False)
+    warnings: list[str] = field(default_factory=list)
+    """The reasons to doubt these scores."""
+
+    @property
+    def has_verdict(self) -> bool:
+        return any(row["verdict"] != "unclear" for row in (*self.rows, *self.pairs))
 
     def as_dict(self) -> dict[str, Any]:
         """Returns what `--json` prints."""
-        return {key: getattr(self, key) for key in ("metric", "rows", "pairs", "sentence")}
+        keys = ("metric", "rows", "pairs", "sentence", "warnings")
+        return {key: getattr(self, key) for key in keys}
 
     def tables(self) -> dict[str, list[dict[str, str]]]:
         scores = [
@@ -70,44 +78,26 @@ def summarise(
     trials: Trials,
     split: str,
 ) -> Comparison:
-    patients = [entry.case.patient_key for entry in trials.scored]
-    fractions, draws, scores = sorted({fraction for _, fraction in outcomes}), {}, {}
-    for key, repeats in outcomes.items():
-        by_seed = [bootstrap(trials.statistic(outcome), patients) for outcome in repeats]
-        draws[key], scores[key] = over_repeats(by_seed), [resamples[0] for resamples in by_seed]
-
-    too_few, caveat = trials.caveat()
-    if caveat:
-        warn(caveat)
-    noisy = dict(draws)
-    if isinstance(trials, Probing):
-        for index, candidate in enumerate(candidates):
-            for fraction in fractions:
-                gains = np.subtract(
-                    scores[candidate.name, fraction], scores[candidate.baseline, fraction]
-                )
-                noisy[candidate.name, fraction] = _with_seed_noise(
-                    draws[candidate.name, fraction], gains, index
-                )
+    fractions = sorted({fraction for _, fraction in outcomes})
+    by_seed = {key: [*map(trials.estimate, repeats)] for key, repeats in outcomes.items()}
 
     def difference(model: str, baseline: str, fraction: float) -> Row:
-        gain, (low, high) = _estimate(
-            noisy[model, fraction] - noisy[baseline, fraction], (-1.0, 1.0)
+        if model == baseline:
+            return {"gain": 0.0, "interval": (0.0, 0.0), "verdict": "unclear", "baseline": baseline}
+        gain = over_seeds(
+            [*map(Estimate.minus, by_seed[model, fraction], by_seed[baseline, fraction])]
         )
-        verdict = "better" if low > 0 else "worse" if high < 0 else "unclear"
-        if too_few and model != baseline:
-            low, high, verdict = -1.0, 1.0, "unclear"
-        return {"gain": gain, "interval": (low, high), "verdict": verdict, "baseline": baseline}
+        cells = {"gain": gain.mean, "interval": gain.interval or gain.limits}
+        return cells | {"verdict": gain.verdict(), "baseline": baseline}
 
     rows = []
     for fraction in fractions:
         for candidate in candidates:
             repeats = outcomes[candidate.name, fraction]
-            score, interval = _estimate(draws[candidate.name, fraction], (0.0, 1.0))
-            interval = (0.0, 1.0) if too_few else interval
+            score = over_seeds(by_seed[candidate.name, fraction])
             rows.append(
                 {"model": candidate.name, "fraction": fraction, "patients": repeats[0].patients}
-                | {"score": score, "score_interval": interval}
+                | {"score": score.mean, "score_interval": score.interval or score.limits}
                 | difference(candidate.name, candidate.baseline, fraction)
                 | {"minutes": fmean(outcome.minutes for outcome in repeats)}
             )
@@ -120,31 +110,16 @@ def summarise(
     ]
     seeds = len(next(iter(outcomes.values())))
     about = (
-        f"{trials.metric.title} on {counted(len(patients), 'case')} ({split}) after "
+        f"{trials.metric.title} on {counted(len(trials.scored), 'case')} ({split}) after "
         f"{trials.describe(candidates[0])}, with 95% intervals over patients"
         + (f" and {seeds} seeds." if seeds > 1 else ".")
     )
     return Comparison(
-        trials.metric.name, rows, pairs, _sentence(rows, pairs, seeds), about, trials.metric.title
+        trials.metric.name, rows, pairs, _sentence(rows, pairs), about, trials.metric.title
     )
 
 
-def _with_seed_noise(draws: Array, gains_by_seed: Array, stream: int) -> Array:
-    """Adds the variance due to an encoder's own training seed, which no repeated probe can vary.
-
-    The standard deviation of its gain over random weights, across the seeds, stands in for it.
-    """
-    spread = gains_by_seed.std(ddof=1) if len(gains_by_seed) > 1 else 0
-    return draws + np.append(0, generator(0, "luck", stream).normal(0, spread, len(draws) - 1))
-
-
-def _estimate(draws: Array, whole_range: tuple[float, float]) -> tuple[float, tuple[float, float]]:
-    estimate = Estimate.of(draws)
-    assert estimate is not None
-    return estimate.mean, estimate.interval or whole_range
-
-
-def _sentence(rows: Sequence[Row], pairs: Sequence[Row], seeds: int) -> str:
+def _sentence(rows: Sequence[Row], pairs: Sequence[Row]) -> str:
     percents: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     pretrained = (row for row in rows if row["model"] != row["baseline"])
     for row in (*(row | {"baseline": "random weights"} for row in pretrained), *pairs):
@@ -160,9 +135,7 @@ def _sentence(rows: Sequence[Row], pairs: Sequence[Row], seeds: int) -> str:
             else f"{model} is {verdict} than {' and '.join(names)}"
         )
     clauses = [f"with {key} of the labels, {', and '.join(claims[key])}" for key in claims]
-    decided = any(verdict != "unclear" for *_, verdict in percents)
-    ending = ", though one seed cannot rule out luck (try --seeds 3)" * (decided and seeds == 1)
-    return f"W{'; '.join(clauses)[1:]}{ending}."
+    return f"W{'; '.join(clauses)[1:]}."
 
 
 def _percent(fraction: float) -> str:
@@ -171,7 +144,7 @@ def _percent(fraction: float) -> str:
 
 def _with_interval(value: float, interval: tuple[float, float], sign: str) -> str:
     if interval in ((0, 1), (-1, 1)):  # the whole range stands for no interval
-        return f"{value:{sign}.3f} (too few patients)"
+        return f"{value:{sign}.3f} (no interval)"
     return f"{value:{sign}.3f} ({interval[0]:{sign}.3f} to {interval[1]:{sign}.3f})"
 
 
@@ -181,21 +154,23 @@ def _gain_cells(row: Row, heading: str) -> dict[str, str]:
     return {heading: _with_interval(row["gain"], row["interval"], "+"), "Verdict": row["verdict"]}
 
 
-def write_comparison(folder: Path, result: Comparison) -> None:
+def write_comparison(out: OutputFolder, result: Comparison) -> None:
     curves: dict[str, dict[int, tuple[float, float, float]]] = defaultdict(dict)
     for row in result.rows:
         curves[row["model"]][row["patients"]] = (row["score"], *row["score_interval"])
     baselines = [row["baseline"] for row in result.rows]
     plot = label_efficiency_figure(result.metric_title, curves, dashed=baselines)
-    with replacing(folder / "label-efficiency.png") as partial:
-        partial.write_bytes(plot.png)
-    write_json(folder / "comparison.json", result.as_dict())
-    write_csv(folder / "comparison.csv", [_csv_row(row) for row in result.rows])
     sections = [
         Section("Answer", result.sentence, figures=[plot], figure_rem=36),
         *(Section(title, result.about, table=rows) for title, rows in result.tables().items()),
     ]
-    write_page(folder / "report.html", "Did pre-training help?", {}, sections)
+    with ExitStack() as stack:
+        png, svg, json, csv, page = (stack.enter_context(out.writing(name)) for name in FILES)
+        png.write_bytes(plot.png)
+        plot.write_svg(svg)
+        write_json(json, result.as_dict())
+        write_csv(csv, [_csv_row(row) for row in result.rows])
+        write_page(page, "Did pre-training help?", {}, sections, result.warnings)
 
 
 def _csv_row(row: Row) -> Row:

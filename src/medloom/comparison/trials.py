@@ -13,11 +13,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
+from medloom.core.errors import UserError
 from medloom.core.seeds import torch_seed
 from medloom.core.settings import Tree, flatten
 from medloom.data.checks import CheckedCase
@@ -33,8 +34,8 @@ from medloom.io.volume import Array
 from medloom.methods.loading import load_model
 from medloom.methods.settings import RunConfig
 from medloom.tasks.base import Options, PredictionTask, Task
-from medloom.tasks.bootstrap import Statistic
 from medloom.tasks.embedding.probes import estimate_batch_norm
+from medloom.tasks.intervals import MIN_PATIENTS, Estimate
 from medloom.training.cases import (
     TrainingCases,
     build_training,
@@ -46,7 +47,8 @@ from medloom.training.request import Request
 from medloom.training.run import TrainingJob
 
 SCRATCH = "scratch"
-MIN_PATIENTS = 5
+MIN_SEEDS = 3
+"""Fewer seeds say too little about the luck of training for a trustworthy verdict."""
 FORMAT_VERSION = 2
 """It is part of a trial's name. Raise it when a setting's default, or a result, changes."""
 
@@ -89,6 +91,9 @@ class Outcome:
 
 
 class Trials(ABC):
+    default_seeds: ClassVar[Sequence[int]]
+    """The numbers of seeds to try in turn, for as long as there is a verdict."""
+
     def __init__(
         self, folder: Path, task: type[Task], first: Candidate, scored: Sequence[CheckedCase]
     ) -> None:
@@ -153,20 +158,24 @@ class Trials(ABC):
         title = "-".join(re.findall(r"[A-Za-z0-9]+", candidate.name))[-40:].lstrip("-")
         return f"{title}_{fraction:g}_{hashlib.sha256(key.encode()).hexdigest()[:10]}"
 
-    def statistic(self, outcome: Outcome) -> Statistic:
-        return self.metric.statistic(
+    def estimate(self, outcome: Outcome) -> Estimate:
+        result = self.metric.estimate(
             {label_key(name): np.array(values, float) for name, values in outcome.by_label.items()}
         )
+        if result is None:
+            raise UserError(f"no {self.metric.title} is defined on the held-out cases. Check them.")
+        return result
 
-    def caveat(self) -> tuple[bool, str | None]:
-        """Returns whether the scored patients are too few for a verdict, and any warning."""
+    def caveat(self) -> str | None:
         if len(set(self.metric.patients)) < MIN_PATIENTS:
-            return True, f"fewer than {MIN_PATIENTS} patients are scored, too few for a verdict."
+            return f"fewer than {MIN_PATIENTS} patients are scored, too few for a verdict."
         return self.metric.caveat()
 
 
 class FineTuning(Trials):
     """A trial is a whole run of the recipe, which resumes like any other."""
+
+    default_seeds = (1, MIN_SEEDS)
 
     def describe(self, candidate: Candidate) -> str:
         config = candidate.config
@@ -184,6 +193,8 @@ class FineTuning(Trials):
         config = config.changed(
             {key: value for key, value in brief.items() if getattr(config, key) == "auto"}
         )
+        # A calibration would be fitted on the very cases that rank the models.
+        config = config.changed({"postprocessing": "none"})
         TrainingJob(config, candidate.init, run, time.time()).launch(config.devices, nodes=1)
         shutil.rmtree(run.checkpoints, ignore_errors=True)
         # The median step time is used, so that a pause before a resume does not count.
@@ -197,6 +208,8 @@ class FineTuning(Trials):
 
 class Probing(Trials):
     """A trial is a logistic regression on the frozen encoder's features."""
+
+    default_seeds = (5,)
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -23,6 +23,7 @@ R = TypeVar("R")
 LOG_LINE_EVERY_S = 15
 
 _score_warnings: ContextVar[list[str]] = ContextVar("score_warnings")
+_score_label: ContextVar[str] = ContextVar("score_label")
 
 
 def note(message: str) -> None:
@@ -39,6 +40,7 @@ def warn_about_scores(message: str, details: Sequence[str] = ()) -> None:
 
     A model card may be shared, so paths and patients belong in `details`, which are only printed.
     """
+    message = f"{label}, {message}" if (label := _score_label.get("")) else message
     if message not in (collected := _score_warnings.get([])):
         collected.append(message)
         warn(f"{message}\n{listing(details)}" if details else message)
@@ -52,6 +54,16 @@ def collecting_score_warnings() -> Iterator[list[str]]:
         yield collected
     finally:
         _score_warnings.reset(token)
+
+
+@contextmanager
+def labelling_score_warnings(label: str) -> Iterator[None]:
+    """Begins each warning about scores with the label, where they are not the main scores."""
+    token = _score_label.set(label)
+    try:
+        yield
+    finally:
+        _score_label.reset(token)
 
 
 @contextmanager

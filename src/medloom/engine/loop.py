@@ -49,8 +49,6 @@ def train(trainer: Trainer, run: RunFolder, save_model: Callable[[int], None]) -
                 raise RunStopped(
                     f"stopped at step {step} of {steps}. Run the same command to resume."
                 )
-    if recorder.validation is None and ranks.is_first():  # stopped after its last checkpoint
-        save_model(steps)
     return recorder.validation or trainer.validate(resolved(settings.validation_cases))
 
 

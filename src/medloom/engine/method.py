@@ -1,8 +1,8 @@
 """The interface through which the engine trains a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ class Validation:
     by_case: dict[int, Scores]
     details: Sequence[Any] = ()
     """Any other per-case results that the report needs."""
+    fitted: Mapping[str, Any] = field(default_factory=dict)
+    """What was fitted on these cases, such as a calibration, as fields of the model."""
 
 
 class Objective(ABC):

@@ -104,6 +104,8 @@ class Ensemble(Generic[Member]):
 
     def __init__(self, members: Sequence[Member]) -> None:
         self.members = members
+        self.fitted_on: set[object] = set()
+        """The `scan_key` of each scored case on which the postprocessing was fitted."""
         self._held_out_by: dict[object, Sequence[Member]] = {}
 
     @property

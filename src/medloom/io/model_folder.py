@@ -10,6 +10,7 @@ from pydantic_core import to_json
 
 from medloom.core.errors import UserError
 from medloom.io import hub
+from medloom.io.calibration import LabelCalibration
 from medloom.io.files import (
     PathLike,
     UnusableFile,
@@ -79,6 +80,10 @@ class ModelInfo(BaseModel):
     """The scans and patients that it was trained on."""
     init_record: CaseRecord = CaseRecord()
     """Those of the models that it was initialised from."""
+    calibration: dict[str, LabelCalibration] = {}
+    """The calibration and the operating threshold of each label that has one."""
+    fitting_record: CaseRecord = CaseRecord()
+    """The validation cases on which those were fitted."""
     split_version: int = 2
     """The `data.split_version` of its run, by which `evaluate` finds the same splits."""
     bases: tuple[str, ...] = ()
@@ -177,6 +182,15 @@ class ModelFolder:
 def is_name(model: object) -> bool:
     """Returns whether a MODEL argument is a timm or Hub name, and not a path."""
     return str(model).startswith((TIMM, HUB))
+
+
+def holds_model(path: PathLike) -> bool:
+    """Returns whether an argument is a model, a run or a folder of folds, and not predictions."""
+    if is_name(path):
+        return True
+    folder = absolute(path)
+    markers = ("model.safetensors", "model/model.safetensors", "inputs.json")
+    return any((folder / name).is_file() for name in markers) or bool(folds_in(folder))
 
 
 def folds_in(folder: Path) -> list[ModelFolder]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,8 @@ class ManifestEntry:
     result: Any = None
     suffix: str = ""
     """The file extension of the mask."""
+    models: Sequence[Sequence[str]] = ()
+    """The path and the checksum of each model, so that `evaluate` can check for leaks."""
 
 
 class Manifest:
@@ -84,8 +86,7 @@ class PredictionsFile:
     def images(self) -> list[str]:
         return [row["image"] for row in rows.values()] if (rows := self._rows()) else []
 
-    def read(self) -> tuple[list[str], list[str], Array]:
-        """Returns the image names as written, the classes, and (images, classes) probabilities."""
+    def read(self) -> "PredictedLabels":
         rows = self._rows()
         columns = [key for key in rows.headings if key not in _LEADING_COLUMNS] if rows else []
         if not (rows and columns):
@@ -101,7 +102,16 @@ class PredictionsFile:
                 "Write a probability, from 0 to 1.",
             )
         classes = [unquoted(rows.headings[key]).removesuffix(" (class)") for key in columns]
-        return [row["image"] for row in rows.values()], classes, values
+        images, labels = ([row.get(key, "") for row in rows.values()] for key in _LEADING_COLUMNS)
+        return PredictedLabels(images, [*map(unquoted, labels)], tuple(classes), values)
+
+
+class PredictedLabels(NamedTuple):
+    images: list[str]
+    labels: list[str]
+    classes: tuple[str, ...]
+    probabilities: Array
+    """Its shape is (images, classes)."""
 
 
 def write_predictions(

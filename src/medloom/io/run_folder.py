@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from medloom.core.settings import Tree
-from medloom.io.files import PARTIAL, UnusableFile, is_occupied, make_folder, read_yaml
+from medloom.io.files import PARTIAL, UnusableFile, is_occupied, make_folder, read_json, read_yaml
 from medloom.io.model_folder import check_format
 from medloom.io.upgrade import upgrade_run
 
@@ -27,6 +27,7 @@ class RunFolder:
         self.splits = path / "splits.csv"
         self.metrics = path / "metrics.jsonl"
         self.validation = path / "validation.csv"
+        self.warnings = path / "warnings.json"
         self.checkpoints = path / "checkpoints"
         self.tensorboard = path / "tensorboard"
         self.report = path / "report.html"
@@ -63,6 +64,10 @@ class RunFolder:
     def finished(self) -> bool:
         # The report is the last file that a run writes.
         return self.report.is_file() and (self.model / "config.json").is_file()
+
+    def read_warnings(self) -> list[str]:
+        """Returns the warnings about the validation scores. A run without any has no such file."""
+        return read_json(self.warnings)["warnings"] if self.warnings.is_file() else []
 
     def read_metrics(self) -> list[dict[str, Any]]:
         with self.metrics.open(encoding="utf-8") as lines:

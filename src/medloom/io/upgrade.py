@@ -20,7 +20,7 @@ def upgrade_run(config: Tree) -> Tree:
     config, data = config | {"format_version": 2}, config.get("data")
     # A recipe that `medloom recipes` printed names no data, and so has no split to repeat.
     if isinstance(data, dict) and data.get("sources"):
-        config["data"] = {"split_version": 1} | data
+        config = {"postprocessing": "none"} | config | {"data": {"split_version": 1} | data}
     return config
 
 

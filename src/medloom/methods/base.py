@@ -4,7 +4,7 @@ The engine runs the steps. The task validates the model and draws its report.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -174,15 +174,18 @@ class Training(Method, Generic[Config, Sample]):
         if not cases:
             return Validation({}, {})
         task, chosen = self._validation_task(network, cases)
-        scores = task.score_cases(chosen)
+        scores: Sequence[Any] = task.score_cases(chosen)
+        fitted: Tree = {}
+        if self.config.postprocessing == "auto":
+            scores, fitted = task.fit_postprocessing(chosen, scores)
         metrics, rows = task.monitor(chosen, scores)
-        return Validation(metrics, dict(zip(cases, rows, strict=True)), scores)
+        return Validation(metrics, dict(zip(cases, rows, strict=True)), scores, fitted)
 
     def score_table(self, network: nn.Module, validation: Validation) -> list[dict[str, str]]:
         """Returns the last validation's metrics with their intervals. Every process calls it."""
         if not validation.scores:
             return []
-        task, cases = self._validation_task(network, validation.by_case)
+        task, cases = self._validation_task(network, validation.by_case, validation.fitted)
         main, *self._extra_tables = task.tables(task.summarise("val", cases, validation.details))
         return [*map(dict, main.table)]
 
@@ -194,11 +197,15 @@ class Training(Method, Generic[Config, Sample]):
         return self._extra_tables + task.figures(cases, validation.details)
 
     def _validation_task(
-        self, network: nn.Module, cases: Iterable[int]
+        self, network: nn.Module, cases: Iterable[int], fitted: Mapping[str, Any] | None = None
     ) -> tuple[PredictionTask[Any, Any, Any, Any], list[Case]]:
         assert issubclass(self.task, PredictionTask)
-        task = self.task.for_validation(self.as_model(network), self.data)
-        return task, task.from_cache([self.data.val[case] for case in cases])
+        model = self.as_model(network)
+        model.info = model.info.model_copy(update=fitted)
+        task = self.task.for_validation(model, self.data)
+        chosen = task.from_cache([self.data.val[case] for case in cases])
+        task.models.fitted_on.update(case.scan_key for case in chosen if fitted)
+        return task, chosen
 
 
 def training_class_of(info: ModelInfo) -> type[Training[Any, Any]]:

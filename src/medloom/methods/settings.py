@@ -1,6 +1,6 @@
 """The settings that methods build on."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import field_validator
 
@@ -27,6 +27,8 @@ class RunIdentity(Settings):
     data: DataSettings = DataSettings()
     init: Annotated[str | None, Resume.PATH] = None
     """Initial weights: a pretrained model to start from."""
+    postprocessing: Literal["auto", "none"] = "auto"
+    """Postprocessing fitted on `val`: `auto` calibrates class probabilities and sets thresholds."""
 
 
 # pydantic lists the last base's fields first, and `config.yaml` follows that order.

@@ -1,12 +1,15 @@
-"""Draws curves, slices and classification results as PNG figures.
+"""Draws training curves, slices and images as figures for a report.
 
-Text from users goes into the page, not into the figures.
+A page shows users' text itself, since a figure's font may lack its characters.
 """
 
 import io
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -19,7 +22,6 @@ if TYPE_CHECKING:
 
 Key = TypeVar("Key")
 
-CALIBRATION_BINS = 10
 TILE_SIZE = 160
 MAP_OPACITY = 0.7
 _VIEWS = (("Axial", 2, "LR"), ("Coronal", 1, "LR"), ("Sagittal", 0, "PA"))
@@ -37,6 +39,37 @@ class ReportFigure:
     png: bytes
     legend: Mapping[str, str] = field(default_factory=dict)
     """The colour of each label."""
+    drawing: "Figure | None" = None
+    """It is kept for a figure that is also saved as SVG."""
+
+    @classmethod
+    def of(
+        cls, title: str, caption: str, drawing: "Figure", legend: Mapping[str, str] | None = None
+    ) -> "ReportFigure":
+        return cls(title, caption, png_of(drawing), legend or {}, drawing)
+
+    def write_svg(self, path: Path) -> None:
+        """Saves the drawing with its legend, and with its text as text, for editing."""
+        from matplotlib import rc_context
+        from matplotlib.patches import Patch
+
+        assert self.drawing
+        style: Any = {"svg.fonttype": "none", "svg.hashsalt": "medloom", "text.parse_math": False}
+        with rc_context(style), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")  # the viewer's fonts draw the text
+            if self.legend:
+                patches = [Patch(color=colour) for colour in self.legend.values()]
+                place: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "ncols": 2}
+                self.drawing.legend(patches, [*self.legend], frameon=False, fontsize=8, **place)
+            with path.open("wb") as file:
+                self.drawing.savefig(
+                    file, format="svg", bbox_inches="tight", metadata={"Date": None}
+                )
+
+
+def colours_of(labels: Iterable[str]) -> dict[str, str]:
+    """A label's colour follows from its place among all the labels, in every figure."""
+    return dict(zip(labels, cycle(COLOURS)))
 
 
 def best_median_worst(scores: Mapping[Key, float]) -> dict[str, Key]:
@@ -80,7 +113,7 @@ def reconstruction_figure(
         "Masked patches are blue. The network predicts each patch's normalised intensities; "
         "a patch's mean and contrast are taken from the scan, not predicted."
     )
-    return ReportFigure(title, caption, _draw_slices(panels, (x, y, z), spacing_mm))
+    return ReportFigure.of(title, caption, _draw_slices(panels, (x, y, z), spacing_mm))
 
 
 def overlay_figure(
@@ -99,15 +132,16 @@ def overlay_figure(
         "Ground truth": (image, truth),
         "Prediction": (image, prediction),
     }
-    legend = {name: COLOURS[index % len(COLOURS)] for index, name in enumerate(labels)}
-    return ReportFigure(title, "", _draw_slices(panels, (x, y, z), spacing_mm), legend)
+    return ReportFigure.of(
+        title, "", _draw_slices(panels, (x, y, z), spacing_mm), colours_of(labels)
+    )
 
 
 def _draw_slices(
     columns: Mapping[str, tuple[Array, Array | None]],
     centre: tuple[int, int, int],
     spacing_mm: Spacing,
-) -> bytes:
+) -> "Figure":
     """Draws three views of volumes in RAS orientation, each with its label map overlaid."""
     from matplotlib import colormaps
     from matplotlib.colors import ListedColormap
@@ -137,7 +171,7 @@ def _draw_slices(
         row[0].set_ylabel(view, fontsize=9)
     for plot, name in zip(grid[0], columns, strict=True):
         plot.set_title(name, fontsize=9)
-    return png_of(figure)
+    return figure
 
 
 def fullest_slice(foreground: Array, axis: int) -> int:
@@ -161,49 +195,6 @@ def png_of(figure: "Figure") -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", metadata={"Software": None})
     return buffer.getvalue()
-
-
-def _unit_square(x_label: str, y_label: str) -> Any:
-    plot = new_figure(3.8, 3.5).subplots()
-    plot.plot([0, 1], [0, 1], color="#9aa4af", linestyle=":", linewidth=1)
-    plot.set(xlabel=x_label, ylabel=y_label, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
-    plot.spines[["top", "right"]].set_visible(False)
-    return plot
-
-
-def roc_figure(names: Sequence[str], probabilities: Array, truth: Array) -> ReportFigure:
-    """`truth` is a (cases, classes) array of 1 and 0; any other value is ignored."""
-    plot, legend = _unit_square("1 − specificity", "sensitivity"), {}
-    for index, (name, scores, targets) in enumerate(
-        zip(names, probabilities.T, truth.T, strict=True)
-    ):
-        groups = [np.sort(scores[targets == target]) for target in (0, 1)]
-        if all(map(len, groups)):
-            thresholds = np.append(np.unique(scores), np.inf)
-            legend[name] = COLOURS[index % len(COLOURS)]
-            rates = (1 - np.searchsorted(group, thresholds) / len(group) for group in groups)
-            plot.plot(*rates, color=legend[name], linewidth=1.3)
-    return ReportFigure("ROC curves", "", png_of(plot.figure), legend)
-
-
-def calibration_figure(confidence: Array, correct: Array, multi_label: bool) -> ReportFigure:
-    plot = _unit_square("probability", "fraction positive" if multi_label else "accuracy")
-    bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
-    predicted, observed, fractions = np.array(
-        [
-            (confidence[in_bin].mean(), correct[in_bin].mean(), in_bin.mean())
-            for in_bin in bins == np.unique(bins)[:, None]
-        ]
-    ).T
-    plot.plot(predicted, observed, color="C0", linewidth=1)
-    plot.scatter(predicted, observed, s=10 + 300 * fractions, color="C0")
-    caption = (
-        f"{'Every label' if multi_label else 'The predicted class'} of each case; a dot's area "
-        "shows how many cases are in its bin. "
-        f"Expected calibration error {fractions @ abs(predicted - observed):.3f}. "
-        "Class balancing and text prompts raise the probabilities of rare labels."
-    )
-    return ReportFigure("Calibration", caption, png_of(plot.figure))
 
 
 def case_figure(title: str, caption: str, inputs: Sequence[Array]) -> ReportFigure:
@@ -242,31 +233,3 @@ def _tiles(values: Array) -> list[Array]:
         return [np.interp(plane, limits, (0, 255)).astype(np.uint8) for plane in slices]
     pixels = values if values.dtype == np.uint8 else (values.clip(0, 1) * 255).astype(np.uint8)
     return [np.moveaxis(pixels, 0, -1) if len(values) == 3 else pixels[0]]
-
-
-def label_efficiency_figure(
-    metric: str,
-    curves: Mapping[str, Mapping[int, tuple[float, float, float]]],
-    dashed: Sequence[str],
-) -> ReportFigure:
-    """Each curve holds a score and its confidence interval for each number of labelled patients."""
-    plot: Any = new_figure(6.4, 4.2).subplots()
-    for index, (name, by_patients) in enumerate(curves.items()):
-        score, low, high = np.array([*by_patients.values()]).T
-        # Offset the curves slightly, so that their intervals do not hide each other.
-        positions = np.array([*by_patients]) * 1.025 ** (index - (len(curves) - 1) / 2)
-        style: dict[str, Any] = {"color": f"C{index}", "linestyle": "--" if name in dashed else "-"}
-        plot.plot(positions, score, marker="o", markersize=4, **style)
-        plot.vlines(positions, low, high, color=style["color"], linewidth=1)
-    counts = sorted({count for curve in curves.values() for count in curve})
-    plot.set(xscale="log", xlabel="labelled patients", ylabel=metric)
-    plot.set_xticks(counts, [f"{count:,}" for count in counts])
-    plot.set_xticks([], minor=True)
-    plot.grid(alpha=0.3)
-    plot.spines[["top", "right"]].set_visible(False)
-    legend = plot.figure.legend(
-        plot.get_lines(), [*curves], loc="outside lower center", ncols=2, frameon=False, fontsize=8
-    )
-    for text in legend.get_texts():
-        text.set_parse_math(False)  # a `$` in a model's name is not mathematics
-    return ReportFigure("Label efficiency", "With 95% confidence intervals.", png_of(plot.figure))

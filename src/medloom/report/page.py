@@ -24,7 +24,11 @@ class Section:
 
 
 def write_page(
-    path: Path, title: str, facts: Mapping[str, str], sections: Sequence[Section]
+    path: Path,
+    title: str,
+    facts: Mapping[str, str],
+    sections: Sequence[Section],
+    warnings: Sequence[str] = (),
 ) -> None:
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -37,4 +41,6 @@ def write_page(
     )
     environment.filters["base64"] = lambda data: b64encode(data).decode()
     template = environment.get_template("page.html")
-    write_text(path, template.render(title=title, facts=facts, sections=sections))
+    write_text(
+        path, template.render(title=title, facts=facts, sections=sections, warnings=warnings)
+    )

@@ -7,10 +7,12 @@ The task itself predicts, scores, reports and writes files.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from medloom.core.errors import UserError
+from medloom.core.settings import Tree
 from medloom.data.cache import file_states
 from medloom.data.cases import Case, Discovered, Problem
 from medloom.data.checks import CheckedCase, stop_at_errors
@@ -24,10 +26,11 @@ from medloom.io.model_folder import ModelInfo
 from medloom.io.predictions import digest_of
 from medloom.io.volume import Array
 from medloom.report.page import Section
-from medloom.tasks.bootstrap import Statistic
+from medloom.tasks.intervals import Estimate
 from medloom.tasks.prompts import Prompt
-from medloom.tasks.results import Evaluation, PredictResult, Scored
-from medloom.tasks.targets import NOTHING_SCORED, Target, select_scored_cases
+from medloom.tasks.results import Evaluation, Measure, PredictResult, Scored
+from medloom.tasks.selection import NOTHING_SCORED
+from medloom.tasks.targets import Target
 
 
 @dataclass(frozen=True)
@@ -79,12 +82,12 @@ class PrimaryMetric(ABC):
         self.patients = [case.patient_key for case in cases]
 
     @abstractmethod
-    def statistic(self, values: Mapping[str, Array]) -> Statistic:
-        """Returns the metric for any resample of the cases, given `Task.values_by_label`."""
+    def estimate(self, values: Mapping[str, Array]) -> Estimate | None:
+        """Returns the metric, given `Task.values_by_label`."""
 
-    def caveat(self) -> tuple[bool, str | None]:
-        """Returns whether there are too few cases to rank the models, and a warning to print."""
-        return False, None
+    def caveat(self) -> str | None:
+        """Returns a warning if there are too few cases to rank the models."""
+        return None
 
 
 Score = TypeVar("Score")
@@ -124,6 +127,7 @@ class Task(ABC):
     def evaluate(
         cls, models: Ensemble[Any], options: Options, data: DataSettings, split: str | None
     ) -> Scored:
+        """Scores a model that makes no prediction for each case."""
         raise cls.needs_fine_tuning(models.first)
 
     @classmethod
@@ -162,16 +166,6 @@ class PredictionTask(Task, Predictor[Model, In, Output], Generic[Model, In, Outp
 
     # Scoring
 
-    @classmethod
-    def evaluate(
-        cls, models: Ensemble[Model], options: Options, data: DataSettings, split: str | None
-    ) -> Scored:
-        split, checked = select_scored_cases(data, split, cls.target, models)
-        task, cases = cls.for_scoring(models, options, checked), [entry.case for entry in checked]
-        scores = task.score_cases(cases, "Scoring")
-        evaluation = task.summarise(split, cases, scores)
-        return Scored(evaluation, lambda: task.tables(evaluation) + task.figures(cases, scores))
-
     def score_cases(self, cases: Sequence[Case], title: str = "") -> list[Score]:
         """Predicts and scores the cases. Every process must call it."""
         problems: list[Problem] = []
@@ -186,6 +180,12 @@ class PredictionTask(Task, Predictor[Model, In, Output], Generic[Model, In, Outp
     def score(self, preprocessed: In, output: Output) -> Score:
         """Reduces one case's output to the values that the metrics need."""
 
+    def fit_postprocessing(
+        self, cases: Sequence[Case], scores: Sequence[Score]
+    ) -> tuple[Sequence[Score], Tree]:
+        """Returns the validation's scores after postprocessing, and the model's fields for it."""
+        return scores, {}
+
     @abstractmethod
     def monitor(
         self, cases: Sequence[Case], scores: Sequence[Score]
@@ -195,6 +195,10 @@ class PredictionTask(Task, Predictor[Model, In, Output], Generic[Model, In, Outp
     @abstractmethod
     def summarise(self, split: str, cases: Sequence[Case], scores: Sequence[Score]) -> Evaluation:
         """Computes all metrics, with their confidence intervals."""
+
+    @abstractmethod
+    def measure(self, cases: Sequence[Case], scores: Sequence[Score]) -> Measure:
+        """Returns the function that scores any subset of the cases. It follows `summarise`."""
 
     @abstractmethod
     def tables(self, evaluation: Evaluation) -> list[Section]:
@@ -221,6 +225,11 @@ class PredictionTask(Task, Predictor[Model, In, Output], Generic[Model, In, Outp
     @abstractmethod
     def to_python(self, image: Any, preprocessed: In, output: Output) -> Any:
         """Returns what `medloom.load(MODEL).predict(image)` gives for one case."""
+
+    @cached_property
+    def model_references(self) -> list[tuple[str, str]]:
+        """Each model's path and checksum, by which its predictions lead back to it."""
+        return [(str(folder.path), folder.file_digest()) for folder in self.models.folders]
 
     def request(self) -> list[object]:
         """Returns everything that determines a prediction, except for the scan."""

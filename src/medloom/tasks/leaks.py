@@ -22,9 +22,12 @@ class CaseLeaks:
 
     own: tuple[Leak, ...]
     inherited: tuple[Leak, ...]
+    fitted: tuple[Leak, ...]
+    """What its postprocessing was fitted on."""
 
     def of(self, models: Sequence[bool]) -> "CaseLeaks":
-        return CaseLeaks((*compress(self.own, models),), (*compress(self.inherited, models),))
+        kinds = self.own, self.inherited, self.fitted
+        return CaseLeaks(*((*compress(leaks, models),) for leaks in kinds))
 
     @property
     def beyond_own(self) -> Leak:
@@ -54,7 +57,15 @@ def find_leaks(
     check = LeakCheck.of(cases, read_others(needs_all), private, has_local_ids)
     own = zip(*(check.leaks(entry.own) for entry in learnt), strict=True)
     inherited = zip(*(check.leaks(entry.inherited) for entry in learnt), strict=True)
-    return [*map(CaseLeaks, own, inherited)]
+    fitted = zip(*(check.leaks(model.info.fitting_record) for model in models), strict=True)
+    return [*map(CaseLeaks, own, inherited, fitted)]
+
+
+def fitted_on_message(fitted: int, scored: int) -> str:
+    return (
+        f"the model's calibration and thresholds were fitted on {fitted:,} of these {scored:,} "
+        "cases, which flatters the metrics that depend on them."
+    )
 
 
 def warn_if_unfinished(model: ModelFolder, subject: str = "the model") -> None:

@@ -1,6 +1,6 @@
 """The results that `evaluate` and `predict` return."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +10,35 @@ from medloom.core.results import Result, text_table
 from medloom.io.files import pretty_path
 from medloom.io.predictions import PredictionsFile
 from medloom.report.page import Section
+from medloom.tasks.intervals import Metrics, intervals_of, means_of, with_interval
+
+TITLES = {
+    "auroc": "AUROC",
+    "ppv": "PPV",
+    "npv": "NPV",
+    "f1": "F1",
+    "brier": "Brier score",
+    "ece": "ECE",
+    "nsd": "Surface Dice",
+    "iou": "IoU",
+    "hd95": "HD95",
+    "hd95_detected": "HD95 where detected",
+    "lesion_f1": "Lesion F1",
+}
+LOWER_IS_BETTER = ("brier", "ece", "hd95", "hd95_detected", "false_positives_per_scan")
+
+
+def title_of(metric: str) -> str:
+    return TITLES.get(metric) or metric.replace("_", " ").capitalize()
+
+
+def cells_of(metrics: Metrics, names: Iterable[str]) -> dict[str, str]:
+    """Returns a table's cells for those of `names` that were computed."""
+    return {title_of(name): with_interval(metrics[name]) for name in names if name in metrics}
+
+
+def summary_of(cases: int, metrics: Metrics) -> dict[str, Any]:
+    return {"cases": cases, "metrics": means_of(metrics), "intervals": intervals_of(metrics)}
 
 
 @dataclass(frozen=True)
@@ -20,7 +49,7 @@ class Evaluation(Result):
     metrics: dict[str, float]
     """Macro averages over labels. Multi-class `accuracy` is the fraction of correct cases."""
     intervals: dict[str, tuple[float, float]]
-    """95% bootstrap confidence intervals. With too few patients, each is the metric's range."""
+    """95% confidence intervals. Where none would be honest, it is the metric's whole range."""
     labels: dict[str, dict[str, float | None]]
     """Each label's metrics and `cases`; for masks also `missed` and `falsely_found` cases."""
     per_case: list[dict[str, Any]] = field(repr=False)
@@ -30,28 +59,50 @@ class Evaluation(Result):
     label_intervals: dict[str, dict[str, tuple[float, float]]] = field(
         default_factory=dict, repr=False
     )
-    """The intervals of a classifier's `labels`."""
+    """The intervals of `labels`."""
     retrieval_table: list[dict[str, str]] = field(default_factory=list, repr=False)
     """The retrieval recalls of a model with a text encoder, as they are printed."""
     data_sets: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
     """For masks of several data sets: each one's `cases`, `metrics`, `intervals` and `labels`."""
+    per_patient: dict[str, Any] = field(default_factory=dict, repr=False)
+    """If a patient has several images to classify: the metrics of the patients."""
+    cross_fitted: dict[str, Any] = field(default_factory=dict, repr=False)
+    """If the model was calibrated on these cases: the metrics without that advantage."""
+    groups: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict, repr=False)
+    """The `cases`, `metrics` and `intervals` of each subgroup, by column and then by value."""
+    against: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+    """Each metric's paired `difference` from another model, with its `interval` and `verdict`."""
+    warnings: list[str] = field(default_factory=list)
+    """The reasons to doubt these scores."""
+    details: list[Section] = field(default_factory=list, repr=False)
+    """Further tables, which only a report shows."""
+    comparisons: list[Section] = field(default_factory=list, repr=False)
+    """The tables of `groups` and `against`, which are also printed."""
 
     def as_dict(self) -> dict[str, Any]:
         """Returns what `--json` prints."""
         keys = ["task", "split", "cases", "metrics", "intervals", "labels"]
-        keys += [key for key in ("label_intervals", "data_sets") if getattr(self, key)]
+        optional = ("label_intervals", "data_sets", "per_patient", "cross_fitted")
+        keys += [*(key for key in optional if getattr(self, key)), "groups", "against", "warnings"]
         return {key: getattr(self, key) for key in keys}
 
     def __str__(self) -> str:
         title = f"{counted(self.cases, 'case')} ({self.split}); scores with 95% intervals"
-        tables = (text_table(rows) for rows in (self.table, self.retrieval_table) if rows)
+        tables = [text_table(rows) for rows in (self.table, self.retrieval_table) if rows]
+        tables += (f"{section.title}\n{text_table(section.table)}" for section in self.comparisons)
         return f"{title}\n" + "\n\n".join(tables)
+
+
+Measure = Callable[[Sequence[int], Collection[str]], Metrics]
+"""Returns the overall metrics of the cases in some rows, for the labels with some `label_key`s."""
 
 
 class Scored(NamedTuple):
     evaluation: Evaluation
-    sections: Callable[[], list[Section]]
-    """Builds the report's sections. Only the first process calls it, and only on request."""
+    tables: list[Section]
+    figures: Callable[[], list[Section]] = list
+    """Builds the rest of the report. Only the first process calls it, and only on request."""
+    measure: Measure = lambda rows, labels: {}
 
 
 @dataclass(frozen=True)

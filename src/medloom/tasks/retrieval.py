@@ -7,12 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from medloom.io.volume import Array
-from medloom.tasks.bootstrap import Estimate, estimate, group_indices, with_interval
+from medloom.tasks.intervals import Estimate, Estimates, Patients, group_indices, with_interval
 
 TOP_K = (1, 5, 10)
 ABOUT_RETRIEVAL = (
     "Recall at k is the fraction of queries with a correct match among the k nearest of all scored "
-    "candidates. The 95% confidence intervals are from a bootstrap over {}."
+    "candidates. The 95% confidence intervals are over {}."
 )
 _COSINES_PER_CHUNK = 2**24
 
@@ -25,13 +25,14 @@ class Ranking:
     ranks: Array
     """The rank of each query's best correct match, from 1. A NaN is not scored."""
     groups: Sequence[Hashable]
-    """The patient or term of each query. The bootstrap resamples these, not the candidates."""
+    """The patient or term of each query. The intervals are over these, not the candidates."""
     candidates: int
 
     @cached_property
     def recalls(self) -> dict[int, Estimate | None]:
-        hits = {k: np.where(np.isnan(self.ranks), np.nan, self.ranks <= k) for k in TOP_K}
-        return {k: estimate(hits[k][:, None], self.groups) for k in TOP_K}
+        ranks, groups = self.ranks[:, None], Patients(self.groups)
+        queries = np.isfinite(ranks)
+        return {k: Estimates.of_proportion(ranks <= k, queries, groups).macro() for k in TOP_K}
 
 
 def recalls(rankings: Mapping[str, Ranking]) -> dict[str, Estimate | None]:

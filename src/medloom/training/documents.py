@@ -23,7 +23,9 @@ SPELLINGS = {"dice": "Dice", "auroc": "AUROC", "knn": "kNN"}
 MONITORED = {"spread": "Spread of the features (0 is a collapse)", "rank": "Rank of the features"}
 
 
-def model_card(info: ModelInfo, facts: Tree | None = None, scores: Table = ()) -> str:
+def model_card(
+    info: ModelInfo, facts: Tree | None = None, scores: Table = (), warnings: Sequence[str] = ()
+) -> str:
     """Returns a card for the Hugging Face Hub, with a run's `facts` and validation `scores`."""
     method, preprocessor = training_class_of(info), preprocessor_of(info)
     kind = method.task.model_kind
@@ -40,6 +42,18 @@ def model_card(info: ModelInfo, facts: Tree | None = None, scores: Table = ()) -
         if scores
         else "None are recorded. `medloom evaluate` scores the model."
     )
+    if info.planned_steps and info.steps < info.planned_steps:
+        origin += (
+            f"\n**Warning: its run stopped early, or is still going, at step {info.steps:,} of "
+        )
+        origin += f"{info.planned_steps:,}.**"
+    if warnings:
+        lines = (json.dumps(warning, ensure_ascii=False) for warning in warnings)
+        metrics += "\n\n**Warnings about its validation scores:**\n\n" + indent(
+            "\n".join(lines), "    "
+        )
+    thresholds = {name: float(f"{label.threshold:.4g}") for name, label in info.calibration.items()}
+    inputs["operating thresholds of the calibrated probabilities"] = thresholds
     bases = f"base_model: {json.dumps(info.bases)}\n" if info.bases else ""
     base_licence = " It carries the weights of its `base_model`, whose licence holds too."
     return f"""\
@@ -97,7 +111,12 @@ def _block(values: Mapping[str, object]) -> str:
 
 
 def trained_model_card(
-    training: Training[Any, Any], steps: int, checksum: str, scores: Table = (), scored: int = 0
+    training: Training[Any, Any],
+    info: ModelInfo,
+    checksum: str,
+    scores: Table,
+    scored: int,
+    warnings: Sequence[str],
 ) -> str:
     """`checksum` is that of the training data, and `scores` cover `scored` validation cases."""
     data, config = training.data, training.config
@@ -110,11 +129,16 @@ def trained_model_card(
         "batch size": config.batch_size,
         "seed": config.seed,
     }
-    return model_card(training.info.model_copy(update={"steps": steps}), facts, scores)
+    return model_card(info, facts, scores, warnings)
 
 
 def write_run_report(
-    run: RunFolder, training: Training[Any, Any], trainer: Trainer, last: Validation, scores: Table
+    run: RunFolder,
+    training: Training[Any, Any],
+    trainer: Trainer,
+    last: Validation,
+    scores: Table,
+    warnings: Sequence[str],
 ) -> None:
     data, config, init, network = training.data, training.config, training.init, trainer.network
     saved = training.model_weights(network)
@@ -130,7 +154,7 @@ def write_run_report(
     }
     about_scores = (
         "The final model's metrics on the validation cases, as preprocessed for training, "
-        "with 95% confidence intervals from a bootstrap over patients."
+        "with 95% confidence intervals over patients."
         if scores
         else "No validation case was scored, so nothing here says how the model does on new scans."
     )
@@ -140,7 +164,7 @@ def write_run_report(
         *training.sections(network, last),
         Section("Settings", code=run.config.read_text(encoding="utf-8"), folded=True),
     ]
-    write_page(run.report, f"Run {run.path.name}", facts, sections)
+    write_page(run.report, f"Run {run.path.name}", facts, sections, warnings)
 
 
 def _curves(run: RunFolder) -> list[ReportFigure]:

@@ -1,8 +1,10 @@
 """Records the cases that a run learns from, and warns if its validation cases are among them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from medloom.core.settings import Tree
+from medloom.data.checks import CheckedCase
 from medloom.data.leaks import Leak, LeakCheck, warn_of_leaks
 from medloom.data.records import Learnt, keep_in_run, learnt_by, record_of
 from medloom.io.model_folder import ModelFolder
@@ -45,3 +47,9 @@ class RunRecords:
 
     def keep_in(self, run: RunFolder) -> None:
         keep_in_run(run, self.private, self.learnt.own, self.learnt.inherited)
+
+    def record_fitting(self, cases: Sequence[CheckedCase], run: RunFolder) -> CaseRecord:
+        """Returns the record of the cases that postprocessing was fitted on, and saves its keys."""
+        record = record_of(cases, self.private)
+        self.private.write_keys(run.keys, self.learnt.own | self.learnt.inherited | record)
+        return record

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from medloom.core import ranks
-from medloom.core.console import note, warn
+from medloom.core.console import collecting_score_warnings, note, warn, warn_about_scores
 from medloom.core.errors import UserError
 from medloom.core.ranks import Layout, layouts_for
 from medloom.core.settings import Tree, flatten, resolved
@@ -39,8 +39,8 @@ from medloom.training.cases import (
     fit_preprocessor,
     select_training_cases,
 )
-from medloom.training.documents import trained_model_card, write_run_report
 from medloom.training.leaks import RunRecords
+from medloom.training.outputs import RunOutputs
 from medloom.training.resume import (
     refuse_other_inputs,
     refuse_other_settings,
@@ -80,10 +80,13 @@ class TrainingJob:
             # Read again under the lock, since another command may have begun a run meanwhile.
             if saved := ranks.on_first(partial(saved_config, run, config.recipe, type(config))):
                 config = resumed_config(run, saved, config.tree())
-            self._plan_and_train(config, saved)
+            with collecting_score_warnings() as warnings:
+                self._plan_and_train(config, saved, warnings)
             return ranks.on_first(lambda: run.read_metrics()[-1])
 
-    def _plan_and_train(self, config: RunConfig, saved: RunConfig | None) -> None:
+    def _plan_and_train(
+        self, config: RunConfig, saved: RunConfig | None, warnings: list[str]
+    ) -> None:
         init, run, hardware = self.init, self.run, Hardware.choose(config)
         config = ranks.on_first(lambda: _fit_to_machine(config, hardware))
         hardware = Hardware(hardware.device, resolved(config.precision)).for_this_rank()
@@ -104,6 +107,8 @@ class TrainingJob:
         if saved:
             refuse_other_settings(run, config, saved)
         if ranks.on_first(lambda: run.finished):
+            for warning in run.read_warnings():  # its scores are printed again
+                warn_about_scores(warning)
             return note(f"{pretty_path(run.path)} is already finished; nothing was changed.")
         note(f"{config.recipe} on {ranks.world_size()} × {config.device}, in {config.precision}")
         if saved:
@@ -129,7 +134,8 @@ class TrainingJob:
                 records.keep_in(run)
                 update = records.model_fields() | {"planned_steps": config.steps}
                 training.info = training.info.model_copy(update=update)
-            _train(run, training, trainer, inputs["data"])
+            outputs = RunOutputs(run, training, trainer, inputs["data"], warnings)
+            outputs.finish(loop.train(trainer, run, outputs.save_model), records)
 
 
 def _record_start(run: RunFolder, config: RunConfig, cases: TrainingCases, inputs: Tree) -> None:
@@ -140,32 +146,6 @@ def _record_start(run: RunFolder, config: RunConfig, cases: TrainingCases, input
         write_csv(run.splits, cases.split_rows)
         write_json(run.inputs, inputs)
     note(f"Training for {config.steps:,} steps of {config.batch_size} samples.")
-
-
-def _train(run: RunFolder, training: Training[Any, Any], trainer: Trainer, checksum: str) -> None:
-    """Runs the steps and writes the results. `checksum` is that of the training data."""
-
-    def save_model(step: int) -> None:
-        folder = ModelFolder(run.model, training.info.model_copy(update={"steps": step}))
-        card = trained_model_card(training, step, checksum)
-        folder.write(training.model_weights(trainer.network), card, training.tokenizer_json)
-
-    last = loop.train(trainer, run, save_model)
-    with torch.no_grad(), trainer.hardware.autocast():
-        table = training.score_table(trainer.network.eval(), last)
-        if not ranks.is_first():
-            return
-        if any(last.by_case.values()):
-            cases = {index: training.data.val[index].checked.case for index in last.by_case}
-            rows = [
-                {"case": case.name, "patient": case.patient, **last.by_case[index]}
-                for index, case in cases.items()
-            ]
-            write_csv(run.validation, rows, rounded=False)
-        steps = trainer.settings.steps or 0
-        card = trained_model_card(training, steps, checksum, table, len(last.by_case))
-        write_text(run.model / "README.md", card)
-        write_run_report(run, training, trainer, last, table)
 
 
 def _layouts_with_samples(config: RunConfig, layouts: list[Layout]) -> list[Layout]:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from medloom.data.cases import UNKNOWN, Case, Discovered, Problem, Source
-from medloom.data.labels import read_label_names
 from medloom.data.layouts.channels import group_channels, image_cases
 from medloom.data.layouts.dicom import read_export, with_series
 from medloom.data.layouts.masks import add_masks, masks_among, scans_named_by
@@ -14,6 +13,7 @@ from medloom.data.layouts.paths import (
     files_under,
     informative_folders,
     is_among_masks,
+    label_names_for,
     patient_by_path,
     split_of_folder,
 )
@@ -22,10 +22,11 @@ from medloom.io.formats.dicom.series import Series
 
 
 def read_folder(folder: Path, channels: int | None = None) -> Discovered:
-    files = files_under(folder)
+    unreadable: list[Problem] = []
+    files = files_under(folder, unreadable)
     volumes, images_2d = [*filter(names.is_volume, files)], [*filter(names.is_2d_image, files)]
     export = read_export(files, keep_2d=scans_named_by(masks_among(images_2d, folder, True)))
-    result = Discovered(problems=export.problems)
+    result = Discovered(problems=unreadable + export.problems)
     for stray in (series for series in export.series if is_among_masks(series.path, folder)):
         message = "is a DICOM image among masks, and is left out. Save it as DICOM SEG or NIfTI."
         result.problems.append(Problem(stray.place, "warning", message))
@@ -36,7 +37,7 @@ def read_folder(folder: Path, channels: int | None = None) -> Discovered:
         masks = masks_among(paths, folder, beside_series=bool(dicom))
         scans = [path for path in paths if path not in masks]
         classes = _classes_by_folder([*scans, *(series.place for series in dicom)], folder)
-        labels = read_label_names(folder, *sorted({path.parent for path in masks}))
+        labels = label_names_for(masks, folder, *sorted({path.parent for path in masks}))
         source = Source(folder, labels, classes=tuple(sorted({*classes.values()})))
         subset = image_cases(scans, source) if is_2d else group_channels(scans, source, channels)
         subset.cases = [_with_folder_metadata(case, classes) for case in subset.cases]

@@ -14,7 +14,6 @@ from medloom.data.cases import (
     modality_name,
     split_channel,
 )
-from medloom.data.labels import read_label_names
 from medloom.data.layouts.channels import distinct_channel_names
 from medloom.data.layouts.columns import (
     Columns,
@@ -25,7 +24,13 @@ from medloom.data.layouts.columns import (
 from medloom.data.layouts.dicom import SeriesFinder, with_series
 from medloom.data.layouts.label_columns import read_classes
 from medloom.data.layouts.masks import with_mask
-from medloom.data.layouts.paths import TablePaths, patient_by_path, split_of_folder
+from medloom.data.layouts.paths import (
+    TablePaths,
+    label_names_for,
+    path_in,
+    patient_by_path,
+    split_of_folder,
+)
 from medloom.data.settings import DataSettings
 from medloom.data.splits import split_name, unknown_split_message
 from medloom.io import names
@@ -42,7 +47,9 @@ def read_case_table(table: Path, settings: DataSettings) -> Discovered:
     result = Discovered()
     used = {*columns.of.values(), *columns.images, *columns.structures, *columns.reports.columns}
     classes = read_classes(table, rows, columns.of["label"], used, settings, result.problems)
-    source = Source(table, read_label_names(table.parent), None, classes.names, classes.multi_label)
+    cells = filter(None, (columns.cell(row, "mask") for row in rows.values()))
+    label_names = label_names_for([path_in(table.parent, cell) for cell in cells], table.parent)
+    source = Source(table, label_names, None, classes.names, classes.multi_label)
     result.problems += patient_warnings(table, rows, columns)
     read_row = _RowReader(source, rows, columns)
     with progress("Finding", len(rows)) as advance:

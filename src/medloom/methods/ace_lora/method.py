@@ -34,7 +34,7 @@ from medloom.methods.image_training import ImageTraining
 from medloom.networks.encoders.timm import TimmEncoder
 from medloom.networks.pretrained import Base
 from medloom.networks.weights import load_pretrained
-from medloom.tasks.bootstrap import group_indices
+from medloom.tasks.intervals import group_indices
 from medloom.tasks.prompts import Prompt
 from medloom.tasks.zero_shot.model import report_text
 from medloom.tasks.zero_shot.task import ZeroShot

@@ -31,8 +31,8 @@ from medloom.methods.hyspark.settings import HySparKConfig, HySparKModel
 from medloom.networks.encoders.hybrid import HybridEncoder, VisiblePatches, to_voxels
 from medloom.report.figures import reconstruction_figure
 from medloom.report.page import Section
-from medloom.tasks.bootstrap import estimate, with_interval
 from medloom.tasks.embedding.task import Embedding
+from medloom.tasks.intervals import NON_NEGATIVE, estimate, with_interval
 from medloom.tasks.segmentation.metrics import mean_of_defined
 
 
@@ -125,7 +125,10 @@ class HySparKTraining(Training[HySparKConfig, CachedVolume]):
             return []
         losses = np.array([[row["loss"]] for row in validation.by_case.values()])
         patients = [self.data.val[case].checked.case.patient_key for case in validation.by_case]
-        mean, count = with_interval(estimate(losses, patients)), np.isfinite(losses).sum()
+        mean, count = (
+            with_interval(estimate(losses, patients, NON_NEGATIVE)),
+            np.isfinite(losses).sum(),
+        )
         return [{"Score": "loss", "Mean (95% interval)": mean, "Cases": str(count)}]
 
     def _fixed_batch(self, network: nn.Module, case: CachedVolume, index: int) -> Batch:

@@ -3,29 +3,38 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
+from medloom.core.settings import Tree
 from medloom.data.cases import Case, Discovered
 from medloom.data.labels import Classes
 from medloom.data.preprocessing.base import Input
 from medloom.engine.method import Scores
+from medloom.inference.finite import require_finite
 from medloom.inference.predictor import Model
+from medloom.io.calibration import LabelCalibration
 from medloom.io.volume import Array
 from medloom.report.page import Section
 from medloom.tasks.base import PredictionTask
+from medloom.tasks.classification.calibration import Calibration
+from medloom.tasks.classification.figures import label_sections
 from medloom.tasks.classification.metrics import Predictions, chosen_classes
 from medloom.tasks.classification.outputs import write_labels
 from medloom.tasks.classification.report import (
-    ABOUT_LABEL_METRICS,
-    label_sections,
+    UNCALIBRATED,
+    add_cross_fitted,
+    add_thresholds,
+    label_tables,
+    measure_labels,
     summarise_labels,
     with_ground_truth,
 )
 from medloom.tasks.classification.target import ClassTarget
-from medloom.tasks.results import Evaluation, PredictResult
+from medloom.tasks.results import Evaluation, Measure, PredictResult
 from medloom.tasks.targets import Target
 from medloom.tasks.tta import average_flipped_labels
 
@@ -34,6 +43,8 @@ from medloom.tasks.tta import average_flipped_labels
 class Prediction:
     probabilities: Array
     """The probability of each class."""
+    thresholds: Array
+    """The operating threshold of each class, from the models that made this prediction."""
     embedding: Array | None = None
     """It is kept only by a task that also scores retrieval."""
 
@@ -47,7 +58,21 @@ class LabelTask(PredictionTask[Model, Input, Prediction, Prediction]):
     """The predicted classes, followed by those that only the ground truth has."""
 
     @abstractmethod
-    def probabilities(self, model: Model, embedding: Array) -> Array: ...
+    def probabilities(self, model: Model, embedding: Array) -> Array:
+        """Returns the calibrated probabilities."""
+
+    def stored_calibration(self, model: Model) -> Sequence[LabelCalibration | None]:
+        """Returns the calibration that the model has for each class."""
+        return [model.info.calibration.get(name) for name in self.classes.names]
+
+    @cached_property
+    def calibrations(self) -> dict[Model, Calibration]:
+        members = self.models.members
+        return {model: Calibration.of(self.stored_calibration(model)) for model in members}
+
+    @property
+    def is_calibrated(self) -> bool:
+        return any(calibration.is_fitted.any() for calibration in self.calibrations.values())
 
     def predict(self, model: Model, inputs: Sequence[Input]) -> list[Prediction]:
         arrays = [preprocessed.array for preprocessed in inputs]
@@ -61,24 +86,45 @@ class LabelTask(PredictionTask[Model, Input, Prediction, Prediction]):
                 average_flipped_labels(row, self.probabilities(model, view), names, multi_label)
                 for row, view in zip(rows, views, strict=True)
             ]
+        require_finite(model, rows)
+        thresholds = self.calibrations[model].thresholds
         return [
-            Prediction(row, embedding if self.keeps_embeddings else None)
+            Prediction(row, thresholds, embedding if self.keeps_embeddings else None)
             for row, embedding in zip(rows, embeddings, strict=True)
         ]
 
     def average(self, outputs: Sequence[Prediction]) -> Prediction:
-        return Prediction(np.mean([output.probabilities for output in outputs], axis=0))
+        pairs = [(output.probabilities, output.thresholds) for output in outputs]
+        return Prediction(*np.mean(pairs, axis=0))
 
     def chosen(self, probabilities: Array) -> Array:
-        """Returns a (cases, classes) matrix that is True for the predicted classes."""
-        return chosen_classes(probabilities, self.classes.multi_label)
+        """Returns a (cases, classes) matrix that is True for the ensemble's predictions."""
+        thresholds = np.mean([entry.thresholds for entry in self.calibrations.values()], axis=0)
+        return chosen_classes(probabilities, self.classes.multi_label, thresholds)
 
     def score(self, preprocessed: Input, output: Prediction) -> Prediction:
         return output  # metrics such as AUROC need all cases at once
 
     def _with_truth(self, cases: Sequence[Case], scores: Sequence[Prediction]) -> Predictions:
         probabilities = np.array([score.probabilities for score in scores])
-        return with_ground_truth(self.scored_classes, probabilities, cases)
+        thresholds = np.array([score.thresholds for score in scores])
+        chosen = chosen_classes(probabilities, self.classes.multi_label, thresholds)
+        return with_ground_truth(self.scored_classes, cases, probabilities, chosen)
+
+    def fit_postprocessing(
+        self, cases: Sequence[Case], scores: Sequence[Prediction]
+    ) -> tuple[Sequence[Prediction], Tree]:
+        if not self.classes.names:
+            return scores, {}
+        raw = self._with_truth(cases, scores)
+        calibration = Calibration.fit(raw, [case.patient_key for case in cases])
+        if not calibration.is_fitted.any():
+            return scores, {}
+        calibrated = [
+            Prediction(row, calibration.thresholds, score.embedding)
+            for row, score in zip(calibration(raw.probabilities, raw.classes), scores, strict=True)
+        ]
+        return calibrated, {"calibration": calibration.by_label(self.classes.names)}
 
     def monitor(
         self, cases: Sequence[Case], scores: Sequence[Prediction]
@@ -90,10 +136,22 @@ class LabelTask(PredictionTask[Model, Input, Prediction, Prediction]):
     def summarise(
         self, split: str, cases: Sequence[Case], scores: Sequence[Prediction]
     ) -> Evaluation:
-        return summarise_labels(split, cases, self._with_truth(cases, scores))
+        predictions = self._with_truth(cases, scores)
+        evaluation = summarise_labels(split, cases, predictions)
+        if self.is_calibrated:
+            thresholds = np.array([score.thresholds for score in scores])
+            add_thresholds(evaluation, cases, predictions, thresholds)
+            if fitted_on := sum(case.scan_key in self.models.fitted_on for case in cases):
+                add_cross_fitted(evaluation, cases, predictions, fitted_on)
+        else:
+            evaluation.details.append(Section("Operating thresholds", UNCALIBRATED))
+        return evaluation
+
+    def measure(self, cases: Sequence[Case], scores: Sequence[Prediction]) -> Measure:
+        return measure_labels(cases, self._with_truth(cases, scores))
 
     def tables(self, evaluation: Evaluation) -> list[Section]:
-        return [Section("Scores", ABOUT_LABEL_METRICS, table=evaluation.table)]
+        return label_tables(evaluation)
 
     def figures(self, cases: Sequence[Case], scores: Sequence[Prediction]) -> list[Section]:
         predictions, names = self._with_truth(cases, scores), [case.name for case in cases]

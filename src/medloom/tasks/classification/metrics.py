@@ -1,25 +1,31 @@
-"""Classification metrics. They take case weights, so that bootstrap resamples are vectorised."""
+"""Classification metrics, for each class against the rest and overall."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
 
-from medloom.data.labels import UNCERTAIN, Classes
+from medloom.data.labels import UNCERTAIN, Classes, label_key
 from medloom.io.volume import Array
-from medloom.tasks.bootstrap import Estimate, bootstrap, group_indices, mean_where_defined, ratio
+from medloom.tasks.intervals import MIN_PATIENTS, Estimate, Estimates, Metrics, Patients, ratio
 
-METRICS = ("auroc", "accuracy", "balanced_accuracy", "average_precision")
-MIN_PATIENTS = 3
-CLASS_METRICS = (*METRICS, "sensitivity", "specificity")
+MONITORED = ("auroc", "accuracy", "balanced_accuracy", "average_precision")
+CALIBRATION_BINS = 10
 
 
-def chosen_classes(probabilities: Array, multi_label: bool) -> Array:
-    """Returns a (cases, classes) matrix that is True for the predicted classes."""
+def chosen_classes(
+    probabilities: Array, multi_label: bool, thresholds: Array | None = None
+) -> Array:
+    """Returns a (cases, classes) matrix that is True for the predicted classes.
+
+    Among three or more classes of a multi-class problem, the most probable one is predicted.
+    """
+    margins = probabilities - (0.5 if thresholds is None else thresholds)
     if multi_label:
-        return probabilities >= 0.5
-    return np.arange(probabilities.shape[1]) == probabilities.argmax(1)[:, None]
+        return margins >= 0
+    scores = margins if probabilities.shape[1] == 2 else probabilities
+    return np.arange(probabilities.shape[1]) == scores.argmax(1)[:, None]
 
 
 def scorable(truth: Array) -> Array:
@@ -27,64 +33,132 @@ def scorable(truth: Array) -> Array:
     return (truth == 1).any(0) & (truth == 0).any(0)
 
 
+def fewer_patients(truth: Array, patients: Patients) -> Array:
+    """Returns each class's number of positive or of negative patients, whichever is smaller."""
+    return np.min([np.count_nonzero(patients.total(truth == n), axis=0) for n in (0, 1)], axis=0)
+
+
 @dataclass(frozen=True)
 class Predictions:
     classes: Classes
     probabilities: Array
-    """Its shape is (cases, classes), like that of `truth`."""
+    """Its shape is (cases, classes), like that of `truth` and `chosen`."""
     truth: Array
+    chosen: Array
+
+    @classmethod
+    def of(
+        cls, classes: Classes, probabilities: Array, truth: Array, thresholds: Array | None = None
+    ) -> "Predictions":
+        chosen = chosen_classes(probabilities, classes.multi_label, thresholds)
+        return cls(classes, probabilities, truth, chosen)
 
     @property
-    def chosen(self) -> Array:
-        return chosen_classes(self.probabilities, self.classes.multi_label)
+    def is_top_label(self) -> bool:
+        """Whether a case is predicted as the most probable of several classes."""
+        return not self.classes.multi_label and len(self.classes.names) > 2
 
-    def scores(self, weights: Array) -> Array:
-        """Returns (R, 1 + classes, `CLASS_METRICS`): the overall metrics, then one-vs-rest ones.
+    def of_cases(self, rows: Sequence[int]) -> "Predictions":
+        arrays = (array[[*rows]] for array in (self.probabilities, self.truth, self.chosen))
+        return Predictions(self.classes, *arrays)
+
+    def of_labels(self, keys: Collection[str]) -> "Predictions":
+        """Keeps the labels with these `label_key`s. Multi-class data keeps all its classes."""
+        keep = [
+            label_key(name) in keys or not self.classes.multi_label for name in self.classes.names
+        ]
+        classes = replace(self.classes, names=tuple(compress(self.classes.names, keep)))
+        arrays = (array[:, keep] for array in (self.probabilities, self.truth, self.chosen))
+        return Predictions(classes, *arrays)
+
+    def by_patient(self, patients: Patients) -> "Predictions":
+        """Gives each patient their cases' mean probability and majority vote.
+
+        A label on which a patient's cases disagree is uncertain.
+        """
+        counts = patients.total(np.ones((len(self.truth), 1)))
+        probabilities = patients.total(self.probabilities) / counts
+        positive, negative = (patients.total(self.truth == n) > 0 for n in (1, 0))
+        truth = np.where(positive == negative, UNCERTAIN, positive).astype(np.int8)
+        if not self.classes.multi_label:
+            truth[(positive & negative).any(1)] = UNCERTAIN
+        # The probability breaks a tie between classes, and weighs less than one vote.
+        votes = (patients.total(self.chosen) + probabilities / 4) / counts
+        chosen = chosen_classes(votes, self.classes.multi_label)
+        return Predictions(self.classes, probabilities, truth, chosen)
+
+    def auroc(self, patients: Patients) -> Estimates:
+        return _ranking_metrics(self.probabilities, self.truth, patients)[0]
+
+    def _one_vs_rest(self, patients: Patients) -> Iterator[tuple[str, Estimates]]:
+        """Yields one metric at a time, since each holds a value for every patient and class."""
+        chosen, present, absent = self.chosen, self.truth == 1, self.truth == 0
+        known, tp, tn = present | absent, present & chosen, absent & ~chosen
+        auroc, precision = _ranking_metrics(self.probabilities, self.truth, patients)
+        sensitivity = Estimates.of_proportion(tp, present, patients)
+        specificity = Estimates.of_proportion(tn, absent, patients)
+        yield "auroc", auroc
+        yield "accuracy", Estimates.of_proportion(tp | tn, known, patients)
+        yield "balanced_accuracy", sensitivity.averaged_with(specificity)
+        yield "average_precision", precision
+        yield "sensitivity", sensitivity
+        yield "specificity", specificity
+        yield "ppv", Estimates.of_proportion(tp, chosen & known, patients)
+        yield "npv", Estimates.of_proportion(tn, ~chosen & known, patients)
+        f1 = Estimates.of_ratio(2.0 * tp, 1.0 * present + (chosen & known), patients)
+        yield "f1", replace(f1, max_sample_size=f1.patients)
+        errors = (self.probabilities - present) ** 2 * known
+        yield "brier", Estimates.of_ratio(errors, known, patients)
+
+    def estimates(self, patients: Sequence[Hashable]) -> list[Metrics]:
+        """Returns the overall metrics, followed by each class's.
 
         The overall metrics are macro averages. But multi-class accuracy is the fraction of correct
-        cases, and multi-class balanced accuracy is the mean sensitivity.
+        cases, multi-class balanced accuracy is the mean sensitivity, and the calibration error of
+        three or more classes is that of the most probable one.
         """
-        columns = zip(self.probabilities.T, self.chosen.T, self.truth.T, strict=True)
-        by_class = np.stack([_one_vs_rest(weights, *column) for column in columns], axis=-1)
-        overall = mean_where_defined(by_class)
+        groups, columns = Patients(patients), {}
+        for name, metric in self._one_vs_rest(groups):
+            columns[name] = [metric.macro(), *metric.by_label()]
+        columns["ece"] = [
+            None if np.isnan(error) else Estimate(error, None)
+            for error in self._calibration_errors()
+        ]
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         if not self.classes.multi_label:
-            known = (self.truth != UNCERTAIN).any(1)
-            correct = (self.chosen & (self.truth == 1)).any(1)
-            sensitivity = overall[:, CLASS_METRICS.index("sensitivity")]
-            overall[:, METRICS.index("accuracy")] = ratio(weights @ correct, weights @ known)
-            overall[:, METRICS.index("balanced_accuracy")] = sensitivity
-        return np.concatenate([overall[..., None], by_class], axis=-1).swapaxes(1, 2)
+            known = (self.truth != UNCERTAIN).any(1, keepdims=True)
+            correct = (self.chosen & (self.truth == 1)).any(1, keepdims=True)
+            rows[0]["accuracy"] = Estimates.of_proportion(correct, known, groups).macro()
+            rows[0]["balanced_accuracy"] = rows[0]["sensitivity"]
+        return rows
 
     def overall(self) -> dict[str, float]:
-        """Returns those of the overall `METRICS` that are defined."""
-        values = self.scores(np.ones((1, len(self.truth))))[0, 0].tolist()
-        return {name: values[n] for n, name in enumerate(METRICS) if not np.isnan(values[n])}
+        """Returns those of the `MONITORED` metrics that are defined."""
+        metrics = self.estimates(range(len(self.truth)))[0]
+        return {name: value.mean for name in MONITORED if (value := metrics[name])}
 
-    def estimates(self, patients: Sequence[Hashable]) -> list[dict[str, Estimate | None]]:
-        """Returns the overall metrics with confidence intervals, followed by each class's."""
-        draws = np.moveaxis(bootstrap(self.scores, patients), 0, -1)
-        draws[1:][self._is_rare(patients) | ~scorable(self.truth), :, 1:] = np.nan
-        if self.has_too_few_patients(patients):
-            draws[0, [name != "accuracy" for name in CLASS_METRICS], 1:] = np.nan
-        return [dict(zip(CLASS_METRICS, map(Estimate.of, row), strict=True)) for row in draws]
+    def _calibration_errors(self) -> list[float]:
+        """Returns the overall expected calibration error (ECE), followed by each class's."""
+        columns = zip(self.probabilities.T, self.truth.T, strict=True)
+        errors = [calibration_error(p[y != UNCERTAIN], y[y != UNCERTAIN]) for p, y in columns]
+        if self.is_top_label:
+            return [calibration_error(*self.top_label()), *errors]
+        return [float(ratio(np.nansum(errors), np.isfinite(errors).sum())), *errors]
 
-    def _is_rare(self, patients: Sequence[Hashable]) -> Array:
-        """Returns whether each class has too few patients for a reliable bootstrap."""
-        groups = np.array(group_indices(patients))
-        counts = [[len({*groups[column == n]}) for n in (0, 1)] for column in self.truth.T]
-        return np.isin([*map(min, counts)], range(1, MIN_PATIENTS))
-
-    def has_too_few_patients(self, patients: Sequence[Hashable]) -> bool:
-        """Returns whether half of the scored classes are rare, so their mean has no interval."""
-        return bool(2 * self._is_rare(patients).sum() >= scorable(self.truth).sum())
+    def top_label(self) -> tuple[Array, Array]:
+        """Returns the probability of each case's most probable class, and whether it is right."""
+        rows = np.flatnonzero((self.truth != UNCERTAIN).any(1))
+        top = rows, self.probabilities[rows].argmax(1)
+        return self.probabilities[top], self.truth[top] == 1
 
     def caveat(self, patients: Sequence[Hashable]) -> str | None:
-        if not (rare := [*compress(self.classes.names, self._is_rare(patients))]):
+        counts = fewer_patients(self.truth, Patients(patients))
+        if not (rare := [*compress(self.classes.names, (counts > 0) & (counts < MIN_PATIENTS))]):
             return None
+        more = f" and {len(rare) - 10:,} more" if len(rare) > 10 else ""
         return (
             f"fewer than {MIN_PATIENTS} scored patients are positive, or negative, for "
-            f"{', '.join(rare)}, "
-            "so the scores are less certain than a bootstrap can show."
+            f"{', '.join(rare[:10])}{more}, which is too few for a confidence interval."
         )
 
     def mistakes(self) -> list[int]:
@@ -94,22 +168,58 @@ class Predictions:
         return [case for case in np.argsort(-gaps, kind="stable").tolist() if wrong[case].any()]
 
 
-def _one_vs_rest(weights: Array, probability: Array, chosen: Array, truth: Array) -> Array:
-    present, absent = truth == 1, truth == 0
-    positives, negatives = weights @ present, weights @ absent
-    tp, tn = weights @ (chosen & present), weights @ (~chosen & absent)
-    sensitivity, specificity = ratio(tp, positives), ratio(tn, negatives)
+def reliability(probabilities: Array, outcomes: Array) -> Array:
+    """Returns the mean probability, mean outcome and fraction of the cases, of each filled bin."""
+    bins = np.minimum(probabilities * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+    counts = np.bincount(bins)
+    means = [ratio(np.bincount(bins, values), counts) for values in (probabilities, outcomes)]
+    return np.array([*means, counts / max(len(bins), 1)])[:, counts > 0]
 
-    # The thresholds run from the highest probability down, and tied probabilities share one.
-    order = np.argsort(-probability)
-    starts = np.flatnonzero(np.diff(probability[order], prepend=np.inf))
-    new_true, new_false = (
-        np.add.reduceat(weights[:, order] * kind[order], starts, axis=1)
-        for kind in (present, absent)
+
+def calibration_error(probabilities: Array, outcomes: Array) -> float:
+    predicted, observed, fractions = reliability(probabilities, outcomes)
+    return float(fractions @ abs(predicted - observed)) if len(fractions) else np.nan
+
+
+def _ranking_metrics(
+    probabilities: Array, truth: Array, patients: Patients
+) -> tuple[Estimates, Estimates]:
+    """Returns AUROC, with the variance of DeLong and Obuchowski, and average precision."""
+    present, absent = truth == 1, truth == 0
+    columns = zip(probabilities.T, present.T, absent.T, strict=True)
+    placements, precisions, influences = np.array([_rank(*column) for column in columns]).transpose(
+        1, 2, 0
     )
-    true, false = new_true.cumsum(1), new_false.cumsum(1)
-    auroc = ratio((new_false * (true - new_true / 2)).sum(1), positives * negatives)
-    precision = ratio(np.nansum(new_true * ratio(true, true + false), axis=1), positives)
-    accuracy = ratio(tp + tn, positives + negatives)
-    balanced = (sensitivity + specificity) / 2
-    return np.stack([auroc, accuracy, balanced, precision, sensitivity, specificity], axis=1)
+    positives, negatives = (
+        Estimates.of_ratio(placements * kind, kind, patients) for kind in (present, absent)
+    )
+    auroc = np.where(scorable(truth), positives.values, np.nan)
+    # Newcombe's form of Hanley and McNeil's variance holds even where the classes do not overlap.
+    m, n = positives.patients, negatives.patients
+    overlap = (1 - auroc) / (2 - auroc) + auroc / (1 + auroc)
+    size = np.nan_to_num(m * n / (1 + ((m + n) / 2 - 1) * overlap))
+    precision = Estimates.of_proportion(precisions * present, present, patients)
+    # Two complementary classes have one AUROC, which must not count as two results.
+    is_binary = truth.shape[1] == 2 and (present[:, 0] == absent[:, 1]).all()
+    aurocs = replace(positives.two_sample(negatives), values=auroc, max_sample_size=size)
+    return (
+        replace(aurocs, are_repeats=is_binary),
+        replace(precision, deviations=precision.deviations + patients.total(influences)),
+    )
+
+
+def _rank(scores: Array, present: Array, absent: Array) -> Array:
+    """Returns three values for each case, from which the ranking metrics of a class follow.
+
+    They are the fraction of the other group that it is ranked rightly against, the precision at its
+    score, and its effect on the average precision through the precision at lower scores.
+    """
+    levels = np.unique(-scores, return_inverse=True)[1]  # tied scores share a threshold
+    new_true, new_false = np.bincount(levels, present), np.bincount(levels, absent)
+    true, false = new_true.cumsum(), new_false.cumsum()
+    positives, negatives, flagged = max(true[-1], 1), max(false[-1], 1), (true + false).clip(1)
+    above, below = (true - new_true / 2) / positives, 1 - (false - new_false / 2) / negatives
+    precision, weight = true / flagged, new_true / flagged / positives
+    gain, loss = ((weight * part)[::-1].cumsum()[::-1] for part in (1 - precision, precision))
+    placement = np.where(present, below[levels], above[levels])
+    return np.array([placement, precision[levels], present * gain[levels] - absent * loss[levels]])

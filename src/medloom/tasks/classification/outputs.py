@@ -10,7 +10,7 @@ import numpy as np
 from medloom.core import ranks
 from medloom.core.errors import counted
 from medloom.data.cases import Case, Discovered
-from medloom.data.labels import Classes
+from medloom.data.labels import Classes, label_key
 from medloom.data.preprocessing.base import Input
 from medloom.io.file_manifest import Status
 from medloom.io.files import UnusableFile, absolute
@@ -18,6 +18,7 @@ from medloom.io.outputs import OutputFolder, locked
 from medloom.io.predictions import (
     Manifest,
     ManifestEntry,
+    PredictedLabels,
     PredictionsFile,
     digest_of,
     write_predictions,
@@ -25,6 +26,7 @@ from medloom.io.predictions import (
 from medloom.io.volume import Array
 from medloom.tasks.base import PredictionTask, input_state
 from medloom.tasks.classification.matching import match_rows
+from medloom.tasks.classification.metrics import chosen_classes
 from medloom.tasks.results import PredictResult
 
 
@@ -84,7 +86,8 @@ def _predict_missing(
 
     def record(preprocessed: Input, output: Any) -> ManifestEntry:
         scan, path = digest_of(preprocessed.case.scan_key), str(preprocessed.case.images[0])
-        entry = ManifestEntry(scan, path, request, states[scan], output.probabilities.tolist())
+        result, models = output.probabilities.tolist(), task.model_references
+        entry = ManifestEntry(scan, path, request, states[scan], result, models=models)
         manifest.add(entry)
         return entry
 
@@ -132,11 +135,29 @@ def _write_rows(
 
 
 def read_labels(
-    file: PredictionsFile, cases: Sequence[Case], all_cases: Sequence[Case] = ()
-) -> tuple[list[str], Array]:
-    """Returns the file's classes, and their (cases, classes) probabilities.
+    file: PredictionsFile, cases: Sequence[Case], all_cases: Sequence[Case]
+) -> tuple[Classes, Array, Array]:
+    """Returns the file's classes, and their (cases, classes) probabilities and predictions.
 
     `all_cases` adds the cases of the other splits, which a row could also mean.
     """
-    images, names, probabilities = file.read()
-    return names, probabilities[match_rows(file.path, images, cases, all_cases)]
+    table = file.read()
+    classes = Classes(table.classes, len(table.classes) == 1 or Classes.of(cases).multi_label)
+    chosen = chosen_classes(table.probabilities, classes.multi_label, _implied_thresholds(table))
+    rows = match_rows(file.path, table.images, cases, all_cases)
+    return classes, table.probabilities[rows], chosen[rows]
+
+
+def _implied_thresholds(table: PredictedLabels) -> Array | None:
+    """Returns thresholds that give the column `label`, if there are any.
+
+    Otherwise that column is ignored: another tool may have put the ground truth there.
+    """
+    columns = {label_key(name): column for column, name in enumerate(table.classes)}
+    listed = np.zeros(table.probabilities.shape, bool)
+    for row, cell in zip(listed, table.labels, strict=True):
+        row[[columns[key] for key in map(label_key, cell.split(";")) if key in columns]] = True
+    lowest_listed = table.probabilities.min(0, where=listed, initial=2)
+    highest_other = table.probabilities.max(0, where=~listed, initial=-1)
+    is_consistent = listed.any() and (lowest_listed > highest_other).all()
+    return (lowest_listed + highest_other) / 2 if is_consistent else None

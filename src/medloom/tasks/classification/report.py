@@ -1,48 +1,52 @@
-"""Turns class probabilities, from a model or a file, into the result and report of `evaluate`."""
+"""Turns class probabilities into the result and the report of `evaluate`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from medloom.core.console import warn
+from medloom.core.console import warn_about_scores
 from medloom.core.errors import UserError
 from medloom.data.cases import Case
 from medloom.data.labels import UNCERTAIN, Classes, classes_of, label_key
-from medloom.data.preprocessing.resize import resize_image
-from medloom.data.reading import load_case, load_image
-from medloom.data.settings import DataSettings, ImageSettings
-from medloom.io.predictions import PredictionsFile
 from medloom.io.volume import Array
-from medloom.report.figures import (
-    TILE_SIZE,
-    ReportFigure,
-    calibration_figure,
-    case_figure,
-    roc_figure,
-)
 from medloom.report.page import Section
-from medloom.tasks.bootstrap import Estimate, intervals_of, means_of, with_interval
-from medloom.tasks.classification.metrics import METRICS, Predictions
-from medloom.tasks.classification.outputs import read_labels
-from medloom.tasks.classification.target import ClassTarget
-from medloom.tasks.results import Evaluation, Scored
-from medloom.tasks.targets import select_scored_cases
+from medloom.tasks.classification.calibration import FOLDS, cross_fitted
+from medloom.tasks.classification.metrics import Predictions
+from medloom.tasks.intervals import Metrics, Patients, intervals_of, means_of
+from medloom.tasks.leaks import fitted_on_message
+from medloom.tasks.results import Evaluation, Measure, cells_of, summary_of, title_of
 
-ABOUT_LABEL_METRICS = (
-    "With 95% confidence intervals from a bootstrap over patients. Each label is one-vs-rest, "
+MAIN = ("auroc", "average_precision", "balanced_accuracy", "accuracy")
+DIAGNOSTIC = ("sensitivity", "specificity", "ppv", "npv", "f1")
+CALIBRATION = ("brier", "ece")
+ABOUT_MAIN = (
+    "With 95% confidence intervals over patients. Each label is one-vs-rest, "
     "and `all` is the macro average; but multi-class accuracy is the fraction of correct cases, "
     "and balanced accuracy the mean sensitivity. Uncertain labels are left out."
 )
-HEADINGS = {
-    "auroc": "AUROC",
-    "average_precision": "Average precision",
-    "balanced_accuracy": "Balanced accuracy",
-    "accuracy": "Accuracy",
-}
-MAX_MISTAKES = 12
-MAX_CONFUSION_CLASSES = 50
+ABOUT_DIAGNOSTIC = (
+    "For the predicted labels. PPV and NPV hold only at the prevalence of these cases. The "
+    "expected calibration error (ECE) has ten bins of equal width; among three or more classes, "
+    "`all` is that of the most probable class. ECE is biased upwards, so it has no interval."
+)
+ABOUT_THRESHOLDS = (
+    "Each class against the rest, where its probability reaches the threshold that maximised "
+    "Youden's index on the validation cases."
+)
+UNCALIBRATED = (
+    "The model has no calibration for these labels, so its probabilities only rank the cases. A "
+    "run fits one if `val` has five positive and five negative patients."
+)
+ABOUT_PATIENTS = (
+    "A patient has the mean probability and the majority vote of their cases. A label on which "
+    "a patient's ground truth differs between cases is left out."
+)
+ABOUT_CROSS_FITTED = (
+    f"Each of {FOLDS} folds of the patients is calibrated, and given thresholds, by a fit to the "
+    "other folds. These are the figures to expect on new cases."
+)
 
 
 def scored_classes(classes: Classes, cases: Sequence[Case]) -> Classes:
@@ -61,144 +65,132 @@ def scored_classes(classes: Classes, cases: Sequence[Case]) -> Classes:
         )
     if unknown := [name for name in Classes.of(cases).names if label_key(name) not in known]:
         outcome = "is not scored" if classes.multi_label else "is scored as never predicted"
-        warn(
+        warn_about_scores(
             f"the predictions have no label for {', '.join(unknown)}, which {outcome}. "
             f"Theirs are {', '.join(classes.names[:20])}."
         )
     return classes if classes.multi_label else Classes((*classes.names, *unknown), False)
 
 
-def with_ground_truth(classes: Classes, probabilities: Array, cases: Sequence[Case]) -> Predictions:
+def with_ground_truth(
+    classes: Classes, cases: Sequence[Case], probabilities: Array, chosen: Array
+) -> Predictions:
+    """`classes` may end in some that only the ground truth has, which are never predicted."""
     padding = [(0, 0), (0, len(classes.names) - probabilities.shape[1])]
-    return Predictions(classes, np.pad(probabilities, padding), classes.truth(cases))
+    truth = classes.truth(cases)
+    return Predictions(classes, np.pad(probabilities, padding), truth, np.pad(chosen, padding))
 
 
 def summarise_labels(split: str, cases: Sequence[Case], predictions: Predictions) -> Evaluation:
-    names, truth = predictions.classes.names, predictions.truth
-    patients = [case.patient_key for case in cases]
-    estimates = predictions.estimates(patients)
-    if caveat := predictions.caveat(patients):
-        warn(caveat)
-    overall = {name: estimates[0][name] for name in METRICS}
+    names, patients = predictions.classes.names, [case.patient_key for case in cases]
+    overall, *by_class = estimates = predictions.estimates(patients)
     if not any(overall.values()):
         raise UserError("every label is uncertain, so no metric is defined. Check the table.")
-    by_label = dict(zip(names, estimates[1:], strict=True))
-    chosen, columns, rows = predictions.chosen, [f"probability/{name}" for name in names], []
+    if caveat := predictions.caveat(patients):
+        warn_about_scores(caveat)
+    counts = (predictions.truth == 1).sum(0).tolist()
+    diagnostic = _table(predictions, estimates, DIAGNOSTIC + CALIBRATION)
+    evaluation = Evaluation(
+        task="labels",
+        split=split,
+        **summary_of(len(cases), overall),
+        labels={
+            label: dict.fromkeys(metrics) | means_of(metrics) | {"cases": count}
+            for label, metrics, count in zip(names, by_class, counts, strict=True)
+        },
+        per_case=_rows(cases, predictions),
+        table=_table(predictions, estimates, MAIN),
+        label_intervals=dict(zip(names, map(intervals_of, by_class), strict=True)),
+        details=[Section("Diagnostic accuracy and calibration", ABOUT_DIAGNOSTIC, diagnostic)],
+    )
+    if (groups := Patients(patients)).has_repeats:
+        by_patient = predictions.by_patient(groups)
+        estimates = by_patient.estimates(range(count := len(by_patient.truth)))
+        table = _table(by_patient, estimates, ("auroc", *DIAGNOSTIC, *CALIBRATION), "Patients")
+        evaluation.details.append(Section("Per patient", ABOUT_PATIENTS, table))
+        evaluation.per_patient.update(summary_of(count, estimates[0]))
+    return evaluation
+
+
+def add_thresholds(
+    evaluation: Evaluation, cases: Sequence[Case], predictions: Predictions, thresholds: Array
+) -> None:
+    """`thresholds` are those that each case was given, which differ between the folds."""
+    count, means = thresholds.shape[1], thresholds.mean(0).tolist()
+    classes = Classes(predictions.classes.names[:count], multi_label=True)
+    probabilities, truth = predictions.probabilities[:, :count], predictions.truth[:, :count]
+    one_vs_rest = Predictions.of(classes, probabilities, truth, thresholds)
+    by_class = one_vs_rest.estimates([case.patient_key for case in cases])[1:]
+    table = []
+    for name, threshold, metrics in zip(classes.names, means, by_class, strict=True):
+        evaluation.labels[name]["threshold"] = threshold
+        for metric in ("sensitivity", "specificity") if predictions.is_top_label else ():
+            evaluation.labels[name][f"{metric}_at_threshold"] = means_of(metrics).get(metric)
+        table.append(
+            {"Label": name, "Threshold": f"{threshold:.3g}"} | cells_of(metrics, DIAGNOSTIC)
+        )
+    evaluation.details.append(Section("Operating thresholds", ABOUT_THRESHOLDS, table))
+
+
+def add_cross_fitted(
+    evaluation: Evaluation, cases: Sequence[Case], predictions: Predictions, fitted_on: int
+) -> None:
+    """Flags the scores of a model that was calibrated on `fitted_on` of these cases."""
+    patients = [case.patient_key for case in cases]
+    honest = cross_fitted(predictions, patients)
+    estimates = honest.estimates(patients)
+    # Pooling the folds would only add noise to the metrics that a calibration leaves alone.
+    affected = ("accuracy", "balanced_accuracy", *DIAGNOSTIC, *CALIBRATION)
+    metrics = {name: estimates[0][name] for name in affected}
+    evaluation.cross_fitted.update(summary_of(len(cases), metrics))
+    table = _table(honest, estimates, affected[1:])
+    evaluation.details.append(Section("Cross-fitted", ABOUT_CROSS_FITTED, table))
+    figures = (
+        f"{title_of(name)} {value.mean:.3f}"
+        for name in ("balanced_accuracy", "ece")
+        if (value := metrics[name])
+    )
+    message = fitted_on_message(fitted_on, len(cases))
+    warn_about_scores(f"{message} Cross-fitted: {', '.join(figures)}.")
+
+
+def measure_labels(cases: Sequence[Case], predictions: Predictions) -> Measure:
+    def measure(rows: Sequence[int], labels: Collection[str]) -> Metrics:
+        part = predictions.of_cases(rows).of_labels(labels)
+        return part.estimates([cases[row].patient_key for row in rows])[0] if rows else {}
+
+    return measure
+
+
+def _rows(cases: Sequence[Case], predictions: Predictions) -> list[dict[str, Any]]:
+    names, rows = predictions.classes.names, []
+    columns = [f"probability/{name}" for name in names]
     for index, case in enumerate(cases):
         row: dict[str, Any] = {"case": case.name, "patient": case.patient}
         row["true_label"] = ";".join(classes_of(case))
-        row["predicted_label"] = ";".join(compress(names, chosen[index]))
+        row["predicted_label"] = ";".join(names[n] for n in predictions.chosen[index].nonzero()[0])
         if predictions.classes.multi_label:
-            row["uncertain"] = ";".join(compress(names, truth[index] == UNCERTAIN))
-        rows.append(
-            row | dict(zip(columns, predictions.probabilities[index].tolist(), strict=True))
-        )
-    return Evaluation(
-        task="labels",
-        split=split,
-        cases=len(cases),
-        metrics=means_of(overall),
-        intervals=intervals_of(overall),
-        labels={
-            label: {name: value.mean if value else None for name, value in by_label[label].items()}
-            | {"cases": count}
-            for label, count in zip(names, (truth == 1).sum(0).tolist(), strict=True)
-        },
-        per_case=rows,
-        table=score_table(predictions, estimates),
-        label_intervals={label: intervals_of(metrics) for label, metrics in by_label.items()},
-    )
+            row["uncertain"] = ";".join(compress(names, predictions.truth[index] == UNCERTAIN))
+        row.update(zip(columns, predictions.probabilities[index].tolist(), strict=True))
+        rows.append(row)
+    return rows
 
 
-def evaluate_predictions_file(
-    file: PredictionsFile, settings: DataSettings, split: str | None
-) -> Scored:
-    split, checked = select_scored_cases(settings, split, ClassTarget(), None)
-    cases = [entry.case for entry in checked]
-    predicted, probabilities = read_labels(file, cases)
-    classes = Classes(tuple(predicted), len(predicted) == 1 or Classes.of(cases).multi_label)
-    predictions = with_ground_truth(scored_classes(classes, cases), probabilities, cases)
-    evaluation, names = summarise_labels(split, cases, predictions), [case.name for case in cases]
-    return Scored(
-        evaluation,
-        lambda: [
-            Section("Scores", ABOUT_LABEL_METRICS, table=evaluation.table),
-            *label_sections(predictions, names, lambda row: _pixels_of(cases[row])),
-        ],
-    )
-
-
-def _pixels_of(case: Case) -> Array:
-    """Reads a case for the report, where no model is there to preprocess it."""
-    if case.dimensions == 3:
-        return load_case(case).image.voxels
-    return resize_image(load_image(case.images[0]), TILE_SIZE, ImageSettings(channels=3, white=255))
-
-
-def score_table(
-    predictions: Predictions, estimates: Sequence[Mapping[str, Estimate | None]]
+def _table(
+    predictions: Predictions,
+    estimates: Sequence[Metrics],
+    shown: Sequence[str],
+    unit: str = "Cases",
 ) -> list[dict[str, str]]:
     """Returns a row of one-vs-rest metrics for each class, and then the overall row."""
     overall, *by_class = estimates
     counts = (predictions.truth == 1).sum(0).tolist()
     rows = [*zip(predictions.classes.names, counts, by_class, strict=True)]
     return [
-        {"Label": name, "Cases": f"{count:,}"}
-        | {heading: with_interval(metrics[metric]) for metric, heading in HEADINGS.items()}
+        {"Label": name, unit: f"{count:,}"} | cells_of(metrics, shown)
         for name, count, metrics in [*rows, ("all", len(predictions.truth), overall)]
     ]
 
 
-def label_sections(
-    predictions: Predictions, names: Sequence[str], pixels_of: Callable[[int], Array]
-) -> list[Section]:
-    """`names` are the names of the cases, and `pixels_of` returns a preprocessed case."""
-    classes, truth = predictions.classes, predictions.truth
-    known = truth != UNCERTAIN
-    if classes.multi_label:
-        confidence, correct = predictions.probabilities[known], truth[known] == 1
-    else:
-        confidence, correct = predictions.probabilities.max(1), truth[predictions.chosen] == 1
-    curves = [
-        roc_figure(classes.names, predictions.probabilities, truth),
-        calibration_figure(confidence, correct, classes.multi_label),
-    ]
-    mistakes = predictions.mistakes()
-    about = f"{len(mistakes):,} of {len(truth):,} cases are misclassified; most confident first."
-    worst = [_mistake(predictions, n, names[n], pixels_of(n)) for n in mistakes[:MAX_MISTAKES]]
-    return [
-        Section("ROC curves and calibration", figures=curves),
-        _confusion(predictions),
-        Section("Worst mistakes", about, figures=worst, figure_rem=11),
-    ]
-
-
-def _confusion(predictions: Predictions) -> Section:
-    names, truth, chosen = predictions.classes.names, predictions.truth, predictions.chosen
-    if predictions.classes.multi_label or len(names) > MAX_CONFUSION_CLASSES:
-        about = "Each label is counted one-vs-rest, without its uncertain cases."
-        columns = {
-            "True positives": (truth == 1) & chosen,
-            "False negatives": (truth == 1) & ~chosen,
-            "False positives": (truth == 0) & chosen,
-            "True negatives": (truth == 0) & ~chosen,
-        }
-        counts = np.stack([mask.sum(0) for mask in columns.values()], axis=1)
-        headings: Sequence[str] = [*columns]
-    else:
-        about = "A row is a true class, and a column a predicted one."
-        counts, headings = (truth == 1).T.astype(int) @ chosen, names
-    table = [
-        {"": name} | dict(zip(headings, map(str, row), strict=True))
-        for name, row in zip(names, counts.tolist(), strict=True)
-    ]
-    return Section("Confusion matrix", about, table=table)
-
-
-def _mistake(predictions: Predictions, case: int, name: str, pixels: Array) -> ReportFigure:
-    def described(mask: Array) -> str:
-        labels, probabilities = predictions.classes.names, predictions.probabilities[case]
-        return ", ".join(f"{labels[n]} ({probabilities[n]:.2f})" for n in np.flatnonzero(mask))
-
-    true, chosen = described(predictions.truth[case] == 1), described(predictions.chosen[case])
-    return case_figure(name, f"True: {true or 'none'}. Predicted: {chosen or 'none'}.", [pixels])
+def label_tables(evaluation: Evaluation) -> list[Section]:
+    return [Section("Scores", ABOUT_MAIN, table=evaluation.table), *evaluation.details]

@@ -15,11 +15,12 @@ from medloom.inference.model import Ensemble, LoadedModel
 from medloom.io.model_folder import ModelInfo
 from medloom.io.volume import Array
 from medloom.tasks.base import Options, PrimaryMetric
-from medloom.tasks.bootstrap import Statistic
 from medloom.tasks.classification.base import LabelTask, Prediction
-from medloom.tasks.classification.metrics import CLASS_METRICS, Predictions, scorable
+from medloom.tasks.classification.calibration import Calibration
+from medloom.tasks.classification.metrics import Predictions, scorable
 from medloom.tasks.classification.report import scored_classes
 from medloom.tasks.embedding.probes import linear_probe
+from medloom.tasks.intervals import Estimate, Patients
 
 
 class MeanAuroc(PrimaryMetric):
@@ -35,21 +36,36 @@ class MeanAuroc(PrimaryMetric):
                 "Give a table whose `split` column holds out some of each."
             )
 
-    def statistic(self, values: Mapping[str, Array]) -> Statistic:
+    def estimate(self, values: Mapping[str, Array]) -> Estimate | None:
         # A label that none of the chosen patients has is not learnt, and scores at chance level.
         unlearnt = np.zeros(len(self.cases))
         columns = [values.get(label_key(name), unlearnt) for name in self.classes.names]
-        predictions = Predictions(self.classes, np.stack(columns, axis=1), self.truth)
-        return lambda weights: predictions.scores(weights)[:, 0, CLASS_METRICS.index("auroc")]
+        predictions = Predictions.of(self.classes, np.stack(columns, axis=1), self.truth)
+        return predictions.auroc(Patients(self.patients)).macro()
 
-    def caveat(self) -> tuple[bool, str | None]:
-        truth = Predictions(self.classes, self.truth, self.truth)
-        return truth.has_too_few_patients(self.patients), truth.caveat(self.patients)
+    def caveat(self) -> str | None:
+        return Predictions.of(self.classes, self.truth, self.truth).caveat(self.patients)
+
+
+class ClassifierModel(LoadedModel):
+    """Its calibration is merged into the head, so that its logits and its exports have it too."""
+
+    @torch.no_grad()
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.folder and (stored := self.info.calibration):
+            fitted = Calibration.of([*map(stored.get, self.info.labels.values())])
+            head = self.network.get_submodule("head")
+            weight, bias = head.get_parameter("weight"), head.get_parameter("bias")
+            weight.mul_(torch.from_numpy(fitted.slopes[:, None]).to(weight))
+            bias.copy_(
+                bias.cpu() * torch.from_numpy(fitted.slopes) + torch.from_numpy(fitted.intercepts)
+            )
 
 
 class Classification(LabelTask[LoadedModel]):
     name, model_kind = "labels", "a classifier"
-    flags, primary_metric = ("tta",), MeanAuroc
+    flags, primary_metric, model_class = ("tta",), MeanAuroc, ClassifierModel
 
     def __init__(self, models: Ensemble[LoadedModel], options: Options) -> None:
         super().__init__(models, options)

@@ -18,8 +18,8 @@ from medloom.engine.method import Validation
 from medloom.inference.model import LoadedModel
 from medloom.inference.predictor import embed_cached
 from medloom.io.volume import Array
-from medloom.tasks.bootstrap import group_indices, ratio, with_interval
 from medloom.tasks.classification.metrics import Predictions
+from medloom.tasks.intervals import Patients, group_indices, ratio, with_interval
 
 NEIGHBOURS = 20
 TEMPERATURE = 0.07
@@ -69,7 +69,9 @@ def linear_probe(
 
     def auroc(c: float, fit: Array, held_out: Array) -> float:
         probabilities = _fit(train[fit], truth[fit], train[held_out], classes, c)
-        return Predictions(classes, probabilities, truth[held_out]).overall().get("auroc", 0)
+        predictions = Predictions.of(classes, probabilities, truth[held_out])
+        mean = predictions.auroc(Patients(held_out.tolist())).macro()
+        return mean.mean if mean else 0
 
     best = max(C_VALUES, key=lambda c: (sum(auroc(c, *fold) for fold in folds), c == DEFAULT_C))
     return _fit(train, truth, test, classes, best)
@@ -134,7 +136,7 @@ def validate_knn(
     bank = labelled[evenly_spaced(len(labelled), math.ceil(per_case * len(cases)))]
     bank_features = embed_cached(model, [data.train[case] for case in bank.tolist()])
     votes = nearest_neighbours(bank_features, data.train_truth[bank], features, classes)
-    metrics = Predictions(classes, votes, truth).overall()
+    metrics = Predictions.of(classes, votes, truth).overall()
     columns = [f"knn/{name}" for name in classes.names]
     rows = (dict(zip(columns, row, strict=True)) for row in votes.tolist())
     return Validation(
@@ -146,6 +148,6 @@ def validate_knn(
 
 def knn_with_intervals(data: TrainingData[Any], validation: Validation) -> dict[str, str]:
     cases = [*validation.by_case]
-    predictions = Predictions(data.classes, np.array(validation.details), data.val_truth[cases])
+    predictions = Predictions.of(data.classes, np.array(validation.details), data.val_truth[cases])
     overall = predictions.estimates([data.val[case].checked.case.patient_key for case in cases])[0]
     return {heading: with_interval(overall[name]) for name, heading in KNN_METRICS.items()}

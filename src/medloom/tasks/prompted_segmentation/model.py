@@ -20,7 +20,7 @@ from medloom.data.terms import terms_of
 from medloom.data.text import Tokenizer
 from medloom.inference.model import LoadedModel
 from medloom.io.volume import Array
-from medloom.tasks.bootstrap import group_indices
+from medloom.tasks.intervals import group_indices
 from medloom.tasks.prompts import Prompt, require_scorable
 from medloom.tasks.segmentation.base import MaskTarget
 

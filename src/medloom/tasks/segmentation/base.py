@@ -18,7 +18,7 @@ from medloom.inference.predictor import Model, Output
 from medloom.io.volume import Array
 from medloom.report.page import Section
 from medloom.tasks.base import PredictionTask
-from medloom.tasks.results import Evaluation, PredictResult
+from medloom.tasks.results import Evaluation, Measure, PredictResult
 from medloom.tasks.segmentation.metrics import (
     CaseScores,
     MatchedMasks,
@@ -27,7 +27,12 @@ from medloom.tasks.segmentation.metrics import (
 )
 from medloom.tasks.segmentation.outputs import MaskFiles, Sizes
 from medloom.tasks.segmentation.overlay import overlay
-from medloom.tasks.segmentation.report import mask_figures, mask_table, summarise_masks
+from medloom.tasks.segmentation.report import (
+    mask_figures,
+    mask_tables,
+    measure_masks,
+    summarise_masks,
+)
 from medloom.tasks.segmentation.writing import write_masks
 from medloom.tasks.targets import Target
 
@@ -97,14 +102,19 @@ class MaskTask(PredictionTask[Model, ScanInput, Output, CaseScores]):
         return summarise_masks(split, cases, scores)
 
     def tables(self, evaluation: Evaluation) -> list[Section]:
-        return [mask_table(evaluation, self.options.tolerance_mm)]
+        return mask_tables(evaluation, self.options.tolerance_mm)
+
+    def measure(self, cases: Sequence[Case], scores: Sequence[CaseScores]) -> Measure:
+        return measure_masks(cases, scores)
 
     def figures(self, cases: Sequence[Case], scores: Sequence[CaseScores]) -> list[Section]:
-        return mask_figures(cases, scores, lambda case: self.match(*self.one(case)))
+        labels = [*self.labels.values()]
+        return mask_figures(cases, scores, lambda case: self.match(*self.one(case)), labels)
 
     def training_example(self, case: Case) -> list[Section]:
         title = f"A training case, which shows only the fit: {case.name}"
-        return [Section("Cases", figures=[overlay(title, self.match(*self.one(case)))])]
+        figure = overlay(title, self.match(*self.one(case)), [*self.labels.values()])
+        return [Section("Cases", figures=[figure])]
 
     def to_python(self, image: Any, preprocessed: ScanInput, output: Output) -> Any:
         preprocessor = self.model.preprocessor

@@ -1,19 +1,15 @@
-"""Scores the masks that any tool wrote to a folder, for `evaluate --predictions`."""
+"""Reads the masks that any tool wrote to a folder, for `evaluate --predictions`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from medloom.core.console import map_distributed
 from medloom.data.cases import Case, Source
 from medloom.data.checks import CheckedCase, labels_of, nesting_in
 from medloom.data.labels import is_unnamed, label_key, read_label_names
 from medloom.data.layouts.masks import structure_names, with_mask
 from medloom.data.masks import read_labels, values_in, values_of
 from medloom.data.reading import blaming_memory_on, load_case, load_mask
-from medloom.data.settings import DataSettings
-from medloom.tasks.results import Scored
-from medloom.tasks.segmentation.base import MaskTarget
 from medloom.tasks.segmentation.metrics import (
     CaseScores,
     MatchedMasks,
@@ -21,21 +17,6 @@ from medloom.tasks.segmentation.metrics import (
     require_common_label,
 )
 from medloom.tasks.segmentation.pairing import pair_files
-from medloom.tasks.segmentation.report import mask_figures, mask_table, summarise_masks
-from medloom.tasks.targets import select_scored_cases
-
-
-def evaluate_mask_files(
-    folder: Path, settings: DataSettings, split: str | None, tolerance_mm: float
-) -> Scored:
-    split, checked = select_scored_cases(settings, split, MaskTarget(), None)
-    files, cases = PredictedFiles(folder, checked), [entry.case for entry in checked]
-    scores = map_distributed("Scoring", lambda case: files.scores(case, tolerance_mm), cases)
-    evaluation = summarise_masks(split, cases, scores)
-    return Scored(
-        evaluation,
-        lambda: [mask_table(evaluation, tolerance_mm), *mask_figures(cases, scores, files.match)],
-    )
 
 
 class PredictedFiles:

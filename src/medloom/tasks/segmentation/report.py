@@ -1,32 +1,44 @@
-"""Aggregates per-case segmentation metrics into the result and the report of `evaluate`."""
+"""Turns per-case segmentation metrics into the result and the report of `evaluate`."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, zip_longest
 from typing import Any
 
-import numpy as np
-
-from medloom.core.console import warn
+from medloom.core.console import warn_about_scores
 from medloom.core.errors import UserError
 from medloom.data.cases import Case
+from medloom.data.labels import label_key
 from medloom.io.files import pretty_path
-from medloom.report.figures import best_median_worst
+from medloom.report.figures import best_median_worst, colours_of
 from medloom.report.page import Section
-from medloom.tasks.bootstrap import estimate, intervals_of, means_of, with_interval
-from medloom.tasks.results import Evaluation
-from medloom.tasks.segmentation.metrics import CaseScores, MatchedMasks, metric_by_label
+from medloom.report.plots import MAX_CURVES, bland_altman_figure
+from medloom.tasks.intervals import Metrics, intervals_of, with_interval
+from medloom.tasks.results import Evaluation, Measure, cells_of, summary_of, title_of
+from medloom.tasks.segmentation.metrics import CaseScores, MatchedMasks
 from medloom.tasks.segmentation.overlay import overlay
+from medloom.tasks.segmentation.summary import MaskSummary
 
-HEADINGS = {"dice": "Dice", "nsd": "Surface Dice", "hd95": "HD95, mm"}
 COUNT_HEADINGS = {"cases": "Cases", "missed": "Missed", "falsely_found": "False positive"}
+FURTHER = ("iou", "lesion_f1", "lesion_sensitivity", "false_positives_per_scan")
+AGREEMENT = ("Bias", "Lower limit", "Upper limit")
+ABOUT_LESIONS = (
+    "A lesion is a connected component. True and predicted lesions are matched one to one if their "
+    "IoU is at least 0.1, and counted over all the scans."
+)
+ABOUT_AGREEMENT = (
+    "The mean of the predicted minus the true size, in {}, with Bland and Altman's 95% limits of "
+    "agreement."
+)
 
 
 def summarise_masks(split: str, cases: Sequence[Case], scores: Sequence[CaseScores]) -> Evaluation:
     """Summarises all the cases and, where they come from several data sets, each of those."""
     if unscored := sorted({label for case in scores for label in case.unscored}):
-        warn(f"the predictions have no label for {', '.join(unscored)}, which is not scored.")
+        warn_about_scores(
+            f"the predictions have no label for {', '.join(unscored)}, which is not scored."
+        )
     overall, names = _summarise(split, cases, scores), {c.source.key: c.source.name for c in cases}
     if len(names) == 1:
         return overall
@@ -64,66 +76,111 @@ def _summarise(split: str, cases: Sequence[Case], scores: Sequence[CaseScores]) 
         raise UserError(
             "every mask and every prediction is empty, so no metric is defined. Check the masks."
         )
-    patients, is_2d = [case.patient_key for case in cases], cases[0].dimensions == 2
-    computed = next(metrics for case in scores for metrics in case.by_label.values())
-    values = {  # each is (cases, labels)
-        name: np.stack([*metric_by_label(scores, name).values()], axis=1) for name in computed
-    }
-    unit = "pixels" if is_2d else "ml"
-    true, predicted = values[f"true_{unit}"], values[f"found_{unit}"]
-    counted_cases = {
-        "cases": np.isfinite(values["dice"]),
-        "missed": (true > 0) & (predicted == 0),
-        "falsely_found": (true == 0) & (predicted > 0),
-    }
+    summary = MaskSummary(cases, scores)
+    overall, *by_label = summary.metrics
+    hd95 = f"HD95, {'mm' if summary.unit == 'ml' else 'pixels'}"
+
+    def counts(columns: slice) -> dict[str, int]:
+        masks = summary.counted_cases.items()
+        return {name: int(mask[:, columns].any(1).sum()) for name, mask in masks}
+
+    def row(label: str, metrics: Metrics, columns: slice) -> dict[str, str]:
+        cells = {"Label": label} | cells_of(metrics, ("dice", "nsd"))
+        if "hd95_detected" in metrics:
+            cells[hd95] = with_interval(metrics["hd95_detected"], decimals=2)
+        return cells | {COUNT_HEADINGS[name]: str(n) for name, n in counts(columns).items()}
+
+    labels: dict[str, dict[str, float | None]] = {}
     table = []
-
-    def add_row(label: str, columns: slice) -> tuple[dict[str, Any], dict[str, int]]:
-        names = (name for name in HEADINGS if name in values)
-        means = {name: estimate(values[name][:, columns], patients) for name in names}
-        counts = {name: int(mask[:, columns].any(1).sum()) for name, mask in counted_cases.items()}
-        row = {"Label": label}
-        for name, mean in means.items():
-            heading = HEADINGS[name].replace("mm", "pixels" if is_2d else "mm")
-            row[heading] = with_interval(mean, decimals=2 if name == "hd95" else 3)
-        table.append(row | {COUNT_HEADINGS[name]: str(count) for name, count in counts.items()})
-        return means, counts
-
-    by_label = {}
-    for index, label in enumerate(metric_by_label(scores, "dice")):
-        means, counts = add_row(label, slice(index, index + 1))
-        by_label[label] = {name: mean and mean.mean for name, mean in means.items()} | counts
-    overall, _ = add_row("mean", slice(None))
-    intervals = intervals_of(overall)
-    if "hd95" in overall and not overall["hd95"].interval:
-        intervals["hd95"] = 0.0, max(case.diagonal_mm for case in scores)
-    rows = _rows(cases, scores)
+    for n, (label, metrics) in enumerate(zip(summary.labels, by_label, strict=True)):
+        labels[label] = {name: value.mean if value else None for name, value in metrics.items()}
+        labels[label] |= {f"median_{name}": q[1] for name, q in summary.quartiles(n).items()}
+        labels[label] |= summary.volume_agreement(n) | counts(slice(n, n + 1))
+        table.append(row(label, metrics, slice(n, n + 1)))
     return Evaluation(
-        "masks", split, len(cases), means_of(overall), intervals, by_label, rows, table
+        task="masks",
+        split=split,
+        **summary_of(len(cases), overall),
+        labels=labels,
+        per_case=_rows(cases, scores),
+        table=[*table, row("mean", overall, slice(None))],
+        label_intervals=dict(zip(labels, map(intervals_of, by_label), strict=True)),
+        details=_details(summary) if "hd95" in overall else [],
     )
 
 
-def mask_table(evaluation: Evaluation, tolerance_mm: float | None) -> Section:
+def _details(summary: MaskSummary) -> list[Section]:
+    overall, *by_label = summary.metrics
+    rows = zip([*summary.labels, "mean"], [*by_label, overall], strict=True)
+    further = [{"Label": label} | cells_of(metrics, FURTHER) for label, metrics in rows]
+    medians, volumes = [], []
+    for column, label in enumerate(summary.labels):
+        quartiles, agreement = summary.quartiles(column), summary.volume_agreement(column)
+        medians.append({"Label": label})
+        for name in ("dice", "iou", "nsd", "hd95_detected"):
+            text = "{1:.3f} ({0:.3f} to {2:.3f})" if name in quartiles else "undefined"
+            medians[-1][title_of(name)] = text.format(*quartiles.get(name, ()))
+        cells = (f"{value:+,.2f}" for value in agreement.values())
+        volumes.append({"Label": label} | dict(zip_longest(AGREEMENT, cells, fillvalue="")))
+    unit = "mL" if summary.unit == "ml" else "pixels"
+    return [
+        Section("Overlap and lesion detection", ABOUT_LESIONS, further),
+        Section("Medians", "The median over the cases, with the interquartile range.", medians),
+        Section("Volume agreement", ABOUT_AGREEMENT.format(unit), volumes),
+    ]
+
+
+def mask_tables(evaluation: Evaluation, tolerance_mm: float | None) -> list[Section]:
     unit = "pixels" if "true_pixels" in evaluation.per_case[0] else "mm"
     about = (
-        "Means on each scan's original grid, with 95% confidence intervals from a bootstrap over "
-        f"patients. The tolerance of the surface Dice is {tolerance_mm or 0:g} {unit}. A structure "
-        "that is missed, or predicted where there is none, gets the worst value of each metric. "
-        "One that is absent from both masks is not counted."
+        "Means on each scan's original grid, with 95% confidence intervals over patients. The "
+        f"tolerance of the surface Dice is {tolerance_mm or 0:g} {unit}. A structure that is "
+        "missed, or predicted where there is none, has a Dice and a surface Dice of 0, and is "
+        "counted apart from HD95. One that is absent from both masks is not counted. HD95 is the "
+        "larger of the two directed 95th percentiles of the distances between boundary voxels."
     )
-    return Section("Scores", about, table=evaluation.table)
+    return [Section("Scores", about, table=evaluation.table), *evaluation.details]
+
+
+def measure_masks(cases: Sequence[Case], scores: Sequence[CaseScores]) -> Measure:
+    return lambda rows, labels: MaskSummary(
+        [cases[row] for row in rows], [scores[row] for row in rows], labels
+    ).metrics[0]
 
 
 def mask_figures(
-    cases: Sequence[Case], scores: Sequence[CaseScores], match: Callable[[Case], MatchedMasks]
+    cases: Sequence[Case],
+    scores: Sequence[CaseScores],
+    match: Callable[[Case], MatchedMasks],
+    labels: Sequence[str],
 ) -> list[Section]:
-    """Shows the best, the median and the worst case, which `match` predicts again."""
+    """Shows the best, the median and the worst case, which `match` predicts again.
+
+    The order of `labels` gives each its colour.
+    """
+    summary = MaskSummary(cases, scores)
+    names = {label_key(name): name for name in (*labels, *summary.labels)}
+    labels, colours = [*names.values()], colours_of(names)
     figures = [
-        overlay(f"{rank}, Dice {scores[row].dice:.3f}: {cases[row].name}", match(cases[row]))
-        for rank, row in best_median_worst({n: case.dice for n, case in enumerate(scores)}).items()
+        overlay(f"{rank}, Dice {scores[n].dice:.3f}: {cases[n].name}", match(cases[n]), labels)
+        for rank, n in best_median_worst({n: case.dice for n, case in enumerate(scores)}).items()
     ]
+    sections, unit = [Section("Cases", figures=figures)], "mL" if summary.unit == "ml" else "pixels"
+    # Validation works on the preprocessed grid, so it reports no volumes.
+    if "hd95" in summary.values and len(cases) > 2:
+        plots = [
+            bland_altman_figure(
+                label,
+                colours[label_key(label)],
+                *summary.paired_sizes(column),
+                [*summary.volume_agreement(column).values()],
+                unit,
+            )
+            for column, label in enumerate(summary.labels[:MAX_CURVES])
+        ]
+        sections.append(Section("Bland-Altman plots", figures=plots, figure_rem=16))
     by_case = [
         {key: f"{value:.3f}" if isinstance(value, float) else value for key, value in row.items()}
         for row in _rows(cases, scores)
     ]
-    return [Section("Cases", figures=figures), Section("Every case", table=by_case, folded=True)]
+    return [*sections, Section("Every case", table=by_case, folded=True)]

@@ -30,7 +30,7 @@ from medloom.io.spill import SpilledProbabilities
 from medloom.io.volume import Array
 from medloom.networks.heads import Segmenter
 from medloom.tasks.base import Options, PrimaryMetric
-from medloom.tasks.bootstrap import Statistic, mean_over_labels
+from medloom.tasks.intervals import Estimate, estimate
 from medloom.tasks.segmentation.base import BLEND, MaskTarget, MaskTask
 from medloom.tasks.segmentation.metrics import MatchedMasks, match_label_map, require_common_label
 from medloom.tasks.segmentation.outputs import MaskFiles, Sizes, class_sizes
@@ -72,8 +72,8 @@ def _warn_of_overlaps(cases: Sequence[CheckedCase], labels: Labels) -> None:
 class MeanDice(PrimaryMetric):
     name, title, validation_cases = "dice", "Dice", 1
 
-    def statistic(self, values: Mapping[str, Array]) -> Statistic:
-        return mean_over_labels(np.stack([*values.values()], axis=1))
+    def estimate(self, values: Mapping[str, Array]) -> Estimate | None:
+        return estimate(np.stack([*values.values()], axis=1), self.patients)
 
 
 class Segmentation(MaskTask[LoadedModel, list[Planes]]):

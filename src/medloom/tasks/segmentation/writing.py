@@ -129,6 +129,7 @@ class _MaskWriter:
         out.manifest.add(ManifestEntry(key, case.name))
         sizes = self.save(scan, output, MaskFiles(out, case, scan.original, scan.problems))
         out.remove_stale(case.name)
-        entry = ManifestEntry(key, case.name, self.request, state, sizes, out.suffix)
+        models = self.task.model_references
+        entry = ManifestEntry(key, case.name, self.request, state, sizes, out.suffix, models)
         out.manifest.add(entry)
         return entry

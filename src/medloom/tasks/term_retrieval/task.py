@@ -20,7 +20,7 @@ from medloom.io.model_folder import ModelInfo
 from medloom.io.volume import Array
 from medloom.report.page import Section
 from medloom.tasks.base import Options, Task
-from medloom.tasks.bootstrap import (
+from medloom.tasks.intervals import (
     group_indices,
     intervals_of,
     means_of,
@@ -29,7 +29,7 @@ from medloom.tasks.leaks import warn_if_unfinished
 from medloom.tasks.prompted_segmentation.model import AtlasNetwork, TermMaskTarget, TermModel
 from medloom.tasks.results import Evaluation, Scored
 from medloom.tasks.retrieval import ABOUT_RETRIEVAL, Ranking, match_ranks, recall_table, recalls
-from medloom.tasks.targets import NothingUnseen, select_scored_cases
+from medloom.tasks.selection import NothingUnseen, select_scored_cases
 
 
 class TermTarget(TermMaskTarget):
@@ -58,7 +58,7 @@ class TermRetrieval(Task):
             raise UserError("a text encoder is scored alone. Leave out --ensemble.")
         evaluation = _score_terms(models.first, data, split)
         section = Section("Retrieval", ABOUT_RETRIEVAL.format("terms"), evaluation.retrieval_table)
-        return Scored(evaluation, lambda: [section])
+        return Scored(evaluation, [section])
 
     @staticmethod
     def usage(info: ModelInfo, model: str) -> str:
@@ -125,7 +125,7 @@ def _mask_rankings(model: TermModel, data: DataSettings, split: str | None) -> d
         note("The model learnt from no masks, so the scans are left out.")
         return {}
     try:
-        _, cases = select_scored_cases(data, split, TermMaskTarget(), Ensemble([model]))
+        cases = select_scored_cases(data, split, TermMaskTarget(), Ensemble([model])).checked
     except NothingUnseen:
         note("The model was trained on all these scans, so they are left out. Use --split all.")
         return {}

@@ -1,6 +1,6 @@
 """Zero-shot classification from prompts, and retrieval between images and their reports."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from scipy.special import expit, softmax
 
 from medloom.core import ranks
 from medloom.core.console import note
@@ -20,16 +19,17 @@ from medloom.data.labels import Classes, label_key
 from medloom.data.training_data import TrainingData
 from medloom.engine.method import Scores
 from medloom.inference.model import Ensemble
+from medloom.io.calibration import LabelCalibration
 from medloom.io.model_folder import ModelInfo
 from medloom.io.volume import Array
 from medloom.report.figures import heatmap_figure
 from medloom.report.page import Section
 from medloom.tasks.base import Options
-from medloom.tasks.bootstrap import intervals_of, means_of
 from medloom.tasks.classification.base import LabelTask, Prediction
 from medloom.tasks.classification.metrics import scorable
+from medloom.tasks.intervals import Metrics, intervals_of, means_of
 from medloom.tasks.prompts import Prompt, require_scorable
-from medloom.tasks.results import Evaluation
+from medloom.tasks.results import Evaluation, Measure
 from medloom.tasks.retrieval import ABOUT_RETRIEVAL, Ranking, recall_table, recalls, report_ranks
 from medloom.tasks.zero_shot.model import ImageTextModel, report_text
 from medloom.tasks.zero_shot.target import ReportTarget
@@ -61,6 +61,7 @@ class ZeroShot(LabelTask[ImageTextModel]):
         self.classes = Classes(tuple(prompt.name for prompt in prompts), multi_label)
         self.scored_classes = self.classes
         self.keeps_embeddings = len(models.members) == 1 and not options.tta
+        self._ranks_by_row: dict[int, Array] = {}
         self._weights = {
             model: model.zero_shot_weights(prompts, multi_label)
             for model in models.members
@@ -82,7 +83,9 @@ class ZeroShot(LabelTask[ImageTextModel]):
                     '--prompt cardiomegaly --prompt "pleural effusion" --multi-label.'
                 )
         _warn_of_truncation(model, prompts)
-        return cls(models, options, prompts, multi_label)
+        task = cls(models, options, prompts, multi_label)
+        task._note_uncalibrated()
+        return task
 
     @classmethod
     def for_scoring(
@@ -93,6 +96,7 @@ class ZeroShot(LabelTask[ImageTextModel]):
         prompts, model = _prompts_for(classes, options.prompt), models.first
         _warn_of_truncation(model, prompts)
         task = cls(models, options, prompts, classes.multi_label)
+        task._note_uncalibrated()
         reports = task._reports([checked.case for checked in cases])
         if not task.keeps_embeddings:
             if not prompts:
@@ -116,8 +120,29 @@ class ZeroShot(LabelTask[ImageTextModel]):
     def probabilities(self, model: ImageTextModel, embedding: Array) -> Array:
         if not self.prompts:
             return np.zeros(0)
-        logits = self._weights[model] @ embedding
-        return expit(logits) if self.classes.multi_label else softmax(logits)
+        return self.calibrations[model].on_logits(self._weights[model] @ embedding, self.classes)
+
+    def stored_calibration(self, model: ImageTextModel) -> Sequence[LabelCalibration | None]:
+        """A calibration holds for the texts that it was fitted with, and among the same classes."""
+
+        def wording(prompt: Prompt) -> frozenset[str]:
+            return frozenset(map(label_key, prompt.texts(model.settings.text.templates)))
+
+        stored = {wording(Prompt(name)): entry for name, entry in model.info.calibration.items()}
+        wordings = [*map(wording, self.prompts)]
+        if self.classes.multi_label:
+            applies = model.settings.multi_label
+        else:
+            applies = not model.settings.multi_label and stored.keys() == {*wordings}
+        return [stored.get(texts) if applies else None for texts in wordings]
+
+    def _note_uncalibrated(self) -> None:
+        is_fitted = self.calibrations[self.model].is_fitted
+        if names := [*compress(self.classes.names, ~is_fitted)]:
+            note(
+                f"The model has no calibration for {counted(len(names), 'prompt')}, such as "
+                f"{names[0]}, so those probabilities only rank the cases."
+            )
 
     def _labelled(
         self, cases: Sequence[Case], scores: Sequence[Prediction]
@@ -163,12 +188,9 @@ class ZeroShot(LabelTask[ImageTextModel]):
             result = super().summarise(split, labelled, predictions)
         if not (reports := self._reports(cases)):
             return result
-        by_case, patients = self._ranks(reports, scores), [cases[n].patient_key for n in reports]
-        to_report, to_image = by_case.T
-        rankings = {
-            "recall": Ranking("Image to report", to_report, patients, np.isfinite(to_image).sum()),
-            "text_to_image_recall": Ranking("Report to image", to_image, patients, len(reports)),
-        }
+        by_case = self._ranks(reports, scores)
+        self._ranks_by_row = dict(zip(reports, by_case, strict=True))
+        rankings = self._rankings(cases, [*reports])
         label_rows = dict(zip(map(id, labelled), result.per_case, strict=True))
         rows = [{"case": c.name, "patient": c.patient} | label_rows.get(id(c), {}) for c in cases]
         for row, pair in zip(reports, by_case.tolist(), strict=True):
@@ -181,6 +203,27 @@ class ZeroShot(LabelTask[ImageTextModel]):
             per_case=rows,
             retrieval_table=recall_table(rankings),
         )
+
+    def _rankings(self, cases: Sequence[Case], rows: Sequence[int]) -> dict[str, Ranking]:
+        """The cases in `rows` are the queries, and all the scored cases are the candidates."""
+        ranks = self._ranks_by_row
+        if not (rows := [row for row in rows if row in ranks]):
+            return {}
+        to_report, to_image = np.array([ranks[row] for row in rows]).T
+        patients, reports = [cases[n].patient_key for n in rows], np.isfinite(to_image).sum()
+        return {
+            "recall": Ranking("Image to report", to_report, patients, reports),
+            "text_to_image_recall": Ranking("Report to image", to_image, patients, len(ranks)),
+        }
+
+    def measure(self, cases: Sequence[Case], scores: Sequence[Prediction]) -> Measure:
+        of_labels = super().measure(cases, scores) if self.prompts else None
+
+        def measure(rows: Sequence[int], labels: Collection[str]) -> Metrics:
+            metrics = of_labels(rows, labels) if of_labels else {}
+            return metrics | recalls(self._rankings(cases, rows))
+
+        return measure
 
     def tables(self, evaluation: Evaluation) -> list[Section]:
         about = ABOUT_RETRIEVAL.format("patients") + " Identical reports count as one."
@@ -219,7 +262,7 @@ class ZeroShot(LabelTask[ImageTextModel]):
     def describe_output(model: ImageTextModel) -> str:
         return (
             f"A logit is {model.network.scale.item():.6g} times the product with a text's "
-            "embedding, which `medloom embed MODEL --text TEXT` writes."
+            "embedding, which `medloom embed MODEL --text TEXT` writes. It is not calibrated."
         )
 
 

@@ -178,7 +178,7 @@ class KnowledgeTraining(TermTraining[KnowledgeConfig], ContrastiveObjective):
         ]
 
     def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
-        about = "Terms are held out by a hash, and the intervals come from a bootstrap over them."
+        about = "Terms are held out by a hash, and the intervals are over them."
         rows = [{"Data": name, "Used": text} for name, text in self.describe().items()]
         return [Section("Training data", about, table=rows)]
 

@@ -1,0 +1,1 @@
+"""The work behind `evaluate`: what is scored, subgroups, paired differences, and the files."""

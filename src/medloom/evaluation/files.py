@@ -1,0 +1,101 @@
+"""The files of `evaluate --out`: the report, and its cases, tables and figures for a paper."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from medloom.data.cases import Case
+from medloom.io.files import UnusableFile
+from medloom.io.outputs import OutputFolder
+from medloom.io.run_folder import RunFolder
+from medloom.io.tables import column_key, write_csv
+from medloom.report.page import Section, write_page
+from medloom.tasks.results import Evaluation
+
+PREFIX = "evaluation-"
+MAX_NAME_LENGTH = 60
+
+
+def checked_output(folder: Path, inputs: Sequence[str]) -> OutputFolder:
+    if RunFolder(folder).config.exists():
+        raise UnusableFile(
+            folder, "is a run folder, with a report of its own. Choose another --out."
+        )
+    out = OutputFolder(folder, "evaluation", inputs=inputs)
+    # Which tables and figures there will be is not known yet, so every such name must be free.
+    extras = (path.name for end in ("csv", "svg") for path in folder.glob(f"{PREFIX}*.{end}"))
+    out.check(["report.html", "cases.csv", *extras])
+    return out
+
+
+def write_evaluation(
+    out: OutputFolder, title: str, result: Evaluation, sections: Sequence[Section]
+) -> None:
+    facts = {"Split": result.split, "Cases": f"{result.cases:,}"}
+    with out.writing("report.html") as path:
+        write_page(path, title, facts, sections, result.warnings)
+    with out.writing("cases.csv") as path:
+        write_csv(path, result.per_case, rounded=False)
+    with out.writing(f"{PREFIX}metrics.csv") as path:
+        write_csv(path, [*_metric_rows(result)], rounded=False)
+    tables = {section.title: section.table for section in sections if not section.folded}
+    tables["Warnings"] = [{"Warning": warning} for warning in result.warnings]
+    for name, rows in zip(_file_stems([*tables]), tables.values(), strict=True):
+        if rows:
+            with out.writing(f"{name}.csv") as path:
+                write_csv(path, rows)
+    figures = [figure for section in sections for figure in section.figures if figure.drawing]
+    for name, figure in zip(_file_stems([f.title for f in figures]), figures, strict=True):
+        with out.writing(f"{name}.svg") as path:
+            figure.write_svg(path)
+    out.remove_stale()
+
+
+def _file_stems(titles: Sequence[str]) -> list[str]:
+    """A title ends at its first comma, after which a case's figure gives its score and name."""
+    words = (re.findall("[a-z0-9]+", title.split(",")[0].lower()) for title in titles)
+    stems = [PREFIX + "-".join(parts)[:MAX_NAME_LENGTH] for parts in words]
+    return [stem + f"_{n + 1}" * (stems.count(stem) > 1) for n, stem in enumerate(stems)]
+
+
+def _metric_rows(result: Evaluation) -> Iterator[dict[str, Any]]:
+    """Yields every number of the result, in a row of its own."""
+
+    def rows(scope: str, name: str, part: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        for metric, value in part.get("metrics", {}).items():
+            low, high = part["intervals"].get(metric) or (None, None)
+            yield {"scope": scope, "name": name, "metric": metric, "value": value} | {
+                "low": low,
+                "high": high,
+            }
+
+    yield from rows("overall", "", result.as_dict())
+    for label, metrics in result.labels.items():
+        intervals = result.label_intervals.get(label, {})
+        yield from rows("label", label, {"metrics": metrics, "intervals": intervals})
+    for name, part in result.data_sets.items():
+        yield from rows("data set", name, part)
+    yield from rows("per patient", "", result.per_patient)
+    yield from rows("cross-fitted", "", result.cross_fitted)
+    for column, groups in result.groups.items():
+        for value, part in groups.items():
+            yield from rows(f"by {column}", value, part)
+    for metric, entry in result.against.items():
+        part = {"metrics": {metric: entry["difference"]}, "intervals": {metric: entry["interval"]}}
+        yield from rows("difference", "", part)
+
+
+def with_columns(rows: Sequence[dict[str, Any]], cases: Sequence[Case]) -> list[dict[str, Any]]:
+    """Adds the cells of the user's table. A heading that is taken gets the prefix `data/`."""
+    columns = {case.name: case.columns or {} for case in cases}
+    taken = {column_key(heading) for heading in {key for row in rows for key in row}}
+    headings = {
+        heading: f"data/{heading}" if column_key(heading) in taken else heading
+        for heading in {heading for cells in columns.values() for heading in cells}
+        if column_key(heading) != "patient"
+    }
+    return [
+        row | {headings[key]: cell for key, cell in columns[row["case"]].items() if key in headings}
+        for row in rows
+    ]
