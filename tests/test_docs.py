@@ -17,7 +17,7 @@ from support.commands import run
 from support.dicom import write_series
 from support.phantoms import TINY, phantom, save, write_data_set
 from support.plots import no_subplots
-from support.reports import BASES, write_adapter
+from support.reports import BASES, read_rows, write_adapter, write_rows
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,6 +41,8 @@ def write_example_files(pictures, reports, terms):
     files = {"images.csv": pictures, "reports.csv": reports, "xray.png": "images/case0.png"}
     for name, source in (files | {"terms.json": terms / "anatomy.json"}).items():
         shutil.copy(source, name)
+    rows = enumerate(read_rows(Path("images.csv")))
+    write_rows(Path("images.csv"), [row | {"sex": "FM"[n % 2]} for n, row in rows])
     image, _, affine = phantom(99)
     for name in ("new-scan.nii.gz", "ct.nii.gz"):
         save(Path(name), image, affine)
