@@ -4,8 +4,8 @@ python benchmarks/duplicates.py recall DATA...    changed copies of 200 scans, h
 python benchmarks/duplicates.py found DATA...     what is found in the data as it is
 python benchmarks/duplicates.py scale DATA        1,000 to 100,000 images that resemble DATA's
 
-Thresholds were chosen on the even-numbered images among the first 300 of chest and skin, on the
-first 20 volumes of each set, and on breast. Recall is measured on the last odd-numbered scans.
+The thresholds were chosen on copies of scans from the start of each data set, so recall is measured
+on every second scan from its end.
 """
 
 import argparse

@@ -15,7 +15,7 @@ MIN_SIMILARITY = 0.7
 NEIGHBOURS = 3
 TREES = 32
 LEAF_SIZE = 512
-BATCH_SIZE = 64
+BATCH_SIZE = 32
 
 
 def near_duplicate_pairs(signatures: Sequence[bytes]) -> list[tuple[int, int]]:
