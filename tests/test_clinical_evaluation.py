@@ -123,8 +123,8 @@ def test_a_stopped_run_says_so_in_its_card_and_its_scores(table, tmp_path, monke
     assert "from step 1 of 9" in medloom.evaluate(tmp_path, table).warnings[0]
 
 
+@pytest.mark.usefixtures("reports")
 def test_zero_shot_prompts_are_calibrated_unless_they_are_reworded(tmp_path, capsys):
-    reports.write_bases()
     table = reports.write_reports(tmp_path / "data", train=8, val=24)
     trained = medloom.train(
         "ace-lora-small", table, tmp_path / "run", steps=1, set=reports.TINY["ace-lora-small"]
@@ -164,7 +164,7 @@ def test_subgroups_are_scored_alone_and_numbers_get_bands(table, tmp_path):
         "(missing)": 1,
     }
     assert [row["Sex"] for row in read_rows(tmp_path / "out/cases.csv")] == [r["Sex"] for r in rows]
-    with pytest.raises(medloom.UserError, match="no column Sx. Did you mean Sex"):
+    with pytest.raises(medloom.UserError, match=r"no column Sx\. Did you mean Sex"):
         medloom.evaluate(predictions=folder, data=table, by="Sx")
 
 

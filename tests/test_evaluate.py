@@ -80,11 +80,10 @@ def test_a_missed_label_is_scored_and_two_empty_masks_are_not(tmp_path, capsys):
 
     result = json.loads(outcome.out)
     expected = {"dice": 1 / 3, "nsd": 1 / 3, "hd95": 2 / 3 * math.hypot(*full.shape)}
-    assert list(result) == ["task", "split", "cases", "metrics", "intervals", "labels"]
-    assert result["metrics"] == pytest.approx(expected)
-    assert result["labels"]["1"] == pytest.approx(
-        expected | {"cases": 3, "missed": 1, "falsely_found": 1}
-    )
+    assert [*result][:6] == ["task", "split", "cases", "metrics", "intervals", "labels"]
+    assert {key: result["metrics"][key] for key in expected} == pytest.approx(expected)
+    expected |= {"cases": 3, "missed": 1, "falsely_found": 1}
+    assert {key: result["labels"]["1"][key] for key in expected} == pytest.approx(expected)
 
 
 def test_a_model_and_its_saved_masks_get_the_same_metrics(segmenter, phantoms, tmp_path, capsys):

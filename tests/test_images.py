@@ -150,6 +150,11 @@ def test_a_predictions_table_is_not_read_as_ground_truth(tmp_path):
     save_picture(tmp_path / "a" / "1.png", picture(0))
     write_table(tmp_path / "predictions.csv", "image,label,a,b", "a/1.png,b,0.1,0.9")
     assert [case.class_labels for case in cases_in(tmp_path)] == [{"a": 1}]
+    problems = medloom.inspect(tmp_path).problems
+    assert any("holds predicted probabilities" in problem["message"] for problem in problems)
+
+    write_table(tmp_path / "predictions.csv", "image,label,a,b", "a/1.png,b,0,1")
+    assert [case.class_labels for case in cases_in(tmp_path)] == [{"b": 1}]
 
 
 PIXELS_16_BIT = picture(0) * np.uint16(16) + np.uint16(3)
@@ -241,5 +246,6 @@ def test_an_image_of_much_lower_bit_depth_gets_a_warning(tmp_path, highest, is_d
         Image.fromarray((GREY / GREY.max() * maximum).astype(np.uint16)).save(
             tmp_path / f"{name}.png"
         )
-    warned = [problem["path"] for problem in medloom.inspect(tmp_path).problems]
+    problems = medloom.inspect(tmp_path).problems
+    warned = [problem["path"] for problem in problems if "near-duplicate" not in problem["message"]]
     assert warned == [str(tmp_path / "low.png")] * is_dark

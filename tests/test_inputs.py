@@ -91,11 +91,8 @@ def test_a_mask_in_another_orientation_is_aligned_with_its_scan(tmp_path):
     for scan in (data / "imagesTr").iterdir():
         image = nib.load(scan)
         save(tmp_path / scan.name, (image.get_fdata() > -1000).astype(np.uint8), image.affine)
-    assert medloom.evaluate(predictions=tmp_path, data=data).metrics == {
-        "dice": 1,
-        "nsd": 1,
-        "hd95": 0,
-    }
+    metrics = medloom.evaluate(predictions=tmp_path, data=data).metrics
+    assert (metrics["dice"], metrics["nsd"], metrics["hd95"]) == (1, 1, 0)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import medloom
-from medloom.core.console import collecting_score_warnings
 from medloom.core.seeds import stable_hash
 from medloom.data import patients
 from medloom.data.cases import Case, Source
@@ -57,10 +56,13 @@ def train(data, out, steps=1, set=(), **options):
 
 
 def with_warnings(command, *arguments, **options):
-    """Returns the result, and the warnings about leaks and unfinished runs as one text."""
-    with collecting_score_warnings() as warnings:
-        result = command(*arguments, **options)
-    return result, "\n".join(filter(re.compile("trained on|train split|step").search, warnings))
+    """Returns the result, and its warnings about leaks and unfinished runs as one text."""
+    result = command(*arguments, **options)
+    return result, about_leaks(result.warnings)
+
+
+def about_leaks(warnings):
+    return "\n".join(filter(re.compile("trained on|train split|step").search, warnings))
 
 
 def evaluate(model, data, **options):
@@ -269,7 +271,8 @@ def test_training_warns_of_leaks_into_val_and_the_init_chain_is_kept(run, follow
     data = write_visits(tmp_path / "tune.csv", ["A", "B"], 20, "train")
     write_visits(data, ["a", in_split(run, "train")[0]], 30, "val", append=True)
     write_visits(data, ["C"], 21, "val", edited=True, append=True)
-    tuned, warnings = with_warnings(train, data, tmp_path / "tuned", init=run)
+    tuned = train(data, tmp_path / "tuned", init=run)
+    warnings = about_leaks(RunFolder(tuned).read_warnings())
     for leak in ("model was trained on the patients", "near-duplicates", "--init was trained on"):
         assert any(
             leak in line and "1 of these 3 validation" in line for line in warnings.split("\n")

@@ -63,7 +63,8 @@ def test_surface_distances_are_2d_and_in_pixels(tmp_path):
     scores = medloom.evaluate(predictions=tmp_path / "found", data=tmp_path / "data")
     # The top and bottom edges of the two contours coincide for 15 of their 20 pixels. The
     # tolerance adds a pixel at each end of those stretches, and around one corner.
-    assert scores.metrics == pytest.approx({"dice": 0.75, "hd95": 5, "nsd": 36 / 80}, abs=0.02)
+    expected = {"dice": 0.75, "iou": 0.6, "hd95": 5, "nsd": 36 / 80}
+    assert {key: scores.metrics[key] for key in expected} == pytest.approx(expected, abs=0.02)
     assert "HD95, pixels" in str(scores)
 
 

@@ -122,6 +122,12 @@ def write_predictions(
     write_csv(path, [dict(zip(headings, row, strict=True)) for row in rows], rounded=False)
 
 
+def holds_probabilities(rows: Rows) -> bool:
+    """Recognises any tool's predicted labels: each has a column with its probability."""
+    own = [_number(row.get(column_key(row.get("label", "")), "")) for row in rows.values()]
+    return all(0 <= value <= 1 for value in own) and any(0 < value < 1 for value in own)
+
+
 def _heading(name: str) -> str:
     return f"{name} (class)" if column_key(name) in _LEADING_COLUMNS else name
 

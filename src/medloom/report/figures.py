@@ -39,7 +39,7 @@ class ReportFigure:
     png: bytes
     legend: Mapping[str, str] = field(default_factory=dict)
     """The colour of each label."""
-    drawing: "Figure | None" = None
+    drawing: "Figure | None" = field(default=None, compare=False)
     """It is kept for a figure that is also saved as SVG."""
 
     @classmethod

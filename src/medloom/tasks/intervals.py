@@ -281,6 +281,8 @@ class Estimates:
         errors = weights * np.sqrt(smoothed * (1 - smoothed) / sizes)
         correlated = self.deviations @ np.nan_to_num(ratio(errors, np.sqrt(self._variances)))
         variance = correlated @ correlated + errors**2 @ (self._variances == 0)
+        # The errors of labels that exclude each other can cancel out.
+        variance = max(variance, ROUNDING)
         return np.array([(weights @ smoothed) * (1 - weights @ smoothed) / variance])
 
 

@@ -1,8 +1,6 @@
 """Starts or resumes a run: launches its processes, checks and plans it, and trains it."""
 
-import os
 import platform
-import sys
 from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -16,6 +14,7 @@ from medloom.core import ranks
 from medloom.core.console import collecting_score_warnings, note, warn, warn_about_scores
 from medloom.core.errors import UserError
 from medloom.core.ranks import Layout, layouts_for
+from medloom.core.resources import cores_per_process
 from medloom.core.settings import Tree, flatten, resolved
 from medloom.core.version import __version__
 from medloom.data.discover import KINDS
@@ -164,11 +163,9 @@ def _layouts_with_samples(config: RunConfig, layouts: list[Layout]) -> list[Layo
 
 
 def _fit_to_machine(config: RunConfig, hardware: Hardware) -> RunConfig:
-    cores = os.cpu_count() or 1
-    threads = min(cores, torch.get_num_threads() * config.devices)
-    # A scheduler may grant only some of the machine's cores.
-    granted = len(os.sched_getaffinity(0)) if sys.platform == "linux" else cores
-    workers = min(MAX_WORKERS, granted, cores // config.devices)
+    cores = cores_per_process(config.devices)
+    threads = min(cores, torch.get_num_threads()) * config.devices
+    workers = min(MAX_WORKERS, cores)
     auto = {"threads": threads, "workers": workers if hardware.device.type == "cuda" else 0}
     return config.changed(
         {"device": str(hardware.device), "precision": hardware.precision}

@@ -17,6 +17,7 @@ from medloom.data.splits import split_name
 from medloom.io import names, tables
 from medloom.io.file_manifest import FileManifest
 from medloom.io.files import UnusableFile
+from medloom.io.predictions import holds_probabilities
 
 MIN_REPORT_WORDS = 6
 MAX_LIKELY_CLASSES = 30
@@ -183,7 +184,8 @@ def read_rows(table: Path, settings: DataSettings, role: Role) -> tables.Rows:
 
 def find_tables(folder: Path, settings: DataSettings, role: Role) -> list[Path]:
     """Returns the tables directly in a folder that have a column for `role`."""
-    return [path for path in _tables_in(folder) if _read(path, settings, role)]
+    read = ((path, _read(path, settings, role)) for path in _tables_in(folder))
+    return [path for path, rows in read if rows and not holds_probabilities(rows)]
 
 
 def _tables_in(folder: Path) -> list[Path]:
@@ -194,13 +196,18 @@ def _tables_in(folder: Path) -> list[Path]:
 
 
 def unused_table_warnings(folder: Path, read: Collection[Path]) -> list[Problem]:
-    """Warns about tables that list scans under an unknown heading."""
-    message = "has no column `image`, and is not read. To use it, add {}."
-    return [
-        Problem(path, "warning", message.format(_set_option("image", name)))
-        for path in _tables_in(folder)
-        if path not in read and (name := tables.find_scan_column(path))
-    ]
+    """Warns about tables that list scans, but are not read."""
+    unread = (path for path in _tables_in(folder) if path not in read)
+    return [Problem(path, "warning", cause) for path in unread if (cause := _why_unread(path))]
+
+
+def _why_unread(table: Path) -> str | None:
+    if not (name := tables.find_scan_column(table)):
+        return None
+    rows = tables.read_table(table, lambda cells: "label" in cells)
+    if rows and holds_probabilities(rows):
+        return "holds predicted probabilities, and is not read. To use it, give it as the data."
+    return f"has no column `image`, and is not read. To use it, add {_set_option('image', name)}."
 
 
 def _set_option(role: Role, heading: str) -> str:
