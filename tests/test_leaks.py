@@ -255,7 +255,8 @@ def test_separate_sites_hide_no_leak_within_a_site(tmp_path):
     a, b = (write_visits(tmp_path / f"{n}.csv", [1, 2], 10 * n, "train") for n in (0, 1))
     write_visits(a, [3, 4], 2, "val", append=True)
     write_visits(b, [3, 4], 12, "train", append=True)
-    run, warnings = with_warnings(train, [a, b], tmp_path / "run", set=PER_SOURCE)
+    run = train([a, b], tmp_path / "run", set=PER_SOURCE)
+    warnings = about_leaks(RunFolder(run).read_warnings())
     model = shutil.copytree(run / "model", tmp_path / "model")
     assert warnings == evaluate(model, [a, b])[1] == ""
 

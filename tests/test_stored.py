@@ -1,8 +1,9 @@
 """Runs and models saved by one release must work in every later release.
 
 `stored/v1` holds tiny data sets, and for each method a run that was stopped at step 40 of 44, with
-the outputs of the release that wrote it. `stored/v2` holds models of format 2, and their outputs
-for files of `v1`. Never regenerate these files.
+the outputs of the release that wrote it. `stored/v2` and `stored/v3` hold models of those formats,
+and their outputs for files of `v1`. `v3` also holds a stopped run of run format 2, with its data.
+Never regenerate these files.
 """
 
 import json
@@ -19,9 +20,13 @@ from medloom.io.model_folder import ModelFolder
 
 from support.commands import contents, metrics_of
 from support.phantoms import voxels_of
+from support.pictures import write_table
 
 STORED = Path(__file__).parent / "stored"
 RUNS = ["hyspark", "unet", "hybrid", "byol", "classify", "ace", "ace-small", "terms", "sat", "flat"]
+MODELS = sorted(
+    path.parent.relative_to(STORED).as_posix() for path in STORED.glob("v[2-9]/*/config.json")
+)
 
 
 @pytest.fixture
@@ -117,10 +122,11 @@ def test_a_bare_open_clip_model_of_format_1_is_still_a_base(stored):
     assert ModelFolder.open(model).info == written and written.is_base
 
 
-@pytest.mark.parametrize("name", [path.name for path in sorted(STORED.glob("v2/*/"))])
-def test_a_model_of_format_2_gives_the_recorded_outputs(name):
-    expected = json.loads((STORED / "v2" / "outputs.json").read_text())[name]
-    model = medloom.load(STORED / "v2" / name, device="cpu", precision="fp32")
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_of_a_later_format_gives_the_recorded_outputs(name):
+    folder = STORED / name
+    expected = json.loads(folder.with_name("outputs.json").read_text())[folder.name]
+    model = medloom.load(folder, device="cpu", precision="fp32")
     image = STORED / "v1" / expected["input"]
 
     assert model.embed(image) == pytest.approx(expected["embedding"], abs=1e-4)
@@ -130,3 +136,22 @@ def test_a_model_of_format_2_gives_the_recorded_outputs(name):
         mask = model.predict(image)
         counts = np.bincount(np.asarray(getattr(mask, "dataobj", mask)).ravel())
         assert counts == pytest.approx(expected["voxels_by_value"], abs=3)
+
+
+def test_a_stopped_run_of_format_2_resumes_calibrates_and_knows_its_patients(tmp_path):
+    stored = shutil.copytree(STORED / "v3", tmp_path / "stored")
+
+    run = medloom.train("classify-small", out=stored / "stopped").run
+
+    expected = json.loads((stored / "losses.json").read_text())
+    assert [line["loss"] for line in metrics_of(run)[40:]] == pytest.approx(expected, rel=1e-3)
+    image = stored / "data/23.png"
+    resumed, finished = (
+        medloom.load(path, precision="fp32") for path in (run, stored / "classify")
+    )
+    assert resumed.predict(image) == pytest.approx(finished.predict(image), abs=1e-3)
+
+    rows = (f"{STORED}/v1/pictures/images/case{n}.png,mole,MRN7{n}0,test" for n in range(3))
+    table = write_table(tmp_path / "later.csv", "image,label,patient,split", *rows)
+    warnings = medloom.evaluate(run, table).warnings
+    assert any("trained on the patients of 2 of these 3" in warning for warning in warnings)
