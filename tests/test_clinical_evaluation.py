@@ -238,3 +238,44 @@ def test_a_user_s_file_is_refused_and_an_edited_one_is_kept(table, tmp_path, nam
     (out / name).write_text("edited")
     medloom.evaluate(predictions=folder, data=table, split="val", out=out)
     assert [path.read_text() for path in out.glob(f"backup-*/{name}")] == ["edited"]
+
+
+def test_two_classes_have_subgroups_and_differences_for_each_class(table, tmp_path):
+    rows = [row | {"image": table.parent / row["image"]} for row in read_rows(table)[72:]]
+    data = [{"label": "ill" if row.pop("cyst") == "1" else "well"} | row for row in rows]
+    scores = np.random.default_rng(1).random((2, len(rows)))
+    for name, values in zip("ab", scores, strict=True):
+        (tmp_path / name).mkdir()
+        lines = (
+            {"image": r["image"], "ill": p, "well": 1 - p}
+            for r, p in zip(rows, values, strict=True)
+        )
+        write_rows(tmp_path / name / "predictions.csv", [*lines])
+    result = medloom.evaluate(
+        predictions=tmp_path / "a",
+        data=write_rows(tmp_path / "data.csv", data),
+        by=["sex", "age:60", "age:70"],
+        against=tmp_path / "b",
+        out=tmp_path / "out",
+    )
+
+    ill, men = (
+        np.array([row[key] == value for row in data])
+        for key, value in (("label", "ill"), ("Sex", "M"))
+    )
+    of_men = result.label_groups["ill"]["sex"]["M"]["metrics"]
+    assert of_men["specificity"] == pytest.approx((scores[0] < 0.5)[men & ~ill].mean())
+    first, second = (scores >= 0.5)[:, ill].mean(1)
+    assert result.label_against["ill"]["sensitivity"]["difference"] == pytest.approx(first - second)
+    assert [*result.groups] == ["sex", "age", "age:70"] and "Subgroups by label" in str(result)
+    numbers = read_rows(tmp_path / "out/evaluation-metrics.csv")
+    assert {(row["low"], row["high"]) for row in numbers if row["metric"] == "ece"} == {("", "")}
+    assert {"by sex for ill", "difference"} <= {row["scope"] for row in numbers}
+
+
+def test_a_label_column_that_no_threshold_gives_is_ignored_with_a_warning(table, tmp_path):
+    scores = np.linspace(0, 1, 120)
+    labels = ["cyst" if n == 73 or score > 0.9 else "" for n, score in enumerate(scores)]
+    folder = write_scores(tmp_path / "tool", scores, labels)
+    [warning] = medloom.evaluate(predictions=folder, data=table).warnings
+    assert "`label` of the predictions is ignored" in warning and "35 predicted labels" in warning

@@ -275,6 +275,8 @@ def test_a_prediction_among_true_masks_counts_only_once_it_is_corrected(study, t
         assert "Leaving out 1 file" in capsys.readouterr().err
         correct(data / "labels" / "new.png")
         assert masks_of(data) == {"a": "labels", "b": "labels", "new": "labels"}
+    warnings = "\n".join(medloom.evaluate(SEGMENTER, study, split="all").warnings)
+    assert "1 of these 3 cases began as a prediction" in warnings and "fewer than 5" in warnings
 
 
 @pytest.mark.parametrize("name", [".", "predicted", "masks"])

@@ -29,6 +29,7 @@ from medloom.io.run_folder import RunFolder
 
 from support.commands import contents, model_bytes
 from support.pictures import TINY, save_picture
+from support.reports import read_rows, write_rows
 from support.runs import crashing_at
 
 PER_SOURCE = {"data.patient_ids": "per-source"}
@@ -124,10 +125,13 @@ def test_spellings_of_one_id_are_equal_and_other_ids_are_not():
         ("0012", "12"),
         ("\uff3aoé", "zoe\u0301"),
         ("0", "0.0"),
+        ("A\u20117", "a-7"),
     ]
     different = [("120", "12"), ("1.10", "1.1"), ("A01", "A1"), ("12.5", "12"), ("12,000", "12")]
     for pairs, expected in ((same, 1), (different, 2)):
-        assert [len({*map(patients.normalised_id, pair)}) for pair in pairs] == [expected] * 5
+        assert [len({*map(patients.normalised_id, pair)}) for pair in pairs] == [expected] * len(
+            pairs
+        )
 
 
 def test_ids_in_paths_are_shared_between_sources_but_file_names_are_not(tmp_path):
@@ -344,6 +348,36 @@ def test_the_key_is_private_and_an_unwritable_home_does_not_stop_training(
     assert user_key(create=True) == user_key(create=True) == user_key(create=False)
     [key] = (tmp_path / "home").iterdir()
     assert key.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_patient_column_is_preferred_to_a_lesion_column(run, follow_up):
+    rows = read_rows(follow_up)
+    renamed = [{"lesion_id": n, "mrn": row.pop("patient")} | row for n, row in enumerate(rows)]
+    assert "the patients of 3 of these 5" in evaluate(run, write_rows(follow_up, renamed))[1]
+
+
+def test_what_could_not_be_checked_is_said(run, tmp_path, capsys):
+    data = write_visits(tmp_path / "new.csv", ["", ""], 200, "test")
+    evaluate(run, data)
+    notes = capsys.readouterr().err
+    assert "2 of these scans have none to check" in notes and "Near-duplicates" not in notes
+    model = shutil.copytree(run / "model", tmp_path / "model")
+    medloom.predict(model, data, tmp_path / "out")
+    evaluate(model, data)
+    assert "Near-duplicates of the model's training scans cannot" in capsys.readouterr().err
+    shutil.rmtree(model)
+    medloom.evaluate(predictions=tmp_path / "out", data=data)
+    assert "has moved or changed" in capsys.readouterr().err
+
+
+def test_another_tools_predictions_are_checked_for_near_duplicates_in_train(tmp_path):
+    data = write_visits(tmp_path / "t.csv", "AB", 20, "train")
+    write_visits(data, "CD", 21, "test", edited=True, append=True)
+    rows = [{"image": f"copy{n}.png", "a": 0.5, "b": 0.5} for n in (21, 22)]
+    (tmp_path / "tool").mkdir()
+    write_rows(tmp_path / "tool/predictions.csv", rows)
+    _, warnings = with_warnings(medloom.evaluate, predictions=tmp_path / "tool", data=data)
+    assert "the train split holds near-duplicates of 1 of these 2" in warnings
 
 
 # Earlier runs, and unfinished ones

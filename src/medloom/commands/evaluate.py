@@ -84,7 +84,9 @@ def evaluate(
     result = replace(scored.evaluation, warnings=warnings)
     if output and ranks.is_first():
         title = f"Evaluation of {model or predictions}" + f" against {against}" * bool(other)
-        sections = [*scored.tables[:1], *result.comparisons, *scored.tables[1:], *scored.figures()]
+        added = [section for section in result.details if section not in scored.tables]
+        sections = [*scored.tables[:1], *result.comparisons, *scored.tables[1:], *added]
+        sections += scored.figures()
         write_evaluation(output, title, result, sections)
     return result
 

@@ -1,7 +1,7 @@
 """Finds the scored cases that a record covers: by their scan, a near-duplicate or their patient."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -67,6 +67,20 @@ class LeakCheck:
             return Leak.PATIENT if entry.case.identity in patients else by_id
 
         return [*map(leak, self.cases, self._by_id(record))]
+
+    def gaps(self, record: CaseRecord) -> Iterator[str]:
+        """Says which leaks from the record could not have been seen."""
+        without_id = sum(not entry.case.patient_id for entry in self.cases)
+        if without_id and any(source.patients for source in record.sources):
+            yield (
+                f"The model's training data had patient ids, and {without_id:,} of these scans "
+                "have none to check. --set data.columns.patient=NAME names their column."
+            )
+        if not record.scans <= self.originals.keys():
+            yield (
+                "Near-duplicates of the model's training scans cannot be recognised without its "
+                "run folder, and that of its --init."
+            )
 
     def _by_id(self, record: CaseRecord) -> list[Leak]:
         scans_of: dict[str, set[str]] = defaultdict(set)

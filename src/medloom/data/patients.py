@@ -18,6 +18,7 @@ from medloom.data.splits import assign_splits
 def normalised_id(text: str) -> str:
     """Ignores case, Unicode form and spaces, and how a spreadsheet writes a number: 012 or 12.0."""
     text = "".join(unicodedata.normalize("NFKC", text).casefold().split())
+    text = re.sub("[\u2010-\u2015\u2212]", "-", text)  # the dashes of word processors
     number = re.fullmatch(r"(\d+)([.,]0{1,2}|\.0+)?", text)
     return (number[1].lstrip("0") or "0") if number else text
 

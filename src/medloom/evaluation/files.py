@@ -11,6 +11,7 @@ from medloom.io.outputs import OutputFolder
 from medloom.io.run_folder import RunFolder
 from medloom.io.tables import column_key, write_csv
 from medloom.report.page import Section, write_page
+from medloom.tasks.intervals import WholeRange
 from medloom.tasks.results import Evaluation
 
 PREFIX = "evaluation-"
@@ -44,12 +45,18 @@ def write_evaluation(
     for name, rows in zip(_file_stems([*tables]), tables.values(), strict=True):
         if rows:
             with out.writing(f"{name}.csv") as path:
-                write_csv(path, rows)
+                write_csv(path, [{key: _as_number(row[key]) for key in row} for row in rows])
     figures = [figure for section in sections for figure in section.figures if figure.drawing]
     for name, figure in zip(_file_stems([f.title for f in figures]), figures, strict=True):
         with out.writing(f"{name}.svg") as path:
             figure.write_svg(path)
     out.remove_stale()
+
+
+def _as_number(cell: str) -> str | float:
+    """As text, a number with a sign would be quoted like a formula."""
+    is_signed = isinstance(cell, str) and re.fullmatch(r"[+-][\d,]+\.\d+", cell)
+    return float(cell.replace(",", "")) if is_signed else cell
 
 
 def _file_stems(titles: Sequence[str]) -> list[str]:
@@ -64,7 +71,8 @@ def _metric_rows(result: Evaluation) -> Iterator[dict[str, Any]]:
 
     def rows(scope: str, name: str, part: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         for metric, value in part.get("metrics", {}).items():
-            low, high = part["intervals"].get(metric) or (None, None)
+            bounds = part["intervals"].get(metric)
+            low, high = bounds if bounds and not isinstance(bounds, WholeRange) else (None, None)
             yield {"scope": scope, "name": name, "metric": metric, "value": value} | {
                 "low": low,
                 "high": high,
@@ -77,13 +85,21 @@ def _metric_rows(result: Evaluation) -> Iterator[dict[str, Any]]:
     for name, part in result.data_sets.items():
         yield from rows("data set", name, part)
     yield from rows("per patient", "", result.per_patient)
+    for label, part in result.per_patient.get("labels", {}).items():
+        yield from rows("per patient", label, part)
     yield from rows("cross-fitted", "", result.cross_fitted)
-    for column, groups in result.groups.items():
-        for value, part in groups.items():
-            yield from rows(f"by {column}", value, part)
-    for metric, entry in result.against.items():
-        part = {"metrics": {metric: entry["difference"]}, "intervals": {metric: entry["interval"]}}
-        yield from rows("difference", "", part)
+    by_label = {f" for {label}": columns for label, columns in result.label_groups.items()}
+    for of_label, columns in ({"": result.groups} | by_label).items():
+        for column, groups in columns.items():
+            for value, part in groups.items():
+                yield from rows(f"by {column}{of_label}", value, part)
+    for label, differences in [("", result.against), *result.label_against.items()]:
+        for metric, entry in differences.items():
+            part = {
+                "metrics": {metric: entry["difference"]},
+                "intervals": {metric: entry["interval"]},
+            }
+            yield from rows("difference", label, part)
 
 
 def with_columns(rows: Sequence[dict[str, Any]], cases: Sequence[Case]) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from medloom.core.console import map_distributed
+from medloom.core.console import map_distributed, note
 from medloom.core.errors import UserError
 from medloom.data.cases import Case
 from medloom.data.checks import labels_of
@@ -14,7 +14,7 @@ from medloom.data.preprocessing.resize import resize_image
 from medloom.data.reading import load_case, load_image
 from medloom.data.settings import ImageSettings
 from medloom.inference.model import Ensemble
-from medloom.io.files import UnusableFile, absolute
+from medloom.io.files import UnusableFile, absolute, pretty_path
 from medloom.io.model_folder import ModelFolder
 from medloom.io.predictions import Manifest, PredictionsFile
 from medloom.io.volume import Array
@@ -138,10 +138,16 @@ class LabelFileScorer(Scorer):
 def _models_behind(folder: Path, kind: str) -> list[ModelFolder]:
     """Returns the models that `predict` used for a folder, if they are still there, unchanged."""
     entries, models = Manifest(folder, kind, is_valid=True).entries.values(), []
-    for path, digest in dict.fromkeys((*model,) for entry in entries for model in entry.models):
+    recorded = dict.fromkeys((*model,) for entry in entries for model in entry.models)
+    for path, digest in recorded:
         with suppress(UserError, OSError):
             if (model := ModelFolder.open(absolute(path))).file_digest() == digest:
                 models.append(model)
+    if len(models) < len(recorded):
+        note(
+            f"A model that wrote {pretty_path(folder)} has moved or changed, so its training data "
+            "cannot be checked for leaks."
+        )
     return models
 
 

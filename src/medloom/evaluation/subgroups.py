@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 from medloom.core.errors import UserError, did_you_mean
 from medloom.data.cases import Case
@@ -44,7 +45,8 @@ def subgroups(cases: Sequence[Case], requests: Sequence[str]) -> dict[str, Group
         if (key := column_key(column)) not in headings:
             hint = did_you_mean(column, headings.values()) or "Give a table with that column."
             raise UserError(f"--by {request}: the data has no column {column}. {hint}")
-        result[column] = groups = _groups([_cell(case, key) for case in cases], bands, request)
+        groups = _groups([_cell(case, key) for case in cases], bands, request)
+        result[request if column in result else column] = groups
         if len(groups) > MAX_GROUPS:
             raise UserError(
                 f"--by {request} gives {len(groups):,} subgroups, and at most {MAX_GROUPS} are "
@@ -111,14 +113,21 @@ def _band_names(limits: Sequence[float]) -> list[str]:
 def with_subgroups(
     evaluation: Evaluation, scored: Scored, by_column: Mapping[str, Groups]
 ) -> Evaluation:
-    labels, table = {*map(label_key, evaluation.labels)}, []
-    summaries: dict[str, dict[str, dict[str, object]]] = defaultdict(dict)
+    if not by_column:
+        return evaluation
+    labels, table, label_table = {*map(label_key, evaluation.labels)}, [], []
+    groups: dict[str, Any] = defaultdict(dict)
+    label_groups: dict[str, Any] = defaultdict(lambda: {column: {} for column in by_column})
     shown = [name for name in SHOWN if name in evaluation.metrics]
-    for column, groups in by_column.items():
-        for value, rows in groups.items():
-            metrics = dict.fromkeys(shown) | scored.measure(rows, labels)
-            summaries[column][value] = summary_of(len(rows), metrics)
+    for column, rows_by_value in by_column.items():
+        for value, rows in rows_by_value.items():
+            overall, by_label = scored.measure(rows, labels)
             row = {"Column": column, "Value": value, "Cases": f"{len(rows):,}"}
-            table.append(row | cells_of(metrics, shown))
-    sections = [Section("Subgroups", ABOUT, table)] if table else []
-    return replace(evaluation, groups={**summaries}, comparisons=evaluation.comparisons + sections)
+            groups[column][value] = summary_of(len(rows), overall)
+            table.append(row | cells_of(dict.fromkeys(shown) | overall, shown))
+            for label, metrics in by_label.items():
+                label_groups[label][column][value] = summary_of(len(rows), metrics)
+                label_table.append(row | {"Label": label} | cells_of(metrics, shown))
+    return replace(evaluation, groups={**groups}, label_groups={**label_groups}).with_comparison(
+        Section("Subgroups", ABOUT, table), Section("Subgroups by label", table=label_table)
+    )

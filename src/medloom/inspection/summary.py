@@ -120,7 +120,9 @@ def ranges(cases: Sequence[CheckedCase], settings: DataSettings) -> dict[str, st
     grouped = with_groups(cases) if settings.split_version > 1 else cases
     splits = split_sizes([case.split for case in assign_splits([case.case for case in grouped])])
     has_splits = any(case.case.split for case in cases)
-    has_patient_ids = not all(case.case.patient.endswith(case.case.name) for case in cases)
+    has_patient_ids = any(
+        entry.case.patient_id or not entry.case.patient.endswith(entry.case.name) for entry in cases
+    )
     if len({case.case.patient_key for case in cases}) == len(cases) > 1 and not has_patient_ids:
         lines["patients"] = "one for each scan; if some share one, say so in a `patient` column"
     return lines | {

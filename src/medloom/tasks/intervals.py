@@ -27,6 +27,10 @@ UNIT: Interval = (0.0, 1.0)
 NON_NEGATIVE: Interval = (0.0, math.inf)
 
 
+class WholeRange(tuple[float, float]):
+    """A metric's limits, where a result must have bounds but has no confidence interval."""
+
+
 def group_indices(keys: Sequence[Hashable]) -> list[int]:
     """Numbers the distinct keys from 0 in order of appearance, and returns each key's number."""
     indices: dict[Hashable, int] = {}
@@ -233,12 +237,21 @@ class Estimates:
         return (self.patients >= MIN_PATIENTS) & is_informative
 
     def by_label(self) -> list[Estimate | None]:
+        sizes = self.max_sample_size
+        resolutions = np.zeros(len(self.values)) if sizes is None else 1 / sizes.clip(1)
         rows = zip(self.values.tolist(), *self._bounds.tolist(), self._has_interval, strict=True)
         return [
             None
             if math.isnan(mean)
-            else Estimate(mean, (low, high) if shown else None, self.limits)
-            for mean, low, high, shown in rows
+            else Estimate(
+                mean,
+                (low, high) if shown else None,
+                self.limits,
+                self.deviations[:, label],
+                float(self.degrees_of_freedom[label]),
+                float(resolutions[label]),
+            )
+            for label, (mean, low, high, shown) in enumerate(rows)
         ]
 
     def macro(self) -> Estimate | None:
@@ -322,7 +335,8 @@ def means_of(estimates: Mapping[str, Estimate | None]) -> dict[str, float]:
 
 def intervals_of(estimates: Mapping[str, Estimate | None]) -> dict[str, Interval]:
     """A metric without a confidence interval gets its whole range, if that is finite."""
-    intervals = {name: value.interval or value.limits for name, value in estimates.items() if value}
+    defined = {name: value for name, value in estimates.items() if value}
+    intervals = {name: e.interval or WholeRange(e.limits) for name, e in defined.items()}
     return {name: bounds for name, bounds in intervals.items() if np.isfinite(bounds).all()}
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import compress
 
 from medloom.core import ranks
-from medloom.core.console import warn_about_scores
+from medloom.core.console import note, warn_about_scores
 from medloom.data.checks import CheckedCase
 from medloom.data.leaks import Leak, LeakCheck, needs_other_cases
 from medloom.data.records import Learnt, learnt_by
@@ -55,6 +55,8 @@ def find_leaks(
     records = [entry.own | entry.inherited for entry in learnt]
     needs_all = any(needs_other_cases(record, private, has_local_ids) for record in records)
     check = LeakCheck.of(cases, read_others(needs_all), private, has_local_ids)
+    for gap in dict.fromkeys(gap for record in records for gap in check.gaps(record)):
+        note(gap)
     own = zip(*(check.leaks(entry.own) for entry in learnt), strict=True)
     inherited = zip(*(check.leaks(entry.inherited) for entry in learnt), strict=True)
     fitted = zip(*(check.leaks(model.info.fitting_record) for model in models), strict=True)

@@ -1,7 +1,7 @@
 """The results that `evaluate` and `predict` return."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,6 +72,10 @@ class Evaluation(Result):
     """The `cases`, `metrics` and `intervals` of each subgroup, by column and then by value."""
     against: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
     """Each metric's paired `difference` from another model, with its `interval` and `verdict`."""
+    label_groups: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+    """The same as `groups`, for each label."""
+    label_against: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+    """The same as `against`, for each label."""
     warnings: list[str] = field(default_factory=list)
     """The reasons to doubt these scores."""
     details: list[Section] = field(default_factory=list, repr=False)
@@ -79,10 +83,18 @@ class Evaluation(Result):
     comparisons: list[Section] = field(default_factory=list, repr=False)
     """The tables of `groups` and `against`, which are also printed."""
 
+    def with_comparison(self, overall: Section, by_label: Section) -> "Evaluation":
+        """Adds tables. Two labels' rows are printed, since two classes' averages say little."""
+        printed, details = [*self.comparisons, overall], [*self.details]
+        if by_label.table and len(self.labels) > 1:
+            (printed if len(self.labels) == 2 else details).append(by_label)
+        return replace(self, comparisons=printed, details=details)
+
     def as_dict(self) -> dict[str, Any]:
         """Returns what `--json` prints."""
         keys = ["task", "split", "cases", "metrics", "intervals", "labels"]
-        optional = ("label_intervals", "data_sets", "per_patient", "cross_fitted")
+        optional: tuple[str, ...] = ("label_intervals", "data_sets", "per_patient", "cross_fitted")
+        optional += ("label_groups", "label_against")
         keys += [*(key for key in optional if getattr(self, key)), "groups", "against", "warnings"]
         return {key: getattr(self, key) for key in keys}
 
@@ -93,8 +105,13 @@ class Evaluation(Result):
         return f"{title}\n" + "\n\n".join(tables)
 
 
-Measure = Callable[[Sequence[int], Collection[str]], Metrics]
-"""Returns the overall metrics of the cases in some rows, for the labels with some `label_key`s."""
+class Measured(NamedTuple):
+    overall: Metrics
+    by_label: dict[str, Metrics]
+
+
+Measure = Callable[[Sequence[int], Collection[str]], Measured]
+"""Returns the metrics of the cases in some rows, for the labels with some `label_key`s."""
 
 
 class Scored(NamedTuple):
@@ -102,7 +119,7 @@ class Scored(NamedTuple):
     tables: list[Section]
     figures: Callable[[], list[Section]] = list
     """Builds the rest of the report. Only the first process calls it, and only on request."""
-    measure: Measure = lambda rows, labels: {}
+    measure: Measure = lambda rows, labels: Measured({}, {})
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from medloom.core.errors import UserError, counted, did_you_mean, listing
 from medloom.data.cases import Case, Problem, with_unique_names
 from medloom.data.checks import CheckedCase, check_cases, stop_at_errors
 from medloom.data.discover import discover, keep_dimensions
-from medloom.data.leaks import Leak, warn_of_leaks
+from medloom.data.leaks import Leak, LeakCheck, warn_of_leaks
 from medloom.data.patients import split_cases, with_groups
 from medloom.data.preprocessing.registry import discover_for
 from medloom.data.settings import DataSettings
@@ -25,6 +25,7 @@ from medloom.data.splits import (
 from medloom.inference.model import Ensemble
 from medloom.io.files import pretty_path
 from medloom.io.model_folder import ModelFolder, ModelInfo
+from medloom.io.records import CaseRecord, PrivateRecord, SourceRecord
 from medloom.tasks.leaks import (
     INIT_TRAINED,
     TRAINED,
@@ -224,14 +225,18 @@ def _warn(
 def _warn_of_train_split(data: SplitData, cases: Sequence[CheckedCase]) -> None:
     """What made the predictions is not known, but it has presumably learnt from `train`."""
     if data.split in ("val", "test") or data.has_splits:
-        in_train = {case.identity for case in data.cases if case.split == "train"}
+        train = [case for case in data.cases if case.split == "train"]
+        in_train, private = {case.identity for case in train}, PrivateRecord(b"")
+        # Reading every training volume would take far longer than the scoring.
+        images = check_cases([replace(c, mask=None) for c in train if c.dimensions == 2]).cases
+        scans = tuple(entry.stats.digest for entry in images)
+        record = CaseRecord(sources=(SourceRecord(scans=scans, patients=()),))
+        copies = LeakCheck.of(cases, images, private, has_local_ids=False).leaks(record)
         leaks = [
             Leak.SCAN
             if case.split == "train"
-            else Leak.PATIENT
-            if case.identity in in_train
-            else Leak.NONE
-            for case in (entry.case for entry in cases)
+            else max(copy, Leak.PATIENT if case.identity in in_train else Leak.NONE)
+            for case, copy in zip((entry.case for entry in cases), copies, strict=True)
         ]
         warn_of_leaks(cases, leaks, "the train split holds")
 

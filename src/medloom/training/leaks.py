@@ -49,7 +49,7 @@ class RunRecords:
         keep_in_run(run, self.private, self.learnt.own, self.learnt.inherited)
 
     def record_fitting(self, cases: Sequence[CheckedCase], run: RunFolder) -> CaseRecord:
-        """Returns the record of the cases that postprocessing was fitted on, and saves its keys."""
+        """Returns the record of the cases that postprocessing was fitted on."""
         record = record_of(cases, self.private)
-        self.private.write_keys(run.keys, self.learnt.own | self.learnt.inherited | record)
+        keep_in_run(run, self.private, self.learnt.own | record, self.learnt.inherited)
         return record

@@ -53,7 +53,11 @@ DEFAULT_HEADINGS: dict[Role, tuple[str, ...]] = {
 
 def _names(role: Role, settings: DataSettings) -> tuple[str, ...]:
     configured = settings.columns.get(role)
-    return (tables.column_key(configured),) if configured else DEFAULT_HEADINGS[role]
+    if configured:
+        return (tables.column_key(configured),)
+    # A patient may have several lesions. Runs of format 1 were split with the order above.
+    last = "lesion_id" if settings.split_version > 1 else None
+    return tuple(sorted(DEFAULT_HEADINGS[role], key=lambda heading: heading == last))
 
 
 class Columns:

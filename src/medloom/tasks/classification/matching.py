@@ -24,20 +24,22 @@ def match_rows(
     """
     index = _CaseIndex([*cases, *all_cases], file.parent)
     rows: dict[Path, dict[float, list[int]]] = defaultdict(lambda: defaultdict(list))
-    doubts: dict[str, str] = {}
+    doubts: dict[Path, str] = {}
     for row, image in enumerate(images):
         paths, length = index.find(image)
         if len(paths) > 1:
-            doubts[paths[0].name] = f"the row {image} could be any of {len(paths):,} images"
+            doubt = f"the row {image} could be any of {len(paths):,} images"
+            # Many rows may fit the same many images, which must not take quadratic time.
+            doubts |= {} if paths[0] in doubts else dict.fromkeys(paths, doubt)
         elif paths and index.contradicts(image, paths[0], length):
-            doubts[paths[0].name] = f"the row {image} is of another image"
+            doubts[paths[0]] = f"the row {image} is of another image"
         elif paths:
             rows[paths[0]][length].append(row)
     best = {path: by_length[max(by_length)] for path, by_length in rows.items()}
     unclear = []
     for path in (case.images[0] for case in cases):
         if len(found := best.get(path, [])) != 1:
-            reason = f"{len(found)} rows" if found else doubts.get(path.name, "no row")
+            reason = f"{len(found)} rows" if found else doubts.get(path, "no row")
             unclear.append(f"{pretty_path(path)}: {reason}")
     if unclear:
         raise UnusableFile(

@@ -155,10 +155,9 @@ class Predictions:
         counts = fewer_patients(self.truth, Patients(patients))
         if not (rare := [*compress(self.classes.names, (counts > 0) & (counts < MIN_PATIENTS))]):
             return None
-        more = f" and {len(rare) - 10:,} more" if len(rare) > 10 else ""
         return (
             f"fewer than {MIN_PATIENTS} scored patients are positive, or negative, for "
-            f"{', '.join(rare[:10])}{more}, which is too few for a confidence interval."
+            f"{few_of(rare)}, which is too few for a confidence interval."
         )
 
     def mistakes(self) -> list[int]:
@@ -166,6 +165,10 @@ class Predictions:
         wrong = (self.chosen != (self.truth == 1)) & (self.truth != UNCERTAIN)
         gaps = (abs(self.probabilities - self.truth) * wrong).max(1)
         return [case for case in np.argsort(-gaps, kind="stable").tolist() if wrong[case].any()]
+
+
+def few_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:10]) + f" and {len(names) - 10:,} more" * (len(names) > 10)
 
 
 def reliability(probabilities: Array, outcomes: Array) -> Array:

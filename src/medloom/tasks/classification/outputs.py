@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from medloom.core import ranks
+from medloom.core.console import warn_about_scores
 from medloom.core.errors import counted
 from medloom.data.cases import Case, Discovered
 from medloom.data.labels import Classes, label_key
@@ -145,7 +146,26 @@ def read_labels(
     classes = Classes(table.classes, len(table.classes) == 1 or Classes.of(cases).multi_label)
     chosen = chosen_classes(table.probabilities, classes.multi_label, _implied_thresholds(table))
     rows = match_rows(file.path, table.images, cases, all_cases)
+    listed = _listed(table)
+    if differing := listed.any() and int((listed != chosen)[rows].any(1).sum()):
+        warn_about_scores(
+            "the column `label` of the predictions is ignored, because no threshold on the "
+            f"probabilities gives it. That changes {counted(differing, 'predicted label')}."
+        )
+    if not classes.multi_label and (abs(table.probabilities[rows].sum(1) - 1) > 0.1).any():
+        warn_about_scores(
+            "the classes exclude each other, but their predicted probabilities do not add up to 1."
+        )
     return classes, table.probabilities[rows], chosen[rows]
+
+
+def _listed(table: PredictedLabels) -> Array:
+    """Returns the column `label` as a (rows, classes) matrix."""
+    columns = {label_key(name): column for column, name in enumerate(table.classes)}
+    listed = np.zeros(table.probabilities.shape, bool)
+    for row, cell in zip(listed, table.labels, strict=True):
+        row[[columns[key] for key in map(label_key, cell.split(";")) if key in columns]] = True
+    return listed
 
 
 def _implied_thresholds(table: PredictedLabels) -> Array | None:
@@ -153,10 +173,7 @@ def _implied_thresholds(table: PredictedLabels) -> Array | None:
 
     Otherwise that column is ignored: another tool may have put the ground truth there.
     """
-    columns = {label_key(name): column for column, name in enumerate(table.classes)}
-    listed = np.zeros(table.probabilities.shape, bool)
-    for row, cell in zip(listed, table.labels, strict=True):
-        row[[columns[key] for key in map(label_key, cell.split(";")) if key in columns]] = True
+    listed = _listed(table)
     lowest_listed = table.probabilities.min(0, where=listed, initial=2)
     highest_other = table.probabilities.max(0, where=~listed, initial=-1)
     is_consistent = listed.any() and (lowest_listed > highest_other).all()

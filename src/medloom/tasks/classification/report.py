@@ -13,10 +13,10 @@ from medloom.data.labels import UNCERTAIN, Classes, classes_of, label_key
 from medloom.io.volume import Array
 from medloom.report.page import Section
 from medloom.tasks.classification.calibration import FOLDS, cross_fitted
-from medloom.tasks.classification.metrics import Predictions
+from medloom.tasks.classification.metrics import Predictions, few_of, scorable
 from medloom.tasks.intervals import Metrics, Patients, intervals_of, means_of
 from medloom.tasks.leaks import fitted_on_message
-from medloom.tasks.results import Evaluation, Measure, cells_of, summary_of, title_of
+from medloom.tasks.results import Evaluation, Measure, Measured, cells_of, summary_of, title_of
 
 MAIN = ("auroc", "average_precision", "balanced_accuracy", "accuracy")
 DIAGNOSTIC = ("sensitivity", "specificity", "ppv", "npv", "f1")
@@ -56,7 +56,8 @@ def scored_classes(classes: Classes, cases: Sequence[Case]) -> Classes:
     if known.isdisjoint(map(label_key, in_data)):
         raise UserError(
             f"the data's labels ({', '.join(in_data[:20])}) and the predictions' "
-            f"({', '.join(classes.names[:20])}) have no name in common. Give them the same names."
+            f"({', '.join(classes.names[:20])}) have no name in common. Give them the same names: "
+            "a column of probabilities is named after its class."
         )
     if not classes.multi_label and any(len(classes_of(case)) != 1 for case in cases):
         raise UserError(
@@ -88,6 +89,11 @@ def summarise_labels(split: str, cases: Sequence[Case], predictions: Predictions
         raise UserError("every label is uncertain, so no metric is defined. Check the table.")
     if caveat := predictions.caveat(patients):
         warn_about_scores(caveat)
+    if unscored := [*compress(names, ~scorable(predictions.truth))]:
+        warn_about_scores(
+            f"no scored case is positive, or none is negative, for {few_of(unscored)}, so the "
+            "average AUROC leaves that out."
+        )
     counts = (predictions.truth == 1).sum(0).tolist()
     diagnostic = _table(predictions, estimates, DIAGNOSTIC + CALIBRATION)
     evaluation = Evaluation(
@@ -109,6 +115,10 @@ def summarise_labels(split: str, cases: Sequence[Case], predictions: Predictions
         table = _table(by_patient, estimates, ("auroc", *DIAGNOSTIC, *CALIBRATION), "Patients")
         evaluation.details.append(Section("Per patient", ABOUT_PATIENTS, table))
         evaluation.per_patient.update(summary_of(count, estimates[0]))
+        evaluation.per_patient["labels"] = {
+            name: summary_of(count, metrics)
+            for name, metrics in zip(names, estimates[1:], strict=True)
+        }
     return evaluation
 
 
@@ -155,9 +165,12 @@ def add_cross_fitted(
 
 
 def measure_labels(cases: Sequence[Case], predictions: Predictions) -> Measure:
-    def measure(rows: Sequence[int], labels: Collection[str]) -> Metrics:
+    def measure(rows: Sequence[int], labels: Collection[str]) -> Measured:
+        if not rows:
+            return Measured({}, {})
         part = predictions.of_cases(rows).of_labels(labels)
-        return part.estimates([cases[row].patient_key for row in rows])[0] if rows else {}
+        overall, *by_class = part.estimates([cases[row].patient_key for row in rows])
+        return Measured(overall, dict(zip(part.classes.names, by_class, strict=True)))
 
     return measure
 

@@ -1,7 +1,7 @@
 """Turns per-case segmentation metrics into the result and the report of `evaluate`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import compress, zip_longest
 from typing import Any
@@ -10,12 +10,13 @@ from medloom.core.console import warn_about_scores
 from medloom.core.errors import UserError
 from medloom.data.cases import Case
 from medloom.data.labels import label_key
+from medloom.data.layouts.paths import is_prediction
 from medloom.io.files import pretty_path
 from medloom.report.figures import best_median_worst, colours_of
 from medloom.report.page import Section
 from medloom.report.plots import MAX_CURVES, bland_altman_figure
-from medloom.tasks.intervals import Metrics, intervals_of, with_interval
-from medloom.tasks.results import Evaluation, Measure, cells_of, summary_of, title_of
+from medloom.tasks.intervals import MIN_PATIENTS, Metrics, intervals_of, with_interval
+from medloom.tasks.results import Evaluation, Measure, Measured, cells_of, summary_of, title_of
 from medloom.tasks.segmentation.metrics import CaseScores, MatchedMasks
 from medloom.tasks.segmentation.overlay import overlay
 from medloom.tasks.segmentation.summary import MaskSummary
@@ -25,7 +26,7 @@ FURTHER = ("iou", "lesion_f1", "lesion_sensitivity", "false_positives_per_scan")
 AGREEMENT = ("Bias", "Lower limit", "Upper limit")
 ABOUT_LESIONS = (
     "A lesion is a connected component. True and predicted lesions are matched one to one if their "
-    "IoU is at least 0.1, and counted over all the scans."
+    "IoU is at least 0.1, and counted over all the scans. `mean` averages the labels."
 )
 ABOUT_AGREEMENT = (
     "The mean of the predicted minus the true size, in {}, with Bland and Altman's 95% limits of "
@@ -38,6 +39,16 @@ def summarise_masks(split: str, cases: Sequence[Case], scores: Sequence[CaseScor
     if unscored := sorted({label for case in scores for label in case.unscored}):
         warn_about_scores(
             f"the predictions have no label for {', '.join(unscored)}, which is not scored."
+        )
+    if len({case.patient_key for case in cases}) < MIN_PATIENTS:
+        warn_about_scores(
+            f"fewer than {MIN_PATIENTS} patients are scored, too few for a confidence interval."
+        )
+    if corrected := [pretty_path(c.mask) for c in cases if c.mask and is_prediction(c.mask)]:
+        warn_about_scores(
+            f"the ground truth of {len(corrected):,} of these {len(cases):,} cases began as a "
+            "prediction, which flatters the model that made it.",
+            corrected,
         )
     overall, names = _summarise(split, cases, scores), {c.source.key: c.source.name for c in cases}
     if len(names) == 1:
@@ -143,9 +154,12 @@ def mask_tables(evaluation: Evaluation, tolerance_mm: float | None) -> list[Sect
 
 
 def measure_masks(cases: Sequence[Case], scores: Sequence[CaseScores]) -> Measure:
-    return lambda rows, labels: MaskSummary(
-        [cases[row] for row in rows], [scores[row] for row in rows], labels
-    ).metrics[0]
+    def measure(rows: Sequence[int], labels: Collection[str]) -> Measured:
+        summary = MaskSummary([cases[row] for row in rows], [scores[row] for row in rows], labels)
+        overall, *by_label = summary.metrics
+        return Measured(overall, dict(zip(summary.labels, by_label, strict=True)))
+
+    return measure
 
 
 def mask_figures(

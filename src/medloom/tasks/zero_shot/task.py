@@ -27,9 +27,9 @@ from medloom.report.page import Section
 from medloom.tasks.base import Options
 from medloom.tasks.classification.base import LabelTask, Prediction
 from medloom.tasks.classification.metrics import scorable
-from medloom.tasks.intervals import Metrics, intervals_of, means_of
+from medloom.tasks.intervals import intervals_of, means_of
 from medloom.tasks.prompts import Prompt, require_scorable
-from medloom.tasks.results import Evaluation, Measure
+from medloom.tasks.results import Evaluation, Measure, Measured
 from medloom.tasks.retrieval import ABOUT_RETRIEVAL, Ranking, recall_table, recalls, report_ranks
 from medloom.tasks.zero_shot.model import ImageTextModel, report_text
 from medloom.tasks.zero_shot.target import ReportTarget
@@ -219,9 +219,9 @@ class ZeroShot(LabelTask[ImageTextModel]):
     def measure(self, cases: Sequence[Case], scores: Sequence[Prediction]) -> Measure:
         of_labels = super().measure(cases, scores) if self.prompts else None
 
-        def measure(rows: Sequence[int], labels: Collection[str]) -> Metrics:
-            metrics = of_labels(rows, labels) if of_labels else {}
-            return metrics | recalls(self._rankings(cases, rows))
+        def measure(rows: Sequence[int], labels: Collection[str]) -> Measured:
+            overall, by_label = of_labels(rows, labels) if of_labels else ({}, {})
+            return Measured(overall | recalls(self._rankings(cases, rows)), by_label)
 
         return measure
 
