@@ -30,7 +30,7 @@ from medloom.engine.trainer import Trainer
 from medloom.io.run_folder import RunFolder
 from medloom.methods.byol.method import view_loss
 from medloom.networks.encoders.families import encoder_of
-from medloom.networks.encoders.timm import feature_width
+from medloom.networks.encoders.image import feature_width
 from medloom.training.cases import build_training, fit_preprocessor, select_training_cases
 from medloom.training.config import configure
 from medloom.training.request import Request

@@ -56,7 +56,7 @@ def scores(table: Path, out: Path) -> None:
         torch.cat(
             [
                 network.image_projection.by_region(
-                    network.encoder.forward_features(as_batch([case.preprocessed()]))
+                    network.image_states(as_batch([case.preprocessed()]))
                 )
                 for case in cases
             ]

@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from medloom import UserError
+from medloom.networks.encoders.image import feature_width
 from medloom.networks.encoders.timm import (
     TimmEncoder,
     build_backbone,
-    feature_width,
-    freeze_first_stages,
 )
 from medloom.networks.ops.convolutions import use_matrix_products
 from medloom.networks.settings import BackboneSettings
@@ -78,12 +77,12 @@ def test_gradient_checkpointing_changes_no_gradient_or_running_statistic(name):
     assert actual[0].shape == (3, feature_width(plain))
 
 
-def test_freezing_applies_to_the_first_stages_and_never_to_all():
-    for stages, trained in [(2, {"layer2", "layer3", "layer4"}), (9, {"layer4"})]:
-        backbone = build_backbone(BackboneSettings(name="resnet14t_narrow"), 3, 32)
-        freeze_first_stages(backbone, stages)
-        keys = (key for key, weight in backbone.named_parameters() if weight.requires_grad)
-        assert {key.partition(".")[0] for key in keys} == trained
+def test_a_resnets_stages_are_its_stem_and_its_four_layers():
+    settings = {"backbone": {"name": "resnet14t_narrow"}, "images": {"size": 32}}
+    encoder = TimmEncoder(settings, 3)
+    names = {id(weight): key.partition(".")[0] for key, weight in encoder.module.named_parameters()}
+    stages = [{names[id(weight)] for weight in stage} for stage in encoder.stages()]
+    assert stages == [{"conv1", "bn1"}, {"layer1"}, {"layer2"}, {"layer3"}, {"layer4"}]
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.outputs import OutputFolder
 from medloom.io.run_folder import RunFolder
 from medloom.methods import registry
-from medloom.networks.pretrained import open_model_folder
+from medloom.networks.library_models import open_model_folder
 from medloom.tasks.selection import SplitData
 from medloom.training.request import LENGTHS
 

@@ -12,6 +12,7 @@ from medloom.core import ranks
 from medloom.core.console import warn
 from medloom.core.errors import UserError, counted
 from medloom.core.results import Result
+from medloom.core.settings import flatten
 from medloom.data.checks import stop_at_errors
 from medloom.data.settings import as_sources, data_settings
 from medloom.engine.launch import on_all_devices
@@ -60,7 +61,8 @@ def embed(
 ) -> EmbedResult:
     """Write the embedding of each scan in `inputs`, or of each `text`, to `out`, an `.npz` file.
 
-    A broken scan does not stop the others; it is named in the error at the end.
+    A broken scan does not stop the others; it is named in the error at the end. `set` takes
+    the data's settings, and `images.size` for a 2D encoder.
     """
     texts = [text] if isinstance(text, str) else [*(() if text is None else text)]
     if bool(as_sources(inputs)) == bool(texts):
@@ -72,12 +74,13 @@ def embed(
         raise UnusableFile(file, "cannot hold the arrays. Give --out a file that ends in .npz.")
     folder = OutputFolder(file.parent, "embedding")
     folder.check([file.name])
-    loaded = load_model(model, device, precision)
+    overrides = flatten(set or {})
+    loaded = load_model(model, device, precision, overrides.pop("images.size", None))
     if texts:
         vectors = loaded.embed_texts(texts, modality).astype(np.float32)
         ranks.on_first(lambda: _write(folder, file.name, vectors, texts))
         return EmbedResult(file, texts, vectors.shape[1])
-    discovered = find_inputs(data_settings(inputs, set), loaded)
+    discovered = find_inputs(data_settings(inputs, overrides), loaded)
     paths, width, problems = [], 0, discovered.problems
     embedder = Embedder(loaded, modality)
     # The rows are buffered on disk, so that memory does not grow with their number.

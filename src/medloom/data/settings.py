@@ -158,7 +158,7 @@ class ImageSettings(Settings):
     """Input size: the side of the network's square input, in pixels."""
     fit: Literal["squash", "crop"] = "squash"
     """Resize mode: `squash` resizes the whole image; `crop` keeps its aspect ratio and centre."""
-    resampling: Literal["bilinear", "bicubic"] = "bilinear"
+    resampling: Literal["bilinear", "bicubic", "lanczos", "nearest", "box", "hamming"] = "bilinear"
     """Interpolation method for resizing."""
     channels: Annotated[int, Field(ge=1, le=3)] | Auto = "auto"
     """Input channels: 1 (grey) or 3 (RGB). `auto` is 3 if `--init` or a training image is RGB."""

@@ -1,6 +1,7 @@
 """Finds a pretrained model's files in a local folder or on the Hugging Face Hub."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from medloom.core.errors import UserError
@@ -11,11 +12,15 @@ class DownloadFailed(UserError):
     pass
 
 
-def fetch(source: str, names: Sequence[str]) -> Path:
+def find(source: str, names: Sequence[str]) -> Path | None:
     """Returns the first of the named files that the model has."""
-    for name in names:
-        if (file := folder_of(source, [name]) / name).is_file():
-            return file
+    files = (folder_of(source, [name]) / name for name in names)
+    return next(filter(Path.is_file, files), None)
+
+
+def fetch(source: str, names: Sequence[str]) -> Path:
+    if file := find(source, names):
+        return file
     raise UserError(f"{source} has no {' or '.join(names)}. Give a complete model.")
 
 
@@ -29,21 +34,41 @@ def folder_of(source: str, names: Sequence[str]) -> Path:
 def download(name: str, files: Sequence[str], subject: str | None = None) -> Path:
     """Downloads only the given files. `name` is OWNER/NAME, optionally followed by @REVISION."""
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars, validate_repo_id
+    from huggingface_hub.utils import validate_repo_id
 
     (repository, _, revision), subject = name.partition("@"), subject or name
     try:
         validate_repo_id(repository)
     except ValueError:
         raise UserError(f"{subject} is not a valid name on the Hugging Face Hub.") from None
+    with downloading(subject, "Or download the model elsewhere, and give its folder."):
+        return Path(
+            snapshot_download(repository, revision=revision or None, allow_patterns=[*files])
+        )
+
+
+@contextmanager
+def downloading(subject: str, advice: str) -> Iterator[None]:
+    """Turns off the client's telemetry and progress bars, and explains a failed download."""
+    from huggingface_hub import constants
+    from huggingface_hub.errors import GatedRepoError
+    from huggingface_hub.utils import disable_progress_bars
+
+    constants.HF_HUB_DISABLE_TELEMETRY = True
     try:
         with disable_progress_bars():
-            return Path(
-                snapshot_download(repository, revision=revision or None, allow_patterns=[*files])
-            )
-    except OSError as error:
+            yield
+    except GatedRepoError:
         raise DownloadFailed(
-            f"{subject} cannot be fetched from the Hugging Face Hub "
-            f"({str(error).strip().splitlines()[0]})\nCheck the name and the connection, or "
-            "download the model elsewhere and give its folder."
+            f"{subject} is gated on the Hugging Face Hub. Request access on its page there, and "
+            "log in with `hf auth login`, or set HF_TOKEN."
         ) from None
+    except Exception as error:  # a cut connection raises the errors of httpx, or of Xet
+        raise DownloadFailed(
+            f"{subject} cannot be fetched from the Hugging Face Hub ({first_line(error)})\n"
+            f"Check the name and the connection, and try again. {advice}"
+        ) from None
+
+
+def first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

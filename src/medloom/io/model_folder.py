@@ -38,8 +38,9 @@ OPEN_CLIP_CONFIG = "open_clip_config.json"
 
 TIMM = "timm:"
 """The prefix of a MODEL argument that names one of timm's pretrained encoders."""
+TIMM_HUB, TIMM_FOLDER = f"{TIMM}hf-hub:", f"{TIMM}local-dir:"
 HUB = "hf:"
-"""The prefix of a MODEL argument that names a model folder on the Hugging Face Hub."""
+"""The prefix of a MODEL argument that names a model on the Hugging Face Hub."""
 FILES = ("config.json", "model.safetensors", TOKENIZER)
 
 
@@ -218,5 +219,6 @@ def _why_no_model(path: Path) -> str:
         return "holds scans or masks, not a model. To score masks, pass it as --predictions."
     problem = "holds no model" if path.is_dir() else "does not exist"
     return (
-        f"{problem}. Give the --out folder of `medloom train` or `medloom import`, or {TIMM}NAME."
+        f"{problem}. Give the --out folder of `medloom train` or `medloom import`, "
+        f"{TIMM}NAME or {HUB}OWNER/NAME."
     )

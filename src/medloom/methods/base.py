@@ -66,8 +66,14 @@ class Training(Method, Generic[Config, Sample]):
         keys = {
             key for kind in self.preprocessors for key in kind.settings_keys + kind.training_keys
         }
-        keys |= {family.settings_key for family in self.encoders}
-        return keys - {*used.settings_keys, *used.training_keys, self.encoder_family().settings_key}
+        keys |= {key for kind in self.encoders for key in (kind.settings_key, *kind.input_keys)}
+        family = self.encoder_family()
+        return keys - {
+            *used.settings_keys,
+            *used.training_keys,
+            family.settings_key,
+            *family.input_keys,
+        }
 
     def _model_info(self) -> ModelInfo:
         config, data, init = self.config, self.data, self.init
@@ -149,7 +155,7 @@ class Training(Method, Generic[Config, Sample]):
         network = self.network_for(self.info)
         if self.init is None:
             return network, None
-        weights = self.initial_weights(self.init)
+        weights = encoder_of(self.info, network).fitted_weights(self.initial_weights(self.init))
         return network, load_initial_weights(network, weights, self.init.path)
 
     def build_network(self) -> nn.Module:
@@ -229,8 +235,9 @@ def load_network(folder: ModelFolder) -> nn.Module:
     """Builds a model folder's network with its weights, and merges any LoRA into them."""
     with torch.random.fork_rng([]):
         network = training_class_of(folder.info).network_for(folder.info)
+    weights = folder.weights()
     try:
-        network.load_state_dict(folder.weights())
+        network.load_state_dict(encoder_of(folder.info, network).fitted_weights(weights))
     except RuntimeError:
         raise UnusableFile(
             folder.path, "has weights that do not fit its config.json. Copy the model again."

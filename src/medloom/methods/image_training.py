@@ -23,8 +23,8 @@ from medloom.inference.predictor import embed_cached
 from medloom.io.model_folder import COLOUR, GREY
 from medloom.methods.base import Training
 from medloom.methods.settings import ImageRunConfig
-from medloom.networks.encoders.families import encoder_of
-from medloom.networks.encoders.timm import TimmEncoder
+from medloom.networks.encoders.base import Encoder
+from medloom.networks.encoders.families import IMAGE_ENCODERS, encoder_of
 from medloom.report.figures import case_figure
 from medloom.report.page import Section
 from medloom.tasks.embedding.probes import (
@@ -53,6 +53,9 @@ class ImageTraining(Training[Config, Sample]):
             return {}
         most_common = mode(image.checked.stats.modalities for image in data.train)
         return {"views": {"rotation_degrees": ROTATION_DEGREES[most_common]}}
+
+    def encoder_family(self) -> type[Encoder[Any]]:
+        return IMAGE_ENCODERS[self.config.backbone.library]
 
     def describe(self) -> dict[str, str]:
         if (views := self.config.views) == ViewSettings():
@@ -86,7 +89,7 @@ class ImageTraining(Training[Config, Sample]):
 class ImagePretraining(ImageTraining[Config, CachedImage]):
     """A batch holds the (B, C, H, W) views `first` and `second`. The model is the encoder alone."""
 
-    task, preprocessors, encoders = Embedding, (Resize,), (TimmEncoder,)
+    task, preprocessors, encoders = Embedding, (Resize,), (*IMAGE_ENCODERS.values(),)
     closing_validations = 1  # for the encoder at initialisation
 
     @abstractmethod

@@ -2,39 +2,62 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from medloom.core.console import note, warn
 from medloom.core.errors import UserError
 from medloom.core.settings import check
+from medloom.data.preprocessing.registry import preprocessor_of
+from medloom.data.preprocessing.resize import Resize
+from medloom.data.settings import ImageSettings
 from medloom.data.splits import parse_fold
 from medloom.engine.hardware import Hardware
 from medloom.engine.settings import HardwareSettings
 from medloom.inference.model import Ensemble, LoadedModel
-from medloom.io.files import PathLike, absolute
-from medloom.io.model_folder import ModelInfo, folds_in, is_name
+from medloom.io.files import PathLike, absolute, pretty_path
+from medloom.io.model_folder import ModelFolder, ModelInfo, folds_in, is_name
 from medloom.methods import registry
 from medloom.methods.base import load_network, training_class_of
-from medloom.networks.pretrained import open_model_folder
+from medloom.networks.encoders.families import ENCODERS, encoder_of
+from medloom.networks.encoders.image import wrong_size
+from medloom.networks.library_models import open_model_folder
 from medloom.tasks.base import Options, PredictionTask, Task
+from medloom.tasks.embedding.task import Embedding
 
 
 def task_of(info: ModelInfo) -> type[Task]:
     return training_class_of(info).task
 
 
-def load_model(model: PathLike, device: str, precision: str) -> LoadedModel:
-    folder = open_model_folder(model)
+def load_model(model: PathLike, device: str, precision: str, size: object = None) -> LoadedModel:
+    """`size` replaces the input size of a 2D encoder."""
+    folder = open_model_folder(model) if size is None else _at_size(open_model_folder(model), size)
     settings = check(HardwareSettings, {"device": device, "precision": precision})
     hardware, info = Hardware.choose(settings).for_this_rank(), folder.info
     settings_class = registry.method(info.method).config.kept_with_model if info.method else None
+    network = load_network(folder)
+    if size is not None:
+        encoder_of(info, network).check_input((info.channels, *preprocessor_of(info).input_shape))
     return task_of(info).model_class(
         info,
         settings_class and check(settings_class, info.settings),
-        hardware.place(load_network(folder)).eval(),
+        hardware.place(network).eval(),
         folder=folder,
         hardware=hardware,
     )
+
+
+def _at_size(folder: ModelFolder, size: object) -> ModelFolder:
+    info, name = folder.info, pretty_path(folder.path)
+    if task_of(info) is not Embedding or info.preprocessor != Resize.name:
+        raise UserError(f"{name} is not a 2D encoder alone, so images.size cannot be set.")
+    images = check(ImageSettings, info.settings["images"] | {"size": size})
+    fixed = ENCODERS[info.encoder].input_constraints(info.settings).get("images", {})
+    if fixed.get("size", images.size) != images.size:
+        raise wrong_size(name, images.size, fixed["size"])
+    settings = info.settings | {"images": images.tree()}
+    return replace(folder, info=info.model_copy(update={"settings": settings}))
 
 
 def load_ensemble(

@@ -1,8 +1,9 @@
 """The settings of the networks that several methods share."""
 
+import json
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from medloom.core.settings import Auto, Count, Positive, Settings, Shape, Tree, resolved
 
@@ -24,6 +25,22 @@ class BackboneSettings(Settings):
     """Backbone: any timm model, or `resnet14t_narrow`. `--init timm:NAME` loads it pretrained."""
     options: dict[ViTOption, int | Positive | Literal["avg"]] = Field(default_factory=dict)
     """ViT options: sizes and pooling, by timm's argument names, that override the model's."""
+    library: Literal["timm", "transformers"] = "timm"
+    """Library that builds the backbone. `--init` sets it."""
+    arguments: str | None = None
+    """Architecture of a model from the Hub or a folder, as JSON in its library's terms."""
+
+    @field_validator("arguments")
+    @classmethod
+    def _is_json_object(cls, text: str | None) -> str | None:
+        if text and not isinstance(json.loads(text), dict):
+            raise ValueError("write a JSON object")
+        return text
+
+    def with_arguments(self, changes: Tree) -> Self:
+        arguments = json.loads(self.arguments or "{}") | changes
+        text = json.dumps(arguments, sort_keys=True)
+        return self.model_copy(update={"arguments": text}) if arguments else self
 
 
 class TextEncoderSettings(Settings):

@@ -14,7 +14,7 @@ from medloom.io.run_folder import RunFolder
 from medloom.methods.loading import task_of
 from medloom.methods.settings import RunConfig
 from medloom.networks.encoders.families import ENCODERS
-from medloom.networks.pretrained import open_model_folder
+from medloom.networks.library_models import open_model_folder
 from medloom.training.request import Request, with_paths_from
 from medloom.training.resume import resumed_config, saved_config
 

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from medloom.core.errors import UserError, listing
 from medloom.core.settings import NULLS, Resume, Tree, check, flatten, merge, unflatten
 from medloom.io.files import PathLike, UnusableFile, absolute, read_yaml
-from medloom.io.model_folder import is_name
+from medloom.io.model_folder import TIMM_FOLDER, is_name
 from medloom.io.upgrade import upgrade_run
 from medloom.methods import registry
 from medloom.methods.registry import MethodSpec
@@ -112,6 +112,8 @@ def with_paths_from(folder: Path, settings: Tree, config_class: type[RunConfig])
     def resolve(value: Any, may_be_on_hub: bool) -> Any:
         if isinstance(value, list | tuple):
             return [resolve(path, may_be_on_hub) for path in value]
+        if str(value).startswith(TIMM_FOLDER):
+            return TIMM_FOLDER + resolve(value.removeprefix(TIMM_FOLDER), False)
         if value in NULLS or is_name(value):
             return value
         path = absolute(folder / Path(str(value)).expanduser())

@@ -80,7 +80,7 @@ def resize_image(image: LoadedImage, side: int, settings: ImageSettings) -> Arra
         black, white = image.value_range(resolved(settings.white))
         planes = [resized(plane.astype(np.float32)) for plane in np.moveaxis(pixels, 2, 0)]
         small = (np.stack(planes, axis=2) - np.float32(black)) / np.float32(white - black)
-        if settings.resampling == "bicubic":  # which overshoots at edges
+        if settings.resampling in ("bicubic", "lanczos"):  # which overshoot at edges
             small = small.clip(0, 1)
     return np.array(np.moveaxis(in_channels(small, channels), 2, 0), order="C")
 
@@ -164,6 +164,18 @@ def normalise_images(images: Tensor, settings: ImageSettings) -> Tensor:
     return (images - mean).div_(std).contiguous(memory_format=torch.channels_last)
 
 
+def inherited_image_settings(info: ModelInfo) -> Tree:
+    """Returns the defaults that a run takes over from a model with a 2D encoder."""
+    images, keys = info.settings["images"], {"mean", "std", "resampling"}
+    if info.method:  # ImageNet's size was not chosen for medical images
+        keys.add("size")
+    if images.get("white") not in (255, "auto"):  # 8-bit images have no white level to pass on
+        keys.add("white")
+    if not info.is_base:  # only an adapted model depends on how images were cropped
+        keys.add("fit")
+    return {"images": {key: images[key] for key in keys & images.keys()}}
+
+
 class Resize(Preprocessor[LoadedImage]):
     name, spatial_dims, settings_keys = "resize", 2, ("images",)
     training_keys = ("views",)
@@ -191,16 +203,7 @@ class Resize(Preprocessor[LoadedImage]):
         return {"modalities": (GREY if config["images"]["channels"] == 1 else COLOUR,)}
 
     def inherited_settings(self) -> Tree:
-        keys = {"mean", "std"}
-        if self.info.method:  # ImageNet's size was not chosen for medical images
-            keys.add("size")
-        if (
-            resolved(self.settings.white) > 255
-        ):  # a model of 8-bit images has no white level to pass on
-            keys.add("white")
-        if not self.info.is_base:  # only an adapted model depends on how images were resized
-            keys |= {"fit", "resampling"}
-        return {"images": {key: self.parameters[key] for key in keys & self.parameters.keys()}}
+        return inherited_image_settings(self.info)
 
     def load(self, case: Case) -> LoadedImage:
         return load_image(case.images[0])

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import BertConfig, PreTrainedTokenizerFast
 
 from medloom.core.console import warn
+from medloom.core.errors import UserError
 from medloom.core.settings import Tree, resolved
 from medloom.inference.model import LoadedModel
 from medloom.io.files import pretty_path, write_json, write_text
@@ -104,6 +105,10 @@ def _limitations(settings: AceModel) -> list[str]:
 def write(model: LoadedModel, draft: Path, path: Path) -> str:
     network = model.network
     assert isinstance(network, AceLora) and model.folder
+    if model.settings.backbone.library != "timm":
+        raise UserError(
+            f"open_clip needs an image tower of timm, and {model} has another. Try --format onnx."
+        )
     state, extra = weights(network)
     write_safetensors(draft / WEIGHTS[0], state)
     write_json(draft / OPEN_CLIP_CONFIG, config(model.settings, text_folder=path))

@@ -1,7 +1,6 @@
 """What follows each tower: a projection into the joint embedding space, and a hypergraph head."""
 
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,11 +20,14 @@ INIT_SCALE = 0.01
 
 
 def projections(
-    vit: Any, text_width: int, settings: ProjectionSettings | NewProjectionSettings
+    image_width: int,
+    side: int,
+    text_width: int,
+    settings: ProjectionSettings | NewProjectionSettings,
 ) -> tuple[nn.Module, nn.Module]:
     """Returns the image and text projections, from (B, N, D) states to (B, N, E) tokens."""
     if isinstance(settings, NewProjectionSettings):
-        image = NewImageProjection(vit.embed_dim, vit.patch_embed.grid_size[0], settings)
+        image = NewImageProjection(image_width, side, settings)
         return image, NewTextProjection(text_width, settings)
     linear = partial(nn.Linear, bias=False)
     width, hidden = settings.width, (text_width + settings.width) // 2
@@ -34,7 +36,7 @@ def projections(
         if settings.text == "mlp"
         else BaseProjection(linear(text_width, width))
     )
-    return BaseProjection(nn.Linear(vit.embed_dim, width, settings.image_bias)), text
+    return BaseProjection(nn.Linear(image_width, width, settings.image_bias)), text
 
 
 class BaseProjection(nn.Module):

@@ -31,7 +31,7 @@ from medloom.methods.ace_lora.paired_base import paired_base
 from medloom.methods.ace_lora.published_open_clip import open_clip_base
 from medloom.methods.ace_lora.settings import AceConfig, AceModel
 from medloom.methods.image_training import ImageTraining
-from medloom.networks.encoders.timm import TimmEncoder
+from medloom.networks.encoders.families import IMAGE_ENCODERS
 from medloom.networks.pretrained import Base
 from medloom.networks.weights import load_pretrained
 from medloom.tasks.intervals import group_indices
@@ -43,7 +43,7 @@ STANDARDISING_IMAGES = 128
 
 
 class AceTraining(ImageTraining[AceConfig, CachedImage], ContrastiveObjective):
-    task, preprocessors, encoders = ZeroShot, (Resize,), (TimmEncoder,)
+    task, preprocessors, encoders = ZeroShot, (Resize,), (*IMAGE_ENCODERS.values(),)
     init_needs = ("text_encoder", "projection")
     init_hint = "It needs a text tower: give a model of ace-lora or of `medloom import open-clip`."
     on_host = (*ImageTraining.on_host, "ids")
@@ -143,7 +143,7 @@ class AceTraining(ImageTraining[AceConfig, CachedImage], ContrastiveObjective):
 
         def by_region(case: int) -> Tensor:
             images = model.preprocessor.as_batch([cases[case].preprocessed()], model.weight)
-            states = network.encoder.forward_features(images)
+            states = network.image_states(images)
             return projection.by_region(states)[0].to("cpu", network.scale.dtype)
 
         chosen = evenly_spaced(len(cases), STANDARDISING_IMAGES)
@@ -206,9 +206,12 @@ def label_groups(cases: Sequence[Case]) -> list[int]:
 def load_base(network: AceLora, base: ModelFolder) -> str:
     """Loads `base`, which must provide every frozen weight, and returns a summary."""
     weights, key = base.weights(), "encoder.pos_embed"
-    if key in weights and (patches := weights[key].shape[1] - 1) == math.isqrt(patches) ** 2:
-        grid = list(network.encoder.patch_embed.grid_size)
-        weights[key] = resample_abs_pos_embed(weights[key], grid, antialias=False)
+    if key in weights:
+        grid = [network.side] * 2
+        prefix = network.get_parameter(key).shape[1] - network.side**2
+        if (patches := weights[key].shape[1] - prefix) == math.isqrt(patches) ** 2:
+            # transformers does not antialias the position embeddings that were converted from it.
+            weights[key] = resample_abs_pos_embed(weights[key], grid, None, prefix, antialias=False)
     optional = {name for name, weight in network.named_parameters() if weight.requires_grad}
     optional |= {"image_projection.mean", "image_projection.std"}
     keys = (network.state_dict().keys() - optional) | {*weights, "scale"}

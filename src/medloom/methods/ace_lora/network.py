@@ -5,6 +5,7 @@ E after its projection. Token 0 is the class token.
 """
 
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,17 +13,19 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from medloom.core.errors import UserError
 from medloom.core.settings import resolved
 from medloom.core.tensors import to_device
 from medloom.methods.ace_lora.heads import HypergraphHead, NoHead, projections
 from medloom.methods.ace_lora.settings import AceModel
+from medloom.networks.encoders.families import IMAGE_ENCODERS
 from medloom.networks.encoders.text import TextEncoder, first_token_logits
-from medloom.networks.encoders.timm import build_vision_transformer
+from medloom.networks.encoders.transformer import Transformer
 from medloom.networks.lora import add_lora
 from medloom.networks.ops.norms import at_least_float32
+from medloom.networks.settings import BackboneSettings
 from medloom.tasks.zero_shot.model import ImageTextNetwork
 
-IMAGE_LAYERS = {"attn.qkv": "qkv", "attn.proj": "o"}
 TEXT_LAYERS = {
     "attention.self.query": "q",
     "attention.self.key": "k",
@@ -48,16 +51,18 @@ class AceLora(ImageTextNetwork):
         super().__init__()
         self.published_faults = settings.published_faults
         projection, lora, heads = resolved(settings.projection), settings.lora, settings.hypergraph
-        self.encoder = build_vision_transformer(settings.backbone, settings.images.size)
+        self.encoder, self.vit = vision_transformer(settings.backbone, settings.images.size)
+        self.side = settings.images.size // self.vit.patch_size
+        """The number of patches along each side of an image."""
         self.text_encoder = TextEncoder(resolved(settings.text_encoder), settings.dropout)
         self.requires_grad_(False)
         self.image_projection, self.text_projection = projections(
-            self.encoder, self.text_encoder.settings.width, projection
+            self.vit.width, self.side, self.text_encoder.settings.width, projection
         )
 
         if lora.towers in ("both", "image"):
-            blocks = self.encoder.blocks[-(lora.image_blocks or 0) :]
-            add_lora(blocks, IMAGE_LAYERS, lora, settings.dropout)
+            blocks = self.vit.blocks[-(lora.image_blocks or 0) :]
+            add_lora(blocks, self.vit.attention_layers, lora, settings.dropout)
         if lora.towers in ("both", "text"):
             blocks = self.text_encoder.blocks[-(lora.text_blocks or 0) :]
             add_lora(blocks, TEXT_LAYERS, lora, settings.dropout)
@@ -68,11 +73,25 @@ class AceLora(ImageTextNetwork):
         # The base stores its logarithm, but the released adapter trained the logit scale itself.
         self.scale = nn.Parameter(torch.ones(()))
 
+    def image_states(self, images: Tensor) -> Tensor:
+        """Returns the image tower's (B, N, D) output."""
+        return self.vit.with_one_global_token(self.vit.last_tokens(images))
+
     def image_tokens(self, images: Tensor) -> Tokens:
-        last, outputs = self.encoder.blocks[-1].attn, []
-        with last.qkv.register_forward_hook(lambda _, __, output: outputs.append(output)):
-            states = self.encoder.forward_features(images)  # (B, N, D)
-        q, k, _ = rearrange(outputs[0], "b n (part h d) -> part b h n d", part=3, h=last.num_heads)
+        vit, outputs = self.vit, dict[str, Tensor]()
+
+        def keep(parts: str, _layer: nn.Module, _inputs: object, output: Tensor) -> None:
+            outputs.update(zip(parts, output.chunk(len(parts), dim=-1), strict=True))
+
+        with ExitStack() as hooks:
+            for name, parts in vit.attention_layers.items():
+                layer = vit.blocks[-1].get_submodule(name)
+                hooks.enter_context(layer.register_forward_hook(partial(keep, parts)))
+            states = self.image_states(images)
+        q, k = (
+            rearrange(vit.with_one_global_token(outputs[part]), "b n (h d) -> b h n d", h=vit.heads)
+            for part in "qk"
+        )
         present = states.new_ones(states.shape[:2], dtype=torch.bool)
         logits = first_token_logits(q, k).mean(1)
         return Tokens(_projected(self.image_projection, states, present), logits, present)
@@ -108,13 +127,30 @@ class AceLora(ImageTextNetwork):
         """
         states: list[Tensor] = []
         with ExitStack() as hooks:
-            for block in self.encoder.blocks[len(self.encoder.blocks) // 2 :]:
-                hooks.enter_context(block.register_forward_pre_hook(lambda _, x: states.extend(x)))
+            for block in self.vit.blocks[len(self.vit.blocks) // 2 :]:
+                hook = block.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0]))
+                hooks.enter_context(hook)
             match = (self(image[None].requires_grad_()) * direction).sum()
-        gradients = torch.stack(torch.autograd.grad(match, states))[:, 0, 1:]
-        patches = torch.stack(states).detach()[:, 0, 1:]  # (blocks, N − 1, D)
+        gradients = self.vit.patches(torch.cat(torch.autograd.grad(match, states)))
+        patches = self.vit.patches(torch.cat(states).detach())  # (blocks, N − 1, D)
         effects = (gradients * (patches - patches.mean(1, keepdim=True))).sum((0, 2))
-        return effects.view(self.encoder.patch_embed.grid_size)
+        return effects.view(self.side, self.side)
+
+
+def vision_transformer(backbone: BackboneSettings, size: int) -> tuple[nn.Module, Transformer]:
+    """Builds a ViT for RGB images, and returns it with its parts."""
+    settings = {"backbone": backbone.tree(), "images": {"size": size}}
+    encoder = IMAGE_ENCODERS[backbone.library](settings, channels=3)
+    if (vit := encoder.transformer) is None:
+        raise UserError(
+            f"{encoder} is not a plain ViT, and the hypergraph head needs a ViT's tokens and "
+            "attention. Give another base."
+        )
+    if size % vit.patch_size:
+        raise UserError(
+            f"images.size must be a multiple of the {vit.patch_size}-pixel patch, not {size}."
+        )
+    return encoder.module, vit
 
 
 def _projected(projection: nn.Module, states: Tensor, present: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
-"""Pairs a separately pretrained ViT and BERT of transformers as the two towers of one base."""
+"""Pairs a separately pretrained ViT and BERT as the two towers of one base."""
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,10 +13,13 @@ from medloom.core.errors import UserError
 from medloom.core.settings import Tree, check
 from medloom.io import hub
 from medloom.io.files import absolute, read_json
-from medloom.io.model_folder import COLOUR, ModelInfo
+from medloom.io.model_folder import COLOUR, HUB, ModelFolder, ModelInfo, is_name
 from medloom.io.torch_files import read_state_dict
+from medloom.methods.ace_lora.network import vision_transformer
 from medloom.methods.ace_lora.settings import AceModel, PairedBase
-from medloom.methods.base import imported_info
+from medloom.methods.base import imported_info, load_network
+from medloom.networks.encoders.families import IMAGE_ENCODERS
+from medloom.networks.library_models import open_model_folder
 from medloom.networks.pretrained import (
     TEXT_ENCODER_RENAMES,
     WEIGHTS,
@@ -23,11 +27,14 @@ from medloom.networks.pretrained import (
     read_tokenizer,
     text_encoder_sizes,
 )
+from medloom.networks.settings import BackboneSettings
 from medloom.networks.weights import renamed
 
 TIMM_NAMES = {"dinov2": "vit_small_patch14_dinov2", "vit": "vit_base_patch16_224"}
 """The timm architecture for each model type of transformers. Its sizes are then overridden."""
 
+Tower = tuple[Tree, Callable[[], dict[str, Tensor]]]
+"""The settings of a backbone, and the function that reads its weights."""
 
 BERT_RENAMES = TEXT_ENCODER_RENAMES | {
     r"^encoder\.layer\.": "text_encoder.blocks.",
@@ -52,30 +59,51 @@ VIT_RENAMES = {
 
 
 def paired_base(pair: PairedBase) -> Base:
-    image, text = (read_json(hub.fetch(name, ["config.json"])) for name in (pair.image, pair.text))
-    backbone, bert = _backbone(image, pair), bert_settings(text, pair.text)
-    processor = read_json(hub.fetch(pair.image, ["preprocessor_config.json"]))
+    is_bare_name = not (is_name(pair.image) or absolute(pair.image).is_dir())
+    image = open_model_folder(HUB * is_bare_name + pair.image)
+    if image.info.encoder not in IMAGE_ENCODERS:
+        raise UserError(f"{pair.image} has no 2D encoder. Give a vision transformer as base.image.")
+    bert = bert_settings(read_json(hub.fetch(pair.text, ["config.json"])), pair.text)
+    backbone, read_image = _converted_to_timm(image, pair) or _as_it_is(image, pair)
     tokenizer, pad_id = read_tokenizer([pair.text])
+    images = {key: image.info.settings["images"][key] for key in ("mean", "std")}
     settings = {
         "backbone": backbone,
-        "images": {"channels": 3, "mean": processor["image_mean"], "std": processor["image_std"]},
+        "images": images | {"channels": 3},
         "text_encoder": bert | {"pad_id": pad_id},
         "projection": pair.projection.tree(),
         "text": {"length": min(256, bert.get("positions", 256))},
     }
-    files = hub.fetch(pair.image, WEIGHTS), hub.fetch(pair.text, WEIGHTS)
-    read = partial(_read_weights, *files, backbone["options"]["depth"], pair.scale)
-    info = base_info(settings, "pair", [pair.image, pair.text])
+    read = partial(_read_weights, read_image, hub.fetch(pair.text, WEIGHTS), pair.scale)
+    info = base_info(settings, "pair", [*image.info.bases, pair.text])
     return Base(Path(f"{pair.image} and {pair.text}"), info, read, tokenizer)
 
 
-def _backbone(config: Tree, pair: PairedBase) -> Tree:
-    kind = config.get("model_type")
-    if kind not in TIMM_NAMES or config.get("use_swiglu_ffn"):
-        raise UserError(
-            f"{pair.image} is a {kind}. The image tower must be a plain DINOv2 or ViT of "
-            "transformers: the hypergraph head needs a class token."
-        )
+def _as_it_is(image: ModelFolder, pair: PairedBase) -> Tower:
+    backbone = check(BackboneSettings, image.info.settings["backbone"])
+    size = image.info.settings["images"]["size"]
+    with torch.device("meta"):
+        depth = len(vision_transformer(backbone, size)[1].blocks)
+        if (pair.image_blocks or depth) < depth:
+            backbone = IMAGE_ENCODERS[backbone.library].truncated(backbone, pair.image_blocks or 0)
+        keys = [*vision_transformer(backbone, size)[0].state_dict(prefix="encoder.")]
+    return backbone.tree(), partial(_read_keys, image, keys)
+
+
+def _read_keys(image: ModelFolder, keys: Sequence[str]) -> dict[str, Tensor]:
+    weights = load_network(image).state_dict()
+    return {key: weights[key] for key in keys}
+
+
+def _converted_to_timm(image: ModelFolder, pair: PairedBase) -> Tower | None:
+    """Converts a plain DINOv2 or ViT of transformers, because open_clip's layout needs timm's."""
+    backbone = check(BackboneSettings, image.info.settings["backbone"])
+    kind, config = backbone.name, json.loads(backbone.arguments or "{}")
+    if image.info.method or kind not in TIMM_NAMES or config.get("use_swiglu_ffn"):
+        return None
+    file = hub.find(pair.image.removeprefix(HUB), WEIGHTS)
+    if not file or config["hidden_act"] != "gelu" or not config["qkv_bias"]:
+        return None
     width, depth = config["hidden_size"], config["num_hidden_layers"]
     options = {
         "patch_size": config["patch_size"],
@@ -85,21 +113,27 @@ def _backbone(config: Tree, pair: PairedBase) -> Tree:
         "mlp_ratio": config.get("mlp_ratio") or config["intermediate_size"] / width,
         "global_pool": "avg",  # for `classify` and `compare`, which take this tower alone
     }
-    return {"name": TIMM_NAMES[kind], "options": options}
+    read = partial(_read_converted, file, options["depth"])
+    return {"name": TIMM_NAMES[kind], "options": options}, read
 
 
-def _read_weights(image: Path, text: Path, depth: int, scale: float) -> dict[str, Tensor]:
-    vit = renamed(read_state_dict(image), VIT_RENAMES)
+def _read_converted(file: Path, depth: int) -> dict[str, Tensor]:
+    vit = renamed(read_state_dict(file), VIT_RENAMES)
     for key in [key for key in vit if ".attn.query." in key]:  # timm fuses q, k and v
         parts = (key.replace("query", part) for part in ("query", "key", "value"))
         vit[key.replace("query", "qkv")] = torch.cat([vit.pop(part) for part in parts])
-    kept = {
+    return {
         key: weight
         for key, weight in vit.items()
         if not (block := re.match(r"encoder\.blocks\.(\d+)", key)) or int(block[1]) < depth
     }
+
+
+def _read_weights(
+    read_image: Callable[[], dict[str, Tensor]], text: Path, scale: float
+) -> dict[str, Tensor]:
     bert = renamed(read_state_dict(text), BERT_RENAMES)
-    return kept | bert | {"scale": torch.tensor(float(scale))}
+    return read_image() | bert | {"scale": torch.tensor(float(scale))}
 
 
 def base_info(settings: Tree, recipe: str, sources: Sequence[str]) -> ModelInfo:
@@ -108,6 +142,7 @@ def base_info(settings: Tree, recipe: str, sources: Sequence[str]) -> ModelInfo:
     bare = settings | {"lora": {"towers": "none"}, "hypergraph": {"towers": "none"}}
     return imported_info(
         "ace_lora",
+        encoder=settings["backbone"].get("library", "timm"),
         recipe=recipe,
         is_base=True,
         modalities=(COLOUR,),

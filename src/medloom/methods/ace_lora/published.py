@@ -13,9 +13,10 @@ from medloom.core.settings import Tree, check, flatten, resolved
 from medloom.io.files import UnusableFile, absolute, pretty_path, read_json
 from medloom.io.model_folder import ImportedModel, ModelFolder
 from medloom.io.torch_files import read_torch_file
-from medloom.methods.ace_lora.network import IMAGE_LAYERS, TEXT_LAYERS, AceLora
+from medloom.methods.ace_lora.network import TEXT_LAYERS, AceLora
 from medloom.methods.ace_lora.published_open_clip import open_clip_base
 from medloom.methods.ace_lora.settings import BIOMEDCLIP, AceModel
+from medloom.networks.encoders.timm import TIMM_ATTENTION_LAYERS
 from medloom.networks.weights import misfits, rename_key
 
 _TOWERS = {(True, True): "both", (True, False): "image", (False, True): "text"}
@@ -34,7 +35,7 @@ def adapter_key(published: str, text_blocks: int) -> str:
     index, part, matrix = int(match[1]), match[2] or "o", {"A": "down", "B": "up"}[match[3]]
     block, layers = f"text_encoder.blocks.{index}", TEXT_LAYERS
     if index >= text_blocks:
-        block, layers = f"encoder.blocks.{index - text_blocks}", IMAGE_LAYERS
+        block, layers = f"encoder.blocks.{index - text_blocks}", TIMM_ATTENTION_LAYERS
     layer = next(name for name, parts in layers.items() if part in parts)
     return f"{block}.{layer}.updates.{part}.{matrix}"
 
@@ -53,10 +54,10 @@ def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
     trainable = {key: weight for key, weight in network.named_parameters() if weight.requires_grad}
     layers = len({key.partition(".")[0] for key in adapter if key.startswith("layer_")})
     problems = misfits(trainable, weights)
-    if layers != text_blocks + len(network.encoder.blocks):
+    if layers != text_blocks + len(network.vit.blocks):
         problems = [
             f"the adapter has {layers} layers, but the base has {text_blocks} text blocks and "
-            f"{len(network.encoder.blocks)} image blocks"
+            f"{len(network.vit.blocks)} image blocks"
         ]
     if problems:
         raise UserError(

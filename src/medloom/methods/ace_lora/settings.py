@@ -64,7 +64,7 @@ class PairedBase(Settings):
     """Two separately pretrained encoders. Each is a name on the Hugging Face Hub, or a folder."""
 
     image: Annotated[str, Resume.PATH_OR_HUB]
-    """Image encoder: a DINOv2 or a ViT of transformers."""
+    """Image encoder: a vision transformer, also as `timm:NAME` or as a model of medloom."""
     text: Annotated[str, Resume.PATH_OR_HUB]
     """Text encoder: a BERT of transformers."""
     image_blocks: Count | None = None

@@ -19,7 +19,7 @@ from medloom.core.tensors import concat_over_ranks
 from medloom.engine.method import Batch, Scores
 from medloom.methods.byol.settings import ByolConfig, HeadSettings
 from medloom.methods.image_training import ImagePretraining
-from medloom.networks.encoders.timm import feature_width
+from medloom.networks.encoders.image import feature_width
 from medloom.networks.ops.norms import at_least_float32
 
 MIN_SPREAD = 0.1

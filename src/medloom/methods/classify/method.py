@@ -32,11 +32,9 @@ from medloom.io.volume import Array
 from medloom.methods.classify.settings import ClassifyConfig
 from medloom.methods.image_training import ImageTraining
 from medloom.networks.encoders.base import Encoder
-from medloom.networks.encoders.families import encoder_of
+from medloom.networks.encoders.families import IMAGE_ENCODERS, encoder_of
 from medloom.networks.encoders.hybrid import HybridEncoder
-from medloom.networks.encoders.timm import TimmEncoder, freeze_first_stages
 from medloom.networks.heads import Classifier
-from medloom.networks.pretrained import TimmModel
 from medloom.tasks.classification.task import Classification
 from medloom.tasks.embedding.probes import estimate_batch_norm
 
@@ -45,7 +43,11 @@ MIN_COVERAGE = 0.5
 
 
 class ClassifyTraining(ImageTraining[ClassifyConfig, Any]):
-    task, preprocessors, encoders = Classification, (Resize, Resample), (TimmEncoder, HybridEncoder)
+    task, preprocessors, encoders = (
+        Classification,
+        (Resize, Resample),
+        (*IMAGE_ENCODERS.values(), HybridEncoder),
+    )
     init_hint = "Give a 2D encoder, or a model of hyspark."
     on_host, ragged = ImageTraining.on_host + patches.PATCH_HOST_KEYS, patches.PATCH_RAGGED_KEYS
     paper = (
@@ -66,7 +68,7 @@ class ClassifyTraining(ImageTraining[ClassifyConfig, Any]):
         return Classifier(encoder_of(info), len(info.labels))
 
     def encoder_family(self) -> type[Encoder[Any]]:
-        return TimmEncoder if self.data.dimensions == 2 else HybridEncoder
+        return super().encoder_family() if self.data.dimensions == 2 else HybridEncoder
 
     def describe(self) -> dict[str, str]:
         return super().describe() if self.data.dimensions == 2 else {}
@@ -96,8 +98,10 @@ class ClassifyTraining(ImageTraining[ClassifyConfig, Any]):
 
     def build_network(self) -> nn.Module:
         network = super().build_network()
-        if isinstance(self.init, TimmModel):
-            freeze_first_stages(network.encoder, self.config.kept_stages)
+        if self.init and not self.init.info.method:
+            for stage in encoder_of(self.info, network).stages()[:-1][: self.config.kept_stages]:
+                for weight in stage:
+                    weight.requires_grad_(False)
         return network
 
     def begin(self, network: nn.Module) -> None:

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from medloom.core.settings import Settings, Tree, check
+from medloom.networks.encoders.transformer import Transformer
 
 EncoderSettings = TypeVar("EncoderSettings", bound=Settings)
 
@@ -26,13 +27,15 @@ class Encoder(ABC, Generic[EncoderSettings]):
     settings_key: ClassVar[str]
     """The settings group that holds the family's sizes."""
     settings_class: type[EncoderSettings]
+    input_keys: ClassVar[tuple[str, ...]] = ()
+    """The settings groups that describe its input, which it needs under any preprocessor."""
     default_decoder: ClassVar[str | None] = None
     """The matching segmentation decoder, a key of `heads.DECODERS`."""
 
     def __init__(self, settings: Tree, channels: int, module: nn.Module | None = None) -> None:
         """Takes a model's `settings`. Without a `module`, it builds one with random weights."""
         self.settings = check(self.settings_class, settings[self.settings_key])
-        self.module = self.build(settings, channels) if module is None else module
+        self.module: Any = self.build(settings, channels) if module is None else module
 
     @abstractmethod
     def build(self, settings: Tree, channels: int) -> nn.Module: ...
@@ -57,6 +60,19 @@ class Encoder(ABC, Generic[EncoderSettings]):
     def pooled(self, inputs: Tensor) -> Tensor:
         """Returns (B, `pooled_width`) features: by default, the spatial means of all maps."""
         return torch.cat([level.mean((2, 3, 4)) for level in self.feature_maps(inputs)], dim=1)
+
+    @property
+    def transformer(self) -> Transformer | None:
+        """Its parts, if it is a plain vision transformer."""
+        return None
+
+    def stages(self) -> list[list[nn.Parameter]]:
+        """Returns the parameters of each block or level, from the input onwards."""
+        return [[*self.module.parameters()]]
+
+    def fitted_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Fits a model's weights to this encoder's input size."""
+        return weights
 
     @classmethod
     def input_constraints(cls, settings: Tree) -> Tree:

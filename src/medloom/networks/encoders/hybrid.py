@@ -182,6 +182,7 @@ class TransformerBlock(Checkpointable):
 class HybridEncoder(Encoder[HybridEncoderSettings]):
     name, settings_key, settings_class = "hybrid", "encoder", HybridEncoderSettings
     default_decoder = "mednext"
+    module: HybridNet
 
     def build(self, settings: Tree, channels: int) -> nn.Module:
         return HybridNet(channels, self.settings)
@@ -189,3 +190,8 @@ class HybridEncoder(Encoder[HybridEncoderSettings]):
     @property
     def widths(self) -> tuple[int, ...]:
         return self.settings.output_widths
+
+    def stages(self) -> list[list[nn.Parameter]]:
+        net = self.module
+        levels = zip(net.levels, [*net.widenings, net.transformer], strict=True)
+        return [[*net.stem.parameters()], *([*a.parameters(), *b.parameters()] for a, b in levels)]

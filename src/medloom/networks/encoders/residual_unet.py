@@ -50,6 +50,7 @@ class ResidualNet(nn.Module):
 class ResidualUNetEncoder(Encoder[UNetSettings]):
     name, settings_key, settings_class = "unet", "unet", UNetSettings
     default_decoder = "unet"
+    module: ResidualNet
 
     def build(self, settings: Tree, channels: int) -> nn.Module:
         return ResidualNet(channels, self.settings)
@@ -62,3 +63,6 @@ class ResidualUNetEncoder(Encoder[UNetSettings]):
     def strides(self) -> tuple[tuple[int, ...], ...]:
         totals = np.cumprod([(1, 1, 1), *resolved(self.settings.strides)], axis=0)
         return tuple(map(tuple, totals.tolist()))
+
+    def stages(self) -> list[list[nn.Parameter]]:
+        return [[*part.parameters()] for part in (self.module.stem, *self.module.levels)]

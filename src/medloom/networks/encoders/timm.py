@@ -1,16 +1,18 @@
 """2D encoders: any of timm's models, without its classifier."""
 
-from collections.abc import Sequence
+import json
+import math
+from functools import cached_property
 from importlib.metadata import entry_points
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from medloom.core import ranks
 from medloom.core.errors import UserError, did_you_mean
 from medloom.core.settings import Tree
-from medloom.networks.encoders.base import Encoder
+from medloom.networks.encoders.image import ImageEncoder, wrong_size
+from medloom.networks.encoders.transformer import Transformer
 from medloom.networks.ops.attention import use_faster_attention
 from medloom.networks.ops.convolutions import use_matrix_products
 from medloom.networks.ops.norms import sync_batch_norms
@@ -20,6 +22,7 @@ ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
     "resnet14t_narrow": ("resnet14t", {"stem_width": 8, "channels": (8, 16, 32, 128)}),
 }
 """medloom's names for timm models with other arguments. Stored models rely on them."""
+TIMM_ATTENTION_LAYERS = {"attn.qkv": "qkv", "attn.proj": "o"}
 
 
 def timm_config(name: str) -> Any:
@@ -47,6 +50,7 @@ def timm_arguments(settings: BackboneSettings, channels: int, size: int) -> tupl
     name, options = ALIASES.get(settings.name, (settings.name, {}))
     if timm_config(settings.name).fixed_input_size:
         options = {"img_size": size}
+    options = json.loads(settings.arguments or "{}") | options
     if "global_pool" in settings.options:  # timm would move the last norm, and rename it
         options = options | {"fc_norm": False}
     return name, {"in_chans": channels} | options | settings.tree()["options"]
@@ -58,35 +62,21 @@ def build_backbone(settings: BackboneSettings, channels: int, size: int) -> nn.M
 
     name, arguments = timm_arguments(settings, channels, size)
     try:
-        return timm.create_model(name, num_classes=0, **arguments)
+        # The arguments may come from a model folder, which must not make timm read other files.
+        return timm.create_model(name, False, checkpoint_path=None, num_classes=0, **arguments)
     except TypeError as error:
-        raise UserError(f"{name} does not take these backbone.options: {error}.") from None
-    except AssertionError:
-        raise _wrong_size(settings.name, size) from None
-
-
-def build_vision_transformer(settings: BackboneSettings, size: int) -> Any:
-    """Builds a plain ViT that takes RGB images and has a class token."""
-    from timm.models import VisionTransformer
-
-    vit: Any = build_backbone(settings, 3, size)
-    is_plain = type(vit) is VisionTransformer and vit.num_prefix_tokens == 1
-    is_supported = is_plain and vit.global_pool == settings.options.get("global_pool", "token")
-    if not is_supported or vit.no_embed_class:
         raise UserError(
-            f"{settings.name} is not a plain ViT with a class token. Give another base."
-        )
-    side, _ = vit.patch_embed.patch_size
-    if size % side:
-        raise UserError(f"images.size must be a multiple of the {side}-pixel patch, not {size}.")
-    return vit
+            f"{name} does not take these backbone.options or arguments: {error}."
+        ) from None
+    except AssertionError:
+        native = timm_config(settings.name).input_size[-1]
+        raise wrong_size(settings.name, size, native) from None
 
 
-class TimmEncoder(Encoder[BackboneSettings]):
-    """Any of timm's models. Its forward pass gives the pooled features."""
+class TimmEncoder(ImageEncoder):
+    """Any of timm's models."""
 
-    name, settings_key, settings_class = "timm", "backbone", BackboneSettings
-    module: Any
+    name = "timm"
 
     def build(self, settings: Tree, channels: int) -> nn.Module:
         return build_backbone(self.settings, channels, settings["images"]["size"])
@@ -99,33 +89,71 @@ class TimmEncoder(Encoder[BackboneSettings]):
     def strides(self) -> tuple[tuple[int, ...], ...]:
         return tuple((level["reduction"],) * 2 for level in self.module.feature_info)
 
-    @property
-    def pooled_width(self) -> int:
-        return feature_width(self.module)
-
     def feature_maps(self, inputs: Tensor) -> list[Tensor]:
         return self.module.forward_intermediates(inputs, intermediates_only=True)
 
-    def pooled(self, inputs: Tensor) -> Tensor:
-        return self.module(inputs)
+    @cached_property
+    def transformer(self) -> Transformer | None:
+        from timm.layers import Attention
+        from timm.models import VisionTransformer
+
+        vit = self.module
+        if type(vit) is not VisionTransformer or not hasattr(vit.patch_embed, "num_patches"):
+            return None
+        if not isinstance(attention := getattr(vit.blocks[0], "attn", None), Attention):
+            return None
+        return Transformer(
+            embed=lambda images: vit.norm_pre(vit._pos_embed(vit.patch_embed(images))),
+            blocks=vit.blocks,
+            norm=vit.norm,
+            width=vit.embed_dim,
+            heads=attention.num_heads,
+            patch_size=vit.patch_embed.patch_size[0],
+            has_class_token=vit.has_class_token,
+            registers=vit.num_reg_tokens,
+            attention_layers=TIMM_ATTENTION_LAYERS,
+        )
+
+    @staticmethod
+    def truncated(backbone: BackboneSettings, blocks: int) -> BackboneSettings:
+        return backbone.changed({"options": {"depth": blocks}})
+
+    def stages(self) -> list[list[nn.Parameter]]:
+        if self.transformer:
+            return self.transformer.stages(self.module)
+        from timm.models import group_parameters
+
+        matcher = self.module.group_matcher(coarse=True)
+        groups = group_parameters(self.module, matcher, return_values=True)
+        return [groups[stage] for stage in sorted(groups)]
+
+    def fitted_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Resamples the position embeddings, as timm does when it loads them at another size."""
+        from timm.layers import resample_abs_pos_embed
+
+        vit, key = self.module, "encoder.pos_embed"
+        if key not in weights or not _resamples_positions(self.settings.name):
+            return weights
+        grid = [*vit.patch_embed.grid_size]
+        prefix = vit.pos_embed.shape[1] - math.prod(grid)
+        return weights | {key: resample_abs_pos_embed(weights[key], grid, num_prefix_tokens=prefix)}
 
     @classmethod
     def input_constraints(cls, settings: Tree) -> Tree:
-        is_fixed = timm_config(settings["backbone"]["name"]).fixed_input_size
+        name = settings["backbone"]["name"]
+        is_fixed = timm_config(name).fixed_input_size and not _resamples_positions(name)
         return {"images": {"size": settings["images"]["size"]}} if is_fixed else {}
 
-    def check_input(self, shape: Sequence[int]) -> None:
-        # Many models need a minimum size or a multiple of their patch, and say so only when called.
-        try:
-            with torch.no_grad():
-                self.module.eval()(torch.zeros(1, *shape))
-        except (AssertionError, RuntimeError):
-            raise _wrong_size(self.settings.name, shape[-1]) from None
+    @property
+    def native_size(self) -> int:
+        return timm_config(self.settings.name).input_size[-1]
 
     def set_up_for_training(self, network: nn.Module, gradient_checkpointing: bool) -> None:
         use_matrix_products(network)
         use_faster_attention(network)
-        if gradient_checkpointing:
+        if gradient_checkpointing and self.transformer:
+            self.transformer.checkpoint_blocks()
+        elif gradient_checkpointing:
             try:
                 self.module.set_grad_checkpointing()
             except (AssertionError, AttributeError):
@@ -135,25 +163,9 @@ class TimmEncoder(Encoder[BackboneSettings]):
         if gradient_checkpointing or ranks.world_size() > 1:
             sync_batch_norms(network)
 
-    def __str__(self) -> str:
-        return self.settings.name
 
+def _resamples_positions(name: str) -> bool:
+    """Returns whether only a table of position embeddings ties the model to its input size."""
+    from timm.models import is_model_in_modules
 
-def _wrong_size(name: str, size: int) -> UserError:
-    native = timm_config(name).input_size[-1]
-    return UserError(f"{name} cannot take images of {size} pixels. Try --set images.size={native}.")
-
-
-def freeze_first_stages(backbone: Any, stages: int) -> None:
-    """Freezes `stages` stages, counting the stem, but never the last or batch norm statistics."""
-    from timm.models import group_parameters
-
-    if stages:
-        groups = group_parameters(backbone, backbone.group_matcher(coarse=True), return_values=True)
-        for stage in sorted(groups)[:-1][:stages]:
-            for weight in groups[stage]:
-                weight.requires_grad_(False)
-
-
-def feature_width(backbone: Any) -> int:
-    return getattr(backbone, "head_hidden_size", None) or backbone.num_features
+    return is_model_in_modules(name, ("vision_transformer", "deit", "eva"))
