@@ -66,8 +66,18 @@ def test_an_exported_2d_segmenter_uses_image_axis_order(tmp_path):
     session, metadata = export_onnx("flat", tmp_path)
     pixels = np.random.default_rng(0).normal(size=[1, *metadata["inputs"]["images"][1:]])
     [logits] = session.run(None, {"images": np.float32(pixels)})
-    expected = load_fp32(STORED / "flat")(torch.tensor(pixels).float().transpose(2, 3)[..., None])
-    np.testing.assert_allclose(logits, expected[..., 0].transpose(2, 3).detach(), atol=1e-3)
+    expected = load_fp32(STORED / "flat")(torch.tensor(pixels).float())
+    np.testing.assert_allclose(logits, expected.detach(), atol=1e-3)
+
+
+def test_a_2d_segmenters_network_takes_images_upright():
+    image = np.asarray(Image.open(STORED / "outlined/val/images/case2.png"))
+    model = load_fp32(STORED / "flat")
+    height, width = model._model.input_shape
+    image = np.array(Image.fromarray(image).resize((width, height)))
+    pixels = (image - image.mean((0, 1))) / image.std((0, 1))
+    logits = model(torch.tensor(pixels).float().permute(2, 0, 1)[None])
+    assert np.mean(logits[0].argmax(0).numpy() != model.predict(image)) < 0.002
 
 
 @pytest.mark.parametrize("name", ["byol", "ace"])

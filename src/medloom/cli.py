@@ -39,6 +39,8 @@ def _set_option(help: str) -> Any:
     return _option("KEY=VALUE", help)
 
 
+ENCODERS = "a model, a run, timm:NAME or hf:OWNER/NAME"
+ADAPTATIONS = "auto, probe, last-blocks, lora or fine-tune"
 Repeated = list[str] | None
 DEVICE = _option("NAME", "Device: auto, cpu, cuda, cuda:N or mps.")
 PRECISION = _option("NAME", "Mixed precision: auto, bf16 or fp16; fp32 turns it off.")
@@ -130,7 +132,8 @@ def train(
     recipe: Annotated[str, _argument("RECIPE", "A name from `medloom recipes`, or a YAML file.")],
     data: Data = None,
     out: Annotated[str | None, _option("RUN", "Output folder of the run.")] = None,
-    init: Annotated[str | None, _option("MODEL", "Initial weights: model, run, timm:NAME.")] = None,
+    init: Annotated[str | None, _option("MODEL", f"Initial weights: {ENCODERS}.")] = None,
+    adapt: Annotated[str | None, _option("HOW", f"Adaptation of --init: {ADAPTATIONS}.")] = None,
     steps: Annotated[int | None, _option("N", "Training length in optimiser steps.")] = None,
     epochs: Annotated[float | None, _option("N", "Training length in epochs.")] = None,
     minutes: Annotated[float | None, _option("T", "Time budget of the whole command.")] = None,
@@ -211,7 +214,7 @@ def predict(
 
 @app.command()
 def embed(
-    model: Annotated[str, _argument("MODEL", "A model, a run or timm:NAME.")],
+    model: Annotated[str, _argument("MODEL", f"Encoder: {ENCODERS}.")],
     out: Annotated[str, _option("FILE.npz", "Output file, with `embeddings` and `paths`.")],
     inputs: Annotated[Repeated, _argument("[INPUT...]", "Scans, folders or tables.")] = None,
     text: Annotated[Repeated, _option("TEXT", "Text to embed. May be repeated.", "--text")] = None,
@@ -220,7 +223,7 @@ def embed(
     nodes: Nodes = None,
     device: Device = "auto",
     precision: Precision = "auto",
-    set: SetData = None,
+    set: Annotated[Repeated, _set_option("Data setting, or a 2D encoder's images.size.")] = None,
 ) -> None:
     """Write the embedding of each scan, or of each --text."""
     _run(medloom.embed, locals())
@@ -228,7 +231,7 @@ def embed(
 
 @app.command()
 def compare(
-    models: Annotated[list[str], _argument("MODEL...", "Models, runs or timm:NAME.")],
+    models: Annotated[list[str], _argument("MODEL...", f"Encoders: each {ENCODERS}.")],
     out: Annotated[str, _option("DIR", "Output folder for the results and the finished trials.")],
     data: Data = None,
     fractions: Annotated[str, _option("0.1,1", "Fractions of the training patients.")] = "0.1,1",
@@ -236,12 +239,12 @@ def compare(
     adapt: Annotated[
         str,
         _option(
-            "HOW", "Adaptation: probe or fine-tune. auto fine-tunes for masks or with --steps."
+            "HOW", f"Adaptation: {ADAPTATIONS}. auto is a probe, but not for masks or with --steps."
         ),
     ] = "auto",
     steps: Annotated[int | None, _option("N", "Fine-tuning steps per trial: 500.")] = None,
     recipe: Annotated[
-        str | None, _option("NAME", "Recipe to use in place of classify-small or segment-small.")
+        str | None, _option("NAME", "Recipe to use in place of the small one that fits the data.")
     ] = None,
     as_json: Json = False,
     device: Device = "auto",

@@ -6,19 +6,20 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from medloom.comparison.candidates import Candidate, candidates_for
 from medloom.comparison.leaks import warn_of_compared_leaks
 from medloom.comparison.results import FILES, Comparison, summarise, write_comparison
 from medloom.comparison.trials import (
     MIN_SEEDS,
-    Candidate,
     FineTuning,
     Probing,
     Trials,
-    candidates_for,
 )
 from medloom.core.console import collecting_score_warnings, note, warn_about_scores
 from medloom.core.errors import UserError, counted, did_you_mean
+from medloom.core.settings import flatten
 from medloom.data.discover import discover
+from medloom.data.labels import are_measurements
 from medloom.data.layouts.channels import in_channel_order
 from medloom.data.preprocessing.registry import preprocessor_of
 from medloom.data.preprocessing.resample import Resample
@@ -28,12 +29,13 @@ from medloom.io.files import PathLike, UnusableFile, absolute, is_occupied
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.outputs import OutputFolder
 from medloom.io.run_folder import RunFolder
+from medloom.io.tables import column_key
 from medloom.methods import registry
 from medloom.networks.library_models import open_model_folder
 from medloom.tasks.selection import SplitData
 from medloom.training.request import LENGTHS
 
-ADAPTATIONS = ("auto", "probe", "fine-tune")
+ADAPTATIONS = ("auto", "probe", "last-blocks", "lora", "fine-tune")
 RESERVED_KEYS = {*LENGTHS, "init", "data.train_cases", "data.train_share", "data.share_seed"}
 STEPS = 500
 
@@ -54,19 +56,19 @@ def compare(
 ) -> Comparison:
     """Adapt each encoder, and the same network from scratch, on the same labelled patients.
 
-    `adapt` is `probe` or `fine-tune`. `auto` is a linear probe for classification, unless `steps`
-    is given, and fine-tuning otherwise. `set` overrides the settings of `recipe`. A second call
-    runs only the trials that `out` still lacks.
+    `adapt` is as in `train`, but `auto` is a linear probe for labels and values, unless `steps` is
+    given. `set` overrides the settings of `recipe`. 2D encoders get one input size, unless
+    `images.size` is `auto`. A second call runs only the trials that `out` still lacks.
     """
     refuse_launcher("compare")
-    fractions, folder, overrides = _parse_fractions(fractions), absolute(out), dict(set or {})
+    fractions, folder, overrides = _parse_fractions(fractions), absolute(out), flatten(set or {})
     _check_arguments(folder, seeds, adapt, overrides)
     output = OutputFolder(folder, "comparison")
     output.check(FILES)
     names = models if isinstance(models, Sequence) and not isinstance(models, str) else [models]
     sources = {str(model): open_model_folder(model) for model in names}
     if not sources:
-        raise UserError("there is no model to compare. Name one, or timm:NAME.")
+        raise UserError("there is no model to compare. Name one, timm:NAME or hf:OWNER/NAME.")
     first = next(iter(sources.values())).info
     if len({preprocessor_of(source.info).spatial_dims for source in sources.values()}) > 1:
         raise UserError("2D and 3D models cannot be compared on the same data. Give one kind.")
@@ -74,18 +76,20 @@ def compare(
     data_overrides = {key: value for key, value in overrides.items() if key.startswith("data.")}
     settings = data_settings(data, data_overrides)
     steps = overrides.pop("steps", None) if steps is None else steps
+    adapt = overrides.pop("adapt", adapt)
     frozen = adapt == "probe" or overrides.get("freeze") == "encoder"
     overrides |= {"data.sources": as_sources(data), "steps": STEPS if steps is None else steps}
-    hardware = {"device": device, "precision": precision}
-    overrides |= {key: value for key, value in hardware.items() if value != "auto"}
+    flags = {"device": device, "precision": precision, "adapt": adapt}
+    overrides |= {key: value for key, value in flags.items() if value != "auto"}
     candidates = candidates_for(sources, recipe or _recipe_for(first, settings), overrides)
     task = registry.method(candidates[0].config.method).training.task
     if task.primary_metric is None:
         raise UserError(
-            f"{recipe} gives no labels or masks of its own. Name a classify or segment recipe."
+            f"{recipe} gives no labels or masks of its own. "
+            "Name a classify, regress or segment recipe."
         )
-    can_probe = task.primary_metric.linear_probe is not None
-    linear_probe = can_probe and adapt != "fine-tune" and (frozen or steps is None)
+    wants_probe = adapt in ("auto", "probe") and (frozen or steps is None)
+    linear_probe = task.primary_metric.has_probe and wants_probe
     if frozen and not linear_probe:
         candidates = [candidate.changed({"freeze": "encoder"}) for candidate in candidates]
 
@@ -182,7 +186,12 @@ def _check_channels(models: Mapping[str, ModelFolder], data: DataSettings) -> No
 
 
 def _recipe_for(model: ModelInfo, data: DataSettings) -> str:
-    has_masks = isinstance(preprocessor_of(model), Resample) and any(
-        case.mask for case in discover(data).cases
-    )
-    return "segment-small" if has_masks else "classify-small"
+    cases = discover(data).cases
+    classes = {name for case in cases for name in case.class_labels or ()}
+    # Images often have both masks and classes. A model of masks is then compared on the masks.
+    prefers_masks = isinstance(preprocessor_of(model), Resample) or not classes
+    if prefers_masks and any(case.mask for case in cases):
+        return "segment-small"
+    has_values = any("value" in map(column_key, case.columns or ()) for case in cases)
+    is_regression = are_measurements(classes) if classes else has_values
+    return "regress-small" if is_regression else "classify-small"

@@ -108,8 +108,11 @@ def _score(
     split: str | None,
     columns: Sequence[str],
 ) -> Scored:
-    if other and other.target.uses_masks != scorer.target.uses_masks:
-        raise UserError("masks cannot be compared with labels. Give --against the same kind.")
+    kinds = [side.target.kind for side in (scorer, other or scorer)]
+    if kinds[0] != kinds[1]:
+        raise UserError(
+            f"{kinds[0]} cannot be compared with {kinds[1]}. Give --against the same kind."
+        )
     selection = select_scored_cases(settings, split, scorer.target, scorer.models)
     groups, score, baseline = subgroups(selection.cases, columns), scorer.prepare(selection), None
     if other:

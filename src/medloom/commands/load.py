@@ -21,8 +21,9 @@ from medloom.tasks.prompts import parse_prompts
 class Model(nn.Module):
     """A trained network, which takes preprocessed (B, C, H, W) or (B, C, X, Y, Z) tensors.
 
-    It returns logits, an image-text model's embeddings, or an encoder's features (in 3D, a map per
-    level). SAT also takes (B, N, D) prompts, which `embed` computes from a `text` and a `modality`.
+    It returns logits, values, an image-text model's embeddings, or an encoder's features (in 3D, a
+    map per level). SAT also takes (B, N, D) prompts, which `embed` computes from a `text` and a
+    `modality`.
 
     `predict` and `embed` also do the preprocessing, and always run in eval mode. A volume is a
     path, a nibabel or SimpleITK image, or an (X, Y, Z) array with its `affine`; a list holds one
@@ -48,7 +49,7 @@ class Model(nn.Module):
         affine: ArrayLike | None = None,
         tta: bool = False,
     ) -> Any:
-        """Returns each class's probability by name, or a label map on the scan's original grid.
+        """Returns each class's probability by name, a value, or a label map on the scan's grid.
 
         A SimpleITK image or an array gets a label map of the same type. Otherwise, the label map
         is a nibabel image for a volume, and an (H, W) array for a 2D image.

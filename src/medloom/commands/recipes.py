@@ -6,7 +6,7 @@ from medloom.core.results import Text, text_table
 from medloom.core.settings import Settings, flatten
 from medloom.io.files import to_yaml
 from medloom.methods import registry
-from medloom.training.request import Request
+from medloom.training.request import VARIANTS, Request
 
 
 def recipes(name: str | None = None) -> str:
@@ -14,11 +14,10 @@ def recipes(name: str | None = None) -> str:
     if name is not None:
         request = Request.read(name, {})
         lines = list(_commented_yaml(request.config()))
-        for dimensions, settings in request.by_dimensions.items():
+        for variant, settings in request.variants.items():
             changes = ", ".join(f"{key}={value}" for key, value in flatten(settings).items())
             changes = changes.replace("'", "")  # a recipe's values are loaded as text
-            kind = "images" if dimensions == 2 else "volumes"
-            lines.append(f"# For {kind} the recipe has: {changes}")
+            lines.append(f"# {VARIANTS[variant]} the recipe has: {changes}")
         return Text("\n".join(lines))
     # A recipe's first line is a comment that says what it is for.
     rows = [

@@ -41,6 +41,7 @@ def train(
     out: PathLike | None = None,
     *,
     init: PathLike | None = None,
+    adapt: str | None = None,
     steps: int | None = None,
     epochs: float | None = None,
     minutes: float | None = None,
@@ -59,12 +60,14 @@ def train(
     A second call resumes from the last checkpoint, with the run's saved settings. `set` overrides
     any setting by its dotted key, as in `{"optimizer.lr": 1e-3}`. An argument left as None keeps
     the recipe's value. `fold`, such as "2/5", holds out that cross-validation fold of the patients.
+    `adapt` says how much of `init` trains: `probe`, `last-blocks`, `lora`, `fine-tune` or `auto`.
     `devices` is per node. Under `torchrun` or `srun`, it and `nodes` follow from the launcher.
     """
     started = time.time()
     flags = {
         "data.sources": list(as_sources(data)) if data else None,
         "init": init and str(init),
+        "adapt": adapt,
         "steps": steps,
         "epochs": epochs,
         "minutes": minutes,

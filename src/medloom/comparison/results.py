@@ -8,7 +8,8 @@ from itertools import combinations
 from statistics import fmean
 from typing import Any
 
-from medloom.comparison.trials import Candidate, Outcome, Trials
+from medloom.comparison.candidates import Candidate
+from medloom.comparison.trials import Outcome, Trials
 from medloom.core.errors import counted
 from medloom.core.results import Result, text_table
 from medloom.io.files import write_json
@@ -53,6 +54,9 @@ class Comparison(Result):
         scores = [
             {
                 "Model": row["model"],
+                "Input": row["input_size"],
+                "Parameters": f"{row['parameters'] / 1e6:.3g} M",
+                "Adaptation": row["adapt"],
                 "Labels": _percent(row["fraction"]),
                 "Patients": f"{row['patients']:,}",
                 self.metric_title: _with_interval(row["score"], row["score_interval"], ""),
@@ -100,6 +104,7 @@ def summarise(
                 | {"score": score.mean, "score_interval": score.interval or score.limits}
                 | difference(candidate.name, candidate.baseline, fraction)
                 | {"minutes": fmean(outcome.minutes for outcome in repeats)}
+                | {key: getattr(repeats[0], key) for key in ("input_size", "parameters", "adapt")}
             )
     pairs = [
         {"model": later, "fraction": fraction} | difference(later, earlier, fraction)
@@ -114,9 +119,11 @@ def summarise(
         f"{trials.describe(candidates[0])}, with 95% intervals over patients"
         + (f" and {seeds} seeds." if seeds > 1 else ".")
     )
-    return Comparison(
-        trials.metric.name, rows, pairs, _sentence(rows, pairs), about, trials.metric.title
-    )
+    sentence, sizes = _sentence(rows, pairs), {row["model"]: row["input_size"] for row in rows}
+    if len({*sizes.values()}) > 1:
+        each = ", ".join(f"{c.name} {sizes[c.name]}" for c in candidates if c.init)
+        sentence += f" The input sizes differ, which may explain a difference: {each}."
+    return Comparison(trials.metric.name, rows, pairs, sentence, about, trials.metric.title)
 
 
 def _sentence(rows: Sequence[Row], pairs: Sequence[Row]) -> str:
@@ -157,8 +164,8 @@ def _gain_cells(row: Row, heading: str) -> dict[str, str]:
 def write_comparison(out: OutputFolder, result: Comparison) -> None:
     curves: dict[str, dict[int, tuple[float, float, float]]] = defaultdict(dict)
     for row in result.rows:
-        curves[row["model"]][row["patients"]] = (row["score"], *row["score_interval"])
-    baselines = [row["baseline"] for row in result.rows]
+        curves[_legend(row)][row["patients"]] = (row["score"], *row["score_interval"])
+    baselines = [_legend(row) for row in result.rows if row["model"] == row["baseline"]]
     plot = label_efficiency_figure(result.metric_title, curves, dashed=baselines)
     sections = [
         Section("Answer", result.sentence, figures=[plot], figure_rem=36),
@@ -171,6 +178,10 @@ def write_comparison(out: OutputFolder, result: Comparison) -> None:
         write_json(json, result.as_dict())
         write_csv(csv, [_csv_row(row) for row in result.rows])
         write_page(page, "Did pre-training help?", {}, sections, result.warnings)
+
+
+def _legend(row: Row) -> str:
+    return f"{row['model']}: {row['input_size']}, {row['parameters'] / 1e6:.3g} M parameters"
 
 
 def _csv_row(row: Row) -> Row:

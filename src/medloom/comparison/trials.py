@@ -10,29 +10,29 @@ import re
 import shutil
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 
+from medloom.comparison.candidates import Candidate
 from medloom.core.errors import UserError
+from medloom.core.results import format_size
 from medloom.core.seeds import torch_seed
-from medloom.core.settings import Tree, flatten
+from medloom.core.settings import flatten
 from medloom.data.checks import CheckedCase
 from medloom.data.labels import label_key
 from medloom.data.splits import fraction_of_patients
 from medloom.engine.hardware import Hardware
-from medloom.inference.model import Ensemble
+from medloom.inference.model import Ensemble, LoadedModel
 from medloom.inference.predictor import embed_cached
-from medloom.io.files import PathLike, UnusableFile, make_folder, read_json, write_json
-from medloom.io.model_folder import ModelFolder
+from medloom.io.files import UnusableFile, make_folder, read_json, write_json
 from medloom.io.run_folder import RunFolder
 from medloom.io.volume import Array
 from medloom.methods.loading import load_model
-from medloom.methods.settings import RunConfig
 from medloom.tasks.base import Options, PredictionTask, Task
 from medloom.tasks.embedding.probes import estimate_batch_norm
 from medloom.tasks.intervals import MIN_PATIENTS, Estimate
@@ -42,44 +42,13 @@ from medloom.training.cases import (
     fit_preprocessor,
     select_training_cases,
 )
-from medloom.training.config import configure
-from medloom.training.request import Request
 from medloom.training.run import TrainingJob
 
-SCRATCH = "scratch"
 MIN_SEEDS = 3
 """Fewer seeds say too little about the luck of training for a trustworthy verdict."""
-FORMAT_VERSION = 2
+CHOSEN_BY_THE_RUN = {"adapt", "adaptation", "freeze"}
+FORMAT_VERSION = 3
 """It is part of a trial's name. Raise it when a setting's default, or a result, changes."""
-
-
-@dataclass(frozen=True)
-class Candidate:
-    name: str
-    config: RunConfig
-    init: ModelFolder | None
-    baseline: str
-    """The name of the candidate with the same network and random initial weights."""
-
-    def changed(self, changes: Tree) -> "Candidate":
-        return replace(self, config=self.config.changed(changes))
-
-
-def candidates_for(
-    models: Mapping[str, ModelFolder], recipe: PathLike, overrides: Mapping[str, Any]
-) -> list[Candidate]:
-    """Lists each baseline, then its models: those with the same network and preprocessing."""
-    groups: list[list[Candidate]] = []
-    for name, model in models.items():
-        config, _ = configure(Request.read(recipe, {**overrides, "init": name}), model)
-        from_scratch = config.changed({"init": None})
-        group = next((group for group in groups if group[0].config == from_scratch), None)
-        if group is None:
-            baseline = f"{SCRATCH} ({name})" if groups else SCRATCH
-            groups.append(group := [Candidate(baseline, from_scratch, None, baseline)])
-        title = f"./{name}" if name == SCRATCH else name
-        group.append(Candidate(title, config, model, group[0].name))
-    return [candidate for group in groups for candidate in group]
 
 
 @dataclass(frozen=True)
@@ -88,6 +57,19 @@ class Outcome:
     """Each scored case's probability or, for segmentation, its Dice score."""
     patients: int
     minutes: float
+    input_size: str
+    """The size of the encoder's input."""
+    parameters: int
+    """The encoder's."""
+    adapt: str
+
+
+class Adapted(NamedTuple):
+    by_label: dict[str, Array]
+    """The scored cases' values."""
+    seconds: float
+    model: LoadedModel
+    adapt: str
 
 
 class Trials(ABC):
@@ -110,8 +92,7 @@ class Trials(ABC):
     @abstractmethod
     def _adapt(
         self, candidate: Candidate, subset: Sequence[CheckedCase], folder: Path
-    ) -> tuple[dict[str, Array], float]:
-        """Returns the scored cases' values by label, and the seconds that the trial took."""
+    ) -> Adapted: ...
 
     def _affects_outcome(self, candidate: Candidate, key: str) -> bool:
         """Returns whether a setting affects an outcome. The cases stand in for data settings."""
@@ -131,12 +112,20 @@ class Trials(ABC):
             return Outcome(**read_json(folder / "outcome.json"))
         except (UnusableFile, TypeError):
             make_folder(self.folder)
-        by_label, seconds = self._adapt(candidate, subset, folder)
+        by_label, seconds, model, adapt = self._adapt(candidate, subset, folder)
         stored = {
             name: [None if math.isnan(value) else value for value in values.tolist()]
             for name, values in by_label.items()
         }
-        outcome = Outcome(stored, len({entry.case.patient_key for entry in subset}), seconds / 60)
+        images, encoder = model.info.settings.get("images"), model.encoder.module
+        outcome = Outcome(
+            stored,
+            patients=len({entry.case.patient_key for entry in subset}),
+            minutes=seconds / 60,
+            input_size=format_size((images["size"],) * 2 if images else model.input_shape),
+            parameters=sum(weight.numel() for weight in encoder.parameters()),
+            adapt=adapt,
+        )
         write_json(folder / "outcome.json", vars(outcome))
         return outcome
 
@@ -182,12 +171,11 @@ class FineTuning(Trials):
         frozen = f", with the {config.freeze} frozen" if config.freeze else ""
         return f"{config.steps:,} steps of {config.recipe}{frozen}"
 
-    def _adapt(
-        self, candidate: Candidate, subset: Sequence[CheckedCase], folder: Path
-    ) -> tuple[dict[str, Array], float]:
+    def _adapt(self, candidate: Candidate, subset: Sequence[CheckedCase], folder: Path) -> Adapted:
         run, config = RunFolder(folder / "run"), candidate.config
         if saved := run.saved_settings():  # an earlier release may have begun the trial
             config = config.changed({"data": {"split_version": saved["data"]["split_version"]}})
+            config = config.changed({key: saved[key] for key in saved.keys() & CHOSEN_BY_THE_RUN})
         # The comparison scores the model itself, so the run's own validation is kept short.
         brief = {"validate_every": config.steps, "validation_cases": self.metric.validation_cases}
         config = config.changed(
@@ -195,25 +183,33 @@ class FineTuning(Trials):
         )
         # A calibration would be fitted on the very cases that rank the models.
         config = config.changed({"postprocessing": "none"})
-        TrainingJob(config, candidate.init, run, time.time()).launch(config.devices, nodes=1)
+        started = time.time()
+        TrainingJob(config, candidate.init, run, started).launch(config.devices, nodes=1)
         shutil.rmtree(run.checkpoints, ignore_errors=True)
         # The median step time is used, so that a pause before a resume does not count.
-        gaps = np.diff([line["time"] for line in run.read_metrics()])
-        seconds = float(np.median(gaps)) * (len(gaps) + 1) if len(gaps) else 0.0
+        times = [line["time"] for line in run.read_metrics()]
+        seconds = float(np.median(np.diff(times))) * len(times) if times[1:] else 0.0
+        seconds += max(0, times[0] - started)  # which includes caching the frozen layers
         assert issubclass(self.task, PredictionTask)
         models = Ensemble([load_model(run.model, config.device, config.precision)])
         task = self.task.for_scoring(models, Options(), self.scored)
-        return task.values_by_label(task.score_cases(self.metric.cases, "Scoring")), seconds
+        values = task.values_by_label(task.score_cases(self.metric.cases, "Scoring"))
+        adapt = (run.saved_settings() or {}).get("adapt", "fine-tune")
+        return Adapted(values, seconds, models.first, adapt)
+
+
+_Embedded = tuple[Array, Array, float, LoadedModel]
+"""The features of the training and the scored cases, the seconds they took, and their model."""
 
 
 class Probing(Trials):
-    """A trial is a logistic regression on the frozen encoder's features."""
+    """A trial is a logistic or ridge regression on the frozen encoder's features."""
 
     default_seeds = (5,)
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._features: dict[tuple[str, int | None], tuple[Array, Array, float]] = {}
+        self._features: dict[tuple[str, int | None], _Embedded] = {}
 
     def describe(self, candidate: Candidate) -> str:
         return "a linear probe"
@@ -222,23 +218,17 @@ class Probing(Trials):
         # A linear probe is deterministic, so the seed matters only to random weights.
         return super()._affects_outcome(candidate, key) and not (key == "seed" and candidate.init)
 
-    def _adapt(
-        self, candidate: Candidate, subset: Sequence[CheckedCase], folder: Path
-    ) -> tuple[dict[str, Array], float]:
+    def _adapt(self, candidate: Candidate, subset: Sequence[CheckedCase], folder: Path) -> Adapted:
         key = candidate.name, None if candidate.init else candidate.config.seed
         if key not in self._features:
             self._features[key] = self._embed(candidate)
-        train, scored, embedding_s = self._features[key]
+        train, scored, embedding_s, model = self._features[key]
         started, ids = time.perf_counter(), set(map(id, subset))
         rows = [id(entry) in ids for entry in self.labelled.train]
-        cases, classes = [entry.case for entry in subset], self.labelled.classes
-        patients, probe = [case.patient_key for case in cases], type(self.metric).linear_probe
-        assert probe
-        probabilities = probe(train[rows], classes.truth(cases), patients, scored, classes)
-        seconds = embedding_s + time.perf_counter() - started
-        return dict(zip(classes.names, probabilities.T, strict=True)), seconds
+        values = self.metric.probe(train[rows], [entry.case for entry in subset], scored)
+        return Adapted(values, embedding_s + time.perf_counter() - started, model, "probe")
 
-    def _embed(self, candidate: Candidate) -> tuple[Array, Array, float]:
+    def _embed(self, candidate: Candidate) -> _Embedded:
         config, init = candidate.config, candidate.init
         cases, hardware = replace(self.labelled, val=self.scored), Hardware.choose(config)
         training = build_training(*fit_preprocessor(config, cases, init), init)
@@ -251,4 +241,4 @@ class Probing(Trials):
             train, scored = (
                 embed_cached(model, part, "Embedding") for part in (data.train, data.val)
             )
-        return train, scored, time.perf_counter() - started
+        return train, scored, time.perf_counter() - started, model

@@ -19,7 +19,7 @@ from medloom.data.cases import Case
 from medloom.io.files import absolute, replacing
 from medloom.io.formats.itk import data_files, is_itk
 
-Kind = Literal["surveys", "prepared", "images"]
+Kind = Literal["surveys", "prepared", "images", "features"]
 
 # Increase this whenever reading or preprocessing changes its output, to invalidate old entries.
 _REVISION = 5
@@ -74,11 +74,14 @@ def check_cache() -> None:
 
 
 def fill_cache(ensure: Callable[[T], None], entries: Sequence[T]) -> None:
+    map_in_threads("Caching", ensure, own_part(entries), READER_THREADS)
+    ranks.wait_for_all()
+
+
+def own_part(entries: Sequence[T]) -> Sequence[T]:
     """Divides the work among the ranks that share a cache folder. Nodes may have separate ones."""
     sharing_ranks = _ranks_with_this_cache()
-    local_entries = entries[sharing_ranks.index(ranks.rank()) :: len(sharing_ranks)]
-    map_in_threads("Caching", ensure, local_entries, READER_THREADS)
-    ranks.wait_for_all()
+    return entries[sharing_ranks.index(ranks.rank()) :: len(sharing_ranks)]
 
 
 def _ranks_with_this_cache() -> list[int]:

@@ -97,6 +97,8 @@ class Case:
     """Whether the same id means another patient in another source."""
     group: Hashable = field(default=None, compare=False)
     """The `patient_key`, once near-duplicates may have linked the patient to others."""
+    value: float | None = None
+    """The number that a regression predicts. Its task reads that from the label."""
 
     def series_of(self, path: Path) -> Series | None:
         return next((series for series in self.series if series.files[0] == str(path)), None)

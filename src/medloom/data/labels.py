@@ -1,6 +1,7 @@
 """Segmentation labels and image-level classes: parsing, matching and merging them by name."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ IGNORED = -1
 """The value of voxels that losses and metrics skip: padding, and a data set's ignore label."""
 
 MAX_VALUE = np.iinfo(np.int16).max
+MAX_GRADES = 10
+
 UNCERTAIN = -1
 """Marks a label that losses and metrics skip: a −1 in a table, or a class that a source lacks."""
 
@@ -170,3 +173,19 @@ class Classes:
 
 def classes_of(case: Case) -> list[str]:
     return [name for name, value in (case.class_labels or {}).items() if value == 1]
+
+
+def as_number(text: str) -> float | None:
+    """Reads a number as a table may hold it: also with a decimal comma, or as DICOM's age 045Y."""
+    match = re.fullmatch(
+        r"([+-]?(?:\d{1,15}(?:[.,]\d+)?|\.\d+)(?:[eE][+-]?\d\d?)?)Y?",
+        text.strip().replace("−", "-"),
+    )
+    return float(match[1].replace(",", ".")) if match else None
+
+
+def are_measurements(names: Collection[str]) -> bool:
+    """Returns whether these classes are many numbers, other than the indices 0, 1, 2, ..."""
+    numbers = {*map(as_number, names)}
+    are_indices = numbers in ({*range(len(names))}, {*range(1, len(names) + 1)})
+    return None not in numbers and len(numbers) > MAX_GRADES and not are_indices

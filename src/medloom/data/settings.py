@@ -114,6 +114,10 @@ class PreprocessingSettings(Settings):
     """Intensity normalisation for every modality that is left at `auto` above."""
     max_voxels: Count | None = None
     """Maximum voxel count of the median scan. An `auto` spacing is coarsened until it fits."""
+    image_pixels: Annotated[Count | Auto | None, Resume.FITTED] = None
+    """Common size of 2D images, in pixels. `auto` is their median, but at most `max_voxels`."""
+    white: Annotated[Count | None, Resume.FITTED] = None
+    """White level: if set, 2D images are scaled to 0..1 first, as a pretrained encoder needs."""
     trim: bool = True
     """Foreground cropping: remove the border of zeros, or of values below the intensity window."""
 
@@ -130,8 +134,8 @@ class AugmentSettings(Settings):
     """Probability of flipping left-right, posterior-anterior and inferior-superior."""
     warp: Fraction = 0
     """Probability of a random rotation and scaling."""
-    rotation_degrees: Annotated[float, Field(ge=0, le=30)] = 15
-    """Maximum rotation about each axis. It is bounded so that left stays on the left."""
+    rotation_degrees: Annotated[float, Field(ge=0, le=180)] = 15
+    """Maximum rotation about each axis. `segment` allows 30 where left must stay on the left."""
     zoom: Annotated[float, Field(ge=0, le=1)] = 0.15
     """Scaling range: each axis is stretched or shrunk by a factor of up to 1 + this."""
     intensity: Fraction = 0

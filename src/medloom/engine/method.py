@@ -100,6 +100,10 @@ class Method(Objective):
     def build_network(self) -> nn.Module:
         """Returns the network with its initial weights. torch's generator is already seeded."""
 
+    def lr_scales(self, network: nn.Module) -> Mapping[nn.Parameter, float]:
+        """Returns further learning rate multipliers, for single parameters."""
+        return {}
+
     def begin(self, network: nn.Module) -> None:
         """Runs on the device before a run's first step, but not when the run is resumed."""
 

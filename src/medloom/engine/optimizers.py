@@ -6,6 +6,7 @@ The learning rate and the weight decay are stateless functions of the step, coun
 import math
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -19,7 +20,11 @@ from medloom.engine.settings import OptimizerSettings, ScheduleSettings
 VECTORS = "vectors"
 
 
-def build_optimizer(network: nn.Module, settings: OptimizerSettings) -> optim.Optimizer:
+def build_optimizer(
+    network: nn.Module,
+    settings: OptimizerSettings,
+    lr_scales: Mapping[nn.Parameter, float] | None = None,
+) -> optim.Optimizer:
     valid = [*dict(network.named_children()), VECTORS]
     for name in settings.groups:
         if name not in valid:
@@ -31,6 +36,7 @@ def build_optimizer(network: nn.Module, settings: OptimizerSettings) -> optim.Op
         lr_scale = decay_scale = 1.0
         if settings.name == "muon" and is_muon_kernel(parameter):
             lr_scale, decay_scale = settings.muon.lr_scale, settings.muon.decay_scale
+        lr_scale *= (lr_scales or {}).get(parameter, 1)
         for name, group in settings.groups.items():
             if name == key.partition(".")[0] or (name == VECTORS and parameter.ndim <= 1):
                 lr_scale, decay_scale = lr_scale * group.lr_scale, decay_scale * group.decay_scale

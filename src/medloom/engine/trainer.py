@@ -35,7 +35,9 @@ class Trainer:
         torch.manual_seed(torch_seed(settings.seed, "weights"))
         self.network = hardware.place(method.build_network())
         self._frozen = _freeze(self.network, settings.freeze)
-        self.optimizer = build_optimizer(self.network, settings.optimizer)
+        self.optimizer = build_optimizer(
+            self.network, settings.optimizer, method.lr_scales(self.network)
+        )
         self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         self._set_training()
 

@@ -21,6 +21,7 @@ from medloom.io.volume import Array
 from medloom.report.figures import TILE_SIZE
 from medloom.tasks.base import Options, PredictionTask
 from medloom.tasks.classification.figures import label_sections
+from medloom.tasks.classification.matching import match_rows
 from medloom.tasks.classification.outputs import read_labels
 from medloom.tasks.classification.report import (
     label_tables,
@@ -30,6 +31,13 @@ from medloom.tasks.classification.report import (
     with_ground_truth,
 )
 from medloom.tasks.classification.target import ClassTarget
+from medloom.tasks.regression.report import (
+    measure_values,
+    summarise_values,
+    value_figures,
+    value_tables,
+)
+from medloom.tasks.regression.target import ValueTarget
 from medloom.tasks.results import Scored
 from medloom.tasks.segmentation.base import MaskTarget
 from medloom.tasks.segmentation.predicted_files import PredictedFiles
@@ -135,6 +143,28 @@ class LabelFileScorer(Scorer):
         return score
 
 
+class ValueFileScorer(Scorer):
+    target = ValueTarget()
+
+    def __init__(self, file: PredictionsFile) -> None:
+        self.file, self.models = file, _models_behind(file.folder, "labels")
+
+    def prepare(self, selection: Selection) -> Callable[[], Scored]:
+        cases, (images, values) = selection.cases, self.file.read_values()
+        predicted = values[match_rows(self.file.path, images, cases, selection.all_cases)]
+
+        def score() -> Scored:
+            evaluation = summarise_values(selection.split, cases, predicted)
+            return Scored(
+                evaluation,
+                value_tables(evaluation),
+                lambda: value_figures(cases, predicted, lambda row: _pixels_of(cases[row])),
+                measure_values(cases, predicted),
+            )
+
+        return score
+
+
 def _models_behind(folder: Path, kind: str) -> list[ModelFolder]:
     """Returns the models that `predict` used for a folder, if they are still there, unchanged."""
     entries, models = Manifest(folder, kind, is_valid=True).entries.values(), []
@@ -163,5 +193,6 @@ def file_scorer(folder: Path, tolerance_mm: float) -> Scorer:
         raise UnusableFile(
             folder, "is not a folder. Give the one that holds the masks or predictions.csv."
         )
-    file = PredictionsFile(folder)
-    return LabelFileScorer(file) if file.path.is_file() else MaskFileScorer(folder, tolerance_mm)
+    if not (file := PredictionsFile(folder)).path.is_file():
+        return MaskFileScorer(folder, tolerance_mm)
+    return ValueFileScorer(file) if file.holds_values else LabelFileScorer(file)

@@ -1,7 +1,6 @@
 """Divides the scored cases into subgroups by a column of their table, for `evaluate --by`."""
 
 import math
-import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,7 @@ from typing import Any
 
 from medloom.core.errors import UserError, did_you_mean
 from medloom.data.cases import Case
-from medloom.data.labels import label_key
+from medloom.data.labels import as_number, label_key
 from medloom.io.tables import MISSING, column_key
 from medloom.report.page import Section
 from medloom.tasks.results import Evaluation, Scored, cells_of, summary_of
@@ -24,6 +23,7 @@ BLANK = "(missing)"
 SHOWN = (
     *("auroc", "sensitivity", "specificity", "ece", "recall_at_10"),
     *("dice", "nsd", "hd95_detected", "lesion_f1"),
+    *("mae", "r2", "kappa"),
 )
 ABOUT = (
     "Each subgroup is scored alone, and its macro averages leave out the labels that it lacks. "
@@ -60,19 +60,13 @@ def _cell(case: Case, key: str) -> str:
     return "" if (cell := next(cells, "")).lower() in MISSING else cell
 
 
-def _number(text: str) -> float | None:
-    # DICOM writes an age as 045Y, and some locales write a decimal comma.
-    match = re.fullmatch(r"([+-]?\d{1,15}(?:[.,]\d+)?)Y?", text.strip())
-    return float(match[1].replace(",", ".")) if match else None
-
-
 def _groups(cells: Sequence[str], bands: str, request: str) -> Groups:
-    numbers = {cell: number for cell in {*cells} if (number := _number(cell)) is not None}
+    numbers = {cell: number for cell in {*cells} if (number := as_number(cell)) is not None}
     # A few cells of text, such as "unknown" or ">89", do not make a column of ages nominal.
     is_continuous = len({*numbers.values()}) > max(MAX_UNBANDED, len({*cells}) / 2)
     limits: list[float] = []
     if bands not in ("", "values"):
-        parts = [*map(_number, bands.split(","))]
+        parts = [*map(as_number, bands.split(","))]
         if None in parts or not numbers:
             raise UserError(
                 f"--by {request} needs a numeric column and numeric limits, as in --by age:40,60."

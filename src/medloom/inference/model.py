@@ -18,6 +18,7 @@ from medloom.io.files import pretty_path
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.volume import Array
 from medloom.networks.encoders.families import encoder_of
+from medloom.networks.heads import Classifier
 
 
 @dataclass(eq=False)
@@ -94,6 +95,15 @@ class LoadedModel:
 
     def _embed_texts(self, texts: Sequence[str], modality: str | None) -> Array:
         raise UserError(f"{self} has no text encoder. Give a model of ace-lora or SAT.")
+
+
+class HeadedModel(LoadedModel):
+    """A classifier or a regressor, whose embeddings are the features that its head reads."""
+
+    network: Classifier
+
+    def encode(self, batch: Tensor) -> Tensor:
+        return self.network.features(batch)
 
 
 Member = TypeVar("Member", bound=LoadedModel, covariant=True)

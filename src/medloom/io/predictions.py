@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from medloom.io.files import UnusableFile, make_folder
-from medloom.io.tables import Rows, column_key, read_table, unquoted, write_csv
+from medloom.io.tables import Rows, column_key, read_table, unquoted
 from medloom.io.volume import Array
 
 _LEADING_COLUMNS = ("image", "label")
@@ -67,7 +67,7 @@ class Manifest:
 
 @dataclass(frozen=True)
 class PredictionsFile:
-    """`predictions.csv` holds each image, its label, and each class's probability."""
+    """`predictions.csv` holds each image, its label, and each class's probability; or its value."""
 
     folder: Path
 
@@ -78,10 +78,22 @@ class PredictionsFile:
     def _rows(self) -> Rows | None:
         return read_table(self.path, lambda cells: _LEADING_COLUMNS[0] in cells)
 
-    def has_classes(self, classes: Sequence[str]) -> bool:
-        rows = self._rows()
-        headings = [unquoted(text) for text in rows.headings.values()] if rows else []
-        return headings == [*_LEADING_COLUMNS, *map(_heading, classes)]
+    def headings(self) -> list[str]:
+        return [unquoted(text) for text in rows.headings.values()] if (rows := self._rows()) else []
+
+    @property
+    def holds_values(self) -> bool:
+        return [*map(column_key, self.headings())] == ["image", "value"]
+
+    def read_values(self) -> tuple[list[str], Array]:
+        """Returns the images, and the value of each."""
+        rows = self._rows() or Rows(())
+        for number, row in rows.items():
+            if not math.isfinite(_number(row["value"])):
+                raise UnusableFile(
+                    self.path, f"has {row['value']!r} in row {number}. Write a number."
+                )
+        return self.images(), np.array([_number(row["value"]) for row in rows.values()])
 
     def images(self) -> list[str]:
         return [row["image"] for row in rows.values()] if (rows := self._rows()) else []
@@ -114,21 +126,13 @@ class PredictedLabels(NamedTuple):
     """Its shape is (images, classes)."""
 
 
-def write_predictions(
-    path: Path, images: Sequence[str], labels: Sequence[str], classes: Sequence[str], values: Array
-) -> None:
-    headings = [*_LEADING_COLUMNS, *map(_heading, classes)]
-    rows = zip(images, labels, *values.T.tolist(), strict=True)
-    write_csv(path, [dict(zip(headings, row, strict=True)) for row in rows], rounded=False)
-
-
 def holds_probabilities(rows: Rows) -> bool:
     """Recognises any tool's predicted labels: each has a column with its probability."""
     own = [_number(row.get(column_key(row.get("label", "")), "")) for row in rows.values()]
     return all(0 <= value <= 1 for value in own) and any(0 < value < 1 for value in own)
 
 
-def _heading(name: str) -> str:
+def class_heading(name: str) -> str:
     return f"{name} (class)" if column_key(name) in _LEADING_COLUMNS else name
 
 

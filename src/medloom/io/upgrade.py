@@ -3,7 +3,14 @@
 This is the only module that may infer what a model is from names and settings keys.
 """
 
-from medloom.core.settings import Tree
+from medloom.core.settings import Tree, merge
+
+_FINE_TUNING = {"adapt": "fine-tune", "adaptation": {"layer_decay": 1, "cached_views": 0}}
+_BEFORE_ADAPTATION: dict[str, Tree] = {
+    "classify": _FINE_TUNING | {"readout_blocks": 0, "head_penalty": 0},
+    "segment": _FINE_TUNING | {"any_orientation": False, "preparation": {"image_pixels": None}},
+}
+"""What runs of format 1 did, in settings that they did not have and that the recipes now set."""
 
 
 def upgrade_model(config: Tree) -> Tree:
@@ -21,6 +28,7 @@ def upgrade_run(config: Tree) -> Tree:
     # A recipe that `medloom recipes` printed names no data, and so has no split to repeat.
     if isinstance(data, dict) and data.get("sources"):
         config = {"postprocessing": "none"} | config | {"data": {"split_version": 1} | data}
+        config = merge(_BEFORE_ADAPTATION.get(str(config.get("method")), {}), config)
     return config
 
 

@@ -16,6 +16,7 @@ from medloom.data.cases import Case
 from medloom.data.checks import nesting_in
 from medloom.data.preprocessing.base import Preprocessor
 from medloom.data.training_data import Sample, TrainingData
+from medloom.engine.hardware import Hardware
 from medloom.engine.method import Method, Validation
 from medloom.io.files import UnusableFile, pretty_path
 from medloom.io.model_folder import ModelFolder, ModelInfo
@@ -157,6 +158,12 @@ class Training(Method, Generic[Config, Sample]):
             return network, None
         weights = encoder_of(self.info, network).fitted_weights(self.initial_weights(self.init))
         return network, load_initial_weights(network, weights, self.init.path)
+
+    def prepare(self, hardware: Hardware, deadline: float | None) -> None:
+        """Resolves the settings in `config` that depend on the machine, and fills any cache.
+
+        Every process calls it before training. A time budget ends at `deadline`, a Unix time.
+        """
 
     def build_network(self) -> nn.Module:
         network, _ = self.first_network()

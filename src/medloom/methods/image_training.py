@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from medloom.core.console import note
+from medloom.core.console import note, warn_about_scores
 from medloom.core.seeds import generator, torch_seed
 from medloom.core.settings import Tree
 from medloom.data.augmentation.views import DRAWS_PER_VIEW, draw_view_parameters, make_views
@@ -130,9 +130,15 @@ class ImagePretraining(ImageTraining[Config, CachedImage]):
         initial = super().build_network().to(next(network.parameters())).eval()
         if self.init is None:
             estimate_batch_norm(self.as_model(initial), self.data.train)
-        before = knn_with_intervals(self.data, self.validate(initial, list(validation.by_case)))
+        at_start = self.validate(initial, list(validation.by_case))
+        before = knn_with_intervals(self.data, at_start)
         after = knn_with_intervals(self.data, validation)
         note(f"kNN AUROC: {before['kNN AUROC']} before pre-training, {after['kNN AUROC']} after.")
+        if validation.scores.get("knn_auroc", 1) < at_start.scores.get("knn_auroc", 0):
+            warn_about_scores(
+                "the kNN AUROC ended below its start, so this run may have harmed the encoder. "
+                "Check with `medloom compare`, or train with a lower optimizer.lr."
+            )
         return [{"Encoder": "before pre-training"} | before, {"Encoder": "after"} | after]
 
     def sections(self, network: nn.Module, validation: Validation) -> list[Section]:

@@ -1,10 +1,11 @@
 """The settings that methods build on."""
 
+import math
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
-from medloom.core.settings import Auto, Count, Resume, Settings, Shape
+from medloom.core.settings import Auto, Count, NonNegative, Resume, Settings, Shape, resolved
 from medloom.data.settings import (
     AugmentSettings,
     DataSettings,
@@ -14,7 +15,14 @@ from medloom.data.settings import (
 )
 from medloom.engine.settings import BatchSize, TrainSettings
 from medloom.io import run_folder
-from medloom.networks.settings import BackboneSettings
+from medloom.networks.settings import (
+    PYRAMID_STRIDE,
+    BackboneSettings,
+    HybridEncoderSettings,
+    UNetSettings,
+)
+
+Adapt = Literal["probe", "last-blocks", "lora", "fine-tune"]
 
 
 class RunIdentity(Settings):
@@ -81,3 +89,58 @@ class ImageRunConfig(ImageModelSettings, RunConfig):
 
     views: ViewSettings = ViewSettings()
     """Augmentation of whole 2D images."""
+
+
+class AdaptationSettings(Settings):
+    blocks: Count = 2
+    """Trained blocks of `last-blocks`. A convolutional network's blocks are its stages."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1
+    """Layer-wise learning-rate decay: the factor from each block of `--init` to the one before."""
+    lora_rank: Count = 8
+    """LoRA rank."""
+    cached_views: Annotated[Annotated[int, Field(ge=0)] | Auto, Resume.MEASURED] = 0
+    """Cached views of each case, for the frozen layers. 0 computes those anew in every step."""
+
+
+class AdaptedRunConfig(RunConfig):
+    """The settings of a method that trains a head on any encoder."""
+
+    adapt: Annotated[Adapt | Auto, Resume.MEASURED] = "fine-tune"
+    """Adaptation of `--init`: `probe`, `last-blocks`, `lora`, `fine-tune` or `auto`."""
+    adaptation: AdaptationSettings = AdaptationSettings()
+
+
+class NetworkChoice(Settings):
+    """The settings of a method that can train either 3D encoder."""
+
+    network: str
+    encoder: HybridEncoderSettings = HybridEncoderSettings()
+    """Sizes of the hybrid network, which is HySparK's."""
+    unet: UNetSettings = UNetSettings()
+    """Sizes of the U-Net."""
+
+    @property
+    def patch_size_multiple(self) -> Shape:
+        """Each side of the patch size must be a multiple of these."""
+        if self.network == "hybrid":
+            return (self.encoder.token_size,) * 3
+        if self.network != "unet":
+            return PYRAMID_STRIDE, PYRAMID_STRIDE, 1
+        x, y, z = map(math.prod, zip(*resolved(self.unet.strides), strict=True))
+        return x, y, z
+
+
+class WholeCaseModel(NetworkChoice, VolumeModelSettings, ImageModelSettings):
+    """The data decides whether the 2D or the 3D settings are used."""
+
+    network: Literal["hybrid", "unet"] = "hybrid"
+    """3D encoder: HySparK's, or the residual U-Net's. `--init` selects it."""
+    readout_blocks: Annotated[int, Field(ge=0)] = 0
+    """Blocks of a ViT that the head reads, evenly spaced. With 0 it reads the ViT's own output."""
+
+
+class WholeCaseConfig(WholeCaseModel, VolumeRunConfig, ImageRunConfig, AdaptedRunConfig):
+    kept_stages: Annotated[int, Field(ge=0)] = 0
+    """Frozen stages: how many first stages of another library's encoder `fine-tune` skips."""
+    head_penalty: NonNegative = 0
+    """L2 penalty on a probe's head, or one with `readout_blocks`, as a multiple of the usual."""

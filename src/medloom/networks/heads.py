@@ -18,6 +18,7 @@ from medloom.networks.encoders.hybrid import Block, ChannelMixer
 from medloom.networks.encoders.residual_unet import Residual
 from medloom.networks.ops.convolutions import Conv, ConvTranspose, Pointwise, channels_last
 from medloom.networks.ops.norms import InstanceNorm
+from medloom.networks.readout import BlockReadout, PooledReadout
 from medloom.networks.settings import HybridEncoderSettings, UNetSettings
 
 Decoder = tuple[nn.ModuleList, Sequence[int]]
@@ -36,15 +37,28 @@ class Segmenter(nn.Module, ABC):
     """One `Pointwise` layer for each scale of deep supervision. The first gives the result."""
 
     @abstractmethod
-    def decode(self, volumes: Tensor) -> list[Tensor]:
-        """Returns the decoder's features of (B, C, X, Y, Z) volumes, from fine to coarse."""
+    def decode(self, volumes: Tensor, started: Sequence[Tensor] = ()) -> list[Tensor]:
+        """Returns the decoder's features of (B, C, X, Y, Z) volumes, from fine to coarse.
 
-    def logits_by_scale(self, volumes: Tensor) -> list[Tensor]:
-        return [head(x) for head, x in zip(self.heads, self.decode(volumes), strict=False)]
+        A network with a `readout` can be given the cached output of its frozen layers.
+        """
+
+    def logits_by_scale(self, volumes: Tensor, started: Sequence[Tensor] = ()) -> list[Tensor]:
+        features = self.decode(volumes, started)
+        return [head(x) for head, x in zip(self.heads, features, strict=False)]
 
     def forward(self, volumes: Tensor) -> Tensor:
         """Returns (B, classes, X, Y, Z) logits. Class 0 is the background."""
         return self.heads[0](self.decode(volumes)[0])
+
+
+def as_slices(images: Tensor) -> Tensor:
+    """Turns (B, C, H, W) images into (B, C, W, H, 1) volumes, whose second axis points up."""
+    return images.flip(2).mT[..., None]
+
+
+def as_images(slices: Tensor) -> Tensor:
+    return slices[..., 0].mT.flip(2)
 
 
 class EncoderDecoder(Segmenter):
@@ -57,7 +71,7 @@ class EncoderDecoder(Segmenter):
         self.heads = nn.ModuleList(Pointwise(width, classes) for width in widths[:scales])
         self.stride, self.spatial_dims = encoder.strides[-1], spatial_dims
 
-    def decode(self, volumes: Tensor) -> list[Tensor]:
+    def decode(self, volumes: Tensor, started: Sequence[Tensor] = ()) -> list[Tensor]:
         *skips, x = self._feature_maps(volumes)
         pairs = list(zip(self.decoder, skips, strict=True))
         return [x := stage(x, skip) for stage, skip in reversed(pairs)][::-1]
@@ -68,7 +82,7 @@ class EncoderDecoder(Segmenter):
         A 2D network takes (B, C, H, W) images, and also (B, C, W, H, 1) volumes of one slice.
         """
         if inputs.ndim == 4 and self.spatial_dims == 2:
-            return self.forward(inputs.mT[..., None])[..., 0].mT
+            return as_images(self.forward(as_slices(inputs)))
         shape = inputs.shape[2:]
         x, y, z = (-side % stride for side, stride in zip(shape, self.stride, strict=True))
         if not (x or y or z):
@@ -143,7 +157,7 @@ class Fusion(nn.Module):
 
 
 class LinearHead(nn.Linear):
-    """A linear layer on standardised features. Only a linear probe sets `mean` and `std`."""
+    """A linear layer on standardised features. Until `standardise`, they stay as they are."""
 
     mean: Tensor
     std: Tensor
@@ -170,14 +184,49 @@ class LinearHead(nn.Linear):
 
 
 class Classifier(nn.Module):
-    def __init__(self, encoder: Encoder[Any], outputs: int) -> None:
+    """A linear head on an encoder's features, or on those of several blocks of a ViT."""
+
+    needs_input = False
+    """Whether it reads its input beside the encoder's features."""
+
+    def __init__(self, encoder: Encoder[Any], outputs: int, blocks: int = 0) -> None:
         super().__init__()
-        self.encoder, self._pooled = encoder.module, encoder.pooled
-        self.head = LinearHead(encoder.pooled_width, outputs)
+        self.encoder = encoder.module
+        self.readout = (
+            BlockReadout(encoder, blocks, pooled=True)
+            if blocks and encoder.transformer
+            else PooledReadout(encoder)
+        )
+        self.head = LinearHead(sum(self.readout.widths), outputs)
+
+    def encoder_input(self, inputs: Tensor) -> Tensor:
+        return inputs
+
+    def features(self, inputs: Any, started: Sequence[Tensor] = ()) -> Tensor:
+        """`started` is the cached output of the frozen layers, which replaces the inputs."""
+        return torch.cat(self.readout.finish([*started] or self.readout.start(inputs)), dim=1)
+
+    def from_features(self, features: Tensor) -> Tensor:
+        return self.head(features)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Returns (B, outputs) logits."""
-        return self.head(self._pooled(inputs))
+        return self.from_features(self.features(inputs))
+
+
+class Regressor(Classifier):
+    """Its head predicts a standardised value, and it returns that in the target's own unit."""
+
+    target_mean: Tensor
+    target_std: Tensor
+
+    def __init__(self, encoder: Encoder[Any], blocks: int) -> None:
+        super().__init__(encoder, 1, blocks)
+        self.register_buffer("target_mean", torch.zeros(()))
+        self.register_buffer("target_std", torch.ones(()))
+
+    def from_features(self, features: Tensor) -> Tensor:
+        return self.head(features) * self.target_std + self.target_mean
 
 
 def mlp(inputs: int, hidden: int, outputs: int, last_gelu: bool = True) -> nn.Sequential:

@@ -1,10 +1,12 @@
-"""LoRA: low-rank updates of frozen linear layers (Hu et al., 2021, arXiv:2106.09685)."""
+"""LoRA: low-rank updates of frozen layers (Hu et al., 2021, arXiv:2106.09685)."""
 
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from medloom.networks.settings import LoraSettings
 
@@ -87,3 +89,35 @@ def merge_lora(network: nn.Module) -> None:
 def has_lora(weights: Iterable[str]) -> bool:
     """Returns whether a state dict's keys include low-rank updates that are not yet merged."""
     return any(".updates." in key for key in weights)
+
+
+class WeightUpdate(Update):
+    """Adds B·A to the weight of any linear or convolutional layer, as a parametrization."""
+
+    def forward(self, weight: Tensor) -> Tensor:
+        with torch.autocast(weight.device.type, enabled=False):
+            return weight + (self.up @ self.down).view(weight.shape)
+
+
+def add_weight_updates(network: nn.Module, weights: Iterable[Tensor], rank: int) -> None:
+    """Gives LoRA to each of these weights that is a matrix or a kernel of a higher rank."""
+    chosen = {
+        id(weight)
+        for weight in weights
+        if weight.ndim > 1 and min(len(weight), weight[0].numel()) > rank
+    }
+    for layer in [*network.modules()]:
+        if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d) and id(layer.weight) in chosen:
+            update = WeightUpdate(layer.weight[0].numel(), len(layer.weight), rank)
+            parametrize.register_parametrization(layer, "weight", update)
+
+
+@torch.no_grad()
+def merged_state(network: nn.Module) -> dict[str, Tensor]:
+    """Returns the state dict that the network has without `add_weight_updates`, with them added."""
+    state = network.state_dict()
+    return {key: state[key] for key in state if ".parametrizations." not in key} | {
+        f"{name}.weight": cast(Tensor, layer.weight)
+        for name, layer in network.named_modules()
+        if parametrize.is_parametrized(layer)
+    }

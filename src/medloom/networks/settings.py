@@ -8,6 +8,8 @@ from pydantic import Field, field_validator, model_validator
 from medloom.core.settings import Auto, Count, Positive, Settings, Shape, Tree, resolved
 
 ViTOption = Literal["patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio", "global_pool"]
+PYRAMID_STRIDE = 8
+"""The stride of the coarsest level in the decoder of a 2D encoder."""
 TRANSFORMERS_NAMES = {
     "vocabulary": "vocab_size",
     "width": "hidden_size",

@@ -124,7 +124,10 @@ def overlay_figure(
     prediction: Array,
     labels: Sequence[str],
 ) -> ReportFigure:
-    """`truth` and `prediction` hold classes 1, 2, ... in the order of `labels`."""
+    """`truth` and `prediction` hold classes 1, 2, ... in the order of `labels`.
+
+    A colour image has its channels on a fourth axis.
+    """
     foreground = (truth > 0) | (prediction > 0)
     x, y, z = (fullest_slice(foreground, axis) for axis in range(3))
     panels = {
@@ -150,7 +153,7 @@ def _draw_slices(
     views = (("", 2, "  "),) if is_single_slice(spacing_mm) else _VIEWS
     planes = [(slice(None),) * axis + (centre[axis],) for _, axis, _ in views]
     low, high = display_range([first[plane] for plane in planes])
-    extents = [np.delete(np.multiply(first.shape, spacing_mm), axis) for _, axis, _ in views]
+    extents = [np.delete(np.multiply(first.shape[:3], spacing_mm), axis) for _, axis, _ in views]
     heights = np.clip([height / width for width, height in extents], 0.4, 1.5)
     figure = new_figure(1.6 * len(columns) + 0.3, 1.6 * heights.sum() + 0.9)
     grid = figure.subplots(len(views), len(columns), height_ratios=heights, squeeze=False)
@@ -161,7 +164,10 @@ def _draw_slices(
     ):
         for plot, (image, classes) in zip(row, columns.values(), strict=True):
             style = {"origin": "lower", "extent": (0, width, 0, height), "interpolation": "nearest"}
-            plot.imshow(image[plane].T, cmap=grey, vmin=low, vmax=high, **style)
+            if image.ndim == 4:
+                plot.imshow((image[plane] / (image.max() or 1)).clip(0).swapaxes(0, 1), **style)
+            else:
+                plot.imshow(image[plane].T, cmap=grey, vmin=low, vmax=high, **style)
             if classes is not None:
                 colours = np.ma.masked_where(classes[plane] <= 0, (classes[plane] - 1) % count).T
                 plot.imshow(colours, cmap=palette, vmin=-0.5, vmax=count - 0.5, alpha=0.55, **style)

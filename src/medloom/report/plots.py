@@ -56,14 +56,22 @@ def calibration_figure(bins_by_label: Mapping[str, Array]) -> ReportFigure:
 
 
 def bland_altman_figure(
-    label: str, colour: str, true: Array, predicted: Array, lines: Sequence[float], unit: str
+    label: str, colour: str, true: Array, predicted: Array, lines: Sequence[float], unit: str = ""
 ) -> ReportFigure:
     """`lines` are the mean difference and its limits of agreement."""
-    plot = _axes(f"mean of true and predicted, {unit}", f"predicted − true, {unit}")
+    unit = f", {unit}" * bool(unit)
+    plot = _axes(f"mean of true and predicted{unit}", f"predicted − true{unit}")
     plot.scatter((true + predicted) / 2, predicted - true, s=14, color=colour)
     for height, style in zip(lines, ("-", "--", "--"), strict=False):
         plot.axhline(height, color=GREY, linestyle=style, linewidth=1)
     return ReportFigure.of(f"Bland-Altman plot: {label}", "", plot.figure, {label: colour})
+
+
+def scatter_figure(true: Array, predicted: Array) -> ReportFigure:
+    plot = _axes("true", "predicted")
+    plot.scatter(true, predicted, s=14, color=COLOURS[0], alpha=0.6)
+    plot.axline((true[0], true[0]), slope=1, color=GREY, linestyle=":", linewidth=1)
+    return ReportFigure.of("Scatter plot", "The dotted line is perfect agreement.", plot.figure)
 
 
 def label_efficiency_figure(
@@ -87,7 +95,7 @@ def label_efficiency_figure(
     plot.grid(alpha=0.3)
     plot.spines[["top", "right"]].set_visible(False)
     legend = plot.figure.legend(
-        plot.get_lines(), [*curves], loc="outside lower center", ncols=2, frameon=False, fontsize=8
+        plot.get_lines(), [*curves], loc="outside lower center", frameon=False, fontsize=8
     )
     for text in legend.get_texts():
         text.set_parse_math(False)  # a `$` in a model's name is not mathematics

@@ -5,7 +5,7 @@ The task itself predicts, scores, reports and writes files.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -73,8 +73,8 @@ class PrimaryMetric(ABC):
     title: ClassVar[str]
     validation_cases: ClassVar[int]
     """How many cases a trial validates on. Few suffice, as `compare` scores its model later."""
-    linear_probe: ClassVar[Callable[..., Array] | None] = None
-    """The linear probe on frozen features, if the task can be learnt that way."""
+    has_probe: ClassVar[bool] = False
+    """Whether the task can be learnt by a linear model of frozen features."""
 
     def __init__(self, cases: Sequence[Case], classes: Classes) -> None:
         """`classes` are those of the training cases."""
@@ -84,6 +84,10 @@ class PrimaryMetric(ABC):
     @abstractmethod
     def estimate(self, values: Mapping[str, Array]) -> Estimate | None:
         """Returns the metric, given `Task.values_by_label`."""
+
+    def probe(self, features: Array, cases: Sequence[Case], scored: Array) -> dict[str, Array]:
+        """Fits that model to the cases, and returns `Task.values_by_label` for `scored`."""
+        raise NotImplementedError
 
     def caveat(self) -> str | None:
         """Returns a warning if there are too few cases to rank the models."""

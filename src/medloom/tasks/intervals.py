@@ -6,7 +6,7 @@ the cases. docs/statistics.md has the methods' sources and their simulated cover
 """
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
@@ -170,6 +170,24 @@ class Estimates:
     def of_mean(cls, scores: Array, patients: Patients, limits: Interval = UNIT) -> "Estimates":
         """Estimates the mean of (cases, labels) scores, which are NaN where undefined."""
         return cls.of_ratio(np.nan_to_num(scores), ~np.isnan(scores), patients, limits)
+
+    @classmethod
+    def of_function(
+        cls,
+        function: Callable[..., Array],
+        columns: Sequence[Array],
+        patients: Patients,
+        limits: Interval,
+    ) -> "Estimates":
+        """Estimates one metric that is a smooth function of the means of some per-case values."""
+        sums = patients.total(np.column_stack([np.ones(len(columns[0])), *columns]))
+        total, count = sums.sum(0, keepdims=True), len(sums)
+        value, left_out = (
+            function(*ratio(part[:, 1:], part[:, :1]).T) for part in (total, total - sums)
+        )
+        deviations = np.nan_to_num(value - left_out)[:, None] * math.sqrt(1 - 1 / count)
+        freedom = np.array([max(total[0, 0] ** 2 / (sums[:, 0] @ sums[:, 0]) - 1, 1)])
+        return cls(value, deviations, freedom, np.array([count]), limits=limits)
 
     @classmethod
     def of_proportion(cls, successes: Array, trials: Array, patients: Patients) -> "Estimates":

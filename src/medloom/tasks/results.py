@@ -24,8 +24,20 @@ TITLES = {
     "hd95": "HD95",
     "hd95_detected": "HD95 where detected",
     "lesion_f1": "Lesion F1",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "r2": "R²",
+    "kappa": "Quadratic-weighted kappa",
 }
-LOWER_IS_BETTER = ("brier", "ece", "hd95", "hd95_detected", "false_positives_per_scan")
+LOWER_IS_BETTER = (
+    "brier",
+    "ece",
+    "mae",
+    "rmse",
+    "hd95",
+    "hd95_detected",
+    "false_positives_per_scan",
+)
 
 
 def title_of(metric: str) -> str:
@@ -137,11 +149,13 @@ class PredictResult(Result):
     """Predicted areas in pixels, which 2D images have instead of `volumes_ml`."""
     kept: int = 0
     """How many of the scans an earlier call had already predicted."""
+    values: dict[str, float] = field(default_factory=dict, repr=False)
+    """A regression model's value for each file."""
 
     def __repr__(self) -> str:
         sizes = "pixels" if self.pixels else "volumes_ml"
         fields = "labels, probabilities" if self.labels else f"masks, {sizes}"
-        return f"<{self.summary()}; see {fields}>"
+        return f"<{self.summary()}; see {'values' if self.values else fields}>"
 
     def __str__(self) -> str:
         if len(self.probabilities) == 1:
@@ -149,6 +163,8 @@ class PredictResult(Result):
             rows = [
                 {"Label": name, "Probability": f"{value:.3f}"} for name, value in values.items()
             ]
+        elif len(self.values) == 1:
+            rows = [{"Value": f"{value:.6g}"} for value in self.values.values()]
         elif len(self.volumes_ml) == 1 and any(self.volumes_ml.values()):
             [values] = self.volumes_ml.values()
             rows = [{"Label": name, "mL": f"{value:,.1f}"} for name, value in values.items()]
@@ -158,8 +174,11 @@ class PredictResult(Result):
 
     def summary(self) -> str:
         kept = f", and kept {self.kept:,} from before" if self.kept else ""
-        new = len(self.labels or self.masks) - self.kept
-        if self.labels:
-            file = pretty_path(PredictionsFile(self.folder).path)
-            return f"Wrote the labels of {counted(new, 'scan')} to {file}{kept}"
+        new = len(self.labels or self.values or self.masks) - self.kept
+        if self.labels or self.values:
+            file, what = (
+                pretty_path(PredictionsFile(self.folder).path),
+                "values" if self.values else "labels",
+            )
+            return f"Wrote the {what} of {counted(new, 'scan')} to {file}{kept}"
         return f"Wrote {counted(new, 'mask')} to {pretty_path(self.folder)}{kept}"

@@ -21,6 +21,11 @@ class Target:
     """The message for data in which no case has it."""
     uses_masks = False
 
+    @property
+    def kind(self) -> str:
+        """What is scored against it."""
+        return "masks" if self.uses_masks else "labels"
+
     def is_in(self, case: Case) -> bool:
         return True
 

@@ -69,7 +69,7 @@ class FlipTTA(Segmenter):
         both.weight, both.bias = nn.Parameter(torch.cat(columns, dim=1)), head.bias
         self.heads = nn.ModuleList([both])
 
-    def decode(self, volumes: Tensor) -> list[Tensor]:
+    def decode(self, volumes: Tensor, started: Sequence[Tensor] = ()) -> list[Tensor]:
         original = self.network.decode(volumes)[0]
         expected, unswapped = self._classes(original), original.to(volumes.dtype)
         swapped = torch.zeros_like(unswapped)

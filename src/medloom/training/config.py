@@ -3,17 +3,22 @@
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
 from medloom.core.errors import UserError
 from medloom.core.settings import NULLS, check, flatten, merge, unflatten
 from medloom.data.discover import KINDS, discover, most_common_dimensions
 from medloom.data.preprocessing.registry import preprocessor_of
+from medloom.data.preprocessing.resize import inherited_image_settings
+from medloom.data.settings import ImageSettings
 from medloom.engine.settings import ScheduleSettings
 from medloom.io.files import pretty_path
-from medloom.io.model_folder import ModelFolder
+from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.run_folder import RunFolder
 from medloom.methods.loading import task_of
 from medloom.methods.settings import RunConfig
-from medloom.networks.encoders.families import ENCODERS
+from medloom.networks.encoders.families import ENCODERS, IMAGE_ENCODERS, encoder_of
 from medloom.networks.library_models import open_model_folder
 from medloom.training.request import Request, with_paths_from
 from medloom.training.resume import resumed_config, saved_config
@@ -25,9 +30,10 @@ def configure(
     """Returns the checked settings and the model to start from, which may be open already."""
     if init is None and request.overrides.get("init") not in NULLS:
         init = open_model_folder(str(request.overrides["init"]))
-    if request.by_dimensions:
-        changes = request.by_dimensions.get(_dimensions(request, init), {})
-        request = replace(request, recipe=merge(request.recipe, changes))
+    if request.variants.keys() & {"for_images", "for_volumes"}:
+        request = request.with_variant(
+            "for_images" if _dimensions(request, init) == 2 else "for_volumes"
+        )
     if init:
         config = _from_init(request, init)
     elif init := request.method.training.open_base(config := request.config()):
@@ -49,8 +55,12 @@ def _dimensions(request: Request, init: ModelFolder | None) -> int:
 def _from_init(request: Request, init: ModelFolder) -> RunConfig:
     training, info = request.method.training, init.info
     preprocessor, encoder = preprocessor_of(info), ENCODERS[info.encoder]
+    has_same_input, is_2d = (
+        type(preprocessor) in training.preprocessors,
+        info.encoder in IMAGE_ENCODERS,
+    )
     if not (
-        type(preprocessor) in training.preprocessors
+        (has_same_input or is_2d)
         and encoder in training.encoders
         and info.settings.keys() >= {*training.init_needs}
     ):
@@ -59,7 +69,12 @@ def _from_init(request: Request, init: ModelFolder) -> RunConfig:
             f"{KINDS[preprocessor.spatial_dims]}s (encoder: {info.encoder}), which "
             f"{request.recipe['recipe']} cannot start from. {training.init_hint}"
         )
-    defaults = preprocessor.inherited_settings()
+    defaults = preprocessor.inherited_settings() if has_same_input else {}
+    if is_2d:
+        request, defaults = (
+            _with_image_encoder(request, info),
+            defaults | inherited_image_settings(info),
+        )
     if request.recipe.get("schedule", {}).get("warmup") == "0":
         # Without a warm-up, the gradients of a new head would damage the pretrained encoder.
         defaults["schedule"] = {"warmup": ScheduleSettings().warmup}
@@ -67,11 +82,26 @@ def _from_init(request: Request, init: ModelFolder) -> RunConfig:
     return request.config(fixed, defaults | training.default_settings(init))
 
 
+def _with_image_encoder(request: Request, info: ModelInfo) -> Request:
+    with torch.device("meta"):
+        encoder = encoder_of(info)
+    request = request.with_variant("for_image_encoders")
+    # Batch norm makes a network indifferent to the scale of its weights, and so to large updates.
+    if not any(isinstance(layer, _BatchNorm) for layer in encoder.module.modules()):
+        request = request.with_variant("for_transformers")
+    if not (vit := encoder.transformer):
+        return request
+    size = int(request.recipe.get("images", {}).get("size", ImageSettings().size))
+    whole_patches = {"images": {"size": max(2, round(size / vit.patch_size)) * vit.patch_size}}
+    return replace(request, recipe=merge(request.recipe, whole_patches))
+
+
 def _from_base(request: Request, base: ModelFolder) -> RunConfig:
     """A base model fixes the encoders. Its preprocessing applies unless the recipe sets it."""
     training, in_recipe = request.method.training, flatten(request.recipe)
     from_base = flatten(training.default_settings(base))
     defaults = unflatten({key: value for key, value in from_base.items() if key not in in_recipe})
+    request = _with_image_encoder(request, base.info)
     return request.config(training.network_settings(base), defaults, source="the base")
 
 

@@ -19,7 +19,14 @@ from medloom.report.page import Section, write_page
 
 Table = Sequence[Mapping[str, str]]
 
-SPELLINGS = {"dice": "Dice", "auroc": "AUROC", "knn": "kNN"}
+SPELLINGS = {
+    "dice": "Dice",
+    "auroc": "AUROC",
+    "knn": "kNN",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "r2": "R²",
+}
 MONITORED = {"spread": "Spread of the features (0 is a collapse)", "rank": "Rank of the features"}
 
 
@@ -142,7 +149,8 @@ def write_run_report(
 ) -> None:
     data, config, init, network = training.data, training.config, training.init, trainer.network
     saved = training.model_weights(network)
-    parameters = sum(weight.numel() for key, weight in network.named_parameters() if key in saved)
+    buffers = dict(network.named_buffers())
+    parameters = sum(weight.numel() for key, weight in saved.items() if key not in buffers)
     subset = f" ({len(last.by_case):,} scored)" if 0 < len(last.by_case) < len(data.val) else ""
     facts = {
         "Recipe": config.recipe,

@@ -1,7 +1,7 @@
 """A request to train: a recipe, and the user's overrides of its settings."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,13 @@ from medloom.methods.registry import MethodSpec
 from medloom.methods.settings import RunConfig
 
 LENGTHS = ("steps", "epochs", "minutes")
+VARIANTS = {
+    "for_images": "For images",
+    "for_volumes": "For volumes",
+    "for_image_encoders": "With a 2D encoder as --init",
+    "for_transformers": "If that has no batch norm, like a ViT,",
+}
+"""The sections of a recipe that apply only in some cases, in the order in which they are merged."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +31,8 @@ class Request:
     recipe: Tree
     overrides: Tree
     """The settings from the user's flags and YAML file."""
-    by_dimensions: dict[int, Tree]
-    """The settings that a recipe for both 2D and 3D data changes for each dimensionality."""
+    variants: dict[str, Tree]
+    """The settings that the recipe changes in each of the `VARIANTS` that it has."""
 
     @classmethod
     def read(cls, recipe: PathLike, flags: Mapping[str, Any]) -> "Request":
@@ -51,8 +58,10 @@ class Request:
                     f"{key} is {base[key]} in the recipe {name}, and cannot be set. "
                     "Name another recipe."
                 )
-        changes = {2: base.pop("for_images", {}), 3: base.pop("for_volumes", {})}
-        return cls(base, overrides, {dims: tree for dims, tree in changes.items() if tree})
+        return cls(base, overrides, {name: base.pop(name) for name in VARIANTS if name in base})
+
+    def with_variant(self, name: str) -> "Request":
+        return replace(self, recipe=merge(self.recipe, self.variants.get(name, {})))
 
     @property
     def method(self) -> MethodSpec:

@@ -124,8 +124,10 @@ class TrainingJob:
             records.warn_of_leaks(cases, config.data.patient_ids == "per-source")
         threads = max(1, resolved(config.threads) // config.devices)
         with explaining_failures(run.path), hardware.configured(threads, config.tf32):
+            deadline, training.config = self.started + 60 * (config.minutes or 0), config
+            training.prepare(hardware, deadline if config.steps is None else None)
+            config = training.config
             if config.steps is None:
-                deadline = self.started + 60 * (config.minutes or 0)
                 config = config.changed(timed_length(Trainer(training, config, hardware), deadline))
             trainer = Trainer(training, config, hardware)
             if records:  # only the first process writes files

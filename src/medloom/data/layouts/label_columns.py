@@ -10,7 +10,7 @@ from pathlib import Path
 
 from medloom.core.errors import counted, did_you_mean
 from medloom.data.cases import Problem
-from medloom.data.labels import UNCERTAIN, label_key
+from medloom.data.labels import UNCERTAIN, as_number, label_key
 from medloom.data.settings import DataSettings, Role
 from medloom.data.text import is_blank
 from medloom.io.files import UnusableFile
@@ -52,7 +52,7 @@ def read_classes(
             if invalid := _invalid_cells(rows, column):
                 raise UnusableFile(table, f"has {invalid[0]}. Write 1, 0, or -1 for uncertain.")
     elif label:
-        return _read_names(table, rows, label, problems)
+        return _read_names(table, rows, label, settings, problems)
     else:
         unused = [k for k in rows.headings if not (k in used or _METADATA_COLUMNS.fullmatch(k))]
         columns = [column for column in unused if _is_class_column(table, rows, column, problems)]
@@ -64,10 +64,16 @@ def _normalised(cell: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", cell)
 
 
-def _read_names(table: Path, rows: Rows, column: str, problems: list[Problem]) -> TableClasses:
+def _read_names(
+    table: Path, rows: Rows, column: str, settings: DataSettings, problems: list[Problem]
+) -> TableClasses:
     cells = {number: _normalised(row[column]).lower() for number, row in rows.items()}
     # If the only other value is 1, then -1 is the second class of a binary problem.
-    missing = {*MISSING} if {*cells.values()} <= {"-1", "1", ""} else {*MISSING, "-1"}
+    is_binary = {*cells.values()} <= {"-1", "1", ""}
+    # Beside other negative numbers it is a measurement. Runs of format 1 left it out even then.
+    is_signed = any((as_number(cell) or 0) < 0 for cell in {*cells.values()} - {"-1"})
+    is_value = is_binary or (is_signed and settings.split_version > 1)
+    missing = {*MISSING} if is_value else {*MISSING, "-1"}
     if unknown := [number for number, cell in cells.items() if cell in missing]:
         message = (
             f"has the label {rows[unknown[0]][column]} in row {unknown[0]}. Such values, in "

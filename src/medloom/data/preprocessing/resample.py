@@ -16,7 +16,7 @@ from torch import Tensor
 from medloom.core.console import note, warn
 from medloom.core.errors import UserError, counted, did_you_mean
 from medloom.core.results import format_size
-from medloom.core.settings import Shape, Tree, check, resolved
+from medloom.core.settings import Shape, Tree, check, merge, resolved
 from medloom.data.cases import UNKNOWN, Case, modality_name
 from medloom.data.checks import CheckedCase
 from medloom.data.in_memory import (
@@ -29,6 +29,7 @@ from medloom.data.in_memory import (
 )
 from medloom.data.preprocessing.base import Cached, Cases, Preprocessor, ScanInput
 from medloom.data.preprocessing.fingerprint import fit_preprocessing
+from medloom.data.preprocessing.resize import fit_images
 from medloom.data.preprocessing.volumes import (
     CLIPPED_HU,
     CLIPPED_PERCENTILES,
@@ -36,7 +37,12 @@ from medloom.data.preprocessing.volumes import (
     preprocess_volume,
 )
 from medloom.data.reading import LoadedCase, assemble_case, image_as_volume, load_case
-from medloom.data.settings import AugmentSettings, IntensityWindow, PreprocessingSettings
+from medloom.data.settings import (
+    AugmentSettings,
+    ImageSettings,
+    IntensityWindow,
+    PreprocessingSettings,
+)
 from medloom.io.files import UnusableFile, pretty_path
 from medloom.io.formats import itk
 from medloom.io.model_folder import ModelInfo
@@ -89,6 +95,8 @@ class Resample(Preprocessor[LoadedCase]):
     @classmethod
     def fit(cls, config: Tree, train: Cases) -> Tree:
         requested = check(PreprocessingSettings, config["preparation"])
+        if cls.spatial_dims == 3 and (requested.image_pixels or requested.white):
+            raise UserError("preparation.image_pixels and preparation.white are for 2D images.")
         fitted = fit_preprocessing(requested, [checked.stats for checked in train])
         for name in sorted(requested.modalities.keys() - fitted.modalities.keys()):
             note(f"No training scan is {name}, so the preprocessing for {name} is not used.")
@@ -278,6 +286,35 @@ class Resample2d(Resample):
 
         return [*map(converted, train)], [*map(converted, val)]
 
+    @classmethod
+    def fit(cls, config: Tree, train: Cases) -> Tree:
+        settings = check(PreprocessingSettings, config["preparation"])
+        stats, changes = [checked.stats for checked in train], Tree()
+        if settings.image_pixels == "auto":
+            spacings = (channel.spacing_mm for channel in settings.modalities.values())
+            has_spacing = settings.spacing_mm or any(spacing != "auto" for spacing in spacings)
+            median = round(np.median([math.prod(image.shape) for image in stats]))
+            pixels = min(median, settings.max_voxels or median)
+            settings = settings.changed({"image_pixels": None if has_spacing else pixels})
+        if settings.image_pixels:
+            changes["spacing_mm"] = (1, 1, 1)
+        if config["images"]["mean"] != "auto" and not settings.modalities:
+            # A pretrained encoder has its own normalisation.
+            images = check(ImageSettings, config["images"] | {"channels": len(stats[0].modalities)})
+            images = fit_images(images, stats)
+            channels = zip(stats[0].modalities, images.mean, images.std, strict=True)
+            changes["white"] = images.white
+            changes["modalities"] = {
+                name: {"intensity": {"low": 0, "high": 1, "mean": mean, "std": std}}
+                for name, mean, std in channels
+            }
+        fitted = super().fit(config | {"preparation": settings.changed(changes).tree()}, train)
+        return merge(fitted, {"preparation": {"spacing_mm": settings.spacing_mm}})
+
+    def inherited_settings(self) -> Tree:
+        own = self.settings.model_dump(include={"image_pixels", "white"})
+        return merge(super().inherited_settings(), {"preparation": own})
+
     def with_modality(self, case: Case, modality: str | None = None) -> Case:
         return replace(case, modalities=self.info.modalities[0])
 
@@ -296,12 +333,22 @@ class Resample2d(Resample):
         first, *_ = self.settings.modalities.values()
         factor = resolved(first.spacing_mm)[0]
         downsampled = f", downsampled {factor:.3g} times" if factor != 1 else ""
+        pixels = self.settings.image_pixels
+        resized = f", each resized to {pixels:,} pixels" if pixels else downsampled
         return {
-            "images": counted(self.channels, "channel") + downsampled,
+            "images": counted(self.channels, "channel") + resized,
             "patch size": format_size(self.patch_size[:2]),
         }
 
     def describe(self, input_shape: Sequence[int]) -> Tree:
         description = super().describe(input_shape)
-        description["steps"][0] = "The axes are (batch, channel, y, x), and a spacing is in pixels."
-        return description
+        steps, settings = description["steps"], self.settings
+        steps[0] = "The axes are (batch, channel, y, x), and a spacing is in pixels."
+        if settings.image_pixels:
+            steps[-3] = (
+                "Resize the image to `image_pixels` pixels in all, keeping its aspect ratio, with "
+                "Pillow's bilinear filter."
+            )
+        if settings.white:
+            steps.insert(1, "Divide 8-bit values by 255, and deeper ones by `white`.")
+        return description | settings.model_dump(include={"image_pixels", "white"})

@@ -18,6 +18,7 @@ from medloom.data.checks import CheckedCase
 from medloom.data.grids import bounding_box, interpolated, positions
 from medloom.data.masks import values_in
 from medloom.data.preprocessing.base import ScanInput
+from medloom.data.preprocessing.images import at_common_size, in_unit_range
 from medloom.data.reading import LoadedCase, blaming_memory_on, load_case
 from medloom.data.settings import IntensityWindow, PreprocessingSettings
 from medloom.data.stats import CaseStats
@@ -47,7 +48,12 @@ def preprocess_volume(
     # window, cropping comes after resampling, as in the published code.
     if settings.trim and not windowed:
         image = _crop_to_foreground(image, intensities)
-    image = _resampled(image, resolved(channels[0].spacing_mm), path)
+    if settings.white:
+        image = in_unit_range(image, settings.white)
+    if settings.image_pixels:
+        image = at_common_size(image, resolved(settings.image_pixels))
+    else:
+        image = _resampled(image, resolved(channels[0].spacing_mm), path)
     if settings.trim and windowed:
         image = _crop_to_foreground(image, intensities)
 
@@ -172,6 +178,7 @@ def _folder(stats: CaseStats, settings: PreprocessingSettings) -> Path:
     channels = [settings.modalities[modality].tree() for modality in stats.modalities]
     key: list[object] = [stats.digest, stats.mask_digest, stats.spacing_mm, settings.trim, channels]
     key += [stats.modalities, is_converted(Path(stats.items[0].path))]
+    key += [settings.image_pixels, settings.white] * bool(settings.image_pixels or settings.white)
     return entry_path("prepared", json.dumps(key))
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from medloom.core.errors import UserError
-from medloom.core.settings import Shape, Spacing, Tree, resolved
+from medloom.core.settings import Spacing, Tree, resolved
 from medloom.data.augmentation import patches
 from medloom.data.labels import IGNORED, class_numbers, labelled_in
 from medloom.data.masks import classes_of_overlaps
@@ -20,44 +20,53 @@ from medloom.data.preprocessing.resample import Resample, Resample2d
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.training_data import TrainingData
 from medloom.engine.method import Batch
-from medloom.io.model_folder import ModelFolder, ModelInfo
+from medloom.io.model_folder import COLOUR, ModelFolder, ModelInfo
 from medloom.io.volume import Array, is_single_slice
-from medloom.methods.base import Training
+from medloom.methods.adaptation import AdaptedTraining
+from medloom.methods.feature_cache import started_state
 from medloom.methods.segment.settings import SegmentConfig, SegmentModel
+from medloom.methods.unet_planning import plan_unet
 from medloom.networks.encoders.base import Encoder
-from medloom.networks.encoders.families import ENCODERS, encoder_of
+from medloom.networks.encoders.families import ENCODERS, IMAGE_ENCODERS, encoder_of
 from medloom.networks.encoders.hybrid import HybridEncoder
+from medloom.networks.encoders.image import ImageEncoder
 from medloom.networks.encoders.residual_unet import ResidualUNetEncoder
 from medloom.networks.heads import EncoderDecoder, Segmenter
 from medloom.networks.ops.norms import at_least_float32
-from medloom.networks.settings import UNetSettings
+from medloom.networks.pyramid import PyramidSegmenter
 from medloom.tasks.segmentation.task import Segmentation
+from medloom.tasks.tta import other_side
 
-MIN_FEATURE_MAP_SIDE = 4
+MAX_SIDED_DEGREES = 30
 
 
-class SegmentTraining(Training[SegmentConfig, CachedVolume]):
+class SegmentTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
     task, preprocessors = Segmentation, (Resample, Resample2d)
-    encoders = (ResidualUNetEncoder, HybridEncoder)
-    init_hint = "Give a hyspark or segment model for volumes, or a 2D segment model for images."
+    encoders = (ResidualUNetEncoder, HybridEncoder, *IMAGE_ENCODERS.values())
+    few_cases = 50
+    init_hint = "Give a hyspark or segment model for volumes, or any 2D encoder for images."
     on_host, ragged = patches.PATCH_HOST_KEYS, patches.PATCH_RAGGED_KEYS
     paper = (
         'The hybrid network: Tang et al., "HySparK", MICCAI 2024, arXiv:2408.05815. '
-        'The U-Net and its planning: Isensee et al., "nnU-Net", Nature Methods 18, 2021.'
+        'The U-Net and its planning: Isensee et al., "nnU-Net", Nature Methods 18, 2021. '
+        'The decoder of a 2D encoder: Lin et al., "Feature Pyramid Networks", CVPR 2017.'
     )
 
     @staticmethod
     def network_for(info: ModelInfo) -> Segmenter:
         scales = SegmentModel.model_validate(info.settings).supervised_scales
-        spatial_dims = preprocessor_of(info).spatial_dims
-        return EncoderDecoder(encoder_of(info), len(info.labels) + 1, scales, spatial_dims)
+        encoder, classes = encoder_of(info), len(info.labels) + 1
+        if isinstance(encoder, ImageEncoder):
+            size = info.settings["images"]["size"]
+            return PyramidSegmenter(encoder, info.channels, size, classes, scales)
+        return EncoderDecoder(encoder, classes, scales, preprocessor_of(info).spatial_dims)
 
     def encoder_family(self) -> type[Encoder[Any]]:
         return ENCODERS[self.config.network]
 
     @staticmethod
     def network_settings(init: ModelFolder) -> Tree:
-        return Training.network_settings(init) | {"network": init.info.encoder}
+        return AdaptedTraining.network_settings(init) | {"network": init.info.encoder}
 
     @staticmethod
     def default_settings(init: ModelFolder) -> Tree:
@@ -66,7 +75,8 @@ class SegmentTraining(Training[SegmentConfig, CachedVolume]):
 
     @staticmethod
     def plan(config: SegmentConfig, data: TrainingData[CachedVolume]) -> Tree:
-        return plan_network(config, data.median_shape(), data.median_spacing_mm())
+        network = plan_network(config, data.median_shape(), data.median_spacing_mm())
+        return network | plan_augmentation(config, data)
 
     def initial_weights(self, init: ModelFolder) -> dict[str, Tensor]:
         # A head for other labels may have the right shape, but not the right meaning.
@@ -74,7 +84,7 @@ class SegmentTraining(Training[SegmentConfig, CachedVolume]):
         weights = super().initial_weights(init).items()
         return {key: weight for key, weight in weights if same or not key.startswith("heads.")}
 
-    def sample(self, case: int, rng: np.random.Generator) -> Batch:
+    def draw_sample(self, case: int, rng: np.random.Generator) -> Batch:
         config, scan = self.config, self.data.train[case]
         centre = scan.draw_centre(labelled=rng.random() < config.foreground, rng=rng)
         patch_size, orientation = resolved(config.crop), scan.checked.case.orientation
@@ -87,7 +97,7 @@ class SegmentTraining(Training[SegmentConfig, CachedVolume]):
             "known": torch.tensor([True, *labelled_in(scan.checked.labels, self.data.labels)]),
         }
 
-    def augment(self, batch: Batch) -> Batch:
+    def augment_samples(self, batch: Batch) -> Batch:
         return patches.augment_patches(batch, resolved(self.config.crop))
 
     def _classes(self, scan: CachedVolume) -> Array:
@@ -100,7 +110,7 @@ class SegmentTraining(Training[SegmentConfig, CachedVolume]):
         assert isinstance(network, Segmenter)
         known = batch["known"] if self.data.partly_labelled else None
         by_scale = []
-        for logits in network.logits_by_scale(batch["image"]):
+        for logits in network.logits_by_scale(batch["image"], started_state(batch)):
             x, y, z = np.floor_divide(batch["mask"].shape[1:], logits.shape[2:]).tolist()
             masks = batch["mask"][:, ::x, ::y, ::z]
             by_scale.append(torch.stack(cross_entropy_and_dice(logits, masks, known)).sum(1))
@@ -146,12 +156,15 @@ def plan_network(config: SegmentConfig, shape: list[float], spacing_mm: Spacing)
     """`shape` and `spacing_mm` are the medians of the preprocessed scans."""
     plan: Tree = {}
     fixed = None if config.crop == "auto" else config.crop
-    if is_single_slice(spacing_mm) and (config.network != "unet" or (fixed and fixed[2] != 1)):
-        raise UserError("2D images need network=unet, and a crop such as [256,256,1].")
+    is_2d, is_for_images = is_single_slice(spacing_mm), config.network in IMAGE_ENCODERS
+    if is_2d and (config.network == "hybrid" or (fixed and fixed[2] != 1)):
+        raise UserError(
+            "2D images need network=unet or a 2D --init, and a crop such as [256,256,1]."
+        )
+    if is_for_images and not is_2d:
+        raise UserError(f"network={config.network} is for 2D images. Use unet or hybrid.")
     if config.network == "unet":
-        even = (2, 2, 1 if is_single_slice(spacing_mm) else 2)
-        estimate = fixed or fit_patch_size(shape, config.crop_voxels, even)
-        plan["unet"] = _plan_unet(config.unet, estimate, spacing_mm, exact=fixed is not None)
+        plan["unet"] = plan_unet(config.unet, config, shape, spacing_mm)
     multiple = config.changed(plan).patch_size_multiple
     # Instance norm needs more than one voxel at the coarsest level.
     smallest = (multiple[0] * 2, multiple[1], multiple[2])
@@ -164,33 +177,20 @@ def plan_network(config: SegmentConfig, shape: list[float], spacing_mm: Spacing)
     return plan | {"crop": smallest if patch_size == multiple else patch_size}
 
 
-def _plan_unet(settings: UNetSettings, patch_size: Shape, spacing_mm: Spacing, exact: bool) -> Tree:
-    strides = settings.strides
-    if strides == "auto":
-        strides = _strides(patch_size, spacing_mm, len(settings.widths) - 1, exact)
-    spacings = np.cumprod([spacing_mm, *strides], axis=0)
-    # Once an axis's spacing has caught up with the others', it keeps its full kernel.
-    caught_up = np.logical_or.accumulate(spacings < 2 * spacings.min(1, keepdims=True))
-    caught_up |= spacings <= np.median(spacings, axis=1, keepdims=True)
-    kernels = np.where(caught_up, 3, 1).tolist() if settings.kernels == "auto" else settings.kernels
-    return {"strides": strides, "kernels": kernels}
-
-
-def _strides(
-    patch_size: Shape, spacing_mm: Spacing, max_strides: int, exact: bool
-) -> tuple[Shape, ...]:
-    """With `exact`, the patch size cannot be rounded later, so odd sides are not halved."""
-    sides, spacing = np.array(patch_size), np.array(spacing_mm)
-    strides: list[Shape] = []
-    while len(strides) < max_strides:
-        halvable = (sides >= 2 * MIN_FEATURE_MAP_SIDE) & ~(exact & (sides % 2 == 1))
-        if not halvable.any():
-            break
-        stride = np.where(halvable & (spacing < 2 * spacing[halvable].min()), 2, 1)
-        sides, spacing = -(-sides // stride), spacing * stride
-        x, y, z = stride.tolist()
-        strides.append((x, y, z))
-    return tuple(strides) or ((1, 1, 1),)
+def plan_augmentation(config: SegmentConfig, data: TrainingData[CachedVolume]) -> Tree:
+    """Flips and rotates images freely if nothing in them has an orientation."""
+    augment, is_free = config.augment, config.any_orientation
+    is_sided = data.dimensions == 3 or any(map(other_side, data.labels.values()))
+    if is_free == "auto":
+        is_free = not is_sided and data.train[0].checked.stats.modalities == COLOUR
+    if is_sided and (is_free or augment.flip[0] or augment.rotation_degrees > MAX_SIDED_DEGREES):
+        raise UserError(
+            "this augmentation would swap left and right. For volumes, and for labels that name a "
+            "side, augment.flip must start with 0, augment.rotation_degrees can be at most "
+            f"{MAX_SIDED_DEGREES}, and any_orientation must be false."
+        )
+    free = {"flip": (0.5, 0.5, 0), "rotation_degrees": 180, "warp": max(augment.warp, 0.8)}
+    return {"any_orientation": is_free} | ({"augment": free} if is_free else {})
 
 
 TRAINING = SegmentTraining

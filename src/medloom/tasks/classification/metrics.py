@@ -1,5 +1,6 @@
 """Classification metrics, for each class against the rest and overall."""
 
+import re
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -8,6 +9,7 @@ import numpy as np
 
 from medloom.data.labels import UNCERTAIN, Classes, label_key
 from medloom.io.volume import Array
+from medloom.tasks.agreement import quadratic_kappa
 from medloom.tasks.intervals import MIN_PATIENTS, Estimate, Estimates, Metrics, Patients, ratio
 
 MONITORED = ("auroc", "accuracy", "balanced_accuracy", "average_precision")
@@ -130,7 +132,19 @@ class Predictions:
             correct = (self.chosen & (self.truth == 1)).any(1, keepdims=True)
             rows[0]["accuracy"] = Estimates.of_proportion(correct, known, groups).macro()
             rows[0]["balanced_accuracy"] = rows[0]["sensitivity"]
+            rows[0] |= self._kappa(patients)
         return rows
+
+    def _kappa(self, patients: Sequence[Hashable]) -> Metrics:
+        """Classes that are three or more integers are grades, whose order matters."""
+        names, known = self.classes.names, (self.truth == 1).any(1)
+        if len(names) < 3 or not (
+            known.any() and all(re.fullmatch(r"-?\d{1,9}", n) for n in names)
+        ):
+            return {}
+        grades, groups = np.array(names, float), Patients([*compress(patients, known)])
+        true, predicted = (grades[matrix[known].argmax(1)] for matrix in (self.truth, self.chosen))
+        return {"kappa": quadratic_kappa(true, predicted, groups).macro()}
 
     def overall(self) -> dict[str, float]:
         """Returns those of the `MONITORED` metrics that are defined."""

@@ -105,7 +105,7 @@ def summarise_labels(split: str, cases: Sequence[Case], predictions: Predictions
             for label, metrics, count in zip(names, by_class, counts, strict=True)
         },
         per_case=_rows(cases, predictions),
-        table=_table(predictions, estimates, MAIN),
+        table=_table(predictions, estimates, (*MAIN, "kappa")),
         label_intervals=dict(zip(names, map(intervals_of, by_class), strict=True)),
         details=[Section("Diagnostic accuracy and calibration", ABOUT_DIAGNOSTIC, diagnostic)],
     )
@@ -198,9 +198,10 @@ def _table(
     """Returns a row of one-vs-rest metrics for each class, and then the overall row."""
     overall, *by_class = estimates
     counts = (predictions.truth == 1).sum(0).tolist()
+    blank = dict.fromkeys(cells_of(overall, shown), "")  # for what only the overall row has
     rows = [*zip(predictions.classes.names, counts, by_class, strict=True)]
     return [
-        {"Label": name, unit: f"{count:,}"} | cells_of(metrics, shown)
+        {"Label": name, unit: f"{count:,}"} | blank | cells_of(metrics, shown)
         for name, count, metrics in [*rows, ("all", len(predictions.truth), overall)]
     ]
 

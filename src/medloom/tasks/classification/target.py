@@ -7,7 +7,7 @@ from medloom.core.console import warn
 from medloom.core.errors import UserError
 from medloom.data.cases import Case
 from medloom.data.checks import CheckedCase
-from medloom.data.labels import Classes, Labels, classes_of, label_key
+from medloom.data.labels import Classes, Labels, are_measurements, classes_of, label_key
 from medloom.data.training_data import TrainingData
 from medloom.io.files import pretty_path
 from medloom.io.model_folder import ModelInfo
@@ -56,10 +56,16 @@ def _check_classes(train: Sequence[Case], all_cases: Sequence[Case]) -> None:
             f"{cause}. With only one class there is nothing to tell apart: give cases of at "
             "least two classes, or name another column with --set data.columns.label=NAME."
         )
-    if len(train) > 4 and not classes.multi_label and len(classes.names) > len(train) / 2:
+    if are_measurements(classes.names):
+        warn(
+            f"the {len(classes.names):,} classes are all numbers, such as {classes.names[-1]}, "
+            "and a classifier ignores their order. For a number, use regress-small or regress."
+        )
+    elif len(train) > 4 and not classes.multi_label and len(classes.names) > len(train) / 2:
         warn(
             f"there are {len(classes.names):,} classes for {len(train):,} training cases, such as "
-            f"{classes.names[0]}. Check that those are labels, and not patients or measurements."
+            f"{classes.names[0]}. Check that those are labels, and not patients. "
+            "To predict a measurement, use regress-small or regress."
         )
     if classes.multi_label and (sources := [c.source for c in train if not c.source.multi_label]):
         warn(f"the classes of {pretty_path(sources[0].path)} are learnt as multi-label too.")

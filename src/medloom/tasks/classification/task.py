@@ -11,7 +11,7 @@ from medloom.core.settings import resolved
 from medloom.data.cases import Case
 from medloom.data.checks import CheckedCase
 from medloom.data.labels import Classes, label_key
-from medloom.inference.model import Ensemble, LoadedModel
+from medloom.inference.model import Ensemble, HeadedModel, LoadedModel
 from medloom.io.model_folder import ModelInfo
 from medloom.io.volume import Array
 from medloom.tasks.base import Options, PrimaryMetric
@@ -24,8 +24,7 @@ from medloom.tasks.intervals import Estimate, Patients
 
 
 class MeanAuroc(PrimaryMetric):
-    name, title, validation_cases = "auroc", "AUROC", 64
-    linear_probe = staticmethod(linear_probe)
+    name, title, validation_cases, has_probe = "auroc", "AUROC", 64, True
 
     def __init__(self, cases: Sequence[Case], classes: Classes) -> None:
         super().__init__(cases, classes)
@@ -43,11 +42,16 @@ class MeanAuroc(PrimaryMetric):
         predictions = Predictions.of(self.classes, np.stack(columns, axis=1), self.truth)
         return predictions.auroc(Patients(self.patients)).macro()
 
+    def probe(self, features: Array, cases: Sequence[Case], scored: Array) -> dict[str, Array]:
+        classes, patients = self.classes, [case.patient_key for case in cases]
+        probabilities = linear_probe(features, classes.truth(cases), patients, scored, classes)
+        return dict(zip(classes.names, probabilities.T, strict=True))
+
     def caveat(self) -> str | None:
         return Predictions.of(self.classes, self.truth, self.truth).caveat(self.patients)
 
 
-class ClassifierModel(LoadedModel):
+class ClassifierModel(HeadedModel):
     """Its calibration is merged into the head, so that its logits and its exports have it too."""
 
     @torch.no_grad()

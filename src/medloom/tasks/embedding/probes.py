@@ -26,6 +26,8 @@ TEMPERATURE = 0.07
 C_VALUES = (0.001, 0.01, 0.1, 1)
 """The values of scikit-learn's C, the inverse regularisation strength, that are tried."""
 DEFAULT_C = 0.1
+RIDGE_PENALTIES = (0.001, 0.01, 0.1, 1, 10)
+"""As multiples of the number of features."""
 FOLDS = 3
 MIN_RELATIVE_SPREAD = 1e-4
 BATCH_NORM_IMAGES = 512
@@ -60,12 +62,7 @@ def linear_probe(
 
     Its regularisation strength is chosen by cross-validation over the training patients.
     """
-    from sklearn.model_selection import GroupKFold
-
-    mean, std = train.mean(0), train.std(0)
-    train, test = ((x - mean) / np.where(std > 0, std, 1) for x in (train, test))
-    groups = group_indices(patients)
-    folds = [*GroupKFold(FOLDS).split(train, groups=groups)] if len(set(groups)) >= FOLDS else []
+    (train, test), folds = _standardised(train, test), _folds(patients)
 
     def auroc(c: float, fit: Array, held_out: Array) -> float:
         probabilities = _fit(train[fit], truth[fit], train[held_out], classes, c)
@@ -75,6 +72,33 @@ def linear_probe(
 
     best = max(C_VALUES, key=lambda c: (sum(auroc(c, *fold) for fold in folds), c == DEFAULT_C))
     return _fit(train, truth, test, classes, best)
+
+
+def ridge_probe(train: Array, values: Array, patients: Sequence[Hashable], test: Array) -> Array:
+    """Returns the test values of a ridge regression, whose penalty is cross-validated."""
+    from sklearn.linear_model import RidgeCV
+
+    penalties = np.multiply(RIDGE_PENALTIES, train.shape[1])
+    train, test = _standardised(train, test)
+    model = RidgeCV(penalties, cv=_folds(patients) or None, scoring="neg_mean_squared_error")
+    return model.fit(train, values).predict(test)
+
+
+def _standardised(train: Array, test: Array) -> tuple[Array, Array]:
+    mean, std = train.mean(0), train.std(0)
+    train, test = ((x - mean) / np.where(std > 0, std, 1) for x in (train, test))
+    if len(train) >= train.shape[1]:
+        return train, test
+    # Penalised weights lie in the span of the training cases, where the fit is much faster.
+    basis = np.linalg.qr(train.T)[0]
+    return train @ basis, test @ basis
+
+
+def _folds(patients: Sequence[Hashable]) -> list[tuple[Array, Array]]:
+    from sklearn.model_selection import GroupKFold
+
+    groups = group_indices(patients)
+    return [*GroupKFold(FOLDS).split(groups, groups=groups)] if len({*groups}) >= FOLDS else []
 
 
 def _fit(train: Array, truth: Array, test: Array, classes: Classes, c: float) -> Array:

@@ -13,6 +13,7 @@ from medloom.data.cases import Case
 from medloom.data.labels import IGNORED, Labels, pair_labels
 from medloom.data.masks import Nesting, values_of, with_nested
 from medloom.data.reading import LoadedCase
+from medloom.io.model_folder import COLOUR
 from medloom.io.volume import Array, Grid, is_single_slice
 from medloom.tasks.segmentation.lesions import lesion_counts
 from medloom.tasks.segmentation.surfaces import hausdorff_95, surface_dice
@@ -73,7 +74,7 @@ class MatchedMasks:
 
     grid: Grid
     image: Callable[[], Array]
-    """Returns the scan's first channel, which only a figure needs."""
+    """Returns what `displayed` gives, which only a figure needs."""
     pairs: Iterator[tuple[str, VoxelSet, VoxelSet]]
     """Yields each shared label with its ground-truth mask and its predicted mask."""
     unscored: Sequence[str]
@@ -94,7 +95,13 @@ class MatchedMasks:
             (name, truth.voxels_of(values_of(labels, scan.overlaps)), predicted - ignored)
             for name, labels, predicted in predictions
         )
-        return cls(scan.image.grid, lambda: scan.image.voxels[0], pairs, unscored)
+        return cls(scan.image.grid, lambda: displayed(scan), pairs, unscored)
+
+
+def displayed(scan: LoadedCase) -> Array:
+    """Returns a scan's first channel, or a colour image with its channels last."""
+    voxels = scan.image.voxels
+    return np.moveaxis(voxels, 0, -1) if scan.modalities == COLOUR else voxels[0]
 
 
 def match_label_map(

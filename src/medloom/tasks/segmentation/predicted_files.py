@@ -13,6 +13,7 @@ from medloom.data.reading import blaming_memory_on, load_case, load_mask
 from medloom.tasks.segmentation.metrics import (
     CaseScores,
     MatchedMasks,
+    displayed,
     match_label_map,
     require_common_label,
 )
@@ -60,4 +61,4 @@ class PredictedFiles:
             nesting[value] = tuple(values_of([value, *inner], overlaps))
         require_common_label(truth, labels)
         masks = match_label_map(truth, loaded, mask, labels, nesting)
-        return replace(masks, image=lambda: load_case(replace(truth, mask=None)).image.voxels[0])
+        return replace(masks, image=lambda: displayed(load_case(replace(truth, mask=None))))

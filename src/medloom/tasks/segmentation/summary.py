@@ -8,10 +8,10 @@ import numpy as np
 from medloom.data.cases import Case
 from medloom.data.labels import label_key
 from medloom.io.volume import Array
+from medloom.tasks.agreement import limits_of_agreement
 from medloom.tasks.intervals import NON_NEGATIVE, Estimates, Metrics, Patients
 from medloom.tasks.segmentation.metrics import CaseScores, metric_by_label
 
-AGREEMENT_Z = 1.96
 OVERLAPS: Collection[str] = ("dice", "iou", "nsd")
 
 
@@ -105,11 +105,4 @@ class MaskSummary:
     def volume_agreement(self, column: int) -> dict[str, float]:
         """Returns Bland and Altman's bias and 95% limits of agreement, in mL or pixels."""
         true, predicted = self.paired_sizes(column)
-        if not len(differences := predicted - true):
-            return {}
-        agreement = {"volume_bias": float(differences.mean())}
-        if len(differences) > 1:
-            spread = AGREEMENT_Z * float(differences.std(ddof=1))
-            agreement["volume_lower_limit"] = agreement["volume_bias"] - spread
-            agreement["volume_upper_limit"] = agreement["volume_bias"] + spread
-        return agreement
+        return {f"volume_{name}": n for name, n in limits_of_agreement(predicted - true).items()}

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from functools import reduce
+from dataclasses import replace
+from functools import partial, reduce
 from itertools import chain, combinations
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from medloom.core.console import warn
 from medloom.core.settings import resolved
 from medloom.data.cases import Case
 from medloom.data.checks import CheckedCase, nesting_in
+from medloom.data.grids import interpolated, positions
 from medloom.data.labels import Labels, label_key, to_label_values
 from medloom.data.masks import with_nested
 from medloom.data.preprocessing.base import ScanInput
@@ -25,7 +27,7 @@ from medloom.inference.sliding_window import (
     most_probable,
 )
 from medloom.io.files import pretty_path
-from medloom.io.model_folder import ModelInfo
+from medloom.io.model_folder import COLOUR, ModelInfo
 from medloom.io.spill import SpilledProbabilities
 from medloom.io.volume import Array
 from medloom.networks.heads import Segmenter
@@ -118,7 +120,18 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
 
     def match(self, scan: ScanInput, output: list[Planes]) -> MatchedMasks:
         label_map = to_label_values(self.label_map(scan, output), self.labels)
-        return match_label_map(scan.case, scan.original, label_map, self.labels, self.nesting)
+        masks = match_label_map(scan.case, scan.original, label_map, self.labels, self.nesting)
+        is_normalised_colour = scan.original.modalities == COLOUR and not scan.original.scans
+        return (
+            replace(masks, image=partial(self._in_colour, scan)) if is_normalised_colour else masks
+        )
+
+    def _in_colour(self, scan: ScanInput) -> Array:
+        """Reads a cached image again, since normalising each channel has changed its colours."""
+        preprocessor: Any = self.model.preprocessor
+        loaded = preprocessor.load(replace(scan.case, mask=None))
+        image, grid = loaded.image, preprocessor(scan.case, loaded).volume.grid
+        return np.moveaxis(interpolated(image.voxels, positions(grid, image.grid)), 0, -1)
 
     def save(self, scan: ScanInput, output: list[Planes], files: MaskFiles) -> Sizes:
         """A label's separate files and its size include the labels that are nested within it."""

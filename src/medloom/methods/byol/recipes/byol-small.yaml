@@ -21,3 +21,13 @@ views: # mild colour jitter, because colour is diagnostic
 optimizer:
   lr: 3e-3
   weight_decay: 0.01
+for_image_encoders: # the new heads learn fast, and the pretrained weights change slowly
+  optimizer:
+    groups:
+      encoder: {lr_scale: 0.01}
+for_transformers:
+  images: {size: 112}
+  optimizer:
+    clip: 1
+    groups:
+      encoder: {lr_scale: 0.002}

@@ -19,3 +19,7 @@ optimizer:
 schedule:
   shape: constant
   warmup: 0
+for_image_encoders: # pretrained weights change more slowly than the new heads
+  optimizer:
+    groups:
+      encoder: {lr_scale: 0.2}

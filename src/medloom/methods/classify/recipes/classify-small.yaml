@@ -1,5 +1,10 @@
 # Classification of images or volumes, for a laptop CPU
 method: classify
+adapt: auto
+adaptation:
+  layer_decay: 0.8
+  cached_views: auto
+head_penalty: 1
 steps: 1500
 batch_size: 16
 backbone:
@@ -35,3 +40,12 @@ optimizer:
 for_volumes:
   batch_size: 4
   optimizer: {lr: 1e-3, clip: 1}
+for_transformers:
+  images: {size: 168}
+  readout_blocks: 4
+  kept_stages: 0
+  optimizer:
+    lr: 1e-4
+    clip: 1
+    groups:
+      head: {lr_scale: 2}

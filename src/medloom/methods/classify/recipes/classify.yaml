@@ -1,5 +1,10 @@
 # Classification of images or volumes, with an encoder of the published size
 method: classify
+adapt: auto
+adaptation:
+  layer_decay: 0.8
+  cached_views: auto
+head_penalty: 1
 epochs: 50
 batch_size: 32
 views:
@@ -23,3 +28,12 @@ optimizer:
 for_volumes:
   batch_size: 4
   optimizer: {lr: 1e-4, clip: 1}
+for_transformers:
+  images: {size: 224}
+  readout_blocks: 4
+  kept_stages: 0
+  optimizer:
+    lr: 1e-4
+    clip: 1
+    groups:
+      head: {lr_scale: 2}

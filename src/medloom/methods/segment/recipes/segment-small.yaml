@@ -1,5 +1,8 @@
 # Segmentation of volumes or images with a self-configuring U-Net, for a laptop CPU
 method: segment
+adapt: auto
+adaptation:
+  cached_views: auto
 steps: 4000
 batch_size: 2
 crop_voxels: 50000
@@ -35,12 +38,26 @@ schedule:
 window:
   batch: 4
 for_images:
+  any_orientation: auto
   optimizer:
     name: adamw
   batch_size: 4
   crop_voxels: 36864
   preparation:
     max_voxels: 65536
+    image_pixels: auto
     trim: false
   unet:
     widths: [16, 24, 48, 96, 128, 128]
+for_image_encoders:
+  images: {size: 224}
+  crop_voxels: 80000 # the whole image
+  adaptation: {layer_decay: 0.8}
+  optimizer:
+    lr: 2e-3
+    groups:
+      encoder: {lr_scale: 0.25}
+for_transformers:
+  optimizer:
+    groups:
+      encoder: {lr_scale: 0.03}

@@ -1,5 +1,8 @@
 # Segmentation of volumes or images, with HySparK's published fine-tuning network
 method: segment
+adapt: auto
+adaptation:
+  cached_views: auto
 epochs: 5000
 batch_size: 4
 crops_per_scan: 4
@@ -20,6 +23,7 @@ schedule:
 window:
   batch: 2
 for_images: # nnU-Net's 2D sizes
+  any_orientation: auto
   network: unet
   epochs: 1000
   batch_size: 12
@@ -27,6 +31,7 @@ for_images: # nnU-Net's 2D sizes
   crop: auto
   crop_voxels: 262144
   preparation:
+    image_pixels: auto
     trim: false
   unet:
     widths: [32, 64, 128, 256, 512, 512, 512, 512]
@@ -36,3 +41,14 @@ for_images: # nnU-Net's 2D sizes
     warp: 0.3
   optimizer:
     lr: 1e-3
+for_image_encoders:
+  images: {size: 448}
+  adaptation: {layer_decay: 0.8}
+  optimizer:
+    lr: 2e-3
+    groups:
+      encoder: {lr_scale: 0.25}
+for_transformers:
+  optimizer:
+    groups:
+      encoder: {lr_scale: 0.03}

@@ -1,0 +1,216 @@
+"""Training a head on an encoder: which of the encoder's weights train, and how fast."""
+
+import time
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from medloom.core import ranks
+from medloom.core.console import note
+from medloom.core.errors import UserError, counted
+from medloom.core.settings import Tree, resolved
+from medloom.data.training_data import Sample, TrainingData
+from medloom.engine.batches import collate_samples
+from medloom.engine.hardware import Hardware
+from medloom.engine.method import Batch
+from medloom.io.model_folder import ModelFolder
+from medloom.methods.base import Training
+from medloom.methods.feature_cache import MAX_CACHE_BYTES, STATE, CacheBuilder, FeatureCache
+from medloom.methods.settings import AdaptedRunConfig
+from medloom.networks.encoders.families import encoder_of
+from medloom.networks.lora import Update, add_weight_updates, merged_state
+
+Config = TypeVar("Config", bound=AdaptedRunConfig)
+
+LORA_LR_SCALE = 10
+"""A low-rank update needs about ten times the learning rate of the weight that it changes."""
+BACKWARD_COST = 2.5
+"""The time of a block's backward pass and update, in forward passes."""
+MIN_EPOCHS = {"fine-tune": 15, "last-blocks": 6}
+"""With fewer epochs than this, training less of a ViT gives a better model."""
+MAX_VIEWS = 32
+VIEW_REUSE = 2
+"""Caching pays only if a cached view is used this often."""
+TIMED_SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a run can afford for each of its training cases."""
+
+    epochs: float | None = None
+    forward_passes: float | None = None
+    """It is set in place of `epochs` if the run has a time budget."""
+
+    def epochs_at(self, cost: float) -> float:
+        """`cost` is that of one sample, in forward passes of the encoder."""
+        return self.epochs or (self.forward_passes or 0) / cost
+
+
+class AdaptedTraining(Training[Config, Sample]):
+    """A subclass draws and augments samples. This class may replace them with cached features.
+
+    A network that has a `readout` can start from those.
+    """
+
+    few_cases: ClassVar[int]
+    """With fewer training cases than this, training a ViT's weights would overfit."""
+
+    def __init__(
+        self, config: Config, data: TrainingData[Sample], init: ModelFolder | None
+    ) -> None:
+        super().__init__(config.changed(_without_measuring(config, init)), data, init)
+        self._cache: FeatureCache | None = None
+
+    # What a subclass provides
+
+    @abstractmethod
+    def draw_sample(self, case: int, rng: np.random.Generator) -> Batch: ...
+
+    @abstractmethod
+    def augment_samples(self, batch: Batch) -> Batch:
+        """Returns a batch with the network's input as `image`."""
+
+    def plain_sample(self, case: int) -> Batch | None:
+        """Returns a case as `augment_samples` would if it changed nothing, if that is possible."""
+        return None
+
+    # Samples
+
+    def sample(self, case: int, rng: np.random.Generator) -> Batch:
+        return self._cache.sample(case, rng) if self._cache else self.draw_sample(case, rng)
+
+    def augment(self, batch: Batch) -> Batch:
+        return batch if "image" in batch or f"{STATE}0" in batch else self.augment_samples(batch)
+
+    def batch_of(self, samples: list[Batch], hardware: Hardware) -> Batch:
+        with torch.autocast(hardware.device.type, enabled=False):
+            return self.augment(hardware.move(collate_samples(samples, self.ragged), self.on_host))
+
+    # The network
+
+    def build_network(self) -> nn.Module:
+        network, config = super().build_network(), self.config
+        stages = encoder_of(self.info, network).stages()
+        trained = {"last-blocks": config.adaptation.blocks, "lora": 0}
+        for stage in stages[: max(0, len(stages) - trained.get(config.adapt, len(stages)))]:
+            for weight in stage:
+                weight.requires_grad_(False)
+        if config.adapt == "lora":
+            adapted = [weight for stage in stages[1:] for weight in stage]
+            add_weight_updates(network, adapted, config.adaptation.lora_rank)
+        return network
+
+    def lr_scales(self, network: nn.Module) -> dict[nn.Parameter, float]:
+        """Applies layer-wise learning-rate decay (Clark et al., 2020, arXiv:2003.10555)."""
+        if self.config.adapt == "lora":
+            updates = (layer for layer in network.modules() if isinstance(layer, Update))
+            return {weight: LORA_LR_SCALE for layer in updates for weight in layer.parameters()}
+        decay = self.config.adaptation.layer_decay if self.init else 1
+        stages = enumerate(reversed(encoder_of(self.info, network).stages()))
+        return {weight: decay**depth for depth, stage in stages for weight in stage}
+
+    def model_weights(self, network: nn.Module) -> dict[str, Tensor]:
+        return merged_state(network)
+
+    # Choosing
+
+    def prepare(self, hardware: Hardware, deadline: float | None) -> None:
+        config, is_chosen = self.config, self.config.adapt == "auto"
+        if not self.init:
+            self.config = config.changed({"adaptation": {"cached_views": 0}})
+            return
+        with torch.random.fork_rng([]):
+            network: Any = hardware.place(self.first_network()[0]).eval()
+        encoder = encoder_of(self.info, network)
+        budget, depth = self._budget(network, hardware, deadline), len(encoder.stages()) - 1
+        if is_chosen:
+            adapt = self._choose(budget, depth, hardware) if encoder.transformer else "fine-tune"
+            config = config.changed(_without_measuring(config.changed({"adapt": adapt}), self.init))
+        blocks = config.adaptation.blocks
+        frozen = {"probe": depth, "last-blocks": depth - blocks}.get(config.adapt, -1)
+        for stage in encoder.stages()[: max(0, frozen + 1)]:
+            for weight in stage:
+                weight.requires_grad_(False)
+        fraction = network.readout.frozen_fraction if hasattr(network, "readout") else 0
+        builder = CacheBuilder(self, network, hardware)
+        views = config.adaptation.cached_views if fraction else 0
+        if views == "auto":
+            views = min(
+                _views_that_pay(budget, fraction), MAX_CACHE_BYTES // builder.bytes_per_view()
+            )
+        self.config = config.changed({"adaptation": {"cached_views": views}})
+        note(f"  adaptation: {self._description(depth)}" + " (chosen by auto)" * is_chosen)
+        if views:
+            self._cache = builder.build(views)
+
+    def _choose(self, budget: Budget, depth: int, hardware: Hardware) -> str:
+        """Trains as much of a ViT as the labels and the time allow."""
+        if self.train_size < self.few_cases:
+            return "probe"
+        # Without a time budget, a CPU would take hours to fine-tune all of it.
+        is_patient = hardware.device.type != "cpu" or budget.epochs is None
+        if is_patient and budget.epochs_at(1 + BACKWARD_COST) >= MIN_EPOCHS["fine-tune"]:
+            return "fine-tune"
+        trained = min(1, self.config.adaptation.blocks / depth)
+        cost = trained * (1 + BACKWARD_COST) + (1 - trained) / VIEW_REUSE
+        return "last-blocks" if budget.epochs_at(cost) >= MIN_EPOCHS["last-blocks"] else "probe"
+
+    def _budget(self, network: Any, hardware: Hardware, deadline: float | None) -> Budget:
+        config = self.config
+        if config.steps or deadline is None:
+            return Budget(epochs=(config.steps or 0) * config.batch_size / self.train_size)
+        if not hasattr(network, "readout"):
+            return Budget()
+        rng = np.random.default_rng(0)
+        samples = [self.draw_sample(n % self.train_size, rng) for n in range(TIMED_SAMPLES)]
+        images, seconds = self.batch_of(samples, hardware)["image"], []
+        for _ in range(3):  # the first pass also allocates memory and chooses kernels
+            started = time.perf_counter()
+            with torch.no_grad(), hardware.autocast():
+                network.readout(network.encoder_input(images))[-1].sum().item()
+            seconds.append((time.perf_counter() - started) / TIMED_SAMPLES / ranks.world_size())
+        passes = (deadline - time.time()) / min(seconds) - self.validation_size
+        return Budget(forward_passes=ranks.gather(max(passes, 0) / self.train_size)[0])
+
+    def _description(self, depth: int) -> str:
+        settings = self.config.adaptation
+        decay = f", with a layer-wise learning-rate decay of {settings.layer_decay:g}"
+        what = {
+            "probe": "the encoder is frozen",
+            "last-blocks": f"the last {min(settings.blocks, depth)} of {depth} blocks train",
+            "lora": f"updates of rank {settings.lora_rank} train",
+            "fine-tune": "the encoder trains" + decay * (settings.layer_decay < 1),
+        }[self.config.adapt]
+        views = resolved(settings.cached_views)
+        cached = f"; frozen layers are cached for {counted(views, 'view')} of each case"
+        return f"{self.config.adapt}, {what}" + cached * bool(views)
+
+
+def _without_measuring(config: AdaptedRunConfig, init: ModelFolder | None) -> Tree:
+    """Returns the settings that follow from `adapt` and `freeze` alone."""
+    adapt, is_frozen = config.adapt, config.freeze == "encoder"
+    if adapt in ("last-blocks", "lora") and (is_frozen or not init):
+        cause = "freeze=encoder leaves none" if init else "there is no --init"
+        raise UserError(
+            f"--adapt {adapt} adapts pretrained weights, but {cause}. Use --adapt auto."
+        )
+    if adapt == "probe" or (is_frozen and adapt == "auto"):
+        return {"adapt": "probe", "freeze": "encoder"}
+    return {"adapt": "fine-tune"} if adapt == "auto" and not init else {}
+
+
+def _views_that_pay(budget: Budget, frozen: float) -> int:
+    """Returns how many views of each case to cache, or 0 if new ones are affordable every epoch."""
+    trained = (1 - frozen) * (1 + BACKWARD_COST)
+    if budget.epochs_at(frozen + trained) >= VIEW_REUSE * MAX_VIEWS and not budget.epochs:
+        return 0
+    if budget.epochs:
+        return min(MAX_VIEWS, int(budget.epochs / VIEW_REUSE**2))
+    # A head alone trains in little time, but not in none.
+    views = budget.epochs_at(frozen + VIEW_REUSE * max(trained, 0.15))
+    return int(np.clip(views, 1, MAX_VIEWS))

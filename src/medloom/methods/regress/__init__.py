@@ -1,0 +1,1 @@
+"""Regression of a number from an image or a volume."""
