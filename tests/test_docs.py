@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STAND_INS = {
     "timm:resnet18.a1_in1k": str(ROOT / "tests" / "stored" / "v1" / "byol"),
+    "hf:facebook/dinov2-small": str(BASES / "dinov2"),
     "BiomedCLIP/": str(BASES / "clip"),
 }
 """Local replacements for the models that would be downloaded."""
@@ -42,7 +43,7 @@ def write_example_files(pictures, reports, terms):
     for name, source in (files | {"terms.json": terms / "anatomy.json"}).items():
         shutil.copy(source, name)
     rows = enumerate(read_rows(Path("images.csv")))
-    write_rows(Path("images.csv"), [row | {"sex": "FM"[n % 2]} for n, row in rows])
+    write_rows(Path("images.csv"), [row | {"sex": "FM"[n % 2], "age": 20 + n} for n, row in rows])
     image, _, affine = phantom(99)
     for name in ("new-scan.nii.gz", "ct.nii.gz"):
         save(Path(name), image, affine)

@@ -5,13 +5,19 @@ import shutil
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 import medloom
+from medloom.data.grids import positions
+from medloom.data.preprocessing.images import at_common_size
 from medloom.io.formats.images import read_2d_mask
+from medloom.io.volume import Volume
 
 from support.commands import model_bytes, run
 from support.pictures import FLAT, outline, save_picture
+from support.runs import training_of
 
 pytestmark = pytest.mark.usefixtures("plots")
 
@@ -86,12 +92,11 @@ def test_an_nnunet_folder_of_grey_and_colour_images_trains_reproducibly(tmp_path
     assert model_bytes(again) == model_bytes(first)
 
 
-def test_init_requires_a_model_of_the_same_kind(image_segmenter, image_encoder, outlined, tmp_path):
+def test_init_requires_a_model_of_the_same_kind(image_segmenter, outlined, tmp_path):
     run = medloom.train("segment-small", outlined, tmp_path / "a", init=image_segmenter, steps=1)
     assert run.metrics["val_dice"] > 0.8
-    for recipe, init in (("segment-small", image_encoder), ("byol-small", image_segmenter)):
-        with pytest.raises(medloom.UserError, match="cannot start from"):
-            medloom.train(recipe, outlined, tmp_path / "b", init=init, steps=1)
+    with pytest.raises(medloom.UserError, match="cannot start from"):
+        medloom.train("byol-small", outlined, tmp_path / "b", init=image_segmenter, steps=1)
 
 
 def with_palette(indices, colours):
@@ -148,3 +153,49 @@ def test_an_ambiguous_mask_is_reported(outlined, tmp_path, suffix, mask, cause):
     save_picture(tmp_path / "images" / "a.png", PIXELS)
     save_picture(tmp_path / "masks" / f"a{suffix}", mask)
     assert cause in medloom.inspect(tmp_path).problems[0]["message"]
+
+
+@pytest.mark.parametrize("factor", [3, 0.7])
+def test_an_image_of_another_size_gets_the_same_mask(image_segmenter, factor):
+    image, truth = (Image.fromarray(array) for array in outline(50))
+    size = [round(side * factor) for side in image.size]
+    mask = medloom.load(image_segmenter).predict(image.resize(size, Image.Resampling.BICUBIC))
+    expected = np.array(truth.resize(size, Image.Resampling.NEAREST))
+    assert mask.shape == expected.shape and np.mean(mask == expected) > 0.96
+
+
+@given(st.integers(8, 60), st.integers(8, 60), st.integers(100, 3000))
+def test_a_resized_image_lies_where_the_original_does(width, height, pixels):
+    ramp = np.indices((width, height, 1), np.float32)[:2]
+    original = Volume(ramp, np.diag([1, 1, 999, 1.0]))
+    resized = at_common_size(original, pixels)
+    for axis, coordinates in enumerate(positions(resized.grid, original.grid)[:2]):
+        middle = tuple(side // 2 for side in resized.grid.shape)
+        assert resized.voxels[axis][middle] == pytest.approx(coordinates[middle[axis]], abs=0.1)
+
+
+def test_images_turn_freely_only_if_they_have_no_orientation(outlined, phantoms, tmp_path):
+    augment = training_of(
+        "segment-small", outlined, FLAT | {"any_orientation": "auto"}
+    ).config.augment
+    assert (augment.flip, augment.rotation_degrees) == ((0.5, 0.5, 0), 180)
+    sided = shutil.copytree(outlined, tmp_path / "sided")
+    (sided / "labels.json").write_text('{"1": "left eye", "2": "right eye"}')
+    augment = training_of("segment-small", sided, FLAT | {"any_orientation": "auto"}).config.augment
+    assert (augment.flip, augment.rotation_degrees) == ((0, 0, 0), 15)
+    for data, setting in (
+        (sided, {"any_orientation": True}),
+        (phantoms, {"augment.rotation_degrees": 90}),
+    ):
+        with pytest.raises(medloom.UserError, match="would swap left and right"):
+            training_of("segment-small", data, setting)
+
+
+@pytest.mark.usefixtures("rendered")
+def test_a_runs_report_shows_an_image_in_its_own_colours(outlined):
+    training = training_of("segment-small", outlined, FLAT)
+    network = training.build_network().eval()
+    [figure, *_] = training.sections(network, training.validate(network, [0]))[0].figures
+    shown = figure.drawing.axes[0].images[0].get_array()
+    [red, green, blue] = shown[np.unravel_index(shown[..., 0].argmin(), shown.shape[:2])]
+    assert blue > 3 * max(red, green)  # the blue rectangle is (30, 30, 160)

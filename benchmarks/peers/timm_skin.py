@@ -54,7 +54,7 @@ def main(precision: str, table: Path, seconds: float, out: Path) -> None:
     network.eval()
     with torch.inference_mode():
         logits = torch.cat([logits_of(val[n : n + BATCH]) for n in range(0, len(val), BATCH)])
-    out.mkdir(exist_ok=True)
+    out.mkdir(parents=True, exist_ok=True)
     with (out / "predictions.csv").open("w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["image", "label", *classes])

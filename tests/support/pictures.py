@@ -15,7 +15,7 @@ _COMMON = {
 _HEADS = {"heads": {"hidden_width": 32, "predictor_width": 32, "width": 16}}
 TINY = {
     **dict.fromkeys(("byol", "byol-small", "simsiam", "simsiam-small"), _COMMON | _HEADS),
-    **dict.fromkeys(("classify", "classify-small"), _COMMON),
+    **dict.fromkeys(("classify", "classify-small", "regress", "regress-small"), _COMMON),
 }
 """Settings that make each recipe train quickly."""
 

@@ -110,6 +110,8 @@ class TrainSettings(HardwareSettings):
     """TF32: whether fp32 matrix products on CUDA round their inputs, which is much faster."""
     freeze: str | None = None
     """Frozen layers: a part of the network that is not trained, such as `encoder`."""
+    freeze_batch_norm: bool = False
+    """Frozen batch norm: whether the encoder keeps and uses the statistics of `--init`."""
     optimizer: OptimizerSettings = OptimizerSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     validate_every: Annotated[Count | Auto, Resume.MAY_CHANGE] = "auto"

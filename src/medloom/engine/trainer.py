@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from medloom.core import ranks
 from medloom.core.errors import UserError, did_you_mean
@@ -117,6 +118,9 @@ class Trainer:
         self.network.train()
         if self._frozen:
             self._frozen.eval()
+        for name, layer in self.network.named_modules() if self.settings.freeze_batch_norm else ():
+            if isinstance(layer, _BatchNorm) and "encoder" in name.split("."):
+                layer.eval()
 
     def state(self) -> dict[str, Any]:
         state = {name: part.state_dict() for name, part in self._stateful().items()}

@@ -11,9 +11,9 @@ from medloom.networks.encoders.timm import TimmEncoder, timm_arguments
 
 
 def write(model: LoadedModel, draft: Path, path: Path) -> str:
-    encoder, preprocessor = model.encoder, model.preprocessor
-    if not (isinstance(encoder, TimmEncoder) and isinstance(preprocessor, Resize)):
+    if not isinstance(encoder := model.encoder, TimmEncoder):
         raise UserError(f"{model} has no 2D encoder from timm. Try --format onnx.")
+    preprocessor = Resize(model.info)  # a segmenter's encoder takes square images too
     images, module = preprocessor.settings, encoder.module
     name, arguments = timm_arguments(encoder.settings, preprocessor.channels, images.size)
     layers = {key: module.pretrained_cfg[key] for key in ("first_conv", "classifier")}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from medloom.core import ranks
 from medloom.core.console import note
 from medloom.core.errors import UserError, counted
-from medloom.core.settings import Tree, resolved
+from medloom.core.settings import Tree
 from medloom.data.training_data import Sample, TrainingData
 from medloom.engine.batches import collate_samples
 from medloom.engine.hardware import Hardware
@@ -30,8 +30,8 @@ LORA_LR_SCALE = 10
 """A low-rank update needs about ten times the learning rate of the weight that it changes."""
 BACKWARD_COST = 2.5
 """The time of a block's backward pass and update, in forward passes."""
-MIN_EPOCHS = {"fine-tune": 15, "last-blocks": 6}
-"""With fewer epochs than this, training less of a ViT gives a better model."""
+MIN_EPOCHS = {"fine-tune": 30, "last-blocks": 15}
+"""With fewer epochs than this, `auto` trains less of a ViT, and spends the time on more views."""
 MAX_VIEWS = 32
 VIEW_REUSE = 2
 """Caching pays only if a cached view is used this often."""
@@ -63,7 +63,7 @@ class AdaptedTraining(Training[Config, Sample]):
     def __init__(
         self, config: Config, data: TrainingData[Sample], init: ModelFolder | None
     ) -> None:
-        super().__init__(config.changed(_without_measuring(config, init)), data, init)
+        super().__init__(config.changed(_implied_settings(config, init)), data, init)
         self._cache: FeatureCache | None = None
 
     # What a subclass provides
@@ -96,14 +96,20 @@ class AdaptedTraining(Training[Config, Sample]):
     def build_network(self) -> nn.Module:
         network, config = super().build_network(), self.config
         stages = encoder_of(self.info, network).stages()
-        trained = {"last-blocks": config.adaptation.blocks, "lora": 0}
-        for stage in stages[: max(0, len(stages) - trained.get(config.adapt, len(stages)))]:
-            for weight in stage:
-                weight.requires_grad_(False)
+        self._freeze(stages)
         if config.adapt == "lora":
             adapted = [weight for stage in stages[1:] for weight in stage]
             add_weight_updates(network, adapted, config.adaptation.lora_rank)
         return network
+
+    def _freeze(self, stages: list[list[nn.Parameter]]) -> None:
+        by_adapt = {"last-blocks": self.config.adaptation.blocks, "lora": 0}
+        trained = (
+            0 if self.config.freeze == "encoder" else by_adapt.get(self.config.adapt, len(stages))
+        )
+        for stage in stages[: max(0, len(stages) - trained)]:
+            for weight in stage:
+                weight.requires_grad_(False)
 
     def lr_scales(self, network: nn.Module) -> dict[nn.Parameter, float]:
         """Applies layer-wise learning-rate decay (Clark et al., 2020, arXiv:2003.10555)."""
@@ -120,32 +126,38 @@ class AdaptedTraining(Training[Config, Sample]):
     # Choosing
 
     def prepare(self, hardware: Hardware, deadline: float | None) -> None:
-        config, is_chosen = self.config, self.config.adapt == "auto"
+        views, is_chosen = self.config.adaptation.cached_views, self.config.adapt == "auto"
+        if views == "auto":
+            self.config = self.config.changed({"adaptation": {"cached_views": 0}})
         if not self.init:
-            self.config = config.changed({"adaptation": {"cached_views": 0}})
             return
         with torch.random.fork_rng([]):
             network: Any = hardware.place(self.first_network()[0]).eval()
         encoder = encoder_of(self.info, network)
-        budget, depth = self._budget(network, hardware, deadline), len(encoder.stages()) - 1
+        budget, stages = self._budget(network, hardware, deadline), encoder.stages()
         if is_chosen:
-            adapt = self._choose(budget, depth, hardware) if encoder.transformer else "fine-tune"
-            config = config.changed(_without_measuring(config.changed({"adapt": adapt}), self.init))
-        blocks = config.adaptation.blocks
-        frozen = {"probe": depth, "last-blocks": depth - blocks}.get(config.adapt, -1)
-        for stage in encoder.stages()[: max(0, frozen + 1)]:
-            for weight in stage:
-                weight.requires_grad_(False)
-        fraction = network.readout.frozen_fraction if hasattr(network, "readout") else 0
-        builder = CacheBuilder(self, network, hardware)
-        views = config.adaptation.cached_views if fraction else 0
-        if views == "auto":
-            views = min(
-                _views_that_pay(budget, fraction), MAX_CACHE_BYTES // builder.bytes_per_view()
+            adapt = (
+                self._choose(budget, len(stages) - 1, hardware)
+                if encoder.transformer
+                else "fine-tune"
             )
-        self.config = config.changed({"adaptation": {"cached_views": views}})
-        note(f"  adaptation: {self._description(depth)}" + " (chosen by auto)" * is_chosen)
-        if views:
+            self.config = self.config.changed({"adapt": adapt})
+            self.config = self.config.changed(_implied_settings(self.config, self.init))
+        if self.config.adapt != "lora":  # which changes every block
+            self._freeze(stages)
+        frozen = network.readout.frozen_fraction if hasattr(network, "readout") else 0
+        builder = CacheBuilder(self, network, hardware)
+        if views == "auto":
+            views = _views_that_pay(budget, frozen) if frozen else 0
+            views = views and min(views, MAX_CACHE_BYTES // builder.bytes_per_view())
+            self.config = self.config.changed({"adaptation": {"cached_views": views}})
+        note(
+            f"  adaptation: {self._description(len(stages) - 1)}" + " (chosen by auto)" * is_chosen
+        )
+        if frozen and views:
+            note(
+                f"  The frozen layers are computed once, for {counted(views, 'view')} of each case."
+            )
             self._cache = builder.build(views)
 
     def _choose(self, budget: Budget, depth: int, hardware: Hardware) -> str:
@@ -179,19 +191,18 @@ class AdaptedTraining(Training[Config, Sample]):
 
     def _description(self, depth: int) -> str:
         settings = self.config.adaptation
+        adapt = "probe" if self.config.freeze == "encoder" else self.config.adapt
         decay = f", with a layer-wise learning-rate decay of {settings.layer_decay:g}"
         what = {
             "probe": "the encoder is frozen",
             "last-blocks": f"the last {min(settings.blocks, depth)} of {depth} blocks train",
             "lora": f"updates of rank {settings.lora_rank} train",
             "fine-tune": "the encoder trains" + decay * (settings.layer_decay < 1),
-        }[self.config.adapt]
-        views = resolved(settings.cached_views)
-        cached = f"; frozen layers are cached for {counted(views, 'view')} of each case"
-        return f"{self.config.adapt}, {what}" + cached * bool(views)
+        }[adapt]
+        return f"{adapt}, {what}"
 
 
-def _without_measuring(config: AdaptedRunConfig, init: ModelFolder | None) -> Tree:
+def _implied_settings(config: AdaptedRunConfig, init: ModelFolder | None) -> Tree:
     """Returns the settings that follow from `adapt` and `freeze` alone."""
     adapt, is_frozen = config.adapt, config.freeze == "encoder"
     if adapt in ("last-blocks", "lora") and (is_frozen or not init):
@@ -207,7 +218,7 @@ def _without_measuring(config: AdaptedRunConfig, init: ModelFolder | None) -> Tr
 def _views_that_pay(budget: Budget, frozen: float) -> int:
     """Returns how many views of each case to cache, or 0 if new ones are affordable every epoch."""
     trained = (1 - frozen) * (1 + BACKWARD_COST)
-    if budget.epochs_at(frozen + trained) >= VIEW_REUSE * MAX_VIEWS and not budget.epochs:
+    if budget.epochs_at(frozen + trained) >= 4 * MAX_VIEWS and not budget.epochs:
         return 0
     if budget.epochs:
         return min(MAX_VIEWS, int(budget.epochs / VIEW_REUSE**2))

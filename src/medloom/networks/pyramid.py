@@ -1,13 +1,12 @@
 """A 2D segmenter on any image encoder: its feature maps say what, and the pixels say where."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from medloom.networks.encoders.base import Encoder
+from medloom.networks.encoders.image import ImageEncoder
 from medloom.networks.heads import Segmenter, as_images, as_slices
 from medloom.networks.ops.convolutions import Pointwise, use_matrix_products
 from medloom.networks.readout import BlockReadout, PyramidReadout, Readout
@@ -71,11 +70,9 @@ class PyramidSegmenter(Segmenter):
     needs_input = True
     """Whether it reads its input beside the encoder's features."""
 
-    def __init__(
-        self, encoder: Encoder[Any], channels: int, size: int, classes: int, scales: int
-    ) -> None:
+    def __init__(self, encoder: ImageEncoder, channels: int, classes: int, scales: int) -> None:
         super().__init__()
-        self.encoder, self.size = encoder.module, size
+        self.encoder, self.size = encoder.module, encoder.size
         self.readout = (
             BlockReadout(encoder, FEATURE_MAPS, pooled=False)
             if encoder.transformer

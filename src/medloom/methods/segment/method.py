@@ -57,8 +57,7 @@ class SegmentTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
         scales = SegmentModel.model_validate(info.settings).supervised_scales
         encoder, classes = encoder_of(info), len(info.labels) + 1
         if isinstance(encoder, ImageEncoder):
-            size = info.settings["images"]["size"]
-            return PyramidSegmenter(encoder, info.channels, size, classes, scales)
+            return PyramidSegmenter(encoder, info.channels, classes, scales)
         return EncoderDecoder(encoder, classes, scales, preprocessor_of(info).spatial_dims)
 
     def encoder_family(self) -> type[Encoder[Any]]:

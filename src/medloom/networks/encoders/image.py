@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from medloom.core.errors import UserError
+from medloom.core.settings import Tree
 from medloom.networks.encoders.base import Encoder
 from medloom.networks.settings import BackboneSettings
 
@@ -17,6 +18,10 @@ class ImageEncoder(Encoder[BackboneSettings]):
 
     settings_key, settings_class, input_keys = "backbone", BackboneSettings, ("images",)
     module: Any
+
+    def __init__(self, settings: Tree, channels: int, module: nn.Module | None = None) -> None:
+        self.size = settings["images"]["size"]
+        super().__init__(settings, channels, module)
 
     @staticmethod
     @abstractmethod
@@ -38,9 +43,9 @@ class ImageEncoder(Encoder[BackboneSettings]):
         # Many models need a minimum size or a multiple of their patch, and say so only when called.
         try:
             with torch.no_grad():
-                self.module.eval()(torch.zeros(1, *shape))
+                self.module.eval()(torch.zeros(1, shape[0], self.size, self.size))
         except (AssertionError, RuntimeError):
-            raise wrong_size(str(self), shape[-1], self.native_size) from None
+            raise wrong_size(str(self), self.size, self.native_size) from None
 
     def __str__(self) -> str:
         return self.settings.name

@@ -79,7 +79,7 @@ class TimmEncoder(ImageEncoder):
     name = "timm"
 
     def build(self, settings: Tree, channels: int) -> nn.Module:
-        return build_backbone(self.settings, channels, settings["images"]["size"])
+        return build_backbone(self.settings, channels, self.size)
 
     @property
     def widths(self) -> tuple[int, ...]:

@@ -19,6 +19,7 @@ schedule:
   shape: constant
   warmup: 0
 for_image_encoders: # pretrained weights change more slowly than the new heads
+  freeze_batch_norm: true # new statistics alone would change the features
   optimizer:
     groups:
       encoder: {lr_scale: 0.2}

@@ -23,6 +23,7 @@ optimizer:
   lr: 3e-3
   weight_decay: 0.01
 for_image_encoders: # the new heads learn fast, and the pretrained weights change slowly
+  freeze_batch_norm: true # new statistics alone would change the features
   optimizer:
     groups:
       encoder: {lr_scale: 0.01}
