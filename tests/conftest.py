@@ -126,6 +126,18 @@ def pictures(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def measured(pictures):
+    """Returns a table of the same images, each with a value."""
+    rows = reports_support.read_rows(pictures)
+    rows = [
+        row | {"image": pictures.parent / row["image"], "value": n / 4}
+        for n, row in enumerate(rows)
+    ]
+    (folder := pictures.parent.with_name("measured")).mkdir()
+    return reports_support.write_rows(folder / "table.csv", rows)
+
+
+@pytest.fixture(scope="session")
 def image_encoder(pictures, tmp_path_factory):
     out, settings = tmp_path_factory.mktemp("byol"), pictures_support.TINY["byol-small"]
     return medloom.train("byol-small", pictures, out, steps=30, set=settings).run
@@ -171,6 +183,8 @@ def data_for(request):
         if recipe in terms_support.TINY:
             sources = [get("terms"), get("phantoms")]
             return sources if "knowledge" in recipe else sources[1]
+        if recipe.startswith("regress"):
+            return get("measured")
         return get(
             "reports"
             if recipe in reports_support.TINY

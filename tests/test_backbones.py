@@ -65,9 +65,9 @@ def test_gradient_checkpointing_changes_no_gradient_or_running_statistic(name):
     torch.manual_seed(0)
     plain = build_backbone(BackboneSettings(name=name), 1, 64).double()
     checkpointed, x = deepcopy(plain), torch.randn(3, 1, 64, 64).double()
-    TimmEncoder({"backbone": {"name": name}}, 1, checkpointed).set_up_for_training(
-        checkpointed, True
-    )
+    TimmEncoder(
+        {"backbone": {"name": name}, "images": {"size": 64}}, 1, checkpointed
+    ).set_up_for_training(checkpointed, True)
 
     actual, expected = (
         [tensor for tensor in output_and_gradients(network, x) if tensor.is_floating_point()]

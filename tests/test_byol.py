@@ -148,7 +148,7 @@ def test_mixing_2d_and_3d_data_or_models_is_refused(
     for recipe, data, init, cause in [
         ("byol-small", phantoms, None, "takes 2D images"),
         ("hyspark-small", pictures, None, "takes 3D volumes"),
-        ("segment-small", phantoms, image_encoder, "a 2D segment model for images"),
+        ("segment-small", phantoms, image_encoder, "--init takes 2D images"),
         ("classify-small", pictures, encoder, "--init takes 3D volumes"),
     ]:
         with pytest.raises(medloom.UserError, match=cause):

@@ -43,7 +43,9 @@ def run_pass(variant, precision, device):
     network.load_state_dict(
         {new_key: published(manifest)[key] for key in keys if (new_key := rename_key(key, RENAMES))}
     )
-    TimmEncoder({"backbone": {}}, 3, network.encoder).set_up_for_training(network, False)
+    TimmEncoder({"backbone": {}, "images": {"size": 64}}, 3, network.encoder).set_up_for_training(
+        network, False
+    )
     hardware = Hardware(device, precision)
     hardware.place(network)
 

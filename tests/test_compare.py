@@ -9,7 +9,6 @@ import yaml
 
 import medloom
 from medloom.engine.trainer import Trainer
-from medloom.tasks.classification.task import MeanAuroc
 from medloom.tasks.embedding.probes import linear_probe
 
 from support import phantoms as volumes
@@ -86,7 +85,7 @@ def test_a_finished_trial_is_reused_only_for_the_same_inputs(image_encoder, tmp_
             image_encoder, table, tmp_path / "out", fractions=fractions, seeds=1
         ), len(probe_calls)
 
-    monkeypatch.setattr(MeanAuroc, "linear_probe", counting_probe)
+    monkeypatch.setattr("medloom.tasks.classification.task.linear_probe", counting_probe)
     first, _ = compare([1])
     more, count = compare([0.5, 1])
     assert (more.rows[2:], count) == (first.rows, 2)

@@ -12,9 +12,11 @@ from medloom.networks.heads import Classifier, EncoderDecoder
 HYBRID = {"widths": [4, 8, 12], "blocks": [1] * 3, "expansions": [2] * 3, "heads": 2}
 UNET = {"widths": [4, 6, 8], "strides": [[2, 2, 1], [2, 2, 2]], "kernels": [[3, 3, 3]] * 3}
 VIT = {"name": "test_vit", "options": {"depth": 2}}
+SIGLIP = {"name": "siglip", "arguments": '{"hidden_size": 12, "num_hidden_layers": 2}'}
 EXAMPLES = {
     "resnet": ("timm", {"backbone": {"name": "resnet14t_narrow"}, "images": {"size": 64}}),
     "vit": ("timm", {"backbone": VIT, "images": {"size": 64}}),
+    "siglip": ("transformers", {"backbone": SIGLIP, "images": {"size": 64}}),
     "hybrid": ("hybrid", {"encoder": HYBRID}),
     "unet": ("unet", {"unet": UNET}),
     "plain_unet": ("plain_unet", {"unet": {"widths": [4, 6, 8]}}),
@@ -77,9 +79,9 @@ def test_a_loaded_2d_segmenter_takes_images_and_volumes_of_one_slice(image_segme
     images = (pixels - mean) / std
 
     with torch.no_grad():
-        logits, one_slice = model(images), model(images.mT[..., None])
+        logits, one_slice = model(images), model(images.flip(2).mT[..., None])
 
     assert logits.shape == (1, 3, *pixels.shape[2:])
-    torch.testing.assert_close(one_slice[..., 0].mT, logits)
+    torch.testing.assert_close(one_slice[..., 0].mT.flip(2), logits)
     truth = np.asarray(Image.open(outlined / "val" / "masks" / path.name))
     assert np.mean(logits[0].argmax(0).numpy() == truth) > 0.97 > np.mean(truth == 0)

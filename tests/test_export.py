@@ -77,7 +77,11 @@ def test_a_2d_segmenters_network_takes_images_upright():
     image = np.array(Image.fromarray(image).resize((width, height)))
     pixels = (image - image.mean((0, 1))) / image.std((0, 1))
     logits = model(torch.tensor(pixels).float().permute(2, 0, 1)[None])
-    assert np.mean(logits[0].argmax(0).numpy() != model.predict(image)) < 0.002
+    preprocessor = model._model.preprocessor
+    as_trained = preprocessor(*preprocessor.from_memory(image, None, None))
+    planes = model(torch.tensor(as_trained.array)[None])[0].detach().numpy()
+    expected = [as_trained.original.in_original_orientation(plane)[..., 0].T for plane in planes]
+    np.testing.assert_allclose(logits[0].detach(), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["byol", "ace"])

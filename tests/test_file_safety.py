@@ -207,7 +207,7 @@ def test_rows_that_other_options_would_drop_are_backed_up(study, tmp_path, capsy
     medloom.predict(CLASSIFIER, study / "images", out := tmp_path / "out")
     whole = (out / "predictions.csv").read_bytes()
     medloom.predict(CLASSIFIER, study / "images" / "a.png", out, tta=True)
-    assert "had the labels of 2 scans" in capsys.readouterr().err
+    assert "had the predictions of 2 scans" in capsys.readouterr().err
     assert len(column(out / "predictions.csv", "image")) == 1
     medloom.predict(CLASSIFIER, study / "images", out)  # this drops no row
     assert backups(out, "predictions.csv") == [whole]

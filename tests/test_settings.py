@@ -24,9 +24,9 @@ def message_for(recipe, key):
 @pytest.mark.parametrize(
     ("recipe", "key", "suggestion"),
     [
-        ("segment-small", "patch_size", "crop"),
-        ("segment-small", "data.patch_size", "crop"),
-        ("segment-small", "patchsize", "crop"),
+        ("hyspark-small", "patch_size", "crop"),
+        ("hyspark-small", "data.patch_size", "crop"),
+        ("hyspark-small", "patchsize", "crop"),
         ("byol-small", "patch_size", "images.size"),
         ("classify-small", "patch_size", "crop or images.size"),
         ("hyspark", "gradient_checkpointing", "recompute"),

@@ -103,13 +103,16 @@ def test_every_recipe_writes_a_complete_reproducible_run(data_for, tmp_path, rec
     ],
 )
 def test_mixed_precision_stays_close_to_float32(data_for, tmp_path, recipe, precision, device):
+    # Rounding decides which tokens a random hypergraph head selects, unless it takes them all.
+    every_token = {"hypergraph": {"attended": 99, "neighbours": 99}} if recipe == "ace-lora" else {}
+
     def losses(name, **hardware):
         run = medloom.train(
             recipe,
             data_for(recipe),
             tmp_path / name,
             steps=2,
-            set=TINY[recipe] | {"validation_cases": 1, "validate_every": 2},
+            set=TINY[recipe] | {"validation_cases": 1, "validate_every": 2} | every_token,
             **hardware,
         ).run
         return metrics_of(run)[-1]["loss"]

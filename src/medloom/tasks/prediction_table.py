@@ -1,12 +1,13 @@
 """Writes `predictions.csv`, with a row for each scan. No call repeats an earlier one's work."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from medloom.core import ranks
+from medloom.core.errors import counted
 from medloom.data.cases import Discovered
 from medloom.data.preprocessing.base import Input
 from medloom.io.file_manifest import Status
@@ -55,12 +56,24 @@ def write_prediction_table(
                 write_csv(
                     path, [dict(zip(headings, row, strict=True)) for row in rows], rounded=False
                 )
+                _keep_dropped_rows(out, (image for image, *_ in rows))
     return {image: cells for image, *cells in _rows(entries, columns)}, kept
 
 
 def _rows(entries: Sequence[ManifestEntry], columns: Columns) -> list[list[Any]]:
     cells = columns.cells(np.array([entry.result for entry in entries])) if entries else []
     return [[entry.name, *row] for entry, row in zip(entries, cells, strict=True)]
+
+
+def _keep_dropped_rows(out: OutputFolder, images: Iterable[str]) -> None:
+    file = PredictionsFile(out.path)
+    is_unchanged = out.status(file.path.name) is Status.UNCHANGED
+    if is_unchanged and not out.overwrite and (dropped := {*file.images()} - {*images}):
+        out.back_up(
+            file.path.name,
+            f"had the predictions of {counted(len(dropped), 'scan')} that this call, with its "
+            "model and options, has not predicted",
+        )
 
 
 def _check(out: OutputFolder, headings: list[str]) -> None:

@@ -101,7 +101,8 @@ def _from_base(request: Request, base: ModelFolder) -> RunConfig:
     training, in_recipe = request.method.training, flatten(request.recipe)
     from_base = flatten(training.default_settings(base))
     defaults = unflatten({key: value for key, value in from_base.items() if key not in in_recipe})
-    request = _with_image_encoder(request, base.info)
+    if base.info.encoder in IMAGE_ENCODERS:
+        request = _with_image_encoder(request, base.info)
     return request.config(training.network_settings(base), defaults, source="the base")
 
 

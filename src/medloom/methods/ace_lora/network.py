@@ -143,8 +143,8 @@ def vision_transformer(backbone: BackboneSettings, size: int) -> tuple[nn.Module
     encoder = IMAGE_ENCODERS[backbone.library](settings, channels=3)
     if (vit := encoder.transformer) is None:
         raise UserError(
-            f"{encoder} is not a plain ViT, and the hypergraph head needs a ViT's tokens and "
-            "attention. Give another base."
+            f"{encoder} is not a plain ViT, and the hypergraph head needs a ViT's patch "
+            "tokens, class token and attention. Give another base."
         )
     if size % vit.patch_size:
         raise UserError(

@@ -125,7 +125,10 @@ class TimmEncoder(ImageEncoder):
 
         matcher = self.module.group_matcher(coarse=True)
         groups = group_parameters(self.module, matcher, return_values=True)
-        return [groups[stage] for stage in sorted(groups)]
+        stages = [groups[stage] for stage in sorted(groups)]
+        if all(weight.ndim == 1 for weight in stages[-1]):  # a last norm is no stage of its own
+            stages[-2:] = [stages[-2] + stages[-1]]
+        return stages
 
     def fitted_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Resamples the position embeddings, as timm does when it loads them at another size."""
