@@ -57,7 +57,7 @@ def main() -> None:
     options = parser.parse_args()
     for name in options.only or RUNS:
         (table, arguments), scores = RUNS[name], []
-        for seed in range(options.seeds):
+        for seed in range(options.seeds if arguments else 1):  # the peer's seed is fixed
             with tempfile.TemporaryDirectory() as os.environ["MEDLOOM_CACHE"]:
                 out = options.out / f"{name}-{seed}"
                 scores.append(measure(options.data / table, arguments, seed, out))

@@ -17,6 +17,7 @@ from medloom.engine.trainer import Trainer
 from medloom.io.model_folder import ModelFolder
 
 from support.commands import metrics_of, model_bytes, run, weights_of
+from support.encoders import serve_as_hub
 from support.phantoms import TINY, flags
 from support.reports import (
     BASES,
@@ -279,9 +280,7 @@ def test_an_incompatible_base_is_refused_with_the_cause(tmp_path, capsys, adapte
 
 def test_every_way_to_specify_a_base_gives_the_same_model(reports, tmp_path, monkeypatch):
     folder, adapter = BASES / "clip", write_adapter(tmp_path / "adapter.pt")
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda name, **_: {"a/b": folder}[name]
-    )
+    serve_as_hub(monkeypatch, {"a/b": folder})
     bare = medloom.import_checkpoint("open-clip", "a/b", tmp_path / "bare")
     base_specs = [[folder], [bare], ["a/b"], sorted(folder.glob("open_clip*"))]
     models = [

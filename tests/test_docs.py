@@ -15,6 +15,7 @@ import medloom
 from support import checkpoints
 from support.commands import run
 from support.dicom import write_series
+from support.encoders import serve_as_hub
 from support.phantoms import TINY, phantom, save, write_data_set
 from support.plots import no_subplots
 from support.reports import BASES, read_rows, write_adapter, write_rows
@@ -71,7 +72,7 @@ def test_the_documented_commands_run(pictures, reports, terms, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(medloom, "train", with_tiny_settings(medloom.train))
     hub = {"sentence-transformers/all-mpnet-base-v2": checkpoints.write_mpnet(tmp_path / "mpnet")}
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: hub[name])
+    serve_as_hub(monkeypatch, hub)
     write_example_files(pictures, reports, terms)
     lines = (line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines())
     # Starting a process takes seconds, and multi-process training is tested elsewhere.

@@ -90,6 +90,7 @@ def as_format_1(run):
     for new, old in {"training_record": "trained_on", "init_record": "init_trained_on"}.items():
         info[old] = [scan for source in info.pop(new)["sources"] for scan in source["scans"]]
     del info["planned_steps"], info["split_version"], info["calibration"], info["fitting_record"]
+    del info["label_column"]
     (run / "model/config.json").write_text(json.dumps(info))
 
 

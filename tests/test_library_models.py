@@ -14,7 +14,7 @@ import medloom
 from medloom.networks.encoders.families import encoder_of
 from medloom.networks.library_models import open_model_folder
 
-from support.encoders import FAMILIES, MEAN, STD, write_encoder
+from support.encoders import FAMILIES, MEAN, STD, serve_as_hub, write_encoder
 from support.pictures import picture, save_picture
 from support.reports import TINY
 
@@ -44,15 +44,10 @@ def test_features_equal_the_librarys_at_any_size(family, tmp_path):
 )
 def test_a_model_comes_from_the_hub_without_telemetry(family, prefix, tmp_path, monkeypatch):
     write_encoder(tmp_path / "model", family)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", False)
-
-    def download(name, **_):
-        assert name == "lab/model" and huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY
-        return tmp_path / "model"
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    requested = serve_as_hub(monkeypatch, {"lab/model": tmp_path / "model"})
     remote, local = (open_model_folder(name) for name in (f"{prefix}lab/model", tmp_path / "model"))
     assert remote.digest() == local.digest()
+    assert {*requested} == {path.name for path in (tmp_path / "model").iterdir()}
     assert (remote.info.bases, local.info.bases) == (("lab/model",), ())
 
 
@@ -70,7 +65,7 @@ def test_a_failed_download_is_explained(name, error, message, monkeypatch):
     def fail(*_, **__):
         raise error()
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
     monkeypatch.setattr("timm.models._hub.hf_hub_download", fail)
     with pytest.raises(medloom.UserError, match=message):
         medloom.load(name)

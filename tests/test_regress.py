@@ -49,6 +49,12 @@ def test_a_model_learns_a_value_and_every_interface_gives_it(table, tmp_path):
     assert loaded.predict(row["image"]) == pytest.approx(float(row["value"]), abs=1e-4)
     assert (tmp_path / "scores/evaluation-bland-altman-plot-value.svg").is_file()
 
+    rows = [row | {"image": table.parent / row["image"], "label": 1} for row in read_rows(table)]
+    other = medloom.evaluate(
+        run / "model", write_rows(tmp_path / "other.csv", rows), precision="fp32"
+    )
+    assert other.metrics == pytest.approx(result.metrics)
+
     compared = medloom.compare(run, table, tmp_path / "compared", fractions=1, seeds=1, set=COLUMN)
     assert compared.metric == "r2" and compared.rows[1]["score"] > 0.7
 
@@ -105,7 +111,17 @@ def test_the_jackknife_of_a_function_of_means_is_that_of_a_mean_for_the_identity
 
 
 def test_numbers_are_read_as_tables_hold_them():
-    texts = {"1,5": 1.5, "-.5": -0.5, "−2": -2, "045Y": 45, "1e-3": 0.001, ">89": None, "inf": None}
+    texts = {
+        "1,5": 1.5,
+        "-.5": -0.5,
+        "−2": -2,
+        "045Y": 45,
+        "1e-3": 0.001,
+        ">89": None,
+        "1,200": None,
+        "0,125": 0.125,
+        "inf": None,
+    }
     assert {text: as_number(text) for text in texts} == texts
     assert are_measurements([str(5 * n) for n in range(18)])
     assert not are_measurements([str(n) for n in range(100)]) and not are_measurements(["2", "4"])

@@ -5,6 +5,7 @@ import json
 import timm
 import torch
 import transformers
+from huggingface_hub import constants, errors
 
 MEAN, STD = [0.5, 0.4, 0.3], [0.2, 0.25, 0.3]
 _SIZES = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
@@ -71,3 +72,19 @@ def _write_timm(folder, family):
         return loaded.eval()(images)
 
     return features
+
+
+def serve_as_hub(monkeypatch, folders):
+    """Makes the Hub's client find each named repository in a local folder."""
+
+    def download(name, file, **_):
+        assert constants.HF_HUB_DISABLE_TELEMETRY
+        if not (folders[name] / file).is_file():
+            raise errors.EntryNotFoundError(file)
+        requested.append(file)
+        return folders[name] / file
+
+    requested = []
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    return requested

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from medloom.core import ranks
 from medloom.core.console import collecting_score_warnings, labelling_score_warnings
 from medloom.core.errors import UserError
 from medloom.core.settings import check, merge
+from medloom.data.layouts.columns import is_table
 from medloom.data.settings import DataSettings, data_settings
 from medloom.engine.launch import on_all_devices
 from medloom.evaluation.differences import with_differences
@@ -19,6 +21,7 @@ from medloom.evaluation.subgroups import subgroups, with_subgroups
 from medloom.io.files import PathLike, absolute, read_yaml
 from medloom.io.model_folder import holds_model
 from medloom.io.run_folder import RunFolder
+from medloom.io.tables import column_key, read_table
 from medloom.methods.loading import load_ensemble, prediction_task, task_of
 from medloom.tasks.base import Options, PredictionTask
 from medloom.tasks.prompts import parse_prompts
@@ -76,6 +79,7 @@ def evaluate(
             models = load_ensemble(model, ensemble, device, precision)
             task, settings = task_of(models.info), _with_run_columns(settings, model)
             options.refuse_others(task.flags, str(models.first))
+            settings = _with_label_column(settings, models.info.label_column)
             if issubclass(task, PredictionTask) or columns or other:
                 scorer = ModelScorer(prediction_task(models.first, options), models, options)
                 scored = _score(scorer, other, settings, split, columns)
@@ -128,6 +132,17 @@ def _score(
     if baseline:
         result = with_differences(result, scored, baseline, len(selection.cases))
     return scored._replace(evaluation=result)
+
+
+def _with_label_column(settings: DataSettings, column: str | None) -> DataSettings:
+    """Scores the column that the model learnt, in any data that has it."""
+    if not column or "label" in settings.columns:
+        return settings
+    tables = [*filter(is_table, map(Path, settings.sources))]
+    headers = (read_table(table, lambda cells: column_key(column) in cells) for table in tables)
+    if len(tables) < len(settings.sources) or not all(headers):
+        return settings
+    return settings.model_copy(update={"columns": settings.columns | {"label": column}})
 
 
 def _with_run_columns(settings: DataSettings, model: PathLike) -> DataSettings:

@@ -44,10 +44,14 @@ def candidates_for(
         settings = {
             key: value for key, value in overrides.items() if (key, value) != (SIZE, "auto")
         }
-        return {
-            name: configure(Request.read(recipe, settings | changes | {"init": name}), model)[0]
-            for name, model in models.items()
-        }
+        configs = {}
+        for name, model in models.items():
+            request = Request.read(recipe, settings | changes | {"init": name})
+            try:
+                configs[name], _ = configure(request, model)
+            except UserError as error:
+                raise UserError(str(error).replace("--init", name)) from None
+        return configs
 
     configs = configured({})
     if SIZE not in overrides and (size := _common_size(models, configs)):

@@ -181,7 +181,10 @@ def as_number(text: str) -> float | None:
         r"([+-]?(?:\d{1,15}(?:[.,]\d+)?|\.\d+)(?:[eE][+-]?\d\d?)?)Y?",
         text.strip().replace("−", "-"),
     )
-    return float(match[1].replace(",", ".")) if match else None
+    # 1,200 may be a thousand times 1.200, so it is no number.
+    if not match or re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", match[1]):
+        return None
+    return float(match[1].replace(",", "."))
 
 
 def are_measurements(names: Collection[str]) -> bool:

@@ -1,5 +1,6 @@
 """Finds a pretrained model's files in a local folder or on the Hugging Face Hub."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,8 +15,8 @@ class DownloadFailed(UserError):
 
 def find(source: str, names: Sequence[str]) -> Path | None:
     """Returns the first of the named files that the model has."""
-    files = (folder_of(source, [name]) / name for name in names)
-    return next(filter(Path.is_file, files), None)
+    folder = folder_of(source, names, only_first=True)
+    return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
 def fetch(source: str, names: Sequence[str]) -> Path:
@@ -24,16 +25,22 @@ def fetch(source: str, names: Sequence[str]) -> Path:
     raise UserError(f"{source} has no {' or '.join(names)}. Give a complete model.")
 
 
-def folder_of(source: str, names: Sequence[str]) -> Path:
+def folder_of(source: str, names: Sequence[str], only_first: bool = False) -> Path:
     """Returns a local folder that contains whichever of the named files the model has."""
     if (folder := absolute(source)).is_dir():
         return folder
-    return download(source, names, f"{source} is not a folder, and")
+    return download(source, names, f"{source} is not a folder, and", only_first)
 
 
-def download(name: str, files: Sequence[str], subject: str | None = None) -> Path:
-    """Downloads only the given files. `name` is OWNER/NAME, optionally followed by @REVISION."""
-    from huggingface_hub import snapshot_download
+def download(
+    name: str, files: Sequence[str], subject: str | None = None, only_first: bool = False
+) -> Path:
+    """Downloads those of the files that exist. `name` is OWNER/NAME or OWNER/NAME@REVISION.
+
+    They are asked for one by one, since a mirror of the Hub may not list a repository's files.
+    """
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
     from huggingface_hub.utils import validate_repo_id
 
     (repository, _, revision), subject = name.partition("@"), subject or name
@@ -41,10 +48,22 @@ def download(name: str, files: Sequence[str], subject: str | None = None) -> Pat
         validate_repo_id(repository)
     except ValueError:
         raise UserError(f"{subject} is not a valid name on the Hugging Face Hub.") from None
+    folder, unreachable = None, None
     with downloading(subject, "Or download the model elsewhere, and give its folder."):
-        return Path(
-            snapshot_download(repository, revision=revision or None, allow_patterns=[*files])
-        )
+        for file in files:
+            try:
+                folder = Path(hf_hub_download(repository, file, revision=revision or None)).parent
+            except LocalEntryNotFoundError as error:  # offline, a missing file looks the same
+                unreachable = error
+            except EntryNotFoundError:
+                pass
+            if folder:
+                revision = folder.name  # the commit, so that all files come from one
+                if only_first:
+                    break
+        if unreachable and not folder:
+            raise unreachable
+    return folder or Path(os.devnull)
 
 
 @contextmanager

@@ -68,6 +68,8 @@ class ModelInfo(BaseModel):
     """The orientation to which its volumes are reoriented."""
     labels: dict[int, str] = {}
     """Each class's value and name, in the network's order. A mask's background is not listed."""
+    label_column: str | None = None
+    """The column that its run was told to read as the label."""
     label_modalities: dict[int, tuple[str, ...]] = {}
     """The modalities in which a text-prompted model has seen each label."""
     nesting: dict[int, tuple[int, ...]] = {}

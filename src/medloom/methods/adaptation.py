@@ -130,6 +130,8 @@ class AdaptedTraining(Training[Config, Sample]):
         if views == "auto":
             self.config = self.config.changed({"adaptation": {"cached_views": 0}})
         if not self.init:
+            if self.config.adapt == "probe":
+                note("  adaptation: probe, of frozen random weights, since there is no --init")
             return
         with torch.random.fork_rng([]):
             network: Any = hardware.place(self.first_network()[0]).eval()

@@ -88,6 +88,7 @@ class Training(Method, Generic[Config, Sample]):
             preprocessor=data.preprocessor.name,
             orientation=config.data.orientation,
             labels=data.labels,
+            label_column=config.data.columns.get("label"),
             nesting=nesting_in(train, data.labels),
             settings=config.model_dump(
                 mode="json", include=config.kept_with_model.model_fields.keys() - unused

@@ -43,7 +43,9 @@ MIN_COVERAGE = 0.5
 class WholeCaseTraining(AdaptedTraining[Config, Any], ImageTraining[Config, Any]):
     preprocessors = (Resize, Resample)
     encoders = (*IMAGE_ENCODERS.values(), HybridEncoder, ResidualUNetEncoder)
-    init_hint = "Give a 2D encoder, or a 3D model of hyspark or segment."
+    init_hint = (
+        "Give a model on an encoder of timm or transformers, or a 3D one of hyspark or segment."
+    )
     on_host, ragged = ImageTraining.on_host + patches.PATCH_HOST_KEYS, patches.PATCH_RAGGED_KEYS
     few_cases = 500
     prior_precision: ClassVar[float]

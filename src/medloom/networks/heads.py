@@ -228,6 +228,10 @@ class Regressor(Classifier):
     def from_features(self, features: Tensor) -> Tensor:
         return self.head(features) * self.target_std + self.target_mean
 
+    def value_of(self, features: Tensor) -> float:
+        """Returns one case's value in double precision, where a large mean loses no digits."""
+        return self.head(features[None]).item() * self.target_std.item() + self.target_mean.item()
+
 
 def mlp(inputs: int, hidden: int, outputs: int, last_gelu: bool = True) -> nn.Sequential:
     last = nn.GELU() if last_gelu else nn.Identity()

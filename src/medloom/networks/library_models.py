@@ -41,14 +41,11 @@ from medloom.networks.encoders.transformers import (
     VisionModel,
     model_and_config,
 )
+from medloom.networks.pretrained import WEIGHTS
 from medloom.networks.settings import BackboneSettings
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-WEIGHT_FILES = (
-    ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors"),
-    ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin"),
-)
-"""The ways to store weights. Only the first that a repository has is downloaded."""
+WEIGHT_FILES = [name + end for name in WEIGHTS for end in ("", ".index.json")]
 _IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 _HALF = dict.fromkeys(_IMAGENET, (0.5, 0.5, 0.5))
 USUAL_PROCESSORS: dict[str, Tree] = {
@@ -91,7 +88,7 @@ def open_model_folder(model: PathLike) -> ModelFolder:
     prefix = next((start for start in (TIMM_HUB, TIMM_FOLDER, HUB) if name.startswith(start)), "")
     rest, is_on_hub = name.removeprefix(prefix), prefix in (TIMM_HUB, HUB)
     source = _Source(name, rest if is_on_hub else absolute(rest))
-    folder = source.folder_with("config.json")
+    folder = source.folder_with()
     config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     if isinstance(config, dict) and not (folder / OPEN_CLIP_CONFIG).is_file():
         if "architecture" in config:
@@ -110,14 +107,17 @@ class _Source:
     """A folder, or a name on the Hub."""
 
     def folder_with(self, *files: str) -> Path:
-        return self.place if isinstance(self.place, Path) else hub.download(self.place, files)
+        """Returns a folder with the config, and with whichever of these files the model has."""
+        if isinstance(self.place, Path):
+            return self.place
+        return hub.download(self.place, ["config.json", *files])
 
     def folder_with_weights(self) -> Path:
-        for files in WEIGHT_FILES:
-            folder = self.folder_with(*files)
-            if any((folder / name).is_file() for name in files):
-                break
-        return folder
+        if isinstance(self.place, Path):
+            return self.place
+        file = hub.fetch(self.place, WEIGHT_FILES)
+        shards = read_json(file).get("weight_map", {}).values() if file.suffix == ".json" else ()
+        return self.folder_with(file.name, *sorted({*shards}))
 
     def model(
         self, backbone: BackboneSettings, images: Tree, load: Callable[[], nn.Module]

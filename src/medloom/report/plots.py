@@ -64,7 +64,9 @@ def bland_altman_figure(
     plot.scatter((true + predicted) / 2, predicted - true, s=14, color=colour)
     for height, style in zip(lines, ("-", "--", "--"), strict=False):
         plot.axhline(height, color=GREY, linestyle=style, linewidth=1)
-    return ReportFigure.of(f"Bland-Altman plot: {label}", "", plot.figure, {label: colour})
+    names = "Bias", "with limits of agreement from", "to"
+    caption = " ".join(f"{name} {line:+.3g}" for name, line in zip(names, lines, strict=False))
+    return ReportFigure.of(f"Bland-Altman plot: {label}", caption, plot.figure, {label: colour})
 
 
 def scatter_figure(true: Array, predicted: Array) -> ReportFigure:

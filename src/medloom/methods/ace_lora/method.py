@@ -45,7 +45,10 @@ STANDARDISING_IMAGES = 128
 class AceTraining(ImageTraining[AceConfig, CachedImage], ContrastiveObjective):
     task, preprocessors, encoders = ZeroShot, (Resize,), (*IMAGE_ENCODERS.values(),)
     init_needs = ("text_encoder", "projection")
-    init_hint = "It needs a text tower: give a model of ace-lora or of `medloom import open-clip`."
+    init_hint = (
+        "It needs a text tower: give a model of ace-lora or of `medloom import open-clip`. "
+        "ace-lora-small takes an image encoder alone as --set base.image=MODEL."
+    )
     on_host = (*ImageTraining.on_host, "ids")
     paper = (
         'Aydın, Yılmaz, Koç and Çukur, "ACE-LoRA: Graph-Attentive Context Enhancement for '

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -36,7 +37,11 @@ class RegressTraining(WholeCaseTraining[RegressConfig]):
 
     @cached_property
     def _standardised(self) -> Tensor:
-        return torch.from_numpy((self._values - self._values.mean()) / self._values.std())
+        return torch.from_numpy((self._values - self._mean) / self._values.std())
+
+    @cached_property
+    def _mean(self) -> float:
+        return float(np.float32(self._values.mean()))  # as the model stores it
 
     def initial_weights(self, init: ModelFolder) -> dict[str, Tensor]:
         # Nothing says whether an earlier head predicted the same quantity.
@@ -45,7 +50,7 @@ class RegressTraining(WholeCaseTraining[RegressConfig]):
 
     def build_network(self) -> nn.Module:
         network = super().build_network()
-        network.get_buffer("target_mean").fill_(self._values.mean())
+        network.get_buffer("target_mean").fill_(self._mean)
         network.get_buffer("target_std").fill_(self._values.std())
         return network
 

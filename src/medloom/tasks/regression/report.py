@@ -21,9 +21,10 @@ from medloom.tasks.intervals import (
     intervals_of,
     means_of,
     ratio,
+    with_interval,
 )
 from medloom.tasks.regression.target import VALUE, values_of
-from medloom.tasks.results import Evaluation, Measure, Measured, cells_of, summary_of
+from medloom.tasks.results import Evaluation, Measure, Measured, summary_of, title_of
 
 MAX_SHOWN_ERRORS = 8
 ABOUT = (
@@ -66,17 +67,27 @@ def summarise_values(split: str, cases: Sequence[Case], predicted: Array) -> Eva
         | {"true_value": case.value, "predicted_value": value}
         for case, value in zip(cases, predicted.tolist(), strict=True)
     ]
-    cells = {name.replace("_", " ").capitalize(): f"{n:+.3f}" for name, n in agreement.items()}
+    cells = {name.replace("_", " ").capitalize(): f"{n:+.4g}" for name, n in agreement.items()}
     return Evaluation(
         task="values",
         split=split,
         **summary_of(len(cases), metrics),
         labels={VALUE: {**means_of(metrics), **agreement, "cases": len(cases)}},
         per_case=rows,
-        table=[{"Cases": f"{len(cases):,}"} | cells_of(metrics, metrics)],
+        table=[{"Cases": f"{len(cases):,}"} | _cells(metrics)],
         label_intervals={VALUE: intervals_of(metrics)},
         details=[Section("Agreement", ABOUT_AGREEMENT, [cells])],
     )
+
+
+def _cells(metrics: Metrics) -> dict[str, str]:
+    """Small values get enough decimals for three digits."""
+    cells = {}
+    for name, estimate in metrics.items():
+        is_error = estimate and estimate.limits == NON_NEGATIVE and estimate.mean > 0
+        digits = 2 - math.floor(math.log10(estimate.mean)) if estimate and is_error else 3
+        cells[title_of(name)] = with_interval(estimate, decimals=max(3, digits))
+    return cells
 
 
 def _agreement(cases: Sequence[Case], predicted: Array) -> dict[str, float]:

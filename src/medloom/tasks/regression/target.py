@@ -38,7 +38,7 @@ class ValueTarget(Target):
             raise UserError(self.missing)
         for case, text in zip(discovered.cases, texts, strict=True):
             if (value := as_number(text)) is None and text:
-                message = f"has the value {text!r}. Write a number, or leave the cell empty."
+                message = f"has the value {text!r}. Write a plain number, such as 1200 or 1.2."
                 problems.append(Problem(case.place, "error", message))
             cases.append(replace(case, value=value, class_labels=None))
         return Discovered(cases, problems)

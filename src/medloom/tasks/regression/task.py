@@ -15,6 +15,7 @@ from medloom.engine.method import Scores
 from medloom.inference.finite import require_finite
 from medloom.inference.model import HeadedModel
 from medloom.io.model_folder import ModelInfo
+from medloom.io.tables import column_key
 from medloom.io.volume import Array
 from medloom.report.page import Section
 from medloom.tasks.base import PredictionTask, PrimaryMetric
@@ -61,7 +62,7 @@ class Regression(PredictionTask[HeadedModel, Input, float, float]):
             axis = model.preprocessor.left_right_axis + 1
             views.append([np.flip(array, axis).copy() for array in views[0]])
         features = torch.from_numpy(np.mean([*map(model.embed, views)], axis=0)).to(model.weight)
-        values = [model.network.from_features(row[None]).item() for row in features]
+        values = [model.network.value_of(row) for row in features]
         require_finite(model, values)
         return values
 
@@ -99,6 +100,10 @@ class Regression(PredictionTask[HeadedModel, Input, float, float]):
         rows, kept = write_prediction_table(self, columns, discovered, folder, sources)
         values = {image: value for image, [value] in rows.items()}
         return PredictResult(folder, masks={}, volumes_ml={}, kept=kept, values=values)
+
+    @classmethod
+    def ensemble_traits(cls, info: ModelInfo) -> dict[str, object]:
+        return {"column": column_key(info.label_column or VALUE)}
 
     @staticmethod
     def usage(info: ModelInfo, model: str) -> str:

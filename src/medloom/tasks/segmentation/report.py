@@ -40,7 +40,9 @@ def summarise_masks(split: str, cases: Sequence[Case], scores: Sequence[CaseScor
         warn_about_scores(
             f"the predictions have no label for {', '.join(unscored)}, which is not scored."
         )
-    if len({case.patient_key for case in cases}) < MIN_PATIENTS:
+    # A run's validation may score only a few of its cases, and has no surface metrics.
+    is_evaluation = any("hd95" in metrics for case in scores for metrics in case.by_label.values())
+    if is_evaluation and len({case.patient_key for case in cases}) < MIN_PATIENTS:
         warn_about_scores(
             f"fewer than {MIN_PATIENTS} patients are scored, too few for a confidence interval."
         )
