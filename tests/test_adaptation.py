@@ -14,7 +14,7 @@ from medloom.data.cache import cache_folder
 from medloom.engine.hardware import Hardware
 from medloom.engine.trainer import Trainer
 from medloom.io.files import read_yaml
-from medloom.methods.adaptation import Budget
+from medloom.methods.budget import Budget
 from medloom.networks.library_models import open_model_folder
 
 from support.commands import metrics_of, model_bytes, weights_of
@@ -116,6 +116,7 @@ def test_every_encoder_trains_resumes_predicts_and_exports(family, head, adapt, 
         assert scores["rmse"] == pytest.approx(logged["rmse"], rel=1e-4)
     predicted = medloom.predict(whole, data, tmp_path / "out", precision="fp32")
     assert len(predicted.labels or predicted.values or predicted.masks) in (6, 8)
+    assert np.isfinite(medloom.embed(whole, data, tmp_path / "features.npz").embeddings).all()
     if adapt == "lora":  # the others export the same graph
         assert medloom.export(whole, "onnx", tmp_path / "model.onnx").path.is_file()
 
@@ -164,13 +165,12 @@ def test_the_learning_rate_decays_from_the_last_block_to_the_first(images, model
 
 def test_auto_follows_the_encoder_the_labels_and_the_budget(images, models, capsys):
     assert trainer_of(HEADS[0], images, models["timm-resnet"])[0].config.adapt == "fine-tune"
-    training, trainer = trainer_of(HEADS[0], images, models["dinov2"])
+    training, _ = trainer_of(HEADS[0], images, models["dinov2"])
     assert (training.config.adapt, training.config.freeze) == ("probe", "encoder")
     assert "adaptation: probe, the encoder is frozen (chosen by auto)" in capsys.readouterr().err
 
-    training.train_size = 5000
     budgets = (Budget(forward_passes=passes) for passes in (2, 25, 200))
-    chosen = [training._choose(budget, 12, trainer.hardware) for budget in budgets]
+    chosen = [budget.adaptation(2 / 12, is_cpu=True) for budget in budgets]
     assert chosen == ["probe", "last-blocks", "fine-tune"]
 
 

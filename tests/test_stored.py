@@ -132,6 +132,8 @@ def test_a_model_of_a_later_format_gives_the_recorded_outputs(name):
     assert model.embed(image) == pytest.approx(expected["embedding"], abs=1e-4)
     if "probabilities" in expected:
         assert model.predict(image) == pytest.approx(expected["probabilities"], abs=1e-4)
+    if "value" in expected:
+        assert model.predict(image) == pytest.approx(expected["value"], abs=1e-3)
     if "voxels_by_value" in expected:
         mask = model.predict(image)
         counts = np.bincount(np.asarray(getattr(mask, "dataobj", mask)).ravel())

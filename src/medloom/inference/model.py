@@ -19,6 +19,7 @@ from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.volume import Array
 from medloom.networks.encoders.families import encoder_of
 from medloom.networks.heads import Classifier
+from medloom.networks.pyramid import PyramidSegmenter
 
 
 @dataclass(eq=False)
@@ -78,6 +79,8 @@ class LoadedModel:
 
     def encode(self, batch: Tensor) -> Tensor:
         """Returns the (B, D) embeddings of a preprocessed batch."""
+        if isinstance(self.network, PyramidSegmenter):
+            batch = self.network.encoder_input(batch)
         return self.encoder.pooled(batch)
 
     @torch.no_grad()

@@ -2,7 +2,6 @@
 
 import time
 from abc import abstractmethod
-from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -19,8 +18,10 @@ from medloom.engine.hardware import Hardware
 from medloom.engine.method import Batch
 from medloom.io.model_folder import ModelFolder
 from medloom.methods.base import Training
+from medloom.methods.budget import Budget
 from medloom.methods.feature_cache import MAX_CACHE_BYTES, STATE, CacheBuilder, FeatureCache
 from medloom.methods.settings import AdaptedRunConfig
+from medloom.networks.encoders.base import Encoder
 from medloom.networks.encoders.families import encoder_of
 from medloom.networks.lora import Update, add_weight_updates, merged_state
 
@@ -28,27 +29,7 @@ Config = TypeVar("Config", bound=AdaptedRunConfig)
 
 LORA_LR_SCALE = 10
 """A low-rank update needs about ten times the learning rate of the weight that it changes."""
-BACKWARD_COST = 2.5
-"""The time of a block's backward pass and update, in forward passes."""
-MIN_EPOCHS = {"fine-tune": 30, "last-blocks": 15}
-"""With fewer epochs than this, `auto` trains less of a ViT, and spends the time on more views."""
-MAX_VIEWS = 32
-VIEW_REUSE = 2
-"""Caching pays only if a cached view is used this often."""
 TIMED_SAMPLES = 8
-
-
-@dataclass(frozen=True)
-class Budget:
-    """What a run can afford for each of its training cases."""
-
-    epochs: float | None = None
-    forward_passes: float | None = None
-    """It is set in place of `epochs` if the run has a time budget."""
-
-    def epochs_at(self, cost: float) -> float:
-        """`cost` is that of one sample, in forward passes of the encoder."""
-        return self.epochs or (self.forward_passes or 0) / cost
 
 
 class AdaptedTraining(Training[Config, Sample]):
@@ -112,7 +93,7 @@ class AdaptedTraining(Training[Config, Sample]):
                 weight.requires_grad_(False)
 
     def lr_scales(self, network: nn.Module) -> dict[nn.Parameter, float]:
-        """Applies layer-wise learning-rate decay (Clark et al., 2020, arXiv:2003.10555)."""
+        """Applies layer-wise learning-rate decay as in ELECTRA (Clark et al., 2020)."""
         if self.config.adapt == "lora":
             updates = (layer for layer in network.modules() if isinstance(layer, Update))
             return {weight: LORA_LR_SCALE for layer in updates for weight in layer.parameters()}
@@ -126,53 +107,42 @@ class AdaptedTraining(Training[Config, Sample]):
     # Choosing
 
     def prepare(self, hardware: Hardware, deadline: float | None) -> None:
-        views, is_chosen = self.config.adaptation.cached_views, self.config.adapt == "auto"
-        if views == "auto":
-            self.config = self.config.changed({"adaptation": {"cached_views": 0}})
         if not self.init:
             if self.config.adapt == "probe":
                 note("  adaptation: probe, of frozen random weights, since there is no --init")
             return
         with torch.random.fork_rng([]):
             network: Any = hardware.place(self.first_network()[0]).eval()
-        encoder = encoder_of(self.info, network)
-        budget, stages = self._budget(network, hardware, deadline), encoder.stages()
-        if is_chosen:
-            adapt = (
-                self._choose(budget, len(stages) - 1, hardware)
-                if encoder.transformer
-                else "fine-tune"
-            )
-            self.config = self.config.changed({"adapt": adapt})
-            self.config = self.config.changed(_implied_settings(self.config, self.init))
+        encoder, budget = encoder_of(self.info, network), self._budget(network, hardware, deadline)
+        stages, how = encoder.stages(), ""
+        if self.config.adapt == "auto":
+            config = self.config.changed({"adapt": self._choose(encoder, budget, hardware)})
+            self.config = config.changed(_implied_settings(config, self.init))
+            how = " (chosen by auto)"
+        note(f"  adaptation: {self._description(len(stages) - 1)}{how}")
         if self.config.adapt != "lora":  # which changes every block
             self._freeze(stages)
-        frozen = network.readout.frozen_fraction if hasattr(network, "readout") else 0
-        builder = CacheBuilder(self, network, hardware)
-        if views == "auto":
-            views = _views_that_pay(budget, frozen) if frozen else 0
-            views = views and min(views, MAX_CACHE_BYTES // builder.bytes_per_view())
-            self.config = self.config.changed({"adaptation": {"cached_views": views}})
-        note(
-            f"  adaptation: {self._description(len(stages) - 1)}" + " (chosen by auto)" * is_chosen
-        )
-        if frozen and views:
-            note(
-                f"  The frozen layers are computed once, for {counted(views, 'view')} of each case."
-            )
-            self._cache = builder.build(views)
+        self._fill_cache(network, budget, hardware)
 
-    def _choose(self, budget: Budget, depth: int, hardware: Hardware) -> str:
+    def _choose(self, encoder: Encoder[Any], budget: Budget, hardware: Hardware) -> str:
         """Trains as much of a ViT as the labels and the time allow."""
+        if not (vit := encoder.transformer):
+            return "fine-tune"
         if self.train_size < self.few_cases:
             return "probe"
-        # Without a time budget, a CPU would take hours to fine-tune all of it.
-        is_patient = hardware.device.type != "cpu" or budget.epochs is None
-        if is_patient and budget.epochs_at(1 + BACKWARD_COST) >= MIN_EPOCHS["fine-tune"]:
-            return "fine-tune"
-        trained = min(1, self.config.adaptation.blocks / depth)
-        cost = trained * (1 + BACKWARD_COST) + (1 - trained) / VIEW_REUSE
-        return "last-blocks" if budget.epochs_at(cost) >= MIN_EPOCHS["last-blocks"] else "probe"
+        last_blocks = min(1, self.config.adaptation.blocks / len(vit.blocks))
+        return budget.adaptation(last_blocks, is_cpu=hardware.device.type == "cpu")
+
+    def _fill_cache(self, network: Any, budget: Budget, hardware: Hardware) -> None:
+        frozen = network.readout.frozen_fraction if hasattr(network, "readout") else 0
+        builder, views = CacheBuilder(self, network, hardware), self.config.adaptation.cached_views
+        if views == "auto":
+            views = budget.cached_views(frozen) if frozen else 0
+            views = views and min(views, MAX_CACHE_BYTES // builder.bytes_per_view())
+            self.config = self.config.changed({"adaptation": {"cached_views": views}})
+        if frozen and views:
+            note(f"  frozen layers: computed once, for {counted(views, 'view')} of each case")
+            self._cache = builder.build(views)
 
     def _budget(self, network: Any, hardware: Hardware, deadline: float | None) -> Budget:
         config = self.config
@@ -212,18 +182,9 @@ def _implied_settings(config: AdaptedRunConfig, init: ModelFolder | None) -> Tre
         raise UserError(
             f"--adapt {adapt} adapts pretrained weights, but {cause}. Use --adapt auto."
         )
+    implied: Tree = {}
+    if not init and config.adaptation.cached_views == "auto":
+        implied["adaptation"] = {"cached_views": 0}
     if adapt == "probe" or (is_frozen and adapt == "auto"):
-        return {"adapt": "probe", "freeze": "encoder"}
-    return {"adapt": "fine-tune"} if adapt == "auto" and not init else {}
-
-
-def _views_that_pay(budget: Budget, frozen: float) -> int:
-    """Returns how many views of each case to cache, or 0 if new ones are affordable every epoch."""
-    trained = (1 - frozen) * (1 + BACKWARD_COST)
-    if budget.epochs_at(frozen + trained) >= 4 * MAX_VIEWS and not budget.epochs:
-        return 0
-    if budget.epochs:
-        return min(MAX_VIEWS, int(budget.epochs / VIEW_REUSE**2))
-    # A head alone trains in little time, but not in none.
-    views = budget.epochs_at(frozen + VIEW_REUSE * max(trained, 0.15))
-    return int(np.clip(views, 1, MAX_VIEWS))
+        return implied | {"adapt": "probe", "freeze": "encoder"}
+    return implied | ({"adapt": "fine-tune"} if adapt == "auto" and not init else {})

@@ -17,6 +17,7 @@ from medloom.inference.model import HeadedModel
 from medloom.io.model_folder import ModelInfo
 from medloom.io.tables import column_key
 from medloom.io.volume import Array
+from medloom.networks.heads import Regressor
 from medloom.report.page import Section
 from medloom.tasks.base import PredictionTask, PrimaryMetric
 from medloom.tasks.embedding.probes import ridge_probe
@@ -62,6 +63,7 @@ class Regression(PredictionTask[HeadedModel, Input, float, float]):
             axis = model.preprocessor.left_right_axis + 1
             views.append([np.flip(array, axis).copy() for array in views[0]])
         features = torch.from_numpy(np.mean([*map(model.embed, views)], axis=0)).to(model.weight)
+        assert isinstance(model.network, Regressor)
         values = [model.network.value_of(row) for row in features]
         require_finite(model, values)
         return values
