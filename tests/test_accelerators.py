@@ -1,6 +1,5 @@
 """Checks, without a GPU, that a training step is fit to run on one."""
 
-from contextlib import nullcontext
 from importlib import import_module
 
 import pytest
@@ -72,10 +71,10 @@ def test_no_training_step_syncs_with_the_device(data_for, monkeypatch, recipe):
     settings = TINY[recipe] | {"steps": 3}
     if recipe in ("segment", "sat-nano"):
         settings |= {"augment": {"warp": 1, "intensity": 1, "gamma": 0.3, "noise": 0.1}}
+        settings["augment"] |= {"elastic": 1, "bias_field": 1, "blur": 1, "low_resolution": 1}
     if recipe == "sat-nano":
         settings |= {"variation": {"zoom": 1, "noise": 1, "sharpen": 1, "scale": 1, "gamma": [1]}}
     training = training_of(recipe, data_for(recipe), settings)
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     monkeypatch.setattr(import_module("torch.optim.adam"), "_device_dtype_check_for_fused", id)
     trainer = Trainer(training, training.config, Hardware(META, "fp32"))
 
@@ -97,7 +96,7 @@ def test_reading_metrics_in_batches_changes_no_metric_or_weight(pictures, tmp_pa
     assert metrics_and_model("together") == one_by_one
 
 
-@pytest.mark.parametrize("recipe", ["hyspark", "segment", "segment-small", "sat-nano"])
+@pytest.mark.parametrize("recipe", ["hyspark", "hyspark-finetune", "segment", "sat-nano"])
 def test_gradient_checkpointing_saves_memory_and_changes_no_weight(data_for, recipe):
     def step(recompute):
         settings = TINY[recipe] | {"steps": 1, "recompute": recompute, "schedule.warmup": 0}
@@ -129,7 +128,7 @@ def test_an_out_of_memory_error_suggests_a_remedy(
     def too_large(*_):
         return torch.empty(2**60, dtype=torch.uint8)
 
-    monkeypatch.setattr("medloom.methods.segment.method.cross_entropy_and_dice", too_large)
+    monkeypatch.setattr("medloom.methods.segment.method.loss_terms", too_large)
     args = flags(TINY["segment-small"] | settings)
     outcome = run(capsys, "train", "segment-small", "--data", phantoms, "--out", tmp_path, *args)
     assert (outcome.status, remedy in outcome.err) == (2, True), outcome.err

@@ -125,6 +125,7 @@ def trainer_of(recipe, data, init, **settings):
     training = training_of(recipe, data, IMAGES | {"init": str(init), "steps": 4} | settings)
     hardware = Hardware(torch.device("cpu"), "fp32")
     training.prepare(hardware, None)
+    training.fill_cache()
     return training, Trainer(training, training.config, hardware)
 
 

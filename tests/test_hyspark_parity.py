@@ -16,7 +16,7 @@ from medloom.io.model_folder import ModelFolder
 from medloom.methods.hyspark import published
 from medloom.methods.hyspark.network import HySparK, squared_error
 from medloom.methods.loading import load_model
-from medloom.methods.segment.method import cross_entropy_and_dice
+from medloom.methods.segment.loss import cross_entropy_and_dice
 from medloom.networks.encoders.hybrid import VisiblePatches, position_table, to_voxels
 from medloom.networks.settings import HybridEncoderSettings
 from medloom.networks.weights import rename_key

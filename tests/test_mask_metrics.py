@@ -14,11 +14,11 @@ from scipy import ndimage
 from medloom.data.cases import Case, Source
 from medloom.data.labels import IGNORED
 from medloom.data.reading import LoadedCase
+from medloom.data.voxel_sets import VoxelSet
 from medloom.io.volume import IMAGE_THICKNESS_MM, Volume
 from medloom.tasks.segmentation.lesions import lesion_counts
 from medloom.tasks.segmentation.metrics import CaseScores, mask_scores, match_label_map
 from medloom.tasks.segmentation.overlay import overlay
-from medloom.tasks.segmentation.voxel_sets import VoxelSet
 
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 shapes = st.tuples(st.integers(2, 9), st.integers(2, 7), st.integers(1, 20))

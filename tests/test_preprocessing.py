@@ -19,7 +19,7 @@ from medloom.data.preprocessing.fingerprint import fit_preprocessing
 from medloom.data.preprocessing.volumes import cache_volumes, preprocess_volume
 from medloom.data.settings import AugmentSettings, DataSettings, PreprocessingSettings
 from medloom.io.volume import Volume
-from medloom.methods.segment.method import plan_network
+from medloom.methods.segment.planner import plan_network
 from medloom.training.request import Request
 
 from support.phantoms import phantom, save, write_data_set
@@ -31,9 +31,7 @@ def checked(folder):
 
 def preprocessed(folder, **settings):
     cases = checked(folder)
-    return cache_volumes(
-        cases, fit_preprocessing(PreprocessingSettings(**settings), [case.stats for case in cases])
-    )
+    return cache_volumes(cases, fit_preprocessing(PreprocessingSettings(**settings), cases))
 
 
 def test_the_published_preprocessing_matches_monai():
@@ -103,7 +101,7 @@ def test_the_cache_is_rebuilt_after_new_settings_corruption_or_a_changed_file(tm
 
 def test_thick_slices_are_pooled_late_as_in_nnunet():
     config = Request.read(
-        "segment", {"network": "unet", "crop": "auto", "crop_voxels": 320 * 256 * 20}
+        "segment", {"unet.widths": [32, 64, 128, 256, 320, 320], "crop_voxels": 320 * 256 * 20}
     ).config()
     plan = plan_network(config, [320, 256, 20], (0.625, 0.625, 3.6))
     assert plan["crop"] == (320, 256, 20)
@@ -117,18 +115,16 @@ def test_thick_slices_are_pooled_late_as_in_nnunet():
     st.sampled_from(["unet", "hybrid"]),
 )
 def test_the_planned_patch_size_fits_the_network_for_any_scan(shape, spacing, network):
-    config = Request.read("segment-small", {"network": network}).config()
+    sizes = {"unet.widths": [8, 24, 48, 96, 128], "crop_voxels": 50_000}
+    config = Request.read("segment-small", {"network": network} | sizes).config()
     planned = config.changed(plan_network(config, list(shape), spacing))
     assert not np.mod(planned.crop, planned.patch_size_multiple).any()
     assert np.prod(planned.patch_size_multiple) < np.prod(planned.crop) <= config.crop_voxels
     assert planned.changed(plan_network(planned, list(shape), spacing)) == planned
 
 
-@pytest.mark.parametrize("recipe", ["segment", "segment-small"])
-def test_augmentation_never_swaps_left_and_right(recipe):
-    augment = (
-        Request.read(recipe, {"augment.warp": 1, "augment.rotation_degrees": 30}).config().augment
-    )
+def test_rotation_and_elastic_deformation_never_swap_left_and_right():
+    augment = AugmentSettings(warp=1, rotation_degrees=30, elastic=0.5)
     _, mask, _ = phantom(0)
     for seed in range(50):
         location = draw_location(

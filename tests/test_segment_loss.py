@@ -2,9 +2,13 @@
 
 import pytest
 import torch
-from monai.losses import DiceCELoss
+from monai.losses import DiceCELoss, DiceLoss
 
-from medloom.methods.segment.method import cross_entropy_and_dice
+import medloom
+from medloom.methods.segment.loss import batch_dice_loss, cross_entropy_and_dice, loss_terms
+
+from support.commands import weights_of
+from support.phantoms import TINY
 
 
 @pytest.fixture
@@ -53,3 +57,41 @@ def test_half_precision_does_not_overflow():
     assert total_loss(logits.half(), masks).item() == pytest.approx(
         total_loss(logits, masks).item(), rel=1e-3
     )
+
+
+def test_batch_dice_matches_monai(batch):
+    logits, masks = batch
+    masks[0] = 0
+    monai = DiceLoss(
+        include_background=False,
+        to_onehot_y=True,
+        softmax=True,
+        squared_pred=True,
+        smooth_nr=0,
+        smooth_dr=1e-6,
+        batch=True,
+    )
+    loss = batch_dice_loss(*loss_terms(logits, masks)[1:])
+    torch.testing.assert_close(loss, monai(logits, masks[:, None]))
+    # Unlike a sample's own Dice, it lowers a label's logits in the sample that is empty.
+    assert (torch.autograd.grad(loss, logits)[0][0, 1].sum()) > 0
+
+
+def test_batch_dice_does_not_count_a_label_where_it_is_unknown(batch):
+    logits, masks = batch
+    masks[0][masks[0] == 2] = 0
+    known = torch.tensor([[True, True, False, True], [True] * 4])
+    both, second = loss_terms(logits, masks, known), loss_terms(logits[1:], masks[1:])
+    torch.testing.assert_close(both.total.sum(0)[2], second.total[0, 2])
+
+
+def test_batch_dice_does_not_depend_on_gradient_accumulation(phantoms, tmp_path):
+    def weights(name, **settings):
+        settings |= TINY["segment-small"] | {"precision": "fp64", "batch_size": 3, "steps": 3}
+        return weights_of(
+            medloom.train("segment-small", phantoms, tmp_path / name, set=settings).run
+        )
+
+    whole = weights("whole")
+    torch.testing.assert_close(weights("parts", micro_batch_size=1), whole, rtol=0, atol=1e-7)
+    assert not weights("own", batch_dice=False)["heads.0.bias"].allclose(whole["heads.0.bias"])

@@ -115,6 +115,7 @@ def test_a_bare_open_clip_model_of_format_1_is_still_a_base(stored):
         del config[key]
     for key in ("planned_steps", "training_record", "init_record", "split_version"):
         del config[key]
+    del config["single_piece_labels"]
     del config["calibration"], config["fitting_record"], config["label_column"]
     config |= {"format_version": 1, "flat": False, "mirrored_axes": [], "trained_on": []}
     (model / "config.json").write_text(json.dumps(config))

@@ -30,13 +30,13 @@ SIZES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     ),
     "simsiam": BYOL,
     "byol": BYOL,
-    "segment": ({"batch_size": 1, "crop": [48] * 3}, {"batch_size": 4, "crop": [96] * 3}),
+    "hyspark-finetune": ({"batch_size": 1, "crop": [48] * 3}, {"batch_size": 4, "crop": [96] * 3}),
     "classify": ({"batch_size": 4}, {"batch_size": 32}),
 }
 """Each recipe has settings for a CPU and for a GPU. The plain versions have no dropout."""
 
 REPORT_TOKENS = 60
-STRUCTURES = {"segment": 13}
+STRUCTURES = {"hyspark-finetune": 13}
 """This matches the published network's output layer. Other recipes get 32 structures."""
 
 

@@ -168,6 +168,6 @@ PLAIN = {
     "sat-knowledge": sat_knowledge,
     "simsiam": byol,
     "byol": byol,
-    "segment": segment,
+    "hyspark-finetune": segment,
     "classify": classify,
 }

@@ -146,6 +146,8 @@ def train(
     device: Annotated[str | None, DEVICE] = None,
     precision: Annotated[str | None, PRECISION] = None,
     set: Annotated[Repeated, _set_option("Setting override, such as optimizer.lr=1e-3.")] = None,
+    dry_run: Annotated[bool, _switch("--dry-run", "Dry run: only show the plan.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Train a recipe. If it stops, run the same command to resume."""
     _run(medloom.train, locals())

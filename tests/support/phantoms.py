@@ -24,7 +24,8 @@ _ENCODER = {
 TINY = {**pictures.TINY, **reports.TINY, **terms.TINY} | {
     "hyspark": _COMMON | _ENCODER | {"decoder_width": 16, "batch_size": 4},
     "hyspark-small": _COMMON | _ENCODER | {"decoder_width": 16},
-    "segment": _COMMON | _ENCODER,
+    "hyspark-finetune": _COMMON | _ENCODER,
+    "segment": _COMMON | {"unet.widths": [8, 16], "unet.blocks": 1},
     "segment-small": _COMMON | {"unet.widths": [8, 16]},
 }
 """Settings that make each recipe train quickly."""

@@ -23,6 +23,7 @@ from medloom.io.files import (
     make_folder,
     pretty_path,
 )
+from medloom.io.run_folder import RunFolder
 
 PRETRAIN_MINUTES = 0.75
 SEGMENT_MINUTES = 1.75
@@ -67,13 +68,13 @@ def demo(
     train("hyspark-small", data, pre, minutes=PRETRAIN_MINUTES, set=hardware)
     flags = "--out", seg, "--init", pre, "--minutes", SEGMENT_MINUTES
     _announce("train segment-small --data", data, *flags)
-    trained = train("segment-small", data, seg, init=pre, minutes=SEGMENT_MINUTES, set=hardware)
+    train("segment-small", data, seg, init=pre, minutes=SEGMENT_MINUTES, set=hardware)
     _announce("evaluate", seg, "--data", data, "--split val")
     scores = evaluate(seg, data, split="val", device=device, precision=precision)
     note(str(scores))
     _announce("predict", seg, held_out, "--out", masks)
     predict(seg, held_out, masks, device=device, precision=precision)
-    return DemoResult(scores.metrics["dice"], trained.report, masks)
+    return DemoResult(scores.metrics["dice"], RunFolder(seg).report, masks)
 
 
 def _write_missing_data(folder: Path) -> Path:

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from medloom.core.errors import UserError, counted
 from medloom.core.results import Result
@@ -12,6 +12,9 @@ from medloom.data.settings import as_sources
 from medloom.io.files import PathLike, absolute, pretty_path
 from medloom.io.run_folder import RunFolder
 from medloom.training.request import Request
+
+if TYPE_CHECKING:
+    from medloom.training.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,9 @@ class TrainResult(Result):
     """The last step's loss and validation metrics."""
     warnings: list[str] = field(default_factory=list)
     """The reasons to doubt those metrics."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self) | {key: str(getattr(self, key)) for key in ("run", "model", "report")}
 
     def __str__(self) -> str:
         scores = "".join(
@@ -54,7 +60,8 @@ def train(
     device: str | None = None,
     precision: str | None = None,
     set: Mapping[str, Any] | None = None,
-) -> TrainResult:
+    dry_run: bool = False,
+) -> "TrainResult | Plan":
     """Train a recipe, by name or as a YAML file, into the run folder `out`.
 
     A second call resumes from the last checkpoint, with the run's saved settings. `set` overrides
@@ -62,6 +69,7 @@ def train(
     the recipe's value. `fold`, such as "2/5", holds out that cross-validation fold of the patients.
     `adapt` says how much of `init` trains: `probe`, `last-blocks`, `lora`, `fine-tune` or `auto`.
     `devices` is per node. Under `torchrun` or `srun`, it and `nodes` follow from the launcher.
+    With `dry_run`, it returns the `settings`, `parameters` and `memory_gb`, and needs no `out`.
     """
     started = time.time()
     flags = {
@@ -81,12 +89,15 @@ def train(
     }
     flags = {key: value for key, value in flags.items() if value is not None}
     request = Request.read(recipe, {**(set or {}), **flags})
-    run = RunFolder(_run_path(recipe, out))
+    run = None if dry_run else RunFolder(_run_path(recipe, out))
     request.refuse_unknown_keys()
     # They load torch, which takes seconds that a mistyped setting should not have to wait.
-    from medloom.training.config import settings_for
+    from medloom.training.config import configure, settings_for
+    from medloom.training.dry_run import plan_run
     from medloom.training.run import TrainingJob
 
+    if run is None:
+        return plan_run(*configure(request))
     config, init_model = settings_for(request, run)
     # A saved `config.yaml` lists every setting, whether or not its run used it.
     typed = [] if "format_version" in request.overrides else [*request.overrides]

@@ -45,7 +45,7 @@ def file_states(case: Case) -> list[object] | None:
 
     A file that cannot be accessed counts as missing.
     """
-    masks = [case.mask, *(structure.path for structure in case.structures)]
+    masks = [case.mask, *case.further_masks, *(structure.path for structure in case.structures)]
     masks += (piece.path for piece in case.pieces or ())
     paths = [*case.images, *filter(None, masks if case.mask else ())]
     try:

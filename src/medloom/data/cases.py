@@ -99,6 +99,8 @@ class Case:
     """The `patient_key`, once near-duplicates may have linked the patient to others."""
     value: float | None = None
     """The number that a regression predicts. Its task reads that from the label."""
+    further_masks: tuple[Path, ...] = ()
+    """Label maps that add to `mask`, as `NAME_mask_1` adds a second lesion to `NAME_mask`."""
 
     def series_of(self, path: Path) -> Series | None:
         return next((series for series in self.series if series.files[0] == str(path)), None)

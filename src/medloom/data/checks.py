@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 from pydantic import TypeAdapter
 
 from medloom.core import ranks
@@ -28,6 +29,7 @@ from medloom.data.reading import is_nearly_black
 from medloom.data.signatures import SIGNATURE_REVISION
 from medloom.data.stats import CaseStats, case_stats
 from medloom.io.files import UnusableFile, pretty_path
+from medloom.io.volume import Grid
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,14 @@ class CheckedCase:
     @property
     def labels(self) -> Labels:
         return self.case.source.labels or {}
+
+    def grid(self, slice_axis: int | None) -> Grid:
+        """Returns the grid that preprocessing starts from, without reading the scan."""
+        stats, orientation = self.stats, self.case.orientation
+        if slice_axis is None or (stored := stats.stored_grid) is None:
+            return Grid(stats.shape, np.diag([*stats.spacing_mm, 1]))
+        reoriented = stored.blank().reoriented(orientation)
+        return reoriented.with_slices_along(slice_axis, orientation).grid
 
 
 def labels_of(cases: Sequence[CheckedCase]) -> Labels:

@@ -44,6 +44,8 @@ def read_labels(
         return combine_masks(_structures(case, image), shape, labels, path)
     channels = len(labels) if source.data_set else 1
     stored = _read_aligned(case, image, path, channels)
+    for further in case.further_masks:
+        stored = np.where(stored, stored, _read_aligned(case, image, further, channels))
     if len(stored) > 1:
         masks = ((label, (), channel > 0.5) for label, channel in zip(labels, stored, strict=True))
         return combine_masks(masks, shape, labels, path)

@@ -49,6 +49,15 @@ class LoadedCase:
         """Returns a hash that does not depend on the file name, compression or axis order."""
         return array_digest(self.image.voxels)
 
+    def with_slices_along(self, axis: int | None, orientation: str) -> "LoadedCase":
+        """Moves the slice axis of a thick-slice scan and its mask to `axis`, if one is given."""
+        if axis is None:
+            return self
+        image, mask = self.image.with_slices_along(axis, orientation), self.mask
+        if mask is not None:
+            mask = Volume(mask[None], self.image.affine).reoriented_like(image.affine).voxels[0]
+        return replace(self, image=image, mask=mask)
+
     def in_original_orientation(self, reoriented: Array) -> Array:
         """Converts a reoriented (X, Y, Z) array back to the axis order of the first image file."""
         volume = Volume(reoriented[None], self.image.affine)
@@ -130,7 +139,7 @@ def load_case(case: Case) -> LoadedCase:
 
 def load_mask(case: Case, stored_grid: Grid) -> LoadedCase:
     """Loads a volume's mask alone, given the grid of its first file. The image is left blank."""
-    blank = Volume(np.broadcast_to(np.float32(0), (1, *stored_grid.shape)), stored_grid.affine)
+    blank = stored_grid.blank()
     mask, overlaps = read_labels(case, blank, [])
     image = blank.reoriented(case.orientation)
     return LoadedCase([Scan(blank, None, ())], image, case.modalities, mask, (), overlaps)

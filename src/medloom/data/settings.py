@@ -17,6 +17,7 @@ from medloom.core.settings import (
     Settings,
     Spacing,
     check,
+    resolved,
     unflatten,
 )
 from medloom.data.cases import modality_name
@@ -112,8 +113,10 @@ class PreprocessingSettings(Settings):
     """Target spacing for every modality, which overrides those above."""
     intensity: Literal["zscore", "clipped"] | None = None
     """Intensity normalisation for every modality that is left at `auto` above."""
-    max_voxels: Count | None = None
-    """Maximum voxel count of the median scan. An `auto` spacing is coarsened until it fits."""
+    max_voxels: Count | Auto | None = None
+    """Maximum voxel count of the median scan, for an `auto` spacing. `auto` follows the budget."""
+    slice_axis: Annotated[Annotated[int, Field(ge=0, le=2)] | Auto | None, Resume.FITTED] = None
+    """Slice axis: where thick slices are stacked, at any tilt. `auto` sets it for such data."""
     image_pixels: Annotated[Count | Auto | None, Resume.FITTED] = None
     """Common size of 2D images, in pixels. `auto` is their median, but at most `max_voxels`."""
     white: Annotated[Count | None, Resume.FITTED] = None
@@ -130,8 +133,10 @@ class PreprocessingSettings(Settings):
 
 
 class AugmentSettings(Settings):
-    flip: tuple[Fraction, Fraction, Fraction] = (0, 0, 0)
-    """Probability of flipping left-right, posterior-anterior and inferior-superior."""
+    flip: tuple[Fraction, Fraction, Fraction] | Auto = (0, 0, 0)
+    """Flip probability: left-right, posterior-anterior, inferior-superior. `segment` has `auto`."""
+    quarter_turns: bool = False
+    """Rotations by multiples of 90° that keep thick slices in their plane, and mirror nothing."""
     warp: Fraction = 0
     """Probability of a random rotation and scaling."""
     rotation_degrees: Annotated[float, Field(ge=0, le=180)] = 15
@@ -148,10 +153,18 @@ class AugmentSettings(Settings):
     """Gamma augmentation: the exponent is up to 1 + this, or its inverse."""
     noise: NonNegative = 0
     """Gaussian noise: its maximum standard deviation."""
+    elastic: Fraction | Auto = 0.0
+    """Probability of elastic deformation. In `segment`, `auto` is higher with less data."""
+    bias_field: Fraction | Auto = 0.0
+    """Probability of a bias field, for each channel. `auto` is as for `elastic`, but 0 for CT."""
+    blur: Fraction | Auto = 0.0
+    """Probability of Gaussian blur, for each channel. `auto` is as for `elastic`."""
+    low_resolution: Fraction | Auto = 0.0
+    """Probability of simulated low resolution, for each channel. `auto` is as for `elastic`."""
 
     def flip_by_axis(self, orientation: str) -> list[float]:
         """Returns the flip probability of each axis of a volume in this orientation."""
-        return [self.flip["RASLPI".index(letter) % 3] for letter in orientation]
+        return [resolved(self.flip)["RASLPI".index(letter) % 3] for letter in orientation]
 
 
 Area = Annotated[float, Field(gt=0, le=1)]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from medloom.core import ranks
+from medloom.core.autocast import autocast
 from medloom.core.errors import UserError, counted
 from medloom.core.tensors import to_device
 from medloom.engine.heap import keeping_freed_memory
@@ -57,6 +58,13 @@ class Hardware:
         """The parameters' dtype. Mixed precision casts single operations, under `autocast`."""
         return torch.float64 if self.precision == "fp64" else torch.float32
 
+    @property
+    def memory_gb(self) -> float | None:
+        """The memory of a CUDA device. Any other device shares that of the machine."""
+        if self.device.type != "cuda":
+            return None
+        return torch.cuda.get_device_properties(self.device).total_memory / 1e9
+
     def place(self, network: Network) -> Network:
         network.to(self.device, self.dtype)
         if self.device.type != "mps":
@@ -90,8 +98,7 @@ class Hardware:
         return batch
 
     def autocast(self) -> AbstractContextManager[object]:
-        half = _HALF_DTYPES.get(self.precision)
-        return torch.autocast(self.device.type, half, enabled=half is not None)
+        return autocast(self.device, _HALF_DTYPES.get(self.precision))
 
     @contextmanager
     def configured(self, threads: int, tf32: bool) -> Iterator[None]:

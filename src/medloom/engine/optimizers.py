@@ -7,6 +7,7 @@ import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import reduce
 from itertools import accumulate
 from typing import Any
 
@@ -87,10 +88,13 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     if len(matrix) > matrix.shape[1]:
         return orthogonalised(matrix.T).T
     (a, b, c), x = NEWTON_SCHULZ_COEFFICIENTS, matrix / matrix.norm().clamp(min=1e-7)
-    for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+    # Each step multiplies x by a polynomial of its small Gram matrix, so x is touched only twice.
+    gram, identity = x @ x.T, torch.eye(len(x), dtype=x.dtype, device=x.device)
+    factors: list[Tensor] = []
+    for step in range(NEWTON_SCHULZ_STEPS):
+        gram = factors[-1] @ gram @ factors[-1] if step else gram
+        factors.append(torch.addmm(gram, gram, gram, beta=b, alpha=c).add_(identity, alpha=a))
+    return reduce(torch.mm, factors) @ x
 
 
 class Muon(AdamW):

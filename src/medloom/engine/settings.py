@@ -122,6 +122,8 @@ class TrainSettings(HardwareSettings):
     """Checkpoint interval in steps. If not set, one is saved about twice a minute."""
     devices: Annotated[Count, Resume.MACHINE] = 1
     """Devices per node: the number of processes, each with one GPU or a part of the CPU."""
+    device_memory_gb: Annotated[Positive | None, Resume.MAY_CHANGE] = None
+    """Device memory to plan for. If not set, it is the GPU's own, or 8 GB without a CUDA GPU."""
     threads: Annotated[Count | Auto, Resume.MAY_CHANGE] = "auto"
     """CPU threads per node. Their number changes the rounding, so a resumed run keeps it."""
     workers: Annotated[Annotated[int, Field(ge=0)] | Auto, Resume.MACHINE] = "auto"

@@ -39,7 +39,8 @@ class Trainer:
         self.optimizer = build_optimizer(
             self.network, settings.optimizer, method.lr_scales(self.network)
         )
-        self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
+        is_scaled = hardware.precision == "fp16" and hardware.device.type != "meta"
+        self.scaler = torch.GradScaler(hardware.device.type, enabled=is_scaled)
         self._set_training()
 
     @cached_property

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from medloom.core.console import warn
 from medloom.core.errors import UserError
 from medloom.core.settings import Tree
 from medloom.data.preprocessing.volumes import CLIPPED_HU, CLIPPED_PERCENTILES
@@ -56,6 +57,13 @@ def write(model: LoadedModel, draft: Path, path: Path) -> str:
         ),
         f"SCANS is a folder of {files}",
     ]
+    if (axis := model.settings.preparation.slice_axis) is not None:
+        limit = (
+            f"thick slices must be stacked along axis {axis} of {info.orientation}. "
+            "Only `medloom predict` turns a scan that is tilted further than 45°."
+        )
+        notes.append(f"In this bundle, {limit}")
+        warn(f"in the bundle, {limit}")
     write_text(draft / "docs" / "README.md", "\n\n".join(notes) + "\n")
     config = shlex.quote(pretty_path(path / "configs" / "inference.json"))
     return COMMAND.format(config=config, root=shlex.quote(pretty_path(path)))
@@ -69,6 +77,9 @@ def _inference(model: LoadedModel, modalities: Sequence[str]) -> Tree:
     """MONAI runs this config's expressions as Python, so only numbers are inserted in them."""
     info, count = model.info, len(modalities)
     values = [0, *info.labels]
+    # It treats each label by itself, which would cut a label in two around those nested in it.
+    single = [value for value in info.single_piece_labels if value not in info.nesting]
+    keep_largest = _transform("KeepLargestConnectedComponentd", "pred", applied_labels=single)
     postprocessing = [
         _transform(
             "Invertd", "pred", transform="@preprocessing", orig_keys="image", nearest_interp=False
@@ -77,6 +88,7 @@ def _inference(model: LoadedModel, modalities: Sequence[str]) -> Tree:
         _transform(
             "MapLabelValued", "pred", orig_labels=[*range(len(values))], target_labels=values
         ),
+        *[keep_largest] * bool(single),
         _transform(
             "SaveImaged",
             "pred",

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from medloom.core.autocast import full_precision
 from medloom.core.memory import claim_memory
 from medloom.core.settings import Shape
 from medloom.data.grids import neighbours, positions
@@ -114,7 +115,7 @@ def logit_planes(
     planes = sliding_window(compute, volume, patch_size, window)
     for box, plane in _resample(planes, image.grid, grid):
         # In half precision, near-ties would go to the lower class.
-        with torch.autocast(plane.device.type, enabled=False):
+        with full_precision(plane.device):
             logits = F.linear(plane, head.weight, head.bias) if head_last else plane
         yield box, logits
 

@@ -28,7 +28,7 @@ from medloom.io.volume import RAS
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 GREY, COLOUR = ("grey",), ("red", "green", "blue")
 """The channels of 2D images, which are stored where a volume has its modalities."""
@@ -85,8 +85,10 @@ class ModelInfo(BaseModel):
     """Those of the models that it was initialised from."""
     calibration: dict[str, LabelCalibration] = {}
     """The calibration and the operating threshold of each label that has one."""
+    single_piece_labels: tuple[int, ...] = ()
+    """The labels of which a predicted mask keeps only the largest component."""
     fitting_record: CaseRecord = CaseRecord()
-    """The validation cases on which those were fitted."""
+    """The validation cases on which that postprocessing was fitted."""
     split_version: int = 2
     """The `data.split_version` of its run, by which `evaluate` finds the same splits."""
     bases: tuple[str, ...] = ()

@@ -13,7 +13,7 @@ from medloom.io.files import PARTIAL, UnusableFile, is_occupied, make_folder, re
 from medloom.io.model_folder import check_format
 from medloom.io.upgrade import upgrade_run
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # The loader processes of a killed run hold its lock for up to five seconds.
 _LOCK_WAIT_S = 6

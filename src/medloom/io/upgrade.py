@@ -11,25 +11,39 @@ _BEFORE_ADAPTATION: dict[str, Tree] = {
     "segment": _FINE_TUNING | {"any_orientation": False, "preparation": {"image_pixels": None}},
 }
 """What runs of format 1 did, in settings that they did not have and that the recipes now set."""
+_EARLIER_UNET = {"block_convolutions": 1, "normalisation": "instance"}
+_BEFORE_PLANNER: Tree = {
+    "augment": dict.fromkeys(("elastic", "bias_field", "blur", "low_resolution"), 0),
+    "unet": _EARLIER_UNET,
+    "batch_dice": False,
+    "find_orientation": False,
+    "labelled_scans": 0,
+    "swapped_labels": [],
+}
+"""The same for runs of `segment` up to format 2."""
 
 
 def upgrade_model(config: Tree) -> Tree:
     """Returns the content of a model folder's `config.json` in the current format."""
-    for step in (_model_1_to_2, _model_2_to_3)[int(config["format_version"]) - 1 :]:
+    for step in (_model_1_to_2, _model_2_to_3, _model_3_to_4)[int(config["format_version"]) - 1 :]:
         config = step(config)
     return config
 
 
 def upgrade_run(config: Tree) -> Tree:
     """Returns a run's `config.yaml`, or a recipe file, in the current format."""
-    if str(config.get("format_version")) != "1":
+    if (version := str(config.get("format_version"))) not in ("1", "2"):
         return config
-    config, data = config | {"format_version": 2}, config.get("data")
-    # A recipe that `medloom recipes` printed names no data, and so has no split to repeat.
-    if isinstance(data, dict) and data.get("sources"):
+    config, data, method = config | {"format_version": 3}, config.get("data"), config.get("method")
+    # A recipe that `medloom recipes` printed names no data, and so has no run to repeat.
+    if not (isinstance(data, dict) and data.get("sources")):
+        return config
+    if version == "1":
         config = {"postprocessing": "none"} | config | {"data": {"split_version": 1} | data}
-        config = merge(_BEFORE_ADAPTATION.get(str(config.get("method")), {}), config)
-    return config
+        config = merge(_BEFORE_ADAPTATION.get(str(method), {}), config)
+    if "preparation" in config:
+        config = merge({"preparation": {"slice_axis": None}}, config)
+    return merge(_BEFORE_PLANNER, config) if method == "segment" else config
 
 
 def _model_1_to_2(config: Tree) -> Tree:
@@ -60,3 +74,9 @@ def _model_2_to_3(config: Tree) -> Tree:
         if scans := config.pop(old, ()):
             config |= {new: {"sources": [{"scans": scans}]}, "split_version": 1}
     return config
+
+
+def _model_3_to_4(config: Tree) -> Tree:
+    """Format 4 has postprocessing of masks, and states more of a U-Net's architecture."""
+    unet = {"settings": {"unet": _EARLIER_UNET}} if config["encoder"] == "unet" else {}
+    return merge(config, unet, {"format_version": 4})

@@ -26,12 +26,25 @@ MAX_PIXELS = 178_956_970
 IMAGE_THICKNESS_MM = 999.0
 """A 2D image is stored as one slice this thick, so that nothing rotates or pools across it."""
 
+THICK_SLICE_RATIO = 2
+"""Slices are thick if they are at least this many times as far apart as their pixels."""
+
 LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 """Converts between LPS (DICOM, ITK) and RAS (NIfTI) coordinates, in either direction."""
 
 
 def is_single_slice(spacing_mm: tuple[float, float, float]) -> bool:
     return spacing_mm[2] == IMAGE_THICKNESS_MM
+
+
+def slice_axis_of(spacing_mm: Sequence[float]) -> int | None:
+    """Returns the axis across the slices of a thick-slice scan, and None for any other scan."""
+    _, middle, coarsest = sorted(spacing_mm)
+    return [*spacing_mm].index(coarsest) if coarsest >= THICK_SLICE_RATIO * middle else None
+
+
+def left_right_axis(orientation: str) -> int:
+    return orientation.replace("L", "R").index("R")
 
 
 def is_orientation(code: str) -> bool:
@@ -60,6 +73,10 @@ class Grid:
     def voxel_ml(self) -> float:
         return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1000
 
+    def blank(self) -> "Volume":
+        """Returns a volume of zeros on this grid, which takes no memory."""
+        return Volume(np.broadcast_to(np.float32(0), (1, *self.shape)), self.affine)
+
     def distance_mm(self, other: "Grid") -> float:
         """Returns the largest distance between matching corners of two grids of the same shape."""
         corners = np.indices((2, 2, 2)).reshape(3, -1) * (np.array(self.shape)[:, None] - 1)
@@ -80,11 +97,23 @@ class Volume:
 
     def reoriented(self, orientation: str = RAS) -> "Volume":
         """Permutes and flips the axes to `orientation`, whose letters say where each points."""
-        affine = np.diag([0.0, 0, 0, 1])
-        for column, letter in enumerate(orientation):
-            is_flipped, row = divmod("RASLPI".index(letter), 3)
-            affine[row, column] = -1 if is_flipped else 1
-        return self.reoriented_like(affine)
+        return self.reoriented_like(_affine_of(orientation))
+
+    def with_slices_along(self, axis: int, orientation: str = RAS) -> "Volume":
+        """Permutes and flips a reoriented thick-slice scan, so that `axis` crosses its slices.
+
+        The axes within a slice are those that would be nearest to `orientation` if the scan were
+        tilted upright by the smallest rotation. No voxel is interpolated.
+        """
+        from scipy.spatial.transform import Rotation
+
+        if (current := slice_axis_of(self.grid.spacing_mm)) is None:
+            return self
+        target, normal = _affine_of(orientation), self.affine[:3, current]
+        is_reversed = normal @ target[:3, axis] < -1e-3 * np.linalg.norm(normal)
+        tilt, _ = Rotation.align_vectors(-normal if is_reversed else normal, target[:3, axis])
+        target[:3, :3] = tilt.as_matrix() @ target[:3, :3]
+        return self.reoriented_like(target)
 
     def reoriented_like(self, affine: Array) -> "Volume":
         """Permutes and flips the axes to match the orientation of another affine."""
@@ -98,16 +127,26 @@ class Volume:
         return Volume(np.moveaxis(voxels, -1, 0), new_affine)
 
 
+def _affine_of(orientation: str) -> Array:
+    affine = np.diag([0.0, 0, 0, 1])
+    for column, letter in enumerate(orientation):
+        is_flipped, row = divmod("RASLPI".index(letter), 3)
+        affine[row, column] = -1 if is_flipped else 1
+    return affine
+
+
 @lru_cache(maxsize=64)
 def _orientation_transform(*axes: bytes) -> Array:
-    """Returns the reorientation between two 3 × 3 matrices.
+    """Returns the reorientation from one 3 × 3 matrix to another.
 
     It is cached, because computing it takes longer than reading a small scan.
     """
     from nibabel import affines, orientations
 
-    pair = (affines.from_matvec(np.frombuffer(matrix).reshape(3, 3)) for matrix in axes)
-    return orientations.ornt_transform(*map(orientations.io_orientation, pair))
+    source, target = (np.frombuffer(matrix).reshape(3, 3) for matrix in axes)
+    # Near 45°, the nearest anatomical axes are ambiguous, but one grid's axes in the other are not.
+    relative = np.linalg.solve(target / np.linalg.norm(target, axis=0), source)
+    return orientations.io_orientation(affines.from_matvec(relative))
 
 
 def size_text(shape: Sequence[int]) -> str:

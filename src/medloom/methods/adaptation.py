@@ -2,6 +2,8 @@
 
 import time
 from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from medloom.core import ranks
+from medloom.core.autocast import full_precision
 from medloom.core.console import note
 from medloom.core.errors import UserError, counted
 from medloom.core.settings import Tree
@@ -46,6 +49,7 @@ class AdaptedTraining(Training[Config, Sample]):
     ) -> None:
         super().__init__(config.changed(_implied_settings(config, init)), data, init)
         self._cache: FeatureCache | None = None
+        self._build_cache: Callable[[], FeatureCache] | None = None
 
     # What a subclass provides
 
@@ -69,7 +73,7 @@ class AdaptedTraining(Training[Config, Sample]):
         return batch if "image" in batch or f"{STATE}0" in batch else self.augment_samples(batch)
 
     def batch_of(self, samples: list[Batch], hardware: Hardware) -> Batch:
-        with torch.autocast(hardware.device.type, enabled=False):
+        with full_precision(hardware.device):
             return self.augment(hardware.move(collate_samples(samples, self.ragged), self.on_host))
 
     # The network
@@ -122,7 +126,7 @@ class AdaptedTraining(Training[Config, Sample]):
         note(f"  adaptation: {self._description(len(stages) - 1)}{how}")
         if self.config.adapt != "lora":  # which changes every block
             self._freeze(stages)
-        self._fill_cache(network, budget, hardware)
+        self._plan_cache(network, budget, hardware)
 
     def _choose(self, encoder: Encoder[Any], budget: Budget, hardware: Hardware) -> str:
         """Trains as much of a ViT as the labels and the time allow."""
@@ -133,7 +137,7 @@ class AdaptedTraining(Training[Config, Sample]):
         last_blocks = min(1, self.config.adaptation.blocks / len(vit.blocks))
         return budget.adaptation(last_blocks, is_cpu=hardware.device.type == "cpu")
 
-    def _fill_cache(self, network: Any, budget: Budget, hardware: Hardware) -> None:
+    def _plan_cache(self, network: Any, budget: Budget, hardware: Hardware) -> None:
         frozen = network.readout.frozen_fraction if hasattr(network, "readout") else 0
         builder, views = CacheBuilder(self, network, hardware), self.config.adaptation.cached_views
         if views == "auto":
@@ -142,7 +146,11 @@ class AdaptedTraining(Training[Config, Sample]):
             self.config = self.config.changed({"adaptation": {"cached_views": views}})
         if frozen and views:
             note(f"  frozen layers: computed once, for {counted(views, 'view')} of each case")
-            self._cache = builder.build(views)
+            self._build_cache = partial(builder.build, views)
+
+    def fill_cache(self) -> None:
+        if self._build_cache:
+            self._cache, self._build_cache = self._build_cache(), None
 
     def _budget(self, network: Any, hardware: Hardware, deadline: float | None) -> Budget:
         config = self.config

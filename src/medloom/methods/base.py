@@ -107,6 +107,11 @@ class Training(Method, Generic[Config, Sample]):
         return nn.ModuleDict({"encoder": encoder_of(info).module})
 
     @staticmethod
+    def plan_preprocessing(config: Config, dimensions: int) -> Tree:
+        """Returns a value for each `auto` setting that preprocessing needs from the method."""
+        return {}
+
+    @staticmethod
     @abstractmethod
     def plan(config: Config, data: TrainingData[Sample]) -> Tree:
         """Returns a value for each of the method's `auto` settings."""
@@ -161,10 +166,13 @@ class Training(Method, Generic[Config, Sample]):
         return network, load_initial_weights(network, weights, self.init.path)
 
     def prepare(self, hardware: Hardware, deadline: float | None) -> None:
-        """Resolves the settings in `config` that depend on the machine, and fills any cache.
+        """Resolves the settings in `config` that depend on the machine.
 
         Every process calls it before training. A time budget ends at `deadline`, a Unix time.
         """
+
+    def fill_cache(self) -> None:
+        """Computes what the steps will reuse. It follows `prepare`, except in a dry run."""
 
     def build_network(self) -> nn.Module:
         network, _ = self.first_network()
@@ -205,7 +213,7 @@ class Training(Method, Generic[Config, Sample]):
 
     def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
         """Returns the rest of the report. The first process calls it, after `score_table`."""
-        task, cases = self._validation_task(network, validation.by_case)
+        task, cases = self._validation_task(network, validation.by_case, validation.fitted)
         if not validation.scores:
             return task.training_example(*task.from_cache(self.data.train[:1]))
         return self._extra_tables + task.figures(cases, validation.details)

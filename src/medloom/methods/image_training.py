@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
+from medloom.core.autocast import full_precision
 from medloom.core.console import note, warn_about_scores
 from medloom.core.seeds import generator, torch_seed
 from medloom.core.settings import Tree
@@ -82,7 +83,7 @@ class ImageTraining(Training[Config, Sample]):
             draw_view_parameters(draws[:, view], aspects, settings, view)
             for view in range(draws.shape[1])
         )
-        with torch.autocast(images.device.type, enabled=False):
+        with full_precision(images.device):
             return [make_views(images, view, size, settings.blur_kernel) for view in parameters]
 
 

@@ -1,11 +1,20 @@
 """The settings that methods build on."""
 
 import math
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
-from medloom.core.settings import Auto, Count, NonNegative, Resume, Settings, Shape, resolved
+from medloom.core.settings import (
+    Auto,
+    Count,
+    NonNegative,
+    Resume,
+    Settings,
+    Shape,
+    flatten,
+    resolved,
+)
 from medloom.data.settings import (
     AugmentSettings,
     DataSettings,
@@ -23,6 +32,13 @@ from medloom.networks.settings import (
 )
 
 Adapt = Literal["probe", "last-blocks", "lora", "fine-tune"]
+PLANNED = (
+    *(f"augment.{key}" for key in ("flip", "elastic", "bias_field", "blur", "low_resolution")),
+    *(f"unet.{key}" for key in ("widths", "blocks", "finest_blocks", "block_convolutions")),
+    "unet.normalisation",
+    "preparation.max_voxels",
+)
+"""The settings in shared groups that can be `auto` only in a method with a planner."""
 
 
 class RunIdentity(Settings):
@@ -36,7 +52,7 @@ class RunIdentity(Settings):
     init: Annotated[str | None, Resume.PATH] = None
     """Initial weights: a pretrained model to start from."""
     postprocessing: Literal["auto", "none"] = "auto"
-    """Postprocessing fitted on `val`: `auto` calibrates class probabilities and sets thresholds."""
+    """Postprocessing fitted on `val`: calibration, or the removal of a mask's stray parts."""
 
 
 # pydantic lists the last base's fields first, and `config.yaml` follows that order.
@@ -74,6 +90,16 @@ class VolumeRunConfig(VolumeModelSettings, RunConfig):
     """Patches per scan: consecutive samples from one scan. `batch_size` counts patches."""
     augment: AugmentSettings = AugmentSettings()
     """Augmentation of patches: for volumes, and for 2D segmentation."""
+
+    has_planner: ClassVar[bool] = False
+    """Whether the method resolves the keys in `PLANNED`."""
+
+    @model_validator(mode="after")
+    def _refuse_unplanned_auto(self) -> Self:
+        values = flatten(self.model_dump(include={"augment", "unet", "preparation"}))
+        if not self.has_planner and (keys := [k for k in PLANNED if values.get(k) == "auto"]):
+            raise ValueError(f"this recipe does not plan {' or '.join(keys)}. Give a value")
+        return self
 
 
 class ImageModelSettings(Settings):

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from medloom.core.settings import Shape, Spacing, Tree
+from medloom.core.settings import Shape, Spacing, Tree, resolved
 from medloom.data.preprocessing.fingerprint import fit_patch_size
-from medloom.io.volume import is_single_slice
 from medloom.methods.settings import VolumeRunConfig
 from medloom.networks.settings import UNetSettings
 
@@ -17,13 +16,15 @@ def plan_unet(
     """`shape` and `spacing_mm` are the medians of the preprocessed scans."""
     strides, fixed = settings.strides, None if config.crop == "auto" else config.crop
     if strides == "auto":
-        even = (2, 2, 1 if is_single_slice(spacing_mm) else 2)
-        patch_size = fixed or fit_patch_size(shape, config.crop_voxels, even)
-        strides = _strides(patch_size, spacing_mm, len(settings.widths) - 1, fixed is not None)
+        x, y, z = (1 if side == 1 else 2 for side in shape)
+        patch_size = fixed or fit_patch_size(shape, config.crop_voxels, (x, y, z))
+        levels = len(resolved(settings.widths))
+        strides = _strides(patch_size, spacing_mm, levels - 1, fixed is not None)
     spacings = np.cumprod([spacing_mm, *strides], axis=0)
     # Once an axis's spacing has caught up with the others', it keeps its full kernel.
     caught_up = np.logical_or.accumulate(spacings < 2 * spacings.min(1, keepdims=True))
     caught_up |= spacings <= np.median(spacings, axis=1, keepdims=True)
+    caught_up &= np.array(fixed or shape) > 1
     kernels = np.where(caught_up, 3, 1).tolist() if settings.kernels == "auto" else settings.kernels
     return {"strides": strides, "kernels": kernels}
 

@@ -5,12 +5,14 @@ A head relies only on the `Encoder` interface.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from medloom.core.autocast import full_precision
 from medloom.core.settings import Shape, resolved
 from medloom.io.volume import Array
 from medloom.networks.encoders.base import Checkpointable, Encoder
@@ -93,7 +95,8 @@ class EncoderDecoder(Segmenter):
 def unet_decoder(encoder: Encoder[UNetSettings]) -> Decoder:
     widths, settings = encoder.widths, encoder.settings
     kernels, strides = resolved(settings.kernels), resolved(settings.strides)
-    return nn.ModuleList(map(UNetStage, widths[1:], widths, kernels, strides)), widths[:-1]
+    stage = partial(UNetStage, has_norm=settings.normalisation == "instance")
+    return nn.ModuleList(map(stage, widths[1:], widths, kernels, strides)), widths[:-1]
 
 
 def mednext_decoder(encoder: Encoder[HybridEncoderSettings]) -> Decoder:
@@ -110,10 +113,12 @@ DECODERS: dict[str | None, Callable[[Encoder[Any]], Decoder]] = {
 
 
 class UNetStage(Checkpointable):
-    def __init__(self, inputs: int, outputs: int, kernel: Shape, stride: Shape) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, kernel: Shape, stride: Shape, has_norm: bool
+    ) -> None:
         super().__init__()
         self.up = ConvTranspose(inputs, outputs, stride, stride)
-        self.mix = Residual(outputs, kernel)
+        self.mix = Residual(outputs, kernel, has_norm)
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
         # Adding the skip, where nnU-Net concatenates it, halves the work of the next convolution.
@@ -179,7 +184,7 @@ class LinearHead(nn.Linear):
 
     def forward(self, features: Tensor) -> Tensor:
         # In half precision, cases with similar scores would tie.
-        with torch.autocast(features.device.type, enabled=False):
+        with full_precision(features.device):
             return super().forward((features - self.mean) / self.std)
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from medloom.core.autocast import full_precision
 from medloom.networks.settings import LoraSettings
 
 
@@ -95,7 +96,7 @@ class WeightUpdate(Update):
     """Adds B·A to the weight of any linear or convolutional layer, as a parametrization."""
 
     def forward(self, weight: Tensor) -> Tensor:
-        with torch.autocast(weight.device.type, enabled=False):
+        with full_precision(weight.device):
             return weight + (self.up @ self.down).view(weight.shape)
 
 

@@ -98,12 +98,16 @@ class HybridEncoderSettings(Settings):
 
 
 class UNetSettings(Settings):
-    widths: tuple[Count, ...] = Field((32, 64, 128, 256, 320, 320), min_length=2)
+    widths: Annotated[tuple[Count, ...], Field(min_length=2)] | Auto = (32, 64, 128, 256, 320, 320)
     """Channels at each level, from fine to coarse. A small patch size uses only the first few."""
-    blocks: Count = 2
-    """Residual blocks at each level of the encoder, except for the finest."""
-    finest_blocks: Annotated[int, Field(ge=0)] = 1
+    blocks: Count | Annotated[tuple[Count, ...], Field(min_length=1)] | Auto = 2
+    """Residual blocks at each encoder level below the finest. A list's last entry is repeated."""
+    finest_blocks: Annotated[int, Field(ge=0)] | Auto = 1
     """Residual blocks at the encoder's finest level, where they cost the most."""
+    block_convolutions: Count | Auto = 1
+    """Convolutions in each residual block of the encoder. A ResNet's basic block has 2."""
+    normalisation: Literal["instance", "weight"] | Auto = "instance"
+    """Normalisation: instance norm, or weight standardisation, which suits small patches."""
     strides: tuple[Shape, ...] | Auto = "auto"
     """Strides between levels. `auto` halves the finest-spaced axes first, down to 4 voxels."""
     kernels: tuple[Shape, ...] | Auto = "auto"
@@ -111,11 +115,17 @@ class UNetSettings(Settings):
 
     @property
     def used_widths(self) -> tuple[int, ...]:
-        return self.widths[: len(resolved(self.strides)) + 1]
+        return resolved(self.widths)[: len(resolved(self.strides)) + 1]
+
+    def blocks_at(self, level: int) -> int:
+        blocks = resolved(self.blocks if level else self.finest_blocks)
+        return blocks if isinstance(blocks, int) else blocks[:level][-1]
 
     @model_validator(mode="after")
     def _check_levels(self) -> Self:
-        if self.strides != "auto" and not 0 < len(self.strides) < len(self.widths):
+        if "auto" not in (self.strides, self.widths) and not (
+            0 < len(self.strides) < len(self.widths)
+        ):
             raise ValueError(f"{len(self.widths)} widths allow 1 to {len(self.widths) - 1} strides")
         if self.kernels != "auto":
             if self.strides == "auto" or len(self.kernels) != len(self.strides) + 1:

@@ -122,6 +122,11 @@ class Task(ABC):
     def describe_output(model: Any) -> str:
         """Describes the post-processing that the output of an exported network needs."""
 
+    @staticmethod
+    def describe_postprocessing(info: ModelInfo) -> str | None:
+        """Returns a few words for the end of a run and for the model card."""
+        return None
+
     @classmethod
     def ensemble_traits(cls, info: ModelInfo) -> dict[str, object]:
         """Returns what the members of an ensemble must have in common, beside their input."""

@@ -156,6 +156,8 @@ def fit_preprocessor(
 ) -> tuple[RunConfig, TrainingCases]:
     """Resolves the preprocessing settings from the training cases."""
     train, val = cases.preprocessor.harmonise(cases.train, cases.val, init.info if init else None)
+    training, dimensions = registry.method(config.method).training, cases.preprocessor.spatial_dims
+    config = config.changed(training.plan_preprocessing(config, dimensions))
     fitted = config.tree() | cases.preprocessor.fit(config.tree(), train)
     return check(type(config), fitted), replace(cases, train=train, val=val)
 

@@ -61,6 +61,7 @@ def model_card(
         )
     thresholds = {name: float(f"{label.threshold:.4g}") for name, label in info.calibration.items()}
     inputs["operating thresholds of the calibrated probabilities"] = thresholds
+    inputs["postprocessing"] = method.task.describe_postprocessing(info)
     bases = f"base_model: {json.dumps(info.bases)}\n" if info.bases else ""
     base_licence = " It carries the weights of its `base_model`, whose licence holds too."
     return f"""\

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from medloom.core.console import note
 from medloom.engine.method import Validation
 from medloom.engine.trainer import Trainer
 from medloom.io.files import write_json
@@ -53,5 +54,7 @@ class RunOutputs:
             if last.fitted:
                 update = {**last.fitted, "fitting_record": records.record_fitting(scored, run)}
                 training.info = training.info.model_copy(update=update)
+            if rule := training.task.describe_postprocessing(training.info):
+                note(f"Postprocessing: {rule}.")
             self.save_model(trainer.settings.steps or 0, table, len(scored))
             write_run_report(run, training, trainer, last, table, self.warnings)

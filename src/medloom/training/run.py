@@ -14,11 +14,9 @@ from medloom.core import ranks
 from medloom.core.console import collecting_score_warnings, note, warn, warn_about_scores
 from medloom.core.errors import UserError
 from medloom.core.ranks import Layout, layouts_for
-from medloom.core.resources import cores_per_process
 from medloom.core.settings import Tree, flatten, resolved
 from medloom.core.version import __version__
 from medloom.data.discover import KINDS
-from medloom.data.preprocessing.registry import preprocessor_of
 from medloom.engine import loop
 from medloom.engine.batches import micro_batch_indices
 from medloom.engine.failures import explaining_failures
@@ -40,6 +38,7 @@ from medloom.training.cases import (
 )
 from medloom.training.leaks import RunRecords
 from medloom.training.outputs import RunOutputs
+from medloom.training.plan import fit_to_machine, indented, summary_of
 from medloom.training.resume import (
     refuse_other_inputs,
     refuse_other_settings,
@@ -47,7 +46,6 @@ from medloom.training.resume import (
     saved_config,
 )
 
-MAX_WORKERS = 8
 LIBRARIES = ("torch", "numpy", "timm", "transformers")
 """Their versions may change a run's numbers, so the run records them."""
 
@@ -87,7 +85,7 @@ class TrainingJob:
         self, config: RunConfig, saved: RunConfig | None, warnings: list[str]
     ) -> None:
         init, run, hardware = self.init, self.run, Hardware.choose(config)
-        config = ranks.on_first(lambda: _fit_to_machine(config, hardware))
+        config = ranks.on_first(lambda: fit_to_machine(config, hardware))
         hardware = Hardware(hardware.device, resolved(config.precision)).for_this_rank()
         cases = select_training_cases(config, init)
         inputs: Tree = {"data": cases.digest(), "init": init and init.digest()}
@@ -112,7 +110,7 @@ class TrainingJob:
         note(f"{config.recipe} on {ranks.world_size()} × {config.device}, in {config.precision}")
         if saved:
             note(f"  settings: those saved in {pretty_path(run.config)}")
-        note("\n".join(f"  {name}: {text}" for name, text in _summary(training).items()))
+        note(indented(summary_of(training)))
         if unused := sorted(training.unused_settings() & {*self.typed_keys}):
             warn(
                 f"these settings have no effect on {KINDS[training.data.dimensions]}s with the "
@@ -126,6 +124,7 @@ class TrainingJob:
         with explaining_failures(run.path), hardware.configured(threads, config.tf32):
             deadline, training.config = self.started + 60 * (config.minutes or 0), config
             training.prepare(hardware, deadline if config.steps is None else None)
+            training.fill_cache()
             config = training.config
             if config.steps is None:
                 config = config.changed(timed_length(Trainer(training, config, hardware), deadline))
@@ -152,7 +151,8 @@ def _record_start(run: RunFolder, config: RunConfig, cases: TrainingCases, input
 def _layouts_with_samples(config: RunConfig, layouts: list[Layout]) -> list[Layout]:
     sizes = {key: size.total // size.accumulation_steps for key, size in config.batches().items()}
     key, requested = min(sizes, key=sizes.__getitem__), layouts[0].world_size
-    if sizes[key] >= requested:
+    # A launcher's processes cannot be reduced, so an `auto` batch size grows for them.
+    if sizes[key] >= requested or (layouts[0].address and config.tree()["batch_size"] == "auto"):
         return layouts
     problem = (
         f"there are samples for only {sizes[key]} of {requested} devices at a time. "
@@ -162,29 +162,6 @@ def _layouts_with_samples(config: RunConfig, layouts: list[Layout]) -> list[Layo
         raise UserError(problem)
     warn(problem)
     return layouts_for(sizes[key], nodes=1)
-
-
-def _fit_to_machine(config: RunConfig, hardware: Hardware) -> RunConfig:
-    cores = cores_per_process(config.devices)
-    threads = min(cores, torch.get_num_threads()) * config.devices
-    workers = min(MAX_WORKERS, cores)
-    auto = {"threads": threads, "workers": workers if hardware.device.type == "cuda" else 0}
-    return config.changed(
-        {"device": str(hardware.device), "precision": hardware.precision}
-        | {key: value for key, value in auto.items() if getattr(config, key) == "auto"}
-    )
-
-
-def _summary(training: Training[Any, Any]) -> dict[str, str]:
-    data = training.data
-    if not data.train:
-        return training.describe()
-    return (
-        {"cases": f"{len(data.train):,} train, {len(data.val):,} val"}
-        | training.task.target.summary(data, training.info)
-        | preprocessor_of(training.info).summary()
-        | training.describe()
-    )
 
 
 def _check_network(training: Training[Any, Any]) -> None:

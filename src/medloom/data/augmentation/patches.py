@@ -1,4 +1,4 @@
-"""Patch sampling for preprocessed volumes, with spatial and intensity augmentation."""
+"""Patch sampling for preprocessed volumes, with spatial augmentation."""
 
 import math
 from dataclasses import dataclass
@@ -12,12 +12,18 @@ from numpy.typing import DTypeLike, NDArray
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
-from medloom.core.settings import Shape, Spacing
+from medloom.core.settings import Shape, Spacing, resolved
 from medloom.core.tensors import to_device_of
+from medloom.data.augmentation import intensities
+from medloom.data.augmentation.fields import CONTROL_POINTS, CONTROL_SHAPE, smooth_field
 from medloom.data.labels import IGNORED
 from medloom.data.preprocessing.fingerprint import ANISOTROPY_THRESHOLD
 from medloom.data.settings import AugmentSettings
-from medloom.io.volume import RAS, Array
+from medloom.data.turns import quarter_turns
+from medloom.io.volume import RAS, Array, slice_axis_of
+
+MAX_DISPLACEMENT = 0.35
+"""Elastic deformation moves a control point by up to this fraction of the distance to the next."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,10 @@ class PatchLocation:
     warp: NDArray[np.float64] | None = None
     """A 3 × 3 matrix that maps patch voxels to scan voxels, about the patch's centre."""
     flips: tuple[int, ...] = ()
+    displacement: NDArray[np.float64] | None = None
+    """Elastic deformation after the warp: each control point's shift in voxels of the box."""
+    slice_axis: int | None = None
+    """The axis across the scan's slices, if they are thick."""
 
     @classmethod
     def around(cls, voxel: Array, shape: Shape, size: Shape) -> "PatchLocation":
@@ -43,7 +53,12 @@ class PatchLocation:
         if self.warp is None:
             return np.zeros(3, int)
         half = np.subtract(self.size, 1) / 2
-        return np.ceil(abs(self.warp) @ half - half).astype(int) + 1
+        shift = 0 if self.displacement is None else abs(self.displacement).max((0, 1, 2))
+        return np.ceil(abs(self.warp) @ half - half + shift).astype(int) + 1
+
+    @property
+    def _half_box(self) -> Array:
+        return np.subtract(self.size, 1) / 2 + self.margin
 
     def steps(self) -> Tensor:
         """Returns the step of one voxel along each patch axis in the flipped box, as rows.
@@ -54,8 +69,14 @@ class PatchLocation:
         if self.warp is None:
             return torch.zeros(3, 3, dtype=torch.float64)
         signs = np.where(np.isin(range(3), self.flips), -1, 1)
-        half_extent = np.subtract(self.size, 1) / 2 + self.margin
-        return torch.from_numpy((self.warp * signs * (signs / half_extent)[:, None])[::-1].T.copy())
+        steps = self.warp * signs * (signs / self._half_box)[:, None]
+        return torch.from_numpy(steps[::-1].T.copy())
+
+    def bends(self) -> Tensor:
+        """Returns the displacement in the coordinates of `steps`, or zeros if there is none."""
+        if self.displacement is None:
+            return torch.zeros(*CONTROL_SHAPE, 3, dtype=torch.float64)
+        return torch.from_numpy((self.displacement / self._half_box)[..., ::-1].copy())
 
 
 def draw_location(
@@ -66,15 +87,37 @@ def draw_location(
     settings: AugmentSettings,
     rng: np.random.Generator,
     orientation: str = RAS,
+    turn: Array | None = None,
 ) -> PatchLocation:
-    """Draws a random patch, centred on the voxel `around` as far as it fits inside the scan."""
+    """Draws a random patch, centred on the voxel `around` as far as it fits inside the scan.
+
+    `turn` is one of `quarter_turns`, by which every patch of this scan is rotated.
+    """
     slack = np.subtract(shape, size)
     start = rng.integers(np.minimum(slack, 0), np.maximum(slack, 0), endpoint=True)
     if around is not None:
         start = np.where(slack > 0, np.clip(around - np.array(size) // 2, 0, slack), start)
     flips = tuple(np.flatnonzero(rng.random(3) < settings.flip_by_axis(orientation)).tolist())
     warp = _draw_warp(spacing_mm, settings, rng) if rng.random() < settings.warp else None
-    return PatchLocation(size, start, warp, flips)
+    slice_axis, displacement = slice_axis_of(spacing_mm), None
+    if settings.quarter_turns and slice_axis is not None:
+        turn = rng.choice(quarter_turns(slice_axis))
+    if turn is not None:
+        turn = turn * spacing_mm / np.array(spacing_mm)[:, None]
+        warp = turn if warp is None else turn @ warp
+    if settings.elastic and rng.random() < resolved(settings.elastic):
+        displacement = _draw_displacement(size, slice_axis, rng)
+        warp = np.eye(3) if warp is None else warp
+    return PatchLocation(size, start, warp, flips, displacement, slice_axis)
+
+
+def _draw_displacement(size: Shape, slice_axis: int | None, rng: np.random.Generator) -> Array:
+    limit = MAX_DISPLACEMENT * np.array(size) / (CONTROL_POINTS - 1)
+    displacement = rng.uniform(-1, 1, (*CONTROL_SHAPE, 3)) * limit
+    if slice_axis is None:
+        return displacement
+    displacement[..., slice_axis] = 0  # thick slices are all deformed alike, within their plane
+    return displacement.take([0] * CONTROL_POINTS, slice_axis)
 
 
 def _draw_warp(spacing_mm: Spacing, settings: AugmentSettings, rng: np.random.Generator) -> Array:
@@ -94,14 +137,14 @@ def crop_image(image: Array, location: PatchLocation) -> Tensor:
     box = read_box(image, location)
     if location.warp is None:
         return box
-    return _warp(box, warp_grid(location.steps(), location.size, box), "bilinear")
+    return _warp(box, _grid_of(location, box), "bilinear")
 
 
 def crop_mask(mask: Array, location: PatchLocation, outside: int = IGNORED) -> Tensor:
     """Extracts a patch from an (X, Y, Z) label map, padded with `outside` beyond the scan."""
     box = read_box(mask[None], location, outside)
     if location.warp is not None:
-        box = _warp(box, warp_grid(location.steps(), location.size, box), "nearest")
+        box = _warp(box, _grid_of(location, box), "nearest")
     return box[0].long()
 
 
@@ -117,13 +160,18 @@ def read_box(
     return torch.from_numpy(box)
 
 
-def warp_grid(steps: Tensor, size: Shape, like: Tensor) -> Tensor:
+def _grid_of(location: PatchLocation, like: Tensor) -> Tensor:
+    return warp_grid(location.steps(), location.bends(), location.size, like)
+
+
+def warp_grid(steps: Tensor, bends: Tensor, size: Shape, like: Tensor) -> Tensor:
     """Returns the (X, Y, Z, 3) coordinates of each patch voxel in its box."""
     x, y, z = (
         to_device_of((torch.arange(side)[:, None] - (side - 1) / 2) * step, like)
         for side, step in zip(size, steps, strict=True)
     )
-    return x[:, None, None] + y[:, None] + z
+    grid = x[:, None, None] + y[:, None] + z
+    return grid.add_(smooth_field(bends, size, like)) if bends.any() else grid
 
 
 def _warp(box: Tensor, grid: Tensor, mode: str) -> Tensor:
@@ -135,9 +183,9 @@ def _warp(box: Tensor, grid: Tensor, mode: str) -> Tensor:
     return rearrange(parts, "slab c x y z -> c (slab x) y z")
 
 
-PATCH_HOST_KEYS = ("box", "steps", "changes")
+PATCH_HOST_KEYS = ("box", "steps", "bends", *intensities.HOST_KEYS)
 """The entries of a sample that stay on the host."""
-PATCH_RAGGED_KEYS = ("voxels", "classes", "noise")
+PATCH_RAGGED_KEYS = ("voxels", "classes", *intensities.RAGGED_KEYS)
 """The entries whose size differs between samples."""
 
 
@@ -148,23 +196,13 @@ def patch_sample(
 
     The caller may add the mask's `read_box` under the key `classes`.
     """
-    box, changes, noise = read_box(image, location), [], []
-    for _ in image:
-        use_gamma, use_scale, use_shift, use_noise = rng.random(4) < settings.intensity
-        gamma = (1 + settings.gamma) ** rng.uniform(-1, 1) if use_gamma and settings.gamma else 1
-        factor = 1 + rng.uniform(-1, 1) * settings.scale if use_scale else 1
-        offset = rng.uniform(-1, 1) * settings.shift if use_shift else 0
-        noise_std = rng.uniform(0, settings.noise) if use_noise and settings.noise else 0
-        changes.append([gamma, factor, offset, noise_std])
-        if noise_std:
-            noise.append(rng.standard_normal(location.size, np.float32))
+    box = read_box(image, location)
     return {
         "voxels": box,
         "box": torch.tensor(box.shape[1:]),
         "steps": location.steps(),
-        "changes": torch.tensor(changes, dtype=torch.float64),
-        "noise": torch.from_numpy(np.array(noise, np.float32)),
-    }
+        "bends": location.bends(),
+    } | intensities.draw_changes(len(image), location.size, settings, rng, location.slice_axis)
 
 
 def augment_patches(batch: dict[str, Tensor], size: Shape) -> dict[str, Tensor]:
@@ -173,36 +211,17 @@ def augment_patches(batch: dict[str, Tensor], size: Shape) -> dict[str, Tensor]:
     boxes = batch["voxels"].split([channels * count for count in counts])
     classes = batch["classes"].split(counts) if "classes" in batch else None
     images, masks = [], []
-    for index, (shape, steps) in enumerate(zip(batch["box"].tolist(), batch["steps"], strict=True)):
-        box = boxes[index].view(channels, *shape)
-        grid = warp_grid(steps, size, box) if steps.any() else None
+    for index, shape in enumerate(batch["box"].tolist()):
+        box, steps = boxes[index].view(channels, *shape), batch["steps"][index]
+        grid = warp_grid(steps, batch["bends"][index], size, box) if steps.any() else None
         images.append(box if grid is None else _warp(box, grid, "bilinear"))
         if classes:
             box = classes[index].view(1, *shape)
             masks.append(box if grid is None else _warp(box, grid, "nearest"))
 
-    image, noise = torch.stack(images), iter(batch["noise"].view(-1, *size))
-    changes = batch["changes"].flatten(0, 1).tolist()
-    for values, (gamma, factor, offset, noise_std) in zip(
-        image.flatten(0, 1), changes, strict=True
-    ):
-        if gamma != 1:
-            values.copy_(_adjust_gamma(values, gamma))
-        if (factor, offset) != (1, 0):
-            values.mul_(factor).add_(offset)
-        if noise_std:
-            values.add_(next(noise), alpha=noise_std)
+    image = torch.stack(images)
+    intensities.apply_changes(image, batch)
     others = {
         key: value for key, value in batch.items() if key not in PATCH_HOST_KEYS + PATCH_RAGGED_KEYS
     }
     return others | {"image": image} | ({"mask": torch.cat(masks).long()} if masks else {})
-
-
-def _adjust_gamma(values: Tensor, gamma: float) -> Tensor:
-    """Applies gamma correction, and restores the mean and the standard deviation."""
-    low, high = values.aminmax()
-    adjusted = (values - low).div_(high - low).pow_(gamma)
-    adjusted = (
-        adjusted.sub_(adjusted.mean()).mul_(values.std() / adjusted.std()).add_(values.mean())
-    )
-    return adjusted.where(high > low, values)

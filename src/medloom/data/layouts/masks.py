@@ -24,6 +24,7 @@ from medloom.io.names import SLICER, has_suffix, stem
 
 MASK_NAMES = re.compile(r"(?:(.*)[_.-])?(mask|d?seg|segmentation|labels?|gt)", re.IGNORECASE)
 NUMBERED_MASKS = re.compile(r".*[_.-](mask|seg|segmentation)[_.-]v?\d", re.IGNORECASE)
+FURTHER_MASKS = re.compile(r"(.*_mask)_\d", re.IGNORECASE)
 MASK_PREFIX = re.compile(r"(?:mask|seg|segmentation|label)([_-].+)", re.IGNORECASE)
 BIDS_DETAILS = re.compile(r"_(desc|label|seg|space)-[a-zA-Z0-9]+")
 SCAN_PREFIXES = ("volume", "image", "img", "scan")
@@ -150,8 +151,8 @@ def add_masks(
         return
     matcher = _MaskMatcher(discovered.cases, masks, root)
     label_maps: dict[int, Path] = {}
-    structures = defaultdict(list)
-    for path in sorted([*masks, *dicom_segs]):
+    structures, further = defaultdict(list), _further_masks(masks)
+    for path in sorted({*masks, *dicom_segs}.difference(*further.values())):
         if path in dicom_segs:
             if (index := matcher.match_dicom_seg(path)) is not None:
                 structures[index].append(Structure(path))
@@ -172,7 +173,18 @@ def add_masks(
             discovered.cases[index], mask=case_structures[0].path, structures=tuple(case_structures)
         )
     for index, path in label_maps.items():
-        discovered.cases[index] = with_mask(discovered.cases[index], path)
+        case = replace(discovered.cases[index], further_masks=(*further.get(path, ()),))
+        discovered.cases[index] = with_mask(case, path)
+
+
+def _further_masks(masks: Collection[Path]) -> dict[Path, list[Path]]:
+    """Returns the files `NAME_mask_1`, `NAME_mask_2`, ... that lie beside each `NAME_mask`."""
+    by_name, further = {(path.parent, stem(path)): path for path in masks}, defaultdict(list)
+    for path in sorted(masks):
+        match = FURTHER_MASKS.fullmatch(stem(path))
+        if match and (first := by_name.get((path.parent, match[1]))):
+            further[first].append(path)
+    return further
 
 
 def _not_predicted(mask: Path, other: Path, problems: list[Problem]) -> Path:

@@ -1,13 +1,19 @@
 """Spacing and normalisation from the training scans, by nnU-Net's rules (Isensee et al., 2021)."""
 
-from collections.abc import Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from statistics import median
 
 import numpy as np
 
-from medloom.core.settings import Shape, Spacing
+from medloom.core.settings import Shape, Spacing, resolved
+from medloom.data.checks import CheckedCase
+from medloom.data.components import Parts, parts_by_label
+from medloom.data.reading import load_case, load_mask
 from medloom.data.settings import IntensityWindow, ModalitySettings, PreprocessingSettings
 from medloom.data.stats import CaseStats
-from medloom.io.volume import IMAGE_THICKNESS_MM, is_single_slice
+from medloom.io.volume import IMAGE_THICKNESS_MM, Grid, is_single_slice, slice_axis_of
 
 ANISOTROPY_THRESHOLD = 3
 """A scan is anisotropic if the ratio of its spacings exceeds this."""
@@ -15,42 +21,102 @@ ANISOTROPY_THRESHOLD = 3
 CT_MARGIN_HU = 50
 """A CT window reaches this far past the labelled values, so that edges keep their contrast."""
 
+MIN_PART_VOXELS = 64
+"""A budget does not coarsen the spacing so far that a typical lesion has fewer voxels."""
+MAX_BOUNDARY_FRACTION = 0.25
+"""Nor does it shrink a 2D image so far that more of a typical structure's pixels are boundary."""
+MAX_EXCESS = 8
+"""For such structures, the median scan may have this many times `max_voxels`."""
+MEASURED_MASKS = 16
+
 
 def fit_preprocessing(
-    settings: PreprocessingSettings, scans: Sequence[CaseStats]
+    settings: PreprocessingSettings, cases: Sequence[CheckedCase]
 ) -> PreprocessingSettings:
-    """Returns settings for exactly the modalities of `scans`, with every `auto` resolved."""
+    """Returns settings for exactly the modalities of `cases`, with every `auto` resolved."""
+    slice_axis = _slice_axis(cases) if settings.slice_axis == "auto" else settings.slice_axis
     fitted = {}
-    for modality in sorted({modality for stats in scans for modality in stats.modalities}):
-        matching = [stats for stats in scans if modality in stats.modalities]
+    for modality in sorted({name for checked in cases for name in checked.stats.modalities}):
+        matching = [checked for checked in cases if modality in checked.stats.modalities]
         requested = settings.modalities.get(modality, ModalitySettings())
         spacing, intensity = settings.spacing_mm or requested.spacing_mm, requested.intensity
         if spacing == "auto":
-            spacing = _typical_spacing(matching, settings.max_voxels)
-        if is_single_slice(matching[0].spacing_mm):
+            spacing = _typical_spacing(matching, slice_axis, resolved(settings.max_voxels))
+        if is_single_slice(matching[0].stats.spacing_mm):
             spacing = (spacing[0], spacing[1], IMAGE_THICKNESS_MM)
         if intensity == "auto":
             intensity = settings.intensity or (
-                _ct_window(matching) if modality == "ct" else "zscore"
+                _ct_window([checked.stats for checked in matching])
+                if modality == "ct"
+                else "zscore"
             )
         fitted[modality] = ModalitySettings(spacing_mm=spacing, intensity=intensity)
-    return settings.model_copy(update={"modalities": fitted})
+    return settings.model_copy(update={"modalities": fitted, "slice_axis": slice_axis})
 
 
-def _typical_spacing(scans: Sequence[CaseStats], max_voxels: int | None) -> Spacing:
-    spacings = np.array([stats.spacing_mm for stats in scans])
+def _slice_axis(cases: Sequence[CheckedCase]) -> int | None:
+    """Returns the axis that most slices are stacked along, if most scans have thick slices."""
+    axes = [slice_axis_of(c.stats.spacing_mm) for c in cases if c.case.dimensions == 3]
+    thick = Counter(axis for axis in axes if axis is not None)
+    if 2 * thick.total() <= len(axes):
+        return None
+    [(axis, count)] = thick.most_common(1)
+    # With mixed planes a narrow majority would differ between the folds of an ensemble.
+    return axis if count >= 0.9 * thick.total() else 2
+
+
+def _typical_spacing(
+    cases: Sequence[CheckedCase], slice_axis: int | None, max_voxels: int | None
+) -> Spacing:
+    grids = [checked.grid(slice_axis) for checked in cases]
+    spacings = np.array([grid.spacing_mm for grid in grids])
     spacing = np.median(spacings, axis=0)
     finest, next_finest, coarsest = np.argsort(spacing)
     if spacing[coarsest] > ANISOTROPY_THRESHOLD * spacing[next_finest]:
         # Keep the detail of the scans with the thinnest slices.
         spacing[coarsest] = max(np.percentile(spacings[:, coarsest], 10), spacing[next_finest])
-    extent_mm = np.median(spacings * [stats.shape for stats in scans], axis=0)
+    volume_mm3 = np.median(spacings * [grid.shape for grid in grids], axis=0).prod()
+    voxel_mm3 = volume_mm3 / max_voxels if max_voxels else 0
+    if voxel_mm3 > spacing.prod():
+        for_lesions = _smallest_structure_mm3(cases) / MIN_PART_VOXELS
+        voxel_mm3 = np.clip(for_lesions, voxel_mm3 / MAX_EXCESS, voxel_mm3)
     floor = spacing[finest]
-    while max_voxels and np.prod(extent_mm / spacing) > max_voxels:
+    while spacing.prod() < voxel_mm3:
         floor *= 1.01
         spacing = np.maximum(spacing, floor)
     x, y, z = (float(f"{side:.6g}") for side in spacing)
     return x, y, z
+
+
+def _smallest_structure_mm3(cases: Sequence[CheckedCase]) -> float:
+    return _least_median(cases, lambda parts, grid: parts.sizes.max() * grid.voxel_ml * 1000)
+
+
+def fit_image_pixels(cases: Sequence[CheckedCase], max_pixels: int | None) -> int:
+    """Returns the common size of 2D images. Thin structures, such as vessels, raise the limit."""
+
+    def affordable_reduction(parts: Parts, grid: Grid) -> float:
+        voxels = parts.voxels.without_last_axis()
+        zoom = MAX_BOUNDARY_FRACTION * len(voxels) / len(voxels.boundary())
+        return zoom**2 / math.prod(grid.shape)
+
+    pixels = round(median(math.prod(checked.stats.shape) for checked in cases))
+    if not max_pixels or pixels <= max_pixels:
+        return pixels
+    needed = 1 / _least_median(cases, affordable_reduction)
+    return min(pixels, round(np.clip(needed, max_pixels, MAX_EXCESS * max_pixels)))
+
+
+def _least_median(cases: Sequence[CheckedCase], measure: Callable[[Parts, Grid], float]) -> float:
+    """Measures each label in some of the masks, and returns the least of the labels' medians."""
+    labelled, values = [c for c in cases if c.stats.mask_values], defaultdict(list)
+    for checked in labelled[:: math.ceil(len(labelled) / MEASURED_MASKS) or 1]:
+        grid = checked.stats.stored_grid
+        loaded = load_mask(checked.case, grid) if grid else load_case(checked.case)
+        assert loaded.mask is not None
+        for label, parts in parts_by_label(loaded.mask, loaded.overlaps).items():
+            values[checked.labels[label]].append(measure(parts, loaded.image.grid))
+    return min(map(median, values.values()), default=math.inf)
 
 
 def _ct_window(scans: Sequence[CaseStats]) -> IntensityWindow:

@@ -28,7 +28,7 @@ from medloom.data.in_memory import (
     volume_case,
 )
 from medloom.data.preprocessing.base import Cached, Cases, Preprocessor, ScanInput
-from medloom.data.preprocessing.fingerprint import fit_preprocessing
+from medloom.data.preprocessing.fingerprint import fit_image_pixels, fit_preprocessing
 from medloom.data.preprocessing.resize import fit_images
 from medloom.data.preprocessing.volumes import (
     CLIPPED_HU,
@@ -46,7 +46,7 @@ from medloom.data.settings import (
 from medloom.io.files import UnusableFile, pretty_path
 from medloom.io.formats import itk
 from medloom.io.model_folder import ModelInfo
-from medloom.io.volume import Array
+from medloom.io.volume import THICK_SLICE_RATIO, Array, left_right_axis
 
 
 class Resample(Preprocessor[LoadedCase]):
@@ -59,7 +59,7 @@ class Resample(Preprocessor[LoadedCase]):
         self.parameters = info.settings["preparation"]["modalities"]
         self.patch_size: Shape = tuple(info.settings["crop"])
         self.input_shape = self.patch_size
-        self.left_right_axis = info.orientation.replace("L", "R").index("R")
+        self.left_right_axis = left_right_axis(info.orientation)
 
     @classmethod
     def harmonise(cls, train: Cases, val: Cases, init: ModelInfo | None) -> tuple[Cases, Cases]:
@@ -97,7 +97,7 @@ class Resample(Preprocessor[LoadedCase]):
         requested = check(PreprocessingSettings, config["preparation"])
         if cls.spatial_dims == 3 and (requested.image_pixels or requested.white):
             raise UserError("preparation.image_pixels and preparation.white are for 2D images.")
-        fitted = fit_preprocessing(requested, [checked.stats for checked in train])
+        fitted = fit_preprocessing(requested, train)
         for name in sorted(requested.modalities.keys() - fitted.modalities.keys()):
             note(f"No training scan is {name}, so the preprocessing for {name} is not used.")
         return {"preparation": fitted.tree()}
@@ -122,7 +122,7 @@ class Resample(Preprocessor[LoadedCase]):
 
     def inherited_settings(self) -> Tree:
         return {
-            "preparation": {"modalities": self.parameters},
+            "preparation": {"modalities": self.parameters, "slice_axis": self.settings.slice_axis},
             "data": {"orientation": self.info.orientation},
         }
 
@@ -170,6 +170,7 @@ class Resample(Preprocessor[LoadedCase]):
 
     def __call__(self, case: Case, loaded: LoadedCase) -> ScanInput:
         modalities = self._trained_modalities(case, loaded)
+        loaded = loaded.with_slices_along(resolved(self.settings.slice_axis), case.orientation)
         volume = preprocess_volume(loaded.image, modalities, self.settings, case.images[0])
         return ScanInput(case, volume.voxels, [*loaded.warnings], volume.affine, loaded)
 
@@ -215,6 +216,8 @@ class Resample(Preprocessor[LoadedCase]):
                 if isinstance(intensity, IntensityWindow)
                 else f"each scan {'clipped and ' * (intensity == 'clipped')}z-score normalised"
             )
+        if (axis := self.settings.slice_axis) is not None:
+            lines["thick slices"] = f"stacked along axis {axis}, whatever a scan's tilt"
         return lines | {"patch size": format_size(self.patch_size)}
 
     def describe(self, input_shape: Sequence[int]) -> Tree:
@@ -222,8 +225,13 @@ class Resample(Preprocessor[LoadedCase]):
             "For `zscore`, crop to the bounding box of the voxels that are not 0. Otherwise crop "
             "after resampling, to the voxels above the window's `low`, or above 0 for `clipped`."
         )
+        tilt = (
+            f"If a scan's spacing along one axis is at least {THICK_SLICE_RATIO} times that along "
+            f"the others, make it spatial axis {self.settings.slice_axis}, by the smallest turn."
+        )
         steps = [
             "Reorient the axes to `orientation`; they are (batch, channel, x, y, z).",
+            *[tilt] * (self.settings.slice_axis is not None),
             *[trim] * self.settings.trim,
             "Resample linearly to the `spacing_mm` of the scan's modality, or of its first "
             "channel's, keeping voxel 0 in place.",
@@ -293,8 +301,7 @@ class Resample2d(Resample):
         if settings.image_pixels == "auto":
             spacings = (channel.spacing_mm for channel in settings.modalities.values())
             has_spacing = settings.spacing_mm or any(spacing != "auto" for spacing in spacings)
-            median = round(np.median([math.prod(image.shape) for image in stats]))
-            pixels = min(median, settings.max_voxels or median)
+            pixels = fit_image_pixels(train, resolved(settings.max_voxels))
             settings = settings.changed({"image_pixels": None if has_spacing else pixels})
         if settings.image_pixels:
             changes["spacing_mm"] = (1, 1, 1)

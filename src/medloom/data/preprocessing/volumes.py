@@ -15,13 +15,13 @@ from medloom.core.memory import claim_memory
 from medloom.core.settings import Shape, Spacing, resolved
 from medloom.data.cache import checksum_matches, entry_path, fill_cache, writing_with_checksum
 from medloom.data.checks import CheckedCase
+from medloom.data.components import PartsSummary, parts_by_label
 from medloom.data.grids import bounding_box, interpolated, positions
 from medloom.data.masks import values_in
 from medloom.data.preprocessing.base import ScanInput
 from medloom.data.preprocessing.images import at_common_size, in_unit_range
 from medloom.data.reading import LoadedCase, blaming_memory_on, load_case
 from medloom.data.settings import IntensityWindow, PreprocessingSettings
-from medloom.data.stats import CaseStats
 from medloom.io.files import UnusableFile
 from medloom.io.formats.sat_arrays import is_converted
 from medloom.io.volume import MAX_VOXELS, Array, Grid, Volume
@@ -150,6 +150,11 @@ class CachedVolume:
         """Returns the shape of the bounding box of all labels, which is 0 if there are none."""
         return np.array(_mapped(self.folder, "sides"))
 
+    def parts(self) -> dict[str, PartsSummary]:
+        """Describes the connected components of each label that the mask holds, by its name."""
+        rows = _mapped(self.folder, "parts").tolist()
+        return {self.checked.labels[label]: PartsSummary(*row) for label, *row in rows}
+
     def centres(self) -> dict[int, Array]:
         """Returns (N, 3) uniformly sampled voxel indices for each value in the mask."""
         return dict(zip(self.sizes(), _mapped(self.folder, "centres")[1:], strict=True))
@@ -158,7 +163,7 @@ class CachedVolume:
 def cache_volumes(
     cases: Sequence[CheckedCase], settings: PreprocessingSettings
 ) -> list[CachedVolume]:
-    folders = [_folder(case.stats, settings) for case in cases]
+    folders = [_folder(case, settings) for case in cases]
     distinct = dict(zip(folders, cases, strict=True))
 
     def ensure(folder: Path) -> None:
@@ -174,11 +179,14 @@ def cache_volumes(
     return cached
 
 
-def _folder(stats: CaseStats, settings: PreprocessingSettings) -> Path:
+def _folder(checked: CheckedCase, settings: PreprocessingSettings) -> Path:
+    stats, slice_axis = checked.stats, resolved(settings.slice_axis)
     channels = [settings.modalities[modality].tree() for modality in stats.modalities]
     key: list[object] = [stats.digest, stats.mask_digest, stats.spacing_mm, settings.trim, channels]
     key += [stats.modalities, is_converted(Path(stats.items[0].path))]
     key += [settings.image_pixels, settings.white] * bool(settings.image_pixels or settings.white)
+    if slice_axis is not None:  # the header then decides the order of the axes
+        key += [checked.grid(slice_axis).affine[:3, :3].round(3).tolist(), slice_axis]
     return entry_path("prepared", json.dumps(key))
 
 
@@ -187,11 +195,13 @@ def _mapped(folder: Path, name: str) -> Array:
 
 
 def _ensure(folder: Path, checked: CheckedCase, settings: PreprocessingSettings) -> None:
-    names = ["image", "centres", *(["mask", "sizes", "sides"] if checked.stats.mask_digest else [])]
+    names = ["image", "centres"]
+    names += ["mask", "sizes", "sides", "parts"] if checked.stats.mask_digest else []
     if all(checksum_matches(folder / f"{name}.npy") for name in names):
         return
-    loaded = load_case(checked.case)
-    image = preprocess_volume(loaded.image, loaded.modalities, settings, checked.case.images[0])
+    case = checked.case
+    loaded = load_case(case).with_slices_along(resolved(settings.slice_axis), case.orientation)
+    image = preprocess_volume(loaded.image, loaded.modalities, settings, case.images[0])
     arrays = {"image": image.voxels}
     first = image.voxels[0]
     centres = [_sample_voxels(first > first.min() if np.ptp(first) else np.ones_like(first, bool))]
@@ -201,6 +211,8 @@ def _ensure(folder: Path, checked: CheckedCase, settings: PreprocessingSettings)
         arrays["sizes"] = np.column_stack(np.unique(mask[mask > 0], return_counts=True))
         box = bounding_box(mask > 0) if len(arrays["sizes"]) else [slice(0, 0)] * 3
         arrays["sides"] = np.array([side.stop - side.start for side in box])
+        parts = parts_by_label(mask, loaded.overlaps).items()
+        arrays["parts"] = np.array([(label, *found.summary()) for label, found in parts], int)
     arrays["centres"] = np.stack(centres)
     for name, array in arrays.items():
         with writing_with_checksum(folder / f"{name}.npy") as file:

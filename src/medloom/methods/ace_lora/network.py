@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from medloom.core.autocast import full_precision
 from medloom.core.errors import UserError
 from medloom.core.settings import resolved
 from medloom.core.tensors import to_device
@@ -155,12 +156,12 @@ def vision_transformer(backbone: BackboneSettings, size: int) -> tuple[nn.Module
 
 def _projected(projection: nn.Module, states: Tensor, present: Tensor) -> Tensor:
     # Rounding would change which tokens are selected, so mixed precision ends here.
-    with torch.autocast(states.device.type, enabled=False):
+    with full_precision(states.device):
         return F.normalize(projection(at_least_float32(states), present), dim=-1)
 
 
 def _embedding(head: nn.Module, tokens: Tokens) -> Tensor:
-    with torch.autocast(tokens.projected.device.type, enabled=False):
+    with full_precision(tokens.projected.device):
         return F.normalize(head(*tokens), dim=-1)
 
 

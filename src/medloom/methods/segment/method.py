@@ -1,43 +1,52 @@
-"""Segmentation training on patches, with Dice plus cross-entropy and deep supervision.
+"""Segmentation training on patches, with Dice plus cross-entropy and deep supervision."""
 
-The patch size and the U-Net are planned from the data, by nnU-Net's rules (Isensee et al., 2021).
-"""
-
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from medloom.core.errors import UserError
-from medloom.core.settings import Spacing, Tree, resolved
+from medloom.core.errors import counted
+from medloom.core.settings import Tree, merge, resolved
 from medloom.data.augmentation import patches
 from medloom.data.labels import IGNORED, class_numbers, labelled_in
 from medloom.data.masks import classes_of_overlaps
-from medloom.data.preprocessing.fingerprint import fit_patch_size
 from medloom.data.preprocessing.registry import preprocessor_of
 from medloom.data.preprocessing.resample import Resample, Resample2d
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.training_data import TrainingData
-from medloom.engine.method import Batch
-from medloom.io.model_folder import COLOUR, ModelFolder, ModelInfo
-from medloom.io.volume import Array, is_single_slice
+from medloom.engine.hardware import Hardware
+from medloom.engine.memory import META, step_memory_gb
+from medloom.engine.method import Batch, ContrastiveObjective, Update
+from medloom.engine.settings import BatchSize
+from medloom.io.model_folder import ModelFolder, ModelInfo
+from medloom.io.volume import Array, left_right_axis
 from medloom.methods.adaptation import AdaptedTraining
 from medloom.methods.feature_cache import started_state
+from medloom.methods.segment.alignment import aligning_turns, layouts_of
+from medloom.methods.segment.augmentation import describe_augmentation, plan_augmentation
+from medloom.methods.segment.loss import (
+    LossTerms,
+    batch_dice_loss,
+    cross_entropy_and_dice,
+    loss_terms,
+)
+from medloom.methods.segment.planner import Fingerprint, plan_scan_voxels, plan_training
+from medloom.methods.segment.resources import Resources
 from medloom.methods.segment.settings import SegmentConfig, SegmentModel
-from medloom.methods.unet_planning import plan_unet
 from medloom.networks.encoders.base import Encoder
 from medloom.networks.encoders.families import ENCODERS, IMAGE_ENCODERS, encoder_of
 from medloom.networks.encoders.hybrid import HybridEncoder
 from medloom.networks.encoders.image import ImageEncoder
 from medloom.networks.encoders.residual_unet import ResidualUNetEncoder
 from medloom.networks.heads import EncoderDecoder, Segmenter
-from medloom.networks.ops.norms import at_least_float32
 from medloom.networks.pyramid import PyramidSegmenter
 from medloom.tasks.segmentation.task import Segmentation
-from medloom.tasks.tta import other_side
 
-MAX_SIDED_DEGREES = 30
+UNLIKELY_LOGIT = 4
+"""A label that has yet to be learnt starts this far below the background."""
 
 
 class SegmentTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
@@ -52,13 +61,23 @@ class SegmentTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
         'The decoder of a 2D encoder: Lin et al., "Feature Pyramid Networks", CVPR 2017.'
     )
 
+    def __init__(
+        self, config: SegmentConfig, data: TrainingData[CachedVolume], init: ModelFolder | None
+    ) -> None:
+        super().__init__(config, data, init)
+        has_labels = np.array([bool(scan.checked.stats.mask_values) for scan in data.train])
+        if (fraction := has_labels.mean()) < (wanted := config.labelled_scans):
+            weights = np.where(has_labels, wanted / fraction, (1 - wanted) / (1 - fraction))
+            self.summed_weights = weights.cumsum()
+        self._turns: Array | None = None
+        if self.config.find_orientation and (axis := config.preparation.slice_axis) is not None:
+            self._turns = aligning_turns(layouts_of(data.train, data.labels), resolved(axis))
+
     @staticmethod
     def network_for(info: ModelInfo) -> Segmenter:
         scales = SegmentModel.model_validate(info.settings).supervised_scales
-        encoder, classes = encoder_of(info), len(info.labels) + 1
-        if isinstance(encoder, ImageEncoder):
-            return PyramidSegmenter(encoder, info.channels, classes, scales)
-        return EncoderDecoder(encoder, classes, scales, preprocessor_of(info).spatial_dims)
+        classes, dimensions = len(info.labels) + 1, preprocessor_of(info).spatial_dims
+        return _segmenter(encoder_of(info), info.channels, classes, scales, dimensions)
 
     def encoder_family(self) -> type[Encoder[Any]]:
         return ENCODERS[self.config.network]
@@ -73,28 +92,76 @@ class SegmentTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
         return {"optimizer": {"name": "adamw"}}
 
     @staticmethod
+    def plan_preprocessing(config: SegmentConfig, dimensions: int) -> Tree:
+        if config.preparation.max_voxels != "auto":
+            return {}
+        voxels = plan_scan_voxels(config, Resources.of(config), dimensions)
+        return {"preparation": {"max_voxels": voxels}}
+
+    @staticmethod
     def plan(config: SegmentConfig, data: TrainingData[CachedVolume]) -> Tree:
-        network = plan_network(config, data.median_shape(), data.median_spacing_mm())
-        return network | plan_augmentation(config, data)
+        scans = Fingerprint(len(data.train), data.median_shape(), data.median_spacing_mm())
+        channels, classes = len(data.train[0].checked.stats.modalities), len(data.labels) + 1
+        memory_gb = partial(pass_memory_gb, channels=channels, classes=classes)
+        config, steps = plan_training(config, scans, Resources.of(config), memory_gb)
+        epochs = steps * resolved(config.batch_size) / len(data.train)
+        return merge(config.tree(), plan_augmentation(config, data, epochs))
+
+    def describe(self) -> dict[str, str]:
+        config, lines = self.config, {}
+        if config.network == "unet":
+            kernels = resolved(config.unet.kernels)
+            flat = sum(1 in kernel for kernel in kernels) if self.data.dimensions == 3 else 0
+            lines["U-Net"] = f"widths {', '.join(map(str, config.unet.used_widths))}" + (
+                f"; 2D kernels at the first {counted(flat, 'level')}" if flat else ""
+            )
+        if config.find_orientation:
+            turned = "" if self._turns is None else "; training scans are aligned by their masks"
+            lines["orientation"] = f"found for each scan in prediction{turned}"
+        return lines | {"augmentation": describe_augmentation(config)}
+
+    def first_network(self) -> tuple[nn.Module, str | None]:
+        network, loaded = super().first_network()
+        if self.init is None and self.config.batch_dice:
+            # Most voxels are background, which the first steps would otherwise spend on learning.
+            for head in network.get_submodule("heads").children():
+                head.get_parameter("bias").data[1:] -= UNLIKELY_LOGIT
+        return network, loaded
 
     def initial_weights(self, init: ModelFolder) -> dict[str, Tensor]:
-        # A head for other labels may have the right shape, but not the right meaning.
-        same = list(init.info.labels.values()) == list(self.info.labels.values())
-        weights = super().initial_weights(init).items()
-        return {key: weight for key, weight in weights if same or not key.startswith("heads.")}
+        """A head keeps the rows of the labels that `init` knows, wherever they now stand."""
+        weights = super().initial_weights(init)
+        heads = {key: weights.pop(key) for key in [*weights] if key.startswith("heads.")}
+        # The old row of each new class. It is 0, that of the background, for an added label.
+        rows = class_numbers(dict(enumerate(self.info.labels.values(), 1)), init.info.labels)[:-1]
+        is_added = torch.from_numpy(rows == 0).index_fill(0, torch.tensor(0), False)
+        if is_added[1:].all():
+            return weights
+        for key, weight in heads.items():
+            weights[key] = weight[rows.tolist()]
+            if key.endswith("bias"):  # an added label starts as an unlikely kind of background
+                weights[key][is_added] -= UNLIKELY_LOGIT
+        return weights
+
+    def updates(self, stage: int, size: BatchSize) -> Sequence[Update]:
+        return [Update(BatchDice(self) if self.config.batch_dice else self, size)]
 
     def draw_sample(self, case: int, rng: np.random.Generator) -> Batch:
         config, scan = self.config, self.data.train[case]
         centre = scan.draw_centre(labelled=rng.random() < config.foreground, rng=rng)
         patch_size, orientation = resolved(config.crop), scan.checked.case.orientation
+        turn = None if self._turns is None else self._turns[case]
         location = patches.draw_location(
-            scan.shape, patch_size, scan.spacing_mm, centre, config.augment, rng, orientation
+            scan.shape, patch_size, scan.spacing_mm, centre, config.augment, rng, orientation, turn
         )
+        classes = self._classes(scan)
+        known = np.array([True, *labelled_in(scan.checked.labels, self.data.labels)])
+        if left_right_axis(orientation) in location.flips:
+            classes, known = self._mirrored[classes], known[self._mirrored[:-1]]
         values = patches.read_box(scan.mask()[None], location, IGNORED, np.intp)
-        return patches.patch_sample(scan.image(), location, config.augment, rng) | {
-            "classes": torch.from_numpy(self._classes(scan).astype(np.float32)[values.numpy()]),
-            "known": torch.tensor([True, *labelled_in(scan.checked.labels, self.data.labels)]),
-        }
+        sample = patches.patch_sample(scan.image(), location, config.augment, rng)
+        sample["classes"] = torch.from_numpy(classes.astype(np.float32)[values.numpy()])
+        return sample | ({"known": torch.from_numpy(known)} if self.data.partly_labelled else {})
 
     def augment_samples(self, batch: Batch) -> Batch:
         return patches.augment_patches(batch, resolved(self.config.crop))
@@ -105,91 +172,96 @@ class SegmentTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
         overlaps = scan.checked.stats.overlaps
         return classes_of_overlaps(table, overlaps, self.data.labels, self.info.nesting)
 
+    @cached_property
+    def _mirrored(self) -> Array:
+        """The class that each class becomes in a left-right flip, and last, `IGNORED`."""
+        names = ["", *self.data.labels.values()]
+        table = np.array([*range(len(names)), IGNORED])
+        for pair in resolved(self.config.swapped_labels):
+            first, second = map(names.index, pair)
+            table[[first, second]] = second, first
+        return table
+
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        assert isinstance(network, Segmenter)
-        known = batch["known"] if self.data.partly_labelled else None
-        by_scale = []
-        for logits in network.logits_by_scale(batch["image"], started_state(batch)):
-            x, y, z = np.floor_divide(batch["mask"].shape[1:], logits.shape[2:]).tolist()
-            masks = batch["mask"][:, ::x, ::y, ::z]
-            by_scale.append(torch.stack(cross_entropy_and_dice(logits, masks, known)).sum(1))
-        weights = [0.5**scale for scale in range(len(by_scale))]
-        weighted = [weight * loss for weight, loss in zip(weights, by_scale, strict=True)]
-        terms = torch.stack(weighted).sum(0) / sum(weights)
-        return {"cross_entropy": terms[0], "dice": terms[1]}
+        return _summed_losses(network, batch)
 
 
-def cross_entropy_and_dice(
-    logits: Tensor, masks: Tensor, known: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Returns the (B,) losses of MONAI's UNETR scripts, with which HySparK is fine-tuned.
+class BatchDice(ContrastiveObjective):
+    """The same samples, with a Dice loss over the global batch, however that is divided."""
 
-    `logits` is (B, L, X, Y, Z) for L classes, the background first. `masks` is (B, X, Y, Z), and
-    negative where a voxel is ignored. `known`, (B, L), is false for a class that a sample's data
-    set does not annotate: there it is treated as neither present nor absent.
-    """
-    # Put classes before voxels in memory, because a softmax over a few adjacent values is slow.
-    logits = at_least_float32(logits).flatten(2).contiguous()  # (B, L, voxels)
-    masks = masks.flatten(1)[:, None]
-    valid = masks >= 0
-    log_p = logits.log_softmax(1)
-    if known is not None:
-        log_p = _fold_into_background(log_p, known)
-    cross_entropy = -(log_p.gather(1, masks.clamp(min=0)) * valid).sum((1, 2))
-
-    p = log_p.exp() * valid
-    truth = masks == torch.arange(logits.shape[1], device=masks.device)[:, None]
-    dice = 1 - 2 * (p * truth).sum(-1) / ((p * p).sum(-1) + truth.sum(-1) + 1e-6)  # (B, L)
-    dice = dice.mean(1) if known is None else (dice * known).sum(1) / known.sum(1)
-    return cross_entropy / valid.sum((1, 2)).clamp(min=1), dice
-
-
-def _fold_into_background(log_p: Tensor, known: Tensor) -> Tensor:
-    """Applies the marginal loss (Shi et al., 2021): background may be any unannotated class."""
-    unknown = log_p[:, 1:].masked_fill(known[:, 1:, None], -torch.inf)
-    background = torch.cat([log_p[:, :1], unknown], dim=1).logsumexp(1, keepdim=True)
-    return torch.cat([background, log_p[:, 1:]], dim=1)
-
-
-def plan_network(config: SegmentConfig, shape: list[float], spacing_mm: Spacing) -> Tree:
-    """`shape` and `spacing_mm` are the medians of the preprocessed scans."""
-    plan: Tree = {}
-    fixed = None if config.crop == "auto" else config.crop
-    is_2d, is_for_images = is_single_slice(spacing_mm), config.network in IMAGE_ENCODERS
-    if is_2d and (config.network == "hybrid" or (fixed and fixed[2] != 1)):
-        raise UserError(
-            "2D images need network=unet or a 2D --init, and a crop such as [256,256,1]."
+    def __init__(self, training: SegmentTraining) -> None:
+        self.training, self.train_size = training, training.train_size
+        self.samples_per_case, self.summed_weights = (
+            training.samples_per_case,
+            training.summed_weights,
         )
-    if is_for_images and not is_2d:
-        raise UserError(f"network={config.network} is for 2D images. Use unet or hybrid.")
-    if config.network == "unet":
-        plan["unet"] = plan_unet(config.unet, config, shape, spacing_mm)
-    multiple = config.changed(plan).patch_size_multiple
-    # Instance norm needs more than one voxel at the coarsest level.
-    smallest = (multiple[0] * 2, multiple[1], multiple[2])
-    patch_size = fixed or fit_patch_size(shape, config.crop_voxels, multiple)
-    if fixed and (any(np.mod(fixed, multiple)) or fixed == multiple):
-        raise UserError(
-            f"crop is {list(fixed)}, but this network needs multiples of {list(multiple)}, "
-            f"and at least {list(smallest)}."
-        )
-    return plan | {"crop": smallest if patch_size == multiple else patch_size}
+        self.on_host, self.ragged = training.on_host, training.ragged
+
+    def sample(self, case: int, rng: np.random.Generator) -> Batch:
+        return self.training.sample(case, rng)
+
+    def case_name(self, case: int) -> str:
+        return self.training.case_name(case)
+
+    def augment(self, batch: Batch) -> Batch:
+        return self.training.augment(batch)
+
+    def embed(self, network: nn.Module, batch: Batch) -> Batch:
+        by_scale = [loss_terms(*scale) for scale in _scales(network, batch)]
+        stacked = (torch.stack(term, dim=1) for term in zip(*by_scale, strict=True))
+        return dict(zip(LossTerms._fields, stacked, strict=True))  # each is (B, scales, ...)
+
+    def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        cross_entropy = batch["cross_entropy"]
+        dice = len(cross_entropy) * batch_dice_loss(batch["overlap"], batch["total"])
+        return _over_scales(torch.stack([cross_entropy.sum(0), dice], dim=1).unbind())
 
 
-def plan_augmentation(config: SegmentConfig, data: TrainingData[CachedVolume]) -> Tree:
-    """Flips and rotates images freely if nothing in them has an orientation."""
-    augment, is_free = config.augment, config.any_orientation
-    is_sided = data.dimensions == 3 or any(map(other_side, data.labels.values()))
-    if is_free == "auto":
-        is_free = not is_sided and data.train[0].checked.stats.modalities == COLOUR
-    if is_sided and (is_free or augment.flip[0] or augment.rotation_degrees > MAX_SIDED_DEGREES):
-        raise UserError(
-            "this augmentation would swap left and right. For volumes, and for labels that name a "
-            "side, augment.flip must start with 0, augment.rotation_degrees can be at most "
-            f"{MAX_SIDED_DEGREES}, and any_orientation must be false."
-        )
-    free = {"flip": (0.5, 0.5, 0), "rotation_degrees": 180, "warp": max(augment.warp, 0.8)}
-    return {"any_orientation": is_free} | ({"augment": free} if is_free else {})
+def _scales(network: nn.Module, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+    """Yields the logits and the masks at each scale of deep supervision, and the known labels."""
+    assert isinstance(network, Segmenter)
+    for logits in network.logits_by_scale(batch["image"], started_state(batch)):
+        x, y, z = np.floor_divide(batch["mask"].shape[1:], logits.shape[2:]).tolist()
+        yield logits, batch["mask"][:, ::x, ::y, ::z], batch.get("known")
+
+
+def _over_scales(by_scale: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Averages each scale's cross-entropy and Dice loss, with weights that halve at each."""
+    weights = [0.5**scale for scale in range(len(by_scale))]
+    weighted = [weight * loss for weight, loss in zip(weights, by_scale, strict=True)]
+    terms = torch.stack(weighted).sum(0) / sum(weights)
+    return {"cross_entropy": terms[0], "dice": terms[1]}
+
+
+def _summed_losses(network: nn.Module, batch: Batch) -> dict[str, Tensor]:
+    scales = _scales(network, batch)
+    return _over_scales([torch.stack(cross_entropy_and_dice(*scale)).sum(1) for scale in scales])
+
+
+def pass_memory_gb(config: SegmentConfig, samples: int, channels: int, classes: int) -> float:
+    """Returns the memory of training on this many patches at a time."""
+    hardware = Hardware(META, Resources.of(config).hardware.precision)
+    with META:
+        encoder = ENCODERS[config.network](config.tree(), channels)
+        network = hardware.place(_segmenter(encoder, channels, classes, config.supervised_scales))
+    encoder.set_up_for_training(network, config.recompute)
+
+    def backward() -> None:
+        shape = samples, channels, *resolved(config.crop)
+        image = torch.empty(shape, dtype=hardware.dtype, device=META)
+        with hardware.autocast():
+            losses = _summed_losses(network, {"image": image, "mask": image[:, 0].long()})
+        torch.autograd.backward([*losses.values()])
+
+    return step_memory_gb(network, config.optimizer, backward)
+
+
+def _segmenter(
+    encoder: Encoder[Any], channels: int, classes: int, scales: int, spatial_dims: int = 3
+) -> Segmenter:
+    if isinstance(encoder, ImageEncoder):
+        return PyramidSegmenter(encoder, channels, classes, scales)
+    return EncoderDecoder(encoder, classes, scales, spatial_dims)
 
 
 TRAINING = SegmentTraining

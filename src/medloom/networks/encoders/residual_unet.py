@@ -1,26 +1,41 @@
 """The encoder of a residual U-Net, after nnU-Net (Isensee et al., 2021)."""
 
+from functools import partial
+
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medloom.core.settings import Shape, Tree, resolved
 from medloom.networks.encoders.base import Checkpointable, Encoder
-from medloom.networks.ops.convolutions import Conv
+from medloom.networks.ops.convolutions import Conv, StandardisedConv, initialised
 from medloom.networks.ops.norms import InstanceNorm
 from medloom.networks.settings import UNetSettings
 
+GAIN, BRANCH_GAIN = 1.6, 0.7
+"""The first undoes a ReLU's loss of variance. A branch starts lower, to limit growth with depth."""
 
-def conv_norm(inputs: int, outputs: int, kernel: Shape, stride: Shape = (1, 1, 1)) -> nn.Sequential:
+
+def conv_norm(
+    inputs: int, outputs: int, kernel: Shape, stride: Shape, has_norm: bool, gain: float
+) -> nn.Sequential:
+    """Without instance norm, the weights are standardised, and start with this `gain`."""
+    if not has_norm:
+        return nn.Sequential(StandardisedConv(inputs, outputs, kernel, stride, gain))
     return nn.Sequential(
         Conv(inputs, outputs, kernel, stride, bias=False), InstanceNorm(outputs, affine=True)
     )
 
 
 class Residual(Checkpointable):
-    def __init__(self, width: int, kernel: Shape) -> None:
+    def __init__(self, width: int, kernel: Shape, has_norm: bool, convolutions: int = 1) -> None:
         super().__init__()
-        self.branch = conv_norm(width, width, kernel)
+        layer = partial(conv_norm, width, width, kernel, (1, 1, 1), has_norm, BRANCH_GAIN)
+        self.branch = layer()
+        for _ in range(1, convolutions):
+            self.branch.extend([nn.LeakyReLU(inplace=True), *layer()])
+        if convolutions > 1:  # as in nnU-Net, a deep encoder's blocks start as the identity
+            nn.init.zeros_(self.branch[-1].get_parameter("weight" if has_norm else "gain"))
 
     def forward(self, x: Tensor) -> Tensor:
         return F.leaky_relu(x + self.branch(x), inplace=True)
@@ -30,17 +45,22 @@ class ResidualNet(nn.Module):
     def __init__(self, channels: int, settings: UNetSettings) -> None:
         super().__init__()
         widths, kernels = settings.used_widths, resolved(settings.kernels)
-        self.stem = Conv(channels, widths[0], kernels[0], bias=False)
-        self.levels = nn.ModuleList(
-            [nn.Sequential(InstanceNorm(widths[0], affine=True), nn.LeakyReLU(inplace=True))]
-        )
+        has_norm = settings.normalisation == "instance"
+        # The stem is never standardised, since a filter with a mean of 0 cannot see brightness.
+        self.stem = Conv(channels, widths[0], kernels[0], bias=not has_norm)
+        norm = [InstanceNorm(widths[0], affine=True)] if has_norm else []
+        if not has_norm:
+            initialised(self.stem, partial(nn.init.kaiming_normal_, a=0.7))
+        self.levels = nn.ModuleList([nn.Sequential(*norm, nn.LeakyReLU(inplace=True))])
         for level, stride in enumerate(resolved(settings.strides), start=1):
-            down = conv_norm(widths[level - 1], widths[level], kernels[level], stride)
+            down = conv_norm(
+                widths[level - 1], widths[level], kernels[level], stride, has_norm, GAIN
+            )
             self.levels.append(nn.Sequential(down, nn.LeakyReLU(inplace=True)))
         for level, layers in enumerate(self.levels):
             assert isinstance(layers, nn.Sequential)
-            blocks = settings.blocks if level else settings.finest_blocks
-            layers.extend(Residual(widths[level], kernels[level]) for _ in range(blocks))
+            block = widths[level], kernels[level], has_norm, resolved(settings.block_convolutions)
+            layers.extend(Residual(*block) for _ in range(settings.blocks_at(level)))
 
     def forward(self, volumes: Tensor) -> list[Tensor]:
         x = self.stem(volumes)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import lru_cache, partial
 from itertools import product
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,8 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.compiler import is_exporting
 from torch.nn.grad import conv2d_weight
+
+from medloom.core.autocast import full_precision
 
 _MAX_IM2COL_PIXELS = 16
 _MIN_IM2COL_CHANNELS = 64
@@ -46,10 +48,52 @@ def needs_float32(x: Tensor, kernel: Sequence[int]) -> bool:
     return is_narrow and x.is_cpu and torch.is_autocast_enabled("cpu")
 
 
+def outermost_axis(volumes: Tensor) -> int:
+    """Returns the spatial axis, from 0 to 2, whose planes lie one after another in memory."""
+    return max(range(3), key=lambda n: volumes.stride(2 + n) * (volumes.shape[2 + n] > 1))
+
+
+def _with_axis_first(
+    axis: int,
+    layer: nn.Conv3d | nn.ConvTranspose3d,
+    x: Tensor,
+    weight: Tensor,
+    padding: Sequence[int],
+) -> Tensor:
+    """Convolves with `axis` outermost in memory, and in 2D if the kernel does not extend along it.
+
+    oneDNN vectorises along the innermost axis, so a few thick slices there take three times as
+    long. In bf16, its gradient of a 1 × 3 × 3 kernel also hangs or crashes.
+    """
+    order = [axis, *(other for other in range(3) if other != axis)]
+    stride, padding = ([sides[n] for n in order] for sides in (layer.stride, padding))
+    x, weight = channels_last(x.movedim(2 + axis, 2)), weight.movedim(2 + axis, 2)
+    if weight.shape[2] == stride[0] == 1:
+        convolve = F.conv_transpose2d if layer.transposed else F.conv2d
+        slices = x.transpose(1, 2).flatten(0, 1)
+        y = convolve(slices, weight[:, :, 0], layer.bias, stride[1:], padding[1:])
+        y = y.unflatten(0, (len(x), -1)).transpose(1, 2)
+    else:
+        convolve = F.conv_transpose3d if layer.transposed else F.conv3d
+        y = convolve(x, weight, layer.bias, stride, padding)
+    return channels_last(y).movedim(2, 2 + axis)
+
+
+def _slice_axis(layer: nn.Conv3d | nn.ConvTranspose3d, x: Tensor) -> int | None:
+    """Returns the axis for `_with_axis_first`, or None where a CPU does better without it."""
+    if not x.is_cpu or is_exporting() or layer.groups > 1 or needs_float32(x, layer.kernel_size):
+        return None
+    if flat := [axis for axis in range(3) if layer.kernel_size[axis] == layer.stride[axis] == 1]:
+        return flat[-1]
+    return outermost_axis(x) or None
+
+
 class ConvTranspose(nn.ConvTranspose3d):
     """A transposed convolution that runs in float32 where bf16 would give a wrong gradient."""
 
     def forward(self, x: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if (axis := _slice_axis(self, x)) is not None and output_size is None:
+            return _with_axis_first(axis, self, x, self.weight, cast(Shape, self.padding))
         if not needs_float32(x, self.kernel_size):
             return super().forward(x, output_size)
         with torch.autocast("cpu", enabled=False):
@@ -73,43 +117,77 @@ class Conv(nn.Conv3d):
 
     def forward(self, x: Tensor, pad: bool = True) -> Tensor:
         """Without `pad`, the input must include the margin, and the output is that much smaller."""
+        return self._convolve(x, self.weight, pad)
+
+    def _convolve(self, x: Tensor, weight: Tensor, pad: bool) -> Tensor:
         padding = self.margin if pad else (0, 0, 0)
         is_2d = x.shape[-1] == self.kernel_size[-1] == 1
         if is_2d and self.groups == 1 and not needs_float32(x, self.kernel_size):
             # The 3D kernels vectorise along the last axis, and would idle.
-            flat = F.conv2d(x[..., 0], self.weight[..., 0], self.bias, self.stride[:2], padding[:2])
+            flat = F.conv2d(x[..., 0], weight[..., 0], self.bias, self.stride[:2], padding[:2])
             return channels_last(flat[..., None])
         if not x.is_cpu or is_exporting():
-            return F.conv3d(x, self.weight, self.bias, self.stride, padding, groups=self.groups)
+            return F.conv3d(x, weight, self.bias, self.stride, padding, groups=self.groups)
         if self.groups > 1:
             assert self.groups == self.in_channels == self.out_channels and max(self.stride) == 1
-            return _Depthwise.apply(channels_last(x), self.weight, self.bias, padding)
-        if self.weight.numel() > 8 * x.numel():
-            return _as_matrix_product(x, self.weight, self.bias, self.stride, padding)
+            return _Depthwise.apply(channels_last(x), weight, self.bias, padding)
+        if weight.numel() > 8 * x.numel():
+            return _as_matrix_product(x, weight, self.bias, self.stride, padding)
+        if (axis := _slice_axis(self, x)) is not None:
+            return _with_axis_first(axis, self, x, weight, padding)
         if needs_float32(x, self.kernel_size):
             with torch.autocast("cpu", enabled=False):
-                return self.forward(x.float(), pad).to(torch.get_autocast_dtype("cpu"))
+                return self._convolve(x.float(), weight, pad).to(torch.get_autocast_dtype("cpu"))
         # PyTorch uses a slow generic kernel for a small input at batch size 1, but never at 2.
         is_slow = len(x) == 1 and x[0, ..., 0].numel() <= _MKLDNN_THRESHOLD
         if pad and is_slow and x.shape[2] % (2 * self.stride[0]) == 0:
-            return self._convolve_in_halves(x)
-        return self._convolve_in_fastest_layout(x, padding)
+            return self._convolve_in_halves(x, weight)
+        return self._convolve_in_fastest_layout(x, weight, padding)
 
-    def _convolve_in_fastest_layout(self, x: Tensor, padding: tuple[int, int, int]) -> Tensor:
+    def _convolve_in_fastest_layout(
+        self, x: Tensor, weight: Tensor, padding: tuple[int, int, int]
+    ) -> Tensor:
         # Channels last is the faster layout, except on a scan's few channels (5 times slower).
         if self.in_channels < 4:
-            x, weight = _channels_first(x), _channels_first(self.weight)
+            x, weight = _channels_first(x), _channels_first(weight)
         else:
-            x, weight = channels_last(x), self.weight
+            x = channels_last(x)
         return channels_last(F.conv3d(x, weight, self.bias, self.stride, padding))
 
-    def _convolve_in_halves(self, x: Tensor) -> Tensor:
+    def _convolve_in_halves(self, x: Tensor, weight: Tensor) -> Tensor:
         """Convolves one sample as a batch of its two halves, each with its margin."""
         half, margin = x.shape[2] // 2, self.margin[0]
         halves = F.pad(x, (0, 0, 0, 0, margin, margin))
         halves = torch.cat([halves[:, :, : half + 2 * margin], halves[:, :, half:]])
-        both = self._convolve_in_fastest_layout(halves, (0, *self.margin[1:]))
+        both = self._convolve_in_fastest_layout(halves, weight, (0, *self.margin[1:]))
         return rearrange(both, "half c x y z -> 1 (half x) y z c").movedim(-1, 1)
+
+
+class StandardisedConv(Conv):
+    """A convolution with scaled weight standardisation (Brock et al., 2021, arXiv:2101.08692).
+
+    Each filter has a mean of 0 and the length `gain`. That keeps training as stable as a norm layer
+    does, while a voxel's output depends on no statistic of its patch or its batch.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: tuple[int, int, int],
+        stride: tuple[int, int, int],
+        gain: float,
+    ) -> None:
+        super().__init__(inputs, outputs, kernel, stride)
+        nn.init.zeros_(self.get_parameter("bias"))
+        self.gain = nn.Parameter(torch.full((outputs,), gain))
+
+    def forward(self, x: Tensor, pad: bool = True) -> Tensor:
+        filters = self.weight.movedim(1, -1)  # which is their order in memory
+        with full_precision(x.device):
+            standardised = F.layer_norm(filters, filters.shape[1:], eps=1e-10)
+        scale = self.gain.view(-1, 1, 1, 1, 1) / filters[0].numel() ** 0.5
+        return self._convolve(x, (standardised * scale).movedim(-1, 1), pad)
 
 
 def _as_matrix_product(
@@ -146,7 +224,8 @@ class Pointwise(nn.Linear):
     """A 1 × 1 × 1 convolution, computed as one matrix product on channels-last volumes."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+        axis = 2 + outermost_axis(x) if x.ndim == 5 and x.is_cpu and not is_exporting() else 2
+        return super().forward(x.movedim(axis, 2).movedim(1, -1)).movedim(-1, 1).movedim(2, axis)
 
 
 class _Depthwise(torch.autograd.Function):
@@ -208,11 +287,11 @@ def upsample_and_convolve(x: Tensor, up: nn.ConvTranspose3d, weight: Tensor, bia
     tensor, the largest of a step, is never materialised.
     """
     assert up.bias is not None
-    with torch.autocast(x.device.type, enabled=False):
+    with full_precision(x.device):
         # Treat the kernel of `up` as a tiny volume, and take its full convolution with `weight`.
         kernel = F.conv_transpose3d(up.weight, weight.flip(2, 3, 4).transpose(0, 1))
     y = F.conv_transpose3d(channels_last(x), kernel, bias, stride=2, padding=1)
-    with torch.autocast(x.device.type, enabled=False):
+    with full_precision(x.device):
         return y.add_(_convolved_constant(up.bias, weight, like=y))
 
 

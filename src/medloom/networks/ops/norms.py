@@ -16,7 +16,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from medloom.core import ranks
 from medloom.core.tensors import sum_over_ranks
-from medloom.networks.ops.convolutions import channels_last
+from medloom.networks.ops.convolutions import channels_last, outermost_axis
 
 
 def at_least_float32(values: Tensor) -> Tensor:
@@ -95,7 +95,9 @@ class InstanceNorm(nn.InstanceNorm3d):
             return super().forward(x)
         ones = torch.ones(self.num_features)
         weight, bias = (self.weight, self.bias) if self.affine else (ones, 0 * ones)
-        return _Normalise.apply(x, weight, bias, self.eps, False)[0]
+        axis = 2 + outermost_axis(x)  # the order of the voxels is immaterial, so none is moved
+        y = _Normalise.apply(x.movedim(axis, 2), weight, bias, self.eps, False)[0]
+        return y.movedim(2, axis)
 
 
 class _Rows:

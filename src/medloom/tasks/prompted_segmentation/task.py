@@ -18,6 +18,7 @@ from medloom.data.labels import label_key
 from medloom.data.preprocessing.base import ScanInput
 from medloom.data.terms import terms_of
 from medloom.data.training_data import TrainingData
+from medloom.data.voxel_sets import VoxelSet
 from medloom.inference.finite import require_finite
 from medloom.inference.model import Ensemble, LoadedModel
 from medloom.io.model_folder import ModelInfo
@@ -44,7 +45,6 @@ from medloom.tasks.prompts import Prompt
 from medloom.tasks.segmentation.base import BLEND, MaskTask
 from medloom.tasks.segmentation.metrics import MatchedMasks
 from medloom.tasks.segmentation.outputs import MaskFiles, Sizes, class_sizes
-from medloom.tasks.segmentation.voxel_sets import VoxelSet
 from medloom.tasks.tta import average_flipped_mask, other_side
 
 Masks = list[tuple[PromptedModel, ScanInput]]

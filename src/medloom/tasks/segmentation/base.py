@@ -15,6 +15,7 @@ from medloom.data.preprocessing.base import ScanInput
 from medloom.data.preprocessing.resample import Resample
 from medloom.engine.method import Scores
 from medloom.inference.predictor import Model, Output
+from medloom.io.files import UnusableFile
 from medloom.io.volume import Array
 from medloom.report.page import Section
 from medloom.tasks.base import PredictionTask
@@ -77,6 +78,16 @@ class MaskTask(PredictionTask[Model, ScanInput, Output, CaseScores]):
 
     @abstractmethod
     def save(self, scan: ScanInput, output: Output, files: MaskFiles) -> Sizes: ...
+
+    def _preprocess(self, case: Case, loaded: object) -> dict[Model, Any]:
+        inputs = super()._preprocess(case, loaded)
+        if len({scan.original_grid.affine.tobytes() for scan in inputs.values()}) > 1:
+            raise UnusableFile(
+                case.place,
+                "has thick slices, which the models of this ensemble stack along different axes. "
+                "Predict it with one model, or train all with the same preparation.slice_axis.",
+            )
+        return inputs
 
     def score(self, preprocessed: ScanInput, output: Output) -> CaseScores:
         return CaseScores.of(self.match(preprocessed, output), self.options.tolerance_mm)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from medloom.tasks.segmentation.voxel_sets import VoxelSet
+from medloom.data.voxel_sets import VoxelSet
 
 MIN_IOU = 0.1
 """The overlap that detects a lesion, as in the PI-CAI challenge."""

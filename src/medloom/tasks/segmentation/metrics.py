@@ -1,7 +1,7 @@
 """Segmentation metrics. They are undefined if both prediction and ground truth are empty."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -13,11 +13,11 @@ from medloom.data.cases import Case
 from medloom.data.labels import IGNORED, Labels, pair_labels
 from medloom.data.masks import Nesting, values_of, with_nested
 from medloom.data.reading import LoadedCase
+from medloom.data.voxel_sets import EncodedLabelMap, VoxelSet
 from medloom.io.model_folder import COLOUR
 from medloom.io.volume import Array, Grid, is_single_slice
 from medloom.tasks.segmentation.lesions import lesion_counts
 from medloom.tasks.segmentation.surfaces import hausdorff_95, surface_dice
-from medloom.tasks.segmentation.voxel_sets import EncodedLabelMap, VoxelSet
 
 
 def dice(predicted: Array, truth: Array) -> float:
@@ -132,6 +132,8 @@ class CaseScores:
     by_label: dict[str, dict[str, float]]
     diagonal_mm: float
     unscored: Sequence[str]
+    postprocessed: "CaseScores | None" = None
+    """The scores with the postprocessing that a validation tries."""
 
     @classmethod
     def of(cls, masks: MatchedMasks, tolerance_mm: float | None) -> "CaseScores":
@@ -147,6 +149,11 @@ class CaseScores:
             sizes = {f"true_{unit}": len(truth) * voxel, f"found_{unit}": len(predicted) * voxel}
             by_label[label] = {"dice": dice} | surface | sizes | detection
         return cls(by_label, diagonal_mm(grid.shape, grid.spacing_mm), masks.unscored)
+
+    def postprocessed_for(self, labels: Collection[str]) -> "CaseScores":
+        tried = (self.postprocessed or self).by_label
+        by_label = self.by_label | {label: tried[label] for label in tried.keys() & labels}
+        return CaseScores(by_label, self.diagonal_mm, self.unscored)
 
     @property
     def dice(self) -> float:

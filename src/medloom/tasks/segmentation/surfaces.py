@@ -7,8 +7,8 @@ import numpy as np
 
 from medloom.core import ranks
 from medloom.core.resources import cores_per_process
+from medloom.data.voxel_sets import VoxelSet, ranges, weighted_sum
 from medloom.io.volume import Array
-from medloom.tasks.segmentation.voxel_sets import VoxelSet, ranges, weighted_sum
 
 BLOCK_VOXELS = 5
 POINTS_PER_THREAD = 10_000

@@ -1,6 +1,6 @@
 """Segmentation into a fixed set of labels, by sliding-window inference."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial, reduce
@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from medloom.core.console import warn
-from medloom.core.settings import resolved
+from medloom.core.console import warn, warn_about_scores
+from medloom.core.settings import Tree, resolved
 from medloom.data.cases import Case
 from medloom.data.checks import CheckedCase, nesting_in
 from medloom.data.grids import interpolated, positions
@@ -33,9 +33,17 @@ from medloom.io.volume import Array
 from medloom.networks.heads import Segmenter
 from medloom.tasks.base import Options, PrimaryMetric
 from medloom.tasks.intervals import Estimate, estimate
+from medloom.tasks.results import Evaluation
 from medloom.tasks.segmentation.base import BLEND, MaskTarget, MaskTask
-from medloom.tasks.segmentation.metrics import MatchedMasks, match_label_map, require_common_label
+from medloom.tasks.segmentation.metrics import (
+    CaseScores,
+    MatchedMasks,
+    match_label_map,
+    require_common_label,
+)
+from medloom.tasks.segmentation.orientation import Turned, best_turn
 from medloom.tasks.segmentation.outputs import MaskFiles, Sizes, class_sizes
+from medloom.tasks.segmentation.postprocessing import keep_largest, not_harmed, single_piece_labels
 from medloom.tasks.tta import FlipTTA
 
 
@@ -87,6 +95,17 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
     def __init__(self, models: Ensemble[LoadedModel], options: Options) -> None:
         super().__init__(models, options)
         self.labels, self.nesting = self.model.info.labels, self.model.info.nesting
+        self.single_piece = set(self.labels).intersection(
+            *(model.info.single_piece_labels for model in models.members)
+        )
+        self._on_trial: Collection[int] = ()
+        """The labels that a validation scores both with and without postprocessing."""
+
+    @classmethod
+    def for_validation(cls, model: LoadedModel, data: TrainingData[Any]) -> Self:
+        task = super().for_validation(model, data)
+        task._on_trial = single_piece_labels([*data.train, *data.val], task.labels)
+        return task
 
     @classmethod
     def for_scoring(
@@ -97,17 +116,22 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
         return cls(models, options)
 
     def predict(self, model: LoadedModel, inputs: Sequence[ScanInput]) -> list[list[Planes]]:
-        network, settings = model.network, model.settings
+        return [[finite_planes(model, self._logits(model, scan))] for scan in inputs]
+
+    def _logits(self, model: LoadedModel, scan: ScanInput) -> Planes:
+        network, settings, turn = model.network, model.settings, None
         assert isinstance(network, Segmenter)
+        patch_size, window = resolved(settings.crop), settings.window
+        if settings.find_orientation:
+            slice_axis = settings.preparation.slice_axis
+            turn = best_turn(network, scan.array, patch_size, slice_axis, window.batch)
         if self.options.tta:
             axis = model.preprocessor.left_right_axis
             network = FlipTTA(network, [*self.labels.values()], axis, model.info.flipped_axes)
-        patch_size = resolved(settings.crop)
-        streams = (
-            logit_planes(network, scan.volume, scan.original_grid, patch_size, settings.window)
-            for scan in inputs
-        )
-        return [[finite_planes(model, planes)] for planes in streams]
+        if turn is not None:
+            network = Turned(network, turn)
+            patch_size = network.patch_size(patch_size)
+        yield from logit_planes(network, scan.volume, scan.original_grid, patch_size, window)
 
     def average(self, outputs: Sequence[list[Planes]]) -> list[Planes]:
         return [*chain(*outputs)]  # `most_probable` averages them plane by plane
@@ -116,10 +140,46 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
         self, scan: ScanInput, output: list[Planes], on_probabilities: OnProbabilities | None = None
     ) -> Array:
         with self.model.autocast():
-            return most_probable(output, scan.original_grid, on_probabilities)
+            classes = most_probable(output, scan.original_grid, on_probabilities)
+        keep_largest(classes, scan, self.single_piece, self.labels, self.nesting)
+        return classes
+
+    def score(self, preprocessed: ScanInput, output: list[Planes]) -> CaseScores:
+        classes, tolerance_mm = self.label_map(preprocessed, output), self.options.tolerance_mm
+        scores = CaseScores.of(self._match(preprocessed, classes), tolerance_mm)
+        if not self._on_trial:
+            return scores
+        keep_largest(classes, preprocessed, self._on_trial, self.labels, self.nesting)
+        postprocessed = CaseScores.of(self._match(preprocessed, classes), tolerance_mm)
+        return replace(scores, postprocessed=postprocessed)
+
+    def fit_postprocessing(
+        self, cases: Sequence[Case], scores: Sequence[CaseScores]
+    ) -> tuple[Sequence[CaseScores], Tree]:
+        chosen = not_harmed(scores, {value: self.labels[value] for value in self._on_trial})
+        scores = [case.postprocessed_for(chosen.values()) for case in scores]
+        return scores, {"single_piece_labels": (*chosen,)} if chosen else {}
+
+    @staticmethod
+    def describe_postprocessing(info: ModelInfo) -> str:
+        names = ", ".join(info.labels[value] for value in info.single_piece_labels)
+        return f"keep the largest component of {names}" if names else "none"
+
+    def summarise(
+        self, split: str, cases: Sequence[Case], scores: Sequence[CaseScores]
+    ) -> Evaluation:
+        if fitted_on := sum(case.scan_key in self.models.fitted_on for case in cases):
+            warn_about_scores(
+                f"the model's postprocessing was chosen on {fitted_on:,} of these {len(cases):,} "
+                "cases, which may flatter their scores a little."
+            )
+        return super().summarise(split, cases, scores)
 
     def match(self, scan: ScanInput, output: list[Planes]) -> MatchedMasks:
-        label_map = to_label_values(self.label_map(scan, output), self.labels)
+        return self._match(scan, self.label_map(scan, output))
+
+    def _match(self, scan: ScanInput, classes: Array) -> MatchedMasks:
+        label_map = to_label_values(classes, self.labels)
         masks = match_label_map(scan.case, scan.original, label_map, self.labels, self.nesting)
         is_normalised_colour = scan.original.modalities == COLOUR and not scan.original.scans
         return (
@@ -164,4 +224,8 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
 
     @staticmethod
     def describe_output(model: LoadedModel) -> str:
-        return f"{BLEND} The largest logit wins: 0 is the background, and `labels` follow in order."
+        rule = Segmentation.describe_postprocessing(model.info)
+        return (
+            f"{BLEND} The largest logit wins: 0 is the background, and `labels` follow in order. "
+            f"Postprocessing: {rule}."
+        )

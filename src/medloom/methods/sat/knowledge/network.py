@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from medloom.core.autocast import full_precision
 from medloom.methods.sat.knowledge.settings import KnowledgeModel
 from medloom.methods.sat.text_encoder import TermEncoder, token_projection
 from medloom.networks.encoders.plain_unet import PlainNet
@@ -18,7 +19,7 @@ INITIAL_SCALE = 1 / 0.07
 def region_means(levels: list[Tensor], masks: Tensor) -> Tensor:
     """Averages all levels' features under (B, M, X, Y, Z) masks, which gives (B, M, channels)."""
     means, masks = [], masks.to(at_least_float32(levels[-1]).dtype)
-    with torch.autocast(masks.device.type, enabled=False):
+    with full_precision(masks.device):
         for level, features in enumerate(levels):
             # Max pooling keeps a small structure from vanishing.
             masks = F.max_pool3d(masks, 2) if level else masks

@@ -4,14 +4,19 @@ adapt: auto
 adaptation:
   cached_views: auto
 steps: 4000
-batch_size: 2
-crop_voxels: 50000
-preparation:
-  max_voxels: 2000000
+core_minutes: 20
 network: unet
+batch_size: auto
+crop_voxels: auto
+preparation:
+  max_voxels: auto
+  slice_axis: auto
 unet:
-  widths: [8, 24, 48, 96, 128]
-  finest_blocks: 0
+  widths: auto
+  blocks: auto
+  finest_blocks: auto
+  block_convolutions: auto
+  normalisation: auto
 encoder: # the same as in hyspark-small
   widths: [8, 16, 32, 48]
   blocks: [1, 1, 1, 1]
@@ -19,39 +24,49 @@ encoder: # the same as in hyspark-small
   transformer_blocks: 2
   heads: 4
 supervised_scales: 2
+batch_dice: true
+foreground: 0.75
+labelled_scans: 0.67
+any_orientation: auto
+find_orientation: auto
+swapped_labels: auto
 augment:
+  flip: auto
   warp: 0.5
   intensity: 0.3
   scale: 0.2
   shift: 0.2
   gamma: 0.4
   noise: 0.1
+  elastic: auto
+  bias_field: auto
+  blur: auto
+  low_resolution: auto
 optimizer:
   name: muon
-  lr: 8e-3
+  lr: auto
   betas: [0.9, 0.99]
   weight_decay: 0.05
   clip: 1
+  muon: {lr_scale: 3}
 schedule:
   shape: polynomial
   warmup: 0.04
 window:
   batch: 4
 for_images:
-  any_orientation: auto
-  optimizer:
-    name: adamw
-  batch_size: 4
-  crop_voxels: 36864
+  min_batch_size: 4
   preparation:
-    max_voxels: 65536
     image_pixels: auto
     trim: false
-  unet:
-    widths: [16, 24, 48, 96, 128, 128]
 for_image_encoders:
   images: {size: 224}
+  batch_size: 4
   crop_voxels: 80000 # the whole image
+  preparation: {max_voxels: 65536}
+  batch_dice: false
+  foreground: 0.5
+  augment: {flip: [0, 0, 0], elastic: 0, bias_field: 0, blur: 0, low_resolution: 0}
   adaptation: {layer_decay: 0.8}
   optimizer:
     lr: 2e-3

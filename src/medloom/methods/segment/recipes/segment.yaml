@@ -1,48 +1,68 @@
-# Segmentation of volumes or images, with HySparK's published fine-tuning network
+# Segmentation of volumes or images with a self-configuring U-Net, sized to the GPU
 method: segment
 adapt: auto
 adaptation:
   cached_views: auto
-epochs: 5000
-batch_size: 4
-crops_per_scan: 4
-crop: [96, 96, 96]
+steps: 100000
+network: unet
+batch_size: auto
+crop_voxels: auto
 preparation:
-  modalities:
-    ct:
-      spacing_mm: [1.5, 1.5, 2]
-      intensity: {low: -175, high: 250, mean: -175, std: 425}
+  max_voxels: auto
+  slice_axis: auto
+unet:
+  widths: auto
+  blocks: auto
+  finest_blocks: auto
+  block_convolutions: auto
+  normalisation: auto
+supervised_scales: 4
+batch_dice: true
+foreground: 0.5
+labelled_scans: 0.67
+any_orientation: auto
+find_orientation: auto
+swapped_labels: auto
 augment:
-  flip: [0, 0.2, 0.2]
-  intensity: 0.1
+  flip: auto
+  warp: 0.5
+  intensity: 0.3
+  scale: 0.2
+  shift: 0.2
+  gamma: 0.4
+  noise: 0.1
+  elastic: auto
+  bias_field: auto
+  blur: auto
+  low_resolution: auto
 optimizer:
-  lr: 1e-4
-  weight_decay: 1e-5
+  name: muon
+  lr: auto
+  betas: [0.9, 0.99]
+  weight_decay: 0.05
+  clip: 1
+  muon: {lr_scale: 3}
 schedule:
-  warmup: 0.01
+  shape: polynomial
+  warmup: 0.04
 window:
-  batch: 2
-for_images: # nnU-Net's 2D sizes
-  any_orientation: auto
-  network: unet
-  epochs: 1000
-  batch_size: 12
-  crops_per_scan: 1
-  crop: auto
-  crop_voxels: 262144
+  batch: 1
+for_images:
+  min_batch_size: 12
   preparation:
     image_pixels: auto
     trim: false
-  unet:
-    widths: [32, 64, 128, 256, 512, 512, 512, 512]
-  supervised_scales: 3
-  augment:
-    flip: [0, 0, 0]
-    warp: 0.3
-  optimizer:
-    lr: 1e-3
 for_image_encoders:
   images: {size: 448}
+  steps: null
+  epochs: 1000
+  batch_size: 12
+  crop_voxels: 262144
+  preparation: {max_voxels: null}
+  supervised_scales: 3
+  batch_dice: false
+  foreground: 0.5
+  augment: {flip: [0, 0, 0], elastic: 0, bias_field: 0, blur: 0, low_resolution: 0}
   adaptation: {layer_decay: 0.8}
   optimizer:
     lr: 2e-3

@@ -1,10 +1,9 @@
-"""Trains nnU-Net's `3d_fullres` as planned, but with batch 2, no mirroring and channels last.
+"""Trains nnU-Net as planned, but with a small batch, no mirroring and channels last.
 
-python nnunet_hippocampus.py PRECISION FOLDER train DATA MINUTES
-python nnunet_hippocampus.py PRECISION FOLDER predict SCANS OUT
+python nnunet.py PRECISION FOLDER train DATA MINUTES
+python nnunet.py PRECISION FOLDER predict SCANS OUT
 """
 
-import csv
 import json
 import os
 import shutil
@@ -15,38 +14,29 @@ from pathlib import Path
 
 import torch
 
-NAME = "Dataset004_Hippocampus"
+NAME = "Dataset001_Task"
+BATCH_SIZES = {"3d_fullres": 2, "2d": 8}
+"""The planned ones would leave a CPU too few steps."""
 
 
-def plan(data: Path) -> tuple[dict, dict]:
-    raw = home / "raw" / NAME
-    rows = csv.DictReader((data / "cases.csv").read_text().splitlines())
-    cases = [row["case"] for row in rows if row["split"] == "train"]
-    for kind, channel in {"imagesTr": "_0000", "labelsTr": ""}.items():
-        (raw / kind).mkdir(parents=True)
-        for case in cases:
-            shutil.copy(data / kind / f"{case}.nii.gz", raw / kind / f"{case}{channel}.nii.gz")
-    dataset_json = {
-        "channel_names": {"0": "MRI"},
-        "numTraining": len(cases),
-        "file_ending": ".nii.gz",
-    }
-    dataset_json["labels"] = {"background": 0, "anterior": 1, "posterior": 2}
-    (raw / "dataset.json").write_text(json.dumps(dataset_json))
+def plan(data: Path) -> tuple[dict, str, dict]:
+    shutil.copytree(data, home / "raw" / NAME)
+    dataset_json = json.loads((data / "dataset.json").read_text())
+    configuration = "2d" if dataset_json["file_ending"] == ".png" else "3d_fullres"
     planner = Path(sys.executable).with_name("nnUNetv2_plan_and_preprocess")
-    options = ["-d", "4", "-c", "3d_fullres", "-np", "2", "-npfp", "2"]
+    options = ["-d", "1", "-c", configuration, "-np", "2", "-npfp", "2"]
     subprocess.run([planner, *options], check=True, capture_output=True)
     plans = json.loads((home / "preprocessed" / NAME / "nnUNetPlans.json").read_text())
-    plans["configurations"]["3d_fullres"]["batch_size"] = 2
-    return plans | {"continue_training": False}, dataset_json
+    plans["configurations"][configuration]["batch_size"] = BATCH_SIZES[configuration]
+    return plans | {"continue_training": False}, configuration, dataset_json
 
 
 def train(data: Path, seconds: float) -> None:
     from nnunetv2.training.nnUNetTrainer.variants.data_augmentation import nnUNetTrainerNoMirroring
 
-    plans, dataset_json = plan(data)
+    plans, configuration, dataset_json = plan(data)
     trainer = nnUNetTrainerNoMirroring.nnUNetTrainerNoMirroring(
-        plans, "3d_fullres", "all", dataset_json, torch.device("cpu")
+        plans, configuration, "all", dataset_json, torch.device("cpu")
     )
     trainer.on_train_start()
     with_autocast(trainer.network).train()
@@ -70,7 +60,7 @@ def predict(scans: Path, out: Path) -> None:
     paths = sorted(scans.iterdir())
     predictor.predict_from_files_sequential(
         [[str(path)] for path in paths],
-        [str(out / path.name.removesuffix(".nii.gz")) for path in paths],
+        [str(out / path.name.rpartition("_0000")[0]) for path in paths],
     )
     for sidecar in out.glob("*.json"):
         sidecar.unlink()
@@ -87,7 +77,8 @@ def with_autocast(network: torch.nn.Module) -> torch.nn.Module:
         return logits.float()
 
     network.forward = with_float_logits
-    return network.to(memory_format=torch.channels_last_3d)
+    is_3d = any(weight.ndim == 5 for weight in network.parameters())
+    return network.to(memory_format=torch.channels_last_3d if is_3d else torch.channels_last)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,67 @@
+"""Finds the orientation of a thick-slice scan in which a segmenter is most confident.
+
+A header does not say how an oblique plane lies in the anatomy. Training on every orientation
+would solve that too, but takes several times as many steps.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from medloom.core.settings import Shape
+from medloom.data.turns import quarter_turns
+from medloom.inference.settings import SlidingWindowSettings
+from medloom.inference.sliding_window import sliding_window
+from medloom.io.volume import Array
+from medloom.networks.heads import Segmenter
+
+MIN_GAIN = 0.02
+"""The header's orientation is kept unless another has this much more confidence."""
+
+
+class Turned(Segmenter):
+    """Shows a segmenter each patch after one of `quarter_turns`, and turns its features back."""
+
+    def __init__(self, network: Segmenter, turn: Array) -> None:
+        super().__init__()
+        self.network, self.heads = network, network.heads
+        self._order = abs(turn).argmax(0)
+        self._flips = (2 + np.flatnonzero(turn.sum(0) < 0)).tolist()
+
+    def patch_size(self, trained: Shape) -> Shape:
+        """Returns the size in the scan of a patch that has the `trained` size once it is turned."""
+        x, y, z = np.array(trained)[self._order.argsort()].tolist()
+        return x, y, z
+
+    def decode(self, volumes: Tensor, started: Sequence[Tensor] = ()) -> list[Tensor]:
+        turned = volumes.permute(0, 1, *2 + self._order).flip(self._flips)
+        features = self.network.decode(turned)[0]
+        return [features.flip(self._flips).permute(0, 1, *2 + self._order.argsort())]
+
+
+@torch.no_grad()
+def best_turn(
+    network: Segmenter, voxels: Array, patch_size: Shape, slice_axis: int, batch: int
+) -> Array | None:
+    """Tries the middle slices of (C, X, Y, Z) voxels. None means that the scan needs no turn."""
+    slices, depth = voxels.shape[1 + slice_axis], patch_size[slice_axis]
+    middle = np.arange(slices)[max(0, slices - depth) // 2 :][:depth]
+    slab = torch.from_numpy(voxels.take(middle, 1 + slice_axis)).to(next(network.parameters()))
+    turns, window = quarter_turns(slice_axis), SlidingWindowSettings(overlap=0, batch=batch)
+    confidences = []
+    for turn in turns:
+        turned = Turned(network, turn)
+        planes = sliding_window(turned, slab, turned.patch_size(patch_size), window)
+        confidences.append(_confidence(torch.stack([*planes]).softmax(-1).flatten(0, 2)))
+    best = int(np.argmax(confidences))
+    return turns[best] if confidences[best] > confidences[0] + MIN_GAIN else None
+
+
+def _confidence(probabilities: Tensor) -> float:
+    """Returns the labels' mean Dice between (voxels, classes) probabilities and their argmax."""
+    chosen = F.one_hot(probabilities.argmax(1), probabilities.shape[1])
+    dice = 2 * (probabilities * chosen).sum(0) / (probabilities + chosen).sum(0).clamp(min=1)
+    return dice[1:].mean().item()

@@ -1,0 +1,83 @@
+"""Keeps only the largest component of a structure that is always in one piece."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+
+from medloom.data.components import MAX_GAP, Parts, PartsSummary
+from medloom.data.labels import Labels, label_key
+from medloom.data.masks import Nesting, with_nested
+from medloom.data.preprocessing.base import ScanInput
+from medloom.data.preprocessing.volumes import CachedVolume
+from medloom.data.voxel_sets import EncodedLabelMap
+from medloom.io.volume import Array
+from medloom.tasks.segmentation.metrics import CaseScores, mean_of_defined, metric_by_label
+
+MIN_MASKS = 5
+"""Fewer masks than this do not show that a structure is always in one piece."""
+DICE_TOLERANCE = 0.001
+MAX_PAIRED_FRACTION = 0.1
+"""A structure is a pair if in more masks a second part has a tenth of its size, however near."""
+LESIONS = re.compile(
+    r"lesion|tumou?r|cancer|oma\b|metasta|nodule|node|cyst|polyp|mass\b|plaque|bleed|rrhage|"
+    r"infarct|stroke|calcif|aneurysm|malign|benign|[gcp]tv"
+)
+"""Any patient may have several of these, even if no training patient has."""
+
+
+def single_piece_labels(cases: Iterable[CachedVolume], labels: Labels) -> list[int]:
+    """Returns the labels that no ground-truth mask shows in two places."""
+    summaries: dict[str, list[PartsSummary]] = defaultdict(list)
+    for case in cases:
+        for name, summary in case.parts().items():
+            summaries[label_key(name)].append(summary)
+    return [
+        value
+        for value, name in labels.items()
+        if not LESIONS.search(label_key(name)) and _is_one_piece(summaries[label_key(name)])
+    ]
+
+
+def _is_one_piece(masks: Sequence[PartsSummary]) -> bool:
+    if len(masks) < MIN_MASKS or any(mask.apart for mask in masks):
+        return False
+    paired = sum(10 * mask.second > mask.largest for mask in masks)
+    return paired <= MAX_PAIRED_FRACTION * len(masks)
+
+
+def not_harmed(scores: Sequence[CaseScores], candidates: Labels) -> Labels:
+    """Returns the candidates whose mean validation Dice postprocessing does not lower."""
+    before = metric_by_label(scores, "dice")
+    after = metric_by_label([case.postprocessed or case for case in scores], "dice")
+    return {
+        value: name
+        for value, name in candidates.items()
+        if name not in before or not mean_of_defined(before[name] - after[name]) > DICE_TOLERANCE
+    }
+
+
+def keep_largest(
+    classes: Array, scan: ScanInput, chosen: Collection[int], labels: Labels, nesting: Nesting
+) -> None:
+    """Removes, in place, the parts of the `chosen` labels that lie apart from their largest.
+
+    `classes` counts `labels` from 1, on the scan's original grid. A removed part of a nested label
+    goes to the label around it.
+    """
+    if not chosen:
+        return
+    index_of = {value: index for index, value in enumerate(labels, start=1)}
+    gap = np.rint(MAX_GAP * np.divide(scan.volume.grid.spacing_mm, scan.original_grid.spacing_mm))
+    # `VoxelSet` runs along the first axis, which in the transpose is the innermost in memory.
+    encoded = EncodedLabelMap(classes.T)
+    # Outer labels come last, so that their removal also takes what inner ones have left to them.
+    inner_first = sorted(labels, key=lambda value: len(nesting.get(value, ())))
+    for value in filter(chosen.__contains__, inner_first):
+        voxels = encoded.voxels_of(index_of[inner] for inner in with_nested(value, nesting))
+        if not voxels:
+            continue
+        around = [index_of[outer] for outer in inner_first if value in nesting.get(outer, ())]
+        parts = Parts.of(voxels)
+        parts.select(parts.apart(gap[::-1])).paint(classes.T, around[0] if around else 0)
