@@ -90,7 +90,7 @@ def test_scores_on_the_fitted_cases_are_flagged_everywhere(classifier, table, tm
         "--out",
         tmp_path,
     )
-    result, flag = json.loads(outcome.out), "were fitted on 48 of these 48 cases"
+    result, flag = json.loads(outcome.out), "was fitted on 48 of these 48 cases"
     documents = [tmp_path / "report.html", classifier.report, classifier.model / "README.md"]
     texts = [outcome.err, *result["warnings"], *classifier.warnings]
     assert all(flag in text for text in (*texts, *(path.read_text() for path in documents)))

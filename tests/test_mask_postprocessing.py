@@ -110,7 +110,7 @@ def test_a_model_stores_its_rule_and_applies_it_wherever_it_predicts(segmenter, 
     in_python = medloom.load(segmenter, precision="fp32").predict(nib.load(scan))
     np.testing.assert_array_equal(in_python.dataobj, written)
     warnings = medloom.evaluate(segmenter, phantoms).warnings
-    assert "postprocessing was chosen on 3 of these 3" in " ".join(warnings)
+    assert "postprocessing was fitted on 3 of these 3" in " ".join(warnings)
 
 
 def test_postprocessing_can_be_turned_off(phantoms, tmp_path, capsys):

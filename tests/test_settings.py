@@ -70,7 +70,7 @@ def test_only_speed_memory_and_location_settings_may_differ_on_resume():
         }
     assert changeable == {
         *("device", "devices", "threads", "workers", "micro_batch_size", "window.batch"),
-        *("recompute", "tf32", "atlas.micro_batch_size"),
+        *("recompute", "tf32", "device_memory_gb", "atlas.micro_batch_size"),
         *("save_every", "validate_every", "validation_cases", "epochs"),
         *("data.sources", "init", "base", "base.image", "base.text"),
     }
@@ -122,10 +122,11 @@ def test_the_original_command_resumes_after_the_recipe_has_changed(phantoms, tmp
     with crashing_at(3):
         medloom.train("segment-small", phantoms, tmp_path / "run", set=settings)
     reference = medloom.train("segment-small", phantoms, tmp_path / "twin", set=settings).run
-    recipe = registry.recipe_file("segment-small").read_text() + "foreground: 0.9\nseed: 7\n"
+    recipe = registry.recipe_file("segment-small").read_text() + "seed: 7\n"
+    recipe = recipe.replace("foreground: 0.75", "foreground: 0.9")
     (tmp_path / "segment-small.yaml").write_text(recipe)
     monkeypatch.setattr(registry, "recipe_file", lambda name: tmp_path / f"{name}.yaml")
-    monkeypatch.setattr("medloom.methods.segment.method.fit_patch_size", lambda *_: (8, 8, 8))
+    monkeypatch.setattr("medloom.methods.segment.planner.fit_patch_size", lambda *_: (8, 8, 8))
 
     resumed = medloom.train("segment-small", phantoms, tmp_path / "run", set=settings).run
 

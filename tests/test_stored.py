@@ -1,8 +1,8 @@
 """Runs and models saved by one release must work in every later release.
 
 `stored/v1` holds tiny data sets, and for each method a run that was stopped at step 40 of 44, with
-the outputs of the release that wrote it. `stored/v2` and `stored/v3` hold models of those formats,
-and their outputs for files of `v1`. `v3` also holds a stopped run of run format 2, with its data.
+the outputs of the release that wrote it. `stored/v2` to `v4` hold models of those formats, with
+their outputs. `v3` and `v4` also hold a stopped run, of run formats 2 and 3, with its data.
 Never regenerate these files.
 """
 
@@ -158,3 +158,24 @@ def test_a_stopped_run_of_format_2_resumes_calibrates_and_knows_its_patients(tmp
     table = write_table(tmp_path / "later.csv", "image,label,patient,split", *rows)
     warnings = medloom.evaluate(run, table).warnings
     assert any("trained on the patients of 2 of these 3" in warning for warning in warnings)
+
+
+def test_a_stopped_run_of_format_3_resumes_with_its_alignment_and_augmentation(tmp_path):
+    stored = shutil.copytree(STORED / "v4", tmp_path / "stored")
+    run = medloom.train("segment-small", out=stored / "stopped").run
+    expected = json.loads((stored / "losses.json").read_text())
+    assert [line["loss"] for line in metrics_of(run)[40:]] == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_run_of_an_earlier_format_is_repeated_without_the_newer_defaults(stored):
+    saved = medloom.train(stored / "unet" / "config.yaml", dry_run=True).settings
+    assert (saved["batch_dice"], saved["unet"]["normalisation"]) == (False, "instance")
+    assert (saved["augment"]["elastic"], saved["preparation"]["slice_axis"]) == (0, None)
+
+
+def test_a_stored_unet_is_fine_tuned_with_its_own_architecture(stored):
+    plan = medloom.train("segment", stored / "data", init=stored / "unet", steps=1, dry_run=True)
+    assert (plan.settings["unet"]["block_convolutions"], plan.parameters) == (
+        1,
+        sum(weight.numel() for weight in medloom.load(stored / "unet").parameters()),
+    )

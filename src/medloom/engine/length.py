@@ -45,7 +45,7 @@ def timed_length(trainer: Trainer, deadline: float) -> Tree:
     step_s = _time_stages(trainer, TRIAL_FRACTION * budget_s)
     round_s = _time_validation(trainer)
     remaining_s = _rank_zero_time(deadline - time.time() - begin_s) - OVERHEAD_S
-    remaining_s -= 3 * round_s  # the report's figures
+    remaining_s -= method.closing_batches * round_s
 
     # The last validation may take twice the allowed time before its number of cases is reduced.
     cases_per_round = ranks.world_size() * method.validation_batch

@@ -91,6 +91,8 @@ class Method(Objective):
     """The batch size of validation."""
     closing_validations: int = 0
     """The time that the report takes, as a number of extra validations."""
+    closing_batches: int = 3
+    """The batches that the report predicts again for its figures."""
     restarts_optimizer: bool = False
     """Whether each stage of the schedule starts with a fresh optimiser state."""
     base_digest: str | None = None

@@ -110,7 +110,7 @@ class MaskFileScorer(Scorer):
             return Scored(
                 evaluation,
                 mask_tables(evaluation, self.tolerance_mm),
-                lambda: mask_figures(cases, scores, files.match, labels),
+                lambda: mask_figures(cases, scores, lambda case, _: files.match(case), labels),
                 measure_masks(cases, scores),
             )
 

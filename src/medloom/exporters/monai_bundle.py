@@ -57,16 +57,20 @@ def write(model: LoadedModel, draft: Path, path: Path) -> str:
         ),
         f"SCANS is a folder of {files}",
     ]
-    if (axis := model.settings.preparation.slice_axis) is not None:
-        limit = (
-            f"thick slices must be stacked along axis {axis} of {info.orientation}. "
-            "Only `medloom predict` turns a scan that is tilted further than 45°."
-        )
-        notes.append(f"In this bundle, {limit}")
-        warn(f"in the bundle, {limit}")
+    if omitted := _omitted_steps(model):
+        notes.append(f"Unlike `medloom predict`, it does not {' or '.join(omitted)}.")
+        warn(f"unlike `medloom predict`, the bundle does not {' or '.join(omitted)}.")
     write_text(draft / "docs" / "README.md", "\n\n".join(notes) + "\n")
     config = shlex.quote(pretty_path(path / "configs" / "inference.json"))
     return COMMAND.format(config=config, root=shlex.quote(pretty_path(path)))
+
+
+def _omitted_steps(model: LoadedModel) -> list[str]:
+    steps = {
+        "turn thick slices that are oblique": model.settings.preparation.slice_axis is not None,
+        "keep only a structure's largest component": model.info.single_piece_labels,
+    }
+    return [step for step, is_used in steps.items() if is_used]
 
 
 def _transform(name: str, key: str = "image", **arguments: Any) -> Tree:
@@ -77,9 +81,6 @@ def _inference(model: LoadedModel, modalities: Sequence[str]) -> Tree:
     """MONAI runs this config's expressions as Python, so only numbers are inserted in them."""
     info, count = model.info, len(modalities)
     values = [0, *info.labels]
-    # It treats each label by itself, which would cut a label in two around those nested in it.
-    single = [value for value in info.single_piece_labels if value not in info.nesting]
-    keep_largest = _transform("KeepLargestConnectedComponentd", "pred", applied_labels=single)
     postprocessing = [
         _transform(
             "Invertd", "pred", transform="@preprocessing", orig_keys="image", nearest_interp=False
@@ -88,7 +89,6 @@ def _inference(model: LoadedModel, modalities: Sequence[str]) -> Tree:
         _transform(
             "MapLabelValued", "pred", orig_labels=[*range(len(values))], target_labels=values
         ),
-        *[keep_largest] * bool(single),
         _transform(
             "SaveImaged",
             "pred",

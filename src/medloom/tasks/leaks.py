@@ -65,8 +65,8 @@ def find_leaks(
 
 def fitted_on_message(fitted: int, scored: int) -> str:
     return (
-        f"the model's calibration and thresholds were fitted on {fitted:,} of these {scored:,} "
-        "cases, which flatters the metrics that depend on them."
+        f"the model's postprocessing was fitted on {fitted:,} of these {scored:,} cases, which "
+        "flatters the metrics that depend on it."
     )
 
 

@@ -13,10 +13,12 @@ from medloom.core.settings import Tree, merge, resolved
 from medloom.data.augmentation import patches
 from medloom.data.labels import IGNORED, class_numbers, labelled_in
 from medloom.data.masks import classes_of_overlaps
+from medloom.data.preprocessing.fingerprint import MEASURED_MASKS
 from medloom.data.preprocessing.registry import preprocessor_of
 from medloom.data.preprocessing.resample import Resample, Resample2d
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.training_data import TrainingData
+from medloom.engine.batches import evenly_spaced
 from medloom.engine.hardware import Hardware
 from medloom.engine.memory import META, step_memory_gb
 from medloom.engine.method import Batch, ContrastiveObjective, Update
@@ -46,13 +48,13 @@ from medloom.networks.pyramid import PyramidSegmenter
 from medloom.tasks.segmentation.task import Segmentation
 
 UNLIKELY_LOGIT = 4
-"""A label that has yet to be learnt starts this far below the background."""
+"""A label that has yet to be learnt starts at most this far below the background."""
 
 
 class SegmentTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
     task, preprocessors = Segmentation, (Resample, Resample2d)
     encoders = (ResidualUNetEncoder, HybridEncoder, *IMAGE_ENCODERS.values())
-    few_cases = 50
+    few_cases, closing_batches = 50, 0
     init_hint = "Give a hyspark or segment model for volumes, or any 2D encoder for images."
     on_host, ragged = patches.PATCH_HOST_KEYS, patches.PATCH_RAGGED_KEYS
     paper = (
@@ -124,8 +126,11 @@ class SegmentTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
         network, loaded = super().first_network()
         if self.init is None and self.config.batch_dice:
             # Most voxels are background, which the first steps would otherwise spend on learning.
+            scans = [self.data.train[n] for n in evenly_spaced(self.train_size, MEASURED_MASKS)]
+            labelled = np.mean([sum(s.sizes().values()) / np.prod(s.shape) for s in scans])
+            prior = np.log(max(labelled / len(self.data.labels), np.exp(-UNLIKELY_LOGIT)))
             for head in network.get_submodule("heads").children():
-                head.get_parameter("bias").data[1:] -= UNLIKELY_LOGIT
+                head.get_parameter("bias").data[1:] += prior
         return network, loaded
 
     def initial_weights(self, init: ModelFolder) -> dict[str, Tensor]:

@@ -119,8 +119,11 @@ class MaskTask(PredictionTask[Model, ScanInput, Output, CaseScores]):
         return measure_masks(cases, scores)
 
     def figures(self, cases: Sequence[Case], scores: Sequence[CaseScores]) -> list[Section]:
-        labels = [*self.labels.values()]
-        return mask_figures(cases, scores, lambda case: self.match(*self.one(case)), labels)
+        return mask_figures(cases, scores, self.match_again, [*self.labels.values()])
+
+    def match_again(self, case: Case, scores: CaseScores) -> MatchedMasks:
+        """Returns the masks of a case that has been scored, for a figure."""
+        return self.match(*self.one(case))
 
     def training_example(self, case: Case) -> list[Section]:
         title = f"A training case, which shows only the fit: {case.name}"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 import numpy as np
@@ -134,6 +134,8 @@ class CaseScores:
     unscored: Sequence[str]
     postprocessed: "CaseScores | None" = None
     """The scores with the postprocessing that a validation tries."""
+    prediction: bytes = field(default=b"", compare=False, repr=False)
+    """A validation's compressed label map, so that its report need not predict it again."""
 
     @classmethod
     def of(cls, masks: MatchedMasks, tolerance_mm: float | None) -> "CaseScores":
@@ -153,7 +155,7 @@ class CaseScores:
     def postprocessed_for(self, labels: Collection[str]) -> "CaseScores":
         tried = (self.postprocessed or self).by_label
         by_label = self.by_label | {label: tried[label] for label in tried.keys() & labels}
-        return CaseScores(by_label, self.diagonal_mm, self.unscored)
+        return replace(self, by_label=by_label, postprocessed=None)
 
     @property
     def dice(self) -> float:

@@ -18,6 +18,8 @@ from medloom.tasks.segmentation.metrics import CaseScores, mean_of_defined, metr
 MIN_MASKS = 5
 """Fewer masks than this do not show that a structure is always in one piece."""
 DICE_TOLERANCE = 0.001
+MAX_BROKEN_FRACTION = 0.03
+"""So few masks of an organ in two pieces are taken as errors of annotation."""
 MAX_PAIRED_FRACTION = 0.1
 """A structure is a pair if in more masks a second part has a tenth of its size, however near."""
 LESIONS = re.compile(
@@ -28,7 +30,7 @@ LESIONS = re.compile(
 
 
 def single_piece_labels(cases: Iterable[CachedVolume], labels: Labels) -> list[int]:
-    """Returns the labels that no ground-truth mask shows in two places."""
+    """Returns the labels that the ground-truth masks show in one piece."""
     summaries: dict[str, list[PartsSummary]] = defaultdict(list)
     for case in cases:
         for name, summary in case.parts().items():
@@ -36,12 +38,14 @@ def single_piece_labels(cases: Iterable[CachedVolume], labels: Labels) -> list[i
     return [
         value
         for value, name in labels.items()
-        if not LESIONS.search(label_key(name)) and _is_one_piece(summaries[label_key(name)])
+        if not LESIONS.search(key := label_key(name))
+        # A label that is only a number could be a lesion, so no exception is forgiven.
+        and _is_one_piece(summaries[key], 0 if key.isdecimal() else MAX_BROKEN_FRACTION)
     ]
 
 
-def _is_one_piece(masks: Sequence[PartsSummary]) -> bool:
-    if len(masks) < MIN_MASKS or any(mask.apart for mask in masks):
+def _is_one_piece(masks: Sequence[PartsSummary], max_broken: float) -> bool:
+    if len(masks) < MIN_MASKS or sum(mask.apart > 0 for mask in masks) > max_broken * len(masks):
         return False
     paired = sum(10 * mask.second > mask.largest for mask in masks)
     return paired <= MAX_PAIRED_FRACTION * len(masks)

@@ -167,10 +167,10 @@ def measure_masks(cases: Sequence[Case], scores: Sequence[CaseScores]) -> Measur
 def mask_figures(
     cases: Sequence[Case],
     scores: Sequence[CaseScores],
-    match: Callable[[Case], MatchedMasks],
+    match: Callable[[Case, CaseScores], MatchedMasks],
     labels: Sequence[str],
 ) -> list[Section]:
-    """Shows the best, the median and the worst case, which `match` predicts again.
+    """Shows the best, the median and the worst case, whose masks `match` returns.
 
     The order of `labels` gives each its colour.
     """
@@ -178,7 +178,11 @@ def mask_figures(
     names = {label_key(name): name for name in (*labels, *summary.labels)}
     labels, colours = [*names.values()], colours_of(names)
     figures = [
-        overlay(f"{rank}, Dice {scores[n].dice:.3f}: {cases[n].name}", match(cases[n]), labels)
+        overlay(
+            f"{rank}, Dice {scores[n].dice:.3f}: {cases[n].name}",
+            match(cases[n], scores[n]),
+            labels,
+        )
         for rank, n in best_median_worst({n: case.dice for n, case in enumerate(scores)}).items()
     ]
     sections, unit = [Section("Cases", figures=figures)], "mL" if summary.unit == "ml" else "pixels"

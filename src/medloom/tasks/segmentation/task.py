@@ -1,5 +1,6 @@
 """Segmentation into a fixed set of labels, by sliding-window inference."""
 
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -33,6 +34,7 @@ from medloom.io.volume import Array
 from medloom.networks.heads import Segmenter
 from medloom.tasks.base import Options, PrimaryMetric
 from medloom.tasks.intervals import Estimate, estimate
+from medloom.tasks.leaks import fitted_on_message
 from medloom.tasks.results import Evaluation
 from medloom.tasks.segmentation.base import BLEND, MaskTarget, MaskTask
 from medloom.tasks.segmentation.metrics import (
@@ -147,6 +149,8 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
     def score(self, preprocessed: ScanInput, output: list[Planes]) -> CaseScores:
         classes, tolerance_mm = self.label_map(preprocessed, output), self.options.tolerance_mm
         scores = CaseScores.of(self._match(preprocessed, classes), tolerance_mm)
+        if self._cached:
+            scores = replace(scores, prediction=zlib.compress(classes, level=1))
         if not self._on_trial:
             return scores
         keep_largest(classes, preprocessed, self._on_trial, self.labels, self.nesting)
@@ -169,11 +173,16 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
         self, split: str, cases: Sequence[Case], scores: Sequence[CaseScores]
     ) -> Evaluation:
         if fitted_on := sum(case.scan_key in self.models.fitted_on for case in cases):
-            warn_about_scores(
-                f"the model's postprocessing was chosen on {fitted_on:,} of these {len(cases):,} "
-                "cases, which may flatter their scores a little."
-            )
+            warn_about_scores(fitted_on_message(fitted_on, len(cases)))
         return super().summarise(split, cases, scores)
+
+    def match_again(self, case: Case, scores: CaseScores) -> MatchedMasks:
+        if not scores.prediction:
+            return super().match_again(case, scores)
+        scan, stored = self.input_of(case), bytearray(zlib.decompress(scores.prediction))
+        classes = np.frombuffer(stored, np.int16).reshape(scan.original_grid.shape)
+        keep_largest(classes, scan, self.single_piece, self.labels, self.nesting)
+        return self._match(scan, classes)
 
     def match(self, scan: ScanInput, output: list[Planes]) -> MatchedMasks:
         return self._match(scan, self.label_map(scan, output))
