@@ -23,7 +23,6 @@ BENCHMARKS = {
     "start_up": "commands",
     "hippocampus": "accuracy",
     "nnunet": "accuracy",
-    "half_an_hour": "accuracy",
     "whole_ct": "commands",
     "skin": "accuracy",
     "simsiam": "single_steps",

@@ -128,7 +128,7 @@ def test_an_out_of_memory_error_suggests_a_remedy(
     def too_large(*_):
         return torch.empty(2**60, dtype=torch.uint8)
 
-    monkeypatch.setattr("medloom.methods.segment.method.loss_terms", too_large)
+    monkeypatch.setattr("medloom.methods.segment.supervision.loss_terms", too_large)
     args = flags(TINY["segment-small"] | settings)
     outcome = run(capsys, "train", "segment-small", "--data", phantoms, "--out", tmp_path, *args)
     assert (outcome.status, remedy in outcome.err) == (2, True), outcome.err

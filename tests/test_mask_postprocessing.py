@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 import medloom
-from medloom.data.components import Parts
+from medloom.data.components import Parts, PartsSummary
 from medloom.data.voxel_sets import VoxelSet
 from medloom.io.model_folder import ModelFolder
 from medloom.io.volume import Grid
@@ -84,6 +84,18 @@ def test_a_label_is_a_candidate_only_if_it_is_always_in_one_piece(
     (tmp_path / "labels.json").write_text(json.dumps({"1": name}))
     data = training_of("segment-small", tmp_path).data
     assert single_piece_labels(data.train, data.labels) == [1] * is_chosen
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [(["cord", "eye", "jaw"], [1]), (["foreground"], []), (["1", "2", "3"], [])],
+)
+def test_a_rare_broken_mask_is_forgiven_only_among_named_organs(names, expected):
+    cases = [
+        SimpleNamespace(parts=lambda apart=apart: {names[0]: PartsSummary(120, apart, 22, apart)})
+        for apart in [22] + [0] * 59
+    ]
+    assert single_piece_labels(cases, dict(enumerate(names, start=1))) == expected
 
 
 def test_validation_vetoes_a_candidate_whose_dice_falls():

@@ -18,6 +18,7 @@ from medloom.data.augmentation.patches import (
     read_box,
 )
 from medloom.data.settings import AugmentSettings
+from medloom.data.turns import quarter_turns
 from medloom.engine.batches import collate_samples
 
 from support.phantoms import phantom
@@ -112,8 +113,8 @@ def test_quarter_turns_are_the_eight_rotations_that_keep_slices_in_their_plane(s
         for turned_over in (image[0], np.rot90(image[0], 2, plane[:2]))
         for turns in range(4)
     }
-    settings, rng = AugmentSettings(quarter_turns=True), np.random.default_rng(0)
-    locations = (draw_location(size, (*size,), spacing, None, settings, rng) for _ in range(60))
+    plain = size, (*size,), spacing, None, AugmentSettings(), np.random.default_rng(0)
+    locations = (draw_location(*plain, turn=turn) for turn in quarter_turns(slice_axis))
     assert {
         crop_image(image, at)[0].double().numpy().round(2).tobytes() for at in locations
     } == expected

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -45,6 +45,7 @@ def planned(recipe, scans=CT, memory_gb=bytes_per_voxel, **settings):
     st.floats(6, 150),
     st.sampled_from([None, 1, 600]),
 )
+@example((200, 200, 5), (1, 1, 8), 24, None)
 def test_a_plan_fits_its_card_and_its_network_and_resolves_to_itself(shape, spacing, card, minutes):
     scans = Fingerprint(40, [*shape], spacing)
     config = planned(
@@ -70,6 +71,12 @@ def test_given_settings_are_kept_and_a_batch_that_is_too_large_is_accumulated():
     assert (config.batch_size, config.crop, config.optimizer.lr) == (16, (128,) * 3, 0.5)
     assert config.unet.widths == (8, 16, 32)
     assert config.micro_batch_size == 3  # 2 GB, and 2.1 GB for each sample, within 9.2 GB
+
+
+def test_given_limits_and_flips_are_not_planned_over(outlined):
+    given = {"preparation.max_excess": 2, "augment.flip": [0, 0, 0], "any_orientation": True}
+    config = training_of("segment-small", outlined, given).config
+    assert (config.preparation.max_excess, config.augment.flip) == (2, (0, 0, 0))
 
 
 def test_a_card_that_is_too_small_is_refused():
@@ -143,7 +150,9 @@ def test_small_lesions_keep_a_finer_spacing(tmp_path):
         save(tmp_path / f"{side}/images/a.nii", np.random.default_rng(0).random(mask.shape, "f"))
         save(tmp_path / f"{side}/labels/a.nii", mask)
         config = training_of(
-            "segment-small", tmp_path / str(side), {"preparation.max_voxels": 16**3}
+            "segment-small",
+            tmp_path / str(side),
+            {"preparation": {"max_voxels": 16**3, "max_excess": 8}},
         ).config
         return config.preparation.modalities["mr"].spacing_mm[0]
 
@@ -191,7 +200,7 @@ def test_thin_structures_keep_a_2d_image_larger(tmp_path):
             (folder := tmp_path / str(width) / kind).mkdir(parents=True)
             Image.fromarray(values).save(folder / "a.png")
         config = training_of(
-            "segment-small", folder.parent, {"preparation.max_voxels": 4000}
+            "segment-small", folder.parent, {"preparation": {"max_voxels": 4000, "max_excess": 8}}
         ).config
         return config.preparation.image_pixels
 

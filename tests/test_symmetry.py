@@ -37,7 +37,7 @@ def study(folder, boxes, slice_mm=1, air=0):
         ({"liver": RIGHT}, False, True),
         ({"left kidney": LEFT}, False, False),
         ({"1": LEFT, "2": RIGHT}, False, False),
-        ({"left ventricle": LEFT, "right ventricle": WIDE_RIGHT}, False, True),
+        ({"left lung": LEFT, "right lung": WIDE_RIGHT}, False, False),
         ({"left ventricle": MIDDLE, "right ventricle": FRONT}, False, True),
         ({"kidney l": LEFT, "kidney r": RIGHT, "liver": np.s_[26:31, 15:19, 2:6]}, False, False),
     ],

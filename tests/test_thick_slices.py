@@ -85,7 +85,7 @@ def test_a_tilt_about_any_axis_within_the_slice_changes_no_voxel(direction, degr
 def test_mixed_planes_keep_their_spacing_and_get_2d_kernels(oblique):
     config = training_of("segment-small", oblique, SETTINGS).config
     assert config.preparation.modalities["mr"].spacing_mm == pytest.approx(SPACING)
-    assert config.unet.kernels[0] == (3, 3, 1) and config.augment.quarter_turns
+    assert config.unet.kernels[0] == (3, 3, 1) and config.any_orientation
 
 
 def test_sagittal_stacks_stay_in_ras(tmp_path):
@@ -112,6 +112,15 @@ def test_every_written_file_lies_on_a_scan_whose_slices_were_moved(model, obliqu
     for name in ("5.nii.gz", "5/1.nii.gz", "5/1.probability.nii.gz"):
         assert np.mean((voxels_of(tmp_path / name) > 0.5) != stack(5)[1]) < 0.01
     assert medloom.evaluate(model, oblique).metrics["dice"] > 0.95
+
+
+def test_a_scan_in_another_plane_is_named_and_ct_is_not_turned(model, oblique, tmp_path, capsys):
+    medloom.predict(model, oblique / "val/images/5.nii", tmp_path / "out")
+    assert "5.nii has thick slices in another plane" in capsys.readouterr().err
+    for kind, voxels in zip(("images", "labels"), stack(0), strict=True):
+        save(tmp_path / "ct" / kind / "a.nii", voxels, np.diag([*SPACING, 1]))
+    config = training_of("segment-small", tmp_path / "ct", {"data.modality": "ct"}).config
+    assert config.preparation.slice_axis is None
 
 
 def test_an_ensemble_refuses_a_scan_that_its_models_stack_differently(model, oblique, tmp_path):
@@ -171,7 +180,7 @@ def write_hearts(folder, rotations):
 
 
 def test_training_scans_with_turned_headers_are_aligned_by_their_masks(tmp_path):
-    still = {"crop": [20, 20, 4], "augment": {"warp": 0, "elastic": 0, "flip": [0, 0, 0]}}
+    still = {"crop": [20, 20, 4], "augment": {"warp": 0, "elastic": 0}}
 
     def layouts(folder, rotations):
         training, found = (

@@ -115,6 +115,8 @@ class PreprocessingSettings(Settings):
     """Intensity normalisation for every modality that is left at `auto` above."""
     max_voxels: Count | Auto | None = None
     """Maximum voxel count of the median scan, for an `auto` spacing. `auto` follows the budget."""
+    max_excess: Annotated[float, Field(ge=1)] | Auto = 1.0
+    """Factor by which small structures may raise `max_voxels`. `auto` is 8 where that is `auto`."""
     slice_axis: Annotated[Annotated[int, Field(ge=0, le=2)] | Auto | None, Resume.FITTED] = None
     """Slice axis: where thick slices are stacked, at any tilt. `auto` sets it for such data."""
     image_pixels: Annotated[Count | Auto | None, Resume.FITTED] = None
@@ -135,8 +137,6 @@ class PreprocessingSettings(Settings):
 class AugmentSettings(Settings):
     flip: tuple[Fraction, Fraction, Fraction] | Auto = (0, 0, 0)
     """Flip probability: left-right, posterior-anterior, inferior-superior. `segment` has `auto`."""
-    quarter_turns: bool = False
-    """Rotations by multiples of 90° that keep thick slices in their plane, and mirror nothing."""
     warp: Fraction = 0
     """Probability of a random rotation and scaling."""
     rotation_degrees: Annotated[float, Field(ge=0, le=180)] = 15

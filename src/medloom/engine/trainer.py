@@ -72,10 +72,7 @@ class Trainer:
         objective, statistics = update.objective, self._running_statistics
         self.optimizer.zero_grad()
         before = torch.cat(statistics) if statistics else None
-        moved = [self.hardware.move(batch, objective.on_host) for batch in micro_batches]
-        terms = backward(
-            objective, self.network, moved, update.size.total, self.hardware, self.scaler
-        )
+        terms = self.backward(update, micro_batches)
         norm = self._clip_gradients()
         # The loss and the norm are those of the global batch, so all ranks decide alike.
         if self.scaler.is_enabled():  # an overflowing gradient is routine, and the scaler skips it
@@ -89,6 +86,11 @@ class Trainer:
             kept = torch.cat(statistics).where(is_finite, before)
             torch.split_with_sizes_copy(kept, [*map(len, statistics)], out=statistics)
         return UpdateResult(update, terms, norm, is_finite, objective.after_update(self.network))
+
+    def backward(self, update: Update, micro_batches: Iterable[Batch]) -> dict[str, Tensor]:
+        objective, hardware = update.objective, self.hardware
+        moved = [hardware.move(batch, objective.on_host) for batch in micro_batches]
+        return backward(objective, self.network, moved, update.size.total, hardware, self.scaler)
 
     def _clip_gradients(self) -> Tensor:
         """Clips the gradients, skipping parameters without one, and returns the norm before it."""

@@ -135,7 +135,9 @@ class AdaptedTraining(Training[Config, Sample]):
         if self.train_size < self.few_cases:
             return "probe"
         last_blocks = min(1, self.config.adaptation.blocks / len(vit.blocks))
-        return budget.adaptation(last_blocks, is_cpu=hardware.device.type == "cpu")
+        # A dry run may plan for a GPU on a machine that has none.
+        is_cpu = hardware.device.type == "cpu" and not self.config.device.startswith("cuda")
+        return budget.adaptation(last_blocks, is_cpu)
 
     def _plan_cache(self, network: Any, budget: Budget, hardware: Hardware) -> None:
         frozen = network.readout.frozen_fraction if hasattr(network, "readout") else 0

@@ -37,6 +37,7 @@ PLANNED = (
     *(f"unet.{key}" for key in ("widths", "blocks", "finest_blocks", "block_convolutions")),
     "unet.normalisation",
     "preparation.max_voxels",
+    "preparation.max_excess",
 )
 """The settings in shared groups that can be `auto` only in a method with a planner."""
 

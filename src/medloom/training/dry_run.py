@@ -1,15 +1,17 @@
 """Plans a run and measures the memory of its step, without training or writing a run folder."""
 
+import math
 import time
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 
 from medloom.core.console import warn
+from medloom.core.ranks import layouts_for
 from medloom.core.settings import resolved
 from medloom.engine.batches import UNKNOWN_STEPS, load_steps, updates_of_step
-from medloom.engine.gradients import backward
 from medloom.engine.hardware import Hardware
 from medloom.engine.length import fixed_length
 from medloom.engine.memory import META, step_memory_gb, usable_gb
@@ -19,17 +21,20 @@ from medloom.io.model_folder import ModelFolder
 from medloom.methods.base import Training
 from medloom.methods.settings import RunConfig
 from medloom.training.cases import build_training, fit_preprocessor, select_training_cases
-from medloom.training.plan import Plan, fit_to_machine, summary_of
+from medloom.training.plan import Plan, fit_to_machine, layouts_with_samples, summary_of
 
 
 def plan_run(config: RunConfig, init: ModelFolder | None) -> Plan:
     """With `device_memory_gb`, it plans for a GPU of that size even where there is none."""
-    hardware, started = Hardware.choose(config), time.time()
-    planned = hardware
-    if config.device_memory_gb and config.device == "auto" and hardware.device.type != "cuda":
+    started, wants_gpu = time.time(), config.device == "auto" or config.device.startswith("cuda")
+    if config.device_memory_gb and wants_gpu and not torch.cuda.is_available():
+        hardware = Hardware.choose(config.changed({"device": "cpu"}))
         precision = "bf16" if config.precision == "auto" else config.precision
         planned = Hardware(torch.device("cuda"), precision)
-    config = fit_to_machine(config, planned)
+    else:
+        hardware = planned = Hardware.choose(config)
+    [first, *_] = layouts_with_samples(config, layouts_for(config.devices, nodes=1))
+    config = fit_to_machine(config.changed({"devices": first.devices}), planned)
     config, cases = fit_preprocessor(config, select_training_cases(config, init), init)
     training = build_training(config, cases, init)
     if config.steps or config.epochs:
@@ -52,24 +57,23 @@ def plan_run(config: RunConfig, init: ModelFolder | None) -> Plan:
 
 
 def _memory_gb(training: Training[Any, Any], trainer: Trainer) -> float | None:
-    """Returns the peak of any update, in a single process."""
-    config = training.config.changed({"workers": 0, "device": "cpu"})
+    """Returns the peak of any update, on one of the devices."""
+    config = training.config
+    batches = {key: getattr(config, key) for key in ("batch_size", "micro_batch_size")}
+    shares = {key: math.ceil(size / config.devices) for key, size in batches.items() if size}
+    config = config.changed(shares | {"workers": 0, "device": "cpu"})
     steps, peaks = config.steps or UNKNOWN_STEPS, []
     stages = sorted({*stage_starts(training.schedule(config.schedule), steps)} - {steps})
     for step, loaded in zip(stages, load_steps(training, config, stages), strict=True):
         remaining = iter(loaded)
         for update in updates_of_step(training, config, step, steps):
-            batches = [next(remaining) for _ in range(update.size.accumulation_steps)]
-
-            def passes(objective: Any, batches: list[Any], total: int) -> None:
-                moved = [trainer.hardware.move(batch, objective.on_host) for batch in batches]
-                backward(objective, trainer.network, moved, total, trainer.hardware, trainer.scaler)
-
-            run = partial(passes, update.objective, batches, update.size.total)
+            passes = partial(
+                trainer.backward, update, islice(remaining, update.size.accumulation_steps)
+            )
             try:
-                peaks.append(step_memory_gb(trainer.network, config.optimizer, run))
+                peaks.append(step_memory_gb(trainer.network, config.optimizer, passes))
             except (NotImplementedError, RuntimeError) as error:
                 # Another package's method may read a tensor's values in its step.
                 warn(f"the memory of this method cannot be measured without training: {error}")
                 return None
-    return round(max(peaks), 3)
+    return max(peaks)

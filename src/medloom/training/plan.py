@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+from medloom.core.console import warn
+from medloom.core.errors import UserError
+from medloom.core.ranks import Layout, layouts_for
 from medloom.core.resources import cores_per_process
 from medloom.core.results import Result
 from medloom.core.settings import Tree
@@ -68,3 +71,19 @@ def summary_of(training: Training[Any, Any]) -> dict[str, str]:
         | preprocessor_of(training.info).summary()
         | training.describe()
     )
+
+
+def layouts_with_samples(config: RunConfig, layouts: list[Layout]) -> list[Layout]:
+    sizes = {key: size.total // size.accumulation_steps for key, size in config.batches().items()}
+    key, requested = min(sizes, key=sizes.__getitem__), layouts[0].world_size
+    # A launcher's processes cannot be reduced, so an `auto` batch size grows for them.
+    if sizes[key] >= requested or (layouts[0].address and config.tree()["batch_size"] == "auto"):
+        return layouts
+    problem = (
+        f"there are samples for only {sizes[key]} of {requested} devices at a time. "
+        f"Raise {key} to use them all."
+    )
+    if layouts[0].address:  # the number of a launcher's processes cannot be reduced
+        raise UserError(problem)
+    warn(problem)
+    return layouts_for(sizes[key], nodes=1)

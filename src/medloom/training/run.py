@@ -13,7 +13,7 @@ import torch
 from medloom.core import ranks
 from medloom.core.console import collecting_score_warnings, note, warn, warn_about_scores
 from medloom.core.errors import UserError
-from medloom.core.ranks import Layout, layouts_for
+from medloom.core.ranks import layouts_for
 from medloom.core.settings import Tree, flatten, resolved
 from medloom.core.version import __version__
 from medloom.data.discover import KINDS
@@ -38,7 +38,7 @@ from medloom.training.cases import (
 )
 from medloom.training.leaks import RunRecords
 from medloom.training.outputs import RunOutputs
-from medloom.training.plan import fit_to_machine, indented, summary_of
+from medloom.training.plan import fit_to_machine, indented, layouts_with_samples, summary_of
 from medloom.training.resume import (
     refuse_other_inputs,
     refuse_other_settings,
@@ -64,7 +64,7 @@ class TrainingJob:
 
     def launch(self, devices: int | None, nodes: int | None) -> Tree:
         """Trains in the requested number of processes, and returns the last line of the metrics."""
-        layouts = _layouts_with_samples(self.config, layouts_for(devices, nodes))
+        layouts = layouts_with_samples(self.config, layouts_for(devices, nodes))
         config = self.config.changed({"devices": layouts[0].devices})
         still_auto = (key for key, value in flatten(config.tree()).items() if value == "auto")
         job = replace(self, config=config, auto_keys=sorted({*self.auto_keys, *still_auto}))
@@ -146,22 +146,6 @@ def _record_start(run: RunFolder, config: RunConfig, cases: TrainingCases, input
         write_csv(run.splits, cases.split_rows)
         write_json(run.inputs, inputs)
     note(f"Training for {config.steps:,} steps of {config.batch_size} samples.")
-
-
-def _layouts_with_samples(config: RunConfig, layouts: list[Layout]) -> list[Layout]:
-    sizes = {key: size.total // size.accumulation_steps for key, size in config.batches().items()}
-    key, requested = min(sizes, key=sizes.__getitem__), layouts[0].world_size
-    # A launcher's processes cannot be reduced, so an `auto` batch size grows for them.
-    if sizes[key] >= requested or (layouts[0].address and config.tree()["batch_size"] == "auto"):
-        return layouts
-    problem = (
-        f"there are samples for only {sizes[key]} of {requested} devices at a time. "
-        f"Raise {key} to use them all."
-    )
-    if layouts[0].address:  # the number of a launcher's processes cannot be reduced
-        raise UserError(problem)
-    warn(problem)
-    return layouts_for(sizes[key], nodes=1)
 
 
 def _check_network(training: Training[Any, Any]) -> None:

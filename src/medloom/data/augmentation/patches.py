@@ -19,7 +19,6 @@ from medloom.data.augmentation.fields import CONTROL_POINTS, CONTROL_SHAPE, smoo
 from medloom.data.labels import IGNORED
 from medloom.data.preprocessing.fingerprint import ANISOTROPY_THRESHOLD
 from medloom.data.settings import AugmentSettings
-from medloom.data.turns import quarter_turns
 from medloom.io.volume import RAS, Array, slice_axis_of
 
 MAX_DISPLACEMENT = 0.35
@@ -91,7 +90,7 @@ def draw_location(
 ) -> PatchLocation:
     """Draws a random patch, centred on the voxel `around` as far as it fits inside the scan.
 
-    `turn` is one of `quarter_turns`, by which every patch of this scan is rotated.
+    `turn` is one of `data.turns.quarter_turns`, by which the patch is also rotated.
     """
     slack = np.subtract(shape, size)
     start = rng.integers(np.minimum(slack, 0), np.maximum(slack, 0), endpoint=True)
@@ -100,8 +99,6 @@ def draw_location(
     flips = tuple(np.flatnonzero(rng.random(3) < settings.flip_by_axis(orientation)).tolist())
     warp = _draw_warp(spacing_mm, settings, rng) if rng.random() < settings.warp else None
     slice_axis, displacement = slice_axis_of(spacing_mm), None
-    if settings.quarter_turns and slice_axis is not None:
-        turn = rng.choice(quarter_turns(slice_axis))
     if turn is not None:
         turn = turn * spacing_mm / np.array(spacing_mm)[:, None]
         warp = turn if warp is None else turn @ warp

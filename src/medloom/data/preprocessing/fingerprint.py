@@ -25,8 +25,6 @@ MIN_PART_VOXELS = 64
 """A budget does not coarsen the spacing so far that a typical lesion has fewer voxels."""
 MAX_BOUNDARY_FRACTION = 0.25
 """Nor does it shrink a 2D image so far that more of a typical structure's pixels are boundary."""
-MAX_EXCESS = 8
-"""For such structures, the median scan may have this many times `max_voxels`."""
 MEASURED_MASKS = 16
 
 
@@ -41,7 +39,7 @@ def fit_preprocessing(
         requested = settings.modalities.get(modality, ModalitySettings())
         spacing, intensity = settings.spacing_mm or requested.spacing_mm, requested.intensity
         if spacing == "auto":
-            spacing = _typical_spacing(matching, slice_axis, resolved(settings.max_voxels))
+            spacing = _typical_spacing(matching, slice_axis, settings)
         if is_single_slice(matching[0].stats.spacing_mm):
             spacing = (spacing[0], spacing[1], IMAGE_THICKNESS_MM)
         if intensity == "auto":
@@ -61,12 +59,14 @@ def _slice_axis(cases: Sequence[CheckedCase]) -> int | None:
     if 2 * thick.total() <= len(axes):
         return None
     [(axis, count)] = thick.most_common(1)
-    # With mixed planes a narrow majority would differ between the folds of an ensemble.
-    return axis if count >= 0.9 * thick.total() else 2
+    if count < 0.9 * thick.total():
+        return 2  # a narrow majority would differ between the folds of an ensemble
+    # CT is not acquired obliquely, so a reformat in another plane is better resampled than turned.
+    return None if all("ct" in checked.stats.modalities for checked in cases) else axis
 
 
 def _typical_spacing(
-    cases: Sequence[CheckedCase], slice_axis: int | None, max_voxels: int | None
+    cases: Sequence[CheckedCase], slice_axis: int | None, settings: PreprocessingSettings
 ) -> Spacing:
     grids = [checked.grid(slice_axis) for checked in cases]
     spacings = np.array([grid.spacing_mm for grid in grids])
@@ -76,10 +76,10 @@ def _typical_spacing(
         # Keep the detail of the scans with the thinnest slices.
         spacing[coarsest] = max(np.percentile(spacings[:, coarsest], 10), spacing[next_finest])
     volume_mm3 = np.median(spacings * [grid.shape for grid in grids], axis=0).prod()
-    voxel_mm3 = volume_mm3 / max_voxels if max_voxels else 0
-    if voxel_mm3 > spacing.prod():
+    voxel_mm3 = volume_mm3 / (resolved(settings.max_voxels) or math.inf)
+    if voxel_mm3 > spacing.prod() and resolved(settings.max_excess) > 1:
         for_lesions = _smallest_structure_mm3(cases) / MIN_PART_VOXELS
-        voxel_mm3 = np.clip(for_lesions, voxel_mm3 / MAX_EXCESS, voxel_mm3)
+        voxel_mm3 = np.clip(for_lesions, voxel_mm3 / resolved(settings.max_excess), voxel_mm3)
     floor = spacing[finest]
     while spacing.prod() < voxel_mm3:
         floor *= 1.01
@@ -92,7 +92,7 @@ def _smallest_structure_mm3(cases: Sequence[CheckedCase]) -> float:
     return _least_median(cases, lambda parts, grid: parts.sizes.max() * grid.voxel_ml * 1000)
 
 
-def fit_image_pixels(cases: Sequence[CheckedCase], max_pixels: int | None) -> int:
+def fit_image_pixels(cases: Sequence[CheckedCase], settings: PreprocessingSettings) -> int:
     """Returns the common size of 2D images. Thin structures, such as vessels, raise the limit."""
 
     def affordable_reduction(parts: Parts, grid: Grid) -> float:
@@ -101,10 +101,13 @@ def fit_image_pixels(cases: Sequence[CheckedCase], max_pixels: int | None) -> in
         return zoom**2 / math.prod(grid.shape)
 
     pixels = round(median(math.prod(checked.stats.shape) for checked in cases))
-    if not max_pixels or pixels <= max_pixels:
-        return pixels
+    max_pixels = resolved(settings.max_voxels) or pixels
+    if pixels <= max_pixels or settings.max_excess == 1:
+        return min(pixels, max_pixels)
     needed = 1 / _least_median(cases, affordable_reduction)
-    return min(pixels, round(np.clip(needed, max_pixels, MAX_EXCESS * max_pixels)))
+    return min(
+        pixels, round(np.clip(needed, max_pixels, resolved(settings.max_excess) * max_pixels))
+    )
 
 
 def _least_median(cases: Sequence[CheckedCase], measure: Callable[[Parts, Grid], float]) -> float:

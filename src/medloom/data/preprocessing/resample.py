@@ -17,7 +17,7 @@ from medloom.core.console import note, warn
 from medloom.core.errors import UserError, counted, did_you_mean
 from medloom.core.results import format_size
 from medloom.core.settings import Shape, Tree, check, merge, resolved
-from medloom.data.cases import UNKNOWN, Case, modality_name
+from medloom.data.cases import UNKNOWN, Case, Problem, modality_name
 from medloom.data.checks import CheckedCase
 from medloom.data.in_memory import (
     as_type_of,
@@ -170,9 +170,23 @@ class Resample(Preprocessor[LoadedCase]):
 
     def __call__(self, case: Case, loaded: LoadedCase) -> ScanInput:
         modalities = self._trained_modalities(case, loaded)
-        loaded = loaded.with_slices_along(resolved(self.settings.slice_axis), case.orientation)
+        loaded = self._with_slices_in_place(case, loaded)
         volume = preprocess_volume(loaded.image, modalities, self.settings, case.images[0])
         return ScanInput(case, volume.voxels, [*loaded.warnings], volume.affine, loaded)
+
+    def _with_slices_in_place(self, case: Case, loaded: LoadedCase) -> LoadedCase:
+        if (axis := resolved(self.settings.slice_axis)) is None:
+            return loaded
+        turned = loaded.with_slices_along(axis, case.orientation)
+        before, after = (scan.image.affine[:3, axis] for scan in (loaded, turned))
+        if np.allclose(before, after) or self.info.settings.get("find_orientation"):
+            return turned
+        message = (
+            f"has thick slices in another plane, and was turned to stack them along axis {axis}. "
+            "Check the result, unless the model was trained on such scans."
+        )
+        problem = Problem(case.images[0], "warning", message)
+        return replace(turned, warnings=(*turned.warnings, problem))
 
     def _trained_modalities(self, case: Case, loaded: LoadedCase) -> tuple[str, ...]:
         """Returns the training modalities whose preprocessing the scan gets."""
@@ -301,7 +315,7 @@ class Resample2d(Resample):
         if settings.image_pixels == "auto":
             spacings = (channel.spacing_mm for channel in settings.modalities.values())
             has_spacing = settings.spacing_mm or any(spacing != "auto" for spacing in spacings)
-            pixels = fit_image_pixels(train, resolved(settings.max_voxels))
+            pixels = fit_image_pixels(train, settings)
             settings = settings.changed({"image_pixels": None if has_spacing else pixels})
         if settings.image_pixels:
             changes["spacing_mm"] = (1, 1, 1)

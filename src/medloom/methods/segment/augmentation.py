@@ -51,15 +51,17 @@ def _plan_orientation(config: SegmentConfig, data: TrainingData[CachedVolume]) -
             is_free = not has_side_names and modalities == {COLOUR}
         elif is_free == "auto":
             is_free = may_turn and not is_searched and _are_oblique(config, data)
-        if flip == "auto":
-            flip = (0.5 * symmetry.can_flip, 0, 0)
+        if flip == "auto" and is_free and is_2d:
+            flip = (0.5, 0.5, 0)
+        elif flip == "auto":  # scans that have yet to be aligned would hide that they are sided
+            flip = (0.5 * (symmetry.can_flip and not is_searched), 0, 0)
         if swapped == "auto":
             swapped = symmetry.pairs if flip[0] else ()
 
     unswapped = {*filter(other_side, data.labels.values())}.difference(*swapped)
     if unknown := {name for pair in swapped for name in pair} - {*data.labels.values()}:
         raise UserError(f"swapped_labels names {min(unknown)}, which is not a label of the data.")
-    if flip[0] and unswapped:
+    if flip[0] and unswapped and not (is_free and is_2d):
         raise UserError(
             f"a left-right flip would swap left and right, and the masks show no mirror image of "
             f"{min(unswapped)}. Start augment.flip with 0, or list the pairs in swapped_labels."
@@ -73,15 +75,12 @@ def _plan_orientation(config: SegmentConfig, data: TrainingData[CachedVolume]) -
         )
     if is_free and not (is_2d or has_thick_slices):
         raise UserError("any_orientation is for 2D images and thick slices. Set it to false.")
-
     if is_searched and not has_thick_slices:
         raise UserError("find_orientation is for scans with thick slices. Set it to false.")
 
     changes: Tree = {"flip": flip}
     if is_free and is_2d:
-        changes = {"flip": (0.5, 0.5, 0), "rotation_degrees": 180, "warp": max(augment.warp, 0.8)}
-    elif is_free:
-        changes["quarter_turns"] = True
+        changes |= {"rotation_degrees": 180, "warp": max(augment.warp, 0.8)}
     plan = {"any_orientation": is_free, "find_orientation": is_searched, "swapped_labels": swapped}
     return plan | {"augment": changes}
 

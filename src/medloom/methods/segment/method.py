@@ -1,6 +1,6 @@
 """Segmentation training on patches, with Dice plus cross-entropy and deep supervision."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,33 +18,25 @@ from medloom.data.preprocessing.registry import preprocessor_of
 from medloom.data.preprocessing.resample import Resample, Resample2d
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.training_data import TrainingData
+from medloom.data.turns import quarter_turns
 from medloom.engine.batches import evenly_spaced
-from medloom.engine.hardware import Hardware
-from medloom.engine.memory import META, step_memory_gb
-from medloom.engine.method import Batch, ContrastiveObjective, Update
+from medloom.engine.method import Batch, Update
 from medloom.engine.settings import BatchSize
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.volume import Array, left_right_axis
 from medloom.methods.adaptation import AdaptedTraining
-from medloom.methods.feature_cache import started_state
 from medloom.methods.segment.alignment import aligning_turns, layouts_of
 from medloom.methods.segment.augmentation import describe_augmentation, plan_augmentation
-from medloom.methods.segment.loss import (
-    LossTerms,
-    batch_dice_loss,
-    cross_entropy_and_dice,
-    loss_terms,
-)
-from medloom.methods.segment.planner import Fingerprint, plan_scan_voxels, plan_training
+from medloom.methods.segment.network import pass_memory_gb, segmenter
+from medloom.methods.segment.planner import Fingerprint, plan_scan_size, plan_training
 from medloom.methods.segment.resources import Resources
 from medloom.methods.segment.settings import SegmentConfig, SegmentModel
+from medloom.methods.segment.supervision import BatchDice, summed_losses
 from medloom.networks.encoders.base import Encoder
 from medloom.networks.encoders.families import ENCODERS, IMAGE_ENCODERS, encoder_of
 from medloom.networks.encoders.hybrid import HybridEncoder
-from medloom.networks.encoders.image import ImageEncoder
 from medloom.networks.encoders.residual_unet import ResidualUNetEncoder
-from medloom.networks.heads import EncoderDecoder, Segmenter
-from medloom.networks.pyramid import PyramidSegmenter
+from medloom.networks.heads import Segmenter
 from medloom.tasks.segmentation.task import Segmentation
 
 UNLIKELY_LOGIT = 4
@@ -79,7 +71,7 @@ class SegmentTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
     def network_for(info: ModelInfo) -> Segmenter:
         scales = SegmentModel.model_validate(info.settings).supervised_scales
         classes, dimensions = len(info.labels) + 1, preprocessor_of(info).spatial_dims
-        return _segmenter(encoder_of(info), info.channels, classes, scales, dimensions)
+        return segmenter(encoder_of(info), info.channels, classes, scales, dimensions)
 
     def encoder_family(self) -> type[Encoder[Any]]:
         return ENCODERS[self.config.network]
@@ -95,10 +87,7 @@ class SegmentTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
 
     @staticmethod
     def plan_preprocessing(config: SegmentConfig, dimensions: int) -> Tree:
-        if config.preparation.max_voxels != "auto":
-            return {}
-        voxels = plan_scan_voxels(config, Resources.of(config), dimensions)
-        return {"preparation": {"max_voxels": voxels}}
+        return plan_scan_size(config, Resources.of(config), dimensions)
 
     @staticmethod
     def plan(config: SegmentConfig, data: TrainingData[CachedVolume]) -> Tree:
@@ -156,6 +145,8 @@ class SegmentTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
         centre = scan.draw_centre(labelled=rng.random() < config.foreground, rng=rng)
         patch_size, orientation = resolved(config.crop), scan.checked.case.orientation
         turn = None if self._turns is None else self._turns[case]
+        if config.any_orientation and config.preparation.slice_axis is not None:
+            turn = rng.choice(quarter_turns(config.preparation.slice_axis))
         location = patches.draw_location(
             scan.shape, patch_size, scan.spacing_mm, centre, config.augment, rng, orientation, turn
         )
@@ -188,85 +179,7 @@ class SegmentTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
         return table
 
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        return _summed_losses(network, batch)
-
-
-class BatchDice(ContrastiveObjective):
-    """The same samples, with a Dice loss over the global batch, however that is divided."""
-
-    def __init__(self, training: SegmentTraining) -> None:
-        self.training, self.train_size = training, training.train_size
-        self.samples_per_case, self.summed_weights = (
-            training.samples_per_case,
-            training.summed_weights,
-        )
-        self.on_host, self.ragged = training.on_host, training.ragged
-
-    def sample(self, case: int, rng: np.random.Generator) -> Batch:
-        return self.training.sample(case, rng)
-
-    def case_name(self, case: int) -> str:
-        return self.training.case_name(case)
-
-    def augment(self, batch: Batch) -> Batch:
-        return self.training.augment(batch)
-
-    def embed(self, network: nn.Module, batch: Batch) -> Batch:
-        by_scale = [loss_terms(*scale) for scale in _scales(network, batch)]
-        stacked = (torch.stack(term, dim=1) for term in zip(*by_scale, strict=True))
-        return dict(zip(LossTerms._fields, stacked, strict=True))  # each is (B, scales, ...)
-
-    def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        cross_entropy = batch["cross_entropy"]
-        dice = len(cross_entropy) * batch_dice_loss(batch["overlap"], batch["total"])
-        return _over_scales(torch.stack([cross_entropy.sum(0), dice], dim=1).unbind())
-
-
-def _scales(network: nn.Module, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-    """Yields the logits and the masks at each scale of deep supervision, and the known labels."""
-    assert isinstance(network, Segmenter)
-    for logits in network.logits_by_scale(batch["image"], started_state(batch)):
-        x, y, z = np.floor_divide(batch["mask"].shape[1:], logits.shape[2:]).tolist()
-        yield logits, batch["mask"][:, ::x, ::y, ::z], batch.get("known")
-
-
-def _over_scales(by_scale: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Averages each scale's cross-entropy and Dice loss, with weights that halve at each."""
-    weights = [0.5**scale for scale in range(len(by_scale))]
-    weighted = [weight * loss for weight, loss in zip(weights, by_scale, strict=True)]
-    terms = torch.stack(weighted).sum(0) / sum(weights)
-    return {"cross_entropy": terms[0], "dice": terms[1]}
-
-
-def _summed_losses(network: nn.Module, batch: Batch) -> dict[str, Tensor]:
-    scales = _scales(network, batch)
-    return _over_scales([torch.stack(cross_entropy_and_dice(*scale)).sum(1) for scale in scales])
-
-
-def pass_memory_gb(config: SegmentConfig, samples: int, channels: int, classes: int) -> float:
-    """Returns the memory of training on this many patches at a time."""
-    hardware = Hardware(META, Resources.of(config).hardware.precision)
-    with META:
-        encoder = ENCODERS[config.network](config.tree(), channels)
-        network = hardware.place(_segmenter(encoder, channels, classes, config.supervised_scales))
-    encoder.set_up_for_training(network, config.recompute)
-
-    def backward() -> None:
-        shape = samples, channels, *resolved(config.crop)
-        image = torch.empty(shape, dtype=hardware.dtype, device=META)
-        with hardware.autocast():
-            losses = _summed_losses(network, {"image": image, "mask": image[:, 0].long()})
-        torch.autograd.backward([*losses.values()])
-
-    return step_memory_gb(network, config.optimizer, backward)
-
-
-def _segmenter(
-    encoder: Encoder[Any], channels: int, classes: int, scales: int, spatial_dims: int = 3
-) -> Segmenter:
-    if isinstance(encoder, ImageEncoder):
-        return PyramidSegmenter(encoder, channels, classes, scales)
-    return EncoderDecoder(encoder, classes, scales, spatial_dims)
+        return summed_losses(network, batch)
 
 
 TRAINING = SegmentTraining

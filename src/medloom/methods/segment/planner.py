@@ -50,6 +50,8 @@ STEP_VOXELS, AT_CORE_MINUTES, STEP_GROWTH = 100_000, 20, 1 / 3
 MAX_PATCH_VOXELS = {2: 1024**2, 3: 256**3}
 SCAN_PATCHES = {2: 0.85, 3: 50}
 """The median scan has at most the voxels of this many patches, so a 2D image is seen whole."""
+MAX_EXCESS = 8
+"""It may have this many times more, if its structures are small."""
 MIN_SLICES_FOR_3D, MIN_SLICES_IN_BATCH = 8, 6
 """A patch with fewer thick slices learns more slowly than as many slices of different scans."""
 MAX_BATCH_FRACTION = 0.05
@@ -82,11 +84,15 @@ def step_voxels(resources: Resources) -> float:
     return STEP_VOXELS * (budget / AT_CORE_MINUTES) ** STEP_GROWTH
 
 
-def plan_scan_voxels(config: SegmentConfig, resources: Resources, dimensions: int) -> int | None:
+def plan_scan_size(config: SegmentConfig, resources: Resources, dimensions: int) -> Tree:
     # Below this, a volume would lose more to its spacing than the run gains in steps.
     least = STEP_VOXELS if dimensions == 3 else 0
     voxels = SCAN_PATCHES[dimensions] * max(step_voxels(resources), least) / config.min_batch_size
-    return round(voxels) if math.isfinite(voxels) else None
+    limits = {
+        "max_voxels": round(voxels) if math.isfinite(voxels) else None,
+        "max_excess": MAX_EXCESS if config.preparation.max_voxels == "auto" else 1,
+    }
+    return _filled(config, {"preparation": limits}).tree()
 
 
 def plan_training(
@@ -106,8 +112,8 @@ def plan_training(
     voxels = min(step_voxels(resources) / config.min_batch_size, MAX_PATCH_VOXELS[dimensions])
     planned = _with_patch_size(config, voxels, scans)
     if (slices := _as_slices(config, planned, scans)) is not None:
-        scans, voxels = slices, step_voxels(resources) / MIN_SLICES_IN_BATCH
-        planned = _with_patch_size(config, voxels, scans)
+        voxels = min(step_voxels(resources) / MIN_SLICES_IN_BATCH, MAX_PATCH_VOXELS[2])
+        scans, planned = slices, _with_patch_size(config, voxels, slices)
     batch_size = _useful_batch_size(planned, scans, resources)
     is_small = batch_size * _patch_voxels(planned) <= SMALL_STEP_VOXELS
     is_chosen = "auto" not in (config.crop_voxels, config.batch_size)

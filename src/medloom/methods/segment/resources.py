@@ -33,12 +33,13 @@ class Resources:
         else:
             hardware = Hardware(torch.device(config.device), config.precision)
         core_minutes = config.core_minutes or math.inf
+        processes = max(ranks.world_size(), config.devices)  # a dry run starts only one
         if config.minutes:
             threads = torch.get_num_threads() if config.threads == "auto" else config.threads
             cpu = threads / config.devices * (BF16_SPEED if hardware.precision == "bf16" else 1)
             cores = ACCELERATOR_CORES.get(hardware.device.type, cpu)
-            core_minutes = config.minutes * cores * ranks.world_size()
-        return cls(core_minutes, ranks.world_size(), hardware, config.device_memory_gb)
+            core_minutes = config.minutes * cores * processes
+        return cls(core_minutes, processes, hardware, config.device_memory_gb)
 
     def memory_gb(self) -> float:
         """Returns that of the smallest device. Every process must call it."""

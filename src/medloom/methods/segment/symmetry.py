@@ -62,7 +62,8 @@ class Symmetry:
         others = [name for name in names if not any(name in pair for pair in pairs)]
         is_sided = any(other_side(name) or _is_on_one_side(cases, name, axis) for name in others)
         has_twins = any(_are_mirror_images(cases, pair, axis) for pair in combinations(names, 2))
-        return cls(pairs, can_flip=not is_sided, can_turn=not (is_lone or has_twins))
+        is_lateral = any(_lie_abreast(_differences(cases, pair), axis) for pair in named)
+        return cls(pairs, not is_sided, can_turn=not (is_lone or has_twins or is_lateral))
 
 
 def _structures(scan: CachedVolume) -> _Case:
@@ -80,18 +81,27 @@ def _structures(scan: CachedVolume) -> _Case:
     return structures
 
 
-def _are_mirror_images(cases: Sequence[_Case], pair: tuple[str, str], axis: int) -> bool:
+def _differences(cases: Sequence[_Case], pair: tuple[str, str]) -> _Structure | None:
+    """Returns each field's difference, with a row for each case that has both structures."""
     first, second = map(label_key, pair)
-    both = [(case[first], case[second]) for case in cases if first in case and second in case]
-    if not both:
+    rows = [map(np.subtract, c[first], c[second]) for c in cases if first in c and second in c]
+    return _Structure(*map(np.array, zip(*rows, strict=True))) if rows else None
+
+
+def _lie_abreast(differences: _Structure | None, axis: int) -> bool:
+    if differences is None:
         return False
-    differences = (np.array([a[n] - b[n] for a, b in both]) for n in range(len(_Structure._fields)))
-    offsets, _, log_ratios, contrasts = differences
+    offsets = differences.centre_mm
     cosines = offsets[:, axis] / np.linalg.norm(offsets, axis=1).clip(1e-6)
+    return _mostly_beyond(cosines, np.cos(np.radians(MAX_TILT_DEGREES)))
+
+
+def _are_mirror_images(cases: Sequence[_Case], pair: tuple[str, str], axis: int) -> bool:
+    if not ((differences := _differences(cases, pair)) and _lie_abreast(differences, axis)):
+        return False
     return bool(
-        _mostly_beyond(cosines, np.cos(np.radians(MAX_TILT_DEGREES)))
-        and abs(np.median(log_ratios, axis=0)).max() <= np.log(MAX_SIZE_RATIO)
-        and abs(np.median(contrasts, axis=0)).max() <= MAX_CONTRAST
+        abs(np.median(differences.log_extents, axis=0)).max() <= np.log(MAX_SIZE_RATIO)
+        and abs(np.median(differences.intensities, axis=0)).max() <= MAX_CONTRAST
     )
 
 

@@ -23,8 +23,8 @@ MAX_BROKEN_FRACTION = 0.03
 MAX_PAIRED_FRACTION = 0.1
 """A structure is a pair if in more masks a second part has a tenth of its size, however near."""
 LESIONS = re.compile(
-    r"lesion|tumou?r|cancer|oma\b|metasta|nodule|node|cyst|polyp|mass\b|plaque|bleed|rrhage|"
-    r"infarct|stroke|calcif|aneurysm|malign|benign|[gcp]tv"
+    r"l[eä]si[oó]n|tumou?r|cancer|omas?\b|metasta|nodule|node|cyst|polyp|mass(es)?\b|plaque|bleed|"
+    r"rrhage|infarct|stroke|calcif|aneurysm|malign|benign|[gcp]tv|edema|necro|stone|fracture"
 )
 """Any patient may have several of these, even if no training patient has."""
 
@@ -39,8 +39,10 @@ def single_piece_labels(cases: Iterable[CachedVolume], labels: Labels) -> list[i
         value
         for value, name in labels.items()
         if not LESIONS.search(key := label_key(name))
-        # A label that is only a number could be a lesion, so no exception is forgiven.
-        and _is_one_piece(summaries[key], 0 if key.isdecimal() else MAX_BROKEN_FRACTION)
+        # A number, or one of a few labels, could be a lesion, so no exception is forgiven there.
+        and _is_one_piece(
+            summaries[key], 0 if key.isdecimal() or len(labels) < 3 else MAX_BROKEN_FRACTION
+        )
     ]
 
 

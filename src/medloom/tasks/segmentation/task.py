@@ -48,6 +48,11 @@ from medloom.tasks.segmentation.outputs import MaskFiles, Sizes, class_sizes
 from medloom.tasks.segmentation.postprocessing import keep_largest, not_harmed, single_piece_labels
 from medloom.tasks.tta import FlipTTA
 
+SEARCH = (
+    " medloom also tries the eight rotations by right angles that keep the slices in their plane, "
+    "and uses the one in which the network is most confident."
+)
+
 
 class LabelMapTarget(MaskTarget):
     def labels(self, train: Sequence[CheckedCase], all_cases: Sequence[Case]) -> Labels:
@@ -236,5 +241,5 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
         rule = Segmentation.describe_postprocessing(model.info)
         return (
             f"{BLEND} The largest logit wins: 0 is the background, and `labels` follow in order. "
-            f"Postprocessing: {rule}."
+            f"Postprocessing: {rule}.{SEARCH * bool(model.settings.find_orientation)}"
         )

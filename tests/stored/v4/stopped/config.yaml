@@ -84,6 +84,7 @@ preparation:
   spacing_mm: null
   intensity: null
   max_voxels: 2500000
+  max_excess: 8.0
   slice_axis: 2
   image_pixels: null
   white: null
@@ -92,8 +93,7 @@ crop: [16, 16, 2]
 crop_voxels: 50000
 crops_per_scan: 1
 augment:
-  flip: [0.5, 0.0, 0.0]
-  quarter_turns: false
+  flip: [0.0, 0.0, 0.0]
   warp: 0.5
   rotation_degrees: 15.0
   zoom: 0.15

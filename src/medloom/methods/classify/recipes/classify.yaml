@@ -26,6 +26,7 @@ optimizer:
   groups:
     head: {lr_scale: 10}
 for_volumes:
+  preparation: {slice_axis: auto}
   batch_size: 4
   optimizer: {lr: 1e-4, clip: 1}
 for_transformers:

@@ -5,6 +5,7 @@ batch_size: 2
 crop_voxels: 50000
 preparation:
   max_voxels: 2000000
+  slice_axis: auto
 encoder:
   widths: [8, 16, 32, 48]
   blocks: [1, 1, 1, 1]

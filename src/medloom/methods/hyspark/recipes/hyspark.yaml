@@ -5,6 +5,7 @@ batch_size: 16 # 4 scans, as published for one GPU
 crops_per_scan: 4
 crop: [96, 96, 96]
 preparation:
+  slice_axis: auto
   modalities:
     ct:
       spacing_mm: [1.5, 1.5, 1.5]

@@ -38,6 +38,7 @@ optimizer:
   groups:
     head: {lr_scale: 3}
 for_volumes:
+  preparation: {slice_axis: auto}
   batch_size: 4
   optimizer: {lr: 1e-3, clip: 1}
 for_transformers:

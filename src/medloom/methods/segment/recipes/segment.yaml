@@ -9,6 +9,7 @@ batch_size: auto
 crop_voxels: auto
 preparation:
   max_voxels: auto
+  max_excess: auto
   slice_axis: auto
 unet:
   widths: auto
@@ -62,7 +63,7 @@ for_image_encoders:
   supervised_scales: 3
   batch_dice: false
   foreground: 0.5
-  augment: {flip: [0, 0, 0], elastic: 0, bias_field: 0, blur: 0, low_resolution: 0}
+  augment: {elastic: 0, bias_field: 0, blur: 0, low_resolution: 0}
   adaptation: {layer_decay: 0.8}
   optimizer:
     lr: 2e-3
