@@ -46,22 +46,30 @@ class Turned(Segmenter):
 def best_turn(
     network: Segmenter, voxels: Array, patch_size: Shape, slice_axis: int, batch: int
 ) -> Array | None:
-    """Tries the middle slices of (C, X, Y, Z) voxels. None means that the scan needs no turn."""
+    """Tries a few slices of (C, X, Y, Z) voxels. None means that the scan needs no turn."""
     slices, depth = voxels.shape[1 + slice_axis], patch_size[slice_axis]
-    middle = np.arange(slices)[max(0, slices - depth) // 2 :][:depth]
-    slab = torch.from_numpy(voxels.take(middle, 1 + slice_axis)).to(next(network.parameters()))
+    if depth == 1:  # on the middle slice alone, a 2D network is often confident and wrong
+        chosen = np.unique(slices * np.arange(1, 4) // 4)
+    else:
+        chosen = np.arange(slices)[max(0, slices - depth) // 2 :][:depth]
+    slab = torch.from_numpy(voxels.take(chosen, 1 + slice_axis)).to(next(network.parameters()))
     turns, window = quarter_turns(slice_axis), SlidingWindowSettings(overlap=0, batch=batch)
     confidences = []
     for turn in turns:
         turned = Turned(network, turn)
         planes = sliding_window(turned, slab, turned.patch_size(patch_size), window)
-        confidences.append(_confidence(torch.stack([*planes]).softmax(-1).flatten(0, 2)))
+        probabilities = torch.stack([*planes]).softmax(-1).movedim(slice_axis, 0)
+        confidences.append(_confidence(probabilities.flatten(1, 2)))
     best = int(np.argmax(confidences))
     return turns[best] if confidences[best] > confidences[0] + MIN_GAIN else None
 
 
 def _confidence(probabilities: Tensor) -> float:
-    """Returns the labels' mean Dice between (voxels, classes) probabilities and their argmax."""
-    chosen = F.one_hot(probabilities.argmax(1), probabilities.shape[1])
-    dice = 2 * (probabilities * chosen).sum(0) / (probabilities + chosen).sum(0).clamp(min=1)
-    return dice[1:].mean().item()
+    """Returns the mean Dice between (slices, pixels, classes) probabilities and their argmax.
+
+    Half of it is that of all slices together, and half the mean of each slice's.
+    """
+    chosen = F.one_hot(probabilities.argmax(-1), probabilities.shape[-1])
+    overlap, total = 2 * (probabilities * chosen).sum(1), (probabilities + chosen).sum(1)
+    together, each = overlap.sum(0) / total.sum(0).clamp(min=1), overlap / total.clamp(min=1)
+    return ((together + each.mean(0))[1:].mean() / 2).item()

@@ -155,7 +155,7 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
         classes, tolerance_mm = self.label_map(preprocessed, output), self.options.tolerance_mm
         scores = CaseScores.of(self._match(preprocessed, classes), tolerance_mm)
         if self._cached:
-            scores = replace(scores, prediction=zlib.compress(classes, level=1))
+            scores = replace(scores, prediction=zlib.compress(classes.data, level=1))
         if not self._on_trial:
             return scores
         keep_largest(classes, preprocessed, self._on_trial, self.labels, self.nesting)
