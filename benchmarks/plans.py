@@ -21,10 +21,10 @@ from medloom.engine.batches import collate_samples
 from medloom.engine.gradients import backward
 from medloom.engine.hardware import Hardware
 from medloom.engine.optimizers import build_optimizer
+from medloom.methods.planning.planner import Fingerprint, plan_training
+from medloom.methods.planning.resources import Resources
 from medloom.methods.segment.method import SegmentTraining
-from medloom.methods.segment.network import pass_memory_gb
-from medloom.methods.segment.planner import Fingerprint, plan_training
-from medloom.methods.segment.resources import Resources
+from medloom.methods.segment.network import segmenter_memory_gb
 from medloom.methods.segment.supervision import BatchDice
 from medloom.networks.encoders.residual_unet import ResidualUNetEncoder
 from medloom.networks.heads import EncoderDecoder
@@ -49,7 +49,7 @@ def plan(task: Task, card_gb: float) -> tuple[Any, float]:
     settings = {"device": "cuda", "precision": "bf16", "device_memory_gb": card_gb}
     settings |= {"augment": dict.fromkeys(("elastic", "bias_field", "blur", "low_resolution"), 1)}
     config = Request.read("segment", settings | {"augment.flip": [0, 0, 0]}).config()
-    memory_gb = partial(pass_memory_gb, channels=task.channels, classes=task.classes)
+    memory_gb = partial(segmenter_memory_gb, channels=task.channels, classes=task.classes)
     config, _ = plan_training(config, task.scans, Resources.of(config), memory_gb)
     return config, memory_gb(config, config.batch_size)
 

@@ -18,8 +18,8 @@ import medloom
 from medloom.engine.batches import cases_of_update
 from medloom.engine.memory import META, step_memory_gb
 from medloom.engine.settings import BatchSize, OptimizerSettings
-from medloom.methods.segment.planner import Fingerprint, plan_training
-from medloom.methods.segment.resources import Resources
+from medloom.methods.planning.planner import Fingerprint, plan_training
+from medloom.methods.planning.resources import Resources
 from medloom.training.request import Request
 
 from support.commands import run, weights_of

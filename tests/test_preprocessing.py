@@ -19,7 +19,7 @@ from medloom.data.preprocessing.fingerprint import fit_preprocessing
 from medloom.data.preprocessing.volumes import cache_volumes, preprocess_volume
 from medloom.data.settings import AugmentSettings, DataSettings, PreprocessingSettings
 from medloom.io.volume import Volume
-from medloom.methods.segment.planner import plan_network
+from medloom.methods.planning.planner import plan_network
 from medloom.training.request import Request
 
 from support.phantoms import phantom, save, write_data_set

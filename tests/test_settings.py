@@ -126,7 +126,7 @@ def test_the_original_command_resumes_after_the_recipe_has_changed(phantoms, tmp
     recipe = recipe.replace("foreground: 0.75", "foreground: 0.9")
     (tmp_path / "segment-small.yaml").write_text(recipe)
     monkeypatch.setattr(registry, "recipe_file", lambda name: tmp_path / f"{name}.yaml")
-    monkeypatch.setattr("medloom.methods.segment.planner.fit_patch_size", lambda *_: (8, 8, 8))
+    monkeypatch.setattr("medloom.methods.planning.planner.fit_patch_size", lambda *_: (8, 8, 8))
 
     resumed = medloom.train("segment-small", phantoms, tmp_path / "run", set=settings).run
 

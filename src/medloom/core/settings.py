@@ -137,6 +137,12 @@ class Settings(BaseModel):
         """Returns a validated copy with `changes` merged in."""
         return check(type(self), merge(self.tree(), changes))
 
+    def filled(self: S, values: Tree) -> S:
+        """Returns a copy that takes those of the values whose setting is `auto`."""
+        current = flatten(self.tree())
+        chosen = {key: value for key, value in flatten(values).items() if current[key] == "auto"}
+        return self.changed(unflatten(chosen))
+
 
 def resolved(value: T | Auto) -> T:
     """Returns a setting whose `auto` must already have been resolved."""

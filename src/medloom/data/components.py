@@ -29,7 +29,7 @@ class PartsSummary(NamedTuple):
 
 @dataclass(frozen=True)
 class Parts:
-    """The connected components of a mask that is not empty."""
+    """The connected components of a mask. Only one that is not empty has a largest part."""
 
     voxels: VoxelSet
     part_of_run: Array

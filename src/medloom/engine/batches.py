@@ -72,9 +72,9 @@ def micro_batch_indices(size: BatchSize) -> list[Array]:
 class _StepDataset(Dataset[list[Batch]]):
     """This rank's micro-batches for each step, in the order of the step's updates."""
 
-    def __init__(self, method: Method, settings: TrainSettings) -> None:
+    def __init__(self, method: Method, settings: TrainSettings, world_size: int) -> None:
         self.method, self.settings = method, settings
-        self.rank, self.world_size = ranks.rank(), ranks.world_size()
+        self.rank, self.world_size = ranks.rank(), world_size
 
     def __getitem__(self, step: int) -> list[Batch]:
         steps = self.settings.steps or UNKNOWN_STEPS
@@ -102,11 +102,14 @@ def collate_samples(samples: Sequence[Batch], ragged: Container[str]) -> Batch:
 
 
 def load_steps(
-    method: Method, settings: TrainSettings, steps: Iterable[int]
+    method: Method, settings: TrainSettings, steps: Iterable[int], world_size: int | None = None
 ) -> Generator[list[Batch], None, None]:
-    """Yields each step's micro-batches. Closing the generator shuts down the loader's workers."""
+    """Yields each step's micro-batches. Closing the generator shuts down the loader's workers.
+
+    A `world_size` gives this rank the part that it would have among so many processes.
+    """
     loader = DataLoader(
-        _StepDataset(method, settings),
+        _StepDataset(method, settings, world_size or ranks.world_size()),
         batch_size=None,
         sampler=steps,
         num_workers=resolved(settings.workers),

@@ -92,13 +92,14 @@ class VolumeRunConfig(VolumeModelSettings, RunConfig):
     augment: AugmentSettings = AugmentSettings()
     """Augmentation of patches: for volumes, and for 2D segmentation."""
 
-    has_planner: ClassVar[bool] = False
-    """Whether the method resolves the keys in `PLANNED`."""
+    planned_groups: ClassVar[tuple[str, ...]] = ()
+    """The groups whose keys in `PLANNED` the method resolves."""
 
     @model_validator(mode="after")
     def _refuse_unplanned_auto(self) -> Self:
-        values = flatten(self.model_dump(include={"augment", "unet", "preparation"}))
-        if not self.has_planner and (keys := [k for k in PLANNED if values.get(k) == "auto"]):
+        groups = {key.partition(".")[0] for key in PLANNED}.difference(self.planned_groups)
+        values = flatten(self.model_dump(include=groups))
+        if keys := [key for key in PLANNED if values.get(key) == "auto"]:
             raise ValueError(f"this recipe does not plan {' or '.join(keys)}. Give a value")
         return self
 

@@ -25,8 +25,8 @@ from medloom.io.model_folder import ModelFolder
 from medloom.methods.adaptation import AdaptedTraining
 from medloom.methods.feature_cache import started_state
 from medloom.methods.image_training import ImageTraining
+from medloom.methods.planning.unet import plan_unet
 from medloom.methods.settings import WholeCaseConfig
-from medloom.methods.unet_planning import plan_unet
 from medloom.networks.encoders.base import Encoder
 from medloom.networks.encoders.families import ENCODERS, IMAGE_ENCODERS, encoder_of
 from medloom.networks.encoders.hybrid import HybridEncoder

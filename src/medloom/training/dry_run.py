@@ -1,6 +1,5 @@
 """Plans a run and measures the memory of its step, without training or writing a run folder."""
 
-import math
 import time
 from functools import partial
 from itertools import islice
@@ -45,6 +44,8 @@ def plan_run(config: RunConfig, init: ModelFolder | None) -> Plan:
         config = training.config
         trainer = Trainer(training, config, Hardware(META, resolved(config.precision)))
         memory_gb = _memory_gb(training, trainer)
+        with META:  # the model has none of the heads or teachers that only training needs
+            parameters = sum(map(torch.numel, training.network_for(training.info).parameters()))
 
     card_gb = config.device_memory_gb or planned.memory_gb
     if card_gb and memory_gb and memory_gb > usable_gb(card_gb):
@@ -52,19 +53,16 @@ def plan_run(config: RunConfig, init: ModelFolder | None) -> Plan:
             f"a step needs {memory_gb:.1f} GB, which is too much for a device with {card_gb:.3g} "
             "GB. Try --set micro_batch_size=1 or --set recompute=true."
         )
-    parameters = sum(weight.numel() for weight in trainer.network.parameters())
     return Plan(config.tree(), parameters, memory_gb, summary_of(training))
 
 
 def _memory_gb(training: Training[Any, Any], trainer: Trainer) -> float | None:
     """Returns the peak of any update, on one of the devices."""
-    config = training.config
-    batches = {key: getattr(config, key) for key in ("batch_size", "micro_batch_size")}
-    shares = {key: math.ceil(size / config.devices) for key, size in batches.items() if size}
-    config = config.changed(shares | {"workers": 0, "device": "cpu"})
+    config = training.config.changed({"workers": 0, "device": "cpu"})
     steps, peaks = config.steps or UNKNOWN_STEPS, []
     stages = sorted({*stage_starts(training.schedule(config.schedule), steps)} - {steps})
-    for step, loaded in zip(stages, load_steps(training, config, stages), strict=True):
+    batches = load_steps(training, config, stages, world_size=config.devices)
+    for step, loaded in zip(stages, batches, strict=True):
         remaining = iter(loaded)
         for update in updates_of_step(training, config, step, steps):
             passes = partial(

@@ -96,10 +96,17 @@ def blurred(values: Tensor, sigmas: Sequence[float]) -> Tensor:
         radius, side = round(3 * sigma), values.shape[axis]
         taps = np.exp(-((np.arange(-radius, radius + 1) / sigma) ** 2) / 2)
         indices = torch.arange(-radius, side + radius, device=values.device).clamp(0, side - 1)
-        padded, values = values.index_select(axis, indices), torch.zeros_like(values)
-        for start, tap in enumerate((taps / taps.sum()).tolist()):
-            values.add_(padded.narrow(axis, start, side), alpha=tap)
+        values = filtered(values.index_select(axis, indices), axis, (taps / taps.sum()).tolist())
     return values
+
+
+def filtered(padded: Tensor, axis: int, taps: Sequence[float]) -> Tensor:
+    """Correlates along one axis, which uses up the padding."""
+    side = padded.shape[axis] - len(taps) + 1
+    total = torch.zeros_like(padded.narrow(axis, 0, side))
+    for start, tap in enumerate(taps):
+        total.add_(padded.narrow(axis, start, side), alpha=tap)
+    return total
 
 
 def at_low_resolution(values: Tensor, resolutions: Sequence[float]) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from medloom.core.settings import Shape
 from medloom.core.tensors import to_device
+from medloom.data.augmentation.intensities import filtered
 from medloom.engine.method import Batch
 from medloom.methods.sat.settings import SatAugmentSettings
 
@@ -81,10 +82,7 @@ def sharpened(
 def _blurred(image: Tensor, sigmas: Sequence[float]) -> Tensor:
     """Integrates the Gaussian over each voxel: at these sigmas, point samples blur much less."""
     for axis, sigma in enumerate(sigmas):
-        radius, side = round(4 * sigma), image.shape[axis]
+        radius = round(4 * sigma)
         taps = np.diff(ndtr((np.arange(-radius, radius + 2) - 0.5) / sigma)).tolist()
-        padded = F.pad(image, [0, 0] * (2 - axis) + [radius, radius])
-        image = torch.zeros_like(image)
-        for start, tap in enumerate(taps):
-            image.add_(padded.narrow(axis, start, side), alpha=tap)
+        image = filtered(F.pad(image, [0, 0] * (2 - axis) + [radius, radius]), axis, taps)
     return image

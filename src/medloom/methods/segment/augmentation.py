@@ -3,7 +3,7 @@
 import numpy as np
 
 from medloom.core.errors import UserError
-from medloom.core.settings import Tree, resolved
+from medloom.core.settings import resolved
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.training_data import TrainingData
 from medloom.io.model_folder import COLOUR
@@ -22,52 +22,63 @@ FULL_STRENGTH = {"elastic": 0.5, "bias_field": 0.3, "blur": 0.15, "low_resolutio
 
 def plan_augmentation(
     config: SegmentConfig, data: TrainingData[CachedVolume], epochs: float
-) -> Tree:
+) -> SegmentConfig:
     """`epochs` is the expected number of patches from each training scan."""
     strength = np.interp(np.log(epochs), np.log(EPOCHS_BY_STRENGTH), (0, 1))
     odds = {name: round(float(strength * full), 2) for name, full in FULL_STRENGTH.items()}
-    if any("ct" in scan.checked.stats.modalities for scan in data.train):
+    if _has_ct(data):
         odds["bias_field"] = 0  # Hounsfield units are calibrated
-    planned = {name: odds[name] for name in odds if getattr(config.augment, name) == "auto"}
-    plan = _plan_orientation(config, data)
-    return plan | {"augment": planned | plan["augment"]}
+    config = _plan_orientation(config.filled({"augment": odds}), data)
+    _check_orientation(config, data)
+    if config.any_orientation and data.dimensions == 2:
+        turned = {"rotation_degrees": 180, "warp": max(config.augment.warp, 0.8)}
+        return config.changed({"augment": turned})
+    return config
 
 
-def _plan_orientation(config: SegmentConfig, data: TrainingData[CachedVolume]) -> Tree:
-    augment, is_free, swapped = config.augment, config.any_orientation, config.swapped_labels
-    is_2d, modalities = data.dimensions == 2, {c.checked.stats.modalities for c in data.train}
-    has_side_names = any(map(other_side, data.labels.values()))
+def _plan_orientation(config: SegmentConfig, data: TrainingData[CachedVolume]) -> SegmentConfig:
+    is_free, is_searched, flip = (
+        config.any_orientation,
+        config.find_orientation,
+        config.augment.flip,
+    )
+    if "auto" not in (flip, is_free, is_searched, config.swapped_labels):
+        return config
+    symmetry = Symmetry.of(data.train, data.labels, left_right_axis(config.data.orientation))
+    # Thick slices of CT are axial, but those of MR follow the anatomy.
     has_thick_slices = config.preparation.slice_axis is not None
-    flip, is_searched = augment.flip, config.find_orientation
-    if "auto" in (flip, is_free, swapped, is_searched):
-        symmetry = Symmetry.of(data.train, data.labels, left_right_axis(config.data.orientation))
-        # Thick slices of CT are axial, but those of MR follow the anatomy.
-        is_ct = any("ct" in kind for kind in modalities)
-        may_turn = has_thick_slices and not is_ct and symmetry.can_turn
-        if is_searched == "auto":
-            is_searched = may_turn and is_free is not True
-            is_searched = is_searched and shows_orientation(layouts_of(data.train, data.labels))
-        if is_free == "auto" and is_2d:
-            is_free = not has_side_names and modalities == {COLOUR}
-        elif is_free == "auto":
-            is_free = may_turn and not is_searched and _are_oblique(config, data)
-        if flip == "auto" and is_free and is_2d:
-            flip = (0.5, 0.5, 0)
-        elif flip == "auto":  # scans that have yet to be aligned would hide that they are sided
-            flip = (0.5 * (symmetry.can_flip and not is_searched), 0, 0)
-        if swapped == "auto":
-            swapped = symmetry.pairs if flip[0] else ()
+    may_turn = has_thick_slices and not _has_ct(data) and symmetry.can_turn
+    if is_searched == "auto":
+        is_searched = may_turn and is_free is not True
+        is_searched = is_searched and shows_orientation(layouts_of(data.train, data.labels))
+    if is_free == "auto" and data.dimensions == 2:
+        is_colour = all(scan.checked.stats.modalities == COLOUR for scan in data.train)
+        is_free = is_colour and not any(map(other_side, data.labels.values()))
+    elif is_free == "auto":
+        is_free = may_turn and not is_searched and _are_oblique(config, data)
+    if flip == "auto" and is_free and data.dimensions == 2:
+        flip = (0.5, 0.5, 0)
+    elif flip == "auto":  # scans that have yet to be aligned would hide that they are sided
+        flip = (0.5 * (symmetry.can_flip and not is_searched), 0, 0)
+    plan = {"any_orientation": is_free, "find_orientation": is_searched, "augment": {"flip": flip}}
+    return config.filled(plan | {"swapped_labels": symmetry.pairs if flip[0] else ()})
 
-    unswapped = {*filter(other_side, data.labels.values())}.difference(*swapped)
-    if unknown := {name for pair in swapped for name in pair} - {*data.labels.values()}:
+
+def _check_orientation(config: SegmentConfig, data: TrainingData[CachedVolume]) -> None:
+    augment, is_free = config.augment, config.any_orientation
+    is_2d, has_thick_slices = data.dimensions == 2, config.preparation.slice_axis is not None
+    sided = {*filter(other_side, data.labels.values())}
+    swapped = {name for pair in resolved(config.swapped_labels) for name in pair}
+    if unknown := swapped - {*data.labels.values()}:
         raise UserError(f"swapped_labels names {min(unknown)}, which is not a label of the data.")
-    if flip[0] and unswapped and not (is_free and is_2d):
+    if resolved(augment.flip)[0] and sided - swapped and not (is_free and is_2d):
         raise UserError(
             f"a left-right flip would swap left and right, and the masks show no mirror image of "
-            f"{min(unswapped)}. Start augment.flip with 0, or list the pairs in swapped_labels."
+            f"{min(sided - swapped)}. Start augment.flip with 0, or list the pairs in "
+            "swapped_labels."
         )
     is_turned = augment.rotation_degrees > MAX_SIDED_DEGREES or (is_free and is_2d)
-    if is_turned and has_side_names and not (is_free and has_thick_slices):
+    if is_turned and sided and not (is_free and has_thick_slices):
         raise UserError(
             "this augmentation would swap left and right. For labels that name a side, "
             f"augment.rotation_degrees can be at most {MAX_SIDED_DEGREES}, and any_orientation "
@@ -75,14 +86,12 @@ def _plan_orientation(config: SegmentConfig, data: TrainingData[CachedVolume]) -
         )
     if is_free and not (is_2d or has_thick_slices):
         raise UserError("any_orientation is for 2D images and thick slices. Set it to false.")
-    if is_searched and not has_thick_slices:
+    if config.find_orientation and not has_thick_slices:
         raise UserError("find_orientation is for scans with thick slices. Set it to false.")
 
-    changes: Tree = {"flip": flip}
-    if is_free and is_2d:
-        changes |= {"rotation_degrees": 180, "warp": max(augment.warp, 0.8)}
-    plan = {"any_orientation": is_free, "find_orientation": is_searched, "swapped_labels": swapped}
-    return plan | {"augment": changes}
+
+def _has_ct(data: TrainingData[CachedVolume]) -> bool:
+    return any("ct" in scan.checked.stats.modalities for scan in data.train)
 
 
 def _are_oblique(config: SegmentConfig, data: TrainingData[CachedVolume]) -> bool:

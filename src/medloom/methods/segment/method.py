@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from medloom.core.errors import counted
-from medloom.core.settings import Tree, merge, resolved
+from medloom.core.settings import Tree, resolved
 from medloom.data.augmentation import patches
 from medloom.data.labels import IGNORED, class_numbers, labelled_in
 from medloom.data.masks import classes_of_overlaps
@@ -25,11 +25,11 @@ from medloom.engine.settings import BatchSize
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.volume import Array, left_right_axis
 from medloom.methods.adaptation import AdaptedTraining
+from medloom.methods.planning.planner import Fingerprint, plan_scan_size, plan_training
+from medloom.methods.planning.resources import Resources
 from medloom.methods.segment.alignment import aligning_turns, layouts_of
 from medloom.methods.segment.augmentation import describe_augmentation, plan_augmentation
-from medloom.methods.segment.network import pass_memory_gb, segmenter
-from medloom.methods.segment.planner import Fingerprint, plan_scan_size, plan_training
-from medloom.methods.segment.resources import Resources
+from medloom.methods.segment.network import segmenter, segmenter_memory_gb
 from medloom.methods.segment.settings import SegmentConfig, SegmentModel
 from medloom.methods.segment.supervision import BatchDice, summed_losses
 from medloom.networks.encoders.base import Encoder
@@ -91,12 +91,12 @@ class SegmentTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
 
     @staticmethod
     def plan(config: SegmentConfig, data: TrainingData[CachedVolume]) -> Tree:
-        scans = Fingerprint(len(data.train), data.median_shape(), data.median_spacing_mm())
+        scans = Fingerprint.of(data)
         channels, classes = len(data.train[0].checked.stats.modalities), len(data.labels) + 1
-        memory_gb = partial(pass_memory_gb, channels=channels, classes=classes)
+        memory_gb = partial(segmenter_memory_gb, channels=channels, classes=classes)
         config, steps = plan_training(config, scans, Resources.of(config), memory_gb)
         epochs = steps * resolved(config.batch_size) / len(data.train)
-        return merge(config.tree(), plan_augmentation(config, data, epochs))
+        return plan_augmentation(config, data, epochs).tree()
 
     def describe(self) -> dict[str, str]:
         config, lines = self.config, {}

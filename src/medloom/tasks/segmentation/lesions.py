@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from medloom.data.components import Parts
 from medloom.data.voxel_sets import VoxelSet
 
 MIN_IOU = 0.1
@@ -10,9 +11,9 @@ MIN_IOU = 0.1
 
 def lesion_counts(predicted: VoxelSet, truth: VoxelSet) -> dict[str, float]:
     """Matches lesions one to one, greedily by IoU, so that one blob cannot detect them all."""
-    lesions, candidates = truth.components(), predicted.components()
-    lesion_sizes = np.bincount(lesions, truth.lengths)
-    candidate_sizes = np.bincount(candidates, predicted.lengths)
+    true_parts, predicted_parts = Parts.of(truth), Parts.of(predicted)
+    lesions, lesion_sizes = true_parts.part_of_run, true_parts.sizes
+    candidates, candidate_sizes = predicted_parts.part_of_run, predicted_parts.sizes
 
     true_runs, predicted_runs, voxels = truth.overlaps(predicted)
     keys = lesions[true_runs].astype(np.int64) * len(candidate_sizes) + candidates[predicted_runs]

@@ -111,7 +111,8 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
     @classmethod
     def for_validation(cls, model: LoadedModel, data: TrainingData[Any]) -> Self:
         task = super().for_validation(model, data)
-        task._on_trial = single_piece_labels([*data.train, *data.val], task.labels)
+        if model.settings.postprocessing == "auto":
+            task._on_trial = single_piece_labels([*data.train, *data.val], task.labels)
         return task
 
     @classmethod

@@ -7,18 +7,20 @@ network follows its residual-encoder presets (Isensee et al., 2024, arXiv:2404.0
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from medloom.core.errors import UserError
-from medloom.core.settings import Spacing, Tree, flatten, resolved, unflatten
+from medloom.core.settings import Spacing, Tree, resolved
 from medloom.data.preprocessing.fingerprint import fit_patch_size
+from medloom.data.preprocessing.volumes import CachedVolume
+from medloom.data.training_data import TrainingData
 from medloom.engine.memory import usable_gb
 from medloom.io.volume import is_single_slice, slice_axis_of
-from medloom.methods.segment.resources import Resources
-from medloom.methods.segment.settings import SegmentConfig
-from medloom.methods.unet_planning import plan_unet
+from medloom.methods.planning.resources import Resources
+from medloom.methods.planning.settings import PlannedRunConfig
+from medloom.methods.planning.unet import plan_unet
 from medloom.networks.encoders.families import IMAGE_ENCODERS
 
 
@@ -62,7 +64,8 @@ PEAK_LR, PEAK_LR_STEPS = 8e-3, 4000
 """In a run with more steps, the learning rate falls with their square root."""
 
 
-MemoryOf = Callable[[SegmentConfig, int], float]
+Config = TypeVar("Config", bound=PlannedRunConfig)
+MemoryOf = Callable[[Config, int], float]
 """Returns the gigabytes of a pass over that many samples."""
 
 
@@ -74,6 +77,10 @@ class Fingerprint:
     shape: list[float]
     spacing_mm: Spacing
 
+    @classmethod
+    def of(cls, data: TrainingData[CachedVolume]) -> Self:
+        return cls(len(data.train), data.median_shape(), data.median_spacing_mm())
+
 
 def network_size(resources: Resources) -> NetworkSize:
     return [size for size in SIZES if size.min_core_minutes <= resources.core_minutes][-1]
@@ -84,7 +91,7 @@ def step_voxels(resources: Resources) -> float:
     return STEP_VOXELS * (budget / AT_CORE_MINUTES) ** STEP_GROWTH
 
 
-def plan_scan_size(config: SegmentConfig, resources: Resources, dimensions: int) -> Tree:
+def plan_scan_size(config: PlannedRunConfig, resources: Resources, dimensions: int) -> Tree:
     # Below this, a volume would lose more to its spacing than the run gains in steps.
     least = STEP_VOXELS if dimensions == 3 else 0
     voxels = SCAN_PATCHES[dimensions] * max(step_voxels(resources), least) / config.min_batch_size
@@ -92,20 +99,17 @@ def plan_scan_size(config: SegmentConfig, resources: Resources, dimensions: int)
         "max_voxels": round(voxels) if math.isfinite(voxels) else None,
         "max_excess": MAX_EXCESS if config.preparation.max_voxels == "auto" else 1,
     }
-    return _filled(config, {"preparation": limits}).tree()
+    return config.filled({"preparation": limits}).tree()
 
 
 def plan_training(
-    config: SegmentConfig,
-    scans: Fingerprint,
-    resources: Resources,
-    memory_gb: MemoryOf,
-) -> tuple[SegmentConfig, float]:
+    config: Config, scans: Fingerprint, resources: Resources, memory_gb: MemoryOf[Config]
+) -> tuple[Config, float]:
     """Returns the settings, and the expected number of steps."""
     size, cases = network_size(resources), scans.cases
     is_planar = slice_axis_of(scans.spacing_mm) is not None
     unet = size._asdict() | ({"widths": size.planar_widths} if is_planar else {})
-    config = _filled(config, {"unet": {key: unet[key] for key in unet.keys() & config.unet.tree()}})
+    config = config.filled({"unet": {key: unet[key] for key in unet.keys() & config.unet.tree()}})
 
     # As in nnU-Net, the patch size is chosen first, and what is left goes to the batch size.
     dimensions = 2 if is_single_slice(scans.spacing_mm) else 3
@@ -118,17 +122,17 @@ def plan_training(
     is_small = batch_size * _patch_voxels(planned) <= SMALL_STEP_VOXELS
     is_chosen = "auto" not in (config.crop_voxels, config.batch_size)
     if is_chosen or (is_small and not config.device_memory_gb):
-        planned = _filled(planned, {"batch_size": batch_size})
+        planned = planned.filled({"batch_size": batch_size})
     else:
         planned = _within_memory(config, planned, scans, resources, memory_gb)
 
     steps = _expected_steps(planned, cases, resources)
     lr = PEAK_LR * min(1, math.sqrt(PEAK_LR_STEPS / steps))
-    return _filled(planned, {"optimizer": {"lr": float(f"{lr:.2g}")}}), steps
+    return planned.filled({"optimizer": {"lr": float(f"{lr:.2g}")}}), steps
 
 
 def _as_slices(
-    config: SegmentConfig, planned: SegmentConfig, scans: Fingerprint
+    config: PlannedRunConfig, planned: PlannedRunConfig, scans: Fingerprint
 ) -> Fingerprint | None:
     """Returns the scans as single slices, if a patch of `planned` is too thin to gain from 3D."""
     axis = slice_axis_of(scans.spacing_mm)
@@ -144,12 +148,12 @@ def _as_slices(
 
 
 def _within_memory(
-    config: SegmentConfig,
-    planned: SegmentConfig,
+    config: Config,
+    planned: Config,
     scans: Fingerprint,
     resources: Resources,
-    memory_gb: MemoryOf,
-) -> SegmentConfig:
+    memory_gb: MemoryOf[Config],
+) -> Config:
     """Shrinks the patch size of `planned`, if `config` leaves it open, and chooses a batch size."""
     device_gb, samples = resources.memory_gb(), config.min_batch_size
     limit, needed = usable_gb(device_gb), memory_gb(planned, samples)
@@ -158,39 +162,31 @@ def _within_memory(
         if (smaller := _with_patch_size(config, voxels, scans)).crop == planned.crop:
             raise UserError(
                 f"even the smallest patch size needs {needed:.2g} GB, which is too much for a "
-                f"device with {device_gb:.2g} GB. Try segment-small."
+                f"device with {device_gb:.2g} GB. Try the small recipe."
             )
         planned, needed = smaller, memory_gb(smaller, samples)
     per_sample = memory_gb(planned, samples + 1) - needed
     fitting = max(1, samples + math.floor((limit - needed) / max(per_sample, 1e-9)))
     least = max(samples, resources.processes)
     useful = _useful_batch_size(planned, scans, resources)
-    planned = _filled(planned, {"batch_size": max(least, min(useful, fitting))})
+    planned = planned.filled({"batch_size": max(least, min(useful, fitting))})
     if resolved(planned.batch_size) > fitting * resources.processes and not config.micro_batch_size:
         return planned.changed({"micro_batch_size": fitting * resources.processes})
     return planned
 
 
-def _useful_batch_size(config: SegmentConfig, scans: Fingerprint, resources: Resources) -> int:
+def _useful_batch_size(config: PlannedRunConfig, scans: Fingerprint, resources: Resources) -> int:
     if config.batch_size != "auto":
         return config.batch_size
     voxels = min(step_voxels(resources), MAX_BATCH_FRACTION * scans.cases * math.prod(scans.shape))
     return max(config.min_batch_size, resources.processes, int(voxels / _patch_voxels(config)))
 
 
-def _patch_voxels(config: SegmentConfig) -> int:
+def _patch_voxels(config: PlannedRunConfig) -> int:
     return math.prod(resolved(config.crop))
 
 
-def _filled(config: SegmentConfig, values: Tree) -> SegmentConfig:
-    """Takes those of the values whose setting is `auto`."""
-    current = flatten(config.tree())
-    return config.changed(
-        unflatten({key: value for key, value in flatten(values).items() if current[key] == "auto"})
-    )
-
-
-def _expected_steps(config: SegmentConfig, cases: int, resources: Resources) -> float:
+def _expected_steps(config: PlannedRunConfig, cases: int, resources: Resources) -> float:
     if config.steps or config.epochs:
         samples = (config.epochs or 0) * cases * config.crops_per_scan
         return config.steps or samples / resolved(config.batch_size)
@@ -198,12 +194,12 @@ def _expected_steps(config: SegmentConfig, cases: int, resources: Resources) -> 
     return voxels / resolved(config.batch_size) / _patch_voxels(config)
 
 
-def _with_patch_size(config: SegmentConfig, voxels: float, scans: Fingerprint) -> SegmentConfig:
-    config = _filled(config, {"crop_voxels": math.ceil(voxels)})
+def _with_patch_size(config: Config, voxels: float, scans: Fingerprint) -> Config:
+    config = config.filled({"crop_voxels": math.ceil(voxels)})
     return config.changed(plan_network(config, scans.shape, scans.spacing_mm))
 
 
-def plan_network(config: SegmentConfig, shape: list[float], spacing_mm: Spacing) -> Tree:
+def plan_network(config: PlannedRunConfig, shape: list[float], spacing_mm: Spacing) -> Tree:
     """`shape` and `spacing_mm` are the medians of the preprocessed scans."""
     plan: Tree = {}
     fixed = None if config.crop == "auto" else config.crop

@@ -8,7 +8,7 @@ import torch
 
 from medloom.core import ranks
 from medloom.engine.hardware import Hardware
-from medloom.methods.segment.settings import SegmentConfig
+from medloom.methods.planning.settings import PlannedRunConfig
 
 BF16_SPEED = 1.5
 ACCELERATOR_CORES = {"cuda": 300, "mps": 30}
@@ -27,7 +27,7 @@ class Resources:
     given_memory_gb: float | None
 
     @classmethod
-    def of(cls, config: SegmentConfig) -> Self:
+    def of(cls, config: PlannedRunConfig) -> Self:
         if config.device == "auto" or config.precision == "auto":
             hardware = Hardware.choose(config)
         else:

@@ -1,0 +1,1 @@
+"""Plans a patch-based network from the data and the budget."""
