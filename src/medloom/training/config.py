@@ -34,6 +34,8 @@ def configure(
         request = request.with_variant(
             "for_images" if _dimensions(request, init) == 2 else "for_volumes"
         )
+    if (init.info.encoder if init else request.overrides.get("network")) == "unet":
+        request = request.with_variant("for_unet")
     if init:
         config = _from_init(request, init)
     elif init := request.method.training.open_base(config := request.config()):

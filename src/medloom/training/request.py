@@ -20,6 +20,7 @@ LENGTHS = ("steps", "epochs", "minutes")
 VARIANTS = {
     "for_images": "For images",
     "for_volumes": "For volumes",
+    "for_unet": "With network=unet",
     "for_image_encoders": "With a 2D encoder as --init",
     "for_transformers": "If that has no batch norm, like a ViT,",
 }

@@ -2,10 +2,12 @@
 
 from functools import partial
 
+import numpy as np
 import torch
 from einops import reduce
 from torch import Tensor, nn
 
+from medloom.core.settings import Shape
 from medloom.networks.encoders.base import Checkpointable
 from medloom.networks.encoders.hybrid import HybridNet, VisiblePatches, to_voxels
 from medloom.networks.ops.convolutions import (
@@ -90,11 +92,13 @@ class UpStage(DoubleConv):
         return self.after_first(fused)
 
 
-def token_statistics(volumes: Tensor, scored: Tensor, token_size: int) -> tuple[Tensor, Tensor]:
+def token_statistics(
+    volumes: Tensor, scored: Tensor, token_size: int | Shape
+) -> tuple[Tensor, Tensor]:
     """Returns the mean and standard deviation of each token's scored voxels, as volumes."""
 
     def token_sums(values: Tensor) -> Tensor:
-        sides = {"i": token_size, "j": token_size, "k": token_size}
+        sides = dict(zip("ijk", np.broadcast_to(token_size, 3).tolist(), strict=True))
         sums = reduce(values * scored, "b c (x i) (y j) (z k) -> b x y z", "sum", **sides)
         return to_voxels(sums, token_size)
 
@@ -105,7 +109,7 @@ def token_statistics(volumes: Tensor, scored: Tensor, token_size: int) -> tuple[
 
 
 def squared_error(
-    reconstruction: Tensor, volumes: Tensor, scored: Tensor, token_size: int
+    reconstruction: Tensor, volumes: Tensor, scored: Tensor, token_size: int | Shape
 ) -> Tensor:
     """Sums the error against each token's standardised voxels, and averages over channels.
 

@@ -75,9 +75,10 @@ class VisiblePatches:
         return windows[self._coordinates].flatten()
 
 
-def to_voxels(mask: Tensor, side: int) -> Tensor:
+def to_voxels(mask: Tensor, size: int | Sequence[int]) -> Tensor:
     """Upsamples one value per patch, (B, x, y, z), to one per voxel, (B, 1, X, Y, Z)."""
-    return repeat(mask, "b x y z -> b 1 (x i) (y j) (z k)", i=side, j=side, k=side)
+    i, j, k = (size,) * 3 if isinstance(size, int) else size
+    return repeat(mask, "b x y z -> b 1 (x i) (y j) (z k)", i=i, j=j, k=k)
 
 
 def _convolve(conv: Conv, x: Tensor, visible: VisiblePatches | None) -> Tensor:

@@ -1,6 +1,6 @@
 """The encoder of a residual U-Net, after nnU-Net (Isensee et al., 2021)."""
 
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import torch.nn.functional as F
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from medloom.core.settings import Shape, Tree, resolved
 from medloom.networks.encoders.base import Checkpointable, Encoder
+from medloom.networks.encoders.hybrid import to_voxels
 from medloom.networks.ops.convolutions import Conv, StandardisedConv, initialised
 from medloom.networks.ops.norms import InstanceNorm
 from medloom.networks.settings import UNetSettings
@@ -37,8 +38,27 @@ class Residual(Checkpointable):
         if convolutions > 1:  # as in nnU-Net, a deep encoder's blocks start as the identity
             nn.init.zeros_(self.branch[-1].get_parameter("weight" if has_norm else "gain"))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.leaky_relu(x + self.branch(x), inplace=True)
+    def forward(self, x: Tensor, visible: Tensor | None = None) -> Tensor:
+        return F.leaky_relu(x + _run(self.branch, x, visible), inplace=True)
+
+
+def visible_voxels(visible: Tensor, like: Tensor) -> Tensor:
+    """Upsamples a (B, x, y, z) mask to the grid of a feature map, as (B, 1, X, Y, Z)."""
+    return to_voxels(visible, np.floor_divide(like.shape[2:], visible.shape[1:]).tolist())
+
+
+def _run(layer: nn.Module, x: Tensor, visible: Tensor | None) -> Tensor:
+    """With `visible`, a convolution is sparse: masked voxels are 0 before it and after it."""
+    if visible is None or isinstance(layer, nn.LeakyReLU):
+        return layer(x)
+    if isinstance(layer, nn.Sequential):
+        return reduce(lambda x, part: _run(part, x, visible), layer, x)
+    if isinstance(layer, Residual):
+        return layer(x, visible)
+    if isinstance(layer, InstanceNorm):
+        return layer.over(x, visible_voxels(visible, x))
+    y = layer(x)
+    return y * visible_voxels(visible, y)
 
 
 class ResidualNet(nn.Module):
@@ -62,9 +82,11 @@ class ResidualNet(nn.Module):
             block = widths[level], kernels[level], has_norm, resolved(settings.block_convolutions)
             layers.extend(Residual(*block) for _ in range(settings.blocks_at(level)))
 
-    def forward(self, volumes: Tensor) -> list[Tensor]:
-        x = self.stem(volumes)
-        return [x := level(x) for level in self.levels]
+    def forward(self, volumes: Tensor, visible: Tensor | None = None) -> list[Tensor]:
+        """`visible`, (B, x, y, z), marks the voxels of the coarsest level that are not masked."""
+        x = volumes if visible is None else volumes * visible_voxels(visible, volumes)
+        x = _run(self.stem, x, visible)
+        return [x := _run(level, x, visible) for level in self.levels]
 
 
 class ResidualUNetEncoder(Encoder[UNetSettings]):

@@ -99,6 +99,14 @@ class InstanceNorm(nn.InstanceNorm3d):
         y = _Normalise.apply(x.movedim(axis, 2), weight, bias, self.eps, False)[0]
         return y.movedim(2, axis)
 
+    def over(self, x: Tensor, mask: Tensor) -> Tensor:
+        """Normalises the voxels in a (B, 1, X, Y, Z) mask by their statistics. The rest are 0."""
+        values, axes = at_least_float32(x), (2, 3, 4)
+        count = mask.sum(axes, keepdim=True)
+        centred = (values - (values * mask).sum(axes, keepdim=True) / count) * mask
+        y = centred * (centred.square().sum(axes, keepdim=True) / count + self.eps).rsqrt()
+        return (y * self.weight.view(-1, 1, 1, 1) + self.bias.view(-1, 1, 1, 1) * mask).to(x.dtype)
+
 
 class _Rows:
     """Views volumes as (G, rows, Z·C), for G groups that are normalised separately.

@@ -22,3 +22,24 @@ optimizer:
   clip: 5
 schedule:
   warmup: 0.1
+for_unet:
+  batch_size: auto
+  crop_voxels: auto
+  core_minutes: 20
+  preparation:
+    max_voxels: auto
+    max_excess: auto
+  unet:
+    widths: auto
+    blocks: auto
+    finest_blocks: auto
+    block_convolutions: auto
+    normalisation: auto
+  augment: {warp: 0.5}
+  optimizer:
+    name: muon
+    lr: auto
+    betas: [0.9, 0.99]
+    clip: 1
+    muon: {lr_scale: 3}
+  schedule: {warmup: 0.04}

@@ -19,3 +19,29 @@ optimizer:
   clip: 5
 schedule:
   warmup: 0.4
+for_unet:
+  batch_size: auto
+  crop_voxels: auto
+  crop: auto
+  crops_per_scan: 1
+  epochs: null
+  steps: 100000
+  preparation:
+    max_voxels: auto
+    max_excess: auto
+    modalities:
+      ct: {spacing_mm: auto, intensity: auto}
+  unet:
+    widths: auto
+    blocks: auto
+    finest_blocks: auto
+    block_convolutions: auto
+    normalisation: auto
+  augment: {warp: 0.5}
+  optimizer:
+    name: muon
+    lr: auto
+    betas: [0.9, 0.99]
+    clip: 1
+    muon: {lr_scale: 3}
+  schedule: {warmup: 0.04}
