@@ -23,6 +23,7 @@ from medloom.engine.hardware import Hardware
 from medloom.engine.optimizers import build_optimizer
 from medloom.methods.planning.planner import Fingerprint, plan_training
 from medloom.methods.planning.resources import Resources
+from medloom.methods.segment.augmentation import FULL_STRENGTH, USUAL_AND_WIDEST
 from medloom.methods.segment.method import SegmentTraining
 from medloom.methods.segment.network import segmenter_memory_gb
 from medloom.methods.segment.supervision import BatchDice
@@ -47,7 +48,8 @@ TASKS = {
 
 def plan(task: Task, card_gb: float) -> tuple[Any, float]:
     settings = {"device": "cuda", "precision": "bf16", "device_memory_gb": card_gb}
-    settings |= {"augment": dict.fromkeys(("elastic", "bias_field", "blur", "low_resolution"), 1)}
+    usual = {name: value for name, (value, _) in USUAL_AND_WIDEST.items()}
+    settings |= {"augment": usual | dict.fromkeys(FULL_STRENGTH, 1)}
     config = Request.read("segment", settings | {"augment.flip": [0, 0, 0]}).config()
     memory_gb = partial(segmenter_memory_gb, channels=task.channels, classes=task.classes)
     config, _ = plan_training(config, task.scans, Resources.of(config), memory_gb)

@@ -100,7 +100,7 @@ def test_a_non_empty_folder_that_is_not_a_run_is_refused(capsys, data):
         ("segment-small", ["--steps", "3", "--minutes", "1"], "Give one"),
         ("segment-small", ["--minutes", "nan"], "minutes is nan"),
         ("segment-small", ["--device", "cuda:99"], "--device cpu"),
-        ("hyspark-small", ["--set", "crop=[8,8,8]"], "too few to mask"),
+        ("hyspark-small", ["--set", "crop=[16,8,8]"], "too few to mask"),
     ],
 )
 def test_an_invalid_setting_is_refused(capsys, phantoms, tmp_path, recipe, args, message):

@@ -162,7 +162,7 @@ def test_channels_in_a_different_order_from_the_model_s_are_refused(tmp_path):
     [
         (["--fractions", "10,100"], "fractions above 0 and up to 1"),
         (["--seeds", 0], "1 or more"),
-        (["--set", "minutes=2"], "the same --steps"),
+        (["--set", "minutes=2"], "the same length"),
         (["--recipe", "byol-small"], "gives no labels or masks"),
     ],
 )

@@ -39,7 +39,8 @@ def write_example_files(pictures, reports, terms):
         write_data_set(Path(name), 4, 1, first_seed=10 * len(name), modality=modality)
     shutil.copytree(pictures.parent / "images", "images")
     shutil.copytree("images", "new-images")
-    shutil.copytree("study/imagesTr", "scans")
+    for copy in ("scans", "study/images"):
+        shutil.copytree("study/imagesTr", copy)
     files = {"images.csv": pictures, "reports.csv": reports, "xray.png": "images/case0.png"}
     for name, source in (files | {"terms.json": terms / "anatomy.json"}).items():
         shutil.copy(source, name)
@@ -67,10 +68,21 @@ def with_tiny_settings(train):
     return train_briefly
 
 
+def with_short_trials(compare):
+    def compare_briefly(*arguments, **options):
+        if options.get("patients"):
+            options |= {"patients": 1, "minutes": None, "steps": 1, "seeds": 1}
+            options["set"] = {"crop": [16, 16, 8]}
+        return compare(*arguments, **options)
+
+    return compare_briefly
+
+
 @pytest.mark.usefixtures("rendered")
 def test_the_documented_commands_run(pictures, reports, terms, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(medloom, "train", with_tiny_settings(medloom.train))
+    monkeypatch.setattr(medloom, "compare", with_short_trials(medloom.compare))
     hub = {"sentence-transformers/all-mpnet-base-v2": checkpoints.write_mpnet(tmp_path / "mpnet")}
     serve_as_hub(monkeypatch, hub)
     write_example_files(pictures, reports, terms)

@@ -170,7 +170,8 @@ def test_a_corrected_mask_stays_or_moves_to_a_backup(study, tmp_path, capsys, ha
     scans, out = study / "images", tmp_path / "out"
     medloom.predict(SEGMENTER, scans, out, separate=True)
     if not has_checksums:  # as earlier releases left it
-        (out / MANIFEST).unlink()
+        for name in (MANIFEST, "review.csv", "review.html"):
+            (out / name).unlink()
     label = min(out.glob("a/*.png")).relative_to(out).as_posix()
     edited = {"a.png": correct(out / "a.png"), label: correct(out / label)}
 

@@ -92,7 +92,9 @@ def test_a_label_is_a_candidate_only_if_it_is_always_in_one_piece(
 )
 def test_a_rare_broken_mask_is_forgiven_only_among_named_organs(names, expected):
     cases = [
-        SimpleNamespace(parts=lambda apart=apart: {names[0]: PartsSummary(120, apart, 22, apart)})
+        SimpleNamespace(
+            parts=lambda apart=apart: {names[0]: PartsSummary(120, apart, apart, 142, 2)}
+        )
         for apart in [22] + [0] * 59
     ]
     assert single_piece_labels(cases, dict(enumerate(names, start=1))) == expected

@@ -140,7 +140,7 @@ def test_a_dry_run_writes_nothing_and_gives_the_settings_of_the_run(phantoms, tm
 def test_a_dry_run_plans_for_another_card_and_warns_if_a_step_does_not_fit(phantoms, capsys):
     settings = {"device_memory_gb": 0.1, "crop": [64] * 3, "encoder": TINY["hyspark"]["encoder"]}
     outcome = run(capsys, "train", "hyspark", "--data", phantoms, "--dry-run", *flags(settings))
-    assert "hyspark on cuda, in bf16" in outcome.out and "too much for a device" in outcome.err
+    assert "GB, in bf16" in outcome.out and "too much for a device" in outcome.err
 
 
 def test_small_lesions_keep_a_finer_spacing(tmp_path):

@@ -174,8 +174,8 @@ def fail_on_the_large_scan(monkeypatch, owner, name, allocate):
     ("owner", "name", "allocate", "remedy"),
     [
         (resample, "preprocess_volume", allocate_with_numpy, "more memory"),
-        (Segmentation, "label_map", allocate_with_torch, "more memory"),
-        (Segmentation, "label_map", allocate_on_gpu, "--device cpu"),
+        (Segmentation, "segment", allocate_with_torch, "more memory"),
+        (Segmentation, "segment", allocate_on_gpu, "--device cpu"),
     ],
 )
 def test_a_failed_allocation_costs_one_mask(

@@ -182,7 +182,7 @@ def test_images_turn_freely_only_if_they_have_no_orientation(outlined, phantoms,
     sided = shutil.copytree(outlined, tmp_path / "sided")
     (sided / "labels.json").write_text('{"1": "left eye", "2": "right eye"}')
     augment = training_of("segment-small", sided, FLAT | {"any_orientation": "auto"}).config.augment
-    assert (augment.flip, augment.rotation_degrees) == ((0, 0, 0), 15)
+    assert augment.flip == (0, 0, 0) and augment.rotation_degrees <= 30
     for data, setting in (
         (sided, {"any_orientation": True}),
         (phantoms, {"augment.rotation_degrees": 90}),

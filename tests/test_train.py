@@ -230,7 +230,7 @@ def test_a_head_is_kept_only_for_the_same_labels(segmenter, phantoms, tmp_path):
 
 def test_an_incompatible_init_is_refused(encoder, segmenter, phantoms, tmp_path):
     for recipe, init, settings, cause in [
-        ("hyspark-small", segmenter, {}, "needs a hybrid encoder"),
+        ("hyspark-small", segmenter, {"network": "hybrid"}, "network is hybrid, but unet there"),
         ("segment-small", encoder, {"network": "unet"}, "network is unet, but hybrid there"),
         ("segment-small", encoder, {"encoder.heads": 3}, "encoder.heads is 3, but 2 there"),
         ("segment-small", phantoms, {}, "holds no model"),

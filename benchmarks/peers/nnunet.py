@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import SimpleITK
 import torch
 
 NAME = "Dataset001_Task"
@@ -22,7 +23,10 @@ BATCH_SIZES = {"3d_fullres": 2, "2d": 8}
 def plan(data: Path) -> tuple[dict, str, dict]:
     shutil.copytree(data, home / "raw" / NAME)
     dataset_json = json.loads((data / "dataset.json").read_text())
-    configuration = "2d" if dataset_json["file_ending"] == ".png" else "3d_fullres"
+    first = next((data / "imagesTr").iterdir())
+    spacing = SimpleITK.ReadImage(first).GetSpacing()
+    # A CPU gets far more steps from thick slices in 2D.
+    configuration = "2d" if len(spacing) == 2 or max(spacing) > 3 * min(spacing) else "3d_fullres"
     planner = Path(sys.executable).with_name("nnUNetv2_plan_and_preprocess")
     options = ["-d", "1", "-c", configuration, "-np", "2", "-npfp", "2"]
     subprocess.run([planner, *options], check=True, capture_output=True)

@@ -233,10 +233,14 @@ def embed(
 
 @app.command()
 def compare(
-    models: Annotated[list[str], _argument("MODEL...", f"Encoders: each {ENCODERS}.")],
     out: Annotated[str, _option("DIR", "Output folder for the results and the finished trials.")],
+    models: Annotated[Repeated, _argument("MODEL...", f"Encoders: each {ENCODERS}.")] = None,
     data: Data = None,
     fractions: Annotated[str, _option("0.1,1", "Fractions of the training patients.")] = "0.1,1",
+    patients: Annotated[
+        str | None,
+        _option("1,3,7", "Numbers of labelled patients. The others' scans serve as unlabelled."),
+    ] = None,
     seeds: Annotated[int | None, _option("N", "Seeds: 5 for a probe, else 1 to 3.")] = None,
     adapt: Annotated[
         str,
@@ -245,6 +249,9 @@ def compare(
         ),
     ] = "auto",
     steps: Annotated[int | None, _option("N", "Fine-tuning steps per trial: 500.")] = None,
+    minutes: Annotated[
+        float | None, _option("T", "Minutes per trial, in place of steps: 5 with --patients.")
+    ] = None,
     recipe: Annotated[
         str | None, _option("NAME", "Recipe to use in place of the small one that fits the data.")
     ] = None,
@@ -253,8 +260,8 @@ def compare(
     precision: Precision = "auto",
     set: Annotated[Repeated, _set_option("Setting override for the recipe.")] = None,
 ) -> None:
-    """Measure whether pre-training helped. If it stops, run the same command to resume."""
-    _run(medloom.compare, locals() | {"data": data or ()})
+    """Measure what pre-training and unlabelled scans add. The same command resumes it."""
+    _run(medloom.compare, locals() | {"models": models or (), "data": data or ()})
 
 
 @app.command("import")

@@ -43,6 +43,9 @@ def predict(
     With `format="dicom-seg"`, the mask of a DICOM series is a DICOM segmentation that refers to it.
     `tta` (test-time augmentation) averages the probabilities over flips, `ensemble` over models.
 
+    `review.csv` and `review.html` list the least confident cases first, and flag those that are
+    unlike the training data.
+
     A file in `out` that medloom did not write is refused, and an edited one is kept or moved to a
     backup. With `overwrite`, both are replaced; an input never is.
 

@@ -1,7 +1,7 @@
 """The candidates of `compare`: each model with its settings, and its baseline from scratch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from medloom.training.request import Request
 
 SCRATCH = "scratch"
 SIZE = "images.size"
+WITH_UNLABELLED = "{} + unlabelled"
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,9 @@ class Candidate:
     config: RunConfig
     init: ModelFolder | None
     baseline: str
-    """The name of the candidate with the same network and random initial weights."""
+    """The name of the candidate from random weights that its gain is measured against."""
+    variant_of: str | None = None
+    """If it also learns from the unlabelled scans, the name of the candidate that does not."""
 
     def changed(self, changes: Tree) -> "Candidate":
         return replace(self, config=self.config.changed(changes))
@@ -66,6 +69,30 @@ def candidates_for(
         title = f"./{name}" if name == SCRATCH else name
         group.append(Candidate(title, config, models[name], group[0].name))
     return [candidate for group in groups for candidate in group]
+
+
+def against_recipe(
+    candidates: Sequence[Candidate], recipe: PathLike, overrides: Mapping[str, Any]
+) -> list[Candidate]:
+    """Replaces the baselines with the recipe as it plans itself, which is the best from scratch."""
+    settings = {key: value for key, value in overrides.items() if key not in ("adapt", "freeze")}
+    config, _ = configure(Request.read(recipe, settings))
+    models = (replace(candidate, baseline=SCRATCH) for candidate in candidates if candidate.init)
+    return [Candidate(SCRATCH, config, None, SCRATCH), *models]
+
+
+def with_and_without_unlabelled(candidates: Sequence[Candidate], adds: bool) -> list[Candidate]:
+    """Each candidate ignores the unlabelled scans. With `adds`, a variant of each uses them."""
+    result = []
+    for candidate in candidates:
+        if not candidate.config.may_use_unlabelled:
+            result.append(candidate)
+            continue
+        result.append(candidate.changed({"unlabelled": "ignore"}))
+        if adds:
+            name, variant = candidate.name, candidate.changed({"unlabelled": "use"})
+            result.append(replace(variant, name=WITH_UNLABELLED.format(name), variant_of=name))
+    return result
 
 
 def _from_scratch(config: RunConfig) -> RunConfig:

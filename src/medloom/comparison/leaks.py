@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from medloom.comparison.trials import Trials
+from medloom.data.checks import check_cases
 from medloom.data.leaks import LeakCheck, warn_of_leaks
 from medloom.data.records import record_of
 from medloom.io.model_folder import ModelFolder
@@ -12,8 +13,12 @@ from medloom.tasks.leaks import find_leaks, warn_if_unfinished
 from medloom.tasks.selection import SplitData
 
 
-def warn_of_compared_leaks(models: Sequence[ModelFolder], trials: Trials, data: SplitData) -> None:
+def warn_of_compared_leaks(
+    models: Sequence[ModelFolder], trials: Trials, data: SplitData, with_unlabelled: bool
+) -> None:
     cases, train = trials.scored, trials.labelled.train
+    if with_unlabelled:
+        train = [*train, *check_cases(trials.labelled.unlabelled).cases]
     has_local_ids = cases[0].case.has_local_id
     private = PrivateRecord(user_key(create=False))
     record = record_of(train, private)

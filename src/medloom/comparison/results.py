@@ -8,7 +8,8 @@ from itertools import combinations
 from statistics import fmean
 from typing import Any
 
-from medloom.comparison.candidates import Candidate
+from medloom.comparison.candidates import SCRATCH, Candidate
+from medloom.comparison.subsets import Subset
 from medloom.comparison.trials import Outcome, Trials
 from medloom.core.errors import counted
 from medloom.core.results import Result, text_table
@@ -70,7 +71,9 @@ class Comparison(Result):
             | _gain_cells(row, "Difference")
             for row in self.pairs
         ]
-        return {"Against random weights": scores} | ({"Against each other": pairs} if pairs else {})
+        return {"Against training from scratch": scores} | (
+            {"Against each other": pairs} if pairs else {}
+        )
 
     def __str__(self) -> str:
         return "\n\n".join([self.about, *map(text_table, self.tables().values()), self.sentence])
@@ -78,40 +81,43 @@ class Comparison(Result):
 
 def summarise(
     candidates: Sequence[Candidate],
-    outcomes: Mapping[tuple[str, float], Sequence[Outcome]],
+    outcomes: Mapping[tuple[str, Subset], Sequence[Outcome]],
     trials: Trials,
     split: str,
 ) -> Comparison:
-    fractions = sorted({fraction for _, fraction in outcomes})
+    subsets = sorted({subset for _, subset in outcomes})
     by_seed = {key: [*map(trials.estimate, repeats)] for key, repeats in outcomes.items()}
 
-    def difference(model: str, baseline: str, fraction: float) -> Row:
+    def difference(model: str, baseline: str, subset: Subset) -> Row:
         if model == baseline:
             return {"gain": 0.0, "interval": (0.0, 0.0), "verdict": "unclear", "baseline": baseline}
-        gain = over_seeds(
-            [*map(Estimate.minus, by_seed[model, fraction], by_seed[baseline, fraction])]
-        )
+        gain = over_seeds([*map(Estimate.minus, by_seed[model, subset], by_seed[baseline, subset])])
         cells = {"gain": gain.mean, "interval": gain.interval or gain.limits}
         return cells | {"verdict": gain.verdict(), "baseline": baseline}
 
     rows = []
-    for fraction in fractions:
+    for subset in subsets:
         for candidate in candidates:
-            repeats = outcomes[candidate.name, fraction]
-            score = over_seeds(by_seed[candidate.name, fraction])
+            repeats = outcomes[candidate.name, subset]
+            score = over_seeds(by_seed[candidate.name, subset])
             rows.append(
-                {"model": candidate.name, "fraction": fraction, "patients": repeats[0].patients}
+                {
+                    "model": candidate.name,
+                    "fraction": subset.fraction,
+                    "patients": repeats[0].patients,
+                }
                 | {"score": score.mean, "score_interval": score.interval or score.limits}
-                | difference(candidate.name, candidate.baseline, fraction)
+                | difference(candidate.name, candidate.baseline, subset)
                 | {"minutes": fmean(outcome.minutes for outcome in repeats)}
                 | {key: getattr(repeats[0], key) for key in ("input_size", "parameters", "adapt")}
             )
+    models = [c.name for c in candidates if c.init and not c.variant_of]
+    paired = [*combinations(models, 2)]
+    paired += ((c.variant_of, c.name) for c in candidates if c.init and c.variant_of)
     pairs = [
-        {"model": later, "fraction": fraction} | difference(later, earlier, fraction)
-        for fraction in fractions
-        for earlier, later in combinations(
-            [candidate.name for candidate in candidates if candidate.init], 2
-        )
+        {"model": later, "fraction": subset.fraction} | difference(later, earlier, subset)
+        for subset in subsets
+        for earlier, later in paired
     ]
     seeds = len(next(iter(outcomes.values())))
     about = (
@@ -119,34 +125,38 @@ def summarise(
         f"{trials.describe(candidates[0])}, with 95% intervals over patients"
         + (f" and {seeds} seeds." if seeds > 1 else ".")
     )
-    sentence, sizes = _sentence(rows, pairs), {row["model"]: row["input_size"] for row in rows}
-    if len({*sizes.values()}) > 1:
+    sentence = _sentence(rows, pairs, {subset.fraction: subset for subset in subsets})
+    sizes = {row["model"]: row["input_size"] for row in rows}
+    # With a number of patients, each recipe's own plan is part of what is compared.
+    if len({*sizes.values()}) > 1 and not subsets[0].patients:
         each = ", ".join(f"{c.name} {sizes[c.name]}" for c in candidates if c.init)
         sentence += f" The input sizes differ, which may explain a difference: {each}."
     return Comparison(trials.metric.name, rows, pairs, sentence, about, trials.metric.title)
 
 
-def _sentence(rows: Sequence[Row], pairs: Sequence[Row]) -> str:
-    percents: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+def _sentence(rows: Sequence[Row], pairs: Sequence[Row], subsets: Mapping[float, Subset]) -> str:
+    sizes: dict[tuple[str, str, str], list[Subset]] = defaultdict(list)
+    scratch = SCRATCH if any(subset.patients for subset in subsets.values()) else "random weights"
     pretrained = (row for row in rows if row["model"] != row["baseline"])
-    for row in (*(row | {"baseline": "random weights"} for row in pretrained), *pairs):
-        percents[row["model"], row["baseline"], row["verdict"]].append(_percent(row["fraction"]))
+    for row in (*(row | {"baseline": scratch} for row in pretrained), *pairs):
+        sizes[row["model"], row["baseline"], row["verdict"]].append(subsets[row["fraction"]])
     baselines = defaultdict(list)
-    for (model, baseline, verdict), texts in percents.items():
-        baselines[" and ".join(texts), model, verdict].append(baseline)
+    for (model, baseline, verdict), (*others, last) in sizes.items():
+        amounts = [str(subset).partition(" ")[0] for subset in others]
+        baselines[" and ".join([*amounts, str(last)]), model, verdict].append(baseline)
     claims = defaultdict(list)
-    for (percent, model, verdict), names in baselines.items():
-        claims[percent].append(
+    for (amount, model, verdict), names in baselines.items():
+        claims[amount].append(
             f"the data cannot tell {model} from {' or '.join(names)} (unclear)"
             if verdict == "unclear"
             else f"{model} is {verdict} than {' and '.join(names)}"
         )
-    clauses = [f"with {key} of the labels, {', and '.join(claims[key])}" for key in claims]
+    clauses = [f"with {amount}, {', and '.join(claims[amount])}" for amount in claims]
     return f"W{'; '.join(clauses)[1:]}."
 
 
 def _percent(fraction: float) -> str:
-    return f"{fraction * 100:g}%"
+    return f"{fraction * 100:.3g}%"
 
 
 def _with_interval(value: float, interval: tuple[float, float], sign: str) -> str:

@@ -1,4 +1,4 @@
-"""The trials of `compare`. Each adapts one candidate on one fraction of the labelled patients.
+"""The trials of `compare`. Each adapts one candidate on one subset of the labelled patients.
 
 The adaptation is fine-tuning or a linear probe. A finished trial is kept on disk.
 """
@@ -19,13 +19,15 @@ import numpy as np
 import torch
 
 from medloom.comparison.candidates import Candidate
+from medloom.comparison.subsets import Subset
 from medloom.core.errors import UserError
 from medloom.core.results import format_size
 from medloom.core.seeds import torch_seed
 from medloom.core.settings import flatten
+from medloom.data.cache import file_states
 from medloom.data.checks import CheckedCase
 from medloom.data.labels import label_key
-from medloom.data.splits import fraction_of_patients
+from medloom.engine.batches import UNKNOWN_STEPS
 from medloom.engine.hardware import Hardware
 from medloom.inference.model import Ensemble, LoadedModel
 from medloom.inference.predictor import embed_cached
@@ -99,15 +101,15 @@ class Trials(ABC):
         is_fixed = candidate.config.resume_rule(key).is_strict
         return (is_fixed or key == "micro_batch_size") and not key.startswith("data.")
 
-    def outcome(self, candidate: Candidate, fraction: float, repeat: int) -> Outcome:
+    def outcome(self, candidate: Candidate, size: Subset, repeat: int) -> Outcome:
         """Each repeat has its own initial weights and patients, the same for all candidates."""
         seed, train = candidate.config.seed + repeat, self.labelled.train
-        candidate = candidate.changed(
-            {"seed": seed, "data": {"train_share": fraction, "share_seed": seed}}
-        )
-        ids = set(map(id, fraction_of_patients([entry.case for entry in train], fraction, seed)))
+        candidate = candidate.changed({"seed": seed, "data": size.data_settings(seed)})
+        ids = set(map(id, size.choose([entry.case for entry in train], seed)))
         subset = [entry for entry in train if id(entry.case) in ids]
-        folder = self.folder / self._name(candidate, fraction, replace(self.labelled, train=subset))
+        folder = self.folder / self._name(
+            candidate, size.fraction, replace(self.labelled, train=subset)
+        )
         try:
             return Outcome(**read_json(folder / "outcome.json"))
         except (UnusableFile, TypeError):
@@ -141,6 +143,8 @@ class Trials(ABC):
         scored = [(c.stats.digest, c.stats.mask_digest, c.labels) for c in self.scored]
         patients = [entry.case.patient for entry in cases.train]
         inputs = [self._init_digests[candidate.name], self.labelled.digest(), cases.digest()]
+        if candidate.config.may_use_unlabelled:
+            inputs += (repr(file_states(case)) for case in cases.unlabelled)
         key = json.dumps(
             [FORMAT_VERSION, self.describe(candidate), settings, inputs, patients, scored]
         )
@@ -169,7 +173,8 @@ class FineTuning(Trials):
     def describe(self, candidate: Candidate) -> str:
         config = candidate.config
         frozen = f", with the {config.freeze} frozen" if config.freeze else ""
-        return f"{config.steps:,} steps of {config.recipe}{frozen}"
+        length = f"{config.steps:,} steps" if config.steps else f"{config.minutes:g} minutes"
+        return f"{length} of {config.recipe}{frozen}"
 
     def _adapt(self, candidate: Candidate, subset: Sequence[CheckedCase], folder: Path) -> Adapted:
         run, config = RunFolder(folder / "run"), candidate.config
@@ -177,7 +182,10 @@ class FineTuning(Trials):
             config = config.changed({"data": {"split_version": saved["data"]["split_version"]}})
             config = config.changed({key: saved[key] for key in saved.keys() & CHOSEN_BY_THE_RUN})
         # The comparison scores the model itself, so the run's own validation is kept short.
-        brief = {"validate_every": config.steps, "validation_cases": self.metric.validation_cases}
+        brief = {
+            "validate_every": config.steps or UNKNOWN_STEPS,
+            "validation_cases": self.metric.validation_cases,
+        }
         config = config.changed(
             {key: value for key, value in brief.items() if getattr(config, key) == "auto"}
         )

@@ -19,7 +19,7 @@ from medloom.data.cases import Case
 from medloom.io.files import absolute, replacing
 from medloom.io.formats.itk import data_files, is_itk
 
-Kind = Literal["surveys", "prepared", "images", "features"]
+Kind = Literal["surveys", "prepared", "images", "features", "pseudo-labels"]
 
 # Increase this whenever reading or preprocessing changes its output, to invalidate old entries.
 _REVISION = 5

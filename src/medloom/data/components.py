@@ -22,9 +22,10 @@ class PartsSummary(NamedTuple):
     largest: int
     second: int
     """The second largest component, or 0."""
-    smallest: int
     apart: int
     """The largest component that lies apart from the largest, or 0."""
+    total: int
+    major_parts: int
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ class Parts:
     def of(cls, voxels: VoxelSet) -> Self:
         part_of_run = voxels.components()
         return cls(voxels, part_of_run, np.bincount(part_of_run, voxels.lengths).astype(int))
+
+    @property
+    def major_parts(self) -> int:
+        """How many have a tenth of the largest's size, which changes little with the spacing."""
+        return int((10 * self.sizes >= self.sizes.max(initial=0)).sum())
 
     def apart(self, gap: ArrayLike = MAX_GAP) -> Array:
         """Marks the parts whose bounding boxes do not join up with that of the largest part.
@@ -65,7 +71,7 @@ class Parts:
         counted = (self.sizes > MAX_SPECK) | (self.sizes == self.sizes.max())
         largest, second, *_ = *sorted(self.sizes[counted], reverse=True), 0
         apart = self.sizes[counted & self.apart()].max(initial=0)
-        return PartsSummary(*map(int, (largest, second, self.sizes[counted].min(), apart)))
+        return PartsSummary(*map(int, (largest, second, apart, len(self.voxels), self.major_parts)))
 
 
 def parts_by_label(mask: Array, overlaps: Overlaps) -> dict[int, Parts]:

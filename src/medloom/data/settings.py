@@ -56,8 +56,10 @@ class DataSettings(Settings):
     """Maximum number of training cases. A smaller subset is contained in every larger one."""
     train_share: Annotated[float, Field(gt=0, le=1)] = 1
     """Fraction of the training patients to use, stratified by class. The subsets are nested."""
+    labelled_patients: Count | None = None
+    """Number of training patients who keep their labels. The others count as unlabelled."""
     share_seed: Annotated[int, Field(ge=0)] = 0
-    """Random seed that selects the patients of `train_share`."""
+    """Random seed that selects the patients of `train_share` and `labelled_patients`."""
     fold: str | None = None
     """Cross-validation fold: `K/N` validates on fold K of N of the patients outside `test`."""
     patient_ids: Literal["shared", "per-source"] = "shared"
@@ -137,19 +139,19 @@ class PreprocessingSettings(Settings):
 class AugmentSettings(Settings):
     flip: tuple[Fraction, Fraction, Fraction] | Auto = (0, 0, 0)
     """Flip probability: left-right, posterior-anterior, inferior-superior. `segment` has `auto`."""
-    warp: Fraction = 0
-    """Probability of a random rotation and scaling."""
-    rotation_degrees: Annotated[float, Field(ge=0, le=180)] = 15
+    warp: Fraction | Auto = 0.0
+    """Probability of rotation and scaling. In `segment`, `auto` is higher with few patients."""
+    rotation_degrees: Annotated[float, Field(ge=0, le=180)] | Auto = 15.0
     """Maximum rotation about each axis. `segment` allows 30 where left must stay on the left."""
-    zoom: Annotated[float, Field(ge=0, le=1)] = 0.15
+    zoom: Annotated[float, Field(ge=0, le=1)] | Auto = 0.15
     """Scaling range: each axis is stretched or shrunk by a factor of up to 1 + this."""
-    intensity: Fraction = 0
+    intensity: Fraction | Auto = 0.0
     """Probability of each of the four intensity augmentations below, for each channel."""
-    scale: Fraction = 0.1
+    scale: Fraction | Auto = 0.1
     """Intensity scaling: values are multiplied by 1 ± this."""
-    shift: NonNegative = 0.1
+    shift: NonNegative | Auto = 0.1
     """Intensity shift: values are offset by ± this."""
-    gamma: NonNegative = 0
+    gamma: NonNegative | Auto = 0.0
     """Gamma augmentation: the exponent is up to 1 + this, or its inverse."""
     noise: NonNegative = 0
     """Gaussian noise: its maximum standard deviation."""

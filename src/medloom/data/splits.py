@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from medloom.core.errors import counted
+from medloom.core.errors import UserError, counted
 from medloom.core.seeds import stable_hash
 from medloom.data.cases import Case, Problem, Source
 from medloom.data.labels import classes_of
@@ -97,6 +97,16 @@ def fraction_of_patients(cases: Sequence[Case], fraction: float, seed: int) -> l
     count = max(len(groups), round(fraction * len(classes)))
     chosen = set(sorted(positions, key=positions.__getitem__)[:count])
     return [case for case in cases if case.patient_key in chosen]
+
+
+def number_of_patients(cases: Sequence[Case], count: int, seed: int) -> list[Case]:
+    """Does the same as `fraction_of_patients`, for a number of them."""
+    if count > (total := len({case.patient_key for case in cases})):
+        raise UserError(
+            f"{counted(count, 'labelled training patient')} cannot be chosen, since the data has "
+            f"only {total}. Give a lower number."
+        )
+    return fraction_of_patients(cases, count / total, seed)
 
 
 def patients_in_two_splits(cases: Sequence[Case]) -> list[Problem]:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from medloom.core.settings import Spacing
+from medloom.data.cases import Case
 from medloom.data.labels import Classes, Labels, labelled_in
 from medloom.data.preprocessing.base import Cached, Preprocessor
 from medloom.data.preprocessing.volumes import CachedVolume
@@ -28,6 +29,8 @@ class TrainingData(Generic[Sample]):
     """The image-level classes of the training cases, whether or not they are learnt."""
     statements: Sequence[Statement] = ()
     """Definitions, synonyms and relations of terms. With these, there may be no scans."""
+    unlabelled: Sequence[Case] = ()
+    """The training scans without labels, for a method that can use them. They are yet unread."""
 
     @property
     def dimensions(self) -> int:

@@ -44,6 +44,8 @@ def timed_length(trainer: Trainer, deadline: float) -> Tree:
     begin_s = time.perf_counter() - started
     step_s = _time_stages(trainer, TRIAL_FRACTION * budget_s)
     round_s = _time_validation(trainer)
+    with trainer.evaluating():
+        begin_s += method.seconds_between_stages(trainer.network)
     remaining_s = _rank_zero_time(deadline - time.time() - begin_s) - OVERHEAD_S
     remaining_s -= method.closing_batches * round_s
 

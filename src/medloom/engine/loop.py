@@ -2,8 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import closing
+from itertools import pairwise
 
 import torch
 
@@ -17,7 +18,8 @@ from medloom.engine.checkpoints import load_checkpoint, save_checkpoint
 from medloom.engine.failures import SkipMonitor
 from medloom.engine.launch import on_stop_request
 from medloom.engine.logs import Logs, StepResult
-from medloom.engine.method import Validation
+from medloom.engine.method import Batch, Validation
+from medloom.engine.optimizers import stage_starts
 from medloom.engine.trainer import Trainer
 from medloom.io.run_folder import RunFolder
 
@@ -35,7 +37,7 @@ def train(trainer: Trainer, run: RunFolder, save_model: Callable[[int], None]) -
     done, stop = _resume(trainer, run), threading.Event()
     with (
         on_stop_request(stop.set),
-        closing(load_steps(trainer.method, settings, range(done, steps))) as batches,
+        closing(_load_stages(trainer, done, steps)) as batches,
         progress("Training", steps, done) as advance,
         closing(_Recorder(trainer, run, done, save_model)) as recorder,
     ):
@@ -50,6 +52,18 @@ def train(trainer: Trainer, run: RunFolder, save_model: Callable[[int], None]) -
                     f"stopped at step {step} of {steps}. Run the same command to resume."
                 )
     return recorder.validation or trainer.validate(resolved(settings.validation_cases))
+
+
+def _load_stages(trainer: Trainer, done: int, steps: int) -> Generator[list[Batch], None, None]:
+    """Each stage has its own loader, since what it learns from may depend on the stage before."""
+    method, settings = trainer.method, trainer.settings
+    starts = stage_starts(method.schedule(settings.schedule), steps)
+    for stage, (start, end) in enumerate(pairwise(starts)):
+        # The report may need the last stage, even if a resumed run has no step left.
+        if (remaining := range(max(start, done), end)) or end == steps:
+            with trainer.evaluating():
+                method.begin_stage(trainer.network, stage, is_resumed=start < done)
+            yield from load_steps(method, settings, remaining)
 
 
 class _Recorder:

@@ -109,6 +109,13 @@ class Method(Objective):
     def begin(self, network: nn.Module) -> None:
         """Runs on the device before a run's first step, but not when the run is resumed."""
 
+    def begin_stage(self, network: nn.Module, stage: int, is_resumed: bool) -> None:
+        """Runs in every process before a stage's samples are loaded, also in a resumed stage."""
+
+    def seconds_between_stages(self, network: nn.Module) -> float:
+        """Estimates the time that all calls of `begin_stage` will take."""
+        return 0
+
     def schedule(self, given: ScheduleSettings) -> ScheduleSettings:
         """Returns the schedule without any stage for which there is no data."""
         return given

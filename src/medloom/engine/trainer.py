@@ -1,7 +1,8 @@
 """Holds a network and its optimiser, and runs single training steps and validations."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -102,20 +103,22 @@ class Trainer:
             nn.utils.clip_grads_with_norm_(trained, clip, norm)
         return norm
 
-    @torch.no_grad()
     def begin(self) -> None:
-        with self.hardware.autocast():
-            self.method.begin(self.network.eval())
-        self._set_training()
+        with self.evaluating():
+            self.method.begin(self.network)
 
-    @torch.no_grad()
     def validate(self, max_cases: int) -> Validation:
         """Scores evenly spaced validation cases, which are split across the ranks."""
         cases = evenly_spaced(self.method.validation_size, max_cases)
-        with self.hardware.autocast():
-            validation = self.method.validate(self.network.eval(), cases)
+        with self.evaluating():
+            return self.method.validate(self.network, cases)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.network.eval()
+        with torch.no_grad(), self.hardware.autocast():
+            yield
         self._set_training()
-        return validation
 
     def _set_training(self) -> None:
         self.network.train()

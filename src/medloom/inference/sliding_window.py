@@ -29,6 +29,7 @@ Box = tuple[int, slice, slice]
 Planes = Iterator[tuple[Box, Tensor]]
 """A stream of boxes in plane order, each with its (y, z, F) values."""
 OnProbabilities = Callable[[Box, Array], None]
+OnLogits = Callable[[Box, Tensor, Array], None]
 
 
 def sliding_window(
@@ -131,16 +132,22 @@ def finite_planes(model: LoadedModel, planes: Planes) -> Planes:
 
 @torch.no_grad()
 def most_probable(
-    logits: Sequence[Planes], grid: Grid, on_probabilities: OnProbabilities | None = None
+    logits: Sequence[Planes],
+    grid: Grid,
+    on_probabilities: OnProbabilities | None = None,
+    on_logits: OnLogits | None = None,
 ) -> Array:
     """Returns the argmax of the models' mean probabilities. Cropped borders are background.
 
-    `on_probabilities` is called with the (y, z, classes) probabilities of each plane.
+    `on_probabilities` is called with the (y, z, classes) probabilities of each plane, and
+    `on_logits` with its logits and its classes, which saves a softmax.
     """
     claim_memory(4 * math.prod(grid.shape))  # the classes, and their copy as label values
     classes, is_single = np.zeros(grid.shape, np.int16), len(logits) == 1
     for box, values in logits[0] if is_single else _mean_probabilities(logits, grid):
         classes[box] = values.max(-1).indices.cpu().numpy()
+        if on_logits:
+            on_logits(box, values if is_single else values.log(), classes[box])
         if on_probabilities:
             on_probabilities(box, (values.softmax(-1) if is_single else values).cpu().numpy())
     return classes

@@ -1,6 +1,7 @@
 """The model folder, which every recipe writes and every command reads."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,6 +23,7 @@ from medloom.io.files import (
 )
 from medloom.io.records import CaseRecord
 from medloom.io.torch_files import read_safetensors, write_safetensors
+from medloom.io.typical import TypicalFeatures, TypicalStructure
 from medloom.io.upgrade import upgrade_model
 from medloom.io.volume import RAS
 
@@ -89,6 +91,9 @@ class ModelInfo(BaseModel):
     """The labels of which a predicted mask keeps only the largest component."""
     fitting_record: CaseRecord = CaseRecord()
     """The validation cases on which that postprocessing was fitted."""
+    typical_features: TypicalFeatures | None = None
+    """None for an imported model, an unfinished run, or too few training scans."""
+    typical_structures: dict[int, TypicalStructure] = {}
     split_version: int = 2
     """The `data.split_version` of its run, by which `evaluate` finds the same splits."""
     bases: tuple[str, ...] = ()
@@ -162,10 +167,7 @@ class ModelFolder:
         return read_text(self.path / TOKENIZER)
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        for key, weight in sorted(self.weights().items()):
-            digest.update(key.encode() + weight.numpy().tobytes())
-        return digest.hexdigest()
+        return digest_of_weights(self.weights())
 
     def file_digest(self) -> str:
         """Returns a checksum of the settings and the stored weights, without loading them."""
@@ -182,6 +184,13 @@ class ModelFolder:
         write_text(self.path / "README.md", card)
         # This is written last, because it marks the folder as a model.
         write_json(self.path / "config.json", self.info.model_dump(mode="json"))
+
+
+def digest_of_weights(weights: Mapping[str, "Tensor"]) -> str:
+    digest = hashlib.sha256()
+    for key, weight in sorted(weights.items()):
+        digest.update(key.encode() + weight.numpy(force=True).tobytes())
+    return digest.hexdigest()
 
 
 def is_name(model: object) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -37,6 +37,8 @@ class ManifestEntry:
     """The file extension of the mask."""
     models: Sequence[Sequence[str]] = ()
     """The path and the checksum of each model, so that `evaluate` can check for leaks."""
+    review: Mapping[str, Any] | None = None
+    """The fields of its `Review`. An earlier release made none."""
 
 
 class Manifest:

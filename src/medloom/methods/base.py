@@ -3,23 +3,28 @@
 The engine runs the steps. The task validates the model and draws its report.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from medloom.core import ranks
 from medloom.core.settings import Tree
 from medloom.data.cases import Case
 from medloom.data.checks import nesting_in
 from medloom.data.preprocessing.base import Preprocessor
 from medloom.data.training_data import Sample, TrainingData
+from medloom.engine.batches import evenly_spaced
 from medloom.engine.hardware import Hardware
 from medloom.engine.method import Method, Validation
 from medloom.io.files import UnusableFile, pretty_path
 from medloom.io.model_folder import ModelFolder, ModelInfo
+from medloom.io.volume import Array
 from medloom.methods import registry
 from medloom.methods.settings import RunConfig
 from medloom.networks.encoders.base import Encoder
@@ -29,8 +34,12 @@ from medloom.networks.weights import load_initial_weights
 from medloom.report.page import Section
 from medloom.tasks.base import PredictionTask, Task
 from medloom.tasks.embedding.task import Embedding
+from medloom.tasks.novelty import typical_features
 
 Config = TypeVar("Config", bound=RunConfig)
+
+MIN_TYPICAL_SCANS = 12
+"""A finished model embeds this many training scans, or two batches if that is more."""
 
 
 class Training(Method, Generic[Config, Sample]):
@@ -49,6 +58,8 @@ class Training(Method, Generic[Config, Sample]):
     """The advice in the error about an `--init` that does not fit."""
     tokenizer_json: str | None = None
     """The tokenizer of a model that reads text."""
+    unlabelled: Sequence[Sample] = ()
+    """Those of the data's unlabelled scans that it learns from."""
 
     def __init__(
         self, config: Config, data: TrainingData[Sample], init: ModelFolder | None
@@ -60,6 +71,10 @@ class Training(Method, Generic[Config, Sample]):
         self.samples_per_case = data.preprocessor.samples_per_case(config.tree())
         self.info = self._model_info()
         self._extra_tables: list[Section] = []
+        if issubclass(self.task, PredictionTask):
+            self._typical_scans = max(MIN_TYPICAL_SCANS, 2 * self.validation_batch)
+            batches = self._typical_scans / self.validation_batch
+            self.closing_batches += math.ceil(batches * self.task.embedding_cost)
 
     def unused_settings(self) -> set[str]:
         """Returns the settings of the preprocessors and encoders that this run does not use."""
@@ -217,6 +232,21 @@ class Training(Method, Generic[Config, Sample]):
         if not validation.scores:
             return task.training_example(*task.from_cache(self.data.train[:1]))
         return self._extra_tables + task.figures(cases, validation.details)
+
+    def describe_data(self, network: nn.Module) -> Tree:
+        """Returns the model's fields that `predict` flags cases by. Every process calls it."""
+        if not issubclass(self.task, PredictionTask):
+            return {}
+        scans = [*self.data.train, *self.unlabelled]
+        scans = [scans[n] for n in evenly_spaced(len(scans), self._typical_scans)]
+        patients = [scan.checked.case.patient_key for scan in scans]
+        task, model = self.task, self.as_model(network)
+
+        def embed(shard: Sequence[Sample]) -> list[Array]:
+            return model.embed([task.overview(model, scan.as_input().array) for scan in shard])
+
+        features = typical_features(np.array(ranks.distribute(embed, scans)), patients)
+        return {"typical_features": features} | task.describe_labels(self.data)
 
     def _validation_task(
         self, network: nn.Module, cases: Iterable[int], fitted: Mapping[str, Any] | None = None

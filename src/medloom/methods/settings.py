@@ -34,6 +34,8 @@ from medloom.networks.settings import (
 Adapt = Literal["probe", "last-blocks", "lora", "fine-tune"]
 PLANNED = (
     *(f"augment.{key}" for key in ("flip", "elastic", "bias_field", "blur", "low_resolution")),
+    *(f"augment.{key}" for key in ("warp", "rotation_degrees", "zoom")),
+    *(f"augment.{key}" for key in ("intensity", "scale", "shift", "gamma")),
     *(f"unet.{key}" for key in ("widths", "blocks", "finest_blocks", "block_convolutions")),
     "unet.normalisation",
     "preparation.max_voxels",
@@ -66,6 +68,11 @@ class RunConfig(TrainSettings, RunIdentity):
     def batches(self) -> dict[str, BatchSize]:
         """Returns each global batch size, under the name of the setting that limits one pass."""
         return {"micro_batch_size" if self.micro_batch_size else "--batch-size": self.batch}
+
+    @property
+    def may_use_unlabelled(self) -> bool:
+        """Whether the training scans that lack the task's labels are offered to the method."""
+        return False
 
 
 class VolumeModelSettings(Settings):

@@ -27,6 +27,7 @@ from medloom.io.predictions import digest_of
 from medloom.io.volume import Array
 from medloom.report.page import Section
 from medloom.tasks.intervals import Estimate
+from medloom.tasks.novelty import novelty
 from medloom.tasks.prompts import Prompt
 from medloom.tasks.results import Evaluation, Measure, PredictResult, Scored
 from medloom.tasks.selection import NOTHING_SCORED
@@ -151,6 +152,9 @@ class Task(ABC):
 class PredictionTask(Task, Predictor[Model, In, Output], Generic[Model, In, Output, Score]):
     """A task with a prediction for each case. An instance serves one command or one validation."""
 
+    embedding_cost: ClassVar[float] = 1
+    """The time that it takes to embed a case's `overview`, relative to that of predicting it."""
+
     def __init__(self, models: Ensemble[Model], options: Options) -> None:
         super().__init__(models, options.modality)
         self.options = options
@@ -226,6 +230,23 @@ class PredictionTask(Task, Predictor[Model, In, Output], Generic[Model, In, Outp
         raise NotImplementedError
 
     # Output
+
+    @staticmethod
+    def describe_labels(data: TrainingData[Any]) -> Tree:
+        """Returns the model's fields by which a prediction is compared with the training labels."""
+        return {}
+
+    @staticmethod
+    def overview(model: LoadedModel, array: Array) -> Array:
+        """Returns the view of a preprocessed case whose embedding says how typical it is."""
+        return array
+
+    def novelty_of(self, preprocessed: In) -> float | None:
+        """Returns how unlike the first model's training scans a case is."""
+        if not (typical := self.model.info.typical_features):
+            return None
+        [embedding] = self.model.embed([self.overview(self.model, preprocessed.array)])
+        return novelty(embedding, typical)
 
     @abstractmethod
     def write(self, discovered: Discovered, folder: Path, sources: Sequence[str]) -> PredictResult:

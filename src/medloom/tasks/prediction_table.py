@@ -16,7 +16,9 @@ from medloom.io.outputs import OutputFolder, locked
 from medloom.io.predictions import Manifest, ManifestEntry, PredictionsFile, digest_of
 from medloom.io.tables import write_csv
 from medloom.io.volume import Array
+from medloom.report.figures import case_figure
 from medloom.tasks.base import PredictionTask, input_state
+from medloom.tasks.review import REVIEW_FILES, Reviewer, write_review
 
 
 class Columns(NamedTuple):
@@ -27,6 +29,8 @@ class Columns(NamedTuple):
     """Reduces a case's output to the numbers that the folder's manifest keeps."""
     cells: Callable[[Array], list[list[Any]]]
     """Returns each case's cells, given the (cases, numbers) array."""
+    assess: Callable[[Input, Any], tuple[float | None, float | None]]
+    """Returns the confidence and the novelty of a case, given its output."""
 
 
 def write_prediction_table(
@@ -49,14 +53,14 @@ def write_prediction_table(
         manifest = Manifest(folder, "labels", is_valid=True)
         entries, kept = _predict_missing(task, columns, discovered, manifest)
         if entries and ranks.is_first():
-            rows = _rows(
-                [*_earlier_entries(manifest, entries, discovered, folder), *entries], columns
-            )
+            listed = [*_earlier_entries(manifest, entries, discovered, folder), *entries]
+            rows = _rows(listed, columns)
             with out.writing(name, digest_of(headings, sorted(rows))) as path:
                 write_csv(
                     path, [dict(zip(headings, row, strict=True)) for row in rows], rounded=False
                 )
                 _keep_dropped_rows(out, (image for image, *_ in rows))
+            write_review(out, listed)
     return {image: cells for image, *cells in _rows(entries, columns)}, kept
 
 
@@ -78,7 +82,7 @@ def _keep_dropped_rows(out: OutputFolder, images: Iterable[str]) -> None:
 
 def _check(out: OutputFolder, headings: list[str]) -> None:
     file = PredictionsFile(out.path)
-    out.check([file.path.name])
+    out.check([file.path.name, *REVIEW_FILES])
     is_unchanged = out.status(file.path.name) is Status.UNCHANGED
     if is_unchanged and not (out.overwrite or file.headings() == headings):
         raise UnusableFile(
@@ -104,11 +108,19 @@ def _predict_missing(
         if manifest.result(scan, request, states[scan]) is None
     }
     ranks.wait_for_all()  # every process has read the manifest before it grows
+    reviewer = Reviewer()
 
     def record(preprocessed: Input, output: Any) -> ManifestEntry:
         scan, path = digest_of(preprocessed.case.scan_key), str(preprocessed.case.images[0])
         result, models = columns.numbers(output), task.model_references
-        entry = ManifestEntry(scan, path, request, states[scan], result, models=models)
+        review = reviewer.review(
+            *columns.assess(preprocessed, output),
+            flags=(),
+            draw=lambda: case_figure("", "", [preprocessed.array]).png,
+        )
+        entry = ManifestEntry(
+            scan, path, request, states[scan], result, models=models, review=review
+        )
         manifest.add(entry)
         return entry
 

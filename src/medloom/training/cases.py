@@ -23,6 +23,7 @@ from medloom.data.preprocessing.registry import PREPROCESSORS
 from medloom.data.settings import DataSettings
 from medloom.data.splits import (
     fraction_of_patients,
+    number_of_patients,
     patients_in_two_splits,
     subsample_cases,
 )
@@ -48,6 +49,21 @@ class TrainingCases:
     classes: Classes = field(default_factory=lambda: Classes.of([]))
     split_rows: Sequence[dict[str, str]] = ()
     """The rows of `splits.csv`."""
+    unlabelled: Sequence[Case] = ()
+    """The training scans that the method may use without labels."""
+    used_unlabelled: Sequence[CheckedCase] = ()
+
+    def using(self, unlabelled: Sequence[CheckedCase]) -> "TrainingCases":
+        names = {entry.case.name for entry in unlabelled}
+        rows = [
+            row | {"mask": "", "split": "train"} if row["case"] in names else row
+            for row in self.split_rows
+        ]
+        return replace(self, split_rows=rows, used_unlabelled=unlabelled)
+
+    @property
+    def learnt_from(self) -> list[CheckedCase]:
+        return [*self.train, *self.used_unlabelled]
 
     def digest(self) -> str:
         """Returns a checksum of everything in the data that affects the trained weights."""
@@ -60,15 +76,16 @@ class TrainingCases:
         parts += map(repr, self.statements)
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
-    def digests_by_name(self) -> dict[str, str]:
-        """Returns a checksum for each case, to name those that differ when `digest` does."""
 
-        def digest(checked: CheckedCase) -> str:
-            stats, case = checked.stats, checked.case
-            parts = stats.digest, stats.mask_digest, stats.spacing_mm
-            return f"{stable_hash(repr((*parts, case.class_labels, case.report))):016x}"
+def digests_by_name(cases: Sequence[CheckedCase]) -> dict[str, str]:
+    """Returns a checksum for each case, to name those that differ from an earlier start's."""
 
-        return {checked.case.name: digest(checked) for checked in self.train}
+    def digest(checked: CheckedCase) -> str:
+        stats, case = checked.stats, checked.case
+        parts = stats.digest, stats.mask_digest, stats.spacing_mm
+        return f"{stable_hash(repr((*parts, case.class_labels, case.report))):016x}"
+
+    return {checked.case.name: digest(checked) for checked in cases}
 
 
 def select_training_cases(config: RunConfig, init: ModelFolder | None) -> TrainingCases:
@@ -90,7 +107,14 @@ def select_training_cases(config: RunConfig, init: ModelFolder | None) -> Traini
     discovered = keep_dimensions(discovered, dimensions, consumer, target.uses_masks and not init)
     discovered = target.read(discovered)
     cases = with_unique_names(split_cases(discovered.cases, data, target.uses_masks))
-    used = _used_cases(cases, config.data, target)
+    used, unlabelled = _used_cases(cases, config.data, target)
+    unlabelled = unlabelled if config.may_use_unlabelled else []
+    offered = {case.name for case in unlabelled}
+    if any(map(target.is_in, cases)) and (
+        left_out := sum(not target.is_in(case) and case.name not in offered for case in cases)
+    ):
+        where = " in the val and test splits" if config.may_use_unlabelled else ""
+        note(f"Leaving out {counted(left_out, 'scan')} without {target.noun}{where}.")
     checked = check_cases(
         [case if target.uses_masks else replace(case, mask=None) for case in used]
     )
@@ -131,14 +155,25 @@ def select_training_cases(config: RunConfig, init: ModelFolder | None) -> Traini
     preprocessor = by_dimensions[train[0].case.dimensions]
     labels, classes = target.labels(train, cases), Classes.of([entry.case for entry in train])
     val = with_groups(val)
-    return TrainingCases(target, preprocessor, statements, train, val, labels, classes, rows)
+    return TrainingCases(
+        target, preprocessor, statements, train, val, labels, classes, rows, unlabelled
+    )
 
 
-def _used_cases(cases: Sequence[Case], settings: DataSettings, target: Target) -> list[Case]:
+def _used_cases(
+    cases: Sequence[Case], settings: DataSettings, target: Target
+) -> tuple[list[Case], list[Case]]:
+    """Returns the labelled cases of `train` and `val`, and the unlabelled ones of `train`."""
     usable = [case for case in cases if target.is_in(case)]
-    if 0 < len(usable) < len(cases):
-        note(f"Leaving out {counted(len(cases) - len(usable), 'scan')} without {target.noun}.")
     train = [case for case in usable if case.split == "train"]
+    if settings.labelled_patients and train:
+        train = number_of_patients(train, settings.labelled_patients, settings.share_seed)
+    labelled = {case.name for case in train}
+    unlabelled = [
+        replace(case, mask=None)
+        for case in cases
+        if case.split == "train" and case.name not in labelled
+    ]
     if settings.train_share < 1:
         train = fraction_of_patients(train, settings.train_share, settings.share_seed)
     if settings.train_cases:
@@ -148,7 +183,7 @@ def _used_cases(cases: Sequence[Case], settings: DataSettings, target: Target) -
                 "Lower it."
             )
         train = subsample_cases(train, settings.train_cases)
-    return train + [case for case in usable if case.split == "val"]
+    return train + [case for case in usable if case.split == "val"], unlabelled
 
 
 def fit_preprocessor(
@@ -169,5 +204,7 @@ def build_training(
     preprocessor = cases.preprocessor
     train = preprocessor.cache(config.tree(), cases.train, augmented=True)
     val = preprocessor.cache(config.tree(), cases.val, augmented=False)
-    data = TrainingData(train, val, preprocessor, cases.labels, cases.classes, cases.statements)
+    data = TrainingData(
+        train, val, preprocessor, cases.labels, cases.classes, cases.statements, cases.unlabelled
+    )
     return registry.method(config.method).training(config, data, init)

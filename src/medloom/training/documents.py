@@ -131,6 +131,7 @@ def trained_model_card(
     facts = {
         "training cases": len(data.train),
         "training patients": len({cached.checked.case.patient_key for cached in data.train}),
+        "unlabelled training cases": len(training.unlabelled) or None,
         "validation cases": len(data.val),
         "validation cases scored": scored or None,
         "data fingerprint": checksum,
@@ -153,10 +154,11 @@ def write_run_report(
     buffers = dict(network.named_buffers())
     parameters = sum(weight.numel() for key, weight in saved.items() if key not in buffers)
     subset = f" ({len(last.by_case):,} scored)" if 0 < len(last.by_case) < len(data.val) else ""
+    unlabelled = f"{len(training.unlabelled):,} unlabelled, " if training.unlabelled else ""
     facts = {
         "Recipe": config.recipe,
         "Started from": config.init or (str(init.path) if init else "random weights"),
-        "Cases": f"{len(data.train):,} train, {len(data.val):,} validation{subset}",
+        "Cases": f"{len(data.train):,} train, {unlabelled}{len(data.val):,} validation{subset}",
         "Steps": f"{trainer.settings.steps:,}, with a batch size of {config.batch_size}",
         "Parameters": f"{parameters:,}",
         "Hardware": f"{ranks.world_size()} × {config.device}, {config.precision}",

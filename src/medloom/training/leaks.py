@@ -23,19 +23,19 @@ class RunRecords:
 
     @classmethod
     def of(cls, cases: TrainingCases, init: ModelFolder | None, run: RunFolder) -> "RunRecords":
-        has_ids = any(entry.case.patient_id for entry in cases.train)
+        has_ids = any(entry.case.patient_id for entry in cases.learnt_from)
         key = user_key(create=has_ids or bool(init and init.info.trained_on))
         private, inherited = PrivateRecord(key), CaseRecord()
         private.read_keys(run.keys)  # a resumed run may have moved away from its --init's keys
         if init:
             earlier = learnt_by(init, private)
             inherited = earlier.own | earlier.inherited
-        return cls(Learnt(record_of(cases.train, private), inherited), private)
+        return cls(Learnt(record_of(cases.learnt_from, private), inherited), private)
 
     def warn_of_leaks(self, cases: TrainingCases, has_local_ids: bool) -> None:
         if not cases.val:
             return
-        check = LeakCheck.of(cases.val, cases.train, self.private, has_local_ids)
+        check = LeakCheck.of(cases.val, cases.learnt_from, self.private, has_local_ids)
         own = check.leaks(self.learnt.own)
         pairs = zip(check.leaks(self.learnt.inherited), own, strict=True)
         inherited = [leak if leak > known else Leak.NONE for leak, known in pairs]

@@ -40,8 +40,10 @@ class RunOutputs:
         run, training, trainer = self.run, self.training, self.trainer
         with torch.no_grad(), trainer.hardware.autocast():
             table = training.score_table(trainer.network.eval(), last)
+            typical = training.describe_data(trainer.network)
             if not records:
                 return
+            training.info = training.info.model_copy(update=typical)
             scored = [training.data.val[index].checked for index in last.by_case]
             if any(last.by_case.values()):
                 rows = [

@@ -42,7 +42,8 @@ class Plan(Result):
             "parameters": f"{self.parameters:,}",
             "memory": f"{self.memory_gb:.2f} GB of tensors" if self.memory_gb else "unknown",
         }
-        title = f"{recipe} on {device}, in {precision}"
+        card = f" with {gb:g} GB" if (gb := self.settings["device_memory_gb"]) else ""
+        title = f"A plan for {recipe} on {device}{card}, in {precision}"
         return f"{title}\n{indented(lines)}\nThis was a dry run, so nothing was trained."
 
 

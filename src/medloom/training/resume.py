@@ -14,6 +14,8 @@ from medloom.io.run_folder import RunFolder
 from medloom.methods.settings import RunConfig
 from medloom.training.request import LENGTHS, with_paths_from
 
+REMEDY = "Give what it was started with, or choose another --out for a new run."
+
 
 def saved_config(run: RunFolder, recipe: str, config_class: type[RunConfig]) -> RunConfig | None:
     """Returns the settings of the run in the folder, if any. Another recipe's run is refused."""
@@ -97,7 +99,6 @@ def _text(value: object) -> str:
 def refuse_other_inputs(run: RunFolder, inputs: Tree) -> None:
     """`inputs` holds checksums of the training data and of `--init`."""
     before: Tree = read_json(run.inputs) if run.inputs.exists() else inputs
-    remedy = "Give what it was started with, or choose another --out for a new run."
     start = f"{pretty_path(run.path)} holds a run that was started with"
     if before["data"] != inputs["data"]:
         # The per-case checksums are optional in a run's format.
@@ -105,10 +106,20 @@ def refuse_other_inputs(run: RunFolder, inputs: Tree) -> None:
         fallback = ". The names of its labels, its terms or its order may have changed. "
         detail = f"\n{listing(cases)}\n" if cases else fallback
         raise UserError(
-            f"{start} other training data, listed in {pretty_path(run.splits)}{detail}{remedy}"
+            f"{start} other training data, listed in {pretty_path(run.splits)}{detail}{REMEDY}"
         )
     if before["init"] != inputs["init"]:
-        raise UserError(f"{start} another --init model, or another base. {remedy}")
+        raise UserError(f"{start} another --init model, or another base. {REMEDY}")
+
+
+def refuse_other_unlabelled(run: RunFolder, digests: dict[str, str]) -> None:
+    before = read_json(run.inputs).get("unlabelled", {}) if run.inputs.exists() else digests
+    if [*before.values()] != [*digests.values()]:
+        changes = _changed_cases(before, digests) or ["their order has changed"]
+        raise UserError(
+            f"{pretty_path(run.path)} holds a run that was started with other unlabelled scans, "
+            f"listed in {pretty_path(run.splits)}\n{listing(changes)}\n{REMEDY}"
+        )
 
 
 def _changed_cases(before: dict[str, str], now: dict[str, str]) -> list[str]:

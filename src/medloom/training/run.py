@@ -33,6 +33,7 @@ from medloom.methods.settings import RunConfig
 from medloom.training.cases import (
     TrainingCases,
     build_training,
+    digests_by_name,
     fit_preprocessor,
     select_training_cases,
 )
@@ -42,6 +43,7 @@ from medloom.training.plan import fit_to_machine, indented, layouts_with_samples
 from medloom.training.resume import (
     refuse_other_inputs,
     refuse_other_settings,
+    refuse_other_unlabelled,
     resumed_config,
     saved_config,
 )
@@ -92,17 +94,21 @@ class TrainingJob:
         inputs["versions"] = {"medloom": __version__, "python": platform.python_version()}
         inputs["versions"] |= {library: metadata.version(library) for library in LIBRARIES}
         ranks.require_same(inputs, "the nodes see different data, models or versions of medloom.")
-        inputs |= {"cases": cases.digests_by_name(), "auto": self.auto_keys}
+        inputs |= {"cases": digests_by_name(cases.train), "auto": self.auto_keys}
         refuse_other_inputs(run, inputs)
         config, cases = fit_preprocessor(config, cases, init)
         if saved:  # before the cases are preprocessed, which may take long
             refuse_other_settings(run, config, saved)
         training = build_training(config, cases, init)
-        config = training.config
+        config, cases = training.config, cases.using([c.checked for c in training.unlabelled])
+        if unlabelled := digests_by_name(cases.used_unlabelled):
+            inputs["unlabelled"] = unlabelled
+        ranks.require_same(unlabelled, "the nodes see different unlabelled scans.")
         if config.steps or config.epochs:
             config = config.changed(fixed_length(training, config))
         if saved:
             refuse_other_settings(run, config, saved)
+            refuse_other_unlabelled(run, unlabelled)
         if ranks.on_first(lambda: run.finished):
             for warning in run.read_warnings():  # its scores are printed again
                 warn_about_scores(warning)

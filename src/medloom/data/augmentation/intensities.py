@@ -29,11 +29,12 @@ def draw_changes(
 ) -> dict[str, Tensor]:
     """Draws each channel's augmentation. Nothing is blurred across the thick `slice_axis`."""
     changes, noise = [], []
+    max_gamma, scale, shift = map(resolved, (settings.gamma, settings.scale, settings.shift))
     for _ in range(channels):
-        use_gamma, use_scale, use_shift, use_noise = rng.random(4) < settings.intensity
-        gamma = (1 + settings.gamma) ** rng.uniform(-1, 1) if use_gamma and settings.gamma else 1
-        factor = 1 + rng.uniform(-1, 1) * settings.scale if use_scale else 1
-        offset = rng.uniform(-1, 1) * settings.shift if use_shift else 0
+        use_gamma, use_scale, use_shift, use_noise = rng.random(4) < resolved(settings.intensity)
+        gamma = (1 + max_gamma) ** rng.uniform(-1, 1) if use_gamma and max_gamma else 1
+        factor = 1 + rng.uniform(-1, 1) * scale if use_scale else 1
+        offset = rng.uniform(-1, 1) * shift if use_shift else 0
         noise_std = rng.uniform(0, settings.noise) if use_noise and settings.noise else 0
         changes.append([gamma, factor, offset, noise_std])
         if noise_std:

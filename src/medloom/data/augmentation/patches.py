@@ -97,7 +97,7 @@ def draw_location(
     if around is not None:
         start = np.where(slack > 0, np.clip(around - np.array(size) // 2, 0, slack), start)
     flips = tuple(np.flatnonzero(rng.random(3) < settings.flip_by_axis(orientation)).tolist())
-    warp = _draw_warp(spacing_mm, settings, rng) if rng.random() < settings.warp else None
+    warp = _draw_warp(spacing_mm, settings, rng) if rng.random() < resolved(settings.warp) else None
     slice_axis, displacement = slice_axis_of(spacing_mm), None
     if turn is not None:
         turn = turn * spacing_mm / np.array(spacing_mm)[:, None]
@@ -119,8 +119,8 @@ def _draw_displacement(size: Shape, slice_axis: int | None, rng: np.random.Gener
 
 def _draw_warp(spacing_mm: Spacing, settings: AugmentSettings, rng: np.random.Generator) -> Array:
     spacing = np.array(spacing_mm)
-    degrees = rng.uniform(-1, 1, 3) * settings.rotation_degrees
-    zoom = (1 + settings.zoom) ** rng.uniform(-1, 1, 3)
+    degrees = rng.uniform(-1, 1, 3) * resolved(settings.rotation_degrees)
+    zoom = (1 + resolved(settings.zoom)) ** rng.uniform(-1, 1, 3)
     if spacing.max() >= ANISOTROPY_THRESHOLD * spacing.min():
         slice_axis = np.arange(3) == spacing.argmax()
         degrees, zoom = degrees * slice_axis, np.where(slice_axis, 1, zoom)

@@ -97,6 +97,12 @@ class Preprocessor(ABC, Generic[Loaded]):
         return train, val
 
     @classmethod
+    def matching(cls, cases: Cases, train: Cases) -> Cases:
+        """Returns those of the cases that can be preprocessed like the harmonised `train`."""
+        seen = {checked.stats.modalities for checked in train}
+        return [checked for checked in cases if checked.stats.modalities in seen]
+
+    @classmethod
     @abstractmethod
     def fit(cls, config: Tree, train: Cases) -> Tree:
         """Returns its groups of a run's settings, with every `auto` resolved from the data."""

@@ -301,12 +301,18 @@ class Resample2d(Resample):
     def harmonise(cls, train: Cases, val: Cases, init: ModelInfo | None) -> tuple[Cases, Cases]:
         """Gives all images the channels of `init`, or else colour if any training image has it."""
         channels = init.modalities[0] if init else max((c.stats.modalities for c in train), key=len)
+        return cls._converted(train, channels), cls._converted(val, channels)
 
-        def converted(checked: CheckedCase) -> CheckedCase:
-            case = replace(checked.case, modalities=channels)
-            return CheckedCase(case, replace(checked.stats, modalities=channels))
+    @classmethod
+    def matching(cls, cases: Cases, train: Cases) -> Cases:
+        return cls._converted(cases, train[0].stats.modalities)
 
-        return [*map(converted, train)], [*map(converted, val)]
+    @staticmethod
+    def _converted(cases: Cases, channels: tuple[str, ...]) -> Cases:
+        return [
+            CheckedCase(replace(c.case, modalities=channels), replace(c.stats, modalities=channels))
+            for c in cases
+        ]
 
     @classmethod
     def fit(cls, config: Tree, train: Cases) -> Tree:

@@ -17,7 +17,8 @@ from medloom.data.cache import checksum_matches, entry_path, fill_cache, writing
 from medloom.data.checks import CheckedCase
 from medloom.data.components import PartsSummary, parts_by_label
 from medloom.data.grids import bounding_box, interpolated, positions
-from medloom.data.masks import values_in
+from medloom.data.labels import Labels
+from medloom.data.masks import Overlaps, values_in
 from medloom.data.preprocessing.base import ScanInput
 from medloom.data.preprocessing.images import at_common_size, in_unit_range
 from medloom.data.reading import LoadedCase, blaming_memory_on, load_case
@@ -29,6 +30,7 @@ from medloom.io.volume import MAX_VOXELS, Array, Grid, Volume
 CLIPPED_HU = (-500, 1000)
 CLIPPED_PERCENTILES = (0.5, 99.5)
 CENTRES_PER_LABEL = 2000
+MASK_ARRAYS = ("mask", "centres", "sizes", "sides", "components")
 
 
 def preprocess_volume(
@@ -119,10 +121,19 @@ class CachedVolume:
     folder: Path
     shape: Shape
     spacing_mm: Spacing
+    image_folder: Path | None = None
+    """Where the image is, if `folder` holds only a mask that was added later."""
+
+    def with_mask(self, folder: Path, labels: Labels) -> "CachedVolume":
+        """Returns an unlabelled scan with the mask that `cache_mask` wrote to `folder`."""
+        case, scan = self.checked.case, replace(self, folder=folder, image_folder=self.folder)
+        stats = replace(self.checked.stats, mask_digest=folder.name, mask_values=(*scan.sizes(),))
+        case = replace(case, source=replace(case.source, labels=labels))
+        return replace(scan, checked=CheckedCase(case, stats))
 
     def image(self) -> Array:
         """Returns the read-only (C, X, Y, Z) image."""
-        return _mapped(self.folder, "image")
+        return _mapped(self.image_folder or self.folder, "image")
 
     def as_input(self) -> ScanInput:
         """Its prediction stays on the preprocessed grid, where its mask lies too."""
@@ -152,7 +163,7 @@ class CachedVolume:
 
     def parts(self) -> dict[str, PartsSummary]:
         """Describes the connected components of each label that the mask holds, by its name."""
-        rows = _mapped(self.folder, "parts").tolist()
+        rows = _mapped(self.folder, "components").tolist()
         return {self.checked.labels[label]: PartsSummary(*row) for label, *row in rows}
 
     def centres(self) -> dict[int, Array]:
@@ -195,28 +206,46 @@ def _mapped(folder: Path, name: str) -> Array:
 
 
 def _ensure(folder: Path, checked: CheckedCase, settings: PreprocessingSettings) -> None:
-    names = ["image", "centres"]
-    names += ["mask", "sizes", "sides", "parts"] if checked.stats.mask_digest else []
-    if all(checksum_matches(folder / f"{name}.npy") for name in names):
+    if _has(folder, ["image", *(MASK_ARRAYS if checked.stats.mask_digest else ["centres"])]):
         return
     case = checked.case
     loaded = load_case(case).with_slices_along(resolved(settings.slice_axis), case.orientation)
     image = preprocess_volume(loaded.image, loaded.modalities, settings, case.images[0])
-    arrays = {"image": image.voxels}
-    first = image.voxels[0]
-    centres = [_sample_voxels(first > first.min() if np.ptp(first) else np.ones_like(first, bool))]
-    if loaded.mask is not None:
-        mask = arrays["mask"] = resample_mask(loaded.mask, loaded.image.grid, image.grid)
-        centres += (_sample_voxels(mask == value) for value in values_in(mask))
-        arrays["sizes"] = np.column_stack(np.unique(mask[mask > 0], return_counts=True))
-        box = bounding_box(mask > 0) if len(arrays["sizes"]) else [slice(0, 0)] * 3
-        arrays["sides"] = np.array([side.stop - side.start for side in box])
-        parts = parts_by_label(mask, loaded.overlaps).items()
-        arrays["parts"] = np.array([(label, *found.summary()) for label, found in parts], int)
-    arrays["centres"] = np.stack(centres)
+    _write(folder, {"image": image.voxels})
+    if loaded.mask is None:
+        return _write(folder, {"centres": _sample_content(image.voxels)[None]})
+    mask = resample_mask(loaded.mask, loaded.image.grid, image.grid)
+    cache_mask(folder, image.voxels, mask, loaded.overlaps)
+
+
+def cache_mask(folder: Path, image: Array, mask: Array, overlaps: Overlaps | None = None) -> None:
+    centres = [_sample_content(image), *(_sample_voxels(mask == n) for n in values_in(mask))]
+    sizes = np.column_stack(np.unique(mask[mask > 0], return_counts=True))
+    box = bounding_box(mask > 0) if len(sizes) else [slice(0, 0)] * 3
+    sides = np.array([side.stop - side.start for side in box])
+    parts = parts_by_label(mask, overlaps or {}).items()
+    components = np.array([(label, *found.summary()) for label, found in parts], int)
+    arrays = mask, np.stack(centres), sizes, sides, components
+    _write(folder, dict(zip(MASK_ARRAYS, arrays, strict=True)))
+
+
+def has_cached_mask(folder: Path) -> bool:
+    return _has(folder, MASK_ARRAYS)
+
+
+def _has(folder: Path, names: Sequence[str]) -> bool:
+    return all(checksum_matches(folder / f"{name}.npy") for name in names)
+
+
+def _write(folder: Path, arrays: dict[str, Array]) -> None:
     for name, array in arrays.items():
         with writing_with_checksum(folder / f"{name}.npy") as file:
             np.save(file, array)
+
+
+def _sample_content(image: Array) -> Array:
+    first = image[0]
+    return _sample_voxels(first > first.min() if np.ptp(first) else np.ones_like(first, bool))
 
 
 def _sample_voxels(region: Array) -> Array:

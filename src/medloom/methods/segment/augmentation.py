@@ -18,6 +18,17 @@ MAX_OBLIQUE_FRACTION = 0.1
 EPOCHS_BY_STRENGTH = (100, 1600)
 """Augmentation beyond the usual starts when each scan is seen this often, and is full at that."""
 FULL_STRENGTH = {"elastic": 0.5, "bias_field": 0.3, "blur": 0.15, "low_resolution": 0.2}
+PATIENTS_BY_VARIETY = (20, 4)
+"""Few patients show little of the variety in size, tilt and contrast, so augmentation adds it."""
+USUAL_AND_WIDEST = {
+    "warp": (0.5, 0.9),
+    "rotation_degrees": (15, MAX_SIDED_DEGREES),
+    "zoom": (0.15, 0.4),
+    "intensity": (0.3, 0.7),
+    "scale": (0.2, 0.4),
+    "shift": (0.2, 0.4),
+    "gamma": (0.4, 0.7),
+}
 
 
 def plan_augmentation(
@@ -28,10 +39,16 @@ def plan_augmentation(
     odds = {name: round(float(strength * full), 2) for name, full in FULL_STRENGTH.items()}
     if _has_ct(data):
         odds["bias_field"] = 0  # Hounsfield units are calibrated
-    config = _plan_orientation(config.filled({"augment": odds}), data)
+    patients = len({scan.checked.case.patient_key for scan in data.train})
+    variety = min(strength, np.interp(-np.log(patients), -np.log(PATIENTS_BY_VARIETY), (0, 1)))
+    ranges = {
+        name: round(float(np.interp(variety, (0, 1), ends)), 2)
+        for name, ends in USUAL_AND_WIDEST.items()
+    }
+    config = _plan_orientation(config.filled({"augment": odds | ranges}), data)
     _check_orientation(config, data)
     if config.any_orientation and data.dimensions == 2:
-        turned = {"rotation_degrees": 180, "warp": max(config.augment.warp, 0.8)}
+        turned = {"rotation_degrees": 180, "warp": max(resolved(config.augment.warp), 0.8)}
         return config.changed({"augment": turned})
     return config
 
@@ -77,7 +94,7 @@ def _check_orientation(config: SegmentConfig, data: TrainingData[CachedVolume]) 
             f"{min(sided - swapped)}. Start augment.flip with 0, or list the pairs in "
             "swapped_labels."
         )
-    is_turned = augment.rotation_degrees > MAX_SIDED_DEGREES or (is_free and is_2d)
+    is_turned = resolved(augment.rotation_degrees) > MAX_SIDED_DEGREES or (is_free and is_2d)
     if is_turned and sided and not (is_free and has_thick_slices):
         raise UserError(
             "this augmentation would swap left and right. For labels that name a side, "

@@ -1,8 +1,10 @@
 """Settings of `segment`."""
 
-from typing import Literal
+from typing import Annotated, ClassVar, Literal
 
-from medloom.core.settings import Auto, Count, Fraction
+from pydantic import Field, field_validator
+
+from medloom.core.settings import Auto, Count, Fraction, Settings
 from medloom.inference.settings import SlidingWindowSettings
 from medloom.methods.planning.settings import PlannedRunConfig
 from medloom.methods.settings import (
@@ -23,8 +25,25 @@ class SegmentModel(NetworkChoice, VolumeModelSettings, ImageModelSettings):
     """Orientation search: whether thick slices are turned to where the model is most confident."""
 
 
+class SelfTrainingSettings(Settings):
+    max_scans: Count | Auto | None = None
+    """Maximum number of unlabelled scans. `auto` is as many as the run has time for."""
+    fractions: tuple[Annotated[float, Field(gt=0, le=1)], ...] = (0.5, 0.8)
+    """Fraction of the pseudo-labels that each stage after the supervised one learns from."""
+    labelled_share: Fraction = 0.35
+    """Minimum fraction of the patches that come from labelled scans."""
+
+    @field_validator("fractions")
+    @classmethod
+    def _has_a_stage(cls, fractions: tuple[float, ...]) -> tuple[float, ...]:
+        if not fractions:
+            raise ValueError("it needs at least one stage. For none, set unlabelled=ignore")
+        return fractions
+
+
 class SegmentConfig(SegmentModel, PlannedRunConfig, AdaptedRunConfig):
-    kept_with_model, planned_groups = SegmentModel, (*PlannedRunConfig.planned_groups, "augment")
+    kept_with_model = SegmentModel
+    planned_groups: ClassVar[tuple[str, ...]] = (*PlannedRunConfig.planned_groups, "augment")
 
     foreground: Fraction = 0.5
     """Foreground oversampling: the fraction of patches that are centred on a labelled voxel."""
@@ -36,6 +55,13 @@ class SegmentConfig(SegmentModel, PlannedRunConfig, AdaptedRunConfig):
     """Any orientation of 2D images or thick slices. `auto` is for colour and oblique MR."""
     swapped_labels: tuple[tuple[str, str], ...] | Auto = ()
     """Pairs of labels that a left-right flip swaps. `auto` finds them by their names and masks."""
+    unlabelled: Literal["use", "ignore"] | Auto = "ignore"
+    """Semi-supervised learning from the training scans without a mask. `auto` is where it pays."""
+    self_training: SelfTrainingSettings = SelfTrainingSettings()
+
+    @property
+    def may_use_unlabelled(self) -> bool:
+        return self.unlabelled != "ignore"
 
 
 CONFIG = SegmentConfig

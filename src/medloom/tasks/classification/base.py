@@ -34,6 +34,7 @@ from medloom.tasks.classification.report import (
     with_ground_truth,
 )
 from medloom.tasks.classification.target import ClassTarget
+from medloom.tasks.novelty import novelty
 from medloom.tasks.results import Evaluation, Measure, PredictResult
 from medloom.tasks.targets import Target
 from medloom.tasks.tta import average_flipped_labels
@@ -47,6 +48,7 @@ class Prediction:
     """The operating threshold of each class, from the models that made this prediction."""
     embedding: Array | None = None
     """It is kept only by a task that also scores retrieval."""
+    novelty: float | None = None
 
 
 class LabelTask(PredictionTask[Model, Input, Prediction, Prediction]):
@@ -87,15 +89,21 @@ class LabelTask(PredictionTask[Model, Input, Prediction, Prediction]):
                 for row, view in zip(rows, views, strict=True)
             ]
         require_finite(model, rows)
-        thresholds = self.calibrations[model].thresholds
+        thresholds, typical = self.calibrations[model].thresholds, model.info.typical_features
         return [
-            Prediction(row, thresholds, embedding if self.keeps_embeddings else None)
+            Prediction(
+                row,
+                thresholds,
+                embedding if self.keeps_embeddings else None,
+                novelty(embedding, typical),
+            )
             for row, embedding in zip(rows, embeddings, strict=True)
         ]
 
     def average(self, outputs: Sequence[Prediction]) -> Prediction:
         pairs = [(output.probabilities, output.thresholds) for output in outputs]
-        return Prediction(*np.mean(pairs, axis=0))
+        probabilities, thresholds = np.mean(pairs, axis=0)
+        return Prediction(probabilities, thresholds, novelty=outputs[0].novelty)
 
     def chosen(self, probabilities: Array) -> Array:
         """Returns a (cases, classes) matrix that is True for the ensemble's predictions."""

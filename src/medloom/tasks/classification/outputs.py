@@ -37,8 +37,17 @@ def write_labels(
         labels = (";".join(compress(classes.names, row)) for row in choose(probabilities))
         return [[label, *row] for label, row in zip(labels, probabilities.tolist(), strict=True)]
 
+    def assess(_: Input, output: Any) -> tuple[float, float | None]:
+        probabilities = output.probabilities
+        is_chosen = choose(probabilities[None])[0]
+        if classes.multi_label:  # the label whose decision is the least likely to be right
+            return float(
+                np.where(is_chosen, probabilities, 1 - probabilities).min()
+            ), output.novelty
+        return float(probabilities[is_chosen].max()), output.novelty
+
     headings = ["label", *map(class_heading, classes.names)]
-    columns = Columns(headings, lambda output: output.probabilities.tolist(), cells)
+    columns = Columns(headings, lambda output: output.probabilities.tolist(), cells, assess)
     rows, kept = write_prediction_table(task, columns, discovered, folder, sources)
     result = PredictResult(folder, masks={}, volumes_ml={}, kept=kept)
     for image, (label, *probabilities) in rows.items():

@@ -145,3 +145,10 @@ class LabelMap:
         box, values = region
         np.copyto(self.classes[box], value, where=values > self._best[box])
         np.maximum(self._best[box], values, out=self._best[box])
+
+    def confidence(self) -> float:
+        """Returns the mean of each label's mean probability. Finding nothing counts as doubtful."""
+        is_labelled = self.classes > 0
+        classes = self.classes[is_labelled]
+        voxels, sums = np.bincount(classes), np.bincount(classes, self._best[is_labelled])
+        return float(np.mean(sums[voxels > 0] / voxels[voxels > 0])) if len(classes) else THRESHOLD

@@ -44,7 +44,7 @@ from medloom.tasks.prompted_segmentation.probabilities import (
 from medloom.tasks.prompts import Prompt
 from medloom.tasks.segmentation.base import BLEND, MaskTask
 from medloom.tasks.segmentation.metrics import MatchedMasks
-from medloom.tasks.segmentation.outputs import MaskFiles, Sizes, class_sizes
+from medloom.tasks.segmentation.outputs import MaskFiles, SavedMask, Sizes, class_sizes
 from medloom.tasks.tta import average_flipped_mask, other_side
 
 Masks = list[tuple[PromptedModel, ScanInput]]
@@ -219,27 +219,27 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
         unscored = [] if self.options.prompt else [term for term in terms if term not in scored]
         return MatchedMasks.of(scan.original, predictions(), unscored)
 
-    def save(self, scan: ScanInput, output: Masks, files: MaskFiles) -> Sizes:
+    def save(self, scan: ScanInput, output: Masks, files: MaskFiles) -> SavedMask:
         """Separate masks may overlap, and the reported volumes are then theirs."""
         options, values, grid = self.options, self._labels_for(scan.case), scan.original_grid
+        label_map = LabelMap(grid.shape)
         separate_sizes: Sizes = {}
-        if not (options.separate or options.probabilities):
-            classes = self.label_map(scan, output)
-        else:
-            label_map = LabelMap(grid.shape)
-            masks = self._regions(output, values, 0 if options.probabilities else THRESHOLD)
-            for value, regions in zip(values, masks, strict=True):
+        masks = self._regions(output, values, 0 if options.probabilities else THRESHOLD)
+        for value, regions in zip(values, masks, strict=True):
+            if options.separate or options.probabilities:
                 label, probability = self.labels[value], paste_regions(regions, grid.shape)
-                label_map.add(value, ((), probability))
+                regions = iter([((), probability)])
                 if options.probabilities:
                     files.probability(label, probability)
                 if options.separate:
                     files.separate(label, mask := probability > THRESHOLD)
                     separate_sizes[label] = float(np.count_nonzero(mask)) * grid.voxel_ml
-            classes = label_map.classes
-        files.label_map(classes, self.labels)
+            for region in regions:
+                label_map.add(value, region)
+        files.label_map(classes := label_map.classes, self.labels)
         sizes = class_sizes(classes, len(self.labels), grid)
-        return separate_sizes or {self.labels[value]: sizes[value] for value in values}
+        by_label = separate_sizes or {self.labels[value]: sizes[value] for value in values}
+        return SavedMask(classes, by_label, label_map.confidence())
 
     @staticmethod
     def usage(info: ModelInfo, model: str) -> str:

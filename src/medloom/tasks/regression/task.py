@@ -98,7 +98,12 @@ class Regression(PredictionTask[HeadedModel, Input, float, float]):
         return output
 
     def write(self, discovered: Discovered, folder: Path, sources: Sequence[str]) -> PredictResult:
-        columns = Columns([VALUE], numbers=lambda value: [value], cells=np.ndarray.tolist)
+        columns = Columns(
+            [VALUE],
+            numbers=lambda value: [value],
+            cells=np.ndarray.tolist,
+            assess=lambda preprocessed, _: (None, self.novelty_of(preprocessed)),
+        )
         rows, kept = write_prediction_table(self, columns, discovered, folder, sources)
         values = {image: value for image, [value] in rows.items()}
         return PredictResult(folder, masks={}, volumes_ml={}, kept=kept, values=values)

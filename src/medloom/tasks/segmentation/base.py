@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from medloom.core.console import warn
 from medloom.core.errors import UserError
 from medloom.data.cases import Case, Discovered
@@ -14,6 +16,7 @@ from medloom.data.labels import Labels, label_key, to_label_values
 from medloom.data.preprocessing.base import ScanInput
 from medloom.data.preprocessing.resample import Resample
 from medloom.engine.method import Scores
+from medloom.inference.model import LoadedModel
 from medloom.inference.predictor import Model, Output
 from medloom.io.files import UnusableFile
 from medloom.io.volume import Array
@@ -26,7 +29,7 @@ from medloom.tasks.segmentation.metrics import (
     mean_of_defined,
     metric_by_label,
 )
-from medloom.tasks.segmentation.outputs import MaskFiles, Sizes
+from medloom.tasks.segmentation.outputs import MaskFiles, SavedMask
 from medloom.tasks.segmentation.overlay import overlay
 from medloom.tasks.segmentation.report import (
     mask_figures,
@@ -65,7 +68,7 @@ class MaskTarget(Target):
 class MaskTask(PredictionTask[Model, ScanInput, Output, CaseScores]):
     """An output is lazy: the network runs while one of the three methods below consumes it."""
 
-    name = "masks"
+    name, embedding_cost = "masks", 0.05
     labels: Labels
     """The values and names of a predicted label map."""
 
@@ -77,7 +80,7 @@ class MaskTask(PredictionTask[Model, ScanInput, Output, CaseScores]):
     def match(self, scan: ScanInput, output: Output) -> MatchedMasks: ...
 
     @abstractmethod
-    def save(self, scan: ScanInput, output: Output, files: MaskFiles) -> Sizes: ...
+    def save(self, scan: ScanInput, output: Output, files: MaskFiles) -> SavedMask: ...
 
     def _preprocess(self, case: Case, loaded: object) -> dict[Model, Any]:
         inputs = super()._preprocess(case, loaded)
@@ -88,6 +91,13 @@ class MaskTask(PredictionTask[Model, ScanInput, Output, CaseScores]):
                 "Predict it with one model, or train all with the same preparation.slice_axis.",
             )
         return inputs
+
+    @staticmethod
+    def overview(model: LoadedModel, array: Array) -> Array:
+        """The whole scan is resized to one patch, so that it costs less than any one window."""
+        sides = zip(array.shape[1:], model.settings.crop, strict=True)
+        centres = (((np.arange(new) + 0.5) * old / new).astype(int) for old, new in sides)
+        return array[:, *np.ix_(*centres)]
 
     def score(self, preprocessed: ScanInput, output: Output) -> CaseScores:
         return CaseScores.of(self.match(preprocessed, output), self.options.tolerance_mm)

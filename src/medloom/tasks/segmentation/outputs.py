@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,12 @@ from medloom.io.volume import Array, Grid
 FORMATS = ("nifti", "dicom-seg")
 Sizes = dict[str, float]
 """The size of each label: in mL, or for a 2D image in pixels."""
+
+
+class SavedMask(NamedTuple):
+    classes: Array
+    sizes: Sizes
+    confidence: float
 
 
 def suffix_for(format: str, is_single_slice: bool) -> str:

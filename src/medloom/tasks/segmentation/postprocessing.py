@@ -29,7 +29,9 @@ LESIONS = re.compile(
 """Any patient may have several of these, even if no training patient has."""
 
 
-def single_piece_labels(cases: Iterable[CachedVolume], labels: Labels) -> list[int]:
+def single_piece_labels(
+    cases: Iterable[CachedVolume], labels: Labels, min_masks: int = MIN_MASKS
+) -> list[int]:
     """Returns the labels that the ground-truth masks show in one piece."""
     summaries: dict[str, list[PartsSummary]] = defaultdict(list)
     for case in cases:
@@ -39,6 +41,7 @@ def single_piece_labels(cases: Iterable[CachedVolume], labels: Labels) -> list[i
         value
         for value, name in labels.items()
         if not LESIONS.search(key := label_key(name))
+        and len(summaries[key]) >= min_masks
         # A number, or one of a few labels, could be a lesion, so no exception is forgiven there.
         and _is_one_piece(
             summaries[key], 0 if key.isdecimal() or len(labels) < 3 else MAX_BROKEN_FRACTION
@@ -47,7 +50,7 @@ def single_piece_labels(cases: Iterable[CachedVolume], labels: Labels) -> list[i
 
 
 def _is_one_piece(masks: Sequence[PartsSummary], max_broken: float) -> bool:
-    if len(masks) < MIN_MASKS or sum(mask.apart > 0 for mask in masks) > max_broken * len(masks):
+    if sum(mask.apart > 0 for mask in masks) > max_broken * len(masks):
         return False
     paired = sum(10 * mask.second > mask.largest for mask in masks)
     return paired <= MAX_PAIRED_FRACTION * len(masks)

@@ -21,6 +21,7 @@ from medloom.data.preprocessing.base import ScanInput
 from medloom.data.training_data import TrainingData
 from medloom.inference.model import Ensemble, LoadedModel
 from medloom.inference.sliding_window import (
+    OnLogits,
     OnProbabilities,
     Planes,
     finite_planes,
@@ -37,6 +38,7 @@ from medloom.tasks.intervals import Estimate, estimate
 from medloom.tasks.leaks import fitted_on_message
 from medloom.tasks.results import Evaluation
 from medloom.tasks.segmentation.base import BLEND, MaskTarget, MaskTask
+from medloom.tasks.segmentation.confidence import MaskConfidence
 from medloom.tasks.segmentation.metrics import (
     CaseScores,
     MatchedMasks,
@@ -44,8 +46,9 @@ from medloom.tasks.segmentation.metrics import (
     require_common_label,
 )
 from medloom.tasks.segmentation.orientation import Turned, best_turn
-from medloom.tasks.segmentation.outputs import MaskFiles, Sizes, class_sizes
+from medloom.tasks.segmentation.outputs import MaskFiles, SavedMask, class_sizes
 from medloom.tasks.segmentation.postprocessing import keep_largest, not_harmed, single_piece_labels
+from medloom.tasks.segmentation.structures import typical_structures
 from medloom.tasks.tta import FlipTTA
 
 SEARCH = (
@@ -144,11 +147,30 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
     def average(self, outputs: Sequence[list[Planes]]) -> list[Planes]:
         return [*chain(*outputs)]  # `most_probable` averages them plane by plane
 
-    def label_map(
+    def label_map(self, scan: ScanInput, output: list[Planes]) -> Array:
+        return self._postprocessed(scan, output)
+
+    def segment(
         self, scan: ScanInput, output: list[Planes], on_probabilities: OnProbabilities | None = None
+    ) -> tuple[Array, float]:
+        """Returns the `label_map`, and its confidence."""
+        confidence = MaskConfidence(scan.original_grid.shape)
+        classes = self._postprocessed(scan, output, on_probabilities, confidence.add)
+        typical = self.model.info.typical_structures
+        always = {label for label in typical if typical[label].is_always_present}
+        always -= self.nesting.keys()  # a label that holds others may have no voxels of its own
+        expected = [index for index, label in enumerate(self.labels, 1) if label in always]
+        return classes, confidence.of(classes, len(self.labels) + 1, expected)
+
+    def _postprocessed(
+        self,
+        scan: ScanInput,
+        output: list[Planes],
+        on_probabilities: OnProbabilities | None = None,
+        on_logits: OnLogits | None = None,
     ) -> Array:
         with self.model.autocast():
-            classes = most_probable(output, scan.original_grid, on_probabilities)
+            classes = most_probable(output, scan.original_grid, on_probabilities, on_logits)
         keep_largest(classes, scan, self.single_piece, self.labels, self.nesting)
         return classes
 
@@ -208,7 +230,7 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
         image, grid = loaded.image, preprocessor(scan.case, loaded).volume.grid
         return np.moveaxis(interpolated(image.voxels, positions(grid, image.grid)), 0, -1)
 
-    def save(self, scan: ScanInput, output: list[Planes], files: MaskFiles) -> Sizes:
+    def save(self, scan: ScanInput, output: list[Planes], files: MaskFiles) -> SavedMask:
         """A label's separate files and its size include the labels that are nested within it."""
         grid, index_of = scan.original_grid, {value: n for n, value in enumerate(self.labels, 1)}
         indices = {
@@ -219,7 +241,7 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
             spilled = None
             if self.options.probabilities:
                 spilled = stack.enter_context(SpilledProbabilities(files.folder.path, grid.shape))
-            classes = self.label_map(scan, output, spilled.add if spilled else None)
+            classes, confidence = self.segment(scan, output, spilled.add if spilled else None)
             for label, parts in indices.items():
                 if spilled:
                     files.probability(label, reduce(np.add, map(spilled.read, parts)))
@@ -227,7 +249,12 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
                     files.separate(label, reduce(np.logical_or, (classes == n for n in parts)))
         files.label_map(classes, self.labels)
         sizes = class_sizes(classes, len(indices), grid)
-        return {label: sum(sizes[n] for n in parts) for label, parts in indices.items()}
+        by_label = {label: sum(sizes[n] for n in parts) for label, parts in indices.items()}
+        return SavedMask(classes, by_label, confidence)
+
+    @staticmethod
+    def describe_labels(data: TrainingData[Any]) -> Tree:
+        return {"typical_structures": typical_structures(data.train, data.labels)}
 
     @classmethod
     def ensemble_traits(cls, info: ModelInfo) -> dict[str, object]:

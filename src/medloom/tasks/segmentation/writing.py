@@ -1,7 +1,7 @@
 """Predicts and writes the masks that an output folder still lacks."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,22 +17,27 @@ from medloom.io.files import PathLike, UnusableFile, absolute, pretty_path
 from medloom.io.mask_folder import MaskFolder
 from medloom.io.outputs import OutputFolder, locked
 from medloom.io.predictions import ManifestEntry, digest_of
+from medloom.report.figures import colours_of
+from medloom.report.thumbnails import as_png, thumbnail
 from medloom.tasks.base import PredictionTask, input_state
 from medloom.tasks.results import PredictResult
+from medloom.tasks.review import REVIEW_FILES, Reviewer, write_review
 from medloom.tasks.segmentation.outputs import (
     MaskFiles,
+    SavedMask,
     Sizes,
     case_names,
     check_source,
     manifest_key,
     suffix_for,
 )
+from medloom.tasks.segmentation.structures import structure_flags
 
 
 def write_masks(
     task: PredictionTask[Any, ScanInput, Any, Any],
     labels: Labels,
-    save: Callable[[ScanInput, Any, MaskFiles], Sizes],
+    save: Callable[[ScanInput, Any, MaskFiles], SavedMask],
     discovered: Discovered,
     folder: Path,
     sources: Sequence[str],
@@ -50,6 +55,7 @@ def write_masks(
         named = zip(discovered.cases, case_names(discovered.cases, out.manifest), strict=True)
         cases = [replace(case, name=name) for case, name in named]
         out.check(name for case in cases for name in writer.files_of(case, labels.values()))
+        files.check(REVIEW_FILES)
         sizes, missing = writer.already_written(cases, discovered.problems)
         kept = len(sizes)
         ranks.wait_for_all()  # every process has seen the folder as it was
@@ -61,6 +67,8 @@ def write_masks(
             if ranks.is_first() and (sizes or writer.has_written):
                 out.write_labels()
                 out.write_volumes([case.name for case in cases], is_2d)
+                finished = [entry for entry in out.manifest.entries.values() if entry.request]
+                write_review(files, finished, colours_of(labels.values()))
     sizes = {case.name: sizes[case.name] for case in cases if case.name in sizes}
     masks = {name: folder / out.label_map(name) for name in sizes}
     volumes_ml, pixels = ({}, sizes) if is_2d else (sizes, {})
@@ -79,10 +87,11 @@ class _MaskWriter:
     """The cases that it takes have their names in the output folder."""
 
     task: PredictionTask[Any, ScanInput, Any, Any]
-    save: Callable[[ScanInput, Any, MaskFiles], Sizes]
+    save: Callable[[ScanInput, Any, MaskFiles], SavedMask]
     out: MaskFolder
     request: str
     has_written: bool = False
+    reviewer: Reviewer = field(default_factory=Reviewer)
 
     def files_of(self, case: Case, labels: Collection[str]) -> list[str]:
         out, options = self.out, self.task.options
@@ -127,9 +136,20 @@ class _MaskWriter:
             out.write_labels()  # so that the masks of a killed call have their names
         self.has_written = True
         out.manifest.add(ManifestEntry(key, case.name))
-        sizes = self.save(scan, output, MaskFiles(out, case, scan.original, scan.problems))
+        saved = self.save(scan, output, MaskFiles(out, case, scan.original, scan.problems))
         out.remove_stale(case.name)
-        models = self.task.model_references
-        entry = ManifestEntry(key, case.name, self.request, state, sizes, out.suffix, models)
+        models, review = self.task.model_references, self._review(scan, saved)
+        entry = ManifestEntry(
+            key, case.name, self.request, state, saved.sizes, out.suffix, models, review
+        )
         out.manifest.add(entry)
         return entry
+
+    def _review(self, scan: ScanInput, saved: SavedMask) -> dict[str, Any]:
+        image, is_ct = scan.original.image, scan.original.modalities[0] == "ct"
+        return self.reviewer.review(
+            saved.confidence,
+            self.task.novelty_of(scan),
+            structure_flags(saved.classes, image.grid, self.task.model.info),
+            lambda: as_png(thumbnail(image, saved.classes, is_ct)),
+        )

@@ -21,16 +21,21 @@ supervised_scales: 4
 batch_dice: true
 foreground: 0.5
 labelled_scans: 0.67
+unlabelled: auto
+self_training:
+  max_scans: auto
 any_orientation: auto
 find_orientation: auto
 swapped_labels: auto
 augment:
   flip: auto
-  warp: 0.5
-  intensity: 0.3
-  scale: 0.2
-  shift: 0.2
-  gamma: 0.4
+  warp: auto
+  rotation_degrees: auto
+  zoom: auto
+  intensity: auto
+  scale: auto
+  shift: auto
+  gamma: auto
   noise: 0.1
   elastic: auto
   bias_field: auto
@@ -63,7 +68,9 @@ for_image_encoders:
   supervised_scales: 3
   batch_dice: false
   foreground: 0.5
-  augment: {elastic: 0, bias_field: 0, blur: 0, low_resolution: 0}
+  augment:
+    {warp: 0.5, rotation_degrees: 15, zoom: 0.15, intensity: 0.3, scale: 0.2, shift: 0.2, gamma: 0.4,
+     elastic: 0, bias_field: 0, blur: 0, low_resolution: 0}
   adaptation: {layer_decay: 0.8}
   optimizer:
     lr: 2e-3

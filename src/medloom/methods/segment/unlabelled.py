@@ -1,0 +1,61 @@
+"""Decides whether a run of `segment` learns from its unlabelled scans, and from how many."""
+
+import math
+from statistics import median
+
+from medloom.core.console import note
+from medloom.core.errors import UserError, counted
+from medloom.core.settings import resolved
+from medloom.data.preprocessing.volumes import CachedVolume
+from medloom.data.training_data import TrainingData
+from medloom.methods.segment.settings import SegmentConfig
+from medloom.networks.encoders.families import IMAGE_ENCODERS
+
+MIN_EPOCHS = 200
+"""With fewer patches from each labelled scan, the time is better spent on those scans."""
+LABELLING_SHARE = 0.2
+"""Pseudo-labelling may take about this fraction of the compute."""
+LABELLING_COST = 0.7
+"""Predicting a voxel, with overlapping windows, takes this fraction of training on it."""
+PREPROCESSING_SHARE = 0.1
+"""The unlabelled scans may take about this fraction of `--minutes` to read and preprocess."""
+SECONDS_PER_SCAN, SECONDS_PER_VOXEL = 0.02, 1.25e-7
+
+
+def plan_unlabelled(
+    config: SegmentConfig, data: TrainingData[CachedVolume], epochs: float
+) -> SegmentConfig:
+    """`epochs` is the number of patches that a supervised run takes from each labelled scan."""
+    if config.unlabelled == "auto" and data.unlabelled:
+        if reason := _reason_against(config, data, epochs):
+            scans = counted(len(data.unlabelled), "training scan")
+            note(
+                f"Leaving out {scans} without a mask, since {reason}. "
+                "To learn from them anyway, add --set unlabelled=use."
+            )
+        config = config.changed({"unlabelled": "ignore" if reason else "use"})
+    if config.unlabelled != "use" or not data.unlabelled:
+        return config.filled({"unlabelled": "ignore", "self_training": {"max_scans": None}})
+    # The features of frozen layers are cached together with the masks, which change here.
+    config = config.filled({"adaptation": {"cached_views": 0}})
+    if config.adaptation.cached_views:
+        raise UserError("adaptation.cached_views must be 0 in a run with unlabelled scans.")
+    trained_voxels = epochs * len(data.train) * math.prod(resolved(config.crop))
+    labelling = (
+        LABELLING_COST * math.prod(data.median_shape()) * len(config.self_training.fractions)
+    )
+    count = min(len(data.unlabelled), math.ceil(LABELLING_SHARE * trained_voxels / labelling))
+    if config.minutes:
+        stats = [scan.checked.stats for scan in data.train]
+        voxels = median(math.prod(entry.shape) * len(entry.modalities) for entry in stats)
+        seconds = SECONDS_PER_SCAN + SECONDS_PER_VOXEL * voxels
+        count = min(count, math.ceil(PREPROCESSING_SHARE * 60 * config.minutes / seconds))
+    return config.filled({"self_training": {"max_scans": count}})
+
+
+def _reason_against(config: SegmentConfig, data: TrainingData[CachedVolume], epochs: float) -> str:
+    if len(data.unlabelled) < len(data.train):
+        return "most training scans have one"
+    if config.network in IMAGE_ENCODERS or config.freeze or config.adapt != "fine-tune":
+        return "their benefit is untested with this encoder or adaptation"
+    return "the run is too short to gain from them" if epochs < MIN_EPOCHS else ""
