@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 from against_peers import peers_python
@@ -59,7 +60,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="a trial, with 2%% of each budget")
     options = parser.parse_args()
     precision, factor = Hardware.choose(HardwareSettings()).precision, 0.02 if options.quick else 1
-    python = peers_python()
+    python = peers_python() if PEERS.keys() & options.tools else Path(sys.executable)
     runs = [
         (task, tool, factor * minutes)
         for task in options.tasks

@@ -1,4 +1,4 @@
-"""Checks the edge-case inputs in `inputs/` against their expected results."""
+"""Checks the edge-case inputs in `inputs/` and `inputs-2/` against their expected results."""
 
 import json
 import re
@@ -15,9 +15,13 @@ from medloom.networks.heads import EncoderDecoder
 
 from support.commands import contents, run
 from support.geometry import found_in
-from support.phantoms import INPUTS, TINY, save
+from support.phantoms import INPUTS, MORE_INPUTS, TINY, save
 
-EXPECTED = json.loads((INPUTS / "expected.json").read_text())
+EXPECTED = {
+    name: expected | {"folder": inputs / name}
+    for inputs in (INPUTS, MORE_INPUTS)
+    for name, expected in json.loads((inputs / "expected.json").read_text()).items()
+}
 
 
 def is_at(entry, path):
@@ -27,9 +31,10 @@ def is_at(entry, path):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_inspect_gives_the_expected_result(capsys, name):
-    expected, before = EXPECTED[name], contents(INPUTS / name)
+    expected = EXPECTED[name]
+    before = contents(folder := expected["folder"])
 
-    outcome = run(capsys, "inspect", INPUTS / name / expected["data"], "--json")
+    outcome = run(capsys, "inspect", folder / expected["data"], "--json")
 
     actual = json.loads(outcome.out)
     assert outcome.status == expected["exit"]
@@ -44,7 +49,7 @@ def test_inspect_gives_the_expected_result(capsys, name):
             next(
                 item
                 for item in items
-                if is_at(item, INPUTS / name / entry["path"])
+                if is_at(item, folder / entry["path"])
                 and all(
                     item[key] == pytest.approx(entry[key], abs=tolerances[key])
                     for key in entry.keys() - {"path"}
@@ -55,7 +60,7 @@ def test_inspect_gives_the_expected_result(capsys, name):
     for entry in expected["problems"]:
         assert any(
             problem["severity"] == entry["severity"]
-            and any(is_at(problem, INPUTS / name / path) for path in entry["paths"])
+            and any(is_at(problem, folder / path) for path in entry["paths"])
             and re.search(entry.get("says", ""), problem["message"], re.IGNORECASE)
             for problem in actual["problems"]
         )
@@ -64,7 +69,16 @@ def test_inspect_gives_the_expected_result(capsys, name):
         for problems in (actual["problems"], expected["problems"])
     ]
     assert len(errors[0]) == len(errors[1])
-    assert contents(INPUTS / name) == before
+    assert not any(name in str(actual["problems"]) for name in expected.get("quiet", []))
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("name", [name for name in EXPECTED if "masks" in EXPECTED[name]])
+def test_the_masks_are_read_as_the_right_ones(name):
+    expected = EXPECTED[name]
+    masks, data = (expected["folder"] / expected[key] for key in ("masks", "data"))
+
+    assert medloom.evaluate(predictions=masks, data=data).metrics["dice"] == 1
 
 
 @pytest.fixture

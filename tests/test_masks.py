@@ -10,7 +10,7 @@ import medloom
 from medloom.data.reading import load_case
 
 from support.geometry import found_in, only_case
-from support.phantoms import INPUTS, TINY, phantom, save, voxels_of, write_data_set
+from support.phantoms import MORE_INPUTS, TINY, phantom, save, voxels_of, write_data_set
 from support.pictures import write_table
 
 SCAN, MASK, AFFINE = phantom(0)
@@ -179,6 +179,6 @@ def test_reads_one_folder_per_structure_and_warns_of_a_mask_taken_as_a_scan(tmp_
 
 
 def test_further_masks_of_a_scan_are_added_to_its_first():
-    folder = INPUTS / "busi-further-masks"
+    folder = MORE_INPUTS / "busi-further-masks"
     result = medloom.evaluate(predictions=folder / "right", data=folder / "study", split="all")
     assert (result.cases, result.metrics["dice"]) == (4, 1)

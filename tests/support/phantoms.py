@@ -9,6 +9,7 @@ import numpy as np
 from support import pictures, reports, terms
 
 INPUTS = Path(__file__).parents[1] / "inputs"
+MORE_INPUTS = INPUTS.with_name("inputs-2")
 LABELS = {"background": 0, "left box": 1, "right box": 2}
 
 _COMMON = {"device": "cpu", "precision": "fp32", "crop": [16, 16, 8]}
