@@ -113,9 +113,10 @@ def recipes(name: Annotated[str | None, _argument("[NAME]")] = None) -> None:
 
 @app.command()
 def inspect(
-    data: Annotated[list[str], _argument("DATA...", "Folders of scans, or tables.")],
+    data: Annotated[list[str], _argument("DATA...", "Folders of scans, tables or patterns.")],
     as_json: Json = False,
     out: Annotated[str | None, _option("PAGE.html", "HTML report, with a contact sheet.")] = None,
+    table: Annotated[str | None, _option("FILE.csv", "Table of the cases, to edit.")] = None,
     set: SetData = None,
 ) -> None:
     """Summarise your data, and report what is wrong with it."""

@@ -153,5 +153,7 @@ def _with_run_columns(settings: DataSettings, model: PathLike) -> DataSettings:
         saved = read_yaml(run.config).get("data", {}) if run.inputs.is_file() else {}
         if saved and {*settings.sources} <= {*saved["sources"]}:
             known = {key: saved[key] for key in ("columns", "findings") if key in saved}
+            if [*settings.sources] == saved["sources"]:
+                known["masks"] = saved.get("masks", ())
             return check(DataSettings, merge(known, settings.model_dump(exclude_unset=True)))
     return settings

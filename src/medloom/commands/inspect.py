@@ -25,7 +25,9 @@ from medloom.inspection.summary import (
     split_sizes,
     summary_text,
 )
+from medloom.inspection.table import checked_table_folder, table_rows
 from medloom.io.files import PathLike, absolute, pretty_path
+from medloom.io.tables import write_csv
 
 
 @dataclass(frozen=True)
@@ -57,15 +59,19 @@ def inspect(
     data: PathLike | Sequence[PathLike],
     *,
     out: PathLike | None = None,
+    table: PathLike | None = None,
     set: Mapping[str, Any] | None = None,
 ) -> Inspection:
     """Read every scan and mask in `data`, summarise them, and report what is wrong.
 
-    `out` receives an HTML report, with a contact sheet and near-duplicates side by side.
+    `out` receives an HTML report, with a contact sheet and near-duplicates side by side. `table`
+    receives the cases as medloom understood them, as a CSV file to correct and give as the data.
     """
     page = None if out is None else absolute(out)
     folder = checked_folder(page) if page else None
     settings = data_settings(data, set)
+    table_path = None if table is None else absolute(table)
+    table_folder = table_path and checked_table_folder(table_path, settings.sources)
     statements, scan_settings = take_terms(settings)
     has_scans = scan_settings.sources or not statements
     discovered = read_report_files(discover(scan_settings)) if has_scans else Discovered()
@@ -93,6 +99,11 @@ def inspect(
         with folder.writing(page.name) as path:
             write_inspection(path, settings.sources, checked, groups, facts, labels, command)
         summary += f"\nPage: {pretty_path(page)}"
+    if table_path and table_folder and discovered.cases:
+        rows = table_rows(discovered.cases, table_path.parent, with_classes=bool(classes))
+        with table_folder.writing(table_path.name) as path:
+            write_csv(path, rows)
+        summary += f"\nTable: {pretty_path(table_path)}"
     return Inspection(
         cases=len(cases),
         items=[

@@ -34,6 +34,8 @@ class Source:
     """The stored values that make up each label, for region-based labels."""
     data_set: str | None = None
     """The data set's name in a SAT JSON Lines file. One such file may hold many sources."""
+    label_names: Path | None = field(default=None, compare=False)
+    """The file that declares the labels."""
 
     @property
     def key(self) -> tuple[Path, str | None]:
@@ -42,7 +44,10 @@ class Source:
 
     @property
     def name(self) -> str:
-        return self.data_set or (self.path.stem if self.path.is_file() else self.path.name)
+        if self.data_set or self.path.is_file():
+            return self.data_set or self.path.stem
+        # A pattern is named after its last plain folder.
+        return next(path.name for path in (self.path, *self.path.parents) if path.is_dir())
 
 
 @dataclass(frozen=True)
@@ -168,9 +173,10 @@ def modality_name(text: str) -> str:
         "mr": r"mr[ia]?|t[12]\w*|flair|dwi|adc|swi|pd|mprage",
     }
     matches = [name for name in spellings if any(re.fullmatch(spellings[name], w) for w in words)]
-    # `PET/CT` does not say which of the two a file is.
-    is_hybrid = len(words) == len(matches) == 2 and "pet" in matches
-    return matches[0] if matches and not is_hybrid else "_".join(words) or UNKNOWN
+    # `PET/CT` and `either_CT_or_MR` do not say which of the two a file is, and `non_CT` is none.
+    is_open = len(matches) > 1 and (len(words) == 2 or "or" in words)
+    is_denied = len(words) == 2 and words[0] in ("no", "non", "not")
+    return matches[0] if matches and not (is_open or is_denied) else "_".join(words) or UNKNOWN
 
 
 def split_channel(path: Path) -> tuple[str, int | None]:

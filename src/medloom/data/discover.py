@@ -14,17 +14,25 @@ from medloom.data.layouts.channels import (
     group_channels,
     image_cases,
     in_channel_order,
+    renamed_channels_warning,
 )
 from medloom.data.layouts.columns import find_tables, is_table, unused_table_warnings
 from medloom.data.layouts.decathlon import read_decathlon, with_listed_fold
 from medloom.data.layouts.dicom import SeriesFinder, as_slices, as_volumes, with_series
 from medloom.data.layouts.folder import read_folder
 from medloom.data.layouts.masks import with_structures_as_labels
-from medloom.data.layouts.published_tables import mimic_tables, read_mimic, read_tables
+from medloom.data.layouts.matched import read_pattern
+from medloom.data.layouts.metadata import add_listed_splits, add_table, names_case_folders
+from medloom.data.layouts.pattern import Pattern, is_pattern
+from medloom.data.layouts.published_tables import (
+    ground_truth_tables,
+    mimic_tables,
+    read_mimic,
+    read_tables,
+)
 from medloom.data.layouts.sat_lines import holds_sat_lines, read_sat_lines
-from medloom.data.layouts.table import add_patients_and_splits
 from medloom.data.patients import identified, read_and_group
-from medloom.data.settings import DataSettings
+from medloom.data.settings import DataSettings, Role
 from medloom.data.splits import assign_fold
 from medloom.data.terms import term_files
 from medloom.io import names
@@ -48,9 +56,11 @@ def discover(
     if not settings.sources:
         raise UserError("no data was given. Name a folder of scans or a table with --data.")
     result, fold, listed_sources = Discovered(), settings.fold, set()
+    masks = _mask_patterns(settings)
     for path in dict.fromkeys(map(absolute, settings.sources)):
         try:
-            source = with_structures_as_labels(_read_source(path, settings, channels))
+            source = _read_source(path, masks.get(path), settings, channels)
+            source = with_structures_as_labels(source)
             cases = [identified(_with_defaults(case, settings), settings) for case in source.cases]
             folder = path if path.is_dir() else path.parent
             if fold and (listed := with_listed_fold(cases, folder, fold)):
@@ -61,6 +71,7 @@ def discover(
             if channel_names is not None:
                 channel_names = channel_names or next((c.channel_names for c in cases), ())
                 cases = [in_channel_order(case, channel_names) for case in cases]
+                result.problems += renamed_channels_warning(cases, channel_names)
             result.cases += cases
             result.problems += source.problems
         except UnusableFile as error:
@@ -138,12 +149,27 @@ def keep_dimensions(
     return Discovered(cases, discovered.problems)
 
 
-def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Discovered:
-    if not path.exists():
-        siblings = [other.name for other in path.parent.glob("*")]
-        matches = get_close_matches(path.name, siblings, n=1)
-        hint = f"Did you mean {matches[0]}?" if matches else "Check the path."
-        raise UnusableFile(path, f"does not exist. {hint}")
+def _mask_patterns(settings: DataSettings) -> dict[Path, Path]:
+    """Returns the mask pattern of each source that has one."""
+    patterns = [*filter(is_pattern, map(absolute, settings.sources))]
+    if settings.masks and len(settings.masks) != len(patterns):
+        raise UserError(
+            f"data.masks has {counted(len(settings.masks), 'pattern')}, but the data has "
+            f"{len(patterns)}. Give one for each pattern of scans, such as "
+            "'study/{case}/ct.nii.gz' --set 'data.masks=study/{case}/gtv.nii.gz'."
+        )
+    return dict(zip(patterns, map(absolute, settings.masks), strict=False))
+
+
+def _read_source(
+    path: Path, masks: Path | None, settings: DataSettings, channels: int | None
+) -> Discovered:
+    if is_pattern(path):
+        pattern = Pattern(path)
+        _check_exists(pattern.root)
+        result = read_pattern(pattern, Pattern(masks) if masks else None)
+        return _with_metadata(result, pattern.root, settings)
+    _check_exists(path)
     if term_files(path):
         raise UnusableFile(path, "holds terms, not scans. Only sat-knowledge learns from them.")
     if holds_sat_lines(path):
@@ -151,28 +177,63 @@ def _read_source(path: Path, settings: DataSettings, channels: int | None) -> Di
     if tables_by_kind := mimic_tables(path):
         return read_mimic(tables_by_kind, settings)
     if is_table(path) or (path.suffix.lower() == ".txt" and path.is_file()):
-        return read_tables([path], settings)
+        return _read_case_tables([path], path.parent, settings, channels)
     if path.is_file() and path.suffix.lower() != ".json":
         return _read_file(path, channels)
     description = path if path.is_file() else path / "dataset.json"
     if description.is_file():
-        result = read_decathlon(description)
-    elif tables := find_tables(path, settings, "image"):
+        result = read_decathlon(description, settings)
+    elif tables := find_tables(path, settings, "image") + ground_truth_tables(path):
         if len(tables) == 1 and holds_sat_lines(tables[0]):
             return read_sat_lines(tables[0])
-        return read_tables(tables, settings)
+        return _read_case_tables(tables, path, settings, channels)
     else:
-        result = read_folder(path, channels)
+        result = read_folder(path, settings, channels)
     if not (result.cases or result.problems):
         raise UnusableFile(
             path,
             f"holds no scans. Give a folder of {FORMATS} files, a Decathlon or nnU-Net folder, "
-            "or a table with an `image` column. Unpack any archive first.",
+            "a table with an `image` column, or a pattern.",
         )
-    for table in (patient_tables := find_tables(description.parent, settings, "case")):
-        add_patients_and_splits(result, table, settings)
-    if not description.is_file():
-        result.problems += unused_table_warnings(path, patient_tables)
+    return _with_metadata(result, description.parent, settings, warns=not description.is_file())
+
+
+def _check_exists(path: Path) -> None:
+    if not path.exists():
+        siblings = [other.name for other in path.parent.glob("*")]
+        matches = get_close_matches(path.name, siblings, n=1)
+        hint = f"Did you mean {matches[0]}?" if matches else "Check the path."
+        raise UnusableFile(path, f"does not exist. {hint}")
+
+
+def _read_case_tables(
+    tables: Sequence[Path], folder: Path, settings: DataSettings, channels: int | None
+) -> Discovered:
+    if len(tables) == 1 and names_case_folders(tables[0], settings):
+        result = read_folder(folder, settings, channels)
+        add_table(result, tables[0], settings, "image")
+        return result
+    result = read_tables(tables, settings)
+    if settings.split_version > 1:
+        add_listed_splits(result, folder)
+    return result
+
+
+def _with_metadata(
+    result: Discovered, folder: Path, settings: DataSettings, warns: bool = True
+) -> Discovered:
+    """Runs of format 1 were split by tables of cases alone."""
+    tables: dict[Path, Role] = dict.fromkeys(find_tables(folder, settings, "case"), "case")
+    if settings.split_version > 1:
+        of_scans = find_tables(folder, settings, "image")
+        of_patients = (t for t in find_tables(folder, settings, "patient") if t not in of_scans)
+        tables = dict.fromkeys(of_patients, "patient") | tables
+    for table, key in tables.items():
+        add_table(result, table, settings, key)
+    if settings.split_version > 1:
+        add_listed_splits(result, folder)
+    if warns:
+        result.problems += unused_table_warnings(folder, tables)
     return result
 
 

@@ -45,9 +45,12 @@ def parse_labels(declared: Any, path: Path) -> tuple[Labels | None, int | None]:
 
 
 def parse_regions(
-    declared: dict[str, Any], path: Path
+    declared: dict[str, Any], class_order: Any, path: Path
 ) -> tuple[Labels, int | None, dict[int, tuple[int, ...]]]:
-    """Parses nnU-Net's region-based labels, and numbers them 1, 2, ... in the declared order."""
+    """Parses nnU-Net's region-based labels.
+
+    `class_order` gives each region's value in a predicted label map, by default 1, 2, ...
+    """
     values = {
         name: entry if isinstance(entry, list) else [entry] for name, entry in declared.items()
     }
@@ -56,16 +59,20 @@ def parse_regions(
             raise UnusableFile(path, f"gives {name!r} the values {region}. Use 0 to {MAX_VALUE}.")
     ignore = values.pop("ignore", [None])[0]
     names = [name for name, region in values.items() if region != [0]]
-    labels = parse_labels({name: number for number, name in enumerate(names, start=1)}, path)[0]
-    return labels or {}, ignore, {n: tuple(values[name]) for n, name in enumerate(names, start=1)}
+    order = [*range(1, len(names) + 1)] if class_order is None else class_order
+    if not (isinstance(order, list) and len(order) == len(names) and all(order)):
+        raise UnusableFile(
+            path, f"has {len(names)} regions, so regions_class_order needs as many values above 0."
+        )
+    labels = parse_labels(dict(zip(names, order, strict=True)), path)[0] or {}
+    by_name = {name.strip(): tuple(region) for name, region in values.items()}
+    return labels, ignore, {number: by_name[name] for number, name in labels.items()}
 
 
-def read_label_names(*folders: Path) -> Labels | None:
-    """Reads the first `labels.json` in these folders, in the format that `predict` writes."""
-    for path in (folder / "labels.json" for folder in folders):
-        if path.is_file():
-            return parse_labels(read_json(path), path)[0]
-    return None
+def read_label_names(folder: Path) -> Labels | None:
+    """Reads the folder's `labels.json`, in the format that `predict` writes."""
+    path = folder / "labels.json"
+    return parse_labels(read_json(path), path)[0] if path.is_file() else None
 
 
 def label_key(name: str) -> str:

@@ -41,7 +41,9 @@ Role = Literal[
 
 class DataSettings(Settings):
     sources: Annotated[tuple[str, ...], Resume.PATH] = ()
-    """Data sources: folders or tables. `--data` sets them."""
+    """Data sources: folders, tables or patterns. `--data` sets them."""
+    masks: Annotated[tuple[str, ...], Resume.PATH] = ()
+    """Mask patterns, one for each pattern among the sources, such as `study/{case}/gtv.nii.gz`."""
     columns: dict[Role, str] = Field(default_factory=dict)
     """Column names of a table, by role, such as `patient: subject_code`."""
     findings: tuple[str, ...] | Auto = "auto"
@@ -66,6 +68,13 @@ class DataSettings(Settings):
     """Scope of patient ids: `per-source` if the same id means different patients in two sources."""
     split_version: Annotated[int, Field(ge=1, le=2)] = 2
     """Splitting rule. Runs of format 1 have 1, which splits each source alone, by ids as spelt."""
+
+    @field_validator("masks", mode="before")
+    @classmethod
+    def _one_or_several(cls, masks: object) -> object:
+        return (
+            (os.fspath(masks),) if masks and isinstance(masks, str | os.PathLike) else masks or ()
+        )
 
     @field_validator("fold", mode="before")
     @classmethod

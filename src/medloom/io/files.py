@@ -227,7 +227,8 @@ def parse_assignments(assignments: Sequence[str]) -> Tree:
             raise UserError(
                 f"--set {assignment} needs the form KEY=VALUE, as in --set optimizer.lr=1e-3."
             )
-        parsed = parse_yaml(value, f"--set {key}") if value.startswith(("[", "{")) else value
+        is_yaml = re.match(r"\[|\{(?!\w+(:[^\s{}]+)?\}.)", value)  # `{case}.png` is a pattern
+        parsed = parse_yaml(value, f"--set {key}") if is_yaml else value
         if (first := values.setdefault(key.strip(), parsed)) != parsed:
             raise UserError(f"--set gives {key} twice, as {first} and as {parsed}. Keep one.")
     return values

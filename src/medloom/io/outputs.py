@@ -56,6 +56,7 @@ class OutputFolder:
         kind: str,
         overwrite: bool | None = None,
         inputs: Iterable[PathLike] = (),
+        flag: str = "--out",
     ) -> None:
         """`kind` is `prediction`, `evaluation`, `comparison`, `inspection` or `embedding`.
 
@@ -64,7 +65,7 @@ class OutputFolder:
         """
         check_writable(path)
         self.path, self.kind, self.overwrite = path, kind, overwrite
-        self._inputs = inputs
+        self._inputs, self._remedy = inputs, f"Choose another {flag}"
         self._manifest = FileManifest(path)
         self._written: set[str] = set()
         self._backups: Path | None = None
@@ -144,17 +145,17 @@ class OutputFolder:
         path = self.path / name
         for parent in (self.path / folder for folder in Path(name).parents[:-1]):
             if os.path.lexists(parent) and not parent.is_dir():
-                raise UnusableFile(parent, "is a file, not a folder. Choose another --out.")
+                raise UnusableFile(parent, f"is a file, not a folder. {self._remedy}.")
         status = self.status(name, quick)
         if status is Status.ABSENT:
             return status
         refusal = f"exists, and is not an earlier {self.kind}"
         if path.is_dir() or self._is_input(name):
             what = "a folder" if path.is_dir() else "an input"
-            raise UnusableFile(path, f"{refusal} but {what}. Choose another --out.")
+            raise UnusableFile(path, f"{refusal} but {what}. {self._remedy}.")
         if status is Status.FOREIGN and not self.overwrite:
             flag = "" if self.overwrite is None else ", or replace it with --overwrite"
-            raise UnusableFile(path, f"{refusal}. Choose another --out{flag}.")
+            raise UnusableFile(path, f"{refusal}. {self._remedy}{flag}.")
         return status
 
     def _is_input(self, name: str) -> bool:

@@ -85,6 +85,19 @@ def in_channel_order(case: Case, target: Sequence[str]) -> Case:
     )
 
 
+def renamed_channels_warning(cases: Sequence[Case], target: Sequence[str]) -> list[Problem]:
+    """Warns if channels with names of their own could be matched only by their position."""
+    for case in cases:
+        own = case.channel_names
+        if len(own) == len(target) > 1 and own != tuple(target) and not own[0].isdecimal():
+            message = (
+                f"has the channels {', '.join(own)}, which are taken as {', '.join(target)}. "
+                "A table or a pattern with {channel:a|b} can give another order."
+            )
+            return [Problem(case.images[0], "warning", message)]
+    return []
+
+
 def distinct_channel_names(names: Sequence[str]) -> tuple[str, ...]:
     """Returns the normalised names, or nothing unless there are several and all are distinct."""
     keys = tuple(name.strip().lower() for name in names)

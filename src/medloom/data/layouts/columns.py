@@ -15,12 +15,14 @@ from medloom.data.layouts.paths import entries_in, path_in
 from medloom.data.settings import DataSettings, Role
 from medloom.data.splits import split_name
 from medloom.io import names, tables
-from medloom.io.file_manifest import FileManifest
+from medloom.io.file_manifest import FileManifest, Status
 from medloom.io.files import UnusableFile
 from medloom.io.predictions import holds_probabilities
 
 MIN_REPORT_WORDS = 6
 MAX_LIKELY_CLASSES = 30
+LABEL_NAMES, DIMENSIONS = "label_names", "dimensions"
+"""The columns for the file that names a mask's values, and for whether a DICOM file is a volume."""
 
 _ID_NAMES = re.compile(r"(?!class|label|image)(.*_)?(id|uid|no|nr|number|code)|case|study|person")
 _IDS = ("image_id", "image_name", "image_index", "isic_id")
@@ -73,6 +75,11 @@ class Columns:
             if self.of[role] is None:
                 raise UnusableFile(table, f"has no column {name}. {did_you_mean(name, first)}")
 
+        # ISIC 2020's task is `target`, and its `diagnosis` is mostly unknown.
+        is_isic_2020 = {"benign_malignant", "target"} <= first.keys()
+        if is_isic_2020 and "label" not in settings.columns and settings.split_version > 1:
+            self.of["label"] = "target"
+
         def holds_splits(column: str) -> bool:
             cells = {row[column] for row in rows.values()} - {""}
             return len(cells) > 1 and all(map(split_name, cells))
@@ -107,6 +114,7 @@ class Columns:
         }
         """Maps each column such as `mask_liver` to the name of its structure."""
         content = {*self.images, *self.structures, *self.reports.columns, self.of["mask"]}
+        content |= {LABEL_NAMES, DIMENSIONS}
         self._metadata = {key: text for key, text in rows.headings.items() if key not in content}
 
     def cell(self, row: dict[str, str], role: Role) -> str:
@@ -159,7 +167,7 @@ def unused_column_warnings(
     return [Problem(table, "warning", message) for message in messages]
 
 
-def _read(table: Path, settings: DataSettings, role: Role) -> tables.Rows | None:
+def find_rows(table: Path, settings: DataSettings, role: Role) -> tables.Rows | None:
     usual = _names(role, settings)
 
     def is_header(cells: Sequence[str]) -> bool:
@@ -173,7 +181,7 @@ def _read(table: Path, settings: DataSettings, role: Role) -> tables.Rows | None
 
 def read_rows(table: Path, settings: DataSettings, role: Role) -> tables.Rows:
     """Reads a table that must have a column for `role`."""
-    rows = _read(table, settings, role)
+    rows = find_rows(table, settings, role)
     if rows is None:
         name = (role == "image" and tables.find_scan_column(table)) or "NAME"
         raise UnusableFile(
@@ -183,12 +191,14 @@ def read_rows(table: Path, settings: DataSettings, role: Role) -> tables.Rows:
         )
     if not rows:
         raise UnusableFile(table, "has a header but no rows. Add a row for each case.")
+    for row in rows.values():
+        row.update({key: tables.unquoted(cell) for key, cell in row.items() if cell[:1] == "'"})
     return rows
 
 
 def find_tables(folder: Path, settings: DataSettings, role: Role) -> list[Path]:
     """Returns the tables directly in a folder that have a column for `role`."""
-    read = ((path, _read(path, settings, role)) for path in _tables_in(folder))
+    read = ((path, find_rows(path, settings, role)) for path in _tables_in(folder))
     return [path for path, rows in read if rows and not holds_probabilities(rows)]
 
 
@@ -201,8 +211,12 @@ def _tables_in(folder: Path) -> list[Path]:
 
 def unused_table_warnings(folder: Path, read: Collection[Path]) -> list[Problem]:
     """Warns about tables that list scans, but are not read."""
-    unread = (path for path in _tables_in(folder) if path not in read)
-    return [Problem(path, "warning", cause) for path in unread if (cause := _why_unread(path))]
+    causes = {path: _why_unread(path) for path in _tables_in(folder) if path not in read}
+    manifest = FileManifest(folder)
+    for name in manifest.versions:
+        if is_table(folder / name) and manifest.status(name, "inspection") is Status.EDITED:
+            causes[folder / name] = "was edited, but is read only if you give it as the data."
+    return [Problem(path, "warning", cause) for path, cause in causes.items() if cause]
 
 
 def _why_unread(table: Path) -> str | None:

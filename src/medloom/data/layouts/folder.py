@@ -1,83 +1,78 @@
-"""Reads a folder of scans, whose sub-folders may name splits, classes and masks."""
+"""Reads a folder of scans, whose sub-folders may name splits, patients, classes and masks."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from medloom.data.cases import UNKNOWN, Case, Discovered, Problem, Source
 from medloom.data.layouts.channels import group_channels, image_cases
-from medloom.data.layouts.dicom import read_export, with_series
-from medloom.data.layouts.masks import add_masks, masks_among, scans_named_by
-from medloom.data.layouts.paths import (
-    PATIENT_NAMES,
-    files_under,
-    informative_folders,
-    is_among_masks,
-    label_names_for,
-    patient_by_path,
-    split_of_folder,
+from medloom.data.layouts.contents import (
+    Contents,
+    contents_of,
+    leave_out_bids_extras,
+    leave_out_companions,
 )
+from medloom.data.layouts.contrasts import cases_of_channels, contrasts_among
+from medloom.data.layouts.dicom import with_series
+from medloom.data.layouts.folder_names import (
+    add_classes_and_patients,
+    add_splits,
+    with_patient_and_split,
+)
+from medloom.data.layouts.label_names import source_of_folder
+from medloom.data.layouts.mask_files import masks_among
+from medloom.data.layouts.pairing import add_masks
+from medloom.data.layouts.paths import is_among_masks
+from medloom.data.settings import DataSettings
 from medloom.io import names
 from medloom.io.formats.dicom.series import Series
 
 
-def read_folder(folder: Path, channels: int | None = None) -> Discovered:
-    unreadable: list[Problem] = []
-    files = files_under(folder, unreadable)
-    volumes, images_2d = [*filter(names.is_volume, files)], [*filter(names.is_2d_image, files)]
-    export = read_export(files, keep_2d=scans_named_by(masks_among(images_2d, folder, True)))
-    result = Discovered(problems=unreadable + export.problems)
+def read_folder(folder: Path, settings: DataSettings, channels: int | None = None) -> Discovered:
+    contents = contents_of(folder)
+    export = contents.export
+    leave_out_companions(contents)
     for stray in (series for series in export.series if is_among_masks(series.path, folder)):
         message = "is a DICOM image among masks, and is left out. Save it as DICOM SEG or NIfTI."
-        result.problems.append(Problem(stray.place, "warning", message))
+        contents.problems.append(Problem(stray.place, "warning", message))
     export.series = [series for series in export.series if not is_among_masks(series.path, folder)]
-    series_3d = [series for series in export.series if series.affine]
-    series_2d = [series for series in export.series if not series.affine]
-    for is_2d, paths, dicom in ((False, volumes, series_3d), (True, images_2d, series_2d)):
-        masks = masks_among(paths, folder, beside_series=bool(dicom))
-        scans = [path for path in paths if path not in masks]
-        classes = _classes_by_folder([*scans, *(series.place for series in dicom)], folder)
-        labels = label_names_for(masks, folder, *sorted({path.parent for path in masks}))
-        source = Source(folder, labels, classes=tuple(sorted({*classes.values()})))
-        subset = image_cases(scans, source) if is_2d else group_channels(scans, source, channels)
-        subset.cases = [_with_folder_metadata(case, classes) for case in subset.cases]
-        subset.cases += (_series_case(series, source, classes) for series in dicom)
-        gets_dicom_seg = is_2d != bool(series_3d or volumes)
-        add_masks(subset, masks, {*export.segmentations} if gets_dicom_seg else (), folder)
+    masks = masks_in(contents, folder)
+    leave_out_bids_extras(contents, folder, masks)
+    result = Discovered(problems=contents.problems)
+    has_volumes = bool(contents.volumes or any(series.affine for series in export.series))
+    for is_2d, files in ((False, contents.volumes), (True, contents.images)):
+        own_masks, scans = masks.intersection(files), [path for path in files if path not in masks]
+        source = source_of_folder(folder, own_masks, folder)
+        if is_2d:
+            subset = image_cases(scans, source)
+        else:
+            subset = _volume_cases(scans, own_masks, source, channels)
+        subset.cases = [with_patient_and_split(case, folder) for case in subset.cases]
+        dicom = (series for series in export.series if is_2d != bool(series.affine))
+        subset.cases += (_series_case(series, source) for series in dicom)
+        add_splits(subset, folder)
+        # Runs of format 1 must resume with the patients that they were split by.
+        add_classes_and_patients(subset, folder, keeps_together=settings.split_version > 1)
+        add_masks(subset, own_masks, export.segmentations if is_2d != has_volumes else (), folder)
         result.cases += subset.cases
         result.problems += subset.problems
     return result
 
 
-def _series_case(series: Series, source: Source, classes: dict[Path, str]) -> Case:
+def masks_in(contents: Contents, root: Path) -> set[Path]:
+    is_3d = {bool(series.affine) for series in contents.export.series}
+    volumes = masks_among(contents.volumes, root, beside_series=True in is_3d)
+    return volumes | masks_among(contents.images, root, beside_series=False in is_3d)
+
+
+def _volume_cases(
+    scans: Sequence[Path], masks: Collection[Path], source: Source, channels: int | None
+) -> Discovered:
+    contrasts = contrasts_among(scans, masks, channels)
+    grouped = cases_of_channels(contrasts, source)
+    others = group_channels([path for path in scans if path not in contrasts], source, channels)
+    return Discovered(grouped.cases + others.cases, grouped.problems + others.problems)
+
+
+def _series_case(series: Series, source: Source) -> Case:
     case = Case(source, (series.place,), (UNKNOWN,), names.stem(series.place), "")
-    return with_series(_with_folder_metadata(case, classes), [series])
-
-
-def _with_folder_metadata(case: Case, classes: dict[Path, str]) -> Case:
-    path, is_2d_image = case.images[0], names.is_2d_image(case.images[0])
-    parts = path.parts[len(case.source.path.parts) :]
-    name = names.stem(path) if is_2d_image else case.name
-    return replace(
-        case,
-        patient=patient_by_path(parts[:-1], name, is_2d_image),
-        split=next(filter(None, map(split_of_folder, parts)), None),
-        class_labels={classes[path]: 1} if path in classes else None,
-    )
-
-
-def _classes_by_folder(scans: Sequence[Path], root: Path) -> dict[Path, str]:
-    """Takes the classes from the first folder level at which the scans differ.
-
-    Folders that name splits or patients are not classes.
-    """
-    folders = {
-        path: parts
-        for path in scans
-        if (parts := informative_folders(path.parts[len(root.parts) : -1]))
-        and not PATIENT_NAMES.match(parts[0])
-    }
-    depths = range(min(map(len, folders.values()), default=1))
-    differing = (n for n in depths if len({parts[n] for parts in folders.values()}) > 1)
-    depth = next(differing, depths[-1])
-    return {path: parts[depth] for path, parts in folders.items()}
+    return with_series(with_patient_and_split(case, source.path), [series])

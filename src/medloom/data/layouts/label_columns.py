@@ -80,12 +80,12 @@ def _read_names(
             f"{counted(len(unknown), 'row')}, are read as unlabelled. Rename it if it is a class."
         )
         problems.append(Problem(table, "warning", message))
-    separator = "|" if column == "finding_labels" else ";"  # as in ChestX-ray14
     spellings: dict[str, str] = {}
     shared: dict[tuple[str, ...], dict[str, int]] = {}  # rows with equal labels share one dict
     labels = {}
     for number, row in rows.items():
-        names = [_normalised(name.strip()) for name in row[column].split(separator) if name.strip()]
+        parts = map(str.strip, re.split(r"[;|]", row[column]))
+        names = [_normalised(name) for name in parts if name]
         if names and cells[number] not in missing:
             classes = tuple(spellings.setdefault(label_key(name), name) for name in names)
             labels[number] = shared.setdefault(classes, dict.fromkeys(classes, 1))

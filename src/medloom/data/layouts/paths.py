@@ -5,14 +5,14 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path, PureWindowsPath
 
 from medloom.core.console import note, warn
 from medloom.core.errors import counted
 from medloom.data.cases import Problem
-from medloom.data.labels import Labels, read_label_names
+from medloom.data.layouts.words import names_masks
 from medloom.data.splits import split_name
 from medloom.io import names
 from medloom.io.file_manifest import BACKUP_MARKER, MANIFEST, OUTPUT_MARKERS, FileManifest, Status
@@ -108,21 +108,6 @@ def is_prediction(path: Path) -> bool:
     return any(path.relative_to(f).as_posix() in FileManifest(f).versions for f in folders)
 
 
-def label_names_for(masks: Collection[Path], *folders: Path) -> Labels | None:
-    """Reads the first `labels.json` that applies. That of `predict` names only predicted masks."""
-
-    def applies(folder: Path) -> bool:
-        if not (folder / "labels.json").is_file():
-            return False
-        manifest = FileManifest(folder)
-        if manifest.status("labels.json", "prediction") in (Status.EDITED, Status.FOREIGN):
-            return True
-        predicted = {folder / name for name in manifest.versions}
-        return bool(masks) and {*masks} <= predicted | {path.parent for path in predicted}
-
-    return read_label_names(*filter(applies, folders))
-
-
 @lru_cache(maxsize=1024)
 def informative_folders(parents: tuple[str, ...]) -> tuple[str, ...]:
     """Drops the folders that only name a split or are generic, such as `images`."""
@@ -163,6 +148,12 @@ def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+def id_key(name: str) -> str:
+    """Also ignores what a spreadsheet does to a number: it turns 00002 into 2, or into 2.0."""
+    number = re.fullmatch(r"([0-9]+)(\.0)?", name)
+    return (number[1].lstrip("0") or "0") if number else _key(name)
+
+
 class TablePaths:
     def __init__(self, table: Path, cells: Iterable[str]) -> None:
         self._table = table
@@ -191,7 +182,7 @@ class TablePaths:
         except OSError as error:
             raise damaged(path, error) from None
         if is_id:
-            matches = self._by_name.get(_key(cell), [])
+            matches = self._by_name.get(_key(cell)) or self._by_number.get(id_key(cell), [])
             same_kind = [file for file in matches if is_among_masks(file, folder) == is_mask]
             matches = same_kind or (matches if is_mask else [])
         elif (windows_path := PureWindowsPath(cell)).drive:
@@ -229,7 +220,10 @@ class TablePaths:
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:
         index = defaultdict(list)
-        files = files_under(self._table.parent)
+        files = files_under(folder := self._table.parent)
+        # ISIC's downloads unpack to a folder of ground truth beside a folder of images.
+        if names_masks(folder.name) and not any(names.has_suffix(f, names.SCANS) for f in files):
+            files = files_under(folder.parent)
         scans = [file for file in files if not file.suffix or names.has_suffix(file, names.SCANS)]
         for path in scans:
             for name in {path.name, names.stem(path)}:
@@ -238,6 +232,13 @@ class TablePaths:
         slices = (file for file in scans if not (names.is_volume(file) or names.is_2d_image(file)))
         for folder in {file.parent for file in slices}:
             index.setdefault(_key(folder.name), []).append(folder)
+        return index
+
+    @cached_property
+    def _by_number(self) -> dict[str, list[Path]]:
+        index = defaultdict(list)
+        for name in filter(str.isdecimal, self._by_name):
+            index[id_key(name)] += self._by_name[name]
         return index
 
 

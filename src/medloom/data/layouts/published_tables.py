@@ -1,6 +1,6 @@
-"""Reads tables, including the conventions of CheXpert, ISIC, RSNA, SIIM and MIMIC-CXR.
+"""Reads tables, with the conventions of CheXpert, ChestX-ray14, ISIC, RSNA, SIIM and MIMIC-CXR.
 
-CheXpert has one table per split, and ISIC a metadata table next to its ground truth. The chest
+CheXpert has one table per split, and ISIC a table of lesions next to its ground truth. The chest
 X-ray test sets of the zero-shot literature get the test cases that ACE-LoRA evaluates on.
 MIMIC-CXR has ids instead of paths, and labels and reports per study.
 """
@@ -20,6 +20,7 @@ from medloom.data.labels import UNCERTAIN, classes_of, label_key
 from medloom.data.layouts.columns import Columns, read_rows
 from medloom.data.layouts.label_columns import TableClasses, read_classes
 from medloom.data.layouts.table import read_case_table
+from medloom.data.layouts.words import split_in
 from medloom.data.settings import DataSettings
 from medloom.data.splits import split_name
 from medloom.io.files import UnusableFile
@@ -31,15 +32,18 @@ CHEXPERT_FIVE = ("Atelectasis", "Cardiomegaly", "Consolidation", "Edema", "Pleur
 RSNA_COLUMNS = {"patientid", "x", "y", "width", "height", "target"}
 SIIM_COLUMNS = {"imageid", "encodedpixels"}
 _MIMIC_TABLE = re.compile(r"mimic-cxr-[\d.]+-(split|metadata|chexpert|negbio)\.csv(\.gz)?")
+_NO_CASES = re.compile(r"BBox_List|sample_submission")
+"""Tables of ChestX-ray14 and of challenges that name images, but are not the list of cases."""
 _MIMIC_IDS = ("subject_id", "study_id", "dicom_id")
 
 
 def read_tables(tables: Sequence[Path], settings: DataSettings) -> Discovered:
     """Reads one table, or a folder's tables, which must be named for splits as in CheXpert."""
     tables = [table for table in tables if table not in map(_metadata_of, tables)]
+    tables = [table for table in tables if not _NO_CASES.match(table.name)] or tables
     if len(tables) == 1:
-        return _with_lesions(_read_any_table(tables[0], settings), tables[0], settings)
-    splits = [split_name(table.name.partition(".")[0]) for table in tables]
+        return _read_any_table(tables[0], settings)
+    splits = [split_in(table.name.partition(".")[0]) for table in tables]
     if None in splits or len({*splits}) < len(splits):
         listed = ", ".join(table.name for table in tables)
         raise UnusableFile(
@@ -72,6 +76,7 @@ def _read_any_table(table: Path, settings: DataSettings) -> Discovered:
         if not rows:
             raise
         return _read_rsna(table, rows) if "target" in rows.headings else _read_siim(table, rows)
+    result = _with_lesions(result, table, settings)
     return _as_chexpert_5x200(result) if settings.findings == "auto" else result
 
 
@@ -129,9 +134,20 @@ def _as_chexpert_5x200(discovered: Discovered) -> Discovered:
     return Discovered(cases, discovered.problems)
 
 
+def ground_truth_tables(folder: Path) -> list[Path]:
+    """Returns ISIC's tables, each of which unpacks into a folder of its name."""
+    return sorted(
+        path for path in folder.glob("*_GroundTruth/*.csv") if path.stem == path.parent.name
+    )
+
+
 def _metadata_of(table: Path) -> Path | None:
-    name, changes = re.subn(r"(?<=_)GroundTruth(?=\.)", "Metadata", table.name)
-    return table.with_name(name) if changes and table.with_name(name).is_file() else None
+    start, found, end = table.name.partition("_GroundTruth.")
+    folders = table.parents[:2] if found else ()
+    paths = (
+        f / f"{start}_{kind}.{end}" for f in folders for kind in ("Metadata", "LesionGroupings")
+    )
+    return next(filter(Path.is_file, paths), None)
 
 
 def _with_lesions(discovered: Discovered, table: Path, settings: DataSettings) -> Discovered:

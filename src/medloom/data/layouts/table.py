@@ -1,5 +1,6 @@
-"""Reads a table of cases, or a table that adds metadata to the cases of a folder."""
+"""Reads a table with a row for each case."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,21 +17,25 @@ from medloom.data.cases import (
 )
 from medloom.data.layouts.channels import distinct_channel_names
 from medloom.data.layouts.columns import (
+    DIMENSIONS,
+    LABEL_NAMES,
     Columns,
     patient_warnings,
     read_rows,
     unused_column_warnings,
 )
+from medloom.data.layouts.contrasts import named_modality
 from medloom.data.layouts.dicom import SeriesFinder, with_series
 from medloom.data.layouts.label_columns import read_classes
-from medloom.data.layouts.masks import with_mask
+from medloom.data.layouts.label_names import source_named_by, source_with_names
+from medloom.data.layouts.masks import with_masks
 from medloom.data.layouts.paths import (
     TablePaths,
-    label_names_for,
     path_in,
     patient_by_path,
     split_of_folder,
 )
+from medloom.data.layouts.words import split_in
 from medloom.data.settings import DataSettings
 from medloom.data.splits import split_name, unknown_split_message
 from medloom.io import names
@@ -46,10 +51,12 @@ def read_case_table(table: Path, settings: DataSettings) -> Discovered:
         raise UnusableFile(table, "has no column of files. Add one named `image`.")
     result = Discovered()
     used = {*columns.of.values(), *columns.images, *columns.structures, *columns.reports.columns}
+    used |= {LABEL_NAMES, DIMENSIONS}
     classes = read_classes(table, rows, columns.of["label"], used, settings, result.problems)
     cells = filter(None, (columns.cell(row, "mask") for row in rows.values()))
-    label_names = label_names_for([path_in(table.parent, cell) for cell in cells], table.parent)
-    source = Source(table, label_names, None, classes.names, classes.multi_label)
+    masks = [path_in(table.parent, cell) for cell in cells]
+    source = source_with_names(table, masks, [table.parent])
+    source = replace(source, classes=classes.names, multi_label=classes.multi_label)
     result.problems += patient_warnings(table, rows, columns)
     read_row = _RowReader(source, rows, columns)
     with progress("Finding", len(rows)) as advance:
@@ -68,46 +75,11 @@ def read_case_table(table: Path, settings: DataSettings) -> Discovered:
     return result
 
 
-def add_patients_and_splits(discovered: Discovered, table: Path, settings: DataSettings) -> None:
-    """Adds the patients, splits and classes of a table with a `case` column to existing cases."""
-    rows = read_rows(table, settings, "case")
-    columns = Columns(table, rows, settings)
-    indices = {case.name: index for index, case in enumerate(discovered.cases)}
-    if len(indices) < len(discovered.cases):
-        raise UnusableFile(table, "names cases, but scans share a name. Add an `image` column.")
-    # Next to `volume_ml`, the column `label` names a structure that `predict` measured.
-    label = None if "volume_ml" in rows.headings else columns.of["label"]
-    used, cases = {*columns.of.values()}, discovered.cases
-    classes = read_classes(table, rows, label, used, settings, discovered.problems)
-    if classes.names and cases:
-        source = replace(cases[0].source, classes=classes.names, multi_label=classes.multi_label)
-        discovered.cases = [replace(case, source=source, class_labels=None) for case in cases]
-    for number, row in rows.items():
-        name, split = columns.cell(row, "case"), columns.cell(row, "split")
-        index = indices.get(name, indices.get(names.stem(Path(name))))
-        if index is None:
-            message = f"names the case {name!r} in row {number}, but there is no such scan."
-            discovered.problems.append(Problem(table, "warning", message))
-        elif split and not split_name(split):
-            raise UnusableFile(table, unknown_split_message(split, number))
-        else:
-            case = discovered.cases[index]
-            patient = columns.cell(row, "patient")
-            discovered.cases[index] = replace(
-                case,
-                patient=patient or case.patient,
-                patient_id=patient or case.patient_id,
-                split=split_name(split) or case.split,
-                class_labels=classes.class_labels.get(number, case.class_labels),
-                columns=(case.columns or {}) | columns.metadata(row),
-            )
-
-
 def _split_warnings(table: Path, cases: Sequence[Case]) -> list[Problem]:
     """Warns about split folders, which only count when the folder itself is given as the data."""
     folders = {case.images[0].parent for case in cases}
     relative = (f.relative_to(table.parent) for f in folders if f.is_relative_to(table.parent))
-    splits = {next(filter(None, map(split_of_folder, folder.parts)), None) for folder in relative}
+    splits = {split_of_folder(name) or split_in(name) for path in relative for name in path.parts}
     if len(split_names := sorted(filter(None, splits))) < 2:
         return []
     message = (
@@ -120,6 +92,8 @@ def _split_warnings(table: Path, cases: Sequence[Case]) -> list[Problem]:
 class _RowReader:
     def __init__(self, source: Source, rows: Rows, columns: Columns) -> None:
         self._source, self._columns = source, columns
+        self._sources = {"": source}
+        """The source for each cell of `label_names`."""
         file_columns = [*filter(None, (*columns.images, *columns.structures, columns.of["mask"]))]
         cells = (row[column] for row in rows.values() for column in file_columns)
         self._paths, self._finder = TablePaths(source.path, cells), SeriesFinder()
@@ -130,9 +104,7 @@ class _RowReader:
         }
         suffixes = [column.removeprefix("image_") for column in columns.images]
         self._channel_names = distinct_channel_names(suffixes)
-        self._modalities = [
-            name if name in ("ct", "mr", "pet") else None for name in map(modality_name, suffixes)
-        ]
+        self._modalities = [*map(named_modality, suffixes)]
 
     def __call__(self, row: dict[str, str], number: int) -> Case:
         table, columns = self._source.path, self._columns
@@ -144,22 +116,23 @@ class _RowReader:
         if split and not split_name(split):
             raise UnusableFile(table, unknown_split_message(split, number))
 
-        def file(column: str) -> Path:
+        def file(column: str, cell: str = "") -> Path:
             is_mask = column not in columns.images
-            return self._paths.find(row[column], number, column in self._ids, is_mask)
+            return self._paths.find(cell or row[column], number, column in self._ids, is_mask)
 
         images = tuple(map(file, columns.images))
         if names.is_2d_image(images[0]) and len(images) > 1:
             raise UnusableFile(
                 table, f"has several 2D images in row {number}. Put each in a separate row."
             )
-        modality = modality_name(columns.cell(row, "modality"))
-        modalities = tuple(declared or modality for declared in self._modalities)
+        source, modalities = self._source_of(row), self._modalities_of(row)
         case = Case(
-            self._source, images, modalities, "", "", None, split_name(split), self._channel_names
+            source, images, modalities, "", "", None, split_name(split), self._channel_names
         )
-        if (column := columns.of["mask"]) and row[column]:
-            case = with_mask(case, file(column))
+        if (column := columns.of["mask"]) and (cell := row[column]):
+            is_list = ";" in cell and not os.path.exists(path_in(table.parent, cell))  # noqa: PTH110
+            cells = filter(None, map(str.strip, cell.split(";"))) if is_list else [cell]
+            case = with_masks(case, [file(column, part) for part in cells] or [file(column)])
         elif structures := [
             Structure(file(key), name) for key, name in columns.structures.items() if row[key]
         ]:
@@ -168,11 +141,29 @@ class _RowReader:
             raise UnusableFile(
                 images[0], f"(row {number} of {table.name}) is both image and mask. Give its mask."
             )
-        return self._with_name_and_patient(case, columns.cell(row, "patient"))
+        is_volume = row.get(DIMENSIONS) in ("3", "3.0")
+        return self._with_name_and_patient(case, columns.cell(row, "patient"), is_volume)
 
-    def _with_name_and_patient(self, case: Case, patient: str) -> Case:
+    def _source_of(self, row: dict[str, str]) -> Source:
+        if (cell := row.get(LABEL_NAMES, "")) not in self._sources:
+            table = self._source.path
+            self._sources[cell] = replace(
+                source_named_by(path_in(table.parent, cell), table),
+                classes=self._source.classes,
+                multi_label=self._source.multi_label,
+            )
+        return self._sources[cell]
+
+    def _modalities_of(self, row: dict[str, str]) -> tuple[str, ...]:
+        """A cell such as `ct;pet` has one for each channel, also for those of a 4D file."""
+        cells = self._columns.cell(row, "modality").split(";")
+        if len(cells) > 1 and len(self._modalities) in (1, len(cells)):
+            return tuple(map(modality_name, cells))
+        return tuple(declared or modality_name(" ".join(cells)) for declared in self._modalities)
+
+    def _with_name_and_patient(self, case: Case, patient: str, is_volume: bool) -> Case:
         mask = case.structures[0].path if case.structures else case.mask
-        as_volume = len(case.images) > 1 or bool(mask and not names.is_2d_image(mask))
+        as_volume = is_volume or len(case.images) > 1 or bool(mask and not names.is_2d_image(mask))
         series = [self._finder.at(path, as_volume) for path in case.images]
         location = series[0].place if series[0] else case.images[0]
         # Whichever channel comes first, `NAME_0001` belongs to the case NAME.
