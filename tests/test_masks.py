@@ -70,10 +70,12 @@ def test_label_maps_are_found_under_common_naming_conventions(tmp_path, scan, ma
     }
 
 
-def test_a_mask_that_matches_two_contrasts_is_assigned_to_neither(tmp_path):
+def test_contrasts_that_share_a_mask_are_channels_except_in_runs_of_format_1(tmp_path):
     for path in ("images/a_T1.nii", "images/a_T2.nii", "labels/a_gt.nii"):
         save(tmp_path / path, MASK)
-    discovered = found_in(tmp_path)
+    [case] = found_in(tmp_path).cases
+    assert (case.channel_names, case.mask.name) == (("t1", "t2"), "a_gt.nii")
+    discovered = found_in(tmp_path, split_version=1)
     assert [case.mask for case in discovered.cases] == [None, None]
     assert "or several" in str(discovered.problems[0])
 
@@ -165,7 +167,7 @@ def test_a_mask_that_may_belong_to_another_scan_is_not_paired(tmp_path, files):
         save(tmp_path / name, MASK)
     discovered = found_in(tmp_path)
     assert [case.mask for case in discovered.cases] == [None] * (len(files) - 1)
-    assert "seems to be a mask" in discovered.problems[0].message
+    assert "seems to be a mask" in discovered.problems[-1].message
 
 
 def test_reads_one_folder_per_structure_and_warns_of_a_mask_taken_as_a_scan(tmp_path):

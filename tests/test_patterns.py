@@ -101,7 +101,7 @@ def test_a_second_pattern_says_which_files_are_masks(tmp_path, masks, expected):
 
 
 def test_a_pattern_matches_dicom_series_by_their_folder_or_their_files():
-    study = MORE_INPUTS / "dicom-no-preamble"
+    study = MORE_INPUTS / "dicom-two-packages"
     for pattern in ("{patient}", "{patient}/*"):
         [case] = read(study / pattern).cases
         assert (case.patient, case.dimensions) == ("a", 3)

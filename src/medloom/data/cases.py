@@ -163,6 +163,9 @@ class Discovered:
     cases: list[Case] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
+    def __add__(self, other: "Discovered") -> "Discovered":
+        return Discovered(self.cases + other.cases, self.problems + other.problems)
+
 
 def modality_name(text: str) -> str:
     """Normalises common spellings and MR sequences to `ct`, `mr` or `pet`; lower-cases others."""

@@ -1,6 +1,5 @@
 """Reads a folder of scans, whose sub-folders may name splits, patients, classes and masks."""
 
-from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from medloom.data.cases import UNKNOWN, Case, Discovered, Problem, Source
@@ -37,7 +36,8 @@ def read_folder(folder: Path, settings: DataSettings, channels: int | None = Non
     export.series = [series for series in export.series if not is_among_masks(series.path, folder)]
     masks = masks_in(contents, folder)
     leave_out_bids_extras(contents, folder, masks)
-    result = Discovered(problems=contents.problems)
+    # Runs of format 1 must resume with the cases and the patients that they began with.
+    result, is_new = Discovered(problems=contents.problems), settings.split_version > 1
     has_volumes = bool(contents.volumes or any(series.affine for series in export.series))
     for is_2d, files in ((False, contents.volumes), (True, contents.images)):
         own_masks, scans = masks.intersection(files), [path for path in files if path not in masks]
@@ -45,16 +45,16 @@ def read_folder(folder: Path, settings: DataSettings, channels: int | None = Non
         if is_2d:
             subset = image_cases(scans, source)
         else:
-            subset = _volume_cases(scans, own_masks, source, channels)
+            contrasts = contrasts_among(scans, own_masks, channels) if is_new else {}
+            subset = cases_of_channels(contrasts, source)
+            subset += group_channels([p for p in scans if p not in contrasts], source, channels)
         subset.cases = [with_patient_and_split(case, folder) for case in subset.cases]
         dicom = (series for series in export.series if is_2d != bool(series.affine))
         subset.cases += (_series_case(series, source) for series in dicom)
         add_splits(subset, folder)
-        # Runs of format 1 must resume with the patients that they were split by.
-        add_classes_and_patients(subset, folder, keeps_together=settings.split_version > 1)
+        add_classes_and_patients(subset, folder, keeps_together=is_new)
         add_masks(subset, own_masks, export.segmentations if is_2d != has_volumes else (), folder)
-        result.cases += subset.cases
-        result.problems += subset.problems
+        result += subset
     return result
 
 
@@ -62,15 +62,6 @@ def masks_in(contents: Contents, root: Path) -> set[Path]:
     is_3d = {bool(series.affine) for series in contents.export.series}
     volumes = masks_among(contents.volumes, root, beside_series=True in is_3d)
     return volumes | masks_among(contents.images, root, beside_series=False in is_3d)
-
-
-def _volume_cases(
-    scans: Sequence[Path], masks: Collection[Path], source: Source, channels: int | None
-) -> Discovered:
-    contrasts = contrasts_among(scans, masks, channels)
-    grouped = cases_of_channels(contrasts, source)
-    others = group_channels([path for path in scans if path not in contrasts], source, channels)
-    return Discovered(grouped.cases + others.cases, grouped.problems + others.problems)
 
 
 def _series_case(series: Series, source: Source) -> Case:

@@ -85,6 +85,8 @@ def pattern_of(paths: Sequence[Path], root: Path, folders: Mapping[str, str] = {
     stems = [*map(names.stem, alike)]
     start, end = _common_ends(stems)
     cases = [stem[len(start) : len(stem) - len(end)] for stem in stems]
+    if any(cases) and not all(cases):  # a field cannot be empty
+        start, end, cases = "", "", stems
     parts: list[str] = []
     for name, column in zip(first, columns, strict=True):
         if column == cases or (not any(cases) and len({*column}) == len(column) > 1):
