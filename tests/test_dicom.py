@@ -84,7 +84,7 @@ def test_anonymised_series_stay_separate(tmp_path, series_uid):
     ]
 
 
-def test_echoes_become_volumes_and_other_repeated_positions_are_an_error(tmp_path):
+def test_echoes_become_volumes_and_repeats_that_nothing_orders_are_an_error(tmp_path):
     for echo in (1, 2):
         values = {"SeriesInstanceUID": "1.2", "SeriesNumber": 7, "EchoNumbers": echo}
         write_series(tmp_path / "t2", VOXELS * echo, AFFINE, f"E{echo}-", **values)

@@ -222,7 +222,7 @@ def test_statistics_of_a_volume_match_plain_versions(tmp_path, with_mask):
     foreground = values[loaded.mask > 0 if with_mask else values > -800]
     sample = foreground[:: foreground.size // 100_000]
     quantiles = np.quantile(sample, np.arange(0.001, 1, 0.002))
-    np.testing.assert_allclose(found.ct_quantiles, quantiles, atol=0.051)
+    np.testing.assert_allclose(found.ct_quantiles, [quantiles], atol=0.001)
     centre = [np.average(axis, weights=ct - ct.min()) for axis in np.indices(shape)]
     assert found.items[0].center == pytest.approx(nib.affines.apply_affine(affine, centre))
     if with_mask:

@@ -23,7 +23,7 @@ from medloom.comparison.subsets import Subset
 from medloom.core.errors import UserError
 from medloom.core.results import format_size
 from medloom.core.seeds import torch_seed
-from medloom.core.settings import flatten
+from medloom.core.settings import flatten, unflatten
 from medloom.data.cache import file_states
 from medloom.data.checks import CheckedCase
 from medloom.data.labels import label_key
@@ -48,6 +48,7 @@ from medloom.training.run import TrainingJob
 
 MIN_SEEDS = 3
 """Fewer seeds say too little about the luck of training for a trustworthy verdict."""
+KEPT_AS_BEGUN = {"data.split_version", "data.dicom_intensities", "preparation.window_per_channel"}
 CHOSEN_BY_THE_RUN = {"adapt", "adaptation", "freeze"}
 FORMAT_VERSION = 3
 """It is part of a trial's name. Raise it when a setting's default, or a result, changes."""
@@ -179,7 +180,8 @@ class FineTuning(Trials):
     def _adapt(self, candidate: Candidate, subset: Sequence[CheckedCase], folder: Path) -> Adapted:
         run, config = RunFolder(folder / "run"), candidate.config
         if saved := run.saved_settings():  # an earlier release may have begun the trial
-            config = config.changed({"data": {"split_version": saved["data"]["split_version"]}})
+            kept = {key: value for key, value in flatten(saved).items() if key in KEPT_AS_BEGUN}
+            config = config.changed(unflatten(kept))
             config = config.changed({key: saved[key] for key in saved.keys() & CHOSEN_BY_THE_RUN})
         # The comparison scores the model itself, so the run's own validation is kept short.
         brief = {

@@ -22,7 +22,7 @@ from medloom.io.formats.itk import data_files, is_itk
 Kind = Literal["surveys", "prepared", "images", "features", "pseudo-labels"]
 
 # Increase this whenever reading or preprocessing changes its output, to invalidate old entries.
-_REVISION = 5
+_REVISION = 6
 
 READER_THREADS = 4
 """The most threads that read scans. A `ReaderPool` uses fewer if cores or memory are short."""

@@ -11,6 +11,7 @@ from typing import Literal
 from medloom.io import names
 from medloom.io.files import UnusableFile, pretty_path
 from medloom.io.formats.dicom.series import Series
+from medloom.io.formats.dicom.values import Intensities
 from medloom.io.volume import RAS
 
 UNKNOWN = "auto"
@@ -106,6 +107,8 @@ class Case:
     """The number that a regression predicts. Its task reads that from the label."""
     further_masks: tuple[Path, ...] = ()
     """Label maps that add to `mask`, as `NAME_mask_1` adds a second lesion to `NAME_mask`."""
+    dicom_intensities: Intensities = "standard"
+    """How the pixel values of DICOM files are read."""
 
     def series_of(self, path: Path) -> Series | None:
         return next((series for series in self.series if series.files[0] == str(path)), None)

@@ -1,7 +1,7 @@
 """Validates every case and collects its statistics before any long computation starts."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -23,12 +23,14 @@ from medloom.data.cache import (
     writing_with_checksum,
 )
 from medloom.data.cases import Case, Problem
+from medloom.data.channel_grids import RESAMPLED
 from medloom.data.labels import Labels, merge_labels
 from medloom.data.masks import Nesting, nested_labels
 from medloom.data.reading import is_nearly_black
 from medloom.data.signatures import SIGNATURE_REVISION
 from medloom.data.stats import CaseStats, case_stats
 from medloom.io.files import UnusableFile, pretty_path
+from medloom.io.formats.dicom.suv import SUV
 from medloom.io.volume import Grid
 
 
@@ -95,9 +97,11 @@ def check_cases(cases: Sequence[Case], cached: bool = True) -> CheckedCases:
         else:
             result.cases.append(CheckedCase(case, stats))
             result.problems += stats.warnings
+    result.problems = _with_one_note_of_resampling(result.problems)
     result.problems += _masks_among_scans(result.cases)
     result.problems += _mixed_binary_masks(result.cases)
     result.problems += _mixed_bit_depths(result.cases)
+    result.problems += _mixed_pet_units(result.cases)
     result.cases = _name_undeclared_labels(result.cases)
     result.problems += _duplicates(result.cases)
     return result
@@ -118,7 +122,7 @@ def _cached_stats(case: Case) -> CaseStats:
     if (states := file_states(case)) is None:
         return case_stats(case)  # the reader will report what is wrong
     key: list[object] = [states, case.modalities, case.source.labels, case.source.ignore]
-    key.append(SIGNATURE_REVISION)
+    key += [SIGNATURE_REVISION, case.dicom_intensities]
     key += [case.source.regions, case.orientation, repr(case.pieces), repr(case.structures)]
     path = entry_path("surveys", json.dumps(key))
     if checksum_matches(path):
@@ -180,6 +184,28 @@ def _mixed_bit_depths(cases: Sequence[CheckedCase]) -> list[Problem]:
         "or in 8 bits."
     )
     return [Problem(dark[0], "warning", message)]
+
+
+def _mixed_pet_units(cases: Sequence[CheckedCase]) -> list[Problem]:
+    units = Counter(checked.stats.pet_units for checked in cases if checked.stats.pet_units)
+    if len(units) < 2:
+        return []
+    *_, (rarest, _) = sorted(units.items(), key=lambda entry: (entry[0] != SUV, -entry[1]))
+    case = next(checked.case for checked in cases if checked.stats.pet_units == rarest)
+    counts = ", ".join(f"{count:,} in {name}" for name, count in units.most_common())
+    message = (
+        f"is in {rarest}, but the PET scans have mixed units, going by their headers or else "
+        f"their values: {counts}. Convert them all to SUV."
+    )
+    channel = case.modalities.index("pet") if "pet" in case.modalities else 0
+    return [Problem(case.images[channel % len(case.images)], "warning", message)]
+
+
+def _with_one_note_of_resampling(problems: Sequence[Problem]) -> list[Problem]:
+    notes = [problem for problem in problems if problem.message == RESAMPLED]
+    message = f"{RESAMPLED.removesuffix('.')} ({len(notes):,} in total)."
+    others = [problem for problem in problems if problem.message != RESAMPLED]
+    return others + [replace(note, message=message) for note in notes[:1]]
 
 
 def _duplicates(cases: Sequence[CheckedCase]) -> list[Problem]:

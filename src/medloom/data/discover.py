@@ -18,7 +18,7 @@ from medloom.data.layouts.channels import (
 )
 from medloom.data.layouts.columns import find_tables, is_table, unused_table_warnings
 from medloom.data.layouts.decathlon import read_decathlon, with_listed_fold
-from medloom.data.layouts.dicom import SeriesFinder, as_slices, as_volumes, with_series
+from medloom.data.layouts.dicom import as_slices, as_volumes, read_dicom_file
 from medloom.data.layouts.folder import read_folder
 from medloom.data.layouts.masks import with_structures_as_labels
 from medloom.data.layouts.matched import read_pattern
@@ -37,6 +37,7 @@ from medloom.data.splits import assign_fold
 from medloom.data.terms import term_files
 from medloom.io import names
 from medloom.io.files import UnusableFile, absolute, pretty_path
+from medloom.io.formats.dicom.directory import is_dicomdir
 from medloom.io.formats.sat_arrays import is_converted
 from medloom.io.model_folder import ModelInfo
 from medloom.io.scans import FORMATS
@@ -170,6 +171,8 @@ def _read_source(
         result = read_pattern(pattern, Pattern(masks) if masks else None)
         return _with_metadata(result, pattern.root, settings)
     _check_exists(path)
+    if is_dicomdir(path):
+        return read_folder(path, settings, channels)
     if term_files(path):
         raise UnusableFile(path, "holds terms, not scans. Only sat-knowledge learns from them.")
     if holds_sat_lines(path):
@@ -239,15 +242,16 @@ def _with_metadata(
 
 def _read_file(path: Path, channels: int | None) -> Discovered:
     source = Source(path.parent)
-    if series := SeriesFinder().at(path):
-        name = names.stem(path)
-        return Discovered([with_series(Case(source, (path,), (UNKNOWN,), name, name), [series])])
+    if dicom := read_dicom_file(path):
+        return dicom
     if names.is_2d_image(path):
         return image_cases([path], source)
     return group_channels(channel_files(path, channels or 1), source, channels)
 
 
 def _with_defaults(case: Case, settings: DataSettings) -> Case:
+    if case.dicom_intensities != settings.dicom_intensities:
+        case = replace(case, dicom_intensities=settings.dicom_intensities)
     if case.dimensions == 2:
         return case
     modality = modality_name(settings.modality)

@@ -17,6 +17,7 @@ from medloom.io.files import UnusableFile, absolute
 from medloom.io.formats import itk
 from medloom.io.formats.images import pixels_of
 from medloom.io.formats.nifti import Scan, from_array, from_image, to_image
+from medloom.io.model_folder import ModelInfo
 from medloom.io.volume import Array
 
 IN_MEMORY = Path("the image")
@@ -36,10 +37,12 @@ def channels_of(volume: Any) -> list[Any]:
     return list(volume) if isinstance(volume, list | tuple) else [volume]
 
 
-def image_in_memory(image: Any, channels: tuple[str, ...]) -> tuple[Case, LoadedImage]:
+def image_in_memory(image: Any, model: ModelInfo) -> tuple[Case, LoadedImage]:
     path = absolute(image) if is_path(image) else IN_MEMORY
-    case = Case(Source(Path()), (path,), channels, "", "")
-    return case, load_image(path) if is_path(image) else _from_pixels(image)
+    case = Case(Source(Path()), (path,), model.modalities[0], "", "")
+    return case, load_image(path, model.dicom_intensities) if is_path(image) else _from_pixels(
+        image
+    )
 
 
 def _from_pixels(image: Any) -> LoadedImage:

@@ -12,10 +12,14 @@ import numpy as np
 from medloom.core.errors import counted
 from medloom.core.memory import NotEnoughMemory, claim_memory, is_out_of_memory
 from medloom.data.cases import UNKNOWN, Case, Problem
+from medloom.data.channel_grids import on_first_grid
 from medloom.data.chunks import in_c_order
-from medloom.data.grids import aligned_voxels
 from medloom.data.masks import Overlaps, read_labels, values_of
+from medloom.data.units import hounsfield_warnings
 from medloom.io.files import UnusableFile
+from medloom.io.formats.dicom.display import Display
+from medloom.io.formats.dicom.pixels import read_series
+from medloom.io.formats.dicom.values import Intensities
 from medloom.io.formats.images import read_2d_image
 from medloom.io.formats.nifti import Scan
 from medloom.io.model_folder import COLOUR, GREY
@@ -72,6 +76,14 @@ class LoadedImage:
     spacing_mm: tuple[float, float] | None = None
     hounsfield: tuple[float, float] | None = None
     """The minimum and maximum of a CT slice in HU. Its `pixels` are offset so that air is 0."""
+    display: Display | None = None
+    """How a DICOM image is to be shown, if `pixels` do not show it so yet."""
+
+    def displayed(self, rows: int = 1, columns: int = 1) -> "LoadedImage":
+        """Returns the image as a viewer shows it, at these strides."""
+        if not self.display:
+            return replace(self, pixels=self.pixels[::rows, ::columns])
+        return replace(self, pixels=self.display.pixels(rows, columns), display=None)
 
     @property
     def is_deep(self) -> bool:
@@ -131,9 +143,14 @@ def blaming_memory_on(case: Case) -> Iterator[None]:
 def load_case(case: Case) -> LoadedCase:
     with blaming_memory_on(case):
         if case.dimensions == 2:
-            return image_as_volume(case, load_image(case.images[0]))
+            return image_as_volume(case, load_image(case.images[0], case.dicom_intensities))
         per_file = len(case.modalities) if len(case.images) == 1 else 1
-        scans = [read_scan(path, per_file, case.series_of(path)) for path in case.images]
+        scans = [
+            read_series(series, case.dicom_intensities)
+            if (series := case.series_of(path))
+            else read_scan(path, per_file)
+            for path in case.images
+        ]
         return assemble_case(case, scans)
 
 
@@ -155,11 +172,15 @@ def image_as_volume(case: Case, image: LoadedImage) -> LoadedCase:
 
 def assemble_case(case: Case, scans: Sequence[Scan]) -> LoadedCase:
     warnings: list[Problem] = []
-    channels, first = [], scans[0].volume
+    channels, first = list[Array](), scans[0].volume
     for path, scan in zip(case.images, scans, strict=True):
         warnings += (Problem(path, "warning", message) for message in scan.warnings)
-        voxels = aligned_voxels(first, scan.volume, path, case.orientation)
-        channels.append(_replace_non_finite(voxels, path, warnings))
+        finite = Volume(_replace_non_finite(scan.volume.voxels, path, warnings), scan.volume.affine)
+        if channels:
+            scan = replace(scan, volume=finite)
+            channels.append(on_first_grid(case, path, scan, scans[0], warnings))
+        else:
+            channels.append(finite.reoriented(case.orientation).voxels)
     if len(channels) > 1:
         claim_memory(sum(channel.nbytes for channel in channels))
     voxels = channels[0] if len(channels) == 1 else np.concatenate(channels)
@@ -173,6 +194,7 @@ def assemble_case(case: Case, scans: Sequence[Scan]) -> LoadedCase:
         infer_modality(values) if modality == UNKNOWN else modality
         for modality, values in zip(case.modalities, voxels, strict=True)
     )
+    warnings += hounsfield_warnings(voxels, case.modalities, case.images)
     mask, overlaps = read_labels(case, first, warnings)
     image = Volume(voxels, first.reoriented(case.orientation).affine)
     return LoadedCase(scans, image, modalities, mask, warnings, overlaps)
@@ -200,8 +222,15 @@ def is_nearly_black(full_scale: int | None, white: int) -> bool:
     return full_scale is not None and 8 * full_scale < white
 
 
-def load_image(path: Path) -> LoadedImage:
-    image = read_2d_image(path)
+def load_image(path: Path, intensities: Intensities = "standard") -> LoadedImage:
+    return load_undisplayed(path, intensities).displayed()
+
+
+def load_undisplayed(path: Path, intensities: Intensities) -> LoadedImage:
+    """Leaves a DICOM image in its rescaled values, which identify it whatever its window is."""
+    image = read_2d_image(path, intensities)
+    if display := image.display:
+        return LoadedImage(image.pixels, display.warnings, image.spacing_mm, display=display)
     if not image.is_ct:
         return replace(checked_image(image.pixels, path), spacing_mm=image.spacing_mm)
     # All CT slices share one 12-bit scale that starts at air, whatever their rescale intercept.

@@ -1,6 +1,8 @@
 """Settings for finding, preprocessing and augmenting scans."""
 
 import os
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -23,6 +25,7 @@ from medloom.core.settings import (
 from medloom.data.cases import modality_name
 from medloom.data.splits import parse_fold
 from medloom.io.files import PathLike, absolute
+from medloom.io.formats.dicom.values import Intensities
 from medloom.io.volume import RAS, is_orientation
 
 Role = Literal[
@@ -54,6 +57,8 @@ class DataSettings(Settings):
     """Modality aliases: the modality that a source's name stands for, such as `LGE: mr`."""
     orientation: str = RAS
     """Orientation that volumes are reoriented to, such as `ASR`. It is stored with the model."""
+    dicom_intensities: Intensities = "standard"
+    """DICOM values in training: `rescaled` leaves out SUV, pixel padding and an X-ray's window."""
     train_cases: Count | None = None
     """Maximum number of training cases. A smaller subset is contained in every larger one."""
     train_share: Annotated[float, Field(gt=0, le=1)] = 1
@@ -119,7 +124,9 @@ class ModalitySettings(Settings):
 
 class PreprocessingSettings(Settings):
     modalities: Annotated[dict[str, ModalitySettings], Resume.FITTED] = Field(default_factory=dict)
-    """Spacing and normalisation by modality (`ct`, `mr`, `pet`, ...)."""
+    """Spacing and normalisation by modality (`ct`, `mr`, ...). `ct_2` is a second CT channel."""
+    window_per_channel: bool = True
+    """Whether each of several CT channels gets its own intensity window, as `ct`, `ct_2`, ..."""
     spacing_mm: Spacing | None = None
     """Target spacing for every modality, which overrides those above."""
     intensity: Literal["zscore", "clipped"] | None = None
@@ -140,9 +147,24 @@ class PreprocessingSettings(Settings):
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         for name in self.modalities:
-            if name != modality_name(name):
+            modality = re.sub(r"_\d+$", "", name)
+            if modality_name(name) not in (name, modality):
                 raise ValueError(f"write the modality {name} as {modality_name(name)}")
         return self
+
+    def of_channels(self, modalities: Sequence[str]) -> list[ModalitySettings]:
+        """A channel without settings of its own has those of its modality."""
+        pairs = zip(channel_keys(modalities), modalities, strict=True)
+        return [self.modalities.get(key) or self.modalities[modality] for key, modality in pairs]
+
+
+def channel_keys(modalities: Sequence[str]) -> list[str]:
+    """Numbers the channels that repeat a modality: `ct`, `ct_2`, ..."""
+    seen, keys = Counter[str](), []
+    for modality in modalities:
+        seen[modality] += 1
+        keys.append(modality if seen[modality] == 1 else f"{modality}_{seen[modality]}")
+    return keys
 
 
 class AugmentSettings(Settings):

@@ -16,14 +16,16 @@ from medloom.data.reading import (
     blaming_memory_on,
     image_as_volume,
     load_case,
-    load_image,
+    load_undisplayed,
 )
-from medloom.data.signatures import signature_of
+from medloom.data.signatures import MIN_SAMPLES, signature_of
+from medloom.data.units import is_hounsfield, pet_units
 from medloom.io.model_folder import COLOUR, GREY
 from medloom.io.volume import Array, Grid, Volume
 
 MAX_PIXELS_AVERAGED = 64**2
 MAX_MASK_VALUES = 5
+_QUANTILES = np.arange(0.001, 1, 0.002)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +66,7 @@ class CaseStats:
     warnings: tuple[Problem, ...]
     spacing_mm: tuple[float, float, float] = (1.0, 1.0, 1.0)
     packed_quantiles: bytes = b""
-    """`ct_quantiles` in tenths of a HU, as int32. As floats they would dominate the size."""
+    """`ct_quantiles` as float32. As text they would dominate the size."""
     mask_digest: str | None = None
     mask_values: tuple[int, ...] = ()
     """The labels that the mask holds."""
@@ -76,6 +78,14 @@ class CaseStats:
     """Only a 2D image has pixel statistics."""
     packed_affine: bytes = b""
     """The affine of a volume's first file, as float64."""
+    display_digest: str = ""
+    """Identifies the window of a DICOM image, which `digest` does not depend on."""
+    pet_units: str = ""
+
+    @property
+    def input_digest(self) -> str:
+        """Identifies what preprocessing starts from."""
+        return self.digest + self.display_digest
 
     @property
     def stored_grid(self) -> Grid | None:
@@ -87,8 +97,13 @@ class CaseStats:
 
     @property
     def ct_quantiles(self) -> Array:
-        """Evenly spaced quantiles of the foreground or, without a mask, of the body."""
-        return np.frombuffer(self.packed_quantiles, "<i4") / 10
+        """Evenly spaced quantiles of the foreground or, without a mask, of the body.
+
+        It has a row for each CT channel, or none if there is no foreground.
+        """
+        return (
+            np.frombuffer(self.packed_quantiles, "<f4").reshape(-1, len(_QUANTILES)).astype(float)
+        )
 
 
 def case_stats(case: Case) -> CaseStats:
@@ -98,25 +113,30 @@ def case_stats(case: Case) -> CaseStats:
 
 def _image_stats(case: Case) -> CaseStats:
     path = case.images[0]
-    image = load_image(path)
-    pixels, (black, white) = image.pixels, image.value_range(0)
-    height, width, channels = pixels.shape
+    source = load_undisplayed(path, case.dicom_intensities)
+    height, width, channels = source.pixels.shape
     stride = max(1, round((width * height / MAX_PIXELS_AVERAGED) ** 0.5))
-    sample = np.moveaxis(pixels[::stride, ::stride], 2, 0).reshape(channels, -1)
+    sample = np.moveaxis(source.displayed(stride, stride).pixels, 2, 0).reshape(channels, -1)
+    image, display_digest = source, ""
+    if display := source.display:  # the statistics need no more of it than the signature does
+        image = source.displayed(*(max(1, side // MIN_SAMPLES[2]) for side in (height, width)))
+        display_digest = array_digest(display.table) + str(display.padding is None)
+    black, white = image.value_range(0)
     values = (sample.astype(np.float64, order="C") - black) / (white - black)
     means, stds = tuple(values.mean(1).tolist()), tuple(values.std(1).tolist())
-    intensity = image.hounsfield or (float(pixels.min()), float(pixels.max()))
+    intensity = image.hounsfield or (float(source.pixels.min()), float(source.pixels.max()))
     stats = CaseStats(
         items=(FileStats(str(path), (width, height), image.spacing_mm, intensity, None),),
-        digest=array_digest(pixels),
-        signature=signature_of(pixels),
+        digest=array_digest(source.pixels),
+        display_digest=display_digest,
+        signature=signature_of(image.pixels),
         modalities=GREY if channels == 1 else COLOUR,
         shape=(width, height, 1),
         warnings=tuple(Problem(path, "warning", message) for message in image.warnings),
         looks_like_mask=intensity[0] == 0 and _has_few_values(sample),
         pixels=PixelStats(image.is_deep, image.full_scale, means, stds),
     )
-    return _with_mask(stats, image_as_volume(case, image)) if case.mask else stats
+    return _with_mask(stats, image_as_volume(case, source.displayed())) if case.mask else stats
 
 
 def _volume_stats(case: Case) -> CaseStats:
@@ -131,6 +151,7 @@ def _volume_stats(case: Case) -> CaseStats:
         modalities=loaded.modalities,
         shape=loaded.image.grid.shape,
         packed_quantiles=_packed_quantiles(loaded),
+        pet_units=pet_units(loaded.scans, loaded.image.voxels, loaded.modalities),
         warnings=(),
         looks_like_mask=items[0].intensity[0] == 0
         and _has_few_values(loaded.image.voxels[0, ::3, ::3]),
@@ -176,9 +197,10 @@ def _file_stats(path: Path, volume: Volume) -> FileStats:
 
 
 def _packed_quantiles(loaded: LoadedCase) -> bytes:
-    if "ct" not in loaded.modalities:
+    pairs = zip(loaded.image.voxels, loaded.modalities, strict=True)
+    if not (channels := [values for values, modality in pairs if modality == "ct"]):
         return b""
-    values = loaded.image.voxels[loaded.modalities.index("ct")]
+    values = next(filter(is_hounsfield, channels), channels[0]) if channels[1:] else channels[0]
     foreground = values > AIR_HU if loaded.mask is None else loaded.mask > 0
     if not (count := int(np.count_nonzero(foreground))):
         return b""
@@ -188,6 +210,6 @@ def _packed_quantiles(loaded: LoadedCase) -> bytes:
         indices = np.flatnonzero(slab)
         chosen.append(indices[-found % step :: step] + passed)
         passed, found = passed + slab.size, found + len(indices)
-    sample = np.sort(values[np.unravel_index(np.concatenate(chosen), values.shape)])
-    quantiles = np.quantile(sample, np.arange(0.001, 1, 0.002))
-    return np.rint(quantiles.clip(-1e8, 1e8) * 10).astype("<i4").tobytes()
+    voxels = np.unravel_index(np.concatenate(chosen), values.shape)
+    quantiles = [np.quantile(np.sort(channel[voxels]), _QUANTILES) for channel in channels]
+    return np.array(quantiles, "<f4").tobytes()

@@ -129,7 +129,7 @@ def _inference(model: LoadedModel, modalities: Sequence[str]) -> Tree:
 def _preprocessing(model: LoadedModel, modalities: Sequence[str]) -> list[Tree]:
     """Reproduces the steps of `data.preprocessing.volumes`."""
     settings = model.settings.preparation
-    intensities = [settings.modalities[name].intensity for name in modalities]
+    intensities = [channel.intensity for channel in settings.of_channels(modalities)]
     foreground = ", ".join(
         f"x[{n}] != 0" if intensity == "zscore" else f"x[{n}] > {getattr(intensity, 'low', 0)}"
         for n, intensity in enumerate(intensities)

@@ -29,6 +29,7 @@ from medloom.data.settings import DataSettings
 from medloom.inference.finite import require_finite
 from medloom.inference.model import Ensemble, LoadedModel
 from medloom.io.files import UnusableFile
+from medloom.io.formats.dicom.files import is_dicom
 from medloom.io.volume import Array
 
 CASES_PER_EXCHANGE = 1024
@@ -166,7 +167,14 @@ class Predictor(ABC, Generic[Model, In, Output]):
 
     def _preprocess(self, case: Case, loaded: object) -> dict[Model, Any]:
         """A file is read once, and each model preprocesses it with its settings."""
-        return {model: model.preprocessor(case, loaded) for model in self.models.members_for(case)}
+        inputs = {}
+        for model in self.models.members_for(case):
+            reads_alike = model.info.dicom_intensities == self.model.info.dicom_intensities
+            is_shared = reads_alike or not any(map(is_dicom, case.images))
+            inputs[model] = model.preprocessor(
+                case, loaded if is_shared else model.preprocessor.load(case)
+            )
+        return inputs
 
     def _outputs(self, batch: Sequence[dict[Model, In]]) -> list[tuple[In, Output]]:
         by_model = {

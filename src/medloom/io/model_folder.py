@@ -21,6 +21,7 @@ from medloom.io.files import (
     write_json,
     write_text,
 )
+from medloom.io.formats.dicom.values import Intensities
 from medloom.io.records import CaseRecord
 from medloom.io.torch_files import read_safetensors, write_safetensors
 from medloom.io.typical import TypicalFeatures, TypicalStructure
@@ -68,6 +69,8 @@ class ModelInfo(BaseModel):
     """The channels in the network's order, where the training data named several."""
     orientation: str = RAS
     """The orientation to which its volumes are reoriented."""
+    dicom_intensities: Intensities = "standard"
+    """How it reads DICOM values. A `config.json` without this key means `rescaled`."""
     labels: dict[int, str] = {}
     """Each class's value and name, in the network's order. A mask's background is not listed."""
     label_column: str | None = None

@@ -21,22 +21,29 @@ _BEFORE_PLANNER: Tree = {
     "swapped_labels": [],
 }
 """The same for runs of `segment` up to format 2."""
+_BEFORE_STANDARD_DICOM = {"dicom_intensities": "rescaled"}
+"""What the absence of this key means, in a model or a run's `data` of any format."""
 
 
 def upgrade_model(config: Tree) -> Tree:
     """Returns the content of a model folder's `config.json` in the current format."""
     for step in (_model_1_to_2, _model_2_to_3, _model_3_to_4)[int(config["format_version"]) - 1 :]:
         config = step(config)
-    return config
+    return _BEFORE_STANDARD_DICOM | config
 
 
 def upgrade_run(config: Tree) -> Tree:
     """Returns a run's `config.yaml`, or a recipe file, in the current format."""
-    if (version := str(config.get("format_version"))) not in ("1", "2"):
+    if (version := str(config.get("format_version"))) not in ("1", "2", "3"):
         return config
     config, data, method = config | {"format_version": 3}, config.get("data"), config.get("method")
     # A recipe that `medloom recipes` printed names no data, and so has no run to repeat.
     if not (isinstance(data, dict) and data.get("sources")):
+        return config
+    config["data"] = data = _BEFORE_STANDARD_DICOM | data
+    if "preparation" in config:
+        config = merge({"preparation": {"window_per_channel": False}}, config)
+    if version == "3":
         return config
     if version == "1":
         config = {"postprocessing": "none"} | config | {"data": {"split_version": 1} | data}

@@ -102,6 +102,7 @@ class Training(Method, Generic[Config, Sample]):
             encoder=encoder.name,
             preprocessor=data.preprocessor.name,
             orientation=config.data.orientation,
+            dicom_intensities=config.data.dicom_intensities,
             labels=data.labels,
             label_column=config.data.columns.get("label"),
             nesting=nesting_in(train, data.labels),

@@ -77,6 +77,8 @@ def _from_init(request: Request, init: ModelFolder) -> RunConfig:
             _with_image_encoder(request, info),
             defaults | inherited_image_settings(info),
         )
+    if info.steps:  # imported weights were never trained on medloom's reading of DICOM
+        defaults = merge(defaults, {"data": {"dicom_intensities": info.dicom_intensities}})
     if request.recipe.get("schedule", {}).get("warmup") == "0":
         # Without a warm-up, the gradients of a new head would damage the pretrained encoder.
         defaults["schedule"] = {"warmup": ScheduleSettings().warmup}

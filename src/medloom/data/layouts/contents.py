@@ -9,12 +9,13 @@ from pathlib import Path
 
 from medloom.core.errors import MAX_LISTED, counted
 from medloom.data.cases import Problem
-from medloom.data.layouts.dicom import Export, read_export
+from medloom.data.layouts.dicom import Export, files_of_dicomdir, read_export
 from medloom.data.layouts.mask_files import masks_by_name, scans_named_by
 from medloom.data.layouts.paths import files_under, is_among_masks
 from medloom.data.layouts.words import words_of
 from medloom.io import names, tables
 from medloom.io.files import UnusableFile
+from medloom.io.formats.dicom.directory import is_dicomdir
 from medloom.io.formats.dicom.files import is_dicom
 from medloom.io.formats.itk import data_files, is_itk
 from medloom.io.scans import FORMATS
@@ -56,7 +57,7 @@ def left_out(paths: Iterable[Path], reason: str) -> list[Problem]:
 
 def contents_of(folder: Path) -> Contents:
     problems: list[Problem] = []
-    files = files_under(folder, problems)
+    files = (files_of_dicomdir if is_dicomdir(folder) else files_under)(folder, problems)
     volumes, images = [*filter(names.is_volume, files)], [*filter(names.is_2d_image, files)]
     export = read_export(files, keep_2d=scans_named_by(masks_by_name(images, folder)))
     read = {*map(str, volumes + images), *(f for series in export.series for f in series.files)}

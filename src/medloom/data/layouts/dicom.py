@@ -8,10 +8,11 @@ from pathlib import Path
 
 from medloom.core.console import progress
 from medloom.core.errors import counted
-from medloom.data.cases import UNKNOWN, Case, Discovered, Problem, modality_name
+from medloom.data.cases import UNKNOWN, Case, Discovered, Problem, Source, modality_name
 from medloom.data.layouts.paths import PATIENT_NAMES, entries_in, files_under
 from medloom.io import names
 from medloom.io.files import UnusableFile
+from medloom.io.formats.dicom.directory import is_dicomdir, listed_files
 from medloom.io.formats.dicom.files import is_dicom
 from medloom.io.formats.dicom.headers import read_header
 from medloom.io.formats.dicom.series import Series, as_image, sort_images
@@ -32,7 +33,7 @@ def read_export(files: Sequence[Path], shown: bool = True, keep_2d: Collection[s
     headers, non_dicom = [], []
     with progress("Sorting", len(candidates), shown=shown) as advance:
         for path in candidates:
-            if path.name.upper() != "DICOMDIR" and is_dicom(path):
+            if not is_dicomdir(path) and is_dicom(path):
                 headers.append(read_header(path))
             elif not path.suffix[1:].isalpha() and re.search(r"\d", path.name):
                 non_dicom.append(path)
@@ -93,8 +94,9 @@ class SeriesFinder:
         """Returns None for other formats. A slice is a 2D image, unless `as_volume` is set."""
         if names.has_suffix(path, names.VOLUMES + names.IMAGES):
             return None
-        if path.is_dir():
-            export = read_export(files_under(path), shown=False)
+        if path.is_dir() or is_dicomdir(path):
+            files = files_under(path) if path.is_dir() else listed_files(path)[0]
+            export = read_export(files, shown=False)
             return _single_series(export.series, export.problems, path)
         if not (path.exists() and is_dicom(path)):
             return None
@@ -124,11 +126,44 @@ def _single_series(series: Sequence[Series], problems: Sequence[Problem], path: 
             raise UnusableFile(problem.path, problem.message)
     if not series:
         raise UnusableFile(path, "holds no DICOM series. Name a scan's file, or a series' folder.")
+    if len(series) > 1 and all(str(path) in volume.files for volume in series):
+        raise UnusableFile(
+            path,
+            f"holds {len(series)} volumes, where one is needed. Give the file or its folder to a "
+            "command, which makes a case of each, or convert it to NIfTI with dcm2niix.",
+        )
     if len(series) > 1:
         raise UnusableFile(
             path, f"holds {len(series)} scans instead of one. Name a file of the scan to use."
         )
     return series[0]
+
+
+def read_dicom_file(path: Path) -> Discovered | None:
+    """Makes a case of an image, or of each volume of a multi-frame file. Else returns None."""
+    planes = read_header(path).planes if is_dicom(path) else ()
+    export = read_export([path], shown=False) if len(planes) > 1 and all(planes) else Export()
+    if not export.series:
+        if not (single := SeriesFinder().at(path)):
+            return None
+        export = Export([single])
+    source, patient = Source(path.parent), names.stem(path)
+    cases = [
+        with_series(Case(source, (path,), (UNKNOWN,), names.stem(series.place), patient), [series])
+        for series in export.series
+    ]
+    return Discovered(cases, export.problems)
+
+
+def files_of_dicomdir(path: Path, problems: list[Problem]) -> list[Path]:
+    files, missing = listed_files(path)
+    if missing:
+        message = (
+            f"lists {counted(len(missing), 'file')} that cannot be found, such as {missing[0]}, "
+            "so a series may lack slices. Copy the whole export again."
+        )
+        problems.append(Problem(path, "warning", message))
+    return files
 
 
 def as_volumes(discovered: Discovered) -> Discovered:
@@ -154,7 +189,8 @@ def as_slices(discovered: Discovered) -> Discovered:
             continue
         for file in case.series[0].files:
             path = Path(file)
-            series = replace(case.series[0], place=path, files=(file,), frames=(0,), affine=None)
+            series = replace(case.series[0], place=path, files=(file,), frames=(0,))
+            series = replace(series, affine=None, uneven_indices=())
             image = replace(case, images=(path,), series=(series,), modalities=(UNKNOWN,))
             cases.append(replace(image, name=names.stem(path), mask=None, structures=()))
     return Discovered(cases, discovered.problems)

@@ -23,12 +23,14 @@ from medloom.data.layouts.pairing import add_masks
 from medloom.data.layouts.paths import is_among_masks
 from medloom.data.settings import DataSettings
 from medloom.io import names
+from medloom.io.formats.dicom.directory import is_dicomdir
 from medloom.io.formats.dicom.series import Series
 
 
 def read_folder(folder: Path, settings: DataSettings, channels: int | None = None) -> Discovered:
+    """`folder` may also be a DICOMDIR, which stands for the files of its folder that it lists."""
     contents = contents_of(folder)
-    export = contents.export
+    export, folder = contents.export, folder.parent if is_dicomdir(folder) else folder
     leave_out_companions(contents)
     for stray in (series for series in export.series if is_among_masks(series.path, folder)):
         message = "is a DICOM image among masks, and is left out. Save it as DICOM SEG or NIfTI."

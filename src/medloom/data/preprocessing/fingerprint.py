@@ -11,9 +11,14 @@ from medloom.core.settings import Shape, Spacing, resolved
 from medloom.data.checks import CheckedCase
 from medloom.data.components import Parts, parts_by_label
 from medloom.data.reading import load_case, load_mask
-from medloom.data.settings import IntensityWindow, ModalitySettings, PreprocessingSettings
-from medloom.data.stats import CaseStats
-from medloom.io.volume import IMAGE_THICKNESS_MM, Grid, is_single_slice, slice_axis_of
+from medloom.data.settings import (
+    IntensityWindow,
+    ModalitySettings,
+    PreprocessingSettings,
+    channel_keys,
+)
+from medloom.data.units import MAX_USUAL_SUV
+from medloom.io.volume import IMAGE_THICKNESS_MM, Array, Grid, is_single_slice, slice_axis_of
 
 ANISOTROPY_THRESHOLD = 3
 """A scan is anisotropic if the ratio of its spacings exceeds this."""
@@ -44,12 +49,36 @@ def fit_preprocessing(
             spacing = (spacing[0], spacing[1], IMAGE_THICKNESS_MM)
         if intensity == "auto":
             intensity = settings.intensity or (
-                _ct_window([checked.stats for checked in matching])
+                _ct_window(_ct_values(matching, 0), _has_several_ct(matching))
                 if modality == "ct"
                 else "zscore"
             )
         fitted[modality] = ModalitySettings(spacing_mm=spacing, intensity=intensity)
+        fitted |= _further_channels(modality, fitted[modality], matching, settings)
     return settings.model_copy(update={"modalities": fitted, "slice_axis": slice_axis})
+
+
+def _further_channels(
+    modality: str,
+    first: ModalitySettings,
+    cases: Sequence[CheckedCase],
+    settings: PreprocessingSettings,
+) -> dict[str, ModalitySettings]:
+    """Returns the settings of the channels that repeat a modality, where they have their own."""
+    count = max(checked.stats.modalities.count(modality) for checked in cases)
+    is_given = settings.modalities.get(modality, ModalitySettings()).intensity != "auto"
+    has_window = modality == "ct" and isinstance(first.intensity, IntensityWindow)
+    fitted = {}
+    for rank, key in enumerate(channel_keys([modality] * count)[1:], start=1):
+        intensity = settings.modalities.get(key, ModalitySettings()).intensity
+        if intensity == "auto" and has_window and settings.window_per_channel:
+            values = _ct_values(cases, rank)
+            # A window that was given for CT also holds for a second phase, but not for SUV.
+            is_shared = is_given and not _is_suv(values) and key not in settings.modalities
+            intensity = first.intensity if is_shared else _ct_window(values, may_be_suv=True)
+        if intensity != "auto":
+            fitted[key] = ModalitySettings(spacing_mm=first.spacing_mm, intensity=intensity)
+    return fitted
 
 
 def _slice_axis(cases: Sequence[CheckedCase]) -> int | None:
@@ -122,9 +151,27 @@ def _least_median(cases: Sequence[CheckedCase], measure: Callable[[Parts, Grid],
     return min(map(median, values.values()), default=math.inf)
 
 
-def _ct_window(scans: Sequence[CaseStats]) -> IntensityWindow:
-    values = np.concatenate([stats.ct_quantiles for stats in scans])
-    values = values if values.size else np.array([-1000.0, 1000.0])
+def _has_several_ct(cases: Sequence[CheckedCase]) -> bool:
+    return any(checked.stats.modalities.count("ct") > 1 for checked in cases)
+
+
+def _ct_values(cases: Sequence[CheckedCase], rank: int) -> Array:
+    """Pools the foreground of each case's CT channel with this index among its CT channels."""
+    rows = [checked.stats.ct_quantiles[rank : rank + 1].ravel() for checked in cases]
+    values = np.concatenate(rows)
+    return values if values.size else np.array([-1000.0, 1000.0])
+
+
+def _is_suv(values: Array) -> bool:
+    return bool(values.min() > -1 and np.median(values) < MAX_USUAL_SUV / 5)
+
+
+def _ct_window(values: Array, may_be_suv: bool) -> IntensityWindow:
+    if may_be_suv and _is_suv(values):
+        # A margin in HU would swamp it. The window starts at 0, so that edges keep their contrast.
+        high = round(float(np.percentile(values, 99.5)), 3)
+        mean, std = round(float(values.mean()), 3), round(float(values.std()), 3)
+        return IntensityWindow(low=0, high=max(high, 1), mean=mean, std=std or 1)
     low, high = np.percentile(values, (0.5, 99.5)).round().tolist()
     clipped = np.clip(values, low, high)
     return IntensityWindow(

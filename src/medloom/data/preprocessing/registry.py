@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from medloom.core.console import warn
 from medloom.data.cases import Discovered
 from medloom.data.discover import discover, keep_dimensions, with_model_orientation
 from medloom.data.preprocessing.base import Preprocessor
@@ -26,5 +27,9 @@ def discover_for(
     """Finds the cases that a model takes, in its orientation and its order of channels."""
     preprocessor = preprocessor_of(model)
     settings = with_model_orientation(settings, model)
+    asked = settings.dicom_intensities
+    if "dicom_intensities" in settings.model_fields_set and asked != model.dicom_intensities:
+        warn(f"data.dicom_intensities is for training. The model's is {model.dicom_intensities}.")
+    settings = settings.model_copy(update={"dicom_intensities": model.dicom_intensities})
     discovered = discover(settings, preprocessor.channels, preprocessor.channel_order(model))
     return keep_dimensions(discovered, [preprocessor.spatial_dims], consumer, with_masks)

@@ -42,7 +42,9 @@ from medloom.data.settings import (
     ImageSettings,
     IntensityWindow,
     PreprocessingSettings,
+    channel_keys,
 )
+from medloom.data.units import hounsfield_warnings
 from medloom.io.files import UnusableFile, pretty_path
 from medloom.io.formats import itk
 from medloom.io.model_folder import ModelInfo
@@ -121,8 +123,16 @@ class Resample(Preprocessor[LoadedCase]):
         return config["crops_per_scan"]
 
     def inherited_settings(self) -> Tree:
+        # A model whose CT channels share a window passes that on for each of them.
+        shared = {
+            key: self.parameters["ct"]
+            for kind in self.info.modalities
+            for key in channel_keys(["ct"] * kind.count("ct"))
+            if isinstance(self.settings.modalities["ct"].intensity, IntensityWindow)
+        }
+        modalities = shared | self.parameters
         return {
-            "preparation": {"modalities": self.parameters, "slice_axis": self.settings.slice_axis},
+            "preparation": {"modalities": modalities, "slice_axis": self.settings.slice_axis},
             "data": {"orientation": self.info.orientation},
         }
 
@@ -145,7 +155,7 @@ class Resample(Preprocessor[LoadedCase]):
         return replace(case, modalities=(UNKNOWN,) * self.channels)
 
     def load(self, case: Case) -> LoadedCase:
-        return load_case(case)
+        return load_case(replace(case, dicom_intensities=self.info.dicom_intensities))
 
     def from_memory(
         self, image: Any, modality: str | None, affine: ArrayLike | None
@@ -159,7 +169,7 @@ class Resample(Preprocessor[LoadedCase]):
         case = replace(volume_case(parts, self.channels), orientation=self.info.orientation)
         case = self.with_modality(case, modality)
         if is_path(parts[0]):
-            return case, load_case(case)
+            return case, self.load(case)
         scans = [scan_of(part, self.channels // len(parts), affine) for part in parts]
         return case, assemble_case(case, scans)
 
@@ -172,7 +182,10 @@ class Resample(Preprocessor[LoadedCase]):
         modalities = self._trained_modalities(case, loaded)
         loaded = self._with_slices_in_place(case, loaded)
         volume = preprocess_volume(loaded.image, modalities, self.settings, case.images[0])
-        return ScanInput(case, volume.voxels, [*loaded.warnings], volume.affine, loaded)
+        problems = [*loaded.warnings]
+        if modalities != case.modalities:  # loading has checked only what the case declares
+            problems += hounsfield_warnings(loaded.image.voxels, modalities, case.images)
+        return ScanInput(case, volume.voxels, [*dict.fromkeys(problems)], volume.affine, loaded)
 
     def _with_slices_in_place(self, case: Case, loaded: LoadedCase) -> LoadedCase:
         if (axis := resolved(self.settings.slice_axis)) is None:
@@ -196,6 +209,8 @@ class Resample(Preprocessor[LoadedCase]):
         # Intensities only distinguish CT from other modalities.
         is_ct = [modality == "ct" for modality in loaded.modalities]
         matching = [kind for kind in known if [modality == "ct" for modality in kind] == is_ct]
+        if not matching and any(is_ct):  # nnU-Net's data sets also declare SUV as CT
+            matching = [kind for kind in known if {*kind} == {"ct"}]
         likely, trained = "+".join(loaded.modalities), " or ".join(map("+".join, known))
         if len(matching or known) > 1:
             raise UnusableFile(path, f"could be {trained}. Say which: --set data.modality=NAME.")
@@ -249,7 +264,7 @@ class Resample(Preprocessor[LoadedCase]):
             *[trim] * self.settings.trim,
             "Resample linearly to the `spacing_mm` of the scan's modality, or of its first "
             "channel's, keeping voxel 0 in place.",
-            "Normalise each channel as its modality says.",
+            "Normalise each channel as its modality says, or a second one as `ct_2` says, if any.",
             "Run sliding-window inference with the patch size `window`, and pad a smaller scan "
             "with zeros.",
         ]
@@ -348,7 +363,7 @@ class Resample2d(Resample):
     def from_memory(
         self, image: Any, modality: str | None, affine: ArrayLike | None
     ) -> tuple[Case, LoadedCase]:
-        case, loaded = image_in_memory(image, self.info.modalities[0])
+        case, loaded = image_in_memory(image, self.info)
         return case, image_as_volume(case, loaded)
 
     def label_map_like(self, image: Any, label_map: Array, scan: LoadedCase) -> Any:

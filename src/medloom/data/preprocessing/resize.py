@@ -136,7 +136,8 @@ def cache_images(
     key = json.dumps([channels, sides, dtype, settings.white, settings.fit, settings.resampling])
     layout = channels, sides, dtype, settings.fit == "crop"
     cached = [
-        CachedImage(case, entry_path("images", case.stats.digest + key), *layout) for case in cases
+        CachedImage(case, entry_path("images", case.stats.input_digest + key), *layout)
+        for case in cases
     ]
     fill_cache(
         partial(_ensure_image, settings), [*{image.file: image for image in cached}.values()]
@@ -147,8 +148,8 @@ def cache_images(
 def _ensure_image(settings: ImageSettings, image: CachedImage) -> None:
     if checksum_matches(image.file):
         return
-    with blaming_memory_on(image.checked.case):
-        loaded = load_image(image.checked.case.images[0])
+    with blaming_memory_on(case := image.checked.case):
+        loaded = load_image(case.images[0], case.dicom_intensities)
         squares = (resize_image(loaded, side, settings) for side in image.sides if side)
         arrays = squares if image.dtype == "u1" else map(to_unit_range, squares)
         with writing_with_checksum(image.file) as temporary:
@@ -206,12 +207,12 @@ class Resize(Preprocessor[LoadedImage]):
         return inherited_image_settings(self.info)
 
     def load(self, case: Case) -> LoadedImage:
-        return load_image(case.images[0])
+        return load_image(case.images[0], self.info.dicom_intensities)
 
     def from_memory(
         self, image: Any, modality: str | None, affine: ArrayLike | None
     ) -> tuple[Case, LoadedImage]:
-        return image_in_memory(image, self.info.modalities[0])
+        return image_in_memory(image, self.info)
 
     def __call__(self, case: Case, loaded: LoadedImage) -> Input:
         problems = [Problem(case.images[0], "warning", text) for text in self._warnings(loaded)]

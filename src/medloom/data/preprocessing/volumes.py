@@ -37,7 +37,7 @@ def preprocess_volume(
     image: Volume, modalities: Sequence[str], settings: PreprocessingSettings, path: Path
 ) -> Volume:
     """Resamples, crops and normalises a reoriented image. `path` names it in messages."""
-    channels = [settings.modalities[modality] for modality in modalities]
+    channels = settings.of_channels(modalities)
     intensities = [channel.intensity for channel in channels]
     if is_converted(path):
         if any(intensity != "clipped" for intensity in intensities):
@@ -192,9 +192,9 @@ def cache_volumes(
 
 def _folder(checked: CheckedCase, settings: PreprocessingSettings) -> Path:
     stats, slice_axis = checked.stats, resolved(settings.slice_axis)
-    channels = [settings.modalities[modality].tree() for modality in stats.modalities]
-    key: list[object] = [stats.digest, stats.mask_digest, stats.spacing_mm, settings.trim, channels]
-    key += [stats.modalities, is_converted(Path(stats.items[0].path))]
+    channels = [channel.tree() for channel in settings.of_channels(stats.modalities)]
+    key: list[object] = [stats.input_digest, stats.mask_digest, stats.spacing_mm, settings.trim]
+    key += [channels, stats.modalities, is_converted(Path(stats.items[0].path))]
     key += [settings.image_pixels, settings.white] * bool(settings.image_pixels or settings.white)
     if slice_axis is not None:  # the header then decides the order of the axes
         key += [checked.grid(slice_axis).affine[:3, :3].round(3).tolist(), slice_axis]

@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from medloom.io.files import UnusableFile, damaged, replacing
+from medloom.io.formats.dicom.display import Display
 from medloom.io.formats.dicom.files import is_dicom
 from medloom.io.formats.dicom.pixels import read_image
+from medloom.io.formats.dicom.values import Intensities
 from medloom.io.volume import MAX_PIXELS, Array, check_pixels, claim_voxels
 
 if TYPE_CHECKING:
@@ -33,12 +35,13 @@ class DecodedImage:
     """An (H, W, 1 or 3) array of the file's values, not rescaled."""
     spacing_mm: tuple[float, float] | None = None
     is_ct: bool = False
+    display: Display | None = None
 
 
-def read_2d_image(path: Path) -> DecodedImage:
+def read_2d_image(path: Path, intensities: Intensities = "standard") -> DecodedImage:
     """Detects the format from the file's content."""
     if is_dicom(path):
-        return DecodedImage(*read_image(path))
+        return DecodedImage(*read_image(path, intensities))
     if (high_depth := _read_high_depth_tiff(path)) is not None:
         return DecodedImage(high_depth)
     with _opened_image(path) as image:

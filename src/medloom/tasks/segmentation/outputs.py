@@ -44,6 +44,13 @@ def check_source(case: Case, folder: MaskFolder) -> None:
             "is not DICOM, so a DICOM SEG could not refer to it. Give its series, or leave "
             "--format out.",
         )
+    series = case.series_of(case.images[0])
+    if folder.suffix == ".dcm" and series and series.uneven_indices:
+        raise UnusableFile(
+            series.place,
+            "has unevenly spaced slices, so its mask lies on a resampled grid, whose slices a "
+            "DICOM file could not refer to. Leave --format out, for a NIfTI mask.",
+        )
 
 
 def manifest_key(case: Case) -> str:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,11 @@ from medloom.io.files import UnusableFile, damaged
 from medloom.io.volume import Array
 
 _PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_STARTS_WITHOUT_PREAMBLE = (
+    *(b"\x08\0" + element for element in (b"\0\0", b"\5\0", b"\x08\0", b"\x16\0")),
+    *(b"\2\0" + element for element in (b"\0\0UL", b"\1\0OB", b"\2\0UI", b"\x10\0UI")),
+    b"DICM\2\0",
+)
 
 
 def is_dicom(path: Path) -> bool:
@@ -32,9 +38,8 @@ def is_dicom(path: Path) -> bool:
 
 
 def _has_dicom_signature(start: bytes) -> bool:
-    # Old exports have no preamble, and begin with one of the first tags of the group 0008.
-    first_elements = (b"\0\0", b"\5\0", b"\x08\0", b"\x16\0")
-    return start[128:] == b"DICM" or (start[:2] == b"\x08\0" and start[2:4] in first_elements)
+    # Old exports have no preamble, and begin with one of the first tags of the group 0002 or 0008.
+    return start[128:] == b"DICM" or start.startswith(_STARTS_WITHOUT_PREAMBLE)
 
 
 @cache
@@ -54,9 +59,11 @@ def opened(path: Path, pixels: bool = True) -> Iterator[Any]:
             if not _has_dicom_signature(start := file.read(132)):
                 raise damaged(path, "it has no DICOM signature" if start else "it is empty")
             file.seek(0)
-            dataset = pydicom.dcmread(file, stop_before_pixels=not pixels, force=True)
+            has_only_prefix = start[:4] == b"DICM" != start[128:]
+            stream = BytesIO(file.read()[4:]) if has_only_prefix else file
+            dataset = pydicom.dcmread(stream, stop_before_pixels=not pixels, force=True)
             # pydicom does not distinguish a truncated header from a short one.
-            dataset.stopped_at_pixels = bool(file.read(1))
+            dataset.stopped_at_pixels = bool(stream.read(1))
         if not dataset.file_meta.get("TransferSyntaxUID"):
             implicit, uid = dataset.original_encoding[0], pydicom.uid
             syntax = uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
@@ -77,6 +84,30 @@ def number(dataset: Any, keyword: str, default: float) -> float:
     return float(text(dataset, keyword) or default)
 
 
+def raw_text(dataset: Any, keyword: str) -> str:
+    """Reads an attribute that is stored as ASCII, many times faster than pydicom converts it."""
+    value = getattr(dataset.get_item(_tag(keyword)), "value", None) or b""
+    return (value.decode("latin-1") if isinstance(value, bytes) else str(value)).strip(" \0")
+
+
+@cache
+def _tag(keyword: str) -> Any:
+    from pydicom.tag import Tag
+
+    return Tag(keyword)
+
+
+def private_text(dataset: Any, group: int, creator: str, element: int) -> str:
+    """Returns the first value of a manufacturer's own attribute, or nothing if it is absent."""
+    try:
+        value = dataset.private_block(group, creator)[element].value
+    except KeyError:
+        return ""
+    if isinstance(value, bytes):
+        value = value.decode("latin-1").split("\\")
+    return "" if value is None else "".join(map(str, np.ravel(value)[:1])).strip(" \0")
+
+
 def frame_count(dataset: Any) -> int:
     return int(number(dataset, "NumberOfFrames", 1)) or 1
 
@@ -91,7 +122,9 @@ def functional_group(dataset: Any, frame: int, sequence: str) -> Any:
     return dataset
 
 
-def stored_frames(dataset: Any, frames: Sequence[int], path: Path) -> Iterator[Array]:
+def stored_frames(
+    dataset: Any, frames: Sequence[int], path: Path, keep_unused_bits: bool = False
+) -> Iterator[Array]:
     """Yields each frame's stored values, (H, W) or (H, W, 3) in RGB, in any transfer syntax."""
     from pydicom import pixels, uid
 
@@ -115,7 +148,8 @@ def stored_frames(dataset: Any, frames: Sequence[int], path: Path) -> Iterator[A
         # By default pydicom prefers GDCM, which crashes the process on some damaged files.
         safe_plugins = ("pyjpegls", "pylibjpeg", "pillow", "pydicom")
         plugin = next((name for name in safe_plugins if name in decoder.available_plugins), "")
-        yield from pixels.iter_pixels(dataset, indices=frames, decoding_plugin=plugin)
+        options: Any = {"correct_unused_bits": False} if keep_unused_bits else {}
+        yield from pixels.iter_pixels(dataset, indices=frames, decoding_plugin=plugin, **options)
 
 
 def _jpeg_frame(dataset: Any, frame: int, count: int) -> Array:

@@ -1,5 +1,6 @@
 """Reads a DICOM file's header: its patient and series, and the position of each frame."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from sys import intern
@@ -8,25 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from medloom.io.files import UnusableFile, damaged
-from medloom.io.formats.dicom.files import frame_count, functional_group, number, opened, text
+from medloom.io.formats.dicom.files import (
+    frame_count,
+    functional_group,
+    number,
+    opened,
+    raw_text,
+    text,
+)
 from medloom.io.volume import check_voxels
 
 PROJECTIONS = ("CR", "DX", "MG", "IO", "PX", "RF", "XA")
 MAX_FRAMES = 200_000
 _DEFLATED = "1.2.840.10008.1.2.1.99"
-_VARIANTS = (
-    ("MREchoSequence", "EffectiveEchoTime"),
-    ("", "EchoNumbers"),
-    ("", "EchoTime"),
-    ("MRDiffusionSequence", "DiffusionBValue"),
-    ("FrameContentSequence", "TemporalPositionIndex"),
-    ("", "TemporalPositionIdentifier"),
-    ("MRImageFrameTypeSequence", "FrameType"),
-    ("", "ImageType"),
-    ("", "AcquisitionNumber"),
-    ("", "TriggerTime"),
-)
-"""Attributes that may distinguish images at one position, each with its functional group."""
+_DECIMAL = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
 
 
 class Plane(NamedTuple):
@@ -57,6 +53,26 @@ class Header:
     """The plane of each frame."""
     syntax: str = ""
     fault: UnusableFile | None = None
+    instance: int | None = None
+    acquisition: tuple[str, str] = ("", "")
+    """The acquisition's number and time."""
+    thickness_mm: float = 0
+    """It is 0 if the file does not state it."""
+    frame_of_reference: str = ""
+
+    @property
+    def is_mosaic(self) -> bool:
+        return is_mosaic(self.description, all(self.planes))
+
+
+def is_mosaic(image_type: str, has_position: bool) -> bool:
+    """Whether a frame holds many slices side by side, as Siemens and United Imaging store them."""
+    return "MOSAIC'" in image_type or ("'VFRAME'" in image_type and not has_position)
+
+
+def mosaic_error(path: Path) -> UnusableFile:
+    problem = "is a mosaic, with many slices side by side in one image"
+    return UnusableFile(path, f"{problem}. Convert its series to NIfTI first, with dcm2niix.")
 
 
 def read_header(path: Path) -> Header:
@@ -84,6 +100,9 @@ def _header(path: Path, dataset: Any, series: tuple[str, ...]) -> Header:
     check_voxels(path, (*size, frames))
     if frames > MAX_FRAMES:
         raise UnusableFile(path, f"is too large: it claims over {MAX_FRAMES:,} frames. Split it.")
+    instance = raw_text(dataset, "InstanceNumber")
+    measures = functional_group(dataset, 0, "PixelMeasuresSequence") if frames > 1 else dataset
+    thickness = raw_text(measures, "SliceThickness")
     return Header(
         path,
         "image",
@@ -100,6 +119,10 @@ def _header(path: Path, dataset: Any, series: tuple[str, ...]) -> Header:
         if modality in PROJECTIONS and frames == 1
         else tuple(frame_plane(dataset, n) for n in range(frames)),
         intern(str(dataset.file_meta.TransferSyntaxUID)),
+        instance=int(instance) if instance.isdecimal() else None,
+        acquisition=(raw_text(dataset, "AcquisitionNumber"), raw_text(dataset, "AcquisitionTime")),
+        thickness_mm=float(thickness) if _DECIMAL.fullmatch(thickness) else 0,
+        frame_of_reference=intern(raw_text(dataset, "FrameOfReferenceUID")),
     )
 
 
@@ -130,10 +153,3 @@ def frame_plane(dataset: Any, frame: int) -> Plane | None:
     if not (np.isfinite([*start, *steps]).all() and steps[:3].any() and steps[3:].any()):
         return None
     return Plane(tuple(start.reshape(3).tolist()), tuple(steps.tolist()))
-
-
-def frame_variants(dataset: Any, frame: int) -> dict[str, str]:
-    return {
-        keyword: text(functional_group(dataset, frame, group) if group else dataset, keyword)
-        for group, keyword in _VARIANTS
-    }

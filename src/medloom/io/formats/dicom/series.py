@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,20 +11,22 @@ import numpy as np
 from medloom.core.errors import counted
 from medloom.io import names
 from medloom.io.files import UnusableFile, file_name
-from medloom.io.formats.dicom.headers import PROJECTIONS, Header
+from medloom.io.formats.dicom.headers import PROJECTIONS, Header, mosaic_error
+from medloom.io.formats.dicom.spacing import first_off_axis, slice_grid
 from medloom.io.formats.dicom.stacks import (
+    SAME_POSITION_MM,
     Slice,
     group_stacks,
+    offsets_along_normal,
     plane_normal,
     slice_path,
-    split_repeats,
 )
+from medloom.io.formats.dicom.variants import split_volumes
 from medloom.io.volume import LPS, check_voxels
 
-MAX_DEVIATION_STEPS = 0.2
-"""How far a slice may deviate from even spacing, in steps. A missing slice causes a third."""
 MAX_SCOUT_SLICES = 10
 _SCOUT = re.compile(r"LOCALI[SZ]ER|SCOUT|TOPOGRAM|SURVIEW|\bSURVEY\b")
+_REJOINED = "has a different series UID in each slice. By their positions, they are one volume."
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +46,9 @@ class Series:
     study: str
     modality: str
     warnings: tuple[str, ...] = ()
+    frame_of_reference: str = ""
+    uneven_indices: tuple[float, ...] = ()
+    """If the slices are resampled to an even spacing, the position of each on the grid's axis."""
 
     @property
     def path(self) -> Path:
@@ -58,6 +63,8 @@ class SortResult:
 
 
 def as_image(header: Header) -> Series:
+    if header.is_mosaic:
+        raise mosaic_error(header.path)
     if len(header.planes) > 1:
         raise UnusableFile(
             header.path,
@@ -76,13 +83,17 @@ def _series(
     warnings: Sequence[str] = (),
 ) -> Series:
     identifiers = first.series[0], first.patient, first.study, first.modality
-    return Series(location, files, frames, affine, *identifiers, tuple(warnings))
+    return Series(
+        location, files, frames, affine, *identifiers, tuple(warnings), first.frame_of_reference
+    )
 
 
 def sort_images(headers: Sequence[Header], apart: Collection[str] = ()) -> SortResult:
     """Slices whose names are in `apart` are kept as 2D images."""
     result = SortResult(errors=[header.fault for header in headers if header.fault])
-    images = [header for header in headers if header.kind == "image"]
+    images = [header for header in headers if header.kind == "image" and not header.is_mosaic]
+    mosaics = {(h.path.parent, h.series): h.path for h in reversed(headers) if h.is_mosaic}
+    result.errors += map(mosaic_error, reversed(mosaics.values()))
     kept_2d = {
         header.path
         for header in images
@@ -91,12 +102,15 @@ def sort_images(headers: Sequence[Header], apart: Collection[str] = ()) -> SortR
     result.series += (as_image(header) for header in images if header.path in kept_2d)
     images = [header for header in images if header.path not in kept_2d]
     positioned = [header for header in images if all(header.planes) and not header.is_colour]
-    stacks = [stack for stack in group_stacks(positioned) if not _is_scout(stack)]
+    stacks = [*group_stacks(positioned)]
+    rejoined = _stacks_without_shared_uid(positioned)
+    rejoined_uids = {stack[0].header.series[0] for stack in rejoined}
+    stacks = [stack for stack in stacks + rejoined if not _is_scout(stack)]
     volumes: list[tuple[list[Slice], list[str]]] = []
     single: set[Path] = set()
     for stack in stacks:
         try:
-            parts = split_repeats(stack)
+            parts = split_volumes(stack)
         except UnusableFile as error:
             result.errors.append(error)
             continue
@@ -104,9 +118,14 @@ def sort_images(headers: Sequence[Header], apart: Collection[str] = ()) -> SortR
         volumes += ((part, warnings) for part, warnings in parts if len(part) > 1)
     locations = _locations([stack for stack, _ in volumes])
     damaged = _damaged_series(headers)
+    with_faults = {header.path.parent for header in headers if header.fault}
     for (stack, warnings), location in zip(volumes, locations, strict=True):
         # A damaged first or last slice would leave no gap to detect.
-        if any((header.path.parent, header.series[0]) in damaged for header, _, _ in stack):
+        is_damaged = any((header.path.parent, header.series[0]) in damaged for header, *_ in stack)
+        if stack[0].header.series[0] in rejoined_uids:
+            is_damaged = stack[0].header.path.parent in with_faults
+            warnings = [*warnings, _REJOINED]
+        if is_damaged:
             reason = "is left out: a file that may be its slice is damaged."
             result.left_out.append((location, reason))
             continue
@@ -117,6 +136,36 @@ def sort_images(headers: Sequence[Header], apart: Collection[str] = ()) -> SortR
     stacked = {image.header.path for stack in stacks for image in stack} - single
     _add_images([header for header in images if header.path not in stacked], bool(stacked), result)
     return result
+
+
+def _stacks_without_shared_uid(headers: Sequence[Header]) -> list[list[Slice]]:
+    """Finds the volumes in which an anonymiser gave each slice its own series UID."""
+    counts, groups = Counter(header.series[0] for header in headers), defaultdict(list)
+    for header in headers:
+        uid, plane = header.series[0], header.planes[0]
+        if uid and plane and counts[uid] == len(header.planes) == 1:
+            identity = header.patient, header.modality, header.series[1], header.description
+            steps = tuple(round(step, 2) for step in plane.steps)
+            groups[header.path.parent, identity, steps].append(header)
+    stacks = (
+        stack
+        for first, *others in groups.values()
+        if len(others) > 1
+        for stack in group_stacks(
+            [first, *(replace(other, series=first.series, study=first.study) for other in others)]
+        )
+    )
+    return [*filter(_is_regular, stacks)]
+
+
+def _is_regular(stack: Sequence[Slice]) -> bool:
+    """Single slices of unrelated scans do not lie in a line, mostly at one spacing."""
+    steps = np.diff(offsets_along_normal(stack))
+    if len(steps := steps[steps >= SAME_POSITION_MM]) < 2:
+        return False
+    is_repeated = np.isclose(steps[1:], steps[:-1], rtol=0.05)
+    positions = np.array([image.plane.position for image in stack])
+    return bool(is_repeated.mean() >= 1 / 3) and first_off_axis(positions) is None
 
 
 def _is_scout(stack: Sequence[Slice]) -> bool:
@@ -189,28 +238,16 @@ def _locations(stacks: Sequence[list[Slice]]) -> list[Path]:
 
 def _volume(stack: list[Slice], location: Path, warnings: list[str]) -> Series:
     header, _, plane = stack[0]
-    if "MOSAIC" in header.description:
-        raise UnusableFile(header.path, "is a mosaic of slices. Convert it first, with dcm2niix.")
-    check_voxels(header.path, (*header.size, len(stack)))
-    positions = np.array([image.plane.position for image in stack])
-    step = (positions[-1] - positions[0]) / (len(stack) - 1)
-    even_offsets = np.outer(range(len(stack)), step)
-    deviations = np.linalg.norm(positions - positions[0] - even_offsets, axis=1)
-    if deviations.max() > MAX_DEVIATION_STEPS * np.linalg.norm(step):
-        gaps = np.linalg.norm(np.diff(positions, axis=0), axis=1)
-        widest = int(gaps.argmax())
-        raise UnusableFile(
-            stack[widest].header.path,
-            f"is followed by a gap of {gaps[widest]:.3g} mm, where other slices of its series are "
-            f"{gaps.min():.3g} mm apart: a slice is missing, or the spacing changes. "
-            "Export the complete series, with uniform spacing.",
-        )
+    step, count, uneven_indices, of_spacing = slice_grid(stack)
+    check_voxels(header.path, (*header.size, count))
+    warnings = [*warnings, *of_spacing]
     tilt = np.degrees(np.arccos(min(1, step @ plane_normal(plane) / np.linalg.norm(step))))
     if tilt > 0.5:
         warning = f"has a gantry tilt of {tilt:.0f}°; some viewers refuse its sheared NIfTI mask."
         warnings = [*warnings, warning]
     affine = np.eye(4)
-    affine[:3] = np.column_stack([plane.steps[:3], plane.steps[3:], step, positions[0]])
+    affine[:3] = np.column_stack([plane.steps[:3], plane.steps[3:], step, plane.position])
     files = tuple(str(image.header.path) for image in stack)
     frames, flat = tuple(image.frame for image in stack), tuple((LPS @ affine).ravel().tolist())
-    return _series(header, location, files, frames, flat, warnings)
+    series = _series(header, location, files, frames, flat, warnings)
+    return replace(series, uneven_indices=uneven_indices)
