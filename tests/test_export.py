@@ -17,6 +17,7 @@ from PIL import Image
 
 import medloom
 from medloom.exporters import graph
+from medloom.methods.loading import load_model
 
 from support.commands import run
 from support.phantoms import TINY, phantom, save, voxels_of, write_data_set
@@ -153,6 +154,17 @@ def test_the_monai_bundle_reproduces_the_mask_of_a_reoriented_scan(segmenter, tm
         < 0.03
         < np.mean(voxels_of(mask) > 0)
     )
+
+    # These are the files and keys that MONAI's bundle specification and its schema require.
+    root = tmp_path / "bundle"
+    assert json.loads((root / "configs/metadata.json").read_text()).keys() >= {
+        *("schema", "version", "monai_version", "pytorch_version", "numpy_version", "task"),
+        *("required_packages_version", "description", "authors", "copyright"),
+        "network_data_format",
+    }
+    weights = torch.load(root / "models/model.pt", weights_only=True)
+    expected = load_model(segmenter, "cpu", "fp32").module.state_dict()
+    torch.testing.assert_close(weights, expected)
 
 
 def test_a_bundle_keeps_channels_intensity_windows_and_label_values(tmp_path):

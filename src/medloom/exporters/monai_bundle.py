@@ -20,7 +20,11 @@ from medloom.io.files import file_name, make_folder, pretty_path, write_json, wr
 from medloom.methods.base import training_class_of
 from medloom.networks.heads import Segmenter
 
-NETWORK = "models/model.pt2"
+NETWORK, WEIGHTS = "models/model.pt2", "models/model.pt"
+SCHEMA = (
+    "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/"
+    "meta_schema_20240725.json"
+)
 COMMAND = (
     "python -m monai.bundle run --config_file {config} --bundle_root {root} "
     "--dataset_dir SCANS --output_dir MASKS"
@@ -41,6 +45,7 @@ def write(model: LoadedModel, draft: Path, path: Path) -> str:
         torch.export.save(program, draft / NETWORK)
         exported = torch.export.load(draft / NETWORK).module()
     graph.check(lambda inputs: [exported(*inputs).detach().numpy()], "torch.export")
+    torch.save(exported.state_dict(), draft / WEIGHTS)
 
     configs = {}
     for number, kind in enumerate(info.modalities):
@@ -109,7 +114,9 @@ def _inference(model: LoadedModel, modalities: Sequence[str]) -> Tree:
         "files": "$sorted(map(str, pathlib.Path(@dataset_dir).glob('[!.]*.nii*'))) "
         "or sys.exit('No NIfTI file lies directly in ' + str(@dataset_dir))",
         "datalist": f"$[{{'image': @files[n:n+{count}]}} for n in range(0, len(@files), {count})]",
-        "network": f"$torch.export.load(@bundle_root + '/{NETWORK}').module().to(@device)",
+        "network_def": f"$torch.export.load(@bundle_root + '/{NETWORK}').module()",
+        "weights": f"$torch.load(@bundle_root + '/{WEIGHTS}', weights_only=True)",
+        "network": "$(@network_def.load_state_dict(@weights), @network_def.to(@device))[1]",
         "preprocessing": {"_target_": "Compose", "transforms": _preprocessing(model, modalities)},
         "inferer": {
             "_target_": "SlidingWindowInferer",
@@ -175,7 +182,9 @@ def _metadata(model: LoadedModel) -> Tree:
 
     image = tensor("magnitude", info.channel_names or info.modalities[0])
     return {
+        "schema": SCHEMA,
         "version": "1.0.0",
+        "changelog": {"1.0.0": "Exported by medloom."},
         **{f"{name}_version": metadata.version(name) for name in ("monai", "numpy")},
         "pytorch_version": torch.__version__,
         "required_packages_version": {"nibabel": metadata.version("nibabel")},
