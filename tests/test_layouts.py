@@ -17,6 +17,7 @@ from medloom.data.discover import discover
 from medloom.data.settings import DataSettings
 from medloom.data.splits import assign_splits, subsample_cases
 
+from support.geometry import found_in
 from support.phantoms import phantom, save
 
 ROWS = [
@@ -84,8 +85,9 @@ def test_common_table_formats_and_encodings_give_the_same_cases(tmp_path, name, 
         for row in [["A title"], [], *ROWS]:
             sheet.append(row)
         book.save(tmp_path / name)
-    assert as_rows(cases_in(tmp_path / name), tmp_path) == ROWS[1:]
-    assert as_rows(cases_in(tmp_path), tmp_path) == ROWS[1:]
+    for discovered in map(found_in, (tmp_path / name, tmp_path)):
+        assert as_rows(discovered.cases, tmp_path) == ROWS[1:]
+        assert all("which gives 'Données'" in problem.message for problem in discovered.problems)
 
 
 @given(

@@ -64,7 +64,7 @@ def test_a_table_saved_in_any_way_gives_the_same_cases(
 
     discovered = found_in(folder)
 
-    assert not discovered.problems
+    assert all(encoding == "cp1252" and "UTF-8" in p.message for p in discovered.problems)
     assert [(case.images[0], case.patient, case.split) for case in discovered.cases] == [
         (folder / "my scans" / f"{n}.png", cell, "train") for n, cell in enumerate(cells)
     ]

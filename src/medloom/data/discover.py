@@ -1,7 +1,8 @@
 """Detects the layout of each DATA argument and lists its cases."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -36,7 +37,7 @@ from medloom.data.settings import DataSettings, Role
 from medloom.data.splits import assign_fold
 from medloom.data.terms import term_files
 from medloom.io import names
-from medloom.io.files import UnusableFile, absolute, pretty_path
+from medloom.io.files import UnusableFile, absolute, collecting_encoding_warnings, pretty_path
 from medloom.io.formats.dicom.directory import is_dicomdir
 from medloom.io.formats.sat_arrays import is_converted
 from medloom.io.model_folder import ModelInfo
@@ -60,7 +61,8 @@ def discover(
     masks = _mask_patterns(settings)
     for path in dict.fromkeys(map(absolute, settings.sources)):
         try:
-            source = _read_source(path, masks.get(path), settings, channels)
+            with _reporting_encodings(result.problems):
+                source = _read_source(path, masks.get(path), settings, channels)
             source = with_structures_as_labels(source)
             cases = [identified(_with_defaults(case, settings), settings) for case in source.cases]
             folder = path if path.is_dir() else path.parent
@@ -81,6 +83,15 @@ def discover(
     if fold and unlisted and settings.split_version > 1:
         result.cases = assign_fold(read_and_group(result.cases), fold, listed_sources)
     return _without_repeats(result)
+
+
+@contextmanager
+def _reporting_encodings(problems: list[Problem]) -> Iterator[None]:
+    with collecting_encoding_warnings() as messages:
+        try:
+            yield
+        finally:  # a garbled name may be why the source cannot be read
+            problems += (Problem(path, "warning", text) for path, text in messages.items())
 
 
 def _without_repeats(discovered: Discovered) -> Discovered:

@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from medloom.core.console import warn
-from medloom.core.errors import UserError
+from medloom.core.errors import UserError, counted
 from medloom.data.cases import Case, Discovered, Problem
-from medloom.io.files import UnusableFile, absolute, read_text
+from medloom.io.files import UnusableFile, absolute, collecting_encoding_warnings, read_text
 from medloom.io.tables import MISSING
 from medloom.io.volume import Array
 
@@ -48,12 +48,17 @@ def findings_and_impression(text: str) -> str:
 def read_report_files(discovered: Discovered) -> Discovered:
     """Replaces each report that names a `.txt` file with the text of that file."""
     result = Discovered(problems=[*discovered.problems])
-    for case in discovered.cases:
-        try:
-            result.cases.append(replace(case, report=_report_text(case)))
-        except UnusableFile as error:
-            message = f"{error.reason} Or empty its cell in {case.source.path.name}."
-            result.problems.append(Problem(error.path, "error", message))
+    with collecting_encoding_warnings() as encodings:
+        for case in discovered.cases:
+            try:
+                result.cases.append(replace(case, report=_report_text(case)))
+            except UnusableFile as error:
+                message = f"{error.reason} Or empty its cell in {case.source.path.name}."
+                result.problems.append(Problem(error.path, "error", message))
+    if encodings:
+        (path, message), *others = encodings.items()
+        more = f" The same holds for {counted(len(others), 'more report')}." if others else ""
+        result.problems.append(Problem(path, "warning", message + more))
     return result
 
 

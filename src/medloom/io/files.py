@@ -9,12 +9,14 @@ import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from medloom.core.console import warn
 from medloom.core.errors import UserError
 from medloom.core.seeds import stable_hash
 from medloom.core.settings import Tree
@@ -24,6 +26,9 @@ PARTIAL = ".partial-"
 MAX_NAME_BYTES = 255 - len(".probability.nii.gz")
 
 MAX_TEXT_BYTES = 2**30
+
+_SAVE_AS_UTF_8 = 'Save it as UTF-8 (in Excel, "CSV UTF-8").'
+_encoding_warnings: ContextVar[dict[Path, str]] = ContextVar("encoding_warnings")
 
 PathLike = str | os.PathLike[str]
 
@@ -139,7 +144,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_text(path: Path) -> str:
-    """Reads a text file in any of the encodings that editors and spreadsheets save."""
+    """Reads UTF-8, UTF-16, or the Windows-1252 that Excel saves in western languages."""
     from charset_normalizer import from_bytes
 
     try:
@@ -151,8 +156,38 @@ def read_text(path: Path) -> str:
     if len(content) > MAX_TEXT_BYTES:
         raise UnusableFile(path, f"is too large: it holds over {MAX_TEXT_BYTES:,} bytes. Split it.")
     # Without this restriction, a short table with a few accents is detected as Chinese.
-    decodings = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10)
-    return str(decodings.best() or "")
+    decoded = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()
+    if decoded is None or "\0" in (text := str(decoded))[:4]:
+        raise UnusableFile(path, f"is in a text encoding that cannot be read. {_SAVE_AS_UTF_8}")
+    if decoded.encoding == "cp1252" and not text.isascii():
+        _warn_of_encoding(path, text)
+    return text
+
+
+def _warn_of_encoding(path: Path, text: str) -> None:
+    """Text in most other code pages is valid Windows-1252 too, so only the user can tell."""
+    match = re.search(r"[^\0-\x7f]", text)
+    assert match
+    nearby = text[max(0, match.start() - 15) : match.end() + 15]
+    word = next(word for word in re.split(r"[\0- ,;|\"]", nearby) if not word.isascii())
+    message = (
+        f"is not UTF-8, so its text encoding is assumed to be Windows-1252, which gives {word!r}. "
+        f"Text in any other encoding is garbled. {_SAVE_AS_UTF_8}"
+    )
+    if (collected := _encoding_warnings.get(None)) is None:
+        warn(f"{pretty_path(path)} {message}")
+    else:
+        collected[path] = message
+
+
+@contextmanager
+def collecting_encoding_warnings() -> Iterator[dict[Path, str]]:
+    """Yields a dictionary that gets the warning of each file once, instead of printing it."""
+    token = _encoding_warnings.set(collected := dict[Path, str]())
+    try:
+        yield collected
+    finally:
+        _encoding_warnings.reset(token)
 
 
 def read_json(path: Path) -> dict[str, Any]:
