@@ -1,8 +1,11 @@
 """Reading and writing DICOM SEG. dcmqi, which is built on DCMTK, reads the written files back."""
 
 import json
+import struct
 import subprocess
 import sysconfig
+import zlib
+from itertools import groupby
 from pathlib import Path
 
 import nibabel as nib
@@ -11,12 +14,14 @@ import pydicom
 import pytest
 import SimpleITK as sitk
 from hypothesis import given, settings
+from pydicom import uid
 
 import medloom
 from medloom.io.formats.dicom.segmentation import SegmentationWriter
 
 from support.commands import run
 from support.dicom import (
+    assert_valid,
     change,
     image,
     save_dicom,
@@ -112,7 +117,7 @@ def test_an_empty_mask_and_any_label_can_be_written(tmp_path):
     SegmentationWriter(found_in(tmp_path).cases[0].series[0]).write(
         tmp_path / "b.dcm", 0 * MASK, labels
     )
-    assert medloom.inspect(tmp_path).labels == {"=1+1": 0, "œdème/" + "x" * 58: 0}
+    assert medloom.inspect(tmp_path).labels == {"=1+1": 0, "œdème/" + "x" * 56: 0}
 
 
 def test_predict_writes_a_seg_for_an_x_ray(image_segmenter, tmp_path):
@@ -209,3 +214,63 @@ def test_a_slightly_displaced_thick_slice_keeps_its_segmentation(tmp_path):
     change(files[3], ImagePositionPatient=[0, 0, 15.15])
     write_segmentation(tmp_path / "b.dcm", files, BOXES)
     np.testing.assert_array_equal(only_case(tmp_path).mask, MASK)
+
+
+@pytest.mark.parametrize("source", ["series", "enhanced", "x-ray", "slice"])
+def test_every_kind_of_written_seg_is_valid_and_has_colours(tmp_path, source):
+    if source == "series":
+        write_series(tmp_path / "a", SCAN, AFFINE)
+    elif source == "enhanced":
+        write_enhanced(tmp_path / "a.dcm", [SCAN], AFFINE)
+    elif source == "slice":
+        write_series(tmp_path / "a", SCAN[..., :1], AFFINE)
+    else:
+        x_ray = {"Modality": "DX", "SOPClassUID": uid.DigitalXRayImageStorageForPresentation}
+        change(save_dicom(tmp_path / "a.dcm", image(MASK.T[4], **x_ray)), FrameOfReferenceUID=None)
+    [series] = found_in(tmp_path).cases[0].series
+    writer = SegmentationWriter(series, {"white": "#ffffff", "black": "#000000"})
+    mask = MASK if series.affine else MASK[..., 4:5]
+    writer.write(tmp_path / "binary.dcm", mask, ["white", "black"])
+    writer.write(tmp_path / "fractional.dcm", mask / 2, ["œdème" * 20])
+
+    segments = pydicom.dcmread(tmp_path / "binary.dcm").SegmentSequence
+    lightness = [segment.RecommendedDisplayCIELabValue[0] / 0xFFFF for segment in segments]
+    assert lightness == pytest.approx([1, 0], abs=0.01)
+    assert_valid(tmp_path / "binary.dcm")
+    assert_valid(tmp_path / "fractional.dcm")
+
+
+def run_lengths(content):
+    """Encodes a frame in RLE (PS3.5 G), with a run for each repeated byte."""
+    runs = [(value, len([*run])) for value, run in groupby(content)]
+    counts = [(value, min(128, n - start)) for value, n in runs for start in range(0, n, 128)]
+    segment = b"".join(bytes([(1 - count) % 256, value]) for value, count in counts)
+    return struct.pack("<16I", 1, 64, *[0] * 14) + segment
+
+
+def packed(frame):
+    return np.packbits(frame, bitorder="little").tobytes()
+
+
+@pytest.mark.parametrize(
+    ("syntax", "encode"),
+    [
+        (uid.RLELossless, lambda frame: run_lengths(packed(frame))),
+        (uid.RLELossless, lambda frame: run_lengths(frame.tobytes())),
+        ("1.2.840.10008.1.2.8.1", lambda frame: zlib.compress(packed(frame), wbits=-15)),
+        (uid.DeflatedExplicitVRLittleEndian, None),
+    ],
+)
+def test_a_compressed_binary_seg_is_read(tmp_path, syntax, encode):
+    mask = MASK[:23, :17]  # a frame is not a whole number of bytes
+    files = write_series(tmp_path / "a", SCAN[:23, :17], AFFINE)
+    path = write_segmentation(tmp_path / "b.dcm", files, {"a": mask == 1, "b": mask == 2})
+    dataset = pydicom.dcmread(path)
+    if encode:
+        bits = np.unpackbits(np.frombuffer(dataset.PixelData, np.uint8), bitorder="little")
+        frames = bits[: dataset.NumberOfFrames * 23 * 17].reshape(-1, 23 * 17)
+        dataset.PixelData = pydicom.encaps.encapsulate([*map(encode, frames)])
+        dataset["PixelData"].is_undefined_length = True
+    dataset.file_meta.TransferSyntaxUID = syntax
+    pydicom.dcmwrite(path, dataset, implicit_vr=False, little_endian=True, force_encoding=True)
+    np.testing.assert_array_equal(only_case(tmp_path).mask, mask)

@@ -2,16 +2,18 @@
 
 import json
 
+import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from scipy import ndimage
 
 import medloom
 from medloom.data.reading import load_case
 
 from support.geometry import found_in, only_case
 from support.phantoms import MORE_INPUTS, TINY, phantom, save, voxels_of, write_data_set
-from support.pictures import write_table
+from support.pictures import save_picture, write_table
 
 SCAN, MASK, AFFINE = phantom(0)
 
@@ -184,3 +186,70 @@ def test_further_masks_of_a_scan_are_added_to_its_first():
     folder = MORE_INPUTS / "busi-further-masks"
     result = medloom.evaluate(predictions=folder / "right", data=folder / "study", split="all")
     assert (result.cases, result.metrics["dice"]) == (4, 1)
+
+
+def test_a_cropped_mask_in_another_axis_order_is_put_in_its_place(tmp_path):
+    save(tmp_path / "a.nii", SCAN, AFFINE)
+    cropped = nib.Nifti1Image(MASK, AFFINE).slicer[1:, 2:-2, 1:]
+    nib.save(cropped.as_reoriented([[2, -1], [0, 1], [1, -1]]), tmp_path / "a_seg.nii")
+    np.testing.assert_array_equal(only_case(tmp_path).mask, MASK)
+
+    save(tmp_path / "a_seg.nii", MASK[1:], AFFINE + 0.5 * np.eye(4, k=3))
+    assert "0.50 mm off its scan" in medloom.inspect(tmp_path).problems[0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("mask", "affine"),
+    [(MASK, np.eye(4)), (MASK, np.diag([1, 1.5, 2.5, 1])), (MASK, None), (MASK[2:], np.eye(4))],
+)
+def test_a_mask_that_has_lost_its_affine_is_told_so(tmp_path, mask, affine):
+    save(tmp_path / "a.nii", SCAN, AFFINE)
+    nib.save(nib.Nifti1Image(mask, affine), tmp_path / "a_seg.nii")
+    [problem] = medloom.inspect(tmp_path).problems
+    assert problem["severity"] == "error" and "lost its affine" in problem["message"]
+
+
+DISC = np.hypot(*np.ogrid[-20:20, -22:26]) < 12
+
+
+def write_2d_masks(folder, masks, suffix=".png"):
+    for number, mask in enumerate(masks):
+        image = np.random.default_rng(number).integers(256, size=mask.shape, dtype=np.uint8)
+        save_picture(folder / "images" / f"{number}.png", image)
+        save_picture(folder / "masks" / f"{number}{suffix}", np.uint8(mask))
+    return [load_case(case).mask[:, ::-1, 0].T for case in found_in(folder).cases]
+
+
+def test_stray_greys_on_edges_are_not_labels_and_get_one_note(tmp_path):
+    blurred, speckled = ndimage.gaussian_filter(255.0 * DISC, 1).round(), 255 * DISC
+    speckled[[8, 9, 20], [22, 22, 10]] = 1, 254, 60
+    masks = write_2d_masks(tmp_path, [blurred, speckled])
+    np.testing.assert_array_equal(masks, [255 * (blurred > 127), 255 * DISC])
+    inspection = medloom.inspect(tmp_path)
+    [note] = inspection.problems
+    assert inspection.labels == {"255": 2} and "stray grey" in note["message"]
+
+    (tmp_path / "labels.json").write_text('{"1": "disc"}')
+    inspection = medloom.inspect(tmp_path)
+    assert inspection.labels == {"disc": 2}
+    assert ["1 more mask" in problem["message"] for problem in inspection.problems] == [True] * 2
+
+
+@pytest.mark.parametrize("suffix", [".png", ".gif"])
+def test_grey_regions_and_thin_lines_stay_labels(tmp_path, suffix):
+    regions, line = np.where(np.arange(48) < 22, 128, 255) * DISC, 255 * DISC
+    line[1] = 128
+    masks = [regions, line, 255 * DISC]
+    np.testing.assert_array_equal(write_2d_masks(tmp_path, masks, suffix), masks)
+
+
+def test_small_numbered_objects_are_not_taken_for_a_blur(tmp_path):
+    objects = np.kron(np.arange(256).reshape(16, 16)[:, 1:], np.pad(np.ones((2, 2), int), 1))
+    objects[objects == 255] = 0
+    np.testing.assert_array_equal(write_2d_masks(tmp_path, [objects]), [objects])
+
+
+def test_a_declared_grey_on_an_edge_stays_a_label(tmp_path):
+    walled = np.where(ndimage.binary_erosion(DISC), 255, 128) * DISC
+    (tmp_path / "labels.json").write_text('{"128": "wall", "255": "lumen"}')
+    np.testing.assert_array_equal(write_2d_masks(tmp_path, [walled]), [walled])

@@ -143,7 +143,7 @@ def test_masks_are_read_from_every_common_encoding(tmp_path, name, image, expect
     ("suffix", "mask", "cause"),
     [
         (".png", np.dstack([255 * FOREGROUND, 100 * MASK, 0 * MASK]), "several colours"),
-        (".png", np.asarray(Image.fromarray(255 * FOREGROUND).resize((97, 71))), "blurred edges"),
+        (".png", np.uint8(np.where(FOREGROUND, 255, np.arange(44) // 4 * 9)), "blurred edges"),
         (".jpg", MASK, "blurred its labels"),
         (".png", MASK[1:], "44x29 pixels, but its scan is 44x30"),
     ],

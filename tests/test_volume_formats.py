@@ -1,18 +1,23 @@
 """Volumes and masks keep their geometry through NRRD, MetaImage and DICOM files."""
 
+import bz2
 import gzip
 
 import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
+import tifffile
 from hypothesis import given, settings
 
 import medloom
+from medloom.data.checks import check_cases
+from medloom.io.formats.nifti import write_nifti
 
 from support.dicom import LPS, write_enhanced, write_series
-from support.geometry import affines, assert_read_as, assert_same_in_patient, only_case
+from support.geometry import affines, assert_read_as, assert_same_in_patient, found_in, only_case
 from support.phantoms import phantom, save
+from support.pictures import write_table
 
 VOXELS = np.random.default_rng(0).permutation(7 * 5 * 4).reshape(7, 5, 4).astype(np.int16)
 
@@ -57,8 +62,6 @@ WRITERS = {
 @given(affine=affines())
 @settings(max_examples=12)
 def test_reading_and_writing_a_volume_preserves_its_geometry(tmp_path_factory, name, affine):
-    from medloom.io.formats.nifti import write_nifti
-
     folder = tmp_path_factory.mktemp("volume")
     WRITERS[name](folder / name, VOXELS, affine)
     assert_read_as(folder, VOXELS, affine)
@@ -129,3 +132,85 @@ def test_centimetre_units_and_minimal_slicer_headers_are_read(tmp_path):
         segmentation.read_bytes().replace(b"endian", f"{fields}endian".encode(), 1)
     )
     np.testing.assert_array_equal(only_case(tmp_path).mask, VOXELS % 3)
+
+
+OBLIQUE = np.array([[0, 1.6, 1.8, 5], [-1, 0, 0, 7], [0, -1.2, 2.4, -9], [0, 0, 0, 1]])
+
+
+@pytest.mark.parametrize("name", ["a.nrrd", "a.nhdr"])
+def test_a_nrrd_in_bzip2_is_read_unless_it_is_truncated(tmp_path, name):
+    path = write_nrrd(tmp_path / name, VOXELS, OBLIQUE)
+    header = path.read_bytes().partition(b"\n\n")[0].replace(b"gzip", b"bzip2")
+    content = bz2.compress(VOXELS.astype(">i2").tobytes("F"))
+    data = path if name == "a.nrrd" else tmp_path / "a.raw.bz2"
+    path.write_bytes(header + b"\ndata file: a.raw.bz2\n")
+    data.write_bytes(header + b"\n\n" + content if data == path else content)
+    assert_read_as(tmp_path, VOXELS, OBLIQUE)
+
+    data.write_bytes(data.read_bytes()[:-9])
+    assert "damaged" in medloom.inspect(tmp_path).problems[0]["message"]
+
+
+@pytest.mark.parametrize(("kind", "suffix"), [(nib.Nifti1Pair, ""), (nib.Nifti2Pair, ".gz")])
+def test_a_nifti_pair_is_one_scan_or_mask_under_either_name(tmp_path, kind, suffix):
+    nib.save(kind(VOXELS, OBLIQUE), tmp_path / f"a.img{suffix}")
+    nib.save(kind(VOXELS, OBLIQUE), tmp_path / f"a_seg.img{suffix}")
+    assert_read_as(tmp_path, VOXELS, OBLIQUE)
+    assert not found_in(tmp_path).problems
+    table = write_table(tmp_path / "t.csv", "image,mask", f"a.img{suffix},a_seg.hdr{suffix}")
+    loaded = only_case(table)
+    np.testing.assert_array_equal(loaded.mask, loaded.image.voxels[0])
+    write_nifti(tmp_path / "out.nii", VOXELS, loaded.scans[0].header)
+    assert_read_as(tmp_path / "out.nii", VOXELS, OBLIQUE)
+
+    (tmp_path / f"a_seg.img{suffix}").unlink()
+    assert "needs a_seg.img" in medloom.inspect(table).problems[0]["message"]
+
+
+def test_an_analyze_mask_is_laid_on_its_scan_with_a_warning(tmp_path):
+    save(tmp_path / "a.nii", VOXELS, OBLIQUE)
+    nib.save(nib.AnalyzeImage(VOXELS, np.diag([1, 2, 3, 1])), tmp_path / "a_seg.img")
+    loaded = only_case(tmp_path)
+    np.testing.assert_array_equal(loaded.mask, loaded.image.voxels[0])
+    assert "voxel for voxel" in loaded.warnings[0].message
+
+
+MICRONS = {"PhysicalSizeX": 500, "PhysicalSizeY": 250, "PhysicalSizeZ": 2000, "axes": "ZYX"}
+IMAGEJ = {"axes": "ZYX", "spacing": 2000, "unit": "micron"}
+
+
+@pytest.mark.parametrize(
+    ("options", "spacing_file"),
+    [
+        ({"ome": True, "metadata": MICRONS}, None),
+        ({"imagej": True, "resolution": (1 / 500, 1 / 250), "metadata": IMAGEJ}, None),
+        ({"metadata": None}, "a.json"),
+        ({"ome": True, "metadata": MICRONS | {"PhysicalSizeZ": 1}}, "spacing.json"),
+    ],
+)
+def test_a_tiff_stack_with_a_spacing_is_a_volume(tmp_path, options, spacing_file):
+    for folder in ("images", "labels"):
+        (tmp_path / folder).mkdir()
+    tifffile.imwrite(tmp_path / "images/a_0000.tif", VOXELS.T, photometric="minisblack", **options)
+    for page in VOXELS.T:
+        tifffile.imwrite(tmp_path / "labels/a.tif", page, append=True)
+    if spacing_file:
+        (tmp_path / "images" / spacing_file).write_text('{"spacing": [2, 0.25, 0.5]}')
+    assert_read_as(tmp_path, VOXELS, np.diag([-0.5, -0.25, 2, 1]))
+    loaded = only_case(tmp_path)
+    np.testing.assert_array_equal(loaded.mask, loaded.image.voxels[0])
+    assert len(loaded.warnings) == 1
+
+
+def test_a_tiff_stack_without_a_spacing_is_told_how_to_get_one(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", VOXELS.T, photometric="minisblack")
+    assert "spacing.json" in medloom.inspect(tmp_path).problems[0]["message"]
+    for spacing in (2, 30):
+        (tmp_path / "spacing.json").write_text(f'{{"spacing": [{spacing}, 1, 1]}}')
+        [checked] = check_cases(found_in(tmp_path).cases).cases
+        assert checked.stats.spacing_mm == (1, 1, spacing)
+
+    content = (tmp_path / "a.tif").read_bytes()
+    for length in (len(content) - 300, 600):
+        (tmp_path / "a.tif").write_bytes(content[:length])
+        assert "damaged" in medloom.inspect(tmp_path).problems[0]["message"]

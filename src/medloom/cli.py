@@ -201,7 +201,9 @@ def predict(
     ] = False,
     tta: Tta = False,
     ensemble: Ensemble = None,
-    format: Annotated[str, _option("NAME", "Mask format: nifti (2D: PNG) or dicom-seg.")] = "nifti",
+    format: Annotated[
+        str, _option("NAME", "Mask format: nifti (2D: PNG), dicom-seg or rtstruct.")
+    ] = "nifti",
     overwrite: Annotated[
         bool, _switch("--overwrite", "Replace your own and edited files in DIR, with no backup.")
     ] = False,

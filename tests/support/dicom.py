@@ -1,7 +1,11 @@
 """Writes volumes as DICOM files, using only the standard's formulas and pydicom."""
 
+import shutil
+import subprocess
+
 import numpy as np
 import pydicom
+import pytest
 from pydicom import uid
 from pydicom.dataset import Dataset, FileMetaDataset
 
@@ -126,3 +130,12 @@ def write_segmentation(path, files, masks, kind="BINARY"):
         path
     )
     return path
+
+
+def assert_valid(path):
+    """Checks a file against its information object definition, with David Clunie's validator."""
+    if not shutil.which("dciodvfy"):
+        pytest.skip("dciodvfy is not installed; Debian has it in the package dicom3tools")
+    report = subprocess.run(["dciodvfy", path], capture_output=True, errors="replace").stderr
+    assert "Information Object Not found" not in report
+    assert [line for line in report.splitlines() if "Error" in line] == []

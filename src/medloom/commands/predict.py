@@ -40,7 +40,8 @@ def predict(
 
     Masks are resampled to each scan's original grid; labels go to `predictions.csv`. A broken scan
     does not stop the others: the final error names it, and a second call does only what is missing.
-    With `format="dicom-seg"`, the mask of a DICOM series is a DICOM segmentation that refers to it.
+    With `format="dicom-seg"`, the mask of a DICOM series is a DICOM segmentation that refers to it,
+    and with `format="rtstruct"` a radiotherapy structure set.
     `tta` (test-time augmentation) averages the probabilities over flips, `ensemble` over models.
 
     `review.csv` and `review.html` list the least confident cases first, and flag those that are

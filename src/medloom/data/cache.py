@@ -17,7 +17,7 @@ from medloom.core.console import map_in_threads
 from medloom.core.errors import UserError
 from medloom.data.cases import Case
 from medloom.io.files import absolute, replacing
-from medloom.io.formats.itk import data_files, is_itk
+from medloom.io.scans import companion_files
 
 Kind = Literal["surveys", "prepared", "images", "features", "pseudo-labels"]
 
@@ -50,7 +50,7 @@ def file_states(case: Case) -> list[object] | None:
     paths = [*case.images, *filter(None, masks if case.mask else ())]
     try:
         files = [*map(str, paths)]
-        files += (str(data) for path in filter(is_itk, paths) for data in data_files(path))
+        files += (str(companion) for path in paths for companion in companion_files(path))
         files += (file for series in case.series for file in series.files)
         stats = {file: os.stat(file) for file in files}  # noqa: PTH116
     except (OSError, UserError):

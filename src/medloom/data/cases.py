@@ -117,7 +117,7 @@ class Case:
     def dimensions(self) -> int:
         if self.series:
             return 3 if self.series[0].affine else 2
-        return 2 if names.has_suffix(self.images[0], names.IMAGES + names.DICOM) else 3
+        return 2 if _is_2d(self.images[0]) else 3
 
     @property
     def place(self) -> Path:
@@ -185,11 +185,14 @@ def modality_name(text: str) -> str:
     return matches[0] if matches and not (is_open or is_denied) else "_".join(words) or UNKNOWN
 
 
+def _is_2d(path: Path) -> bool:
+    return names.is_2d_image(path) or names.has_suffix(path, names.DICOM)
+
+
 def split_channel(path: Path) -> tuple[str, int | None]:
     """Splits nnU-Net's `NAME_0001.nii.gz` into the case name and the channel index."""
     name = names.stem(path)
-    is_2d = names.has_suffix(path, names.IMAGES + names.DICOM)
-    match = None if is_2d else re.fullmatch(r"(.+)_(\d{4})", name)
+    match = None if _is_2d(path) else re.fullmatch(r"(.+)_(\d{4})", name)
     return (match[1], int(match[2])) if match else (name, None)
 
 

@@ -25,7 +25,7 @@ from medloom.data.cache import (
 from medloom.data.cases import Case, Problem
 from medloom.data.channel_grids import RESAMPLED
 from medloom.data.labels import Labels, merge_labels
-from medloom.data.masks import Nesting, nested_labels
+from medloom.data.masks import Nesting, nested_labels, with_one_note_for_masks
 from medloom.data.reading import is_nearly_black
 from medloom.data.signatures import SIGNATURE_REVISION
 from medloom.data.stats import CaseStats, case_stats
@@ -98,6 +98,7 @@ def check_cases(cases: Sequence[Case], cached: bool = True) -> CheckedCases:
             result.cases.append(CheckedCase(case, stats))
             result.problems += stats.warnings
     result.problems = _with_one_note_of_resampling(result.problems)
+    result.problems = with_one_note_for_masks(result.problems, cases)
     result.problems += _masks_among_scans(result.cases)
     result.problems += _mixed_binary_masks(result.cases)
     result.problems += _mixed_bit_depths(result.cases)

@@ -1,5 +1,6 @@
 """Alignment checks and linear interpolation between voxel grids."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,27 @@ def aligned_voxels(image: Volume, other: Volume, path: Path, orientation: str) -
     if aligned.grid.shape != image.grid.shape:
         unit = "pixels" if image.grid.is_single_slice else "voxels"
         reason = f"is {_size(aligned.grid)} {unit}, but its scan is {_size(image.grid)}"
-        raise _grid_error(path, reason)
-    _check_distance(aligned.grid, image.grid, path)
+        raise _grid_error(path, reason, _lost_affine(other.grid, image.grid))
+    _check_distance(aligned.grid, image.grid, path, _lost_affine(other.grid, image.grid))
     return Volume(aligned.voxels, image.affine).reoriented(orientation).voxels
+
+
+def aligned_mask(image: Volume, mask: Volume, path: Path, orientation: str) -> Array:
+    """Like `aligned_voxels`, but the mask may be cropped, and then gets background around it."""
+    scan, shape = image.grid, mask.reoriented_like(image.affine).grid.shape
+    if shape == scan.shape or scan.is_single_slice:
+        return aligned_voxels(image, mask, path, orientation)
+    # A mask that was cut or resized without updating its affine still starts where the scan does.
+    starts_alike = np.allclose(mask.affine[:, 3], scan.affine[:, 3], atol=1e-3)
+    is_resampled = not np.allclose(sorted(mask.grid.spacing_mm), sorted(scan.spacing_mm), 0.01)
+    if starts_alike or is_resampled or _lost_affine(mask.grid, scan):
+        return aligned_voxels(image, mask, path, orientation)
+    claim_memory(len(mask.voxels) * math.prod(scan.shape) * mask.voxels.itemsize)
+    voxels = np.zeros((len(mask.voxels), *scan.shape), mask.voxels.dtype)
+    for channel, cropped in zip(voxels, mask.voxels, strict=True):
+        box, inside = locate_in_scan(scan, Volume(cropped[None], mask.affine), path)
+        channel[box] = inside
+    return Volume(voxels, image.affine).reoriented(orientation).voxels
 
 
 def locate_in_scan(scan: Grid, part: Volume, path: Path) -> tuple[tuple[slice, ...], Array]:
@@ -44,15 +63,35 @@ def locate_in_scan(scan: Grid, part: Volume, path: Path) -> tuple[tuple[slice, .
     return tuple(map(slice, low, high)), inside
 
 
-def _check_distance(grid: Grid, scan: Grid, path: Path) -> None:
+def _check_distance(grid: Grid, scan: Grid, path: Path, is_lost: bool = False) -> None:
     in_voxels = Grid(grid.shape, np.linalg.solve(scan.affine, grid.affine))
     if in_voxels.distance_mm(Grid(grid.shape, np.eye(4))) > MAX_OFFSET_VOXELS:
         distance_mm = grid.distance_mm(scan)
         decimals = 0 if distance_mm > 10 else 2
-        raise _grid_error(path, f"lies {distance_mm:.{decimals}f} mm off its scan")
+        raise _grid_error(path, f"lies {distance_mm:.{decimals}f} mm off its scan", is_lost)
 
 
-def _grid_error(path: Path, reason: str) -> UnusableFile:
+def _lost_affine(grid: Grid, scan: Grid) -> bool:
+    """Returns whether a file has only a default affine, while its scan has a real one."""
+
+    def is_default(candidate: Grid) -> bool:
+        axes, origin = candidate.affine[:3, :3], candidate.affine[:3, 3]
+        centred = -axes @ (np.array(candidate.shape) - 1) / 2  # a NIfTI without qform and sform
+        is_diagonal = np.count_nonzero(axes) == np.count_nonzero(axes.diagonal())
+        return is_diagonal and (not origin.any() or np.allclose(origin, centred))
+
+    if not is_default(grid):
+        return False
+    return not is_default(scan) or grid.spacing_mm == (1, 1, 1) != scan.spacing_mm
+
+
+def _grid_error(path: Path, reason: str, is_lost: bool = False) -> UnusableFile:
+    if is_lost:
+        return UnusableFile(
+            path,
+            f"{reason}: it seems to have lost its affine (position and orientation), as it has "
+            "only a default one. Save it again on the scan's grid, with the scan's affine.",
+        )
     return UnusableFile(path, f"{reason}. Export it again on the scan's grid.")
 
 

@@ -3,17 +3,20 @@
 Overlapping labels are stored in it with an extra value for each combination.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
 import numpy as np
 
+from medloom.core.errors import counted
 from medloom.data.cases import Case, Problem, Source
 from medloom.data.chunks import in_memory_order
-from medloom.data.grids import aligned_voxels, bounding_box, locate_in_scan
+from medloom.data.grids import aligned_mask, bounding_box, locate_in_scan
 from medloom.data.labels import IGNORED, MAX_VALUE, Labels, label_key
+from medloom.data.stray_greys import MAX_GREY_LEVELS, check_grey_levels, without_stray_greys
 from medloom.io.files import UnusableFile
 from medloom.io.formats.sat_arrays import read_cropped_mask
 from medloom.io.formats.segments import read_segments
@@ -41,11 +44,11 @@ def read_labels(
         )
         return combine_masks(pieces, shape, labels, path)
     if case.structures:
-        return combine_masks(_structures(case, image), shape, labels, path)
+        return combine_masks(_structures(case, image, warnings), shape, labels, path)
     channels = len(labels) if source.data_set else 1
-    stored = _read_aligned(case, image, path, channels)
+    stored = _read_aligned(case, image, path, warnings, channels)
     for further in case.further_masks:
-        stored = np.where(stored, stored, _read_aligned(case, image, further, channels))
+        stored = np.where(stored, stored, _read_aligned(case, image, further, warnings, channels))
     if len(stored) > 1:
         masks = ((label, (), channel > 0.5) for label, channel in zip(labels, stored, strict=True))
         return combine_masks(masks, shape, labels, path)
@@ -59,22 +62,66 @@ def read_labels(
     return mask, overlaps
 
 
-def _read_aligned(case: Case, image: Volume, path: Path, channels: int = 1) -> Array:
-    return aligned_voxels(
-        image, read_label_file(path, image.grid, channels), path, case.orientation
-    )
+def _read_aligned(
+    case: Case, image: Volume, path: Path, warnings: list[Problem], channels: int = 1
+) -> Array:
+    messages: list[str] = []
+    mask = read_label_file(path, image.grid, channels, messages)
+    if image.grid.is_single_slice:
+        mask = _without_blur(mask, case, path, messages)
+    warnings += (Problem(path, "warning", message) for message in messages)
+    return aligned_mask(image, mask, path, case.orientation)
 
 
-def _structures(case: Case, image: Volume) -> Iterator[tuple[int, tuple[slice, ...], Array]]:
+def _without_blur(mask: Volume, case: Case, path: Path, messages: list[str]) -> Volume:
+    source, pixels = case.source, mask.voxels[0, ..., 0]
+    declared = source.regions.values() if source.regions else [source.labels or ()]
+    values = {0, source.ignore, *(value for group in declared for value in group)}
+    cleaned = without_stray_greys(pixels)
+    if cleaned is not None and (case.structures or not values.issuperset(np.unique(pixels))):
+        messages.append(
+            "has stray grey values from blurred edges, which are read as the nearest label. "
+            "If they are labels, name them in a labels.json."
+        )
+        pixels = cleaned
+    if len(values) <= MAX_GREY_LEVELS:
+        check_grey_levels(pixels, path)
+    return Volume(pixels[None, ..., None], mask.affine)
+
+
+def with_one_note_for_masks(problems: Sequence[Problem], cases: Iterable[Case]) -> list[Problem]:
+    """Merges the warnings that many masks share, as they come from how the data set was saved."""
+    masks = {
+        path
+        for case in cases
+        for path in (case.mask, *case.further_masks, *(s.path for s in case.structures))
+    }
+    shared: dict[str, list[Problem]] = defaultdict(list)
+    others: list[Problem] = []
+    for problem in problems:
+        is_note = problem.severity == "warning" and problem.path in masks
+        (shared[problem.message] if is_note else others).append(problem)
+    for message, (first, *rest) in shared.items():
+        more = f" The same holds for {counted(len(rest), 'more mask')}." if rest else ""
+        others.append(replace(first, message=message + more))
+    return others
+
+
+def _structures(
+    case: Case, image: Volume, warnings: list[Problem]
+) -> Iterator[tuple[int, tuple[slice, ...], Array]]:
     values = {label_key(name): value for value, name in (case.source.labels or {}).items()}
-    grid = image.reoriented(case.orientation).grid
+    grid, series = image.reoriented(case.orientation).grid, case.series_of(case.images[0])
+    acquired = series.uneven_indices if series else ()
     for path, name in ((structure.path, structure.name) for structure in case.structures):
         if name is None:
-            for segment, part in read_segments(path, image.grid):
+            messages: list[str] = []
+            for segment, part in read_segments(path, image.grid, messages, acquired):
                 if part.voxels.any():
                     yield values[label_key(segment)], *locate_in_scan(grid, part, path)
+            warnings += (Problem(path, "warning", message) for message in messages)
             continue
-        stored = _read_aligned(case, image, path)[0]
+        stored = _read_aligned(case, image, path, warnings)[0]
         if not stored.any():
             continue
         box = tuple(bounding_box(stored))

@@ -15,7 +15,7 @@ from medloom.io.files import UnusableFile, read_text, write_text
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".jsonl", ".csv.gz", ".tsv.gz")
 SEPARATORS = ",;\t|"
-_SCAN_NAME = re.compile(r"\.(png|jpe?g|tiff?|bmp|webp|dcm|nii|nrrd|mha|mhd)\b", re.IGNORECASE)
+_SCAN_NAME = re.compile(r"\.(png|jpe?g|tiff?|bmp|webp|gif|dcm|nii|nrrd|mha|mhd|hdr|img)\b", re.I)
 MAX_CELL_LENGTH = 10**7
 MISSING = ("na", "n/a", "#n/a", "nan", "null")
 """What R, pandas and spreadsheets write for a missing value. `None` may be a real class."""

@@ -46,13 +46,7 @@ def read_export(files: Sequence[Path], shown: bool = True, keep_2d: Collection[s
     images = sort_images(headers, keep_2d)
     problems = [*map(Problem.of, images.errors)]
     problems += (Problem(path, "warning", message) for path, message in images.left_out)
-    if contours := [header.path for header in headers if header.kind == "contours"]:
-        message = (
-            f"holds radiotherapy contours, which are not read ({counted(len(contours), 'file')}). "
-            "Convert them to DICOM SEG or NIfTI."
-        )
-        problems.append(Problem(contours[0], "warning", message))
-    segmentations = [header.path for header in headers if header.kind == "segmentation"]
+    segmentations = [h.path for h in headers if h.kind in ("segmentation", "contours")]
     return Export(images.series, segmentations, problems)
 
 

@@ -94,6 +94,9 @@ def _names_by_key(case: Case, problems: list[Problem]) -> dict[str, str]:
         for structure in case.structures
         for name in {label_key(name): name for name in structure_names(structure)}.values()
     ]
+    if case.structures and not listed:
+        message = "has no closed contour, so its scan is left without a mask."
+        problems.append(Problem(case.structures[0].path, "warning", message))
     for key, count in Counter(label_key(name) for _, name in listed).items():
         if count > 1:
             first, second, *_ = (path for path, name in listed if label_key(name) == key)

@@ -22,7 +22,7 @@ from medloom.data.layouts.paths import (
 from medloom.data.layouts.pattern import as_arguments, pattern_of
 from medloom.data.layouts.words import names_masks, names_scans, own_words, split_in
 from medloom.io.files import UnusableFile, pretty_path
-from medloom.io.formats.segments import referenced_series
+from medloom.io.formats.segments import referenced_frames, referenced_series
 from medloom.io.names import stem
 
 FURTHER_MASKS = re.compile(r"(.*_mask)_\d", re.IGNORECASE)
@@ -169,6 +169,7 @@ class _MaskMatcher:
         self._by_name = self._index(lambda case: {case.name})
         self._by_folder = self._index(lambda case: {case.place.parent, case.place})
         self._by_series = self._index(lambda case: {series.uid for series in case.series})
+        self._by_frame = self._index(lambda case: {s.frame_of_reference for s in case.series})
 
     def _index(self, keys: Callable[[Case], Collection[Hashable]]) -> dict[Hashable, list[int]]:
         index = defaultdict(list)
@@ -296,6 +297,8 @@ class _MaskMatcher:
     def match_dicom_seg(self, path: Path) -> int | None:
         sources = referenced_series(path)
         matches = [match for uid in sources for match in self._by_series.get(uid, [])]
+        if not sources:
+            matches = [n for uid in referenced_frames(path) for n in self._by_frame.get(uid, [])]
         if len(matches) == 1:
             return matches[0]
         index = 0 if len(self._cases) == 1 else self._match_label_map(path)

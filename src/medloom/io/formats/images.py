@@ -16,17 +16,17 @@ from medloom.io.formats.dicom.display import Display
 from medloom.io.formats.dicom.files import is_dicom
 from medloom.io.formats.dicom.pixels import read_image
 from medloom.io.formats.dicom.values import Intensities
+from medloom.io.formats.tiff_pages import frame_count
 from medloom.io.volume import MAX_PIXELS, Array, check_pixels, claim_voxels
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from PIL.ImageFile import ImageFile
 
-_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF")
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _ORIENTATION_TAG = 274
 NEARLY_BLACK = 32
-MAX_GREY_LEVELS = 8
 
 
 @dataclass(frozen=True)
@@ -90,8 +90,7 @@ def _read_high_depth_tiff(path: Path) -> Array | None:
         with tifffile.TiffFile(path) as tiff:
             page = tiff.pages.first
             check_pixels(path, page.imagewidth, page.imagelength)
-            full_size = sum(other.shape == page.shape for other in tiff.pages)  # not thumbnails
-            _check_frames(path, full_size * page.imagedepth)
+            _check_frames(path, frame_count(tiff))
             is_grey = page.photometric in (0, 1)
             if page.samplesperpixel > (2 if is_grey else 4):
                 problem = f"has {page.samplesperpixel} channels. Save it as greyscale or RGB."
@@ -152,9 +151,11 @@ def read_2d_mask(path: Path) -> Array:
         with _opened_image(path) as image:
             if image.format in ("JPEG", "MPO"):
                 return _threshold_jpeg_mask(pixels_of(image).max(2), path)
-            values = _label_values(ImageOps.exif_transpose(image))
+            values = _label_values(ImageOps.exif_transpose(image), image.format == "GIF")
     if (values == values[..., :1]).all():
-        return _check_grey_levels(values[..., 0], path)
+        grey = values[..., 0]
+        is_white = grey.max() == 2**16 - 1 and not (grey % (2**16 - 1)).any()
+        return grey // 257 if is_white else grey
     foreground = values.any(2)
     if (values[foreground] != values[foreground][0]).any():
         raise UnusableFile(
@@ -165,23 +166,13 @@ def read_2d_mask(path: Path) -> Array:
     return np.where(foreground, 255, 0)
 
 
-def _check_grey_levels(values: Array, path: Path) -> Array:
-    greys, counts = np.unique(values[values > 0], return_counts=True)
-    if len(greys) > MAX_GREY_LEVELS and greys[counts.argmax()] == 255:
-        raise UnusableFile(
-            path,
-            f"is white with blurred edges ({len(greys)} grey levels). "
-            "Export it again, with nearest-neighbour resampling.",
-        )
-    return values // 257 if greys.tolist() == [2**16 - 1] else values
-
-
-def _label_values(image: "Image") -> Array:
+def _label_values(image: "Image", is_gif: bool) -> Array:
     pixels = pixels_of(image)
     if image.mode == "P":
         indices = np.atleast_3d(np.asarray(image))
         # The palette indices are the labels, unless a PNG optimiser made or reordered the palette.
-        was_grey = (pixels == pixels[..., :1]).all() and 0 < pixels.max() < NEARLY_BLACK
+        # A GIF always has one, which lists only the greys that occur in that file.
+        was_grey = (pixels == pixels[..., :1]).all() and (is_gif or 0 < pixels.max() < NEARLY_BLACK)
         is_black = ~pixels.any(2)
         return pixels if was_grey or indices[is_black].any() else indices
     if "A" in image.getbands() and np.ptp(alpha := np.asarray(image.getchannel("A"))):

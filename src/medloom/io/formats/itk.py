@@ -1,8 +1,13 @@
 """Reads NRRD and MetaImage files through SimpleITK, and adds the checks that it omits."""
 
+import bz2
+import math
 import re
+import tempfile
 import threading
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +21,7 @@ from medloom.io.volume import LPS, Array, check_voxels, claim_voxels
 
 _HEADER_BYTES = 2**20
 _DATA_FILE = re.compile(rb"^(?:ElementDataFile *=|data ?file:) *([^\r\n]*?) *\r?\n", re.MULTILINE)
+_BZIP2 = re.compile(rb"^encoding: *bz(?:ip)?2 *\r?$", re.MULTILINE | re.IGNORECASE)
 _MM_PER_UNIT = {b"m": 1000, b"cm": 10, b"um": 0.001, b"micron": 0.001, b"microns": 0.001}
 _READ_LOCK = threading.Lock()
 """Both of ITK's readers keep state in global variables."""
@@ -47,8 +53,9 @@ def read_voxels(path: Path) -> tuple[Array, Array, dict[str, str]]:
         _check_data(path)
     # A thread that waits for memory must not hold the lock, which the others need to finish.
     claim_voxels((*size, components))
-    with _READ_LOCK:
+    with _without_bzip2(path, math.prod(size) * components) as readable, _READ_LOCK:
         try:
+            reader.SetFileName(str(readable))
             image = reader.Execute()
         except RuntimeError as error:
             if is_out_of_memory(error):
@@ -88,11 +95,43 @@ def image_like(voxels: Array, like: Any) -> Any:
     return image
 
 
+def _nrrd_header(path: Path) -> bytes:
+    """Returns the start of the file, up to and with its first empty line."""
+    with path.open("rb") as file:
+        return b"".join(re.split(rb"(\r?\n\r?\n)", file.read(_HEADER_BYTES), maxsplit=1)[:2])
+
+
+@contextmanager
+def _without_bzip2(path: Path, count: int) -> Iterator[Path]:
+    """Yields the file or, as ITK is built without bzip2, a raw copy of its `count` values."""
+    if not _BZIP2.search(header := _nrrd_header(path)):
+        yield path
+        return
+    data = _locate_data(path)[0]
+    with tempfile.TemporaryDirectory() as folder:
+        with (copy := Path(folder, "raw.nrrd")).open("wb") as raw:
+            raw.write(_DATA_FILE.sub(b"", _BZIP2.sub(b"encoding: raw", header)).rstrip() + b"\n\n")
+            max_bytes = 8 * count + 2 * _HEADER_BYTES
+            for block in _bzip2_blocks(data, len(header) if data == path else 0):
+                raw.write(block)
+                if raw.tell() > max_bytes:
+                    raise damaged(path, "it holds more voxels than its header claims")
+        yield copy
+
+
+def _bzip2_blocks(path: Path, offset: int) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            with bz2.open(file) as stream:
+                yield from iter(lambda: stream.read(2**20), b"")
+    except (OSError, EOFError) as error:
+        raise damaged(path, error) from None
+
+
 def _mm_per_unit(path: Path) -> float:
     """Reads a NRRD's `space units`, which ITK ignores."""
-    with path.open("rb") as file:
-        header = re.split(rb"\r?\n\r?\n", file.read(_HEADER_BYTES), maxsplit=1)[0]
-    unit = re.search(rb'^space units: *"(\w+)"', header, re.MULTILINE)
+    unit = re.search(rb'^space units: *"(\w+)"', _nrrd_header(path), re.MULTILINE)
     return _MM_PER_UNIT.get(unit[1].lower(), 1) if unit else 1
 
 

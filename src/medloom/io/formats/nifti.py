@@ -3,7 +3,8 @@
 import gzip
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,8 @@ class Scan:
     """The voxels in the file's axis order: float32, except that a mask may keep its integers."""
     header: Any
     warnings: tuple[str, ...]
+    has_position: bool = True
+    """False if the file's format cannot say where the voxels lie in the patient."""
 
 
 def read_nifti(path: Path, channels: int = 1, keep_integers: bool = False) -> Scan:
@@ -38,10 +41,7 @@ def read_nifti(path: Path, channels: int = 1, keep_integers: bool = False) -> Sc
     from nibabel.spatialimages import HeaderDataError
 
     try:
-        with path.open("rb") as file:
-            # Detect gzip from the content: browsers decompress a .nii.gz but keep its name.
-            is_gzipped = file.peek(2)[:2] == b"\x1f\x8b"
-            stream: Any = gzip.GzipFile(fileobj=file) if is_gzipped else file
+        with decompressed(path) as stream:
             start = stream.read(Nifti2Header.sizeof_hdr)
             is_nifti1 = Nifti1Header.may_contain_header(start)
             if not (is_nifti1 or Nifti2Header.may_contain_header(start)):
@@ -49,16 +49,27 @@ def read_nifti(path: Path, channels: int = 1, keep_integers: bool = False) -> Sc
                 raise UnusableFile(path, f"{problem}. Copy or export it again.")
             stream.seek(0)
             image = (Nifti1Image if is_nifti1 else Nifti2Image).from_stream(stream)
-            max_bytes = path.stat().st_size * (_MAX_DEFLATE_RATIO if is_gzipped else 1)
-            needed = math.prod(image.shape) * image.get_data_dtype().itemsize
-            if needed > max_bytes:
-                claim = f"its header claims {needed:,} bytes, more than the file holds"
-                raise damaged(path, claim)
+            check_size(image, path, stream)
             scan = from_image(image, path, channels, keep_integers)
             stream.read(1)  # reaching the end makes gzip verify its checksum
             return scan
     except (OSError, EOFError, zlib.error, HeaderDataError, ValueError) as error:
         raise damaged(path, error) from None
+
+
+@contextmanager
+def decompressed(path: Path) -> Iterator[Any]:
+    with path.open("rb") as file:
+        # Detect gzip from the content: browsers decompress a .nii.gz but keep its name.
+        yield gzip.GzipFile(fileobj=file) if file.peek(3)[:3] == b"\x1f\x8b\x08" else file
+
+
+def check_size(image: Any, path: Path, stream: Any) -> None:
+    """Refuses a nibabel image whose voxels cannot fit in the file, before any are allocated."""
+    ratio = _MAX_DEFLATE_RATIO if isinstance(stream, gzip.GzipFile) else 1
+    needed = math.prod(image.shape) * image.get_data_dtype().itemsize
+    if needed > path.stat().st_size * ratio:
+        raise damaged(path, f"its header claims {needed:,} bytes, more than the file holds")
 
 
 def from_array(
@@ -140,12 +151,13 @@ def to_image(voxels: Array, like: Any) -> Any:
     """
     from nibabel import Nifti1Image, Nifti2Header, Nifti2Image
 
-    header = type(like)()
+    # The header of a .hdr and .img pair extends that of a single file.
+    image_class = Nifti2Image if isinstance(like, Nifti2Header) else Nifti1Image
+    header = image_class.header_class()
     header.set_data_dtype(voxels.dtype)
     header.set_data_shape(voxels.shape)
     for field in _GEOMETRY_FIELDS:
         header[field] = like[field]
-    image_class = Nifti2Image if isinstance(like, Nifti2Header) else Nifti1Image
     return image_class(voxels, header.get_best_affine(), header)
 
 

@@ -1,11 +1,11 @@
-"""Reads DICOM SEG (PS3.3 C.8.20) and 3D Slicer's `.seg.nrrd`.
+"""Reads files of segments: DICOM SEG (PS3.3 C.8.20), RTSTRUCT and 3D Slicer's `.seg.nrrd`.
 
 These masks name their structures, and may cover only a part of their scan.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ import numpy as np
 from medloom.io import names
 from medloom.io.files import UnusableFile, damaged
 from medloom.io.formats import itk
+from medloom.io.formats.dicom import contours
 from medloom.io.formats.dicom.files import (
     frame_count,
     functional_group,
@@ -31,28 +32,44 @@ from medloom.io.volume import LPS, Array, Grid, Volume, check_pixels
 
 def has_segments(path: Path) -> bool:
     if is_dicom(path):
-        return read_header(path).kind == "segmentation"
+        return read_header(path).kind in ("segmentation", "contours")
     with suppress(UnusableFile):  # the mask's reader will say what is wrong
         return names.has_suffix(path, names.SLICER) and bool(segment_names(path))
     return False
 
 
-def segment_names(path: Path) -> list[str]:
+def segment_names(path: Path, with_undrawn: bool = False) -> list[str]:
+    """An RTSTRUCT often lists structures of a template that nobody drew, which are not absent."""
     if itk.is_itk(path):
         return [*dict.fromkeys(name for name, *_ in _slicer_segments(itk.read_fields(path)))]
     with opened(path, pixels=False) as dataset:
+        if contours.is_structure_set(dataset):
+            return [*dict.fromkeys(contours.structure_names(dataset, with_undrawn))]
         return [*dict.fromkeys(_dicom_segments(dataset).values())]
 
 
 def referenced_series(path: Path) -> set[str]:
-    """Returns the UIDs of the series that a DICOM SEG refers to."""
+    """Returns the UIDs of the series that a DICOM SEG or an RTSTRUCT refers to."""
     with opened(path, pixels=False) as dataset:
         references = dataset.get("ReferencedSeriesSequence") or ()
+        references = contours.series_references(dataset) or references
         return {text(reference, "SeriesInstanceUID") for reference in references} - {""}
 
 
-def read_segments(path: Path, scan: Grid) -> Iterator[tuple[str, Volume]]:
-    """Yields the parts of each structure by name, as boolean volumes with separate geometry."""
+def referenced_frames(path: Path) -> set[str]:
+    """Returns the UIDs of the frames of reference that a DICOM SEG or an RTSTRUCT lies in."""
+    with opened(path, pixels=False) as dataset:
+        holders = (dataset, *(dataset.get("ReferencedFrameOfReferenceSequence") or ()))
+        return {text(holder, "FrameOfReferenceUID") for holder in holders} - {""}
+
+
+def read_segments(
+    path: Path, scan: Grid, warnings: list[str], acquired: Sequence[float] = ()
+) -> Iterator[tuple[str, Volume]]:
+    """Yields the parts of each structure by name, as boolean volumes with separate geometry.
+
+    If the scan was resampled from unevenly spaced slices, `acquired` has their positions.
+    """
     if itk.is_itk(path):
         voxels, affine, fields = itk.read_voxels(path)
         for name, layer, value in _slicer_segments(fields):
@@ -62,6 +79,9 @@ def read_segments(path: Path, scan: Grid) -> Iterator[tuple[str, Volume]]:
             yield name, Volume(inside[None], affine)
         return
     with opened(path) as dataset:
+        if contours.is_structure_set(dataset):
+            yield from contours.read_contours(dataset, scan, path, warnings, acquired)
+            return
         check_pixels(path, dataset.Columns, dataset.Rows)
         segments, frames = _dicom_segments(dataset), range(frame_count(dataset))
         is_label_map = text(dataset, "SegmentationType") == "LABELMAP"
@@ -69,7 +89,7 @@ def read_segments(path: Path, scan: Grid) -> Iterator[tuple[str, Volume]]:
         for frame, stored in zip(frames, stored_frames(dataset, frames, path), strict=True):
             if not stored.any():
                 continue
-            to_volume = partial(Volume, affine=_affine(dataset, frame, scan, path))
+            to_volume = partial(_slab, _affine(dataset, frame, scan, path), scan, acquired)
             values = stored.T[None, :, :, None]
             if is_label_map:
                 present = segments.keys() & np.unique(stored).tolist()
@@ -77,6 +97,20 @@ def read_segments(path: Path, scan: Grid) -> Iterator[tuple[str, Volume]]:
             else:
                 group = functional_group(dataset, frame, "SegmentIdentificationSequence")
                 yield segments[group.ReferencedSegmentNumber], to_volume(values > threshold)
+
+
+def _slab(affine: Array, scan: Grid, acquired: Sequence[float], frame: Array) -> Volume:
+    """Repeats a frame over the resampled slices that are nearest to the slice it was drawn on."""
+    if not acquired:
+        return Volume(frame, affine)
+    planes, depth = np.array(acquired), np.linalg.solve(scan.affine, affine[:, 3])[2]
+    plane = contours.nearest(planes, depth)
+    if abs(planes[plane] - depth) > contours.MAX_OFFSET_SLICES:
+        return Volume(frame, affine)
+    slices = np.flatnonzero(contours.nearest(planes, np.arange(scan.shape[2])) == plane)
+    first = affine.copy()
+    first[:, 3] += scan.affine[:, 2] * (slices.min(initial=scan.shape[2]) - depth)
+    return Volume(frame.repeat(len(slices), axis=3), first)
 
 
 def _affine(dataset: Any, frame: int, scan: Grid, path: Path) -> Array:

@@ -1,6 +1,6 @@
 """Writes predicted masks to the output folder, in the chosen format and on the original grid."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -13,14 +13,20 @@ from medloom.data.cases import Case, Problem, unique_names
 from medloom.data.labels import Labels, to_label_values
 from medloom.data.reading import LoadedCase
 from medloom.io.files import UnusableFile, pretty_path
+from medloom.io.formats.dicom.derived import DerivedWriter
 from medloom.io.formats.dicom.segmentation import SegmentationWriter
+from medloom.io.formats.dicom.structure_set import StructureSetWriter
 from medloom.io.formats.images import write_png
 from medloom.io.formats.nifti import write_nifti
 from medloom.io.mask_folder import MaskFolder
 from medloom.io.predictions import Manifest, digest_of
 from medloom.io.volume import Array, Grid
 
-FORMATS = ("nifti", "dicom-seg")
+DICOM_WRITERS: dict[str, type[DerivedWriter]] = {
+    "dicom-seg": SegmentationWriter,
+    "rtstruct": StructureSetWriter,
+}
+FORMATS = ("nifti", *DICOM_WRITERS)
 Sizes = dict[str, float]
 """The size of each label: in mL, or for a 2D image in pixels."""
 
@@ -31,25 +37,28 @@ class SavedMask(NamedTuple):
     confidence: float
 
 
-def suffix_for(format: str, is_single_slice: bool) -> str:
+def suffix_for(format: str, is_single_slice: bool, probabilities: bool) -> str:
     if format not in FORMATS:
         raise UserError(f"there is no format {format}. {did_you_mean(format, FORMATS)}")
-    return ".dcm" if format == "dicom-seg" else ".png" if is_single_slice else ".nii.gz"
+    if format == "rtstruct" and (is_single_slice or probabilities):
+        content = "the masks of a 2D model" if is_single_slice else "--probabilities"
+        raise UserError(f"an RTSTRUCT cannot hold {content}. Use --format dicom-seg.")
+    return ".dcm" if format in DICOM_WRITERS else ".png" if is_single_slice else ".nii.gz"
 
 
-def check_source(case: Case, folder: MaskFolder) -> None:
-    if folder.suffix == ".dcm" and not case.series_of(case.images[0]):
+def check_source(case: Case, format: str) -> None:
+    if (writer := DICOM_WRITERS.get(format)) and not case.series_of(case.images[0]):
         raise UnusableFile(
             case.images[0],
-            "is not DICOM, so a DICOM SEG could not refer to it. Give its series, or leave "
+            f"is not DICOM, so {writer.kind} could not refer to it. Give its series, or leave "
             "--format out.",
         )
     series = case.series_of(case.images[0])
-    if folder.suffix == ".dcm" and series and series.uneven_indices:
+    if format == "dicom-seg" and series and series.uneven_indices:
         raise UnusableFile(
             series.place,
             "has unevenly spaced slices, so its mask lies on a resampled grid, whose slices a "
-            "DICOM file could not refer to. Leave --format out, for a NIfTI mask.",
+            "DICOM SEG could not refer to. Use --format rtstruct or nifti.",
         )
 
 
@@ -89,6 +98,8 @@ class MaskFiles:
     case: Case
     loaded: LoadedCase
     problems: list[Problem]
+    format: str
+    colours: Mapping[str, str]
 
     def label_map(self, classes: Array, labels: Labels) -> None:
         # Segments are numbered 1, 2, ... whatever the labels' values are.
@@ -112,10 +123,10 @@ class MaskFiles:
                 write_nifti(path, stored, self.loaded.scans[0].header)
 
     @cached_property
-    def _dicom(self) -> SegmentationWriter:
+    def _dicom(self) -> DerivedWriter:
         series = self.case.series_of(self.case.images[0])
         assert series
-        writer = SegmentationWriter(series)
+        writer = DICOM_WRITERS[self.format](series, self.colours)
         if writer.made_up:
             message = (
                 f"has no {', '.join(sorted(writer.made_up))}. Its segmentation is aligned with "

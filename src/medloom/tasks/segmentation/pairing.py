@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from medloom.core.errors import UserError, counted, listing
@@ -15,6 +15,8 @@ from medloom.data.layouts.paths import files_under
 from medloom.io import names
 from medloom.io.file_manifest import FileManifest
 from medloom.io.files import pretty_path
+from medloom.io.formats.dicom.files import is_dicom
+from medloom.io.formats.segments import has_segments, referenced_series
 from medloom.io.predictions import Manifest
 from medloom.tasks.segmentation.outputs import manifest_key
 
@@ -62,11 +64,12 @@ class _Candidates:
     """The mask files of a folder, and what the manifest of `predict` says about them."""
 
     def __init__(self, folder: Path, is_2d: bool, cases: Sequence[Case], max_siblings: int) -> None:
-        suffixes = (*names.DICOM, *(names.IMAGES if is_2d else names.VOLUMES))
+        is_mask = names.is_2d_image if is_2d else names.is_volume
         scans = {path for case in cases for path in case.images}
         self._by_name: dict[str, list[Path]] = defaultdict(list)
-        for path in files_under(folder, with_outputs=True):
-            if names.has_suffix(path, suffixes) and path not in scans:
+        self._files = files_under(folder, with_outputs=True)
+        for path in self._files:
+            if (is_mask(path) or names.has_suffix(path, names.DICOM)) and path not in scans:
                 name = path.with_name(names.stem(path)).relative_to(folder).as_posix()
                 self._by_name[name].append(path)
         self._written = {folder / name for name in FileManifest(folder).versions}
@@ -93,7 +96,18 @@ class _Candidates:
             return [path for path in paths if path in last or path not in self._written] or paths
         # A name that includes a folder would be ambiguous without it.
         stems = [names.stem(p) for p in (case.place, case.mask) if p and "/" not in case.name]
-        return next(filter(None, map(self._by_name.get, (case.name, *stems))), [])
+        named = next(filter(None, map(self._by_name.get, (case.name, *stems))), [])
+        return named or (self._by_series.get(case.series[0].uid, []) if case.series else [])
+
+    @cached_property
+    def _by_series(self) -> dict[str, list[Path]]:
+        """Other tools name a DICOM SEG or an RTSTRUCT as they like, but it refers to its series."""
+        index = defaultdict(list)
+        for path in self._files:
+            if path not in self._written and is_dicom(path) and has_segments(path):
+                for uid in referenced_series(path):
+                    index[uid].append(path)
+        return index
 
     def other_scan_of(self, path: Path, case: Case) -> Path | None:
         """Returns the different, existing scan that the file was predicted for, if there is one.

@@ -43,7 +43,7 @@ def write_masks(
     sources: Sequence[str],
 ) -> PredictResult:
     options, is_2d = task.options, task.model.preprocessor.spatial_dims == 2
-    suffix = suffix_for(options.format, is_2d)
+    suffix = suffix_for(options.format, is_2d, options.probabilities)
     if names.has_suffix(folder, (*names.NIFTI, ".png", ".dcm")):
         raise UnusableFile(folder, "is a file name. Choose a folder for --out.")
     request = digest_of(task.request(), options.separate, options.probabilities, options.format)
@@ -51,7 +51,7 @@ def write_masks(
         inputs = _input_files(discovered.cases, sources)
         files = OutputFolder(folder, "prediction", options.overwrite, inputs)
         out = MaskFolder(files, labels, suffix)
-        writer = _MaskWriter(task, save, out, request)
+        writer = _MaskWriter(task, save, out, request, colours_of(labels.values()))
         named = zip(discovered.cases, case_names(discovered.cases, out.manifest), strict=True)
         cases = [replace(case, name=name) for case, name in named]
         out.check(name for case in cases for name in writer.files_of(case, labels.values()))
@@ -68,7 +68,7 @@ def write_masks(
                 out.write_labels()
                 out.write_volumes([case.name for case in cases], is_2d)
                 finished = [entry for entry in out.manifest.entries.values() if entry.request]
-                write_review(files, finished, colours_of(labels.values()))
+                write_review(files, finished, writer.colours)
     sizes = {case.name: sizes[case.name] for case in cases if case.name in sizes}
     masks = {name: folder / out.label_map(name) for name in sizes}
     volumes_ml, pixels = ({}, sizes) if is_2d else (sizes, {})
@@ -90,6 +90,7 @@ class _MaskWriter:
     save: Callable[[ScanInput, Any, MaskFiles], SavedMask]
     out: MaskFolder
     request: str
+    colours: dict[str, str]
     has_written: bool = False
     reviewer: Reviewer = field(default_factory=Reviewer)
 
@@ -108,7 +109,7 @@ class _MaskWriter:
         for case in cases:
             try:
                 case = self.task.with_modality(case)
-                check_source(case, out)
+                check_source(case, self.task.options.format)
             except UnusableFile as error:
                 problems.append(Problem.of(error))
                 continue
@@ -136,7 +137,9 @@ class _MaskWriter:
             out.write_labels()  # so that the masks of a killed call have their names
         self.has_written = True
         out.manifest.add(ManifestEntry(key, case.name))
-        saved = self.save(scan, output, MaskFiles(out, case, scan.original, scan.problems))
+        format = self.task.options.format
+        files = MaskFiles(out, case, scan.original, scan.problems, format, self.colours)
+        saved = self.save(scan, output, files)
         out.remove_stale(case.name)
         models, review = self.task.model_references, self._review(scan, saved)
         entry = ManifestEntry(

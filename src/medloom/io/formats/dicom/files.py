@@ -13,6 +13,7 @@ import numpy as np
 from medloom.core.errors import UserError
 from medloom.io import names
 from medloom.io.files import UnusableFile, damaged
+from medloom.io.formats.dicom.packed_frames import has_packed_frames, packed_frames
 from medloom.io.volume import Array
 
 _PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
@@ -131,7 +132,9 @@ def stored_frames(
     syntax, count = dataset.file_meta.TransferSyntaxUID, frame_count(dataset)
     if not any(keyword in dataset for keyword in _PIXEL_KEYWORDS):
         raise damaged(path, "it ends before its pixels do")
-    if syntax in uid.JPEGTransferSyntaxes[1:]:
+    if has_packed_frames(dataset):
+        yield from packed_frames(dataset, frames, count)
+    elif syntax in uid.JPEGTransferSyntaxes[1:]:
         yield from (_jpeg_frame(dataset, frame, count) for frame in frames)
     elif dataset.BitsAllocated == 1 and not syntax.is_encapsulated:
         # The frames' bits have no padding between them, which pydicom's iterator ignores.
