@@ -2,11 +2,12 @@
 
 import struct
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from medloom.io.formats.dicom.files import functional_group, text
+from medloom.io.formats.dicom.files import decimals, functional_group, text
 from medloom.io.formats.dicom.values import rescaled
 from medloom.io.volume import Array
 
@@ -72,25 +73,33 @@ def _values_of_interest(dataset: Any, values: Array) -> Array | None:
     from pydicom.pixels import apply_voi, apply_windowing
 
     group = functional_group(dataset, 0, "FrameVOILUTSequence")
-    voi: Any = Dataset()
-    voi.file_meta = dataset.file_meta
     if (luts := group.get("VOILUTSequence")) and luts[0].get("LUTData") is not None:
         count, first, bits = luts[0].LUTDescriptor
         luts[0].LUTDescriptor = [count, first, 16]  # pydicom would index 8-bit entries in 8 bits
-        voi.VOILUTSequence = luts
+        voi: Any = Dataset()
+        voi.file_meta, voi.VOILUTSequence = dataset.file_meta, luts
         table = apply_voi(first + np.arange(count or 2**16), voi)
         indices = np.rint(values).astype(int) - first
         return table.take(indices, mode="clip") / _white(bits, int(table.max()))
-    if not (text(group, "WindowCenter") and text(group, "WindowWidth")):
+    centres, widths = decimals(group, "WindowCenter"), decimals(group, "WindowWidth")
+    if not (centres and widths):
         return None
-    voi.add(group["WindowCenter"])
-    voi.add(group["WindowWidth"])
-    voi.VOILUTFunction = text(group, "VOILUTFunction") or "LINEAR"
-    # pydicom's output has the range of the stored bits, which for one bit is 0 to 1.
-    voi.PhotometricInterpretation, voi.BitsStored, voi.PixelRepresentation = "MONOCHROME2", 1, 0
-    if not np.isfinite(grey := apply_windowing(values, voi)).all():
+    window = _window(centres[0], widths[0], text(group, "VOILUTFunction") or "LINEAR")
+    if not np.isfinite(grey := apply_windowing(values, window)).all():
         raise ValueError("the window is not a number")
     return grey
+
+
+@lru_cache(maxsize=64)
+def _window(centre: float, width: float, function: str) -> Any:
+    from pydicom import Dataset
+
+    window: Any = Dataset()
+    window.WindowCenter, window.WindowWidth, window.VOILUTFunction = centre, width, function
+    # pydicom's output has the range of the stored bits, which for one bit is 0 to 1.
+    window.BitsStored, window.PixelRepresentation = 1, 0
+    window.PhotometricInterpretation = "MONOCHROME2"
+    return window
 
 
 def _white(bits: int, highest: int) -> int:

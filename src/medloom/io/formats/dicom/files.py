@@ -17,6 +17,7 @@ from medloom.io.formats.dicom.packed_frames import has_packed_frames, packed_fra
 from medloom.io.volume import Array
 
 _PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_FUNCTIONAL_GROUPS = ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence")
 _STARTS_WITHOUT_PREAMBLE = (
     *(b"\x08\0" + element for element in (b"\0\0", b"\5\0", b"\x08\0", b"\x16\0")),
     *(b"\2\0" + element for element in (b"\0\0UL", b"\1\0OB", b"\2\0UI", b"\x10\0UI")),
@@ -77,7 +78,7 @@ def opened(path: Path, pixels: bool = True) -> Iterator[Any]:
 
 
 def text(dataset: Any, keyword: str) -> str:
-    value = dataset.get(keyword)
+    value = dataset[tag].value if (tag := _tag(keyword)) in dataset.keys() else None  # noqa: SIM118
     return "" if value is None else str(value).strip()
 
 
@@ -89,6 +90,17 @@ def raw_text(dataset: Any, keyword: str) -> str:
     """Reads an attribute that is stored as ASCII, many times faster than pydicom converts it."""
     value = getattr(dataset.get_item(_tag(keyword)), "value", None) or b""
     return (value.decode("latin-1") if isinstance(value, bytes) else str(value)).strip(" \0")
+
+
+def decimals(dataset: Any, keyword: str) -> list[float]:
+    """Reads an attribute of several decimal strings, without pydicom's object for each."""
+    element = dataset.get_item(_tag(keyword))
+    if element is None or not element.value:
+        return []
+    if element.is_raw and element.VR in (None, "DS"):
+        values = element.value.strip(b" \0")
+        return [*map(float, values.split(b"\\"))] if values else []
+    return [*map(float, np.ravel(dataset[keyword].value))]
 
 
 @cache
@@ -115,6 +127,8 @@ def frame_count(dataset: Any) -> int:
 
 def functional_group(dataset: Any, frame: int, sequence: str) -> Any:
     """Returns a frame's functional group, or else the shared one, or else the dataset itself."""
+    if dataset.keys().isdisjoint(map(_tag, _FUNCTIONAL_GROUPS)):
+        return dataset
     per_frame = dataset.get("PerFrameFunctionalGroupsSequence") or ()
     shared = dataset.get("SharedFunctionalGroupsSequence") or ()
     for groups in (*per_frame[frame : frame + 1], *shared):

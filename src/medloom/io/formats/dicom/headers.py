@@ -10,6 +10,7 @@ import numpy as np
 
 from medloom.io.files import UnusableFile, damaged
 from medloom.io.formats.dicom.files import (
+    decimals,
     frame_count,
     functional_group,
     number,
@@ -80,14 +81,14 @@ def read_header(path: Path) -> Header:
     series: tuple[str, ...] = ()
     try:
         with opened(path, pixels=False) as dataset:
-            series = tuple(text(dataset, key) for key in ("SeriesInstanceUID", "SeriesNumber"))
+            series = tuple(raw_text(dataset, key) for key in ("SeriesInstanceUID", "SeriesNumber"))
             return _header(path, dataset, series)
     except UnusableFile as error:
         return Header(path, "damaged", series, fault=error.with_traceback(None))
 
 
 def _header(path: Path, dataset: Any, series: tuple[str, ...]) -> Header:
-    modality, patient = text(dataset, "Modality").upper(), text(dataset, "PatientID")
+    modality, patient = raw_text(dataset, "Modality").upper(), text(dataset, "PatientID")
     kind = {"SEG": "segmentation", "RTSTRUCT": "contours", "RTDOSE": "other"}.get(modality)
     if kind or "BitsAllocated" not in dataset:
         sop_class = dataset.file_meta.get("MediaStorageSOPClassUID")
@@ -108,12 +109,12 @@ def _header(path: Path, dataset: Any, series: tuple[str, ...]) -> Header:
         "image",
         series,
         patient,
-        text(dataset, "StudyInstanceUID"),
+        raw_text(dataset, "StudyInstanceUID"),
         modality,
         " ".join(text(dataset, key) for key in ("ImageType", "SeriesDescription")).upper(),
         size,
         dataset.get("SamplesPerPixel") == 3
-        or "PALETTE" in text(dataset, "PhotometricInterpretation"),
+        or "PALETTE" in raw_text(dataset, "PhotometricInterpretation"),
         # Tomosynthesis is the only volume among the projection modalities.
         (None,)
         if modality in PROJECTIONS and frames == 1
@@ -137,10 +138,10 @@ def frame_plane(dataset: Any, frame: int) -> Plane | None:
     ):  # SPECT, C.8.4.11
         position_group = orientation_group = detectors[0]
     position, cosines = (
-        position_group.get("ImagePositionPatient"),
-        orientation_group.get("ImageOrientationPatient"),
+        decimals(position_group, "ImagePositionPatient"),
+        decimals(orientation_group, "ImageOrientationPatient"),
     )
-    spacing = functional_group(dataset, frame, "PixelMeasuresSequence").get("PixelSpacing")
+    spacing = decimals(functional_group(dataset, frame, "PixelMeasuresSequence"), "PixelSpacing")
     if not (position and cosines and spacing):
         return None
     start, (across, down) = np.array(position, float), np.array(cosines, float).reshape(2, 3)
