@@ -213,8 +213,8 @@ def test_only_values_that_are_not_hounsfield_units_get_a_warning():
     )
     suv = np.random.default_rng(0).exponential(1, ct.shape)
     assert warned(ct) == warned(ct.clip(-175, 250)) == warned(ct, suv) == warned(suv, ct) == []
-    padded = np.where(suv > 2, -2000, ct + 1024)
-    for wrong in (ct + 1024, ct - 1024, padded, (ct - ct.mean()) / ct.std(), suv):
+    padded = (np.where(suv > 2, padding, ct + 1024) for padding in (-2000, -1024))
+    for wrong in (ct + 1024, ct - 1024, *padded, (ct - ct.mean()) / ct.std(), suv):
         assert warned(wrong) == [0]
     assert warned(ct, ct + 1024) == [1]
 

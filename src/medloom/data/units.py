@@ -25,9 +25,15 @@ def _sample(values: Array) -> Array:
 
 def is_hounsfield(values: Array) -> bool:
     """Nearly every CT holds air or fat. Without its intercept, or once normalised, it has none."""
-    sample, (air, fat) = _sample(values), AIR_AND_FAT_HU
-    has_intercept_twice = np.mean(sample < -1500) > 0.1 and np.mean(sample > -300) < 0.01
-    return bool(np.mean((sample > air) & (sample < fat)) > 0.001 and not has_intercept_twice)
+    sample = _sample(values)
+
+    def fraction(low: float, high: float) -> float:
+        return float(np.mean((sample > low) & (sample < high)))
+
+    has_intercept_twice = fraction(-np.inf, -1500) > 0.1 and fraction(-300, np.inf) < 0.01
+    # Padding can pass for air, but then soft tissue near 1000 gives a missing intercept away.
+    has_shifted_tissue = fraction(900, 1150) > max(0.1, 4 * fraction(-900, -50))
+    return fraction(*AIR_AND_FAT_HU) > 0.001 and not (has_intercept_twice or has_shifted_tissue)
 
 
 def _is_plainly_suv(values: Array) -> bool:
