@@ -1,6 +1,7 @@
 """Keeping the largest component: where it is chosen, and what it removes."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import nibabel as nib
@@ -16,7 +17,14 @@ from medloom.data.voxel_sets import VoxelSet
 from medloom.io.model_folder import ModelFolder
 from medloom.io.volume import Grid
 from medloom.tasks.segmentation.metrics import CaseScores
-from medloom.tasks.segmentation.postprocessing import keep_largest, not_harmed, single_piece_labels
+from medloom.tasks.segmentation.postprocessing import (
+    has_single_piece_foreground,
+    keep_largest,
+    keep_largest_foreground,
+    not_harmed,
+    single_piece_labels,
+    with_better_foreground,
+)
 
 from support.phantoms import TINY, phantom, save, voxels_of
 from support.runs import training_of
@@ -107,6 +115,37 @@ def test_validation_vetoes_a_candidate_whose_dice_falls():
     cases = [scores(0.8, 0.8, scores(0.9, 0.5)), scores(0.7, np.nan, scores(0.7, np.nan))]
     assert not_harmed(cases, {1: "a", 2: "b"}) == {1: "a"}
     assert cases[0].postprocessed_for(["a"]) == scores(0.9, 0.8)
+
+
+def test_a_false_structure_that_is_larger_than_the_true_one_goes_with_the_foreground():
+    line = np.array([1, 1, 1, 0, 0, 0, 0, 1, 1, 2, 2, 0, 2], np.int16).reshape(1, -1, 1)
+    grid = Grid(line.shape, np.eye(4))
+    keep_largest_foreground(line, SimpleNamespace(original_grid=grid, volume=grid.blank()))
+    assert line.ravel().tolist() == [0, 0, 0, 0, 0, 0, 0, 1, 1, 2, 2, 0, 2]
+
+
+@pytest.mark.parametrize(
+    ("names", "start", "expected"),
+    [(["wall", "cavity"], 8, True), (["wall", "cavity"], 14, False), (["a", "cyst"], 8, False)],
+)
+def test_the_foreground_is_a_candidate_if_its_labels_touch(tmp_path, names, start, expected):
+    for n in range(6):
+        image, mask, affine = phantom(n)
+        mask[:] = 0
+        mask[3:8, 4:9, 3:7], mask[start : start + 5, 4:9, 3:7] = 1, 2
+        save(tmp_path / "train/images" / f"{n}.nii", image, affine)
+        save(tmp_path / "train/labels" / f"{n}.nii", mask, affine)
+    (tmp_path / "labels.json").write_text(json.dumps(dict(enumerate(names, 1))))
+    data = training_of("segment-small", tmp_path).data
+    assert has_single_piece_foreground(data.train, data.labels) == expected
+
+
+@pytest.mark.parametrize(("second", "is_kept"), [(0.8, True), (0.7, False)])
+def test_validation_vetoes_the_foreground_if_any_label_loses(second, is_kept):
+    tried = CaseScores({"a": {"dice": 0.99}, "b": {"dice": second}}, 100, ())
+    plain = CaseScores({"a": {"dice": 0.5}, "b": {"dice": 0.8}}, 100, ())
+    chosen = with_better_foreground([replace(plain, largest_foreground=tried)])
+    assert chosen == ([tried if is_kept else plain], is_kept)
 
 
 def test_a_model_stores_its_rule_and_applies_it_wherever_it_predicts(segmenter, phantoms, tmp_path):

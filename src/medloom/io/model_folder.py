@@ -92,6 +92,8 @@ class ModelInfo(BaseModel):
     """The calibration and the operating threshold of each label that has one."""
     single_piece_labels: tuple[int, ...] = ()
     """The labels of which a predicted mask keeps only the largest component."""
+    single_piece_foreground: bool = False
+    """Whether it first keeps only the largest component of all labels together."""
     fitting_record: CaseRecord = CaseRecord()
     """The validation cases on which that postprocessing was fitted."""
     typical_features: TypicalFeatures | None = None

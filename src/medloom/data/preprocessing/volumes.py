@@ -15,7 +15,7 @@ from medloom.core.memory import claim_memory
 from medloom.core.settings import Shape, Spacing, resolved
 from medloom.data.cache import checksum_matches, entry_path, fill_cache, writing_with_checksum
 from medloom.data.checks import CheckedCase
-from medloom.data.components import PartsSummary, parts_by_label
+from medloom.data.components import Parts, PartsSummary, parts_by_label
 from medloom.data.grids import bounding_box, interpolated, positions
 from medloom.data.labels import Labels
 from medloom.data.masks import Overlaps, values_in
@@ -23,6 +23,7 @@ from medloom.data.preprocessing.base import ScanInput
 from medloom.data.preprocessing.images import at_common_size, in_unit_range
 from medloom.data.reading import LoadedCase, blaming_memory_on, load_case
 from medloom.data.settings import IntensityWindow, PreprocessingSettings
+from medloom.data.voxel_sets import VoxelSet
 from medloom.io.files import UnusableFile
 from medloom.io.formats.sat_arrays import is_converted
 from medloom.io.volume import MAX_VOXELS, Array, Grid, Volume
@@ -30,7 +31,7 @@ from medloom.io.volume import MAX_VOXELS, Array, Grid, Volume
 CLIPPED_HU = (-500, 1000)
 CLIPPED_PERCENTILES = (0.5, 99.5)
 CENTRES_PER_LABEL = 2000
-MASK_ARRAYS = ("mask", "centres", "sizes", "sides", "components")
+MASK_ARRAYS = ("mask", "centres", "sizes", "sides", "components", "foreground")
 
 
 def preprocess_volume(
@@ -166,6 +167,11 @@ class CachedVolume:
         rows = _mapped(self.folder, "components").tolist()
         return {self.checked.labels[label]: PartsSummary(*row) for label, *row in rows}
 
+    def foreground_parts(self) -> PartsSummary | None:
+        """Describes the connected components of all labels together, unless the mask is empty."""
+        row = _mapped(self.folder, "foreground").tolist()
+        return PartsSummary(*row) if row else None
+
     def centres(self) -> dict[int, Array]:
         """Returns (N, 3) uniformly sampled voxel indices for each value in the mask."""
         return dict(zip(self.sizes(), _mapped(self.folder, "centres")[1:], strict=True))
@@ -225,7 +231,8 @@ def cache_mask(folder: Path, image: Array, mask: Array, overlaps: Overlaps | Non
     sides = np.array([side.stop - side.start for side in box])
     parts = parts_by_label(mask, overlaps or {}).items()
     components = np.array([(label, *found.summary()) for label, found in parts], int)
-    arrays = mask, np.stack(centres), sizes, sides, components
+    foreground = np.array(Parts.of(VoxelSet.of(mask > 0)).summary() if len(sizes) else [], int)
+    arrays = mask, np.stack(centres), sizes, sides, components, foreground
     _write(folder, dict(zip(MASK_ARRAYS, arrays, strict=True)))
 
 

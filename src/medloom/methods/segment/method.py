@@ -38,7 +38,10 @@ from medloom.methods.segment.settings import SegmentConfig
 from medloom.methods.segment.supervised import SupervisedTraining
 from medloom.report.page import Section
 from medloom.tasks.base import Options
-from medloom.tasks.segmentation.postprocessing import single_piece_labels
+from medloom.tasks.segmentation.postprocessing import (
+    has_single_piece_foreground,
+    single_piece_labels,
+)
 from medloom.tasks.segmentation.task import Segmentation
 
 TEACHER = "teacher"
@@ -113,8 +116,11 @@ class SegmentTraining(SupervisedTraining):
     def _teacher(self, network: nn.Module) -> Segmentation:
         model, data = self.as_model(network.get_submodule(TEACHER)), self.data
         model.settings = self.config.changed({"window": {"overlap": TEACHER_OVERLAP}})
-        single_piece = single_piece_labels(data.train, data.labels, MIN_MASKS)
-        fields = Segmentation.describe_labels(data) | {"single_piece_labels": (*single_piece,)}
+        masks = data.train, data.labels, MIN_MASKS
+        fields = Segmentation.describe_labels(data) | {
+            "single_piece_labels": (*single_piece_labels(*masks),),
+            "single_piece_foreground": has_single_piece_foreground(*masks),
+        }
         model.info = model.info.model_copy(update=fields)
         return Segmentation(Ensemble([model]), Options())
 

@@ -18,7 +18,13 @@ from medloom.methods.segment.sampling import scan_weights
 from medloom.methods.segment.settings import SegmentConfig
 from medloom.tasks.segmentation.task import Segmentation
 
-DECISIVE_FIELDS = {"settings", "single_piece_labels", "typical_structures", "nesting"}
+DECISIVE_FIELDS = {
+    "settings",
+    "single_piece_labels",
+    "single_piece_foreground",
+    "typical_structures",
+    "nesting",
+}
 """What a pseudo-label depends on, beside the teacher's weights and the scan."""
 
 

@@ -134,6 +134,8 @@ class CaseScores:
     unscored: Sequence[str]
     postprocessed: "CaseScores | None" = None
     """The scores with the postprocessing that a validation tries."""
+    largest_foreground: "CaseScores | None" = None
+    """The same scores, if it also tries keeping the largest component of all labels together."""
     prediction: bytes = field(default=b"", compare=False, repr=False)
     """A validation's compressed label map, so that its report need not predict it again."""
 

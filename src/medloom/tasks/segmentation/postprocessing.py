@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from medloom.data.labels import Labels, label_key
 from medloom.data.masks import Nesting, with_nested
 from medloom.data.preprocessing.base import ScanInput
 from medloom.data.preprocessing.volumes import CachedVolume
-from medloom.data.voxel_sets import EncodedLabelMap
+from medloom.data.voxel_sets import EncodedLabelMap, VoxelSet
 from medloom.io.volume import Array
 from medloom.tasks.segmentation.metrics import CaseScores, mean_of_defined, metric_by_label
 
@@ -49,6 +50,19 @@ def single_piece_labels(
     ]
 
 
+def has_single_piece_foreground(
+    cases: Iterable[CachedVolume], labels: Labels, min_masks: int = MIN_MASKS
+) -> bool:
+    """Returns whether the masks show several labels that together are one piece, as a heart is."""
+    keys = [*map(label_key, labels.values())]
+    if len(keys) < 2 or any(map(LESIONS.search, keys)):
+        return False
+    # A mask that lacks a label does not show whether that one joins the others.
+    complete = [case for case in cases if {*map(label_key, case.parts())} >= {*keys}]
+    masks = [parts for case in complete if (parts := case.foreground_parts())]
+    return len(masks) >= min_masks and _is_one_piece(masks, 0)
+
+
 def _is_one_piece(masks: Sequence[PartsSummary], max_broken: float) -> bool:
     if sum(mask.apart > 0 for mask in masks) > max_broken * len(masks):
         return False
@@ -67,6 +81,23 @@ def not_harmed(scores: Sequence[CaseScores], candidates: Labels) -> Labels:
     }
 
 
+def with_better_foreground(scores: Sequence[CaseScores]) -> tuple[Sequence[CaseScores], bool]:
+    """Returns the scores with the largest foreground component, unless it harms a label."""
+    tried = [case.largest_foreground or case for case in scores]
+    before, after = metric_by_label(scores, "dice"), metric_by_label(tried, "dice")
+    if not any(case.largest_foreground for case in scores) or any(
+        mean_of_defined(before[name] - after[name]) > DICE_TOLERANCE for name in before
+    ):
+        return [replace(case, largest_foreground=None) for case in scores], False
+    return tried, True
+
+
+def keep_largest_foreground(classes: Array, scan: ScanInput) -> None:
+    """Removes, in place, whatever lies apart from the largest component of all labels together."""
+    if voxels := VoxelSet.of(classes.T > 0):
+        _remove_distant_parts(classes, scan, voxels, 0)
+
+
 def keep_largest(
     classes: Array, scan: ScanInput, chosen: Collection[int], labels: Labels, nesting: Nesting
 ) -> None:
@@ -78,8 +109,6 @@ def keep_largest(
     if not chosen:
         return
     index_of = {value: index for index, value in enumerate(labels, start=1)}
-    gap = np.rint(MAX_GAP * np.divide(scan.volume.grid.spacing_mm, scan.original_grid.spacing_mm))
-    # `VoxelSet` runs along the first axis, which in the transpose is the innermost in memory.
     encoded = EncodedLabelMap(classes.T)
     # Outer labels come last, so that their removal also takes what inner ones have left to them.
     inner_first = sorted(labels, key=lambda value: len(nesting.get(value, ())))
@@ -88,5 +117,11 @@ def keep_largest(
         if not voxels:
             continue
         around = [index_of[outer] for outer in inner_first if value in nesting.get(outer, ())]
-        parts = Parts.of(voxels)
-        parts.select(parts.apart(gap[::-1])).paint(classes.T, around[0] if around else 0)
+        _remove_distant_parts(classes, scan, voxels, around[0] if around else 0)
+
+
+def _remove_distant_parts(classes: Array, scan: ScanInput, voxels: VoxelSet, fill: int) -> None:
+    """`voxels` are those of `classes.T`, whose first axis is the innermost in memory."""
+    gap = np.rint(MAX_GAP * np.divide(scan.volume.grid.spacing_mm, scan.original_grid.spacing_mm))
+    parts = Parts.of(voxels)
+    parts.select(parts.apart(gap[::-1])).paint(classes.T, fill)

@@ -47,7 +47,14 @@ from medloom.tasks.segmentation.metrics import (
 )
 from medloom.tasks.segmentation.orientation import Turned, best_turn
 from medloom.tasks.segmentation.outputs import MaskFiles, SavedMask, class_sizes
-from medloom.tasks.segmentation.postprocessing import keep_largest, not_harmed, single_piece_labels
+from medloom.tasks.segmentation.postprocessing import (
+    has_single_piece_foreground,
+    keep_largest,
+    keep_largest_foreground,
+    not_harmed,
+    single_piece_labels,
+    with_better_foreground,
+)
 from medloom.tasks.segmentation.structures import typical_structures
 from medloom.tasks.tta import FlipTTA
 
@@ -108,14 +115,18 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
         self.single_piece = set(self.labels).intersection(
             *(model.info.single_piece_labels for model in models.members)
         )
+        self.single_foreground = all(model.info.single_piece_foreground for model in models.members)
         self._on_trial: Collection[int] = ()
         """The labels that a validation scores both with and without postprocessing."""
+        self._is_foreground_on_trial = False
 
     @classmethod
     def for_validation(cls, model: LoadedModel, data: TrainingData[Any]) -> Self:
         task = super().for_validation(model, data)
         if model.settings.postprocessing == "auto":
-            task._on_trial = single_piece_labels([*data.train, *data.val], task.labels)
+            cases = [*data.train, *data.val]
+            task._on_trial = single_piece_labels(cases, task.labels)
+            task._is_foreground_on_trial = has_single_piece_foreground(cases, task.labels)
         return task
 
     @classmethod
@@ -171,31 +182,47 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
     ) -> Array:
         with self.model.autocast():
             classes = most_probable(output, scan.original_grid, on_probabilities, on_logits)
-        keep_largest(classes, scan, self.single_piece, self.labels, self.nesting)
+        self._postprocess(scan, classes)
         return classes
 
+    def _postprocess(self, scan: ScanInput, classes: Array) -> None:
+        if self.single_foreground:
+            keep_largest_foreground(classes, scan)
+        keep_largest(classes, scan, self.single_piece, self.labels, self.nesting)
+
     def score(self, preprocessed: ScanInput, output: list[Planes]) -> CaseScores:
-        classes, tolerance_mm = self.label_map(preprocessed, output), self.options.tolerance_mm
-        scores = CaseScores.of(self._match(preprocessed, classes), tolerance_mm)
-        if self._cached:
-            scores = replace(scores, prediction=zlib.compress(classes.data, level=1))
+        classes, alternative = self.label_map(preprocessed, output), None
+        prediction = zlib.compress(classes.data, level=1) if self._cached else b""
+        if self._is_foreground_on_trial:
+            keep_largest_foreground(foreground := classes.copy(), preprocessed)
+            alternative = replace(self._score(preprocessed, foreground), prediction=prediction)
+        scores = self._score(preprocessed, classes)
+        return replace(scores, largest_foreground=alternative, prediction=prediction)
+
+    def _score(self, scan: ScanInput, classes: Array) -> CaseScores:
+        """Scores `classes` before and after it postprocesses the labels on trial, in place."""
+        scores = CaseScores.of(self._match(scan, classes), self.options.tolerance_mm)
         if not self._on_trial:
             return scores
-        keep_largest(classes, preprocessed, self._on_trial, self.labels, self.nesting)
-        postprocessed = CaseScores.of(self._match(preprocessed, classes), tolerance_mm)
+        keep_largest(classes, scan, self._on_trial, self.labels, self.nesting)
+        postprocessed = CaseScores.of(self._match(scan, classes), self.options.tolerance_mm)
         return replace(scores, postprocessed=postprocessed)
 
     def fit_postprocessing(
         self, cases: Sequence[Case], scores: Sequence[CaseScores]
     ) -> tuple[Sequence[CaseScores], Tree]:
+        scores, foreground = with_better_foreground(scores)
         chosen = not_harmed(scores, {value: self.labels[value] for value in self._on_trial})
+        fields = {"single_piece_labels": (*chosen,), "single_piece_foreground": foreground}
         scores = [case.postprocessed_for(chosen.values()) for case in scores]
-        return scores, {"single_piece_labels": (*chosen,)} if chosen else {}
+        return scores, fields if chosen or foreground else {}
 
     @staticmethod
     def describe_postprocessing(info: ModelInfo) -> str:
         names = ", ".join(info.labels[value] for value in info.single_piece_labels)
-        return f"keep the largest component of {names}" if names else "none"
+        steps = filter(None, ["all labels together" * info.single_piece_foreground, names])
+        described = ", and then that of ".join(steps)
+        return f"keep the largest component of {described}" if described else "none"
 
     def summarise(
         self, split: str, cases: Sequence[Case], scores: Sequence[CaseScores]
@@ -209,7 +236,7 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
             return super().match_again(case, scores)
         scan, stored = self.input_of(case), bytearray(zlib.decompress(scores.prediction))
         classes = np.frombuffer(stored, np.int16).reshape(scan.original_grid.shape)
-        keep_largest(classes, scan, self.single_piece, self.labels, self.nesting)
+        self._postprocess(scan, classes)
         return self._match(scan, classes)
 
     def match(self, scan: ScanInput, output: list[Planes]) -> MatchedMasks:
