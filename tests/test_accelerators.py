@@ -1,6 +1,7 @@
 """Checks, without a GPU, that a training step is fit to run on one."""
 
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,9 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import medloom
+from medloom.core.errors import RunStopped
+from medloom.engine import loop, workers
 from medloom.engine.batches import load_steps
 from medloom.engine.hardware import Hardware
+from medloom.engine.method import Method
+from medloom.engine.settings import TrainSettings
 from medloom.engine.trainer import Trainer
+from medloom.io.run_folder import RunFolder
 
 from support.commands import metrics_of, model_bytes, run
 from support.phantoms import TINY, flags
@@ -146,3 +152,35 @@ def test_tf32_applies_only_to_fp32_runs_and_is_restored_afterwards(precision, al
     with Hardware(torch.device("cpu"), precision).configured(1, allowed):
         assert state() == (expected, expected)
     assert state() == before and torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize("steps", [6, 200])
+def test_a_gradient_that_is_never_finite_in_fp16_is_a_failure(tmp_path, steps):
+    class Overflowing(Method):
+        train_size = 2
+
+        def build_network(self):
+            return torch.nn.Linear(1, 1)
+
+        def sample(self, case, rng):
+            return {"x": torch.ones(1)}
+
+        def case_name(self, case):
+            return str(case)
+
+        def losses(self, network, batch):
+            return {"loss": (network(batch["x"]) * 0).sqrt().sum()}  # 0, with an infinite slope
+
+    settings = TrainSettings(steps=steps, workers=0, validate_every=steps, validation_cases=1)
+    trainer = Trainer(Overflowing(), settings, Hardware(torch.device("cpu"), "fp16"))
+    with pytest.raises(RunStopped, match="finite"):
+        loop.train(trainer, RunFolder(tmp_path), lambda step: None)
+    assert len(metrics_of(tmp_path)) < 30
+
+
+@pytest.mark.skipif(not workers.SHARED_MEMORY.is_dir(), reason="there is no /dev/shm")
+@pytest.mark.parametrize(("free_mb", "expected"), [(64, 0), (200, 4), (9000, 8)])
+def test_only_as_many_workers_start_as_shared_memory_holds(monkeypatch, free_mb, expected):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free_mb * 10**6))
+    step = [{"image": torch.empty(10**7, dtype=torch.uint8)}]
+    assert workers.affordable_workers(8, lambda: step) == expected

@@ -178,7 +178,7 @@ def test_auto_follows_the_encoder_the_labels_and_the_budget(images, models, caps
 def test_a_timed_run_keeps_its_choice_when_it_resumes(images, models, tmp_path):
     options = {"init": models["dinov2"], "minutes": 0.01, "adapt": "auto", "set": IMAGES}
     with crashing_at(0), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("medloom.training.run.timed_length", lambda *_: LENGTH)
+        patch.setattr("medloom.training.run.timed_length", lambda *_: (LENGTH, None))
         medloom.train(HEADS[0], images, tmp_path, **options)
     chosen = read_yaml(tmp_path / "config.yaml")
     assert medloom.train(HEADS[0], images, tmp_path, **options).steps == 2

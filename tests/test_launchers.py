@@ -1,9 +1,12 @@
 """How the flags and a launcher's environment variables determine the rank of each process."""
 
 import pytest
+import torch
 
 from medloom import UserError
-from medloom.core.ranks import Layout, layouts_for
+from medloom.core.ranks import Layout, layouts_for, using_layout
+from medloom.engine import hardware
+from medloom.engine.settings import HardwareSettings
 
 SRUN = {"SLURM_STEP_NUM_TASKS": 8, "SLURM_STEP_NUM_NODES": 2, "SLURM_PROCID": 5, "SLURM_LOCALID": 1}
 SRUN |= {"SLURM_STEP_NODELIST": "gpu[07-08]", "SLURM_JOB_ID": 1000, "SLURM_STEP_ID": 2}
@@ -56,3 +59,20 @@ def test_a_batch_script_and_an_independent_task_run_as_single_processes(under):
 def test_flags_that_disagree_with_the_launcher_are_refused(under, variables, flags, message):
     with pytest.raises(UserError, match=message):
         under(variables, **flags)
+
+
+@pytest.mark.parametrize("variables", [{}, {"SLURM_GPUS_PER_TASK": 1}])
+@pytest.mark.parametrize(("visible", "index"), [(1, 0), (4, 1)])
+def test_a_task_takes_the_gpu_that_it_sees(under, monkeypatch, variables, visible, index):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    with using_layout(*under(SRUN | variables), None):
+        chosen = hardware.Hardware.choose(HardwareSettings(device="cuda", precision="fp32"))
+        assert chosen.for_this_rank().device == torch.device("cuda", index)
+
+
+def test_a_driver_that_pytorch_cannot_use_is_warned_of(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(hardware, "NVIDIA_DRIVER", tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    hardware.Hardware.choose(HardwareSettings())
+    assert "pip install" in capsys.readouterr().err

@@ -87,6 +87,8 @@ def test_processes_divide_the_cores_unless_their_launcher_did(monkeypatch, launc
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {*range(launcher_cores if pid else 8)})
     assert resources.cores_per_process(4) == cores
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "8")  # the tasks share what the job was granted
+    assert resources.cores_per_process(4) == 2
 
 
 @pytest.mark.parametrize(

@@ -69,8 +69,8 @@ def labelling_score_warnings(label: str) -> Iterator[None]:
 @contextmanager
 def progress(
     title: str, total: int, done: int = 0, shown: bool = True
-) -> Iterator[Callable[[str], None]]:
-    """Yields a function to call, with a short status, after each unit of work.
+) -> Iterator[Callable[..., None]]:
+    """Yields a function to call after each unit of work, with a short status and any new total.
 
     A terminal shows a bar with the time left; a log file gets an occasional line.
     """
@@ -94,10 +94,10 @@ def progress(
     started = last_line = time.monotonic()
     count = done
 
-    def advance(status: str) -> None:
+    def advance(status: str, total: int = total) -> None:
         nonlocal count, last_line
         count += 1
-        bar.update(task, completed=count, status=status)
+        bar.update(task, total=total, completed=count, status=status)
         now = time.monotonic()
         if shown and not live and now - last_line > LOG_LINE_EVERY_S:
             left = timedelta(seconds=round((now - started) / (count - done) * (total - count)))

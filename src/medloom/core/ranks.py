@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from medloom.core.errors import ProcessLost, UserError, counted
@@ -29,8 +29,8 @@ class Layout:
     """The number of processes on each node."""
     address: str | None = None
     """The rendezvous address of processes that a launcher started."""
-    sees_one_gpu: bool = False
-    """Whether the scheduler makes only one GPU visible to each process."""
+    may_have_own_gpu: bool = field(default=False, compare=False)
+    """Whether a scheduler started the process, and so may have hidden the others' GPUs from it."""
 
     @property
     def nodes(self) -> int:
@@ -94,7 +94,7 @@ def _srun_layout() -> Layout:
         address=_address(
             os.environ.get("MASTER_ADDR", hosts.split(",")[0]), _env_int("MASTER_PORT", port)
         ),
-        sees_one_gpu="SLURM_GPUS_PER_TASK" in os.environ,
+        may_have_own_gpu=True,
     )
 
 

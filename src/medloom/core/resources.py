@@ -28,7 +28,8 @@ def cores_per_process(processes: int) -> int:
     with suppress(OSError):
         # A launcher such as `srun` may have divided the cores already.
         if sys.platform == "linux" and os.sched_getaffinity(0) < os.sched_getaffinity(os.getppid()):
-            shared = min(shared * processes, os.cpu_count() or 1)
+            granted = os.environ.get("SLURM_CPUS_ON_NODE") or os.cpu_count() or 1
+            shared = max(shared, min(shared * processes, int(granted)))
     return max(1, shared // processes)
 
 

@@ -7,6 +7,7 @@ on any number of devices.
 import math
 from collections.abc import Container, Generator, Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,9 @@ from medloom.core.seeds import generator
 from medloom.core.settings import resolved
 from medloom.engine.launch import ignore_stop_signals
 from medloom.engine.method import Batch, Method, Objective, Update
-from medloom.engine.optimizers import stage_of
+from medloom.engine.pace import stage_at
 from medloom.engine.settings import BatchSize, TrainSettings
+from medloom.engine.workers import START_METHOD, affordable_workers
 from medloom.io.volume import Array
 
 UNKNOWN_STEPS = 10**9
@@ -33,8 +35,7 @@ def steps_per_epoch(objective: Objective, batch_size: int) -> int:
 def updates_of_step(
     method: Method, settings: TrainSettings, step: int, steps: int
 ) -> Sequence[Update]:
-    stage = stage_of(method.schedule(settings.schedule), step, steps)
-    return method.updates(stage, settings.batch)
+    return method.updates(stage_at(method, settings, step, steps), settings.batch)
 
 
 def cases_of_update(update: Update, seed: int, step: int) -> list[int]:
@@ -108,11 +109,16 @@ def load_steps(
 
     A `world_size` gives this rank the part that it would have among so many processes.
     """
+    dataset, steps = _StepDataset(method, settings, world_size or ranks.world_size()), iter(steps)
+    if (first := next(steps, None)) is None:
+        return
+    workers = affordable_workers(resolved(settings.workers), lambda: dataset[first])
     loader = DataLoader(
-        _StepDataset(method, settings, world_size or ranks.world_size()),
+        dataset,
         batch_size=None,
-        sampler=steps,
-        num_workers=resolved(settings.workers),
+        sampler=chain([first], steps),
+        num_workers=workers,
+        multiprocessing_context=START_METHOD if workers else None,
         worker_init_fn=ignore_stop_signals,
         pin_memory=settings.device.startswith("cuda"),
         generator=torch.Generator(),  # otherwise the loader draws from the global generator

@@ -16,7 +16,7 @@ from medloom.core.errors import RunStopped, UserError, counted, listing
 from medloom.engine.batches import cases_of_update, micro_batch_indices
 from medloom.engine.logs import StepResult
 from medloom.engine.method import Update
-from medloom.engine.settings import TrainSettings
+from medloom.engine.workers import START_METHOD
 from medloom.io.files import pretty_path
 
 
@@ -38,6 +38,9 @@ def explaining_failures(run: Path) -> Iterator[None]:
             raise RunStopped(
                 "a data loader worker was killed, which Linux does when memory runs out. "
                 "Run the same command to resume, perhaps with fewer workers: --set workers=N."
+                if START_METHOD
+                else "a data loader worker ended. If a script calls medloom, put that call under "
+                '`if __name__ == "__main__":`. If memory ran out, add --set workers=N for fewer.'
             ) from None
         raise
 
@@ -80,23 +83,26 @@ MAX_SKIPS, SKIP_WINDOW_STEPS = 5, 50
 class SkipMonitor:
     """Warns of updates skipped for a non-finite loss, and stops the run if they recur."""
 
-    def __init__(self, settings: TrainSettings) -> None:
-        self.settings = settings
+    def __init__(self, seed: int, steps_done: int) -> None:
+        self.seed, self.has_learnt = seed, steps_done > 0
         self.recent: deque[tuple[int, list[str]]] = deque(maxlen=MAX_SKIPS)
 
-    def check(self, result: StepResult) -> None:
+    def check(self, result: StepResult, steps: int) -> None:
+        step = result.number
+        self.has_learnt = self.has_learnt or any(u.grad_norm.isfinite() for u in result.updates)
         if not (skipped := result.skipped()):
+            if step == steps and not self.has_learnt:
+                _report_overflows(steps)
             return
-        settings, step = self.settings, result.number
         names = {
             update.objective.case_name(case): None
             for update in skipped
-            for case in cases_of_update(update, settings.seed, step - 1)
+            for case in cases_of_update(update, self.seed, step - 1)
         }
         self.recent.append((step, [*names]))
         problem = f"the loss or its gradient is not finite at step {step}"
         repeats = len(self.recent) == MAX_SKIPS and step - self.recent[0][0] < SKIP_WINDOW_STEPS
-        if repeats or len(self.recent) == step == settings.steps:  # or every step was skipped
+        if repeats or len(self.recent) == step == steps:  # or every step was skipped
             counts = Counter(name for _, batch in self.recent for name in batch)
             cases = [f"{name} (in {count} of them)" for name, count in counts.most_common()]
             raise RunStopped(
@@ -105,3 +111,11 @@ class SkipMonitor:
                 "or start a new run with a lower optimizer.lr, or with --precision fp32."
             )
         warn(f"{problem}, so that update is skipped. Its batch contained\n{listing([*names])}")
+
+
+def _report_overflows(steps: int) -> None:
+    """In fp16 the first few gradients may overflow, while the loss scale is being found."""
+    problem = "no step had a finite gradient in fp16, so the model is untrained."
+    if steps >= MAX_SKIPS:
+        raise RunStopped(f"{problem} Start a new run with more steps, or with --precision fp32.")
+    warn(f"{problem} Take more steps.")

@@ -1,9 +1,11 @@
 """Selects the device and the precision, including mixed precision."""
 
+import os
 from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 
 from medloom.core import ranks
 from medloom.core.autocast import autocast
+from medloom.core.console import warn
 from medloom.core.errors import UserError, counted
 from medloom.core.tensors import to_device
 from medloom.engine.heap import keeping_freed_memory
@@ -19,6 +22,7 @@ from medloom.engine.settings import HardwareSettings, Precision
 Network = TypeVar("Network", bound=nn.Module)
 
 _HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Hardware:
             _best_device(layout.world_size) if settings.device == "auto" else settings.device
         )
         if device.type != "cpu":
-            devices = 1 if layout.sees_one_gpu else layout.devices
+            devices = 1 if _has_own_gpu() else layout.devices
             available = torch.get_device_module(device).device_count()
             if (device.index or 0) + devices > available:
                 raise UserError(
@@ -44,13 +48,17 @@ class Hardware:
         precision = _best_precision(device) if settings.precision == "auto" else settings.precision
         if device.type == "mps" and precision == "fp64":
             raise UserError("MPS has no fp64. Use --device cpu, or --precision fp32.")
+        if device.type == "cuda" and precision == "bf16" and _best_precision(device) != "bf16":
+            _warn_once(
+                "this GPU has no bf16, which it emulates slowly. A resumed run keeps its "
+                "precision; for a new run, use --precision fp16."
+            )
         return cls(device, precision)
 
     def for_this_rank(self) -> "Hardware":
         if self.device.type != "cuda":
             return self
-        layout = ranks.layout()
-        index = (self.device.index or 0) + (0 if layout.sees_one_gpu else layout.local_rank)
+        index = (self.device.index or 0) + (0 if _has_own_gpu() else ranks.layout().local_rank)
         return Hardware(torch.device("cuda", index), self.precision)
 
     @property
@@ -139,9 +147,25 @@ def _cuda_kernels(tf32: bool) -> Iterator[None]:
         cudnn.benchmark, cudnn.conv.fp32_precision, matmul.fp32_precision = before
 
 
+_warn_once = cache(warn)
+
+
+def _has_own_gpu() -> bool:
+    """SLURM's options do not tell whether it binds each task to a GPU, but the visible ones do."""
+    return ranks.layout().may_have_own_gpu and torch.cuda.device_count() == 1
+
+
 def _best_device(devices: int) -> str:
     if torch.cuda.is_available():
         return "cuda"
+    if NVIDIA_DRIVER.exists() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+        _warn_once(
+            f"this machine has an NVIDIA driver, but this PyTorch, built {build}, finds no GPU, "
+            "so the CPU is used. CUDA 13 needs driver 580, and excludes the V100. For an older "
+            "driver or GPU, run: pip install --force-reinstall torch torchvision --index-url "
+            "https://download.pytorch.org/whl/cu126"
+        )
     return "mps" if devices == 1 and torch.backends.mps.is_available() else "cpu"
 
 

@@ -8,6 +8,7 @@ from medloom.core import ranks
 from medloom.core.console import note, warn
 from medloom.core.settings import Tree
 from medloom.engine.batches import UNKNOWN_STEPS, load_steps, steps_per_epoch
+from medloom.engine.deadline import Deadline
 from medloom.engine.loop import MAX_SAVING_FRACTION
 from medloom.engine.method import Method
 from medloom.engine.optimizers import stage_starts
@@ -31,8 +32,8 @@ def fixed_length(method: Method, settings: TrainSettings) -> Tree:
     return _length_settings(settings, steps, VALIDATIONS, cases)
 
 
-def timed_length(trainer: Trainer, deadline: float) -> Tree:
-    """Returns the length settings that end the command at `deadline`, a Unix time.
+def timed_length(trainer: Trainer, deadline: float) -> tuple[Tree, Deadline]:
+    """Returns the length settings that end the command at `deadline`, and a way to keep to that.
 
     The timing trial changes the weights of `trainer`, so it must not be used for training.
     """
@@ -45,9 +46,9 @@ def timed_length(trainer: Trainer, deadline: float) -> Tree:
     step_s = _time_stages(trainer, TRIAL_FRACTION * budget_s)
     round_s = _time_validation(trainer)
     with trainer.evaluating():
-        begin_s += method.seconds_between_stages(trainer.network)
-    remaining_s = _rank_zero_time(deadline - time.time() - begin_s) - OVERHEAD_S
-    remaining_s -= method.closing_batches * round_s
+        between_s = method.seconds_between_stages(trainer.network)
+    closing_s = OVERHEAD_S + method.closing_batches * round_s
+    remaining_s = _rank_zero_time(deadline - time.time() - begin_s - between_s) - closing_s
 
     # The last validation may take twice the allowed time before its number of cases is reduced.
     cases_per_round = ranks.world_size() * method.validation_batch
@@ -58,14 +59,19 @@ def timed_length(trainer: Trainer, deadline: float) -> Tree:
         cases = min(VALIDATION_BATCHES * method.validation_batch, affordable)
     validation_s = math.ceil(min(cases, method.validation_size) / cases_per_round) * round_s
     validations = max(1, min(VALIDATIONS, int(allowed_s / max(validation_s, 1e-9))))
+    times = Deadline(
+        deadline, step_s, validation_s, between_s, closing_s, method.closing_validations
+    )
     if settings.validate_every != "auto":
         step_s, validations = step_s + validation_s / settings.validate_every, 1
     remaining_s -= (validations + method.closing_validations) * validation_s
     steps = max(1, int(remaining_s / step_s / (1 + MAX_SAVING_FRACTION)))
-    note(f"A step takes {step_s:.3g} s, so {settings.minutes:g} minutes allow {steps:,} steps.")
+    note(
+        f"A step takes {step_s:.3g} s, so {settings.minutes:g} minutes allow about {steps:,} steps."
+    )
     if steps == 1:
         warn("starting up takes most of that time, so the run will overrun. Increase --minutes.")
-    return _length_settings(settings, steps, validations, cases)
+    return _length_settings(settings, steps, validations, cases), times
 
 
 def _length_settings(settings: TrainSettings, steps: int, validations: int, cases: int) -> Tree:

@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing
-from itertools import pairwise
 
 import torch
 
@@ -19,7 +18,7 @@ from medloom.engine.failures import SkipMonitor
 from medloom.engine.launch import on_stop_request
 from medloom.engine.logs import Logs, StepResult
 from medloom.engine.method import Batch, Validation
-from medloom.engine.optimizers import stage_starts
+from medloom.engine.pace import end_of_stage, stage_at, starts_stage, validates_after
 from medloom.engine.trainer import Trainer
 from medloom.io.run_folder import RunFolder
 
@@ -27,43 +26,58 @@ SAVE_EVERY_S = 30
 MAX_SAVING_FRACTION = 0.02
 
 
-def train(trainer: Trainer, run: RunFolder, save_model: Callable[[int], None]) -> Validation:
+def train(
+    trainer: Trainer,
+    run: RunFolder,
+    save_model: Callable[[int], None],
+    after_step: Callable[[int], None] = lambda step: None,
+) -> Validation:
     """Runs the remaining steps, and returns the last validation.
 
-    At each checkpoint, rank 0 calls `save_model` with the step.
+    At each checkpoint, rank 0 calls `save_model` with the step. `after_step` may change the number
+    of steps, by replacing the trainer's settings.
     """
-    settings, steps = trainer.settings, trainer.settings.steps
-    assert steps is not None
     done, stop = _resume(trainer, run), threading.Event()
     with (
         on_stop_request(stop.set),
-        closing(_load_stages(trainer, done, steps)) as batches,
-        progress("Training", steps, done) as advance,
+        closing(_load_stages(trainer, done)) as batches,
+        progress("Training", trainer.steps, done) as advance,
         closing(_Recorder(trainer, run, done, save_model)) as recorder,
     ):
         for step, micro_batches in enumerate(batches, start=done + 1):
-            result = trainer.take_step(micro_batches, step - 1, steps)
+            result = trainer.take_step(micro_batches, step - 1, steps := trainer.steps)
             stopping = step < steps and _on_any_rank(stop.is_set())
             recorder.add(result, must_save=stopping or step == steps)
-            advance(recorder.status)
             if stopping:
                 ranks.wait_for_all()  # a launcher kills the rest once one has ended
                 raise RunStopped(
                     f"stopped at step {step} of {steps}. Run the same command to resume."
                 )
-    return recorder.validation or trainer.validate(resolved(settings.validation_cases))
+            after_step(step)
+            advance(recorder.status, trainer.steps)
+    return recorder.validation or trainer.validate(resolved(trainer.settings.validation_cases))
 
 
-def _load_stages(trainer: Trainer, done: int, steps: int) -> Generator[list[Batch], None, None]:
-    """Each stage has its own loader, since what it learns from may depend on the stage before."""
-    method, settings = trainer.method, trainer.settings
-    starts = stage_starts(method.schedule(settings.schedule), steps)
-    for stage, (start, end) in enumerate(pairwise(starts)):
+def _load_stages(trainer: Trainer, done: int) -> Generator[list[Batch], None, None]:
+    """Each stage has its own loader, since what it learns from may depend on the stage before.
+
+    A new number of steps needs a new loader too, as it moves the stages.
+    """
+    method, begun = trainer.method, None
+    while begun is None or done < trainer.steps:
+        settings, steps = trainer.settings, trainer.steps
         # The report may need the last stage, even if a resumed run has no step left.
-        if (remaining := range(max(start, done), end)) or end == steps:
+        if (stage := stage_at(method, settings, min(done, steps - 1), steps)) != begun:
+            is_new = done < steps and starts_stage(method, settings, done, steps)
             with trainer.evaluating():
-                method.begin_stage(trainer.network, stage, is_resumed=start < done)
-            yield from load_steps(method, settings, remaining)
+                method.begin_stage(trainer.network, begun := stage, is_resumed=not is_new)
+        remaining = range(done, end_of_stage(method, settings, stage, steps))
+        with closing(load_steps(method, settings, remaining)) as loaded:
+            for micro_batches in loaded:
+                yield micro_batches
+                done += 1
+                if trainer.settings is not settings:
+                    break
 
 
 class _Recorder:
@@ -76,19 +90,19 @@ class _Recorder:
         self.validation: Validation | None = None
         self.status = ""
         self._logs = Logs(run, done) if ranks.is_first() else None
-        self._skips = SkipMonitor(trainer.settings)
+        self._skips = SkipMonitor(trainer.settings.seed, done)
         self._pending: list[StepResult] = []
         self._save_at = time.monotonic() + SAVE_EVERY_S
 
     def add(self, latest: StepResult, must_save: bool) -> None:
         settings, step = self.trainer.settings, latest.number
         self._pending.append(latest)
-        validating = step % resolved(settings.validate_every) == 0 or step == settings.steps
+        validating = validates_after(settings, step, self.trainer.steps)
         saving = must_save or self._is_save_due(step)
         if not (validating or saving or step % self.trainer.hardware.metrics_read_interval == 0):
             return
         while self._pending:
-            self._skips.check(result := self._pending.pop(0))
+            self._skips.check(result := self._pending.pop(0), self.trainer.steps)
             metrics = result.metrics()
             if validating and result is latest:
                 self.validation = self.trainer.validate(resolved(settings.validation_cases))

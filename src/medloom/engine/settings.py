@@ -1,6 +1,7 @@
 """The training settings that all methods have in common."""
 
 import math
+from itertools import pairwise
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
@@ -100,6 +101,8 @@ class TrainSettings(HardwareSettings):
     """Epochs: the number of passes over the training cases, if `steps` is not set."""
     minutes: Positive | None = None
     """Time budget in minutes for the whole command, if `steps` is not set."""
+    earlier_lengths: tuple[tuple[Count, Count], ...] = ()
+    """Changes of `steps` that kept `minutes`: the step of each, and the length until then."""
     batch_size: Count = 2
     """Global batch size: the samples in an optimiser step, over all devices."""
     micro_batch_size: Annotated[Count | None, Resume.MAY_CHANGE] = None
@@ -137,4 +140,8 @@ class TrainSettings(HardwareSettings):
     def _check_length(self) -> Self:
         if not (self.steps or self.epochs or self.minutes):
             raise ValueError("a run needs a length: set steps, epochs or minutes")
+        steps = [0, *(step for step, _ in self.earlier_lengths), self.steps or 0]
+        in_order = all(before < after for before, after in pairwise(steps))
+        if self.earlier_lengths and not (in_order and all(a < b for a, b in self.earlier_lengths)):
+            raise ValueError("earlier_lengths does not fit steps. To change steps, remove it")
         return self

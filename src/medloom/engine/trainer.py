@@ -24,11 +24,13 @@ from medloom.engine.optimizers import (
     build_optimizer,
     lr_factor,
     set_lr_and_decay,
-    stage_starts,
     step_if,
     weight_decay,
 )
+from medloom.engine.pace import schedule_position, starts_stage
 from medloom.engine.settings import TrainSettings
+
+MIN_LOSS_SCALE = 0.1
 
 
 class Trainer:
@@ -42,7 +44,14 @@ class Trainer:
         )
         is_scaled = hardware.precision == "fp16" and hardware.device.type != "meta"
         self.scaler = torch.GradScaler(hardware.device.type, enabled=is_scaled)
+        self.evaluating_s = self.last_validation_s = 0.0
+        """The seconds spent outside the steps so far, and those of the last validation."""
         self._set_training()
+
+    @property
+    def steps(self) -> int:
+        assert self.settings.steps is not None
+        return self.settings.steps
 
     @cached_property
     def _running_statistics(self) -> list[Tensor]:
@@ -56,10 +65,11 @@ class Trainer:
         """Takes step `step` of `steps`, counted from 0, without synchronising with the device."""
         settings, schedule = self.settings.optimizer, self.method.schedule(self.settings.schedule)
         torch.manual_seed(torch_seed(self.settings.seed, "dropout", step, ranks.rank()))
-        if self.method.restarts_optimizer and step in stage_starts(schedule, steps):
+        if self.method.restarts_optimizer and starts_stage(self.method, self.settings, step, steps):
             self.optimizer.state.clear()
-        lr = settings.lr * lr_factor(schedule, step, steps)
-        decay = weight_decay(settings, step, steps)
+        position = schedule_position(self.settings, step, steps)
+        lr = settings.lr * lr_factor(schedule, *position)
+        decay = weight_decay(settings, *position)
         set_lr_and_decay(self.optimizer, lr, decay)
 
         results, remaining = [], iter(micro_batches)
@@ -76,8 +86,11 @@ class Trainer:
         terms = self.backward(update, micro_batches)
         norm = self._clip_gradients()
         # The loss and the norm are those of the global batch, so all ranks decide alike.
-        if self.scaler.is_enabled():  # an overflowing gradient is routine, and the scaler skips it
+        if self.scaler.is_enabled():
+            # An overflowing gradient is routine until the scale is too low to be the cause.
+            may_overflow = self.scaler.scale(torch.ones_like(norm)) > MIN_LOSS_SCALE
             is_finite = torch.stack([*terms.values()]).isfinite().all()
+            is_finite &= norm.isfinite() | may_overflow
             self.scaler.step(self.optimizer)
             self.scaler.update()
         else:
@@ -110,14 +123,19 @@ class Trainer:
     def validate(self, max_cases: int) -> Validation:
         """Scores evenly spaced validation cases, which are split across the ranks."""
         cases = evenly_spaced(self.method.validation_size, max_cases)
+        before_s = self.evaluating_s
         with self.evaluating():
-            return self.method.validate(self.network, cases)
+            validation = self.method.validate(self.network, cases)
+        self.last_validation_s = self.evaluating_s - before_s
+        return validation
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        started = time.perf_counter()
         self.network.eval()
         with torch.no_grad(), self.hardware.autocast():
             yield
+        self.evaluating_s += time.perf_counter() - started
         self._set_training()
 
     def _set_training(self) -> None:

@@ -113,7 +113,8 @@ class Request:
 
 def _with_one_length(layer: Tree) -> Tree:
     """A layer that sets the run's length replaces that of the layers under it."""
-    return dict.fromkeys(LENGTHS) | layer if layer.keys() & LENGTHS else layer
+    unset = dict.fromkeys(LENGTHS) | {"earlier_lengths": ()}
+    return unset | layer if layer.keys() & LENGTHS else layer
 
 
 def with_paths_from(folder: Path, settings: Tree, config_class: type[RunConfig]) -> Tree:

@@ -37,7 +37,7 @@ def resumed_config(run: RunFolder, saved: RunConfig, overrides: Tree) -> RunConf
     def is_already_resolved(key: str, value: Any) -> bool:
         """An `auto` that the run has resolved keeps its value, whatever a planner says now."""
         if value != "auto":
-            return key in LENGTHS and value in NULLS
+            return (key in LENGTHS and value in NULLS) or (key == "earlier_lengths" and not value)
         # A run that has no record of its `auto` settings is trusted to have had the same ones.
         return (
             auto_keys is None

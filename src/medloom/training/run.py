@@ -131,9 +131,10 @@ class TrainingJob:
             deadline, training.config = self.started + 60 * (config.minutes or 0), config
             training.prepare(hardware, deadline if config.steps is None else None)
             training.fill_cache()
-            config = training.config
+            config, clock = training.config, None
             if config.steps is None:
-                config = config.changed(timed_length(Trainer(training, config, hardware), deadline))
+                length, clock = timed_length(Trainer(training, config, hardware), deadline)
+                config = config.changed(length)
             trainer = Trainer(training, config, hardware)
             if records:  # only the first process writes files
                 _record_start(run, config, cases, inputs)
@@ -141,7 +142,16 @@ class TrainingJob:
                 update = records.model_fields() | {"planned_steps": config.steps}
                 training.info = training.info.model_copy(update=update)
             outputs = RunOutputs(run, training, trainer, inputs["data"], warnings)
-            outputs.finish(loop.train(trainer, run, outputs.save_model), records)
+
+            def keep_to_budget(step: int) -> None:
+                nonlocal config
+                if clock and (changes := clock.changes(trainer, step)):
+                    trainer.settings = config = config.changed(changes)
+                    training.info = training.info.model_copy(update={"planned_steps": config.steps})
+                    if records:  # before any checkpoint that depends on it
+                        write_text(run.config, to_yaml(config.tree()))
+
+            outputs.finish(loop.train(trainer, run, outputs.save_model, keep_to_budget), records)
 
 
 def _record_start(run: RunFolder, config: RunConfig, cases: TrainingCases, inputs: Tree) -> None:

@@ -64,7 +64,9 @@ def zoomed(volume: Tensor, factor: float, mode: str) -> Tensor:
     if factor == 1:
         return volume
     size = [max(1, int(side * factor)) for side in volume.shape]
-    resized = F.interpolate(volume[None, None], size, mode=mode)[0, 0]
+    # MPS has no 3D adaptive pooling, which the mode `area` uses.
+    source = volume.cpu() if volume.is_mps else volume
+    resized = F.interpolate(source[None, None], size, mode=mode)[0, 0].to(volume.device)
     for axis, (side, new) in enumerate(zip(volume.shape, size, strict=True)):
         start = new // 2 - side // 2 if new > side else -((side - new) // 2)
         indices = (start + np.arange(side)).clip(0, new - 1)
