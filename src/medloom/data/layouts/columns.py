@@ -86,18 +86,16 @@ class Columns:
 
         self.of["split"] = self.of["split"] or next(filter(holds_splits, rows.headings), None)
 
-        def holds_files(column: str) -> bool:
+        def holds_files(column: str, may_be_bare: bool = True) -> bool:
             cells = [row[column] for row in rows.values() if row[column]]
-            has_suffix = any(cell.lower().endswith(names.SCANS) for cell in cells)
-            return (
-                has_suffix
-                or any(
-                    ("/" in cell or "\\" in cell) and os.path.isdir(path_in(table.parent, cell))  # noqa: PTH112
-                    for cell in cells[:1]
-                )
+            folders = [cell for cell in cells[:1] if may_be_bare or re.search(r"[/\\]", cell)]
+            return any(cell.lower().endswith(names.SCANS) for cell in cells) or any(
+                os.path.isdir(path_in(table.parent, cell))  # noqa: PTH112
+                for cell in folders
             )
 
-        if (label := self.of["label"]) and holds_files(label):
+        # A class may well have the name of a folder beside the table.
+        if (label := self.of["label"]) and holds_files(label, may_be_bare=False):
             self.of["label"], self.of["mask"] = None, self.of["mask"] or label
         self.reports = ReportColumns.find(rows, self.of, settings)
         self.of |= dict.fromkeys((*WHOLE_REPORT, *REPORT_SECTIONS))

@@ -1,5 +1,7 @@
 """The settings of a method that leaves its patch size, batch size and network to the planner."""
 
+from typing import ClassVar
+
 from medloom.core.settings import Auto, Count, Positive
 from medloom.engine.settings import BatchSize, OptimizerSettings
 from medloom.methods.settings import NetworkChoice, VolumeRunConfig
@@ -12,7 +14,7 @@ class PlannedOptimizerSettings(OptimizerSettings):
 
 
 class PlannedRunConfig(NetworkChoice, VolumeRunConfig):
-    planned_groups = ("unet", "preparation")
+    planned_groups: ClassVar[tuple[str, ...]] = ("unet", "preparation")
 
     optimizer: PlannedOptimizerSettings = PlannedOptimizerSettings()
     batch_size: Count | Auto = 2  # type: ignore[assignment]

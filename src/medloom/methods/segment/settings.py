@@ -1,6 +1,6 @@
 """Settings of `segment`."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
@@ -43,7 +43,7 @@ class SelfTrainingSettings(Settings):
 
 class SegmentConfig(SegmentModel, PlannedRunConfig, AdaptedRunConfig):
     kept_with_model = SegmentModel
-    planned_groups: ClassVar[tuple[str, ...]] = (*PlannedRunConfig.planned_groups, "augment")
+    planned_groups = (*PlannedRunConfig.planned_groups, "augment")
 
     foreground: Fraction = 0.5
     """Foreground oversampling: the fraction of patches that are centred on a labelled voxel."""
