@@ -18,6 +18,7 @@ from against_peers import peers_python
 from medloom.core.results import format_size
 from medloom.data.augmentation import patches
 from medloom.engine.batches import collate_samples
+from medloom.engine.exchange import GradientExchange
 from medloom.engine.gradients import backward
 from medloom.engine.hardware import Hardware
 from medloom.engine.optimizers import build_optimizer
@@ -78,10 +79,11 @@ def simulated_step(task: Task, config: Any, simulated_cuda: Any) -> tuple[float,
         hardware.place(network.to_empty(device=hardware.device))
         optimizer = build_optimizer(network, config.optimizer)
         scaler = torch.GradScaler("cuda", enabled=False)
+        exchange = GradientExchange(network, overlaps=True)
         for _ in range(2):
             optimizer.zero_grad()
             moved = hardware.move(batch, objective.on_host)
-            backward(objective, network, [moved], config.batch_size, hardware, scaler)
+            backward(objective, network, [moved], config.batch_size, hardware, scaler, exchange)
             optimizer.step()
     return gpu.peak / 1e9, sum(weight.numel() for weight in network.parameters())
 

@@ -24,6 +24,7 @@ from medloom.methods.sat.augmentation import (
     zoomed,
 )
 from medloom.methods.sat.knowledge.method import statement_weights
+from medloom.methods.sat.masks import MaskPacker, is_annotated, unpack_masks
 from medloom.methods.sat.settings import SamplingSettings, SatAugmentSettings
 from medloom.methods.sat.text_encoder import marked_tokenizer
 from medloom.methods.sat.vocabulary import draw_prompts
@@ -71,7 +72,8 @@ def test_data_sets_are_sampled_by_square_root_of_size_and_prompted_with_their_la
     for seed, (case, term) in enumerate([(0, "left box"), (9, "right box")] * 10):
         sample = training.sample(case, np.random.default_rng(seed))
         assert [training.vocabulary.texts[n] for n in sample["texts"] if n >= 0] == [term]
-        assert sample["targets"][0].any()  # the published code never samples the foreground
+        [masks] = unpack_masks({key: value[None] for key, value in sample.items()})
+        assert masks[0].any()  # the published code never samples the foreground
 
 
 def test_terms_are_sampled_by_the_square_root_of_their_scan_count(two_sets, terms):
@@ -189,6 +191,17 @@ def test_skipping_low_probabilities_in_resampling_changes_no_mask(seed, zoom):
         paste_regions(resample_regions(probabilities, source, target), target.shape) > 0.5,
         expected > 0.5,
     )
+
+
+@given(st.integers(0, 999), st.sampled_from([5, 253, 254, 32767]))
+def test_packed_masks_are_those_of_their_values(seed, highest):
+    rng, structures = np.random.default_rng(seed), {7: [1, highest], 2: [highest], 4: [3]}
+    mask = rng.choice([-1, 0, 1, 2, 3, highest, 32767], (5, 4, 3)).astype(np.int16)
+    sample = MaskPacker([structures], max_masks=3).pack(mask, structures, [2, 7])
+    batch = {key: value[None] for key, value in sample.items()}
+    expected = [np.isin(mask, values) for values in ([highest], [1, highest], [])]
+    np.testing.assert_array_equal(unpack_masks(batch)[0], expected)
+    np.testing.assert_array_equal(is_annotated(batch)[0], mask != -1)
 
 
 def test_the_more_probable_mask_wins():

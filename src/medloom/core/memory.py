@@ -2,12 +2,14 @@
 
 import errno
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from medloom.core import ranks
+from medloom.core.errors import UserError
 from medloom.core.resources import cores_per_process, free_memory
 
 R = TypeVar("R")
@@ -32,6 +34,20 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, RuntimeError):
         return any(text in str(error) for text in OUT_OF_MEMORY_MESSAGES)
     return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+
+
+@contextmanager
+def refusing_lack_of_memory() -> Iterator[None]:
+    """Replaces a library's out-of-memory error, where nothing more specific can be advised."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            "the device ran out of memory. Stop other programs that use it, or choose another "
+            "with --device, such as cpu."
+        ) from None
 
 
 def claim_memory(size: int) -> None:

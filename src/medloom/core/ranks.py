@@ -119,11 +119,12 @@ _state = _State(Layout())
 
 @contextmanager
 def using_layout(process_layout: Layout, long_timeout_group: Any) -> Iterator[None]:
+    before = _state.layout, _state.long_timeout_group
     _state.layout, _state.long_timeout_group = process_layout, long_timeout_group
     try:
         yield
     finally:
-        _state.layout, _state.long_timeout_group = Layout(), None
+        _state.layout, _state.long_timeout_group = before
 
 
 def layout() -> Layout:

@@ -241,7 +241,7 @@ def _with_metadata(
     if settings.split_version > 1:
         of_scans = find_tables(folder, settings, "image")
         of_patients = (t for t in find_tables(folder, settings, "patient") if t not in of_scans)
-        tables = dict[Path, Role].fromkeys(of_patients, "patient") | tables
+        tables = {**dict.fromkeys(of_patients, "patient"), **tables}
     for table, key in tables.items():
         add_table(result, table, settings, key)
     if settings.split_version > 1:

@@ -7,7 +7,7 @@ on any number of devices.
 import math
 from collections.abc import Container, Generator, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, cycle, islice
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from medloom.io.volume import Array
 
 UNKNOWN_STEPS = 10**9
 """A placeholder step count for a run whose length is not yet known."""
+DISTINCT_SAMPLES = 16
 
 
 def steps_per_epoch(objective: Objective, batch_size: int) -> int:
@@ -93,6 +94,13 @@ class _StepDataset(Dataset[list[Batch]]):
             yield collate_samples(samples, update.objective.ragged)
 
 
+def load_micro_batch(update: Update, seed: int, step: int, size: int) -> Batch:
+    """Returns a batch of a typical content, in which a few samples repeat to save time."""
+    cases, objective = cases_of_update(update, seed, step)[:DISTINCT_SAMPLES], update.objective
+    samples = [objective.sample(case, generator(seed, "trace", n)) for n, case in enumerate(cases)]
+    return collate_samples([*islice(cycle(samples), size)], objective.ragged)
+
+
 def collate_samples(samples: Sequence[Batch], ragged: Container[str]) -> Batch:
     return {
         key: torch.cat([sample[key].flatten() for sample in samples])
@@ -112,12 +120,13 @@ def load_steps(
     dataset, steps = _StepDataset(method, settings, world_size or ranks.world_size()), iter(steps)
     if (first := next(steps, None)) is None:
         return
-    workers = affordable_workers(resolved(settings.workers), lambda: dataset[first])
+    workers, prefetch = affordable_workers(resolved(settings.workers), lambda: dataset[first])
     loader = DataLoader(
         dataset,
         batch_size=None,
         sampler=chain([first], steps),
         num_workers=workers,
+        prefetch_factor=prefetch or None,
         multiprocessing_context=START_METHOD if workers else None,
         worker_init_fn=ignore_stop_signals,
         pin_memory=settings.device.startswith("cuda"),

@@ -13,6 +13,7 @@ import torch
 from medloom.core import ranks
 from medloom.core.console import warn
 from medloom.core.errors import RunStopped, UserError, counted, listing
+from medloom.core.memory import is_out_of_memory
 from medloom.engine.batches import cases_of_update, micro_batch_indices
 from medloom.engine.logs import StepResult
 from medloom.engine.method import Update
@@ -51,22 +52,17 @@ def _exception_chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__context__
 
 
-OUT_OF_MEMORY_MESSAGES = ("out of memory", "can't allocate memory", "not enough memory")
-"""The out-of-memory messages of CUDA, MPS and the CPU. Only CUDA has an exception type for it."""
-
-
 @contextmanager
 def explaining_out_of_memory(update: Update, device: torch.device) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not any(text in str(error) for text in OUT_OF_MEMORY_MESSAGES):
+        if not is_out_of_memory(error):
             raise
         current, devices = len(micro_batch_indices(update.size)[0]), ranks.world_size()
         halved = devices * (math.ceil(current / devices) // 2)
-        key = ".".join(filter(None, [update.name, "micro_batch_size"]))
         remedy = (
-            f"Add --set {key}={halved} to the same command; the batch size "
+            f"Add --set {update.micro_batch_key}={halved} to the same command; the batch size "
             f"stays {update.size.total}."
             if halved
             else "Add --set recompute=true for gradient checkpointing, or start a run with a "

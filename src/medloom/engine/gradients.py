@@ -1,6 +1,7 @@
 """Computes the gradient of the global batch, by gradient accumulation and an all-reduce."""
 
 from collections import defaultdict
+from contextlib import nullcontext
 from itertools import product
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from medloom.core import ranks
 from medloom.core.tensors import concat_over_ranks, sum_over_ranks
+from medloom.engine.exchange import GradientExchange
 from medloom.engine.hardware import Hardware
 from medloom.engine.method import Batch, ContrastiveObjective, Objective
 
@@ -20,15 +22,15 @@ def backward(
     batch_size: int,
     hardware: Hardware,
     scaler: torch.GradScaler,
+    exchange: GradientExchange,
 ) -> dict[str, Tensor]:
     """Sets the network's gradients, and returns each loss term's mean over the global batch."""
-    arguments = network, micro_batches, batch_size, hardware, scaler
+    arguments = network, micro_batches, batch_size, hardware, scaler, exchange
     if isinstance(objective, ContrastiveObjective):
         terms = _accumulate_contrastive(objective, *arguments)
     else:
         terms = _accumulate(objective, *arguments)
-    if ranks.world_size() > 1:
-        _all_reduce_gradients([weight for weight in network.parameters() if weight.requires_grad])
+    exchange.finish()
     return dict(zip(terms, sum_over_ranks(torch.stack([*terms.values()])), strict=True))
 
 
@@ -39,6 +41,7 @@ def _accumulate(
     batch_size: int,
     hardware: Hardware,
     scaler: torch.GradScaler,
+    exchange: GradientExchange,
 ) -> dict[str, Tensor]:
     """Accumulates this rank's gradients, and returns its contribution to each loss term."""
     counts: dict[str, Any] = defaultdict(int)
@@ -48,33 +51,15 @@ def _accumulate(
     counts = {name: sum_over_ranks(count).clamp(min=1) for name, count in counts.items()}
 
     terms: dict[str, Any] = defaultdict(float)
-    for batch in map(objective.augment, micro_batches):
+    for number, batch in enumerate(map(objective.augment, micro_batches), start=1):
         with hardware.autocast():
             sums = objective.losses(network, batch)
         contributions = {name: total / counts.get(name, batch_size) for name, total in sums.items()}
-        scaler.scale(torch.stack([*contributions.values()]).sum()).backward()
+        with exchange.last_pass() if number == len(micro_batches) else nullcontext():
+            scaler.scale(torch.stack([*contributions.values()]).sum()).backward()
         for name, contribution in contributions.items():
             terms[name] += contribution.detach()
     return terms
-
-
-def _all_reduce_gradients(parameters: list[nn.Parameter]) -> None:
-    """Sums the gradients over all ranks in one all-reduce, always in the same order.
-
-    DDP rebuilds its buckets after the first step, so a resumed run would not be bitwise identical.
-    """
-    present = sum_over_ranks(torch.tensor([int(weight.grad is not None) for weight in parameters]))
-    gradients = [
-        torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        for parameter in parameters
-    ]
-    summed = sum_over_ranks(torch.cat([*map(torch.flatten, gradients)]))
-    totals = summed.split([*map(torch.numel, gradients)])
-    for parameter, gradient, total, is_present in zip(
-        parameters, gradients, totals, present.tolist(), strict=True
-    ):
-        # A gradient that is None on every rank stays None, or weight decay would be applied.
-        parameter.grad = gradient.copy_(total.view(gradient.shape)) if is_present else None
 
 
 def _accumulate_contrastive(
@@ -84,6 +69,7 @@ def _accumulate_contrastive(
     batch_size: int,
     hardware: Hardware,
     scaler: torch.GradScaler,
+    exchange: GradientExchange,
 ) -> dict[str, Tensor]:
     """Does the same as `_accumulate` for a loss that compares each sample with the global batch.
 
@@ -115,8 +101,10 @@ def _accumulate_contrastive(
     divisor = batch_size * ranks.world_size()
     sums = objective.losses(network, gathered)
     contributions = {name: total / divisor for name, total in sums.items()}
-    scaler.scale(torch.stack([*contributions.values()]).sum()).backward()
+    with nullcontext() if earlier else exchange.last_pass():
+        scaler.scale(torch.stack([*contributions.values()]).sum()).backward()
     for index, part in zip(earlier, cached, strict=True):
         recomputed = {key: rows for key, rows in embed(index).items() if key in differentiable}
-        torch.autograd.backward([*recomputed.values()], [part[key].grad for key in recomputed])
+        with exchange.last_pass() if index == earlier[-1] else nullcontext():
+            torch.autograd.backward([*recomputed.values()], [part[key].grad for key in recomputed])
     return {name: contribution.detach() for name, contribution in contributions.items()}

@@ -79,6 +79,11 @@ class Update:
     name: str = ""
     """Distinguishes a step's additional updates from its main one, whose name is empty."""
 
+    @property
+    def micro_batch_key(self) -> str:
+        """The setting that limits one of its passes."""
+        return ".".join(filter(None, [self.name, "micro_batch_size"]))
+
 
 class Method(Objective):
     """A method is written for one device.

@@ -130,7 +130,7 @@ class TrainSettings(HardwareSettings):
     threads: Annotated[Count | Auto, Resume.MAY_CHANGE] = "auto"
     """CPU threads per node. Their number changes the rounding, so a resumed run keeps it."""
     workers: Annotated[Annotated[int, Field(ge=0)] | Auto, Resume.MACHINE] = "auto"
-    """Data loader workers per device; `auto` is none on a CPU."""
+    """Data loader workers per device, at most; `auto` is none on a CPU."""
 
     @property
     def batch(self) -> BatchSize:

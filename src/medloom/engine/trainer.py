@@ -1,9 +1,10 @@
 """Holds a network and its optimiser, and runs single training steps and validations."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -15,6 +16,7 @@ from medloom.core import ranks
 from medloom.core.errors import UserError, did_you_mean
 from medloom.core.seeds import torch_seed
 from medloom.engine.batches import evenly_spaced, updates_of_step
+from medloom.engine.exchange import GradientExchange
 from medloom.engine.failures import explaining_out_of_memory
 from medloom.engine.gradients import backward
 from medloom.engine.hardware import Hardware
@@ -44,6 +46,9 @@ class Trainer:
         )
         is_scaled = hardware.precision == "fp16" and hardware.device.type != "meta"
         self.scaler = torch.GradScaler(hardware.device.type, enabled=is_scaled)
+        self._exchanges: dict[str, GradientExchange] = defaultdict(
+            partial(GradientExchange, self.network, overlaps=hardware.device.type == "cuda")
+        )
         self.evaluating_s = self.last_validation_s = 0.0
         """The seconds spent outside the steps so far, and those of the last validation."""
         self._set_training()
@@ -104,7 +109,8 @@ class Trainer:
     def backward(self, update: Update, micro_batches: Iterable[Batch]) -> dict[str, Tensor]:
         objective, hardware = update.objective, self.hardware
         moved = [hardware.move(batch, objective.on_host) for batch in micro_batches]
-        return backward(objective, self.network, moved, update.size.total, hardware, self.scaler)
+        size, exchange = update.size.total, self._exchanges[update.name]
+        return backward(objective, self.network, moved, size, hardware, self.scaler, exchange)
 
     def _clip_gradients(self) -> Tensor:
         """Clips the gradients, skipping parameters without one, and returns the norm before it."""

@@ -1,4 +1,4 @@
-"""Decides how a data loader's workers are started, and how many the shared memory allows."""
+"""Decides how a data loader's workers are started, and how many the memory allows."""
 
 import shutil
 import sys
@@ -13,23 +13,29 @@ from medloom.engine.method import Batch
 SHARED_MEMORY = Path("/dev/shm")
 START_METHOD = "fork" if sys.platform == "linux" else None
 """Any other method imports the user's script again, which fails without a `__main__` guard."""
-STEPS_PER_WORKER = 2
-"""A worker holds this many steps ahead, as by PyTorch's default. The run itself holds two more."""
+MAX_LOADED_BYTES = 3e9
+"""The steps that a process has loaded may take this much, unless even three take more."""
+STEPS_IN_USE = 2
+"""The run holds the current step, and the one that is being pinned."""
 MARGIN = 2
 """Steps differ in size, with the margins that their augmentation needs."""
 
 
-def affordable_workers(requested: int, load_step: Callable[[], Sequence[Batch]]) -> int:
-    """Workers pass batches through shared memory, and a run hangs if that is full."""
-    if not (requested and SHARED_MEMORY.is_dir()):
-        return requested
-    step_bytes = sum(tensor.nbytes for batch in load_step() for tensor in batch.values())
-    free = shutil.disk_usage(SHARED_MEMORY).free
-    steps = free // ranks.layout().devices // max(1, MARGIN * step_bytes)
-    workers = min(requested, max(0, (steps - 2) // STEPS_PER_WORKER))
-    if workers < requested:
-        _warn_once(workers, requested)
-    return workers
+def affordable_workers(requested: int, load_step: Callable[[], Sequence[Batch]]) -> tuple[int, int]:
+    """Returns the number of workers, and how many steps each of them loads ahead."""
+    if not requested:
+        return 0, 0
+    step_bytes = max(1, sum(tensor.nbytes for batch in load_step() for tensor in batch.values()))
+    ahead = max(1, int(MAX_LOADED_BYTES / step_bytes) - STEPS_IN_USE)
+    # Workers pass batches through shared memory, and a run hangs if that is full.
+    if SHARED_MEMORY.is_dir():
+        free = shutil.disk_usage(SHARED_MEMORY).free // ranks.layout().devices
+        room = max(0, free // (MARGIN * step_bytes) - STEPS_IN_USE)
+        if room < min(requested, ahead):
+            _warn_once(room, requested)
+        ahead = min(ahead, room)
+    workers = min(requested, ahead)
+    return workers, workers and min(2, ahead // workers)
 
 
 @cache

@@ -5,9 +5,11 @@ differ in where a case comes from, and in what they do with its output.
 """
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, Generic, TypeVar
 
@@ -17,7 +19,7 @@ from numpy.typing import ArrayLike
 from medloom.core import ranks
 from medloom.core.console import progress
 from medloom.core.errors import UserError
-from medloom.core.memory import ReaderPool
+from medloom.core.memory import ReaderPool, refusing_lack_of_memory
 from medloom.data.cache import READER_THREADS
 from medloom.data.cases import Case, Discovered, Problem
 from medloom.data.checks import stop_at_errors
@@ -26,6 +28,8 @@ from medloom.data.preprocessing.base import Cached, Input
 from medloom.data.preprocessing.registry import discover_for
 from medloom.data.reading import blaming_memory_on
 from medloom.data.settings import DataSettings
+from medloom.inference.background import read_ahead
+from medloom.inference.batches import ShrinkingBatches
 from medloom.inference.finite import require_finite
 from medloom.inference.model import Ensemble, LoadedModel
 from medloom.io.files import UnusableFile
@@ -39,6 +43,27 @@ Model = TypeVar("Model", bound=LoadedModel)
 In = TypeVar("In", bound=Input)
 Output = TypeVar("Output")
 R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class _Outcome(Generic[R]):
+    result: R | Future[R] | None
+    problems: list[Problem]
+    case: Case | None = None
+
+    @property
+    def is_pending(self) -> bool:
+        return isinstance(self.result, Future) and not self.result.done()
+
+    def settled(self) -> tuple[R | None, list[Problem]]:
+        if not isinstance(self.result, Future):
+            return self.result, self.problems
+        assert self.case
+        try:
+            with blaming_memory_on(self.case):
+                return self.result.result(), self.problems
+        except UnusableFile as error:
+            return None, [*self.problems, Problem.of(error)]
 
 
 class Predictor(ABC, Generic[Model, In, Output]):
@@ -79,19 +104,21 @@ class Predictor(ABC, Generic[Model, In, Output]):
         is_batch = preprocessor.spatial_dims == 2 and is_batch_of_images(image)
         if not (images := list(image) if is_batch else [image]):
             raise UserError("the list holds no image.")
-        results, problems = [], []
+        results, problems, smaller = [], [], ShrinkingBatches(preprocessor.batch_size)
         for batch in self._batches(images):
             loaded = (preprocessor.from_memory(source, self.modality, affine) for source in batch)
-            outputs = self._outputs([self._preprocess(*pair) for pair in loaded])
-            for source, (preprocessed, output) in zip(batch, outputs, strict=True):
-                results.append(consume(source, preprocessed, output))
-                problems += preprocessed.problems
+            with refusing_lack_of_memory():
+                parts = smaller.map(self._outputs, [self._preprocess(*pair) for pair in loaded])
+                outputs = chain.from_iterable(part for _, part in parts)
+                for source, (preprocessed, output) in zip(batch, outputs, strict=True):
+                    results.append(consume(source, preprocessed, output))
+                    problems += preprocessed.problems
         stop_at_errors(problems, "")
         return results if is_batch else results[0]
 
     def each(
         self,
-        consume: Callable[[In, Output], R],
+        consume: Callable[[In, Output], R | Future[R]],
         cases: Sequence[Case],
         problems: list[Problem],
         title: str = "",
@@ -99,7 +126,8 @@ class Predictor(ABC, Generic[Model, In, Output]):
         """Yields `consume(input, output)` for each case, in order, in every process.
 
         The processes divide the cases among them, and `consume` runs where the output is. A case
-        that cannot be used is added to `problems` and does not stop the others.
+        that cannot be used is added to `problems` and does not stop the others. If `consume`
+        returns a future, the next case is predicted before its result is awaited.
         """
         count = ranks.world_size()
         with closing(self._outcomes(consume, cases[ranks.rank() :: count], title)) as outcomes:
@@ -112,7 +140,7 @@ class Predictor(ABC, Generic[Model, In, Output]):
                         yield case, result
 
     def _outcomes(
-        self, consume: Callable[[In, Output], R], cases: Sequence[Case], title: str
+        self, consume: Callable[[In, Output], R | Future[R]], cases: Sequence[Case], title: str
     ) -> Generator[tuple[R | None, list[Problem]], None, None]:
         def read(case: Case) -> dict[Model, In] | Problem:
             try:
@@ -130,19 +158,18 @@ class Predictor(ABC, Generic[Model, In, Output]):
                     return [Problem.of(error)]
             return [predict([inputs])[0] for inputs in batch]
 
-        def finish(predicted: tuple[In, Output] | Problem) -> tuple[R | None, list[Problem]]:
+        def finish(predicted: tuple[In, Output] | Problem) -> _Outcome[R]:
             if isinstance(predicted, Problem):
-                return None, [predicted]
+                return _Outcome(None, [predicted])
             preprocessed, output = predicted
             try:
-                with blaming_memory_on(preprocessed.case):
-                    return consume(preprocessed, output), preprocessed.problems
+                with blaming_memory_on(case := preprocessed.case):
+                    return _Outcome(consume(preprocessed, output), preprocessed.problems, case)
             except UnusableFile as error:
-                return None, [*preprocessed.problems, Problem.of(error)]
+                return _Outcome(None, [*preprocessed.problems, Problem.of(error)])
 
         # This is a separate function so that a batch's memory is freed before the next is read.
-        def run(batch: Sequence[Case]) -> list[tuple[R | None, list[Problem]]]:
-            inputs = [*pool.map(read, batch)] if len(batch) > 1 else [read(batch[0])]
+        def run(inputs: Sequence[dict[Model, In] | Problem]) -> list[_Outcome[R]]:
             usable = [entry for entry in inputs if isinstance(entry, dict)]
             outputs = iter(predict(usable) if usable else ())
             return [finish(next(outputs) if isinstance(entry, dict) else entry) for entry in inputs]
@@ -151,9 +178,22 @@ class Predictor(ABC, Generic[Model, In, Output]):
             ReaderPool(READER_THREADS) as pool,
             progress(title, len(cases), shown=bool(title)) as advance,
         ):
-            for outcome in chain.from_iterable(map(run, self._batches(cases))):
-                advance("")
-                yield outcome
+            batches, waiting = [*self._batches(cases)], deque[_Outcome[R]]()
+            loaded: Iterator[list[dict[Model, In] | Problem]] = (
+                read_ahead(read, batches, pool)
+                if self.has_accelerator
+                else ([*(pool.map if len(batch) > 1 else map)(read, batch)] for batch in batches)
+            )
+            for number, outcome in enumerate(chain.from_iterable(map(run, loaded)), start=1):
+                waiting.append(outcome)
+                while len(waiting) > (outcome.is_pending and number < len(cases)):
+                    advance("")
+                    yield waiting.popleft().settled()
+
+    @property
+    def has_accelerator(self) -> bool:
+        """On a CPU, reading and writing beside the network would only take its cores and memory."""
+        return not self.model.weight.is_cpu
 
     def _batches(self, cases: Sequence[R]) -> Iterator[Sequence[R]]:
         size = self.model.preprocessor.batch_size

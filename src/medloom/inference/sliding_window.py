@@ -6,6 +6,7 @@ Results are streamed plane by plane, so only one slab of windows is held in memo
 import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby, pairwise, product
 
 import numpy as np
@@ -16,8 +17,10 @@ from torch import Tensor
 from medloom.core.autocast import full_precision
 from medloom.core.memory import claim_memory
 from medloom.core.settings import Shape
+from medloom.core.tensors import to_device, to_device_of
 from medloom.data.grids import neighbours, positions
 from medloom.data.preprocessing.resample import pad_centred
+from medloom.inference.batches import ShrinkingBatches
 from medloom.inference.finite import require_finite
 from medloom.inference.model import LoadedModel
 from medloom.inference.settings import SlidingWindowSettings
@@ -52,13 +55,15 @@ def sliding_window(
     )
     corners = list(product(ys, zs))
     slab: Tensor | None = None  # (size[0], Y, Z, F)
+    batches = ShrinkingBatches(settings.batch)
+
+    def outputs_at(x: int, batch: Sequence[tuple[int, int]]) -> Tensor:
+        windows = [volume[:, x : x + size[0], y : y + size[1], z : z + size[2]] for y, z in batch]
+        return compute(torch.stack(windows))
+
     for x, next_x in pairwise([*xs, volume.shape[1]]):
-        for first in range(0, len(corners), settings.batch):
-            batch = corners[first : first + settings.batch]
-            windows = [
-                volume[:, x : x + size[0], y : y + size[1], z : z + size[2]] for y, z in batch
-            ]
-            for (y, z), output in zip(batch, compute(torch.stack(windows)), strict=True):
+        for batch, outputs in batches.map(partial(outputs_at, x), corners):
+            for (y, z), output in zip(batch, outputs, strict=True):
                 if slab is None:
                     slab_shape = size[0], *volume.shape[2:], len(output)
                     claim_memory(math.prod(slab_shape) * volume.itemsize if volume.is_cpu else 0)
@@ -66,6 +71,7 @@ def sliding_window(
                 weight = xs[x][:, None, None] * ys[y][:, None] * zs[z]
                 target = slab[:, y : y + size[1], z : z + size[2]]
                 target.addcmul_(output.movedim(0, -1), weight[..., None])
+            del outputs, output  # or they would stay through the next batch
         assert slab is not None
         finished = next_x - x
         for plane in range(finished):
@@ -187,12 +193,13 @@ def _resample(planes: Iterator[Tensor], source: Grid, target: Grid) -> Planes:
             if weight
             else buffered[below]
         )
-        yield (x, spans[1], spans[2]), _interpolate(_interpolate(plane, 0, *taps[1]), 1, *taps[2])
+        yield (x, spans[1], spans[2]), interpolate(interpolate(plane, 0, *taps[1]), 1, *taps[2])
 
 
-def _interpolate(plane: Tensor, axis: int, below: Array, above: Array, weight: Array) -> Tensor:
-    lower = plane.index_select(axis, torch.as_tensor(below, device=plane.device))
+def interpolate(values: Tensor, axis: int, below: Array, above: Array, weight: Array) -> Tensor:
+    """Interpolates three-dimensional values along one axis, between `grids.neighbours`."""
+    lower = values.index_select(axis, to_device(below, values.device))
     if not weight.any():
         return lower
-    upper = plane.index_select(axis, torch.as_tensor(above, device=plane.device))
-    return lower.lerp_(upper, torch.as_tensor(weight).to(plane).view(-1, *[1] * (2 - axis)))
+    upper = values.index_select(axis, to_device(above, values.device))
+    return lower.lerp_(upper, to_device_of(weight, values).view(-1, *[1] * (2 - axis)))

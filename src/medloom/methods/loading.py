@@ -7,6 +7,7 @@ from typing import Any
 
 from medloom.core.console import note, warn
 from medloom.core.errors import UserError
+from medloom.core.memory import refusing_lack_of_memory
 from medloom.core.settings import check
 from medloom.data.preprocessing.registry import preprocessor_of
 from medloom.data.preprocessing.resize import Resize
@@ -30,6 +31,7 @@ def task_of(info: ModelInfo) -> type[Task]:
     return training_class_of(info).task
 
 
+@refusing_lack_of_memory()
 def load_model(model: PathLike, device: str, precision: str, size: object = None) -> LoadedModel:
     """`size` replaces the input size of a 2D encoder."""
     folder = open_model_folder(model) if size is None else _at_size(open_model_folder(model), size)

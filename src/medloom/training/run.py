@@ -14,7 +14,7 @@ from medloom.core import ranks
 from medloom.core.console import collecting_score_warnings, note, warn, warn_about_scores
 from medloom.core.errors import UserError
 from medloom.core.ranks import layouts_for
-from medloom.core.settings import Tree, flatten, resolved
+from medloom.core.settings import Tree, flatten, resolved, unflatten
 from medloom.core.version import __version__
 from medloom.data.discover import KINDS
 from medloom.engine import loop
@@ -38,6 +38,7 @@ from medloom.training.cases import (
     select_training_cases,
 )
 from medloom.training.leaks import RunRecords
+from medloom.training.memory import fit_to_memory
 from medloom.training.outputs import RunOutputs
 from medloom.training.plan import fit_to_machine, indented, layouts_with_samples, summary_of
 from medloom.training.resume import (
@@ -122,7 +123,7 @@ class TrainingJob:
                 f"these settings have no effect on {KINDS[training.data.dimensions]}s with the "
                 f"{training.info.encoder} encoder: {', '.join(unused)}."
             )
-        _check_network(training)
+        uses_batch_norm = _check_network(training)
         records = RunRecords.of(cases, init, run) if ranks.is_first() else None
         if records:
             records.warn_of_leaks(cases, config.data.patient_ids == "per-source")
@@ -130,6 +131,10 @@ class TrainingJob:
         with explaining_failures(run.path), hardware.configured(threads, config.tf32):
             deadline, training.config = self.started + 60 * (config.minutes or 0), config
             training.prepare(hardware, deadline if config.steps is None else None)
+            if not saved:
+                self._fit_to_memory(training, hardware)
+            if uses_batch_norm:
+                _check_micro_batches(training)
             training.fill_cache()
             config, clock = training.config, None
             if config.steps is None:
@@ -153,6 +158,11 @@ class TrainingJob:
 
             outputs.finish(loop.train(trainer, run, outputs.save_model, keep_to_budget), records)
 
+    def _fit_to_memory(self, training: Training[Any, Any], hardware: Hardware) -> None:
+        if all(sizes := ranks.gather(training.config.device_memory_gb or hardware.memory_gb or 0)):
+            fit = partial(fit_to_memory, training, ranks.world_size(), min(sizes), self.typed_keys)
+            training.config = training.config.changed(unflatten(ranks.on_first(fit)))
+
 
 def _record_start(run: RunFolder, config: RunConfig, cases: TrainingCases, inputs: Tree) -> None:
     # `config.yaml` is written first, because it marks the folder as a run.
@@ -164,8 +174,8 @@ def _record_start(run: RunFolder, config: RunConfig, cases: TrainingCases, input
     note(f"Training for {config.steps:,} steps of {config.batch_size} samples.")
 
 
-def _check_network(training: Training[Any, Any]) -> None:
-    """Builds the network once, so that any message about it comes once, and early."""
+def _check_network(training: Training[Any, Any]) -> bool:
+    """Prints any message about the network once, and early. Returns whether it has batch norm."""
     with torch.random.fork_rng([]):
         network, loaded = training.first_network()
     model = training.as_model(network)
@@ -174,8 +184,10 @@ def _check_network(training: Training[Any, Any]) -> None:
     model.encoder.check_input((model.preprocessor.channels, *model.input_shape))
     if loaded:
         note(loaded)
-    if not training.uses_batch_norm(network):
-        return
+    return training.uses_batch_norm(network)
+
+
+def _check_micro_batches(training: Training[Any, Any]) -> None:
     micro_batches = micro_batch_indices(training.config.batch)
     if training.data.dimensions == 2 and min(map(len, micro_batches)) < 2:
         raise UserError(

@@ -124,7 +124,7 @@ def _is_time_series(path: Path) -> bool:
     import nibabel
 
     try:
-        return max(nibabel.load(path).shape[3:], default=1) > 1  # type: ignore[attr-defined]
+        return max(nibabel.load(path).shape[3:], default=1) > 1
     except Exception:  # the scan's reader will say what is wrong
         return False
 

@@ -49,7 +49,7 @@ def add_splits(discovered: Discovered, root: Path) -> None:
     splits = [case.split or split_in(f) for case, f in zip(discovered.cases, folders, strict=True)]
     if len({*splits}) < 2:
         return
-    doubtful: dict[Split | None, Path] = {}
+    doubtful: dict[str | None, Path] = {}
     for index, (case, folder) in enumerate(zip(discovered.cases, folders, strict=True)):
         if folder and not case.split:
             discovered.cases[index] = replace(case, split=splits[index])

@@ -28,9 +28,9 @@ def read_pattern(scans: Pattern, masks: Pattern | None) -> Discovered:
     series = {entry.place: entry for entry in contents.export.series}
     files = [*contents.volumes, *contents.images]
     matched = _matching(scans, files) | {
-        place: fields
+        place: own
         for place, entry in series.items()
-        if (fields := _fields_of_series(scans, entry)) is not None
+        if (own := _fields_of_series(scans, entry)) is not None
     }
     named_masks = _named_masks(masks) if masks else {}
     mask_files = {*named_masks} if masks else _usual_masks(contents, matched, root)
@@ -41,8 +41,8 @@ def read_pattern(scans: Pattern, masks: Pattern | None) -> Discovered:
     result = _cases(scans, matched, replace(source, classes=tuple(sorted(classes))))
     fields = [matched[case.images[0]] for case in result.cases]
     result.cases = [
-        _with_fields(with_patient_and_split(case, root), own, series)
-        for case, own in zip(result.cases, fields, strict=True)
+        _with_fields(with_patient_and_split(case, root), found, series)
+        for case, found in zip(result.cases, fields, strict=True)
     ]
     if "split" not in scans.choices:
         add_splits(result, root)

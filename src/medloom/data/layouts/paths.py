@@ -231,7 +231,7 @@ class TablePaths:
         # An id may also name the folder of a DICOM series.
         slices = (file for file in scans if not (names.is_volume(file) or names.is_2d_image(file)))
         for series in {file.parent for file in slices}:
-            index.setdefault(_key(series.name), []).append(series)
+            index[_key(series.name)].append(series)
         return index
 
     @cached_property

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from medloom.core.settings import Tree, resolved
 from medloom.core.tensors import to_device
 from medloom.data.augmentation import patches
-from medloom.data.labels import IGNORED
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.training_data import TrainingData
 from medloom.engine.method import Batch
@@ -19,13 +18,13 @@ from medloom.methods.sat.augmentation import (
     draw_augmentation,
     zoomed,
 )
+from medloom.methods.sat.masks import MaskPacker, is_annotated, unpack_masks
 from medloom.methods.sat.network import Sat, level_weights, mask_losses
 from medloom.methods.sat.settings import SatConfig, SatModel
 from medloom.methods.sat.term_training import IMAGE_PARTS, TermTraining, check_patch_size
 from medloom.methods.sat.vocabulary import (
     draw_centre,
     draw_prompts,
-    masks_of,
     present,
     scan_weights,
 )
@@ -57,6 +56,7 @@ class SatTraining(TermTraining[SatConfig]):
         weights = scan_weights(data.train, self.vocabulary, patch_size, config.sampling)
         self.summed_weights = weights.cumsum()
         self.max_prompts = min(config.sampling.prompts, len(self.vocabulary.terms))
+        self._packer = MaskPacker(map(self.vocabulary.structures, data.train), self.max_prompts)
         self.has_ignored = any(scan.checked.case.source.ignore is not None for scan in data.train)
         self._frozen_texts: Tensor | None = None
 
@@ -109,16 +109,16 @@ class SatTraining(TermTraining[SatConfig]):
         mask = zoomed(classes, sample["zoom"].item(), "nearest").short().numpy()
         terms = draw_prompts(structures, present(structures, np.unique(mask)), config.sampling, rng)
         texts = [self.vocabulary.draw_text(term, rng) for term in terms]
+        sample |= self._packer.pack(mask, structures, terms)
         return sample | {
-            "targets": torch.from_numpy(masks_of(mask, structures, terms, self.max_prompts)),
-            "counted": torch.from_numpy(mask != IGNORED),
             "texts": torch.tensor(texts + [-1] * (self.max_prompts - len(texts))),
             "modality": torch.tensor([config.modalities.index(modalities[channel])]),
         }
 
     def augment(self, batch: Batch) -> Batch:
         batch = patches.augment_patches(batch, resolved(self.config.crop))
-        return batch | {"image": augment_intensities(batch)}
+        masks = {"targets": unpack_masks(batch), "counted": is_annotated(batch)}
+        return batch | masks | {"image": augment_intensities(batch)}
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         return dict.fromkeys(LOSS_NAMES, (batch["texts"] >= 0).sum())

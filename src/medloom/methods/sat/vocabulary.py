@@ -85,15 +85,6 @@ def present(structures: Structures, values: Array | Sequence[int]) -> list[int]:
     return [term for term, members in structures.items() if not held.isdisjoint(members)]
 
 
-def masks_of(mask: Array, structures: Structures, terms: Sequence[int], count: int) -> Array:
-    """Returns (count, X, Y, Z) binary masks: one for each term, padded with empty ones."""
-    masks = np.zeros((count, *mask.shape), bool)
-    for term_mask, term in zip(masks, terms, strict=False):
-        for value in structures[term]:
-            term_mask |= mask == value
-    return masks
-
-
 def draw_voxel(scan: CachedVolume, values: Sequence[int], rng: np.random.Generator) -> Array:
     """Draws uniformly from the voxels that have any of the `values`."""
     sizes = scan.sizes()

@@ -21,14 +21,17 @@ from medloom.networks.ops.norms import InstanceNorm, at_least_float32
 from medloom.networks.settings import PlainUNetSettings
 
 MIN_VALUES_TO_SAVE_MEMORY = 2**24
-"""From this size on, inference avoids copies: one feature map of the published size is 2 GB."""
+"""From this size on, inference avoids copies: one feature map of the published size is 2 GB.
+
+That takes thousands of small operations, which would leave a CUDA GPU idle.
+"""
 SLAB_THICKNESS = 32
 _KAIMING = partial(nn.init.kaiming_normal_, a=0.01)
 
 
 def _saves_memory(features: Tensor) -> bool:
     is_inference = not (torch.is_grad_enabled() or torch.compiler.is_exporting())
-    return is_inference and features.numel() >= MIN_VALUES_TO_SAVE_MEMORY
+    return is_inference and not features.is_cuda and features.numel() >= MIN_VALUES_TO_SAVE_MEMORY
 
 
 class Block(Checkpointable):

@@ -17,6 +17,10 @@ from torch.utils.module_tracker import ModuleTracker
 from medloom.core import ranks
 from medloom.core.tensors import sum_over_ranks
 from medloom.networks.ops.convolutions import channels_last, outermost_axis
+from medloom.networks.ops.sync_batch_norm import SyncBatchNorm
+
+MIN_VALUES_PER_KERNEL = 2**21
+"""On a GPU, a kernel for each sample pays off only if it has this many values to work on."""
 
 
 def at_least_float32(values: Tensor) -> Tensor:
@@ -78,6 +82,8 @@ def _batch_norm(
     momentum, is_volume = 0.0 if is_recomputation() else momentum, x.ndim == 5
     if not training or (ranks.world_size() == 1 and not (is_volume and x.is_cpu)):
         return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+    if x.is_cuda:
+        return SyncBatchNorm.apply(x, weight, bias, running_mean, running_var, momentum, eps)
     if weight is None or bias is None:
         weight = torch.ones(x.shape[1], device=x.device)
         bias = 0 * weight
@@ -91,13 +97,23 @@ def _batch_norm(
 
 class InstanceNorm(nn.InstanceNorm3d):
     def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu or torch.compiler.is_exporting():
+        if torch.compiler.is_exporting():
             return super().forward(x)
+        if not x.is_cpu:
+            is_cheap = len(x) == 1 or x[0].numel() >= MIN_VALUES_PER_KERNEL
+            return self._by_sample(x) if is_cheap else super().forward(x)
         ones = torch.ones(self.num_features)
         weight, bias = (self.weight, self.bias) if self.affine else (ones, 0 * ones)
         axis = 2 + outermost_axis(x)  # the order of the voxels is immaterial, so none is moved
         y = _Normalise.apply(x.movedim(axis, 2), weight, bias, self.eps, False)[0]
         return y.movedim(2, axis)
+
+    def _by_sample(self, x: Tensor) -> Tensor:
+        """Batch norm of one sample keeps channels last, which PyTorch's instance norm copies."""
+        normalise = partial(F.batch_norm, weight=self.weight, bias=self.bias, eps=self.eps)
+        if len(x) == 1:
+            return normalise(x, None, None, training=True)
+        return torch.cat([normalise(sample, None, None, training=True) for sample in x.split(1)])
 
     def over(self, x: Tensor, mask: Tensor) -> Tensor:
         """Normalises the voxels in a (B, 1, X, Y, Z) mask by their statistics. The rest are 0."""

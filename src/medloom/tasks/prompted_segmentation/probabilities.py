@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, product
 
 import numpy as np
@@ -12,10 +13,12 @@ from torch import Tensor
 
 from medloom.core.memory import claim_memory
 from medloom.core.settings import Shape
+from medloom.core.tensors import to_device_of
 from medloom.data.cache import cache_folder
-from medloom.data.grids import bounding_box, interpolated, positions
+from medloom.data.grids import bounding_box, interpolated, neighbours, positions
+from medloom.inference.batches import ShrinkingBatches
 from medloom.inference.settings import SlidingWindowSettings
-from medloom.inference.sliding_window import window_weights
+from medloom.inference.sliding_window import interpolate, window_weights
 from medloom.io.spill import ProbabilityAccumulator
 from medloom.io.volume import Array, Grid
 from medloom.tasks.prompted_segmentation.model import PromptedSegmenter
@@ -23,10 +26,15 @@ from medloom.tasks.prompted_segmentation.model import PromptedSegmenter
 THRESHOLD = 0.5
 MIN_PROBABILITY = 1e-5
 """A window whose probabilities are all below this is skipped, which saves disk writes."""
-LOGITS_PER_CHUNK = 2**22
-PLANES_PER_SLAB = 4
+LOGITS_PER_CHUNK, LOGITS_PER_DEVICE_CHUNK = 2**22, 2**28
+PLANES_PER_SLAB, PLANES_PER_DEVICE_SLAB = 4, 128
 
-Region = tuple[tuple[slice, ...], Array]
+Box = tuple[slice, ...]
+Probabilities = Array | Tensor
+"""A volume on the host, or on a GPU."""
+Chunk = tuple[slice, Box, Tensor, Tensor]
+"""Some prompts, a window, their probabilities there, and the window's weights."""
+Region = tuple[Box, Array]
 """A box of a volume, and its values."""
 
 
@@ -36,64 +44,78 @@ class PromptedPredictor:
     size: Shape
     settings: SlidingWindowSettings
     check_peaks: Callable[[Array], None] = lambda _: None
-    """It is called with each prompt's highest probability in a window, which is NaN if any is."""
+    """It is called with each prompt's highest probability, which is NaN if any is."""
 
-    def probabilities(self, image: Array, queries: Tensor) -> Iterator[Array]:
+    def probabilities(self, image: Array, queries: Tensor) -> Iterator[Probabilities]:
         """Yields an (X, Y, Z) map for each of N prompts, with one forward pass for each window.
 
         `image` is (C, X, Y, Z) and `queries` (C, N, D). Each channel is predicted separately,
-        and the results are averaged.
+        and the results are averaged. On a CUDA GPU the maps stay there, if they fit.
         """
+        if queries.is_cuda:
+            try:
+                return iter(self._summed_on_device(image, queries))
+            except torch.OutOfMemoryError:
+                pass  # leaving this block frees the sums
         sums = ProbabilityAccumulator(queries.shape[1], image.shape[1:], cache_folder())
-        for channel, channel_queries in zip(image, queries, strict=True):
-            self._add_windows(sums, channel, channel_queries, channel_weight=1 / len(image))
+        for prompts, box, probabilities, weight in self._chunks(image, queries, LOGITS_PER_CHUNK):
+            self.check_peaks(peaks := probabilities.amax((1, 2, 3)).float().cpu().numpy())
+            weighted = probabilities.mul_(weight).float().cpu().numpy()
+            for row in np.flatnonzero(peaks >= MIN_PROBABILITY).tolist():
+                sums.add(prompts.start + row, box, weighted[row])
         return map(sums.read, range(queries.shape[1]))
 
-    @torch.no_grad()
-    def _add_windows(
-        self, sums: ProbabilityAccumulator, volume: Array, queries: Tensor, channel_weight: float
-    ) -> None:
+    def _summed_on_device(self, image: Array, queries: Tensor) -> Tensor:
+        sums = queries.new_zeros(queries.shape[1], *image.shape[1:])
+        chunks = self._chunks(image, queries, LOGITS_PER_DEVICE_CHUNK)
+        for prompts, box, probabilities, weight in chunks:
+            sums[prompts, *box].addcmul_(probabilities, weight)
+        self.check_peaks(sums.amax((1, 2, 3)).cpu().numpy())
+        return sums
+
+    def _chunks(self, image: Array, queries: Tensor, max_logits: int) -> Iterator[Chunk]:
+        per_chunk = max(1, max_logits // math.prod(self.size))
         xs, ys, zs = (
-            window_weights(side, window, self.settings.overlap, torch.zeros(()), fixed_stride=True)
-            for side, window in zip(volume.shape, self.size, strict=True)
+            window_weights(side, window, self.settings.overlap, queries, fixed_stride=True)
+            for side, window in zip(image.shape[1:], self.size, strict=True)
         )
-        corners, batch = list(product(xs, ys, zs)), self.settings.batch
-        for first in range(0, len(corners), batch):
-            starts = corners[first : first + batch]
-            boxes = [tuple(map(slice, start, np.add(start, self.size))) for start in starts]
-            windows = torch.stack([self._padded(volume[box]) for box in boxes]).to(queries)
-            [outputs] = self.network.vectors_and_features(
-                windows[:, None], queries.expand(len(starts), -1, -1)
-            )
-            for (x, y, z), box, vectors, features in zip(starts, boxes, *outputs, strict=True):
-                weight = (channel_weight * xs[x][:, None, None] * ys[y][:, None] * zs[z]).to(
-                    queries
-                )
-                for prompt, weighted in self._weighted(vectors, features, weight):
-                    sums.add(prompt, box, weighted)
-            del outputs, features  # or they would stay through the next window
+        batches, corners = ShrinkingBatches(self.settings.batch), [*product(xs, ys, zs)]
+        for channel, channel_queries in zip(image, queries, strict=True):
+            forward = partial(self._forward, channel, channel_queries)
+            for starts, outputs in batches.map(forward, corners):
+                for (x, y, z), vectors, features in zip(starts, *outputs, strict=True):
+                    weight = 1 / len(image) * xs[x][:, None, None] * ys[y][:, None] * zs[z]
+                    for first in range(0, len(vectors), per_chunk):
+                        prompts = slice(first, first + per_chunk)
+                        logits = (vectors[prompts] @ features.flatten(1)).unflatten(1, self.size)
+                        logits = logits[:, *map(slice, weight.shape)].to(weight.dtype)
+                        yield prompts, self._box((x, y, z)), logits.sigmoid_(), weight
+                del outputs, features  # or they would stay through the next window
+
+    @torch.no_grad()
+    def _forward(
+        self, volume: Array, queries: Tensor, starts: Sequence[Shape]
+    ) -> tuple[Tensor, Tensor]:
+        windows = torch.stack([self._padded(volume[self._box(start)]) for start in starts])
+        [outputs] = self.network.vectors_and_features(
+            to_device_of(windows, queries)[:, None], queries.expand(len(starts), -1, -1)
+        )
+        return outputs
+
+    def _box(self, start: Shape) -> Box:
+        return tuple(map(slice, start, np.add(start, self.size).tolist()))
 
     def _padded(self, window: Array) -> Tensor:
         x, y, z = np.subtract(self.size, window.shape).tolist()
         return F.pad(torch.tensor(window), (0, z, 0, y, 0, x))
 
-    def _weighted(
-        self, vectors: Tensor, features: Tensor, weight: Tensor
-    ) -> Iterator[tuple[int, Array]]:
-        per_chunk = max(1, LOGITS_PER_CHUNK // math.prod(self.size))
-        for first in range(0, len(vectors), per_chunk):
-            logits = vectors[first : first + per_chunk] @ features.flatten(1)
-            logits = logits.unflatten(1, self.size)[:, *map(slice, weight.shape)]
-            probabilities = logits.to(weight.dtype).sigmoid_()
-            peaks = probabilities.amax((1, 2, 3)).float().cpu().numpy()
-            self.check_peaks(peaks)
-            rows = np.flatnonzero(peaks >= MIN_PROBABILITY).tolist()
-            weighted = probabilities.mul_(weight).float().cpu().numpy()
-            yield from ((first + row, weighted[row]) for row in rows)
+
+def on_host(values: Probabilities) -> Array:
+    return values.float().cpu().numpy() if isinstance(values, Tensor) else values
 
 
 def resample_regions(
-    volume: Array, source: Grid, target: Grid, above: float = THRESHOLD
+    volume: Probabilities, source: Grid, target: Grid, above: float = THRESHOLD
 ) -> Iterator[Region]:
     """Resamples a probability map trilinearly, but only in boxes where it may exceed `above`.
 
@@ -103,19 +125,35 @@ def resample_regions(
     axes = [*zip(coordinates, volume.shape, strict=True)]
     covered = [(xs >= -0.501) & (xs <= side - 0.499) for xs, side in axes]
     coordinates = [xs.clip(0, side - 1) for xs, side in axes]
-    for first in range(0, len(volume), PLANES_PER_SLAB):
-        slab = volume[first : first + PLANES_PER_SLAB + 1]
+    planes = PLANES_PER_DEVICE_SLAB if isinstance(volume, Tensor) else PLANES_PER_SLAB
+    for first in range(0, len(volume), planes):
+        slab = volume[first : first + planes + 1]
         if not (high := slab > above).any():
             continue
         within = [coordinates[0] - first, *coordinates[1:]]
-        usable = [covered[0] & (within[0] >= 0) & (within[0] < PLANES_PER_SLAB), *covered[1:]]
+        usable = [covered[0] & (within[0] >= 0) & (within[0] < planes), *covered[1:]]
         spans = [
             np.flatnonzero(inside & (xs > side.start - 1) & (xs < side.stop))
-            for xs, inside, side in zip(within, usable, bounding_box(high), strict=True)
+            for xs, inside, side in zip(within, usable, _bounding_box(high), strict=True)
         ]
         if all(span.size for span in spans):
-            values = interpolated(slab[None], [*map(np.take, within, spans)])[0]
+            values = _interpolated(slab, [*map(np.take, within, spans)])
             yield tuple(slice(span[0], span[-1] + 1) for span in spans), values
+
+
+def _bounding_box(mask: Probabilities) -> list[slice]:
+    if not isinstance(mask, Tensor):
+        return bounding_box(mask)
+    occupied = (mask.any(others).cpu().nonzero() for others in ((1, 2), (0, 2), (0, 1)))
+    return [slice(int(indices[0]), int(indices[-1]) + 1) for indices in occupied]
+
+
+def _interpolated(volume: Probabilities, coordinates: Sequence[Array]) -> Array:
+    if not isinstance(volume, Tensor):
+        return interpolated(volume[None], coordinates)[0]
+    for axis, along_axis in enumerate(coordinates):
+        volume = interpolate(volume, axis, *neighbours(along_axis, volume.shape[axis]))
+    return on_host(volume)
 
 
 def paste_regions(regions: Iterable[Region], shape: tuple[int, ...]) -> Array:

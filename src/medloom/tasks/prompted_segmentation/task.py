@@ -35,9 +35,11 @@ from medloom.tasks.prompted_segmentation.model import (
 from medloom.tasks.prompted_segmentation.probabilities import (
     THRESHOLD,
     LabelMap,
+    Probabilities,
     PromptedPredictor,
     Region,
     average_regions,
+    on_host,
     paste_regions,
     resample_regions,
 )
@@ -137,7 +139,7 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
             model.network, model.input_shape, model.settings.window, partial(require_finite, model)
         )
 
-        def probabilities(voxels: Array, pooled: Tensor) -> Iterator[Array]:
+        def probabilities(voxels: Array, pooled: Tensor) -> Iterator[Probabilities]:
             by_text = [model.queries(pooled, modality) for modality in scan.case.modalities]
             queries = torch.stack([self._label_queries(values, rows) for rows in by_text])
             with model.autocast():
@@ -148,7 +150,8 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
             axis = model.preprocessor.left_right_axis
             flipped = np.flip(scan.array, axis + 1).copy()
             views = probabilities(flipped, self._pooled_flipped[model])
-            maps = map(average_flipped_mask, maps, (np.flip(view, axis) for view in views))
+            restored = (np.flip(on_host(view), axis) for view in views)
+            maps = map(average_flipped_mask, map(on_host, maps), restored)
         return (
             resample_regions(volume, scan.volume.grid, scan.original_grid, above) for volume in maps
         )

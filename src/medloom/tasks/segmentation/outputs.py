@@ -1,8 +1,9 @@
 """Writes predicted masks to the output folder, in the chosen format and on the original grid."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from medloom.core.errors import UserError, did_you_mean, listing
 from medloom.data.cases import Case, Problem, unique_names
 from medloom.data.labels import Labels, to_label_values
 from medloom.data.reading import LoadedCase
+from medloom.inference.background import WriteQueue
 from medloom.io.files import UnusableFile, pretty_path
 from medloom.io.formats.dicom.derived import DerivedWriter
 from medloom.io.formats.dicom.segmentation import SegmentationWriter
@@ -100,6 +102,8 @@ class MaskFiles:
     problems: list[Problem]
     format: str
     colours: Mapping[str, str]
+    queue: WriteQueue
+    writes: list[Future[None]] = field(default_factory=list)
 
     def label_map(self, classes: Array, labels: Labels) -> None:
         # Segments are numbered 1, 2, ... whatever the labels' values are.
@@ -113,6 +117,9 @@ class MaskFiles:
         self._write(self.folder.probability(self.case.name, label), values, [label])
 
     def _write(self, name: str, reoriented: Array, labels: Sequence[str]) -> None:
+        self.writes.append(self.queue.put(partial(self._write_now, name, reoriented, labels)))
+
+    def _write_now(self, name: str, reoriented: Array, labels: Sequence[str]) -> None:
         stored = self.loaded.in_original_orientation(reoriented)
         with self.folder.files.writing(name) as path:
             if self.folder.suffix == ".dcm":

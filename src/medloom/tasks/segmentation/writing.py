@@ -1,7 +1,9 @@
 """Predicts and writes the masks that an output folder still lacks."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from medloom.core.errors import counted, listing
 from medloom.data.cases import Case, Discovered, Problem
 from medloom.data.labels import Labels
 from medloom.data.preprocessing.base import ScanInput
+from medloom.inference.background import WriteQueue
 from medloom.io import names
 from medloom.io.file_manifest import Status
 from medloom.io.files import PathLike, UnusableFile, absolute, pretty_path
@@ -51,7 +54,8 @@ def write_masks(
         inputs = _input_files(discovered.cases, sources)
         files = OutputFolder(folder, "prediction", options.overwrite, inputs)
         out = MaskFolder(files, labels, suffix)
-        writer = _MaskWriter(task, save, out, request, colours_of(labels.values()))
+        queue = WriteQueue(in_background=task.has_accelerator)
+        writer = _MaskWriter(task, save, out, request, colours_of(labels.values()), queue)
         named = zip(discovered.cases, case_names(discovered.cases, out.manifest), strict=True)
         cases = [replace(case, name=name) for case, name in named]
         out.check(name for case in cases for name in writer.files_of(case, labels.values()))
@@ -64,6 +68,7 @@ def write_masks(
                 out.manifest.add(entry, writes=False)
                 sizes[case.name] = entry.result
         finally:  # after a Ctrl-C, the finished cases still get their rows
+            queue.shutdown()
             if ranks.is_first() and (sizes or writer.has_written):
                 out.write_labels()
                 out.write_volumes([case.name for case in cases], is_2d)
@@ -91,6 +96,7 @@ class _MaskWriter:
     out: MaskFolder
     request: str
     colours: dict[str, str]
+    queue: WriteQueue
     has_written: bool = False
     reviewer: Reviewer = field(default_factory=Reviewer)
 
@@ -130,29 +136,36 @@ class _MaskWriter:
             return self.out.files.status(name) is Status.UNCHANGED
         return (path := self.out.path / name).is_file() and path.stat().st_size > 0
 
-    def write(self, scan: ScanInput, output: Any) -> ManifestEntry:
-        case, out = scan.case, self.out
+    def write(self, scan: ScanInput, output: Any) -> Future[ManifestEntry]:
+        """Only the queue touches the folder, and only this thread the network."""
+        case, out, queue = scan.case, self.out, self.queue
         key, state = manifest_key(case), input_state(case)
-        if ranks.is_first() and not self.has_written:
-            out.write_labels()  # so that the masks of a killed call have their names
-        self.has_written = True
-        out.manifest.add(ManifestEntry(key, case.name))
         format = self.task.options.format
-        files = MaskFiles(out, case, scan.original, scan.problems, format, self.colours)
-        saved = self.save(scan, output, files)
-        out.remove_stale(case.name)
-        models, review = self.task.model_references, self._review(scan, saved)
-        entry = ManifestEntry(
-            key, case.name, self.request, state, saved.sizes, out.suffix, models, review
-        )
-        out.manifest.add(entry)
-        return entry
+        files = MaskFiles(out, case, scan.original, scan.problems, format, self.colours, queue)
+        if ranks.is_first() and not self.has_written:
+            files.writes.append(queue.put(out.write_labels))  # a killed call's masks need names
+        self.has_written = True
+        files.writes.append(queue.put(partial(out.manifest.add, ManifestEntry(key, case.name))))
+        saved, novelty = self.save(scan, output, files), self.task.novelty_of(scan)
 
-    def _review(self, scan: ScanInput, saved: SavedMask) -> dict[str, Any]:
+        def finish() -> ManifestEntry:
+            for write in files.writes:
+                write.result()
+            out.remove_stale(case.name)
+            models, review = self.task.model_references, self._review(scan, saved, novelty)
+            entry = ManifestEntry(
+                key, case.name, self.request, state, saved.sizes, out.suffix, models, review
+            )
+            out.manifest.add(entry)
+            return entry
+
+        return queue.put(finish)
+
+    def _review(self, scan: ScanInput, saved: SavedMask, novelty: float | None) -> dict[str, Any]:
         image, is_ct = scan.original.image, scan.original.modalities[0] == "ct"
         return self.reviewer.review(
             saved.confidence,
-            self.task.novelty_of(scan),
+            novelty,
             structure_flags(saved.classes, image.grid, self.task.model.info),
             lambda: as_png(thumbnail(image, saved.classes, is_ct)),
         )

@@ -26,8 +26,9 @@ from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.volume import Array
 from medloom.methods.sat.knowledge.network import Knowledge, atlas_loss, text_loss
 from medloom.methods.sat.knowledge.settings import KnowledgeConfig, KnowledgeModel
+from medloom.methods.sat.masks import MaskPacker, unpack_masks
 from medloom.methods.sat.term_training import TermTraining
-from medloom.methods.sat.vocabulary import data_set_of, draw_voxel, masks_of, present
+from medloom.methods.sat.vocabulary import data_set_of, draw_voxel, present
 from medloom.report.page import Section
 from medloom.tasks.retrieval import Ranking, recall_table
 from medloom.tasks.term_retrieval.task import TermRetrieval, rank_masks, rank_texts
@@ -206,6 +207,8 @@ class AtlasObjective(ContrastiveObjective):
     def __init__(self, training: KnowledgeTraining) -> None:
         vocabulary = self.vocabulary = training.vocabulary
         self.ids, self.config = training.ids, training.config
+        structures = map(vocabulary.structures, training.data.train)
+        self._packer = MaskPacker(structures, self.config.atlas.masks)
         self.cases = [
             (term, scan)
             for scan in training.data.train
@@ -234,13 +237,15 @@ class AtlasObjective(ContrastiveObjective):
         terms = [term, *rng.permutation(others).tolist()][:max_masks]
         texts = [self.vocabulary.draw_text(term, rng) for term in terms]
         channel, padding = rng.integers(len(modalities)), max_masks - len(terms)
-        return {
+        return self._packer.pack(mask, structures, terms) | {
             "image": crop_image(scan.image()[channel : channel + 1], location),
-            "masks": torch.from_numpy(masks_of(mask, structures, terms, max_masks)),
             "terms": torch.tensor(terms + [-1] * padding),
             "ids": self.ids[texts + [0] * padding],
             "modality": torch.tensor([self.config.modalities.index(modalities[channel])]),
         }
+
+    def augment(self, batch: Batch) -> Batch:
+        return batch | {"masks": unpack_masks(batch)}
 
     def embed(self, network: nn.Module, batch: Batch) -> Batch:
         assert isinstance(network, Knowledge)
