@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Bytecode is written for what gets imported: for all packages it would double the install's time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all pytest lint soak gpu-check
+.PHONY: demo test test-all pytest lint soak gpu-check gpu-bundle
 
 demo: .venv/installed
 	$(BIN)/medloom demo
@@ -29,7 +29,11 @@ soak: .venv/installed
 
 # It installs nothing, since a GPU machine may have no network.
 gpu-check:
-	PYTHONPATH=src:$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check.py
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check $(PARTS) \
+		$(if $(DATA),--data "$(DATA)") $(if $(OUT),--out "$(OUT)") $(if $(DEVICE),--device $(DEVICE))
+
+gpu-bundle: .venv/installed
+	PYTHONPATH=src:benchmarks $(BIN)/python -m gpu_check.bundle $(if $(DATA),--data "$(DATA)")
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

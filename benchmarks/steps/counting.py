@@ -1,12 +1,16 @@
-"""Measures the time, FLOPs and memory of a function, and a device's peak FLOP/s."""
+"""Measures the time, FLOPs, memory and utilisation of a function, and a device's peak FLOP/s."""
 
+import json
 import math
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
@@ -47,6 +51,44 @@ def _convolution_backward(output: Any, inputs: Any, weight: Any, *rest: Any, **_
     is_transposed, output_mask = rest[4], rest[7]
     positions = output[0] * math.prod((inputs if is_transposed else output)[2:])
     return 2 * positions * math.prod(weight) * sum(output_mask[:2])
+
+
+def covered_length(intervals: Iterable[tuple[float, float]]) -> float:
+    """Returns the length of the union of intervals, each given by its start and its length."""
+    total, reached = 0.0, -math.inf
+    for start, length in sorted(intervals):
+        total += max(0, start + length - max(start, reached))
+        reached = max(reached, start + length)
+    return total
+
+
+class Utilisation:
+    """Measures the fraction of the time in which a kernel runs, or on a CPU an operator."""
+
+    def start(self, device: torch.device) -> None:
+        # A GPU's trace leaves out the host's operators, since recording them slows the launches.
+        activity, self._category = {
+            "cuda": (ProfilerActivity.CUDA, "kernel"),
+            "cpu": (ProfilerActivity.CPU, "cpu_op"),
+        }[device.type]
+        self._synchronize = torch.get_device_module(device).synchronize
+        self._synchronize()
+        self._profiler = profile(activities=[activity])
+        self._profiler.start()
+        self._started = time.perf_counter()
+
+    def stop(self) -> tuple[float, float | None]:
+        """Returns the seconds and the fraction, which is None if the profiler saw nothing."""
+        self._synchronize()
+        seconds = time.perf_counter() - self._started
+        self._profiler.stop()
+        with TemporaryDirectory() as folder:
+            self._profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
+            events = json.loads(path.read_text(errors="replace"), strict=False)["traceEvents"]
+        busy_us = covered_length(
+            (event["ts"], event["dur"]) for event in events if event.get("cat") == self._category
+        )
+        return seconds, busy_us / 1e6 / seconds or None
 
 
 class PeakMemory(TorchDispatchMode):

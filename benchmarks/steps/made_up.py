@@ -35,25 +35,36 @@ SIZES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 }
 """Each recipe has settings for a CPU and for a GPU. The plain versions have no dropout."""
 
+WHOLE_BATCH = {"micro_batch_size": None, "recompute": False}
+"""The plain versions have neither gradient accumulation nor gradient checkpointing."""
 REPORT_TOKENS = 60
 STRUCTURES = {"hyspark-finetune": 13}
 """This matches the published network's output layer. Other recipes get 32 structures."""
 
 
 def synthetic_training(recipe: str, on_gpu: bool, folder: Path, sizes: dict[str, Any]) -> Any:
-    settings = SIZES[recipe][on_gpu] | sizes | {"steps": 10**6}
+    settings = SIZES[recipe][on_gpu] | WHOLE_BATCH | sizes | {"steps": 10**6}
     if "crop" in settings:
         data = [_volumes(folder / recipe, settings["crop"], STRUCTURES.get(recipe, 32))]
         settings["preparation.spacing_mm"] = [1, 1, 1]
     else:
-        data = [_images(folder / recipe, settings["batch_size"])]
-    if recipe == "ace-lora":
-        settings["base"] = str(reports.write_open_clip(folder / "clip", tiny=False))
-    if recipe.startswith("sat"):
-        settings["base"] = str(_mpnet(folder / "mpnet"))
+        data = [write_images(folder / recipe, settings["batch_size"])]
     if recipe == "sat-knowledge":
         data.append(terms.write_terms(folder / "terms"))
-    return training_of(recipe, data, settings)
+    return training_of(recipe, data, settings | base_model(recipe, folder))
+
+
+def base_model(recipe: str, folder: Path, tiny: bool = False) -> dict[str, str]:
+    """Returns the setting for a random model in place of any that the recipe would download."""
+    if recipe == "ace-lora":
+        if not (base := folder / "clip").exists():
+            reports.write_open_clip(base, tiny)
+    elif recipe.startswith("sat"):
+        if not (base := folder / "text-encoder").exists():
+            _write_text_encoder(base, tiny)
+    else:
+        return {}
+    return {"base": str(base)}
 
 
 def _volumes(folder: Path, shape: list[int], structures: int) -> Path:
@@ -71,24 +82,29 @@ def _volumes(folder: Path, shape: list[int], structures: int) -> Path:
     return folder
 
 
-def _images(folder: Path, count: int) -> Path:
+def write_images(folder: Path, train: int, val: int = 0) -> Path:
+    """Returns a table of images, each with a report and a class. An existing one is kept."""
+    if (table := folder / "table.csv").exists():
+        return table
     rng, rows = np.random.default_rng(0), []
-    folder.mkdir()
-    for index in range(count):
+    folder.mkdir(exist_ok=True)
+    for index in range(train + val):
         coarse = Image.fromarray(rng.integers(0, 256, (16, 16, 3), np.uint8))
         coarse.resize((256, 256)).save(folder / f"{index}.jpg")
         words = rng.choice(reports.WORDS, REPORT_TOKENS - 2 + rng.integers(-20, 21))
-        row = {"image": f"{index}.jpg", "text": " ".join(words), "split": "train"}
+        split = "train" if index < train else "val"
+        row = {"image": f"{index}.jpg", "text": " ".join(words), "split": split}
         rows.append(row | {"label": terms.THINGS[index % 7]})
-    return reports.write_rows(folder / "table.csv", rows)
+    return reports.write_rows(table, rows)
 
 
-def _mpnet(folder: Path) -> Path:
+def _write_text_encoder(folder: Path, tiny: bool) -> None:
     from transformers import AutoModel, MPNetConfig, logging
 
-    if not folder.exists():
+    logging.disable_progress_bar()
+    if tiny:
+        terms.write_base(folder)
+    else:
         config = MPNetConfig(max_position_embeddings=514, layer_norm_eps=1e-5)
-        logging.disable_progress_bar()
         AutoModel.from_config(config).save_pretrained(folder)
         terms.write_vocabulary(folder)
-    return folder

@@ -1,32 +1,41 @@
 """Times medloom's step and the plain one alternately, on the same weights, batch and precision."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from medloom.engine.batches import load_steps, updates_of_step
 from medloom.engine.hardware import Hardware
+from medloom.engine.method import ContrastiveObjective
 from medloom.engine.trainer import Trainer
 
-from steps.counting import PeakMemory, count_flops, peak_flops_per_s, time_function
+from steps.counting import PeakMemory, Utilisation, count_flops, peak_flops_per_s, time_function
 from steps.made_up import synthetic_training
 from steps.plain import PLAIN
 
 Step = Callable[[], Callable[[], float]]
 """Takes a step, and returns a function that reads its loss."""
 
+LEARNING_RATE = 1e-9
 LOSS_TOLERANCE = {"fp32": 2e-3, "bf16": 5e-2, "fp16": 5e-2}
 
 
 @dataclass(frozen=True)
 class Cost:
     seconds: list[float]
-    peak_bytes: int
-    """It covers activations and gradients, but not the weights or the optimiser's state."""
+    peak_bytes: int | None
+    """What a step allocates, without the weights or the optimiser's state."""
+    busy: float | None
+    """The fraction of a step in which the device works."""
+    first_step_s: float
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,8 @@ class Comparison:
     medloom: Cost
     fraction_of_peak: float
     """medloom's FLOP/s as a fraction of those of a large matrix product."""
+    compiled: Sequence[Cost] = ()
+    """The plain version and medloom under `torch.compile`, if that was measured."""
 
     @property
     def speedups(self) -> list[float]:
@@ -57,36 +68,71 @@ class Comparison:
         }
 
 
-def compare(recipe: str, hardware: Hardware, turns: int, folder: Path, **sizes: Any) -> Comparison:
-    on_gpu = hardware.device.type != "cpu"
+def compare(
+    recipe: str,
+    hardware: Hardware,
+    turns: int,
+    folder: Path,
+    backend: str | None = None,
+    **sizes: Any,
+) -> Comparison:
+    """With a `backend` of `torch.compile`, it also measures both versions compiled."""
+    device, on_gpu = hardware.device, hardware.device.type != "cpu"
     training = synthetic_training(recipe, on_gpu, folder, sizes)
     with hardware.configured(torch.get_num_threads(), training.config.tf32):
-        steps = _steps(recipe, training, hardware)
-        # The first step also creates the optimiser's state, and chooses kernels.
-        plain_loss, loss = (step()() for step in steps)
-        if not abs(loss / plain_loss - 1) < LOSS_TOLERANCE[hardware.precision]:
-            raise AssertionError(f"{recipe}: the loss is {loss}, the plain one {plain_loss}")
-        peaks = [_peak_bytes(step) for step in steps]
-        flops, repeats = count_flops(steps[1]), 3 if on_gpu else 1
-        timings, rate = [], peak_flops_per_s(hardware)
+        steps = _steps(recipe, training, hardware, backend)
+        # The first step also creates the optimiser's state, chooses kernels and compiles.
+        first_step_s, losses = zip(*map(_time_and_loss, steps), strict=True)
+        if not all(abs(x / losses[0] - 1) < LOSS_TOLERANCE[hardware.precision] for x in losses):
+            raise AssertionError(f"{recipe}: the losses differ: {losses}, the plain one first")
+        peaks = [_peak_bytes(step, device, is_compiled=n > 1) for n, step in enumerate(steps)]
+        repeats, timings, rate = 3 if on_gpu else 1, [], peak_flops_per_s(hardware)
         for _ in range(turns):
-            timings.append([time_function(step, hardware.device, repeats) for step in steps])
+            timings.append([time_function(step, device, repeats) for step in steps])
             rate = max(rate, peak_flops_per_s(hardware))  # one slow period must not set the peak
-    plain, medloom = map(Cost, map(list, zip(*timings, strict=True)), peaks)
+        # These come last, because the profiler may leave later launches slower.
+        busy = [_busy_fraction(step, device, repeats) for step in steps]
+        flops = count_flops(steps[1])
+    seconds = map(list, zip(*timings, strict=True))
+    plain, medloom, *compiled = map(Cost, seconds, peaks, busy, first_step_s)
     config = training.config
     sides = config.crop if training.data.dimensions == 3 else [config.images.size] * 2
     sample = f"batch {config.batch_size} at {' × '.join(map(str, sides))}"
-    return Comparison(recipe, sample, plain, medloom, flops / median(medloom.seconds) / rate)
+    fraction_of_peak = flops / median(medloom.seconds) / rate
+    return Comparison(recipe, sample, plain, medloom, fraction_of_peak, compiled)
 
 
-def _peak_bytes(step: Step) -> int:
+def _time_and_loss(step: Step) -> tuple[float, float]:
+    started = time.perf_counter()
+    loss = step()()
+    return time.perf_counter() - started, loss
+
+
+def _peak_bytes(step: Step, device: torch.device, is_compiled: bool) -> int | None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        step()
+        return torch.cuda.max_memory_allocated(device) - before
+    if is_compiled:  # following its operators would make it run eagerly
+        return None
     with PeakMemory() as memory:
         step()
     return memory.peak
 
 
-def _steps(recipe: str, training: Any, hardware: Hardware) -> tuple[Step, Step]:
-    config, last = training.config, training.config.steps - 1
+def _busy_fraction(step: Step, device: torch.device, repeats: int) -> float | None:
+    (utilisation := Utilisation()).start(device)
+    for _ in range(repeats):
+        step()
+    return utilisation.stop()[1]
+
+
+def _steps(recipe: str, training: Any, hardware: Hardware, backend: str | None) -> list[Step]:
+    """Returns the plain step and medloom's, and with a `backend` both again, compiled."""
+    # The weights hardly change, so that every version must compute the same loss.
+    config = training.config.changed({"optimizer": {"lr": LEARNING_RATE}})
+    last = config.steps - 1
     trainer = Trainer(training, config, hardware)
     for weight in trainer.network.parameters():
         if not weight.any():  # zero weights would hide a bug in their part of the network
@@ -97,11 +143,11 @@ def _steps(recipe: str, training: Any, hardware: Hardware) -> tuple[Step, Step]:
 
     def medloom_step() -> Callable[[], float]:
         result = trainer.take_step(batches, last, config.steps)
-        return lambda: result.figures()["loss"]
+        return lambda: result.metrics()["loss"]
 
     parameters, losses = PLAIN[recipe](training, trainer.network)
     trained = [parameter for parameter in parameters if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=1e-9)
+    optimizer = torch.optim.AdamW(trained, lr=LEARNING_RATE)
     objectives = [
         update.objective for update in updates_of_step(training, config, last, config.steps)
     ]
@@ -110,7 +156,7 @@ def _steps(recipe: str, training: Any, hardware: Hardware) -> tuple[Step, Step]:
         for objective, batch in zip(objectives, batches, strict=True)
     ]
 
-    def plain_step() -> Callable[[], float]:
+    def plain_step(losses: Sequence[Callable[..., torch.Tensor]]) -> Callable[[], float]:
         total = torch.zeros((), device=hardware.device)
         for loss_of, batch in zip(losses, augmented, strict=True):
             optimizer.zero_grad()
@@ -123,4 +169,28 @@ def _steps(recipe: str, training: Any, hardware: Hardware) -> tuple[Step, Step]:
             total += loss.detach()
         return total.item
 
-    return plain_step, medloom_step
+    steps = [partial(plain_step, losses), medloom_step]
+    if backend is None:
+        return steps
+    compiled = [torch.compile(loss_of, backend=backend) for loss_of in losses]
+    return [*steps, partial(plain_step, compiled), _compiled(medloom_step, objectives, backend)]
+
+
+def _compiled(step: Step, objectives: Sequence[Any], backend: str) -> Step:
+    """Compiles the network and the loss. A method may make new objectives for every step."""
+    names = {
+        type(objective): "embed" if isinstance(objective, ContrastiveObjective) else "losses"
+        for objective in objectives
+    }
+    patches = [
+        patch.object(kind, name, torch.compile(getattr(kind, name), backend=backend))
+        for kind, name in names.items()
+    ]
+
+    def compiled_step() -> Callable[[], float]:
+        with ExitStack() as stack:
+            for replacement in patches:
+                stack.enter_context(replacement)
+            return step()
+
+    return compiled_step
