@@ -96,11 +96,11 @@ def train(
     from medloom.training.dry_run import plan_run
     from medloom.training.run import TrainingJob
 
-    if run is None:
-        return plan_run(*configure(request))
-    config, init_model = settings_for(request, run)
     # A saved `config.yaml` lists every setting, whether or not its run used it.
     typed = [] if "format_version" in request.overrides else [*request.overrides]
+    if run is None:
+        return plan_run(*configure(request), typed)
+    config, init_model = settings_for(request, run)
     job = TrainingJob(config, init_model, run, started, request.auto_keys, typed)
     last = job.launch(config.devices if "devices" in request.overrides else None, nodes)
     metrics = {

@@ -24,6 +24,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from medloom.core import ranks
 from medloom.core.errors import ProcessLost, RunStopped, UserError
+from medloom.core.memory import refusing_lack_of_memory
 from medloom.core.ranks import INDEPENDENT_HINT, Layout, launcher_layout, layouts_for
 
 R = TypeVar("R")
@@ -37,6 +38,7 @@ def launch(work: Callable[[], R], layouts: Sequence[Layout], device: str) -> R:
     """Runs `work` on every rank; one failure ends all. `work` and its result must be picklable."""
     if len(layouts) > 1:
         return _run_in_children(work, layouts, device)
+    work = refusing_lack_of_memory()(work)
     if layouts[0].world_size == 1:
         return work()
     from medloom.engine.joining import process_group
@@ -174,7 +176,8 @@ def on_all_devices(command: Callable[P, R]) -> Callable[P, R]:
                 work = partial(launched, *args, **kwargs)
                 return launch(work, layouts, options.get("device", "auto"))
         require_same_call(args, kwargs)
-        return command(*args, **kwargs)
+        with refusing_lack_of_memory():
+            return command(*args, **kwargs)
 
     return launched
 

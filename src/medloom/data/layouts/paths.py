@@ -219,7 +219,7 @@ class TablePaths:
 
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:
-        index = defaultdict(list)
+        index: dict[str, list[Path]] = defaultdict(list)
         files = files_under(folder := self._table.parent)
         # ISIC's downloads unpack to a folder of ground truth beside a folder of images.
         if names_masks(folder.name) and not any(names.has_suffix(f, names.SCANS) for f in files):
@@ -236,7 +236,7 @@ class TablePaths:
 
     @cached_property
     def _by_number(self) -> dict[str, list[Path]]:
-        index = defaultdict(list)
+        index: dict[str, list[Path]] = defaultdict(list)
         for name in filter(str.isdecimal, self._by_name):
             index[id_key(name)] += self._by_name[name]
         return index

@@ -14,7 +14,7 @@ from medloom.methods.sat.vocabulary import Structures
 
 
 class MaskPacker:
-    """A voxel's code is its value, counted from `IGNORED`. Values of no structure share the last."""
+    """A voxel's code is its value, counted from `IGNORED`. Unused values share the last code."""
 
     def __init__(self, structures_by_scan: Iterable[Structures], max_masks: int) -> None:
         values = (chain(*structures.values()) for structures in structures_by_scan)
