@@ -8,7 +8,7 @@ import sys
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 
@@ -38,9 +38,14 @@ def row(recipe: str, folder: Path) -> str:
     training = synthetic_training(recipe, True, folder, {})
     config, last = training.config, training.config.steps - 1
     batches, message_bytes = next(load_steps(training, config, [last])), []
+
+    def count_message(values: torch.Tensor, **_: object) -> Mock:
+        message_bytes.append(values.nbytes)
+        return Mock()
+
     with (
         ranks.using_layout(Layout(world_size=2), None),
-        patch("torch.distributed.all_reduce", lambda values: message_bytes.append(values.nbytes)),
+        patch("torch.distributed.all_reduce", count_message),
         patch("torch.distributed.all_gather_object", lambda *_: message_bytes.append(0)),
         patch("medloom.engine.trainer.step_if"),
         patch("torch.autocast", lambda *_, **__: nullcontext()),

@@ -17,9 +17,10 @@ from medloom.engine.hardware import Hardware
 from medloom.engine.method import Method
 from medloom.engine.settings import TrainSettings
 from medloom.engine.trainer import Trainer
+from medloom.io.files import read_yaml
 from medloom.io.run_folder import RunFolder
 
-from support.commands import metrics_of, model_bytes, run
+from support.commands import metrics_of, model_bytes, run, weights_of
 from support.phantoms import TINY, flags
 from support.runs import training_of
 
@@ -179,8 +180,28 @@ def test_a_gradient_that_is_never_finite_in_fp16_is_a_failure(tmp_path, steps):
 
 
 @pytest.mark.skipif(not workers.SHARED_MEMORY.is_dir(), reason="there is no /dev/shm")
-@pytest.mark.parametrize(("free_mb", "expected"), [(64, 0), (200, 4), (9000, 8)])
-def test_only_as_many_workers_start_as_shared_memory_holds(monkeypatch, free_mb, expected):
+@pytest.mark.parametrize(
+    ("free_mb", "step_mb", "expected"),
+    [(50, 10, (0, 0)), (120, 10, (4, 1)), (9000, 10, (8, 2)), (90_000, 500, (4, 1))],
+)
+def test_only_as_many_workers_start_as_memory_holds(monkeypatch, free_mb, step_mb, expected):
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free_mb * 10**6))
-    step = [{"image": torch.empty(10**7, dtype=torch.uint8)}]
+    step = [{"image": torch.empty(step_mb * 10**6, dtype=torch.uint8)}]
     assert workers.affordable_workers(8, lambda: step) == expected
+
+
+def test_a_run_accumulates_gradients_to_fit_the_device_and_keeps_its_batch(phantoms, tmp_path):
+    settings = TINY["segment-small"] | {"steps": 2, "batch_size": 8, "precision": "fp64"}
+    whole = medloom.train("segment-small", phantoms, set=settings, dry_run=True)
+    # Half of so small a device counts as usable.
+    fitted = settings | {"device_memory_gb": whole.memory_gb}
+    plan = medloom.train("segment-small", phantoms, set=fitted, dry_run=True)
+    assert plan.memory_gb <= whole.memory_gb / 2
+
+    runs = [
+        medloom.train("segment-small", phantoms, tmp_path / name, set=own).run
+        for name, own in {"whole": settings, "fitted": fitted}.items()
+    ]
+    saved = read_yaml(runs[1] / "config.yaml")
+    assert saved["batch_size"] == 8 > saved["micro_batch_size"] == plan.settings["micro_batch_size"]
+    torch.testing.assert_close(*map(weights_of, runs), rtol=0, atol=1e-6)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import SimpleITK as sitk
 from matplotlib.figure import Figure
 
 import medloom
@@ -46,7 +47,14 @@ def write_example_files(pictures, reports, terms):
         shutil.copy(source, name)
     rows = enumerate(read_rows(Path("images.csv")))
     write_rows(Path("images.csv"), [row | {"sex": "FM"[n % 2], "age": 20 + n} for n, row in rows])
-    image, _, affine = phantom(99)
+    image, mask, affine = phantom(99)
+    for channel in ("t1", "t2"):
+        save(Path(f"patients/p1/first_{channel}.nii.gz"), image, affine)
+    Path("photos/train/mole").mkdir(parents=True)
+    shutil.copy("xray.png", "photos/train/mole/p1_left.jpg")
+    for name, voxels in {"ct/a.nrrd": image, "contours/a-box.nrrd": np.sign(mask)}.items():
+        Path(name).parent.mkdir()
+        sitk.WriteImage(sitk.GetImageFromArray(voxels), name)
     for name in ("new-scan.nii.gz", "ct.nii.gz"):
         save(Path(name), image, affine)
     write_series(Path("dicom-export"), image.astype(np.int16), affine)

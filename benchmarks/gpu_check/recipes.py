@@ -32,8 +32,8 @@ CHOSEN = ("batch_size", "micro_batch_size", "recompute")
 def check(context: Context, recipe: str, result: Result) -> None:
     steps = STEPS[recipe] if context.on_gpu else 4
     stop, run = steps // 2, RunFolder(context.scratch / recipe)
-    data, settings = _data(context, recipe), starting_settings(context, recipe)
-    settings |= fixed_length(steps)
+    data = synthetic_data(recipe, context.scratch, full_size=context.on_gpu)
+    settings = starting_settings(context, recipe) | fixed_length(steps)
     words = train_words(recipe, data, run.path, settings)
     dry_run = partial(_predicted_gb, recipe, data, settings)
     try:
@@ -79,12 +79,11 @@ def starting_settings(context: Context, recipe: str) -> dict[str, Any]:
     return sizes | base | {"device": str(context.hardware.device)}
 
 
-def _data(context: Context, recipe: str) -> list[Path]:
-    folder = context.scratch
+def synthetic_data(recipe: str, folder: Path, full_size: bool) -> list[Path]:
     if recipe in FOR_IMAGES:
-        train, val = (512, 64) if context.on_gpu else (14, 14)
+        train, val = (512, 64) if full_size else (14, 14)
         return [write_images(folder / "images", train, val)]
-    if context.on_gpu:
+    if full_size:
         grid, structures = Grid((256, 256, 100), (1.5, 1.5, 3)), 32
     else:
         grid, structures = Grid((20, 16, 12), (1.5, 1.5, 3)), 2
