@@ -30,7 +30,10 @@ class MemoryTrace:
     """Runs passes of a training on the `meta` device, as one of `devices` would."""
 
     def __init__(self, training: Training[Any, Any], devices: int, recompute: bool) -> None:
-        self.training, self.devices = copy(training), devices  # a step may fill its caches
+        self.training, self.devices = copy(training), devices
+        for name, value in vars(training).items():  # a step may add its tensors to these
+            if isinstance(value, list | dict | set):
+                setattr(self.training, name, copy(value))
         config = self.training.config = training.config.changed({"recompute": recompute})
         with torch.random.fork_rng([]):
             hardware = Hardware(META, resolved(config.precision))
