@@ -256,7 +256,8 @@ def narrow_projection(state):
     [
         ({"manifest": "adapter-manifest.json"}, {}, "24 layers, but the base has 3 text blocks"),
         ({"r": 8}, {}, "updates.q.down is [4, 64], not [8, 64]"),
-        ({"position": "up"}, {}, "position 'up'"),
+        ({"position": "odd"}, {}, "position 'odd'"),
+        ({"position": "up"}, {}, "has only the blocks 0 to 2"),
         (
             {},
             {"state": narrow_projection},

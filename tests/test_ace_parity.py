@@ -136,9 +136,9 @@ def check_vector(network, name, size):
         gradients_by_name = {
             key: weight.grad for key, weight in network.named_parameters() if weight.requires_grad
         }
-        blocks = len(network.text_encoder.blocks)
+        blocks = range(len(network.text_encoder.blocks))
         gradients = {
-            str(key): gradients_by_name.pop(adapter_key(str(key), blocks))
+            str(key): gradients_by_name.pop(adapter_key(str(key), blocks, blocks))
             for key in vector["grad.keys"]
         }
         assert not gradients_by_name

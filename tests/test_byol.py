@@ -4,10 +4,12 @@ import shutil
 
 import numpy as np
 import pytest
+import timm
 import torch
 import yaml
 
 import medloom
+from medloom.methods.byol.hidden_layer import HiddenLayer
 from medloom.methods.byol.method import Byol, CollapseMonitor, collapse_metrics
 from medloom.training.config import configure
 from medloom.training.request import Request
@@ -49,6 +51,31 @@ def test_the_target_network_is_a_moving_average_of_the_online_network(pictures, 
         torch.testing.assert_close(
             updated[f"target.{key}"], 0.75 * initial[key] + 0.25 * updated[key]
         )
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "expected"),
+    [
+        ("resnet10t", "layer3", lambda model, x: model.forward_intermediates(x)[1][3].mean((2, 3))),
+        ("test_vit", "patch_embed", lambda model, x: model.patch_embed(x).mean(1)),
+    ],
+)
+def test_a_hidden_layer_gives_the_mean_of_its_output(name, layer, expected):
+    model, images = timm.create_model(name).eval(), torch.randn(2, 3, 160, 160)
+    torch.testing.assert_close(HiddenLayer(layer, ())(model, images), expected(model, images))
+
+
+def test_only_the_layers_up_to_the_hidden_one_train(pictures, tmp_path):
+    settings = {"steps": 1, "hidden_layer": "layer3"}
+    initial, trained = (
+        weights_of(train("byol", pictures, tmp_path / str(lr), optimizer={"lr": lr}, **settings))
+        for lr in (1e-30, 1e-2)
+    )
+    weights = (key for key in trained if key.endswith("weight"))
+    changed = {key.split(".")[1] for key in weights if not trained[key].allclose(initial[key])}
+    assert "layer3" in changed and "layer4" not in changed
+    with pytest.raises(medloom.UserError, match="layer3"):
+        train("byol", pictures, tmp_path / "typo", steps=1, hidden_layer="layer33")
 
 
 def test_neither_labels_nor_validation_images_affect_the_weights(pictures, tmp_path):

@@ -130,13 +130,19 @@ def test_the_published_checkpoint_imports_and_embeds(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("prefix", "heads", "mean"),
     [
-        ("module.", {}, 0.5444),
+        ("module.", {}, 0.485),
+        ("module.", {"module.fc.bias": None}, 0.5444),
+        ("online_encoder.net.", {"online_predictor.net.0.bias": torch.zeros(2)}, 0.5444),
+        ("learner.net.", {"learner.online_predictor.0.bias": torch.zeros(2)}, 0.485),
         ("_orig_mod.online_encoder.net.", {"online_predictor.0.bias": torch.zeros(2)}, 0.485),
     ],
 )
 def test_a_resnet_is_recognised_under_any_prefix(tmp_path, prefix, heads, mean):
     resnet = torchvision.models.resnet18().eval()
-    torch.save(resnet.state_dict(prefix=prefix) | heads, tmp_path / "a.pt")
+    state = resnet.state_dict(prefix=prefix) | heads
+    state = {key: weight for key, weight in state.items() if weight is not None}
+    lightning = {"state_dict": state, "epoch": 3, "pytorch-lightning_version": "2.0.0"}
+    torch.save(lightning if prefix.startswith("learner") else state, tmp_path / "a.pt")
     folder = medloom.import_checkpoint(
         "byol", tmp_path / "a.pt", tmp_path / "m", set={"images.size": 40}
     )

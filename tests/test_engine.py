@@ -33,6 +33,7 @@ def lr_factors(steps, **settings):
     [
         ("cosine", lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9)),
         ("polynomial", lambda optimizer: torch.optim.lr_scheduler.PolynomialLR(optimizer, 9, 0.9)),
+        ("step", lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)),
     ],
 )
 def test_the_learning_rate_decays_as_in_pytorch(shape, make_scheduler):
@@ -195,9 +196,9 @@ def test_adamw_with_channels_last_matches_pytorch():
     torch.manual_seed(0)
     plain = nn.ModuleList([nn.Conv3d(2, 4, (3, 2, 1)), nn.Conv2d(3, 5, 2), nn.Conv2d(3, 5, 1)])
     network = Hardware(torch.device("cpu"), "fp32").place(copy.deepcopy(plain))
-    optimizer = build_optimizer(network, OptimizerSettings())
+    optimizer = build_optimizer(network, OptimizerSettings(eps=0.1))
     set_lr_and_decay(optimizer, lr=0.01, weight_decay=0.1)
-    reference = torch.optim.AdamW(plain.parameters(), lr=0.01, weight_decay=0.1)
+    reference = torch.optim.AdamW(plain.parameters(), lr=0.01, eps=0.1, weight_decay=0.1)
 
     for _ in range(3):
         for weight, plain_weight in zip(network.parameters(), plain.parameters(), strict=True):

@@ -76,7 +76,9 @@ def ace_lora(training: Any, network: Any) -> Plain:
         network, "ace-lora/manifest.json", partial(rename_key, renames=OPEN_CLIP_RENAMES)
     )
     adapter = _published(
-        network, "ace-lora/adapter-manifest.json", lambda key: adapter_key(key, 12)
+        network,
+        "ace-lora/adapter-manifest.json",
+        lambda key: adapter_key(key, range(12), range(12)),
     )
     adapter["logit_scale"] = network.scale.detach().clone().requires_grad_()
     plain = PlainAce(base, adapter, heads=12, masks_pads=True)

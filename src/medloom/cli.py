@@ -144,6 +144,7 @@ def train(
     devices: Devices = None,
     nodes: Nodes = None,
     save_every: Annotated[int | None, _option("STEPS", "Checkpoint interval in steps.")] = None,
+    keep_every: Annotated[int | None, _option("STEPS", "Keep a model at this interval.")] = None,
     device: Annotated[str | None, DEVICE] = None,
     precision: Annotated[str | None, PRECISION] = None,
     set: Annotated[Repeated, _set_option("Setting override, such as optimizer.lr=1e-3.")] = None,

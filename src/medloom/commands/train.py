@@ -57,6 +57,7 @@ def train(
     devices: int | None = None,
     nodes: int | None = None,
     save_every: int | None = None,
+    keep_every: int | None = None,
     device: str | None = None,
     precision: str | None = None,
     set: Mapping[str, Any] | None = None,
@@ -84,6 +85,7 @@ def train(
         "data.fold": fold,
         "devices": devices,
         "save_every": save_every,
+        "keep_every": keep_every,
         "device": device,
         "precision": precision,
     }

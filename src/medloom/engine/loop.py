@@ -116,9 +116,9 @@ class _Recorder:
             self._save(self._logs, step)
 
     def _is_save_due(self, step: int) -> bool:
-        every = self.trainer.settings.save_every
+        settings, every = self.trainer.settings, self.trainer.settings.save_every
         is_due = step % every == 0 if every else time.monotonic() >= self._save_at
-        return is_due and ranks.is_first()
+        return (is_due or settings.keeps_snapshot(step)) and ranks.is_first()
 
     def _save(self, logs: Logs, step: int) -> None:
         now = time.monotonic()

@@ -51,7 +51,7 @@ def build_optimizer(
         nesterov = settings.nesterov and settings.momentum > 0
         return optim.SGD(groups, settings.lr, settings.momentum, nesterov=nesterov)
     optimizer_class = Muon if settings.name == "muon" else AdamW
-    return optimizer_class(groups, settings.lr, settings.betas, fused=True)
+    return optimizer_class(groups, settings.lr, settings.betas, settings.eps, fused=True)
 
 
 def set_lr_and_decay(optimizer: optim.Optimizer, lr: float, weight_decay: float) -> None:
@@ -148,6 +148,9 @@ def lr_factor(settings: ScheduleSettings, step: int, steps: int) -> float:
     step += settings.counts_from_one
     if step < warmup:
         return stage.peak * (settings.start + (1 - settings.start) * step / warmup)
+    if settings.shape == "step":
+        interval = max(1, round(settings.step_interval * (steps - warmup)))
+        return stage.peak * settings.step_factor ** ((step - warmup) // interval)
     last = steps if settings.ends_after_last_step else steps - 1
     if settings.counts_from_one:
         last = steps + (step == steps)

@@ -46,6 +46,8 @@ class OptimizerSettings(Settings):
     """Final weight decay: if set, the weight decay follows a cosine schedule to this value."""
     betas: tuple[Momentum, Momentum] = (0.9, 0.999)
     """AdamW's betas. The first is also Muon's momentum."""
+    eps: Positive = 1e-8
+    """AdamW's epsilon, which is added to the denominator of the update."""
     muon: MuonSettings = MuonSettings()
     momentum: Momentum = 0.9
     """Momentum of SGD."""
@@ -67,7 +69,7 @@ class StageSettings(Settings):
 
 
 class ScheduleSettings(Settings):
-    shape: Literal["cosine", "polynomial", "constant"] = "cosine"
+    shape: Literal["cosine", "polynomial", "step", "constant"] = "cosine"
     """Learning rate schedule: the shape of the decay after the warm-up."""
     warmup: Fraction = 0.05
     """Warm-up: the fraction of the steps over which the learning rate rises linearly."""
@@ -81,6 +83,10 @@ class ScheduleSettings(Settings):
     """Step offset, as in SAT: warm-up starts one step in, and the last step is short of `end`."""
     power: Positive = 0.9
     """Polynomial decay: its exponent."""
+    step_interval: Annotated[float, Field(gt=0, le=1)] = 0.25
+    """Step decay: the fraction of the steps after the warm-up that lies between two drops."""
+    step_factor: Fraction = 0.5
+    """Step decay: the factor of each drop. This shape does not use `end`."""
     stages: tuple[StageSettings, ...] = Field((StageSettings(),), min_length=1)
     """Training stages: each has its own warm-up and decay; the optimiser's state carries over."""
 
@@ -123,6 +129,8 @@ class TrainSettings(HardwareSettings):
     """Validation cases, at most; `auto` is 100 volumes or 3,200 images, or fewer if slow."""
     save_every: Annotated[Count | None, Resume.MAY_CHANGE] = None
     """Checkpoint interval in steps. If not set, one is saved about twice a minute."""
+    keep_every: Annotated[Count | None, Resume.MAY_CHANGE] = None
+    """Snapshot interval in steps: each snapshot is a model folder in the run's `snapshots`."""
     devices: Annotated[Count, Resume.MACHINE] = 1
     """Devices per node: the number of processes, each with one GPU or a part of the CPU."""
     device_memory_gb: Annotated[Positive | None, Resume.MAY_CHANGE] = None
@@ -135,6 +143,9 @@ class TrainSettings(HardwareSettings):
     @property
     def batch(self) -> BatchSize:
         return BatchSize(self.batch_size, self.micro_batch_size)
+
+    def keeps_snapshot(self, step: int) -> bool:
+        return self.keep_every is not None and step % self.keep_every == 0
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:

@@ -32,13 +32,19 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.report = path / "report.html"
         self.model = path / "model"
+        self.snapshots = path / "snapshots"
         self.keys = path / "private" / "keys.json"
 
     @classmethod
     def around(cls, model: Path) -> "RunFolder | None":
         """Returns the run that a model folder lies in, if it has not been copied out of it."""
         run = cls(model.parent)
-        return run if run.model == model and run.config.is_file() and run.inputs.is_file() else None
+        if run.model != model and (run := cls(run.path.parent)).snapshots != model.parent:
+            return None
+        return run if run.config.is_file() and run.inputs.is_file() else None
+
+    def snapshot(self, step: int) -> Path:
+        return self.snapshots / f"step-{step:06d}"
 
     def signatures(self, revision: int) -> Path:
         """The training scans' signatures. Those of another revision cannot be compared."""
@@ -97,6 +103,7 @@ class RunFolder:
 
     def _remove_partial_files(self) -> None:
         """Removes what a killed run leaves. Folders belong to other commands, which may be live."""
-        for folder in (self.path, self.model, self.checkpoints, self.keys.parent):
+        folders = self.path, self.model, self.checkpoints, self.keys.parent
+        for folder in (*folders, *self.snapshots.glob("step-*")):
             for leftover in filter(Path.is_file, folder.glob(f"{PARTIAL}*")):
                 leftover.unlink(missing_ok=True)

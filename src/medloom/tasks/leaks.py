@@ -72,7 +72,10 @@ def fitted_on_message(fitted: int, scored: int) -> str:
 
 def warn_if_unfinished(model: ModelFolder, subject: str = "the model") -> None:
     steps, planned = model.info.steps, model.info.planned_steps
-    if planned is None and (run := RunFolder.around(model.path)):
+    run = RunFolder.around(model.path)
+    if run and run.model != model.path:
+        return  # a snapshot is meant to be from the middle of its run
+    if planned is None and run:
         planned = run.planned_steps()
     if planned and steps < planned:
         warn_about_scores(

@@ -9,7 +9,7 @@ import torch
 from medloom.core.console import note
 from medloom.engine.method import Validation
 from medloom.engine.trainer import Trainer
-from medloom.io.files import write_json
+from medloom.io.files import make_folder, write_json
 from medloom.io.model_folder import ModelFolder
 from medloom.io.run_folder import RunFolder
 from medloom.io.tables import write_csv
@@ -34,6 +34,9 @@ class RunOutputs:
         card = trained_model_card(training, info, self.checksum, scores, scored, self.warnings)
         weights = training.model_weights(self.trainer.network)
         ModelFolder(self.run.model, info).write(weights, card, training.tokenizer_json)
+        if self.trainer.settings.keeps_snapshot(step):
+            make_folder(folder := self.run.snapshot(step))
+            ModelFolder(folder, info).write(weights, card, training.tokenizer_json)
 
     def finish(self, last: Validation, records: RunRecords | None) -> None:
         """Every process calls it. Only the first has `records`, and writes."""

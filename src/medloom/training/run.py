@@ -1,11 +1,9 @@
 """Starts or resumes a run: launches its processes, checks and plans it, and trains it."""
 
-import platform
 from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -15,7 +13,6 @@ from medloom.core.console import collecting_score_warnings, note, warn, warn_abo
 from medloom.core.errors import UserError
 from medloom.core.ranks import layouts_for
 from medloom.core.settings import Tree, flatten, resolved, unflatten
-from medloom.core.version import __version__
 from medloom.data.discover import KINDS
 from medloom.engine import loop
 from medloom.engine.batches import micro_batch_indices
@@ -48,9 +45,7 @@ from medloom.training.resume import (
     resumed_config,
     saved_config,
 )
-
-LIBRARIES = ("torch", "numpy", "timm", "transformers")
-"""Their versions may change a run's numbers, so the run records them."""
+from medloom.training.versions import git_commit, versions
 
 
 @dataclass(frozen=True)
@@ -92,8 +87,7 @@ class TrainingJob:
         hardware = Hardware(hardware.device, resolved(config.precision)).for_this_rank()
         cases = select_training_cases(config, init)
         inputs: Tree = {"data": cases.digest(), "init": init and init.digest()}
-        inputs["versions"] = {"medloom": __version__, "python": platform.python_version()}
-        inputs["versions"] |= {library: metadata.version(library) for library in LIBRARIES}
+        inputs["versions"] = versions()
         ranks.require_same(inputs, "the nodes see different data, models or versions of medloom.")
         inputs |= {"cases": digests_by_name(cases.train), "auto": self.auto_keys}
         refuse_other_inputs(run, inputs)
@@ -170,7 +164,7 @@ def _record_start(run: RunFolder, config: RunConfig, cases: TrainingCases, input
         write_text(run.config, to_yaml(config.tree()))
     if not run.inputs.exists():
         write_csv(run.splits, cases.split_rows)
-        write_json(run.inputs, inputs)
+        write_json(run.inputs, inputs | {"commit": git_commit()})
     note(f"Training for {config.steps:,} steps of {config.batch_size} samples.")
 
 

@@ -135,6 +135,7 @@ class AceTraining(ImageTraining[AceConfig, CachedImage], ContrastiveObjective):
     def first_network(self) -> tuple[nn.Module, str | None]:
         assert self.init is not None
         network = self.network_for(self.info)
+        network.scale.requires_grad_(self.config.train_scale)
         return network, load_base(network, self.init)
 
     def begin(self, network: nn.Module) -> None:

@@ -4,6 +4,7 @@ Aydın et al., "ACE-LoRA", 2026, arXiv:2603.17079. B samples have N tokens, of w
 E after its projection. Token 0 is the class token.
 """
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from medloom.core.errors import UserError
 from medloom.core.settings import resolved
 from medloom.core.tensors import to_device
 from medloom.methods.ace_lora.heads import HypergraphHead, NoHead, projections
-from medloom.methods.ace_lora.settings import AceModel
+from medloom.methods.ace_lora.settings import AceModel, Blocks
 from medloom.networks.encoders.families import IMAGE_ENCODERS
 from medloom.networks.encoders.text import TextEncoder, first_token_logits
 from medloom.networks.encoders.transformer import Transformer
@@ -62,11 +63,16 @@ class AceLora(ImageTextNetwork):
         )
 
         if lora.towers in ("both", "image"):
-            blocks = self.vit.blocks[-(lora.image_blocks or 0) :]
+            blocks = _chosen(self.vit.blocks, lora.image_blocks, "image")
             add_lora(blocks, self.vit.attention_layers, lora, settings.dropout)
         if lora.towers in ("both", "text"):
-            blocks = self.text_encoder.blocks[-(lora.text_blocks or 0) :]
+            blocks = _chosen(self.text_encoder.blocks, lora.text_blocks, "text")
             add_lora(blocks, TEXT_LAYERS, lora, settings.dropout)
+        # The published code takes the text's attention logits if the last block has no LoRA.
+        self._attends_by_logits = self.published_faults and (
+            isinstance(lora.text_blocks, tuple)
+            and len(self.text_encoder.blocks) - 1 not in lora.text_blocks
+        )
         self.image_head, self.text_head = (
             HypergraphHead(projection.width, heads) if heads.towers in ("both", tower) else NoHead()
             for tower in ("image", "text")
@@ -103,8 +109,11 @@ class AceLora(ImageTextNetwork):
             present = torch.ones_like(present)
         longest = int(present.sum(1).max())
         ids, present = ids[:, :longest], present[:, :longest]
-        states, attention = self.text_encoder(ids, present)
-        present = to_device(present, states.device)
+        states, logits = self.text_encoder(ids, present)
+        is_padding = to_device(ids == self.text_encoder.settings.pad_id, states.device)
+        if not self._attends_by_logits:
+            logits = logits.masked_fill(is_padding[:, None], -torch.inf).softmax(-1)
+        attention, present = logits.mean(1), to_device(present, states.device)
         return Tokens(_projected(self.text_projection, states, present), attention, present)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -136,6 +145,18 @@ class AceLora(ImageTextNetwork):
         patches = self.vit.patches(torch.cat(states).detach())  # (blocks, N − 1, D)
         effects = (gradients * (patches - patches.mean(1, keepdim=True))).sum((0, 2))
         return effects.view(self.side, self.side)
+
+
+def _chosen(blocks: Iterable[nn.Module], choice: Blocks, tower: str) -> list[nn.Module]:
+    blocks = [*blocks]
+    if not isinstance(choice, tuple):
+        return blocks[-(choice or 0) :]
+    if max(choice) >= len(blocks):
+        raise UserError(
+            f"lora.{tower}_blocks names block {max(choice)}, but the {tower} tower has only the "
+            f"blocks 0 to {len(blocks) - 1}."
+        )
+    return [block for index, block in enumerate(blocks) if index in choice]
 
 
 def vision_transformer(backbone: BackboneSettings, size: int) -> tuple[nn.Module, Transformer]:

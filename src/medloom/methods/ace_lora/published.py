@@ -9,7 +9,7 @@ from torch import Tensor
 
 from medloom.core.console import note
 from medloom.core.errors import UserError, listing
-from medloom.core.settings import Tree, check, flatten, resolved
+from medloom.core.settings import Tree, check, flatten
 from medloom.io.files import UnusableFile, absolute, pretty_path, read_json
 from medloom.io.model_folder import ImportedModel, ModelFolder
 from medloom.io.torch_files import read_torch_file
@@ -27,15 +27,26 @@ _RENAMES = {
 }
 
 
-def adapter_key(published: str, text_blocks: int) -> str:
-    """Renames a tensor. The file numbers the text tower's blocks first, then the image tower's."""
+POSITIONS = {
+    "bottom": (0, 1, 2, 3),
+    "mid": (4, 5, 6, 7),
+    "up": (8, 9, 10, 11),
+    "half-bottom": (0, 1, 2, 3, 4, 5),
+    "half-up": (6, 7, 8, 9, 10, 11),
+    "top3": (9, 10, 11),
+}
+"""The blocks of both towers that get LoRA, for each `--position` but `all`."""
+
+
+def adapter_key(published: str, text_blocks: Sequence[int], image_blocks: Sequence[int]) -> str:
+    """Renames a tensor. The file numbers the blocks with LoRA, the text tower's first."""
     match = re.fullmatch(r"layer_(\d+)\.(?:([qkv])_)?proj\.w_lora_([AB])", published)
     if not match:
         return rename_key(published, _RENAMES)
     index, part, matrix = int(match[1]), match[2] or "o", {"A": "down", "B": "up"}[match[3]]
-    block, layers = f"text_encoder.blocks.{index}", TEXT_LAYERS
-    if index >= text_blocks:
-        block, layers = f"encoder.blocks.{index - text_blocks}", TIMM_ATTENTION_LAYERS
+    blocks = [(f"text_encoder.blocks.{n}", TEXT_LAYERS) for n in text_blocks]
+    blocks += [(f"encoder.blocks.{n}", TIMM_ATTENTION_LAYERS) for n in image_blocks]
+    block, layers = blocks[index]
     layer = next(name for name, parts in layers.items() if part in parts)
     return f"{block}.{layer}.updates.{part}.{matrix}"
 
@@ -45,19 +56,26 @@ def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
     path, content = _find_adapter(sources)
     base = _open_base([name for name in sources if absolute(name) != path] or [BIOMEDCLIP])
     adapter = {key: torch.as_tensor(weight) for key, weight in flatten(content["weights"]).items()}
+    adapter = _without_untrained_head(adapter)
     settings = check(AceModel, base.info.settings | _settings(content["metadata"], adapter, path))
-    text_blocks = resolved(settings.text_encoder).blocks
-    weights = {adapter_key(key, text_blocks): weight for key, weight in adapter.items()}
-
     with torch.device("meta"):
         network = AceLora(settings)
-    trainable = {key: weight for key, weight in network.named_parameters() if weight.requires_grad}
+    chosen = POSITIONS.get(content["metadata"].get("position"))
+    text, image = (
+        chosen or range(len(part.blocks)) for part in (network.text_encoder, network.vit)
+    )
+
     layers = len({key.partition(".")[0] for key in adapter if key.startswith("layer_")})
-    problems = misfits(trainable, weights)
-    if layers != text_blocks + len(network.vit.blocks):
+    if layers == len(text) + len(image):
+        # An adapter whose logit scale was fixed does not hold it.
+        weights = {"scale": base.weights()["scale"]} if "logit_scale" not in adapter else {}
+        weights |= {adapter_key(key, text, image): weight for key, weight in adapter.items()}
+        trainable = {key: own for key, own in network.named_parameters() if own.requires_grad}
+        problems = misfits(trainable, weights)
+    else:
         problems = [
-            f"the adapter has {layers} layers, but the base has {text_blocks} text blocks and "
-            f"{len(network.vit.blocks)} image blocks"
+            f"the adapter has {layers} layers, but the base has {len(text)} text blocks and "
+            f"{len(image)} image blocks at its position"
         ]
     if problems:
         raise UserError(
@@ -95,19 +113,42 @@ def _open_base(sources: Sequence[str]) -> ModelFolder:
     return model
 
 
+def _without_untrained_head(adapter: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The published code saves both towers' heads, and does not record which of them it used."""
+
+    def is_as_initialised(key: str) -> bool:
+        weight, bias = adapter[key], adapter.get(key.removesuffix("weight") + "bias")
+        fan_in, standard_error = weight.shape[-1], (2 * weight.numel()) ** -0.5
+        has_initial_spread = abs(weight.std() / (2 / fan_in) ** 0.5 - 1) < 5 * standard_error
+        # A few updates move some of the uniformly drawn biases out of their range.
+        return bias is not None and bool(has_initial_spread and bias.abs().max() <= fan_in**-0.5)
+
+    heads = {
+        prefix: [key for key in adapter if key.startswith(prefix) and key.endswith(".weight")]
+        for prefix in ("img_", "text_")
+    }
+    untrained = [prefix for prefix, keys in heads.items() if all(map(is_as_initialised, keys))]
+    if len(untrained) != 1 or not all(heads.values()):
+        return adapter
+    tower = "image" if untrained == ["img_"] else "text"
+    note(f"The {tower} tower's head still has its initial weights, so it is left out.")
+    return {key: weight for key, weight in adapter.items() if not key.startswith(untrained[0])}
+
+
 def _settings(metadata: Tree, adapter: dict[str, Tensor], path: Path) -> Tree:
-    if (position := metadata.get("position", "all")) != "all":
+    if (position := metadata.get("position", "all")) not in ("all", *POSITIONS):
         raise UnusableFile(
             path, f"has LoRA at the position {position!r}, and does not say which blocks those are."
         )
     image, text = (adapter.get(f"{side}_edge_adapter.down.weight") for side in ("img", "text"))
     heads = [weight for weight in (image, text) if weight is not None]
     return {
-        "lora": {"rank": metadata.get("r"), "projections": metadata.get("params", list("qkv"))},
+        "lora": {"rank": metadata.get("r"), "projections": metadata.get("params", list("qkv"))}
+        | dict.fromkeys(("image_blocks", "text_blocks"), POSITIONS.get(position)),
         "hypergraph": {
             "towers": _TOWERS.get((image is not None, text is not None), "none"),
             "attended": metadata.get("topk", 5),
-            "neighbours": metadata.get("k_nearest", 5),
+            "neighbours": metadata.get("k_nearest", metadata.get("topk", 5)),
         }
         | ({"width": len(heads[0])} if heads else {}),
         "published_faults": True,

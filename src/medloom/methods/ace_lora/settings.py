@@ -12,15 +12,16 @@ from medloom.networks.settings import LoraSettings, TextEncoderSettings
 BIOMEDCLIP = "microsoft/BiomedCLIP-PubMedBERT_256-vit_base_patch16_224"
 
 Towers = Literal["both", "image", "text", "none"]
+Blocks = Count | Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1)] | None
 
 
 class TowerLoraSettings(LoraSettings):
     towers: Towers = "both"
     """Towers that get LoRA."""
-    image_blocks: Count | None = None
-    """LoRA depth in the image tower: if set, only this many last blocks, which trains faster."""
-    text_blocks: Count | None = None
-    """LoRA depth in the text tower: if set, only this many last blocks."""
+    image_blocks: Blocks = None
+    """Image blocks with LoRA, if not all: a number of last blocks, or a list of indices from 0."""
+    text_blocks: Blocks = None
+    """Text blocks with LoRA, if not all, in the same form."""
 
 
 class HypergraphSettings(Settings):
@@ -101,6 +102,8 @@ class AceConfig(AceModel, ImageRunConfig):
 
     base: Annotated[PairedBase | str | None, Resume.PATH_OR_HUB] = BIOMEDCLIP
     """Base model: an open_clip Hub name or folder, or two encoders. `--init` replaces it."""
+    train_scale: bool = True
+    """Whether the logit scale is trained. Otherwise it stays that of the base."""
     label_guided: bool = True
     """Label-guided InfoNCE: cases with the same labels are not each other's negatives."""
     shared_findings: NonNegative = 0

@@ -17,6 +17,7 @@ from medloom.core import ranks
 from medloom.core.console import warn
 from medloom.core.tensors import concat_over_ranks
 from medloom.engine.method import Batch, Scores
+from medloom.methods.byol.hidden_layer import HiddenLayer
 from medloom.methods.byol.settings import ByolConfig, HeadSettings
 from medloom.methods.image_training import ImagePretraining
 from medloom.networks.encoders.image import feature_width
@@ -46,11 +47,18 @@ def _three_layers(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 class Byol(nn.Module):
     """Without a target network it is SimSiam. Nothing else differs."""
 
-    def __init__(self, encoder: nn.Module, heads: HeadSettings, with_target: bool) -> None:
+    def __init__(
+        self,
+        encoder: nn.Module,
+        heads: HeadSettings,
+        with_target: bool,
+        hidden_layer: HiddenLayer | None = None,
+    ) -> None:
         super().__init__()
         projector = _two_layers if heads.projector_layers == 2 else _three_layers
-        self.encoder = encoder
-        self.projector = projector(feature_width(encoder), heads.hidden_width, heads.width)
+        self.encoder, self.hidden_layer = encoder, hidden_layer
+        width = hidden_layer.width(encoder) if hidden_layer else feature_width(encoder)
+        self.projector = projector(width, heads.hidden_width, heads.width)
         self.predictor = _two_layers(heads.width, heads.predictor_width, heads.width)
         # As published, the target stays in training mode, so it uses batch statistics.
         self.target = deepcopy(self._online()).requires_grad_(False) if with_target else None
@@ -58,14 +66,18 @@ class Byol(nn.Module):
     def _online(self) -> nn.Sequential:
         return nn.Sequential(OrderedDict(encoder=self.encoder, projector=self.projector))
 
+    def _project(self, branch: nn.Module, views: Tensor) -> Tensor:
+        encoder, projector = branch.children()
+        return projector(self.hidden_layer(encoder, views) if self.hidden_layer else encoder(views))
+
     def forward(self, passes: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """Returns projections, predictions and targets, each (2·B, E), with the first views first.
 
         With one pass per view, batch norm never sees both views of an image.
         """
         # The target runs first, while no activations are stored for the backward pass.
-        targets = [self.target(views) for views in passes] if self.target else None
-        projections = [self.projector(self.encoder(views)) for views in passes]
+        targets = [self._project(self.target, views) for views in passes] if self.target else None
+        projections = [self._project(self._online(), views) for views in passes]
         z, p = torch.cat(projections), torch.cat([self.predictor(view) for view in projections])
         # SimSiam's second pass would repeat the first. Without the detach, the features collapse.
         return z, p, torch.cat(targets) if targets else z.detach()
@@ -97,7 +109,14 @@ class ByolTraining(ImagePretraining[ByolConfig]):
         """The projections of this step's first views, for each micro-batch."""
 
     def with_heads(self, encoder: nn.Module, width: int) -> nn.Module:
-        return Byol(encoder, self.config.heads, self.config.target_momentum is not None)
+        config, shape = self.config, (self.info.channels, *[self.config.images.size] * 2)
+        layer = HiddenLayer(config.hidden_layer, shape) if config.hidden_layer else None
+        return Byol(encoder, config.heads, config.target_momentum is not None, layer)
+
+    def describe(self) -> dict[str, str]:
+        if not (name := self.config.hidden_layer):
+            return super().describe()
+        return super().describe() | {"hidden layer": f"{name}; the later layers are not trained"}
 
     def uses_batch_norm(self, model: nn.Module) -> bool:
         return True  # in the heads

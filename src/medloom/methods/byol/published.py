@@ -26,6 +26,7 @@ LIBRARY_NORMALISATION = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.
 
 RENAMES = {
     **UNWRAP,
+    r"^learner\.": "",  # byol-pytorch's Lightning module
     r"^(?!online_|target_encoder|net\.)": "net.",  # a bare backbone
     r"^(online_encoder\.)?net\.": "encoder.",
     r"^target_encoder\.net\.": "target.encoder.",
@@ -50,12 +51,18 @@ def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
             f"holds no DenseNet or ResNet: at best {fractions[best]:.0%} of the tensors "
             "match. Give a byol_EPOCH.pth file, or the state dict of a backbone or a learner.",
         )
-    from_library = any(re.search(r"online_predictor\.\d", name) for name in state)
     images = {"size": 224, "channels": 3, "white": 255}
-    normalisation = LIBRARY_NORMALISATION if from_library else SCRIPT_NORMALISATION
+    normalisation = SCRIPT_NORMALISATION if _is_from_script(state) else LIBRARY_NORMALISATION
     settings = {"backbone": {"name": best}, "images": images | normalisation}
     info = imported_info("byol", recipe="byol", modalities=(COLOUR,), settings=settings)
     return ImportedModel(info, weights)
+
+
+def _is_from_script(state: dict[str, Tensor]) -> bool:
+    """Only the script's classifier lacks a bias, and only its heads wrap their layers in `net`."""
+    classifiers = (key for key in state if re.search(r"(^|\.)(classifier|fc)\.weight$", key))
+    lacks_bias = any(key.removesuffix("weight") + "bias" not in state for key in classifiers)
+    return lacks_bias or any("online_predictor.net." in key for key in state)
 
 
 def _matching_fraction(name: str, weights: dict[str, Tensor]) -> float:

@@ -23,6 +23,8 @@ class ByolConfig(ImageRunConfig):
     heads: HeadSettings = HeadSettings()
     target_momentum: Fraction | None = 0.99
     """EMA momentum of BYOL's target network. `null` means no target network, which is SimSiam."""
+    hidden_layer: str | None = None
+    """Hidden layer: the backbone's module whose averaged output is projected, if not the last."""
     views_together: bool = False
     """Whether both views go in one batch, as in byol-pytorch, and so share batch statistics."""
 

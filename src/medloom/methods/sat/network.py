@@ -27,13 +27,20 @@ SMOOTH = 1e-7
 class Sat(TermEncoder, PromptedSegmenter):
     def __init__(self, settings: SatModel) -> None:
         super().__init__(settings)
-        unet, decoder, width = settings.unet, settings.decoder, settings.width
+        unet, decoder, width = (
+            settings.unet,
+            settings.decoder,
+            settings.decoder.width or settings.width,
+        )
         self.encoder, self.decoder = PlainNet(unet), PlainDecoder(unet)
         self.token_projection = token_projection(unet, width)
         self.query_decoder = QueryDecoder(width, decoder)
         self.mask_heads = nn.ModuleList(
             mlp(width, hidden, channels, decoder.last_gelu)
             for hidden, channels in zip(decoder.mask_heads, unet.widths, strict=False)
+        )
+        self.query_projection = (
+            mlp(settings.width, width, width) if decoder.width else nn.Identity()
         )
 
     def tokens(self, levels: list[Tensor]) -> Tensor:
@@ -45,7 +52,7 @@ class Sat(TermEncoder, PromptedSegmenter):
         self, volumes: Tensor, queries: Tensor, levels: int = 1
     ) -> list[tuple[Tensor, Tensor]]:
         skips = self.encoder(volumes)
-        decoded = self.query_decoder(queries, self.tokens(skips))
+        decoded = self.query_decoder(self.query_projection(queries), self.tokens(skips))
         pairs = zip(self.mask_heads[:levels], self.decoder(skips), strict=False)
         return [(head(decoded), features) for head, features in pairs]
 

@@ -28,6 +28,7 @@ USAGE = "Give both files of one pair, as in: medloom import sat nano.pth nano_te
 
 TEXT_RENAMES = {
     r"^module\.": "",
+    r"^model\.": "text_tower.biolord.",  # BERT and MedCPT
     r"^text_tower\.biolord\.(pooler\..*|embeddings\.position_ids)$|.*\.all_modules\..*": "",
     r"^text_tower\.biolord\.": "text_encoder.model.",
     r"^projection_layer\.": "text_projection.layers.",
@@ -44,6 +45,7 @@ NETWORK_RENAMES: Renames = {
     r"^backbone\.decoder\.stages\.(\d)\.convs": lambda n: f"decoder.levels.{4 - int(n[1])}.blocks",
     r"^backbone\.decoder\.transpconvs\.(\d)": lambda n: f"decoder.levels.{4 - int(n[1])}.up",
     r"^projection_layer\.": "token_projection.",
+    r"^query_proj\.": "query_projection.",
     r"^mask_embed_proj\.": "mask_heads.0.",
     **{rf"^mid_mask_embed_proj\.{n}\.": f"mask_heads.{n + 1}." for n in range(3)},
     r"^transformer_decoder\.": "query_decoder.",
@@ -76,6 +78,12 @@ def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
     if network and len({content.get("step") for content in files.values()} - {None}) > 1:
         warn("the two files were saved at different steps. Check that they are one pair.")
 
+    is_plain_bert = "text_projection.layers.0.weight" not in text
+    if is_plain_bert and not folders:
+        raise UserError(
+            "the text encoder is a BERT or MedCPT, and its file does not hold the vocabulary. "
+            "Also give the folder of google-bert/bert-base-uncased or ncbi/MedCPT-Query-Encoder."
+        )
     source = folders[0] if folders else MPNET
     tower, weights = tower_settings(source), text | network
     try:
@@ -84,6 +92,8 @@ def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
         raise UserError(
             f"the files lack {error.args[0]}: only the U-Net models can be read."
         ) from None
+    if is_plain_bert:
+        settings["text"] = {"pooling": "class-token", "projection": False, "length": 64}
     names = settings["modalities"]
     preprocessing = {"spacing_mm": SPACING_MM, "intensity": "clipped"}
     settings["crop"] = (288, 288, 96)
@@ -113,7 +123,7 @@ def _by_kind(paths: Sequence[Path]) -> dict[str, Tree]:
         content = read_torch_file(path, mapped=True)
         state = content.get("model_state_dict") if isinstance(content, dict) else None
         parts = {str(key).removeprefix("module.").partition(".")[0] for key in state or ()}
-        kind = "network" if "backbone" in parts else "text" if "text_tower" in parts else None
+        kind = "network" if "backbone" in parts else "text" if "modality_embed" in parts else None
         if kind is None:
             raise UnusableFile(path, f"is neither SAT's network nor its text encoder. {USAGE}")
         if files.setdefault(kind, content) is not content:
@@ -138,7 +148,10 @@ def _sizes(weights: dict[str, Tensor]) -> Tree:
         return sizes
     layers = lengths("query_decoder.layers.{}.widen.weight")
     heads = lengths("mask_heads.{}.0.weight")
-    return sizes | {"decoder": {"layers": len(layers), "mlp_width": layers[0], "mask_heads": heads}}
+    decoder: Tree = {"layers": len(layers), "mlp_width": layers[0], "mask_heads": heads}
+    if "query_projection.0.weight" in weights:
+        decoder["width"] = len(weights["query_decoder.norm.weight"])
+    return sizes | {"decoder": decoder}
 
 
 def _terms(path: Path) -> dict[str, tuple[str, ...]]:

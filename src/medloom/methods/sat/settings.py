@@ -14,6 +14,8 @@ Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 
 class DecoderSettings(Settings):
+    width: Count | None = None
+    """Width of the tokens and the decoder, if an MLP widens the prompts to it, as in UNET-H."""
     layers: Count = 6
     """Transformer decoder layers, in each of which a prompt attends to the scan's tokens."""
     heads: Count = 8
@@ -35,6 +37,10 @@ class TowerSettings(TextEncoderSettings):
 class TextSettings(Settings):
     length: Annotated[int, Field(ge=3)] = 256
     """Maximum text length in tokens."""
+    pooling: Literal["mean", "class-token"] = "mean"
+    """Text pooling: the mean over a text's tokens, or its class token, as MedCPT is read."""
+    projection: bool = True
+    """Whether an MLP projects the pooled text. Without it, `width` is the text encoder's."""
     trained_layers: Annotated[int, Field(ge=0)] = 0
     """Trainable layers: how many of the text encoder's last layers are fine-tuned."""
     train_projection: bool | Auto = "auto"
@@ -74,7 +80,7 @@ class SatModel(SharedModel):
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
-        if self.width % self.decoder.heads:
+        if (self.decoder.width or self.width) % self.decoder.heads:
             raise ValueError(f"width must be a multiple of the {self.decoder.heads} decoder.heads")
         if len(self.decoder.mask_heads) >= len(self.unet.widths):
             raise ValueError("decoder.mask_heads needs fewer values than unet.widths")

@@ -18,7 +18,7 @@ from medloom.inference.settings import TermSettings
 from medloom.io.files import UnusableFile
 from medloom.io.model_folder import ModelFolder
 from medloom.methods.base import Training
-from medloom.methods.sat.settings import SharedConfig, SharedModel
+from medloom.methods.sat.settings import SharedConfig, SharedModel, TextSettings
 from medloom.methods.sat.text_encoder import open_text_encoder
 from medloom.methods.sat.vocabulary import Vocabulary
 from medloom.networks.encoders.plain_unet import PlainUNetEncoder
@@ -89,7 +89,9 @@ class TermTraining(Training[Config, CachedVolume]):
         if init.info.is_base:
             return {"text_encoder": init.info.settings["text_encoder"]}
         kept = ("text_encoder", "width", "modalities")
-        return {key: init.info.settings[key] for key in kept} | {"base": None}
+        text = TextSettings.model_validate(init.info.settings.get("text", {}))
+        reading = {"text": text.model_dump(include={"pooling", "projection"}), "base": None}
+        return {key: init.info.settings[key] for key in kept} | reading
 
     @staticmethod
     def default_settings(init: ModelFolder) -> Tree:

@@ -32,7 +32,7 @@ from medloom.tasks.prompted_segmentation.model import TermNetwork
 
 
 class TextTower(nn.Module):
-    """transformers' BERT or MPNet, with mean pooling of the last hidden states."""
+    """transformers' BERT or MPNet, which pools its last hidden states."""
 
     def __init__(self, sizes: TowerSettings, settings: TextSettings) -> None:
         super().__init__()
@@ -40,6 +40,7 @@ class TextTower(nn.Module):
         for key, limit in {"trained_layers": sizes.blocks, "length": max_length}.items():
             if getattr(settings, key) > limit:
                 raise UserError(f"this text encoder allows a text.{key} of {limit}. Lower it.")
+        self.pooling = settings.pooling
         dropout = settings.dropout if settings.trained_layers else 0.0
         arguments = sizes.for_transformers(dropout) | {"attention_probs_dropout_prob": dropout}
         config = AutoConfig.for_model(sizes.kind, **arguments)
@@ -50,10 +51,10 @@ class TextTower(nn.Module):
         """Buckets the texts by length, or one long definition would pad them all."""
         groups = (ids > 0).sum(1).float().log2().mul(2).ceil()
         rows = [(groups == group).nonzero()[:, 0] for group in groups.unique()]
-        means = torch.cat([self._mean(ids[bucket]) for bucket in rows])
-        return means[to_device(torch.cat(rows).argsort(), means.device)]
+        pooled = torch.cat([self._pool(ids[bucket]) for bucket in rows])
+        return pooled[to_device(torch.cat(rows).argsort(), pooled.device)]
 
-    def _mean(self, ids: Tensor) -> Tensor:
+    def _pool(self, ids: Tensor) -> Tensor:
         ids = to_device(ids[:, (ids > 0).any(0)], self.model.device)
         not_padding = ids > 0
         # With a boolean mask, transformers would wait for the device to check for padding.
@@ -61,6 +62,8 @@ class TextTower(nn.Module):
             self.model.dtype
         )
         states = self.model(input_ids=ids, attention_mask=additive_mask).last_hidden_state
+        if self.pooling == "class-token":
+            return states[:, 0]
         return (states * not_padding[..., None]).sum(1) / not_padding.sum(1, keepdim=True)
 
 
@@ -68,11 +71,13 @@ class TextProjection(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, inputs: int, width: int) -> None:
+    def __init__(self, inputs: int, width: int, has_layers: bool = True) -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(inputs))
         self.register_buffer("std", torch.ones(()))
-        self.layers = mlp(inputs, width, width, last_gelu=False)
+        if not has_layers and inputs != width:
+            raise UserError(f"without text.projection, width must be the text encoder's {inputs}.")
+        self.layers = mlp(inputs, width, width, last_gelu=False) if has_layers else nn.Sequential()
         for layer in self.layers:
             if isinstance(layer, nn.Linear):
                 nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
@@ -92,7 +97,7 @@ class TermEncoder(TermNetwork):
         super().__init__()
         sizes, self.modality_names = resolved(settings.text_encoder), settings.modalities
         self.text_encoder = TextTower(sizes, settings.text)
-        self.text_projection = TextProjection(sizes.width, settings.width)
+        self.text_projection = TextProjection(sizes.width, settings.width, settings.text.projection)
         self.text_projection.requires_grad_(bool(settings.text.train_projection))
         self.modalities = nn.Embedding(len(settings.modalities), settings.width)
         if settings.text.standardise:

@@ -28,7 +28,7 @@ class TextEncoder(nn.Module):
             block.attention.output.dropout = nn.Identity()
 
     def forward(self, ids: Tensor, computed: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns (B, N, D) states, 0 where not computed, and the first token's last attention.
+        """Returns (B, N, D) states, 0 where not computed, and the last `first_token_logits`.
 
         `ids` is (B, N), and `computed` marks the tokens to compute: at least all but the padding.
         Both may be on the host, which saves a device synchronisation to count the tokens.
@@ -55,8 +55,7 @@ class TextEncoder(nn.Module):
             attended = rearrange(attended, "b h n d -> (b n) (h d)").index_select(0, indices)
             x = block.attention.output(attended, x)
             x = block.output(block.intermediate(x), x)
-        logits = first_token_logits(q, k).masked_fill(~not_padding[:, None], -torch.inf)
-        return unpack(x), logits.softmax(-1).mean(1)
+        return unpack(x), first_token_logits(q, k)
 
 
 def first_token_logits(q: Tensor, k: Tensor) -> Tensor:
