@@ -38,27 +38,32 @@ WORKERS = 8
 
 
 @contextmanager
-def as_first_of(world_size: int) -> Iterator[None]:
-    """The other ranks do not exist, so the collectives do nothing."""
-    collectives = dict.fromkeys(
-        ("all_reduce", "all_gather", "all_gather_object"), lambda *_, **__: Mock()
-    )
+def as_first_of(world_size: int) -> Iterator[list[bool]]:
+    """The other ranks do not exist, so a collective only notes whether it is on the device."""
+    on_device: list[bool] = []
+
+    def collective(*arguments: Any, **_: object) -> Mock:
+        on_device.append(getattr(arguments[-1], "is_cuda", False))
+        return Mock()
+
+    collectives = dict.fromkeys(("all_reduce", "all_gather"), collective)
     with (
         ranks.using_layout(ranks.Layout(world_size=world_size), None),
-        patch.multiple(torch.distributed, **collectives),
+        patch.multiple(torch.distributed, all_gather_object=Mock(), **collectives),
     ):
-        yield
+        yield on_device
 
 
 def step_cost(training: Any, batches: list, world_size: int, tools: Path) -> tuple[float, int]:
     """Returns the peak GB and the operations of a step that is not the first."""
     config = training.config
-    with as_first_of(world_size), simulated_gpu(tools=tools, values=False) as gpu:
+    with as_first_of(world_size) as collectives, simulated_gpu(tools=tools, values=False) as gpu:
         trainer = Trainer(training, config, Hardware(torch.device("cuda", 0), "bf16"))
         for _ in range(2):
             gpu.reset()
+            collectives.clear()
             trainer.take_step(batches, config.steps - 1, config.steps)
-    return gpu.peak / 1e9, gpu.ops.total()
+    return gpu.peak / 1e9, gpu.ops.total() + sum(collectives)
 
 
 def row(recipe: str, folder: Path, tools: Path) -> str:

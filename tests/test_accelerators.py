@@ -192,6 +192,7 @@ def test_only_as_many_workers_start_as_memory_holds(monkeypatch, free_mb, step_m
 
 def test_a_run_accumulates_gradients_to_fit_the_device_and_keeps_its_batch(phantoms, tmp_path):
     settings = TINY["segment-small"] | {"steps": 2, "batch_size": 8, "precision": "fp64"}
+    settings |= {"recompute": False}
     whole = medloom.train("segment-small", phantoms, set=settings, dry_run=True)
     # Half of so small a device counts as usable.
     fitted = settings | {"device_memory_gb": whole.memory_gb}
@@ -203,5 +204,16 @@ def test_a_run_accumulates_gradients_to_fit_the_device_and_keeps_its_batch(phant
         for name, own in {"whole": settings, "fitted": fitted}.items()
     ]
     saved = read_yaml(runs[1] / "config.yaml")
-    assert saved["batch_size"] == 8 > saved["micro_batch_size"] == plan.settings["micro_batch_size"]
+    assert saved["batch_size"] == "8"
+    assert 8 > int(saved["micro_batch_size"]) == plan.settings["micro_batch_size"]
     torch.testing.assert_close(*map(weights_of, runs), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("recipe", ["hyspark", "sat-nano", "byol"])
+def test_a_dry_run_measures_gradient_checkpointing_in_mixed_precision(data_for, recipe):
+    settings = TINY[recipe] | {"steps": 1, "precision": "bf16"}
+    plain, checkpointed = (
+        medloom.train(recipe, data_for(recipe), set=settings | {"recompute": on}, dry_run=True)
+        for on in (False, True)
+    )
+    assert 0 < checkpointed.memory_gb < plain.memory_gb

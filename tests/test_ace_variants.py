@@ -1,7 +1,5 @@
 """The options of the published ACE-LoRA script: LoRA's position, top-k, one head, a fixed scale."""
 
-import math
-
 import pytest
 import torch
 from torch import nn
@@ -17,6 +15,7 @@ from support.commands import weights_of
 from support.phantoms import TINY
 from support.reports import BASES, PARITY, base_weights, write_adapter
 
+BASE_SCALE = 20
 IMAGES = weights.sample_input("variants", (2, 3, 64, 64))
 IDS = (torch.arange(64).view(2, 32) * 7 % 199 + 1) * (torch.arange(32) < torch.tensor([[9], [20]]))
 
@@ -98,8 +97,7 @@ def test_a_head_that_was_never_trained_is_left_out(tmp_path, updates, towers):
 
 def test_an_adapter_without_a_logit_scale_gets_that_of_its_base(tmp_path):
     network = imported(tmp_path, lambda tensors, _: tensors.pop("logit_scale"))
-    expected = math.exp(base_weights("tiny-manifest.json")["logit_scale"])
-    assert network.scale.item() == pytest.approx(expected)
+    assert network.scale.item() == pytest.approx(BASE_SCALE)
 
 
 def test_training_with_chosen_blocks_and_a_fixed_scale(reports, tmp_path):
@@ -109,7 +107,6 @@ def test_training_with_chosen_blocks_and_a_fixed_scale(reports, tmp_path):
 
     adapted = {".".join(key.split(".")[:3]) for key in trained if ".updates." in key}
     assert adapted == {"encoder.blocks.0", "encoder.blocks.2", "text_encoder.blocks.1"}
-    expected = base_weights("tiny-manifest.json")["logit_scale"].exp()
-    torch.testing.assert_close(trained["scale"], expected, rtol=1e-6, atol=0)
+    assert trained["scale"].item() == pytest.approx(BASE_SCALE)
     with pytest.raises(medloom.UserError, match="only the blocks 0 to 2"):
         medloom.train("ace-lora", reports, tmp_path / "b", set=settings | {"lora.text_blocks": [3]})

@@ -57,7 +57,7 @@ def test_the_target_network_is_a_moving_average_of_the_online_network(pictures, 
     ("name", "layer", "expected"),
     [
         ("resnet10t", "layer3", lambda model, x: model.forward_intermediates(x)[1][3].mean((2, 3))),
-        ("test_vit", "patch_embed", lambda model, x: model.patch_embed(x).mean(1)),
+        ("test_vit", "norm", lambda model, x: model.forward_features(x).mean(1)),
     ],
 )
 def test_a_hidden_layer_gives_the_mean_of_its_output(name, layer, expected):

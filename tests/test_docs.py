@@ -52,7 +52,7 @@ def write_example_files(pictures, reports, terms):
         save(Path(f"patients/p1/first_{channel}.nii.gz"), image, affine)
     Path("photos/train/mole").mkdir(parents=True)
     shutil.copy("xray.png", "photos/train/mole/p1_left.jpg")
-    for name, voxels in {"ct/a.nrrd": image, "contours/a-box.nrrd": np.sign(mask)}.items():
+    for name, voxels in {"ct/a.nrrd": image, "outlines/a-box.nrrd": np.sign(mask)}.items():
         Path(name).parent.mkdir()
         sitk.WriteImage(sitk.GetImageFromArray(voxels), name)
     for name in ("new-scan.nii.gz", "ct.nii.gz"):

@@ -63,10 +63,10 @@ class GradientExchange:
         present = sum_over_ranks(has_gradient).nonzero()[:, 0].tolist()
         if rest := sorted({*present}.difference(*self._buckets)):
             self._send(rest)
-        for bucket, summed, request in self._sent:
+        for members, summed, request in self._sent:
             with ranks.detecting_lost_processes():
                 request.wait()
-            gradients = self._gradients(bucket)
+            gradients = self._gradients(members)
             torch.split_with_sizes_copy(summed, [*map(len, gradients)], out=gradients)
         for index in {*range(len(self.weights))}.difference(present):
             self.weights[index].grad = None

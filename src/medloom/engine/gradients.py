@@ -56,7 +56,7 @@ def _accumulate(
             sums = objective.losses(network, batch)
         contributions = {name: total / counts.get(name, batch_size) for name, total in sums.items()}
         with exchange.last_pass() if number == len(micro_batches) else nullcontext():
-            scaler.scale(torch.stack([*contributions.values()]).sum()).backward()
+            hardware.backward([scaler.scale(torch.stack([*contributions.values()]).sum())])
         for name, contribution in contributions.items():
             terms[name] += contribution.detach()
     return terms
@@ -102,9 +102,9 @@ def _accumulate_contrastive(
     sums = objective.losses(network, gathered)
     contributions = {name: total / divisor for name, total in sums.items()}
     with nullcontext() if earlier else exchange.last_pass():
-        scaler.scale(torch.stack([*contributions.values()]).sum()).backward()
+        hardware.backward([scaler.scale(torch.stack([*contributions.values()]).sum())])
     for index, part in zip(earlier, cached, strict=True):
         recomputed = {key: rows for key, rows in embed(index).items() if key in differentiable}
         with exchange.last_pass() if index == earlier[-1] else nullcontext():
-            torch.autograd.backward([*recomputed.values()], [part[key].grad for key in recomputed])
+            hardware.backward([*recomputed.values()], [part[key].grad for key in recomputed])
     return {name: contribution.detach() for name, contribution in contributions.items()}

@@ -1,7 +1,7 @@
 """Selects the device and the precision, including mixed precision."""
 
 import os
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -107,6 +107,16 @@ class Hardware:
 
     def autocast(self) -> AbstractContextManager[object]:
         return autocast(self.device, _HALF_DTYPES.get(self.precision))
+
+    def backward(self, outputs: Sequence[Tensor], gradients: Any = None) -> None:
+        if self.device.type != "meta":
+            return torch.autograd.backward(outputs, gradients)
+        # Gradient checkpointing restores PyTorch's autocast, but not its imitation on `meta`.
+        # That stays active in a backward pass only if the pass starts from edges, not tensors.
+        edges = [*map(torch.autograd.graph.get_gradient_edge, outputs)]
+        gradients = gradients or [*map(torch.ones_like, outputs)]
+        with self.autocast():
+            torch.autograd.backward(edges, gradients)
 
     @contextmanager
     def configured(self, threads: int, tf32: bool) -> Iterator[None]:

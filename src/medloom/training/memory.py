@@ -72,7 +72,7 @@ class MemoryTrace:
         if peak_gb(size) <= limit_gb:
             return size
         least = max(self.devices, 1 + self.uses_batch_norm)
-        if not may_split or size.micro_batch or size.total < 2 * least:
+        if not may_split or size.total < 2 * least:
             return None
         # Of the passes, which are as equal as possible, even the smallest needs `least` samples.
         counts = range(2, size.total // least + 1)
@@ -92,6 +92,11 @@ def fit_to_memory(
     """Returns the settings with which a step fits. The global batch size stays as it is."""
     config, limit_gb = training.config, usable_gb(device_gb)
     trace_of = cache(partial(MemoryTrace, training, devices))
+
+    def is_chosen(update: Update) -> bool:
+        group = update.micro_batch_key.partition(".")[0]
+        return bool(update.size.micro_batch) and group in typed_keys
+
     options = [config.recompute] + [True] * (not config.recompute and "recompute" not in typed_keys)
     attempts = [(recompute, True) for recompute in options]
     if trace_of(config.recompute).uses_batch_norm:  # for which accumulation changes the result
@@ -100,7 +105,10 @@ def fit_to_memory(
         try:
             trace = trace_of(recompute)
             updates = trace.updates.values()
-            sizes = [trace.fitting_size(update, limit_gb, may_split) for update in updates]
+            sizes = [
+                trace.fitting_size(update, limit_gb, may_split and not is_chosen(update))
+                for update in updates
+            ]
         except UserError:  # this network has no gradient checkpointing
             continue
         except Untraceable as error:
@@ -113,7 +121,7 @@ def fit_to_memory(
                     changes[update.micro_batch_key] = size.micro_batch
             if changes:
                 chosen = ", ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
-                note(f"  memory: to fit {device_gb:.0f} GB with the same batch size, {chosen}")
+                note(f"  memory: to fit {device_gb:.3g} GB with the same batch size, {chosen}")
             return changes
     warn(
         f"a step is probably too much for a device with {device_gb:.3g} GB. Leave micro_batch_size "

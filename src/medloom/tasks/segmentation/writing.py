@@ -64,7 +64,9 @@ def write_masks(
         kept = len(sizes)
         ranks.wait_for_all()  # every process has seen the folder as it was
         try:
-            for case, entry in task.each(writer.write, missing, discovered.problems, "Predicting"):
+            written: Iterator[tuple[Case, ManifestEntry]]
+            written = task.each(writer.write, missing, discovered.problems, "Predicting")
+            for case, entry in written:
                 out.manifest.add(entry, writes=False)
                 sizes[case.name] = entry.result
         finally:  # after a Ctrl-C, the finished cases still get their rows
