@@ -1,7 +1,8 @@
 """Measures what the unlabelled scans add to `segment-small`, and how well `predict` ranks masks.
 
-Each TABLE has a few training masks, further training scans without one, and a `val` split. A run
-is kept in OUT, so the same command continues after an interruption. Run nothing else meanwhile.
+Each DATA has a few training masks, further training scans without one, and a `val` split. With
+`--patients`, the other masks of a labelled data set are hidden. A run is kept in OUT, so the same
+command continues after an interruption. Run nothing else meanwhile.
 """
 
 import argparse
@@ -15,12 +16,14 @@ from scipy.stats import spearmanr
 from timing import timed
 
 import medloom
+from medloom.data.discover import discover
+from medloom.data.settings import data_settings
 
 
-def review_of(run: Path, table: Path, per_case: list[dict]) -> tuple[float, int]:
+def review_of(run: Path, data: Path, per_case: list[dict]) -> tuple[float, int]:
     """Returns the rank correlation of confidence with Dice on `val`, and the number flagged."""
-    with table.open() as file:
-        scans = [table.parent / r["image"] for r in csv.DictReader(file) if r["split"] == "val"]
+    cases = discover(data_settings(data, None)).cases
+    scans = [case.images[0] for case in cases if case.split == "val"]
     medloom.predict(run, scans, masks := run.with_name(f"{run.name}-masks"))
     with (masks / "review.csv").open() as file:
         rows = [*csv.DictReader(file)]
@@ -34,23 +37,25 @@ def review_of(run: Path, table: Path, per_case: list[dict]) -> tuple[float, int]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("tables", type=Path, nargs="+", metavar="TABLE")
+    parser.add_argument("data", type=Path, nargs="+", metavar="DATA")
+    parser.add_argument("--patients", type=int)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--unlabelled", nargs="+", default=["ignore", "auto"])
     options = parser.parse_args()
-    print("| Data | Seed | unlabelled | Dice | Rank correlation | Flagged |")
-    for table, seed, use in product(options.tables, range(options.seeds), options.unlabelled):
-        run = options.out / f"{table.stem}-{options.minutes:g}-{use}-{seed}"
-        flags = "--minutes", options.minutes, "--seed", seed, "--set", f"unlabelled={use}"
-        timed("train", "segment-small", "--data", table, "--out", run, *flags)
-        result = medloom.evaluate(run, table, split="val")
-        correlation, flagged = review_of(run, table, result.per_case)
-        print(
-            f"| {table.stem} | {seed} | {use} | {result.metrics['dice']:.4f} | {correlation:.2f} "
-            f"| {flagged} of {result.cases} |",
-            flush=True,
-        )
+    print("| Data | Seed | unlabelled | Seconds | Dice | Rank correlation | Flagged |")
+    for data, seed, use in product(options.data, range(options.seeds), options.unlabelled):
+        name = f"{data.stem}-{options.patients}" if options.patients else data.stem
+        run = options.out / f"{name}-{options.minutes:g}-{use}-{seed}"
+        flags = ["--minutes", options.minutes, "--seed", seed, f"--set=unlabelled={use}"]
+        if options.patients:
+            flags += [f"--set=data.labelled_patients={options.patients}"]
+        cost = timed("train", "segment-small", "--data", data, "--out", run, *flags)
+        result = medloom.evaluate(run, data, split="val")
+        row = f"| {name} | {seed} | {use} | {cost.seconds:.0f} | {result.metrics['dice']:.4f} |"
+        print(row, end=" ", flush=True)
+        correlation, flagged = review_of(run, data, result.per_case)
+        print(f"{correlation:.2f} | {flagged} of {result.cases} |", flush=True)
 
 
 if __name__ == "__main__":
