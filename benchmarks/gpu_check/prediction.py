@@ -23,7 +23,7 @@ DICE_TOLERANCE = 0.1
 """Validation scores other scans, and on the coarser grid that the network sees."""
 
 GRIDS = (
-    (Grid((20, 16, 12), (4, 4, 6)), Grid((40, 32, 24), (2, 2, 3))),
+    (Grid((40, 32, 24), (2, 2, 3)),) * 2,
     (Grid((256, 256, 150), (1.6, 1.6, 2)), Grid((512, 512, 300), (0.8, 0.8, 1))),
 )
 """The grids of the training scans and of the whole CT, on a CPU and on a GPU."""
@@ -33,11 +33,12 @@ FULL: dict[str, dict[str, Any]] = {
     "sat-small": fixed_length(1500),
     "sat-nano": fixed_length(1) | {"batch_size": 1},
 }
-_LEARNS = {"workers": 0, "optimizer.lr": 1e-2}
+# Most voxels of so small a structure are partial volumes, so training must resample them too.
+_LEARNS = {"workers": 0, "optimizer.lr": 1e-2, "preparation.spacing_mm": [3, 3, 4]}
 TINY: dict[str, dict[str, Any]] = {
-    "segment": fixed_length(80) | _LEARNS | {"batch_size": 2},
-    "sat-small": fixed_length(200) | _LEARNS,
-    "sat-nano": fixed_length(1) | _LEARNS | {"preparation.spacing_mm": [4, 4, 6]},
+    "segment": fixed_length(200) | _LEARNS | {"batch_size": 2},
+    "sat-small": fixed_length(400) | _LEARNS,
+    "sat-nano": fixed_length(1) | _LEARNS,
 }
 UNTRAINED = "sat-nano"
 """It is too large to train here, so it shows only the cost of prediction, with many prompts."""

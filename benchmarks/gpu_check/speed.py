@@ -13,7 +13,7 @@ def check(context: Context, recipe: str, result: Result, compiled: bool = False)
     on_gpu = context.on_gpu
     sizes = {} if on_gpu else _tiny_sizes(recipe)
     # Generating a CPU's code takes minutes, so there the graphs are only traced.
-    backend = ("inductor" if on_gpu else "aot_eager") if compiled else None
+    backend = ("inductor" if on_gpu else "eager") if compiled else None
     turns = 3 if on_gpu else 1
     work = partial(compare, recipe, context.hardware, turns, context.scratch, backend, **sizes)
     comparison: Comparison = Job(context, result.name, work).result()
