@@ -22,31 +22,29 @@ STRUCTURES, SCANS, PROMPTS = 4, 2, 32
 DICE_TOLERANCE = 0.1
 """Validation scores other scans, and on the coarser grid that the network sees."""
 
-GRIDS = (
-    (Grid((40, 32, 24), (2, 2, 3)),) * 2,
-    (Grid((256, 256, 150), (1.6, 1.6, 2)), Grid((512, 512, 300), (0.8, 0.8, 1))),
-)
-"""The grids of the training scans and of the whole CT, on a CPU and on a GPU."""
+GRIDS = Grid((20, 16, 12), (4, 4, 6)), Grid((512, 512, 300), (0.8, 0.8, 1))
+"""For a CPU and for a GPU. Training scans have the same grid, and so the same partial volumes."""
 FULL: dict[str, dict[str, Any]] = {
     # This is the network that ten minutes on a GPU get.
-    "segment": fixed_length(500) | {"core_minutes": 3000, "crop": [128, 128, 96], "batch_size": 2},
+    "segment": fixed_length(500)
+    | {"core_minutes": 3000, "crop": [128, 128, 96], "batch_size": 2}
+    | {"preparation.spacing_mm": [1.6, 1.6, 2]},
     "sat-small": fixed_length(1500),
     "sat-nano": fixed_length(1) | {"batch_size": 1},
 }
-# Most voxels of so small a structure are partial volumes, so training must resample them too.
-_LEARNS = {"workers": 0, "optimizer.lr": 1e-2, "preparation.spacing_mm": [3, 3, 4]}
+_LEARNS = {"workers": 0, "optimizer.lr": 1e-2}
 TINY: dict[str, dict[str, Any]] = {
-    "segment": fixed_length(200) | _LEARNS | {"batch_size": 2},
-    "sat-small": fixed_length(400) | _LEARNS,
-    "sat-nano": fixed_length(1) | _LEARNS,
+    "segment": fixed_length(80) | _LEARNS | {"batch_size": 2},
+    "sat-small": fixed_length(200) | _LEARNS,
+    "sat-nano": fixed_length(1) | _LEARNS | {"preparation.spacing_mm": [4, 4, 6]},
 }
 UNTRAINED = "sat-nano"
 """It is too large to train here, so it shows only the cost of prediction, with many prompts."""
 
 
 def check(context: Context, recipe: str, result: Result) -> None:
-    training_grid, grid = GRIDS[context.on_gpu]
-    data = write_scans(context.scratch / "scans", training_grid, STRUCTURES, train=6, val=2)
+    grid = GRIDS[context.on_gpu]
+    data = write_scans(context.scratch / "scans", grid, STRUCTURES, train=6, val=2)
     run, out = RunFolder(context.scratch / recipe), context.scratch / f"{recipe}-masks"
     settings = starting_settings(context, recipe) | (FULL if context.on_gpu else TINY)[recipe]
     Command(context, f"{recipe}, train", train_words(recipe, [data], run.path, settings)).wait()
@@ -80,7 +78,7 @@ def check(context: Context, recipe: str, result: Result) -> None:
 @cache
 def _whole_scans(context: Context) -> dict[Path, np.ndarray]:
     """Writes compressed scans, as users have them, and returns the label map of each."""
-    _, grid = GRIDS[context.on_gpu]
+    grid = GRIDS[context.on_gpu]
     truths = {}
     for index in range(SCANS):
         image, mask = phantom(grid, STRUCTURES, seed=100 + index)
