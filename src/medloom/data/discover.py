@@ -241,7 +241,12 @@ def _with_metadata(
     if settings.split_version > 1:
         of_scans = find_tables(folder, settings, "image")
         of_patients = (t for t in find_tables(folder, settings, "patient") if t not in of_scans)
-        tables = {**dict.fromkeys(of_patients, "patient"), **tables}
+        of_folders = (table for table in of_scans if names_case_folders(table, settings))
+        tables = {
+            **dict.fromkeys(of_patients, "patient"),
+            **dict.fromkeys(of_folders, "image"),
+            **tables,
+        }
     for table, key in tables.items():
         add_table(result, table, settings, key)
     if settings.split_version > 1:

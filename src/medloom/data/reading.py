@@ -195,9 +195,27 @@ def assemble_case(case: Case, scans: Sequence[Scan]) -> LoadedCase:
         for modality, values in zip(case.modalities, voxels, strict=True)
     )
     warnings += hounsfield_warnings(voxels, case.modalities, case.images)
-    mask, overlaps = read_labels(case, first, warnings)
+    try:
+        mask, overlaps = read_labels(case, first, warnings)
+    except UnusableFile:
+        _refuse_mask_of_later_channel(case, scans)
+        raise
     image = Volume(voxels, first.reoriented(case.orientation).affine)
     return LoadedCase(scans, image, modalities, mask, warnings, overlaps)
+
+
+def _refuse_mask_of_later_channel(case: Case, scans: Sequence[Scan]) -> None:
+    for path, scan in zip(case.images[1:], scans[1:], strict=False):
+        try:
+            read_labels(case, scan.volume, [])
+        except UnusableFile:
+            continue
+        raise UnusableFile(
+            case.mask or path,
+            f"lies on the grid of {path.name}, but masks must lie on that of the first channel, "
+            f"{case.images[0].name}. Put {path.name} first, with a table's column order or a "
+            "pattern's {channel:a|b}.",
+        ) from None
 
 
 def infer_modality(values: Array) -> str:

@@ -110,6 +110,9 @@ def _patient_depth(folders: Sequence[Parts], cases: Sequence[Case]) -> int | Non
     for depth in range(min(map(len, folders), default=0)):
         sizes = Counter(parts[: depth + 1] for parts in folders)
         is_one_case_each = len(sizes) == len(cases) > 2 and len({c.name for c in cases}) == 1
+        # In `Adams/baseline`, a few visits recur under many people.
+        if is_one_case_each and len({p[-1] for p in sizes}) < len({p[:-1] for p in sizes}):
+            return depth - 1
         if len(sizes) > 1 and (is_one_case_each or _are_ids({parts[-1] for parts in sizes})):
             return depth
     return None

@@ -1,14 +1,15 @@
 """Tells the masks in a folder from its scans: by name and, where that only hints, by content."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from medloom.data.cases import modality_name
 from medloom.data.layouts.paths import IMAGE_FOLDERS, is_among_masks
-from medloom.data.layouts.words import names_masks, words_of
+from medloom.data.layouts.words import names_masks, names_scans, words_of
 from medloom.io.files import UnusableFile
 from medloom.io.formats.images import read_2d_mask
 from medloom.io.names import SLICER, has_suffix, is_2d_image, stem
@@ -67,11 +68,31 @@ def shortened(name: str) -> Iterator[tuple[str, str]]:
         yield name[: gap.start()], name[gap.end() :]
 
 
+def recurring_names(files: Collection[Path]) -> set[str]:
+    """Returns the volumes' names that several folders have, unless they name a scan or a number."""
+    counts = Counter(stem(path) for path in files if not is_2d_image(path))
+    return {
+        name
+        for name, count in counts.items()
+        if count > 1 and name[:1].isalpha() and not (names_scans(name) or _is_numbered(name))
+        if modality_name(name) not in ("ct", "mr", "pet")
+    }
+
+
+def _is_numbered(name: str) -> bool:
+    """Holds for `case_017`, but not for `L1` or `rib_12`."""
+    return bool(re.search(r"\d{3}|(?<!\d)0\d", name))
+
+
 def _confirmed_by_content(files: Sequence[Path], root: Path) -> set[Path]:
     """Groups the files by what hints that they are masks, and looks at a few of each group."""
     stems, groups = {*map(stem, files)}, defaultdict(list)
+    recurring = recurring_names(files)
+    files_in = Counter(path.parent for path in files)
     for path in files:
-        if hint := _hint(path, root, stems):
+        # In `ana/{ct,liver}.nii.gz`, only the content tells a structure from a channel.
+        may_be_structure = stem(path) in recurring and files_in[path.parent] > 1
+        if hint := _hint(path, root, stems) or (may_be_structure and ("structure", stem(path))):
             groups[hint].append(path)
     return {path for paths in groups.values() if _look_like_masks(paths) for path in paths}
 

@@ -33,6 +33,8 @@ def read_pattern(scans: Pattern, masks: Pattern | None) -> Discovered:
         if (own := _fields_of_series(scans, entry)) is not None
     }
     named_masks = _named_masks(masks) if masks else {}
+    if matched.keys() <= named_masks.keys():  # as with `{case}/ct.nii` and `{case}/{structure}.nii`
+        named_masks = {path: named_masks[path] for path in named_masks if path not in matched}
     mask_files = {*named_masks} if masks else _usual_masks(contents, matched, root)
     if not (matched := {path: matched[path] for path in matched if path not in mask_files}):
         raise _no_match(scans, "scan", [*files, *series])

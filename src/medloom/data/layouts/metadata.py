@@ -8,6 +8,7 @@ from pathlib import Path
 from medloom.core.errors import counted
 from medloom.data.cases import Case, Discovered, Problem, unique_names
 from medloom.data.layouts.columns import Columns, find_rows, read_rows
+from medloom.data.layouts.contents import left_out
 from medloom.data.layouts.label_columns import read_classes
 from medloom.data.layouts.paths import entries_in, id_key, informative_folders
 from medloom.data.layouts.words import only_names_splits, split_in
@@ -82,6 +83,11 @@ def add_table(discovered: Discovered, table: Path, settings: DataSettings, key: 
                 class_labels=labels if has_classes and labels is not None else case.class_labels,
                 columns=(case.columns or {}) | columns.metadata(row),
             )
+    if columns.of["split"] or (columns.of["patient"] and key != "patient"):
+        listed = set().union(*found.values())
+        unlisted = (case.place for n, case in enumerate(cases) if not (n in listed or case.split))
+        reason = f"has no row in {table.name}, so its patient and its split are only assumed."
+        discovered.problems += left_out(unlisted, reason)
     if unknown := [number for number in rows if number not in found]:
         message = (
             f"names the {'patient' if key == 'patient' else 'case'} "

@@ -10,7 +10,13 @@ from typing import NamedTuple
 
 from medloom.data.cases import Case, Discovered, Problem, Structure, modality_name
 from medloom.data.layouts.contents import left_out
-from medloom.data.layouts.mask_files import MASK_NAMES, masks_by_name, shortened, with_scan_prefixes
+from medloom.data.layouts.mask_files import (
+    MASK_NAMES,
+    masks_by_name,
+    recurring_names,
+    shortened,
+    with_scan_prefixes,
+)
 from medloom.data.layouts.masks import with_mask
 from medloom.data.layouts.paths import (
     IMAGE_FOLDERS,
@@ -19,15 +25,16 @@ from medloom.data.layouts.paths import (
     is_prediction,
     split_of_folder,
 )
-from medloom.data.layouts.pattern import as_arguments, pattern_of
+from medloom.data.layouts.pattern import pairing_patterns
 from medloom.data.layouts.words import names_masks, names_scans, own_words, split_in
 from medloom.io.files import UnusableFile, pretty_path
 from medloom.io.formats.segments import referenced_frames, referenced_series
 from medloom.io.names import stem
 
 FURTHER_MASKS = re.compile(r"(.*_mask)_\d", re.IGNORECASE)
-BIDS_DETAILS = re.compile(r"_(desc|label|seg|space)-[a-zA-Z0-9]+")
+BIDS_DETAILS = re.compile(r"_(desc|hemi|label|seg|space)-[a-zA-Z0-9]+")
 BIDS_STRUCTURE = re.compile(r"_label-([a-zA-Z0-9]+)(?:_.*)?_(?:mask|seg)$")
+BIDS_SIDES = {"_hemi-L_": "left ", "_hemi-R_": "right "}
 _COUNTING = re.compile(r"\d+(st|nd|rd|th)?")
 
 
@@ -81,15 +88,17 @@ def add_masks(
     discovered.problems += left_out(unused, reason)
     if unmatched:
         reason = "seems to be a mask, but matches no scan here, or several, so it is left out."
-        discovered.problems += left_out(unmatched, f"{reason} {_remedy(cases, unmatched, root)}")
+        remedy = _remedy(cases, unmatched, masks, root)
+        discovered.problems += left_out(unmatched, f"{reason} To pair it, give {remedy}.")
 
 
-def _remedy(cases: Sequence[Case], masks: Sequence[Path], root: Path) -> str:
-    table = "Pair it with its scan in a table with the columns `image` and `mask`"
-    if not cases:
-        return f"{table}."
-    scans = pattern_of([case.place for case in cases], root)
-    return f"{table}, or try patterns such as {as_arguments(scans, pattern_of(masks, root))}."
+def _remedy(
+    cases: Sequence[Case], chosen: Sequence[Path], masks: Collection[Path], root: Path
+) -> str:
+    """Says how to give the scans the `chosen` masks."""
+    if patterns := pairing_patterns([case.place for case in cases], chosen, masks, root):
+        return f"{patterns}, or a table with the columns `image` and `mask`"
+    return "a table with the columns `image` and `mask`, or a pattern with --set data.masks"
 
 
 def _further_masks(masks: Collection[Path]) -> dict[Path, list[Path]]:
@@ -123,10 +132,10 @@ def _with_variants_resolved(
         if match.variant in rivals and match.variant != min(by_case[match.case])
     ]
     chosen = [path for path in later if matches[path].variant == matches[later[0]].variant]
-    scans = pattern_of([case.place for case in discovered.cases], root)
     reason = (
         f"seems to be another observer's mask, and is left out in favour of {min(rivals)}. "
-        f"To use it instead, give {as_arguments(scans, pattern_of(chosen, root))}."
+        f"To use it instead, give {_remedy(discovered.cases, chosen, matches, root)}. "
+        "If the files are different structures, write {structure} in data.masks where they differ."
     )
     discovered.problems += left_out(later, reason)
     unused = {*later}
@@ -139,11 +148,10 @@ def _not_predicted(
     """Chooses between two masks of one scan, if one of them is a corrected prediction."""
     if (is_first := is_prediction(mask)) == is_prediction(other):
         alike = sorted(path for path in masks if path.parent.name == other.parent.name)
-        scans = pattern_of([case.place for case in discovered.cases], root)
         raise UnusableFile(
             mask,
-            f"and {pretty_path(other)} are masks of one scan. Move one, or say which to use, with "
-            f"a table or with patterns such as {as_arguments(scans, pattern_of(alike, root))}.",
+            f"and {pretty_path(other)} are masks of one scan. Move one, or choose with "
+            f"{_remedy(discovered.cases, alike, masks, root)}.",
         )
     corrected, chosen = (mask, other) if is_first else (other, mask)
     message = (
@@ -160,6 +168,7 @@ class _MaskMatcher:
     def __init__(self, cases: Sequence[Case], masks: Collection[Path], root: Path) -> None:
         self._cases, self._root = cases, root
         self._masks_in = Counter(mask.parent for mask in masks)
+        self._recurring = recurring_names(masks)
         self._by_path = self._index(
             lambda case: {(self._folders(case.place), n) for n in (case.name, stem(case.place))}
         )
@@ -188,10 +197,21 @@ class _MaskMatcher:
         return tuple(p for p in self._parts(path) if not any(kind.fullmatch(p) for kind in generic))
 
     def match(self, path: Path) -> Match | None:
-        if (index := self._match_label_map(path)) is not None:
-            structure = BIDS_STRUCTURE.search(stem(path))
-            return Match(index, structure[1], True) if structure else Match(index)
-        return self._match_structure(path) or self._match_words(path)
+        index = self._match_label_map(path)
+        match = Match(index) if index is not None else self._match_structure(path)
+        match = match or self._match_words(path) or self._match_neighbour(path)
+        if match and (structure := BIDS_STRUCTURE.search(stem(path))):
+            side = next((name for key, name in BIDS_SIDES.items() if key in stem(path)), "")
+            return Match(match.case, side + structure[1], True)
+        return match
+
+    def _match_neighbour(self, path: Path) -> Match | None:
+        """The layout is `CASE/NAME`, beside the only scan of that folder."""
+        scans, name = self._by_folder.get(path.parent, []), stem(path)
+        if len(scans) != 1 or name not in self._recurring:
+            return None
+        match = MASK_NAMES.fullmatch(name)
+        return Match(scans[0], (match and match[1]) or name, self._masks_in[path.parent] > 1)
 
     def _match_label_map(self, path: Path) -> int | None:
         match, folders = MASK_NAMES.fullmatch(stem(path)), self._folders(path)

@@ -3,7 +3,8 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -97,6 +98,30 @@ def pattern_of(paths: Sequence[Path], root: Path, folders: Mapping[str, str] = {
     stem = f"{start}{{case}}{end}" if any(cases) else stems[0] if "{case}" in parts else "{case}"
     suffixes = {path.name.removeprefix(text) for path, text in zip(alike, stems, strict=True)}
     return root.joinpath(*parts, stem + (suffixes.pop() if len(suffixes) == 1 else ".*"))
+
+
+def pairing_patterns(
+    scans: Sequence[Path], masks: Sequence[Path], all_masks: Collection[Path], root: Path
+) -> str | None:
+    """Proposes the arguments that give each of `masks` a scan, if they would really do so."""
+    if not (scans and masks):
+        return None
+    paths = pattern_of(scans, root), pattern_of(masks, root)
+    try:
+        of_scans, of_masks = map(Pattern, paths)
+    except UnusableFile:  # a file's name has braces
+        return None
+    shared = sorted(of_scans.choices.keys() & of_masks.choices.keys())
+
+    def keys(pattern: Pattern, files: Iterable[Path]) -> Counter[tuple[str, ...]]:
+        found = (fields for fields in map(pattern.fields_of, files) if fields is not None)
+        return Counter(tuple(fields[name] for name in shared) for fields in found)
+
+    mask_keys, scan_keys = keys(of_masks, all_masks), keys(of_scans, scans)
+    others = (path for path in all_masks if of_masks.fields_of(path) is None)
+    pairs = all(count == scan_keys[key] == 1 for key, count in mask_keys.items())
+    works = shared and mask_keys and pairs and not keys(of_scans, others)
+    return as_arguments(*paths) if works else None
 
 
 def _common_ends(stems: Sequence[str]) -> tuple[str, str]:
