@@ -118,4 +118,4 @@ def test_a_tables_channel_columns_may_name_series_folders_beside_it(tmp_path):
         write_series(tmp_path / folder, scan.astype(np.int16), affine)
     (tmp_path / "table.csv").write_text("image_t1,image_t2\nfirst,second\n")
     [case] = read(tmp_path / "table.csv").cases
-    assert [path.name for path in case.images] == ["first", "second"]
+    assert [path.parent.name for path in case.images] == ["first", "second"]
