@@ -119,3 +119,19 @@ def test_a_tables_channel_columns_may_name_series_folders_beside_it(tmp_path):
     (tmp_path / "table.csv").write_text("image_t1,image_t2\nfirst,second\n")
     [case] = read(tmp_path / "table.csv").cases
     assert [path.parent.name for path in case.images] == ["first", "second"]
+
+
+@pytest.mark.parametrize(("key", "cell"), [("image", "images/{}.nii"), ("patient", "id-{}")])
+def test_labels_from_a_second_table_follow_their_case_and_not_the_row_order(tmp_path, key, cell):
+    write(tmp_path, "images/{}.nii")
+    rows = "".join(f"images/{person}.nii,id-{person},a report\n" for person in PEOPLE)
+    (tmp_path / "reports.csv").write_text(f"image,patient,text\n{rows}")
+
+    def labels(lines):
+        (table := tmp_path / "labels.csv").write_text(f"{key},edema,cyst\n{lines}")
+        return discover(data_settings(tmp_path / "reports.csv", {"data.label_table": str(table)}))
+
+    found = labels(f"{cell.format('Clark')},1,0\n{cell.format('Adams')},0,1\n")
+    expected = [{"edema": 0, "cyst": 1}, None, {"edema": 1, "cyst": 0}, None]
+    assert [case.class_labels for case in found.cases] == expected
+    assert "gives no case a label" in labels("nobody,1,0\n").problems[-1].message

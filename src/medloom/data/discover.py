@@ -23,7 +23,12 @@ from medloom.data.layouts.dicom import as_slices, as_volumes, read_dicom_file
 from medloom.data.layouts.folder import read_folder
 from medloom.data.layouts.masks import with_structures_as_labels
 from medloom.data.layouts.matched import read_pattern
-from medloom.data.layouts.metadata import add_listed_splits, add_table, names_case_folders
+from medloom.data.layouts.metadata import (
+    add_label_table,
+    add_listed_splits,
+    add_table,
+    names_case_folders,
+)
 from medloom.data.layouts.pattern import Pattern, is_pattern
 from medloom.data.layouts.published_tables import (
     ground_truth_tables,
@@ -63,6 +68,8 @@ def discover(
         try:
             with _reporting_encodings(result.problems):
                 source = _read_source(path, masks.get(path), settings, channels)
+                if settings.label_table:
+                    add_label_table(source, absolute(settings.label_table), settings)
             source = with_structures_as_labels(source)
             cases = [identified(_with_defaults(case, settings), settings) for case in source.cases]
             folder = path if path.is_dir() else path.parent

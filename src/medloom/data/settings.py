@@ -47,6 +47,8 @@ class DataSettings(Settings):
     """Data sources: folders, tables or patterns. `--data` sets them."""
     masks: Annotated[tuple[str, ...], Resume.PATH] = ()
     """Mask patterns, one for each pattern among the sources, such as `study/{case}/gtv.nii.gz`."""
+    label_table: Annotated[str | None, Resume.PATH] = None
+    """Label table: a second table, whose rows are joined to the cases by image, case or patient."""
     columns: dict[Role, str] = Field(default_factory=dict)
     """Column names of a table, by role, such as `patient: subject_code`."""
     findings: tuple[str, ...] | Auto = "auto"

@@ -1,5 +1,6 @@
 """Adds what the files beside the scans say: a table of cases or patients, or lists of splits."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -95,6 +96,23 @@ def add_table(discovered: Discovered, table: Path, settings: DataSettings, key: 
             f"scan ({counted(len(unknown), 'row')} in total)."
         )
         discovered.problems.append(Problem(table, "warning", message))
+
+
+def add_label_table(discovered: Discovered, table: Path, settings: DataSettings) -> None:
+    """Joins the table by the most specific column that it has."""
+    if not table.is_file():
+        raise UnusableFile(table, "is not a file. Check data.label_table.")
+    keys: tuple[Role, ...] = "image", "case", "patient"
+    key = next((key for key in keys if find_rows(table, settings, key) is not None), "image")
+    before = [*discovered.cases]
+    add_table(discovered, table, settings, key)
+    if all(map(operator.is_, before, discovered.cases)) or not any(
+        case.class_labels is not None for case in discovered.cases
+    ):
+        raise UnusableFile(
+            table,
+            f"gives no case a label. Check its labels, and that its `{key}` column names cases.",
+        )
 
 
 def names_case_folders(table: Path, settings: DataSettings) -> bool:
