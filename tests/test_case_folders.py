@@ -132,6 +132,6 @@ def test_labels_from_a_second_table_follow_their_case_and_not_the_row_order(tmp_
         return discover(data_settings(tmp_path / "reports.csv", {"data.label_table": str(table)}))
 
     found = labels(f"{cell.format('Clark')},1,0\n{cell.format('Adams')},0,1\n")
-    expected = [{"edema": 0, "cyst": 1}, None, {"edema": 1, "cyst": 0}, None]
+    expected = [{"cyst": 1}, None, {"edema": 1}, None]
     assert [case.class_labels for case in found.cases] == expected
     assert "gives no case a label" in labels("nobody,1,0\n").problems[-1].message
