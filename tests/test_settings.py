@@ -72,7 +72,16 @@ def test_only_speed_memory_and_location_settings_may_differ_on_resume():
         *("device", "devices", "threads", "workers", "micro_batch_size", "window.batch"),
         *("recompute", "tf32", "device_memory_gb", "atlas.micro_batch_size"),
         *("save_every", "validate_every", "validation_cases", "epochs"),
-        *("data.sources", "data.masks", "init", "base", "base.image", "base.text"),
+        *(
+            "data.sources",
+            "data.masks",
+            "data.label_table",
+            "keep_every",
+            "init",
+            "base",
+            "base.image",
+            "base.text",
+        ),
     }
 
 

@@ -103,7 +103,7 @@ def add_label_table(discovered: Discovered, table: Path, settings: DataSettings)
     if not table.is_file():
         raise UnusableFile(table, "is not a file. Check data.label_table.")
     keys: tuple[Role, ...] = "image", "case", "patient"
-    key = next((key for key in keys if find_rows(table, settings, key) is not None), "image")
+    key = next((key for key in keys if find_rows(table, settings, key) is not None), keys[0])
     before = [*discovered.cases]
     add_table(discovered, table, settings, key)
     if all(map(operator.is_, before, discovered.cases)) or not any(
