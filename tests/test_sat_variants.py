@@ -9,6 +9,7 @@ from medloom.methods.base import load_network
 
 import weights
 from support.checkpoints import narrow_state_dict
+from support.commands import weights_of
 from support.phantoms import TINY
 from support.plain_sat import PlainSat
 from support.terms import write_base
@@ -47,3 +48,18 @@ def test_a_wider_decoder_with_a_class_token_encoder_matches_the_plain_version(ph
     plan = medloom.train("sat-nano", phantoms, init=model, set=settings, dry_run=True)
     assert plan.settings["text"]["pooling"] == "class-token"
     assert plan.parameters == sum(weight.numel() for weight in network.parameters())
+
+
+def test_init_with_other_sizes_keeps_what_fits_and_lists_the_rest(
+    phantoms, term_base, tmp_path, capsys
+):
+    settings = TINY["sat-small"] | {"steps": 1, "validation_cases": 1}
+    first = medloom.train("sat-small", phantoms, tmp_path / "a", set=settings).run
+    settings |= {"base": None, "seed": 1, "optimizer.lr": 1e-30, "decoder.mlp_width": 24}
+    second = medloom.train("sat-small", phantoms, tmp_path / "b", init=first, set=settings).run
+
+    before, after = weights_of(first), weights_of(second)
+    kept = [key for key in after if after[key].shape == before[key].shape]
+    assert len(after) - len(kept) == 3  # two matrices, and the first one's bias
+    assert all(torch.allclose(after[key], before[key]) for key in kept if "text_proj" not in key)
+    assert "sizes differ: 3 tensors of query_decoder." in capsys.readouterr().err

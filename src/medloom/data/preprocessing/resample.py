@@ -73,9 +73,12 @@ class Resample(Preprocessor[LoadedCase]):
             for checked in train
             if checked.stats.modalities != checked.case.modalities
         ):
-            counts = " and ".join(f"{count} {modality}" for modality, count in guessed.items())
+            counts = " and ".join(
+                f"{counted(count, 'training scan')} as {modality.upper()}"
+                for modality, count in guessed.items()
+            )
             note(
-                f"The data names no modality. Judged by intensity, the scans are {counts}. "
+                f"The data names no modality. By their intensities, medloom takes {counts}. "
                 "--set data.modality=NAME overrides that."
             )
         return train, val

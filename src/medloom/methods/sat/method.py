@@ -1,5 +1,7 @@
 """SAT's training on many data sets at once, with each structure prompted by its name."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -21,7 +23,12 @@ from medloom.methods.sat.augmentation import (
 from medloom.methods.sat.masks import MaskPacker, is_annotated, unpack_masks
 from medloom.methods.sat.network import Sat, level_weights, mask_losses
 from medloom.methods.sat.settings import SatConfig, SatModel
-from medloom.methods.sat.term_training import IMAGE_PARTS, TermTraining, check_patch_size
+from medloom.methods.sat.term_training import (
+    IMAGE_PARTS,
+    TEXT_PARTS,
+    TermTraining,
+    check_patch_size,
+)
 from medloom.methods.sat.vocabulary import (
     draw_centre,
     draw_prompts,
@@ -66,11 +73,15 @@ class SatTraining(TermTraining[SatConfig]):
 
     @staticmethod
     def network_settings(init: ModelFolder) -> Tree:
-        text, settings = TermTraining.text_settings(init), init.info.settings
+        return TermTraining.text_settings(init)
+
+    @staticmethod
+    def default_settings(init: ModelFolder) -> Tree:
+        defaults, settings = TermTraining.default_settings(init), init.info.settings
         if "decoder" not in settings:
-            return text
+            return defaults
         sizes = {key: value for key, value in settings["decoder"].items() if key != "dropout"}
-        return text | {"unet": settings["unet"], "decoder": sizes}
+        return defaults | {"unet": settings["unet"], "decoder": sizes}
 
     @staticmethod
     def plan(config: SatConfig, data: TrainingData[CachedVolume]) -> Tree:
@@ -81,6 +92,18 @@ class SatTraining(TermTraining[SatConfig]):
     def inherited_parts(self, network: nn.Module) -> tuple[str, ...]:
         image = IMAGE_PARTS if self.config.inherit_encoder else ()
         return tuple(dict.fromkeys((*super().inherited_parts(network), *image)))
+
+    def unfitting_tensors(self, network: nn.Module, weights: Mapping[str, Tensor]) -> set[str]:
+        """The user may resize a SAT model's U-Net or decoder, as with SAT's `partial_load`."""
+        if self.init.info.method != self.info.method:
+            return set()
+        state = network.state_dict()
+        return {
+            key
+            for key in state.keys() | weights.keys()
+            if key.partition(".")[0] not in TEXT_PARTS
+            and not (key in state and key in weights and state[key].shape == weights[key].shape)
+        }
 
     def begin(self, network: nn.Module) -> None:
         assert isinstance(network, Sat)

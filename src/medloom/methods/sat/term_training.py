@@ -1,12 +1,14 @@
 """What SAT and its knowledge pre-training share: initialisation, vocabulary and patch size."""
 
+from collections import Counter
+from collections.abc import Mapping
 from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from medloom.core.errors import UserError
+from medloom.core.errors import UserError, counted
 from medloom.core.settings import Shape, Tree
 from medloom.data.preprocessing.fingerprint import fit_patch_size
 from medloom.data.preprocessing.resample_channels import ResampleChannels
@@ -124,11 +126,20 @@ class TermTraining(Training[Config, CachedVolume]):
             return tuple({key.partition(".")[0]: None for key in network.state_dict()})
         return TEXT_PARTS
 
+    def unfitting_tensors(self, network: nn.Module, weights: Mapping[str, Tensor]) -> set[str]:
+        """Returns the tensors that need not be loaded. Any other mismatch is an error."""
+        return set()
+
     def first_network(self) -> tuple[nn.Module, str | None]:
         network, weights = self.network_for(self.info), self.init.weights()
         parts = self.inherited_parts(network)
         keys = {key for key in (*network.state_dict(), *weights) if key.partition(".")[0] in parts}
+        keys -= (unfitting := self.unfitting_tensors(network, weights))
         weights = {key: weight for key, weight in weights.items() if key in keys}
         hint = "Give the sizes that it was trained with, or another model."
         summary = load_pretrained(network, weights, keys, self.init.path, hint)
-        return network, f"{summary} Inherited: {', '.join(parts)}."
+        summary += f" Inherited: {', '.join(parts)}."
+        if counts := Counter(key.partition(".")[0] for key in sorted(unfitting)):
+            by_part = (f"{counted(count, 'tensor')} of {part}" for part, count in counts.items())
+            summary += f" Not loaded, since the sizes differ: {', '.join(by_part)}."
+        return network, summary
