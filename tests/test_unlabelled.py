@@ -87,6 +87,7 @@ def test_augmentation_widens_only_for_few_patients_in_a_long_run(phantoms):
     [
         ({"steps": 4000}, "use", ""),
         ({"steps": 20}, "ignore", "too short"),
+        ({"steps": 400, "crop": [8, 4, 4]}, "ignore", "too short"),
         ({"steps": 4000, "unlabelled": "ignore"}, "ignore", "Leaving out 4 scans without a mask"),
         ({"steps": 4000, "freeze": "encoder"}, "ignore", "untested"),
     ],

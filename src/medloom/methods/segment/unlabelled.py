@@ -13,6 +13,8 @@ from medloom.networks.encoders.families import IMAGE_ENCODERS
 
 MIN_EPOCHS = 200
 """With fewer patches from each labelled scan, the time is better spent on those scans."""
+MIN_PASSES = 50
+"""The patches must also cover each labelled scan this often, or the first teacher is unfinished."""
 LABELLING_SHARE = 0.2
 """Pseudo-labelling may take about this fraction of the compute."""
 LABELLING_COST = 0.7
@@ -58,4 +60,6 @@ def _reason_against(config: SegmentConfig, data: TrainingData[CachedVolume], epo
         return "most training scans have one"
     if config.network in IMAGE_ENCODERS or config.freeze or config.adapt != "fine-tune":
         return "their benefit is untested with this encoder or adaptation"
-    return "the run is too short to gain from them" if epochs < MIN_EPOCHS else ""
+    passes = epochs * math.prod(resolved(config.crop)) / math.prod(data.median_shape())
+    is_short = epochs < MIN_EPOCHS or passes < MIN_PASSES
+    return "the run is too short to gain from them" if is_short else ""
