@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 import medloom
+from medloom.comparison.results import _legends
 from medloom.engine.trainer import Trainer
 from medloom.tasks.embedding.probes import linear_probe
 
@@ -172,3 +173,11 @@ def test_invalid_arguments_exit_2(image_encoder, pictures, tmp_path, capsys, arg
     )
     assert (outcome.status, cause in outcome.err) == (2, True), outcome.err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_model_has_one_curve_even_if_its_plan_changes_with_the_labels():
+    rows = [
+        {"model": model, "input_size": size, "parameters": 2e6}
+        for model, size in [("a", "64"), ("a", "96"), ("b", "64"), ("b", "64")]
+    ]
+    assert _legends(rows) == {"a": "a", "b": "b: 64, 2 M parameters"}

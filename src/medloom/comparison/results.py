@@ -142,8 +142,8 @@ def _sentence(rows: Sequence[Row], pairs: Sequence[Row], subsets: Mapping[float,
         sizes[row["model"], row["baseline"], row["verdict"]].append(subsets[row["fraction"]])
     baselines = defaultdict(list)
     for (model, baseline, verdict), (*others, last) in sizes.items():
-        amounts = [str(subset).partition(" ")[0] for subset in others]
-        baselines[" and ".join([*amounts, str(last)]), model, verdict].append(baseline)
+        amounts = ", ".join(str(subset).partition(" ")[0] for subset in others)
+        baselines[f"{amounts} and {last}" if others else str(last), model, verdict].append(baseline)
     claims = defaultdict(list)
     for (amount, model, verdict), names in baselines.items():
         claims[amount].append(
@@ -173,9 +173,10 @@ def _gain_cells(row: Row, heading: str) -> dict[str, str]:
 
 def write_comparison(out: OutputFolder, result: Comparison) -> None:
     curves: dict[str, dict[int, tuple[float, float, float]]] = defaultdict(dict)
+    legends = _legends(result.rows)
     for row in result.rows:
-        curves[_legend(row)][row["patients"]] = (row["score"], *row["score_interval"])
-    baselines = [_legend(row) for row in result.rows if row["model"] == row["baseline"]]
+        curves[legends[row["model"]]][row["patients"]] = (row["score"], *row["score_interval"])
+    baselines = [legends[row["model"]] for row in result.rows if row["model"] == row["baseline"]]
     plot = label_efficiency_figure(result.metric_title, curves, dashed=baselines)
     sections = [
         Section("Answer", result.sentence, figures=[plot], figure_rem=36),
@@ -190,8 +191,12 @@ def write_comparison(out: OutputFolder, result: Comparison) -> None:
         write_page(page, "Did pre-training help?", {}, sections, result.warnings)
 
 
-def _legend(row: Row) -> str:
-    return f"{row['model']}: {row['input_size']}, {row['parameters'] / 1e6:.3g} M parameters"
+def _legends(rows: Sequence[Row]) -> dict[str, str]:
+    """A model's size is given only if it is one, since a plan may depend on the labelled cases."""
+    sizes = defaultdict(set)
+    for row in rows:
+        sizes[row["model"]].add(f"{row['input_size']}, {row['parameters'] / 1e6:.3g} M parameters")
+    return {name: name if len(own) > 1 else f"{name}: {min(own)}" for name, own in sizes.items()}
 
 
 def _csv_row(row: Row) -> Row:

@@ -196,10 +196,10 @@ class FineTuning(Trials):
         started = time.time()
         TrainingJob(config, candidate.init, run, started).launch(config.devices, nodes=1)
         shutil.rmtree(run.checkpoints, ignore_errors=True)
-        # The median step time is used, so that a pause before a resume does not count.
         times = [line["time"] for line in run.read_metrics()]
-        seconds = float(np.median(np.diff(times))) * len(times) if times[1:] else 0.0
-        seconds += max(0, times[0] - started)  # which includes caching the frozen layers
+        seconds = times[-1] - started  # which includes caching features and pseudo-labelling
+        if saved:  # the median step time is used, so that the pause does not count
+            seconds = float(np.median(np.diff(times))) * len(times) if times[1:] else 0.0
         assert issubclass(self.task, PredictionTask)
         models = Ensemble([load_model(run.model, config.device, config.precision)])
         task = self.task.for_scoring(models, Options(), self.scored)
