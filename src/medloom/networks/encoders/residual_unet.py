@@ -107,4 +107,5 @@ class ResidualUNetEncoder(Encoder[UNetSettings]):
         return tuple(map(tuple, totals.tolist()))
 
     def stages(self) -> list[list[nn.Parameter]]:
-        return [[*part.parameters()] for part in (self.module.stem, *self.module.levels)]
+        stages = ([*part.parameters()] for part in (self.module.stem, *self.module.levels))
+        return [*filter(None, stages)]  # the finest level may be an activation alone
