@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
+from functools import cache
 from itertools import islice
 from typing import TypeVar
 
@@ -33,6 +34,9 @@ def note(message: str) -> None:
 
 def warn(message: str) -> None:
     note(f"warning: {message}")
+
+
+warn_once = cache(warn)
 
 
 def warn_about_scores(message: str, details: Sequence[str] = ()) -> None:

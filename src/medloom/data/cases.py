@@ -189,6 +189,11 @@ def _is_2d(path: Path) -> bool:
     return names.is_2d_image(path) or names.has_suffix(path, names.DICOM)
 
 
+def named_modality(word: str) -> str | None:
+    """Returns the modality of volumes that a word, such as a channel's name, stands for."""
+    return name if (name := modality_name(word)) in ("ct", "mr", "pet") else None
+
+
 def split_channel(path: Path) -> tuple[str, int | None]:
     """Splits nnU-Net's `NAME_0001.nii.gz` into the case name and the channel index."""
     name = names.stem(path)

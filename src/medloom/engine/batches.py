@@ -74,9 +74,9 @@ def micro_batch_indices(size: BatchSize) -> list[Array]:
 class _StepDataset(Dataset[list[Batch]]):
     """This rank's micro-batches for each step, in the order of the step's updates."""
 
-    def __init__(self, method: Method, settings: TrainSettings, world_size: int) -> None:
+    def __init__(self, method: Method, settings: TrainSettings) -> None:
         self.method, self.settings = method, settings
-        self.rank, self.world_size = ranks.rank(), world_size
+        self.rank, self.world_size = ranks.rank(), ranks.world_size()
 
     def __getitem__(self, step: int) -> list[Batch]:
         steps = self.settings.steps or UNKNOWN_STEPS
@@ -111,13 +111,10 @@ def collate_samples(samples: Sequence[Batch], ragged: Container[str]) -> Batch:
 
 
 def load_steps(
-    method: Method, settings: TrainSettings, steps: Iterable[int], world_size: int | None = None
+    method: Method, settings: TrainSettings, steps: Iterable[int]
 ) -> Generator[list[Batch], None, None]:
-    """Yields each step's micro-batches. Closing the generator shuts down the loader's workers.
-
-    A `world_size` gives this rank the part that it would have among so many processes.
-    """
-    dataset, steps = _StepDataset(method, settings, world_size or ranks.world_size()), iter(steps)
+    """Yields each step's micro-batches. Closing the generator shuts down the loader's workers."""
+    dataset, steps = _StepDataset(method, settings), iter(steps)
     if (first := next(steps, None)) is None:
         return
     workers, prefetch = affordable_workers(resolved(settings.workers), lambda: dataset[first])

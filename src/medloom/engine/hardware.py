@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from medloom.core import ranks
 from medloom.core.autocast import autocast
-from medloom.core.console import warn
+from medloom.core.console import warn_once
 from medloom.core.errors import UserError, counted
 from medloom.core.tensors import to_device
 from medloom.engine.heap import keeping_freed_memory
@@ -49,7 +49,7 @@ class Hardware:
         if device.type == "mps" and precision == "fp64":
             raise UserError("MPS has no fp64. Use --device cpu, or --precision fp32.")
         if device.type == "cuda" and precision == "bf16" and _best_precision(device) != "bf16":
-            _warn_once(
+            warn_once(
                 "this GPU has no bf16, which it emulates slowly. A resumed run keeps its "
                 "precision; for a new run, use --precision fp16."
             )
@@ -157,9 +157,6 @@ def _cuda_kernels(tf32: bool) -> Iterator[None]:
         cudnn.benchmark, cudnn.conv.fp32_precision, matmul.fp32_precision = before
 
 
-_warn_once = cache(warn)
-
-
 def _has_own_gpu() -> bool:
     """SLURM's options do not tell whether it binds each task to a GPU, but the visible ones do."""
     return ranks.layout().may_have_own_gpu and torch.cuda.device_count() == 1
@@ -170,7 +167,7 @@ def _best_device(devices: int) -> str:
         return "cuda"
     if NVIDIA_DRIVER.exists() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
         build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
-        _warn_once(
+        warn_once(
             f"this machine has an NVIDIA driver, but this PyTorch, built {build}, finds no GPU, "
             "so the CPU is used. CUDA 13 needs driver 580, and excludes the V100. For an older "
             "driver or GPU, run: pip install --force-reinstall torch torchvision --index-url "

@@ -3,11 +3,10 @@
 import shutil
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache
 from pathlib import Path
 
 from medloom.core import ranks
-from medloom.core.console import warn
+from medloom.core.console import warn_once
 from medloom.engine.method import Batch
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -32,15 +31,10 @@ def affordable_workers(requested: int, load_step: Callable[[], Sequence[Batch]])
         free = shutil.disk_usage(SHARED_MEMORY).free // ranks.layout().devices
         room = max(0, free // (MARGIN * step_bytes) - STEPS_IN_USE)
         if room < min(requested, ahead):
-            _warn_once(room, requested)
+            warn_once(
+                f"{SHARED_MEMORY} has room for only {room} of {requested} data loader workers, "
+                "which may slow the run down. With Docker, add --shm-size=8g or --ipc=host."
+            )
         ahead = min(ahead, room)
     workers = min(requested, ahead)
     return workers, workers and min(2, ahead // workers)
-
-
-@cache
-def _warn_once(workers: int, requested: int) -> None:
-    warn(
-        f"{SHARED_MEMORY} has room for only {workers} of {requested} data loader workers, which "
-        "may slow the run down. With Docker, add --shm-size=8g or --ipc=host."
-    )

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from medloom.data.cases import UNKNOWN, Case, Discovered, Problem, Source, modality_name
+from medloom.data.cases import UNKNOWN, Case, Discovered, Problem, Source, named_modality
 from medloom.data.layouts.contents import left_out
 from medloom.data.layouts.mask_files import scans_named_by
 from medloom.data.layouts.paths import PATIENT_NAMES
@@ -15,10 +15,6 @@ from medloom.io.files import pretty_path
 
 _LAST_WORD = re.compile(r"(?:(?P<case>.*?)[_. -]+)?(?P<channel>[^\W\d_][^\W_]*)")
 SEPARATORS = "_. -"
-
-
-def named_modality(channel: str) -> str | None:
-    return name if (name := modality_name(channel)) in ("ct", "mr", "pet") else None
 
 
 def cases_of_channels(

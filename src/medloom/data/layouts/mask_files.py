@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from medloom.data.cases import modality_name
+from medloom.data.cases import named_modality
 from medloom.data.layouts.paths import IMAGE_FOLDERS, is_among_masks
 from medloom.data.layouts.words import names_masks, names_scans, words_of
 from medloom.io.files import UnusableFile
@@ -75,7 +75,7 @@ def recurring_names(files: Collection[Path]) -> set[str]:
         name
         for name, count in counts.items()
         if count > 1 and name[:1].isalpha() and not (names_scans(name) or _is_numbered(name))
-        if modality_name(name) not in ("ct", "mr", "pet")
+        if not named_modality(name)
     }
 
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from medloom.data.cases import Case, Discovered, Problem, Structure, modality_name
+from medloom.data.cases import Case, Discovered, Problem, Structure, named_modality
 from medloom.data.layouts.contents import left_out
 from medloom.data.layouts.mask_files import (
     MASK_NAMES,
@@ -330,4 +330,4 @@ class _MaskMatcher:
 def _without_contrast(name: str) -> str | None:
     """Removes a modality or sequence suffix: `ana_T1w` becomes `ana`."""
     subject, _, last = name.rpartition("_")
-    return subject if subject and modality_name(last) in ("ct", "mr", "pet") else None
+    return subject if subject and named_modality(last) else None

@@ -13,6 +13,7 @@ from medloom.data.cases import (
     Source,
     Structure,
     modality_name,
+    named_modality,
     split_channel,
 )
 from medloom.data.layouts.channels import distinct_channel_names
@@ -24,7 +25,6 @@ from medloom.data.layouts.columns import (
     read_rows,
     unused_column_warnings,
 )
-from medloom.data.layouts.contrasts import named_modality
 from medloom.data.layouts.dicom import SeriesFinder, with_series
 from medloom.data.layouts.label_columns import read_classes
 from medloom.data.layouts.label_names import source_named_by, source_with_names

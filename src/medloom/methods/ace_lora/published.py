@@ -67,8 +67,8 @@ def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
 
     layers = len({key.partition(".")[0] for key in adapter if key.startswith("layer_")})
     if layers == len(text) + len(image):
-        # An adapter whose logit scale was fixed does not hold it.
-        weights = {"scale": base.weights()["scale"]} if "logit_scale" not in adapter else {}
+        base_weights = base.weights()
+        weights = {"scale": base_weights["scale"]}  # an adapter with a fixed scale does not hold it
         weights |= {adapter_key(key, text, image): weight for key, weight in adapter.items()}
         trainable = {key: own for key, own in network.named_parameters() if own.requires_grad}
         problems = misfits(trainable, weights)
@@ -86,7 +86,7 @@ def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
     info = base.info.model_copy(
         update={"recipe": "ace-lora", "is_base": False, "settings": settings.tree()}
     )
-    return ImportedModel(info, base.weights() | weights, base.tokenizer())
+    return ImportedModel(info, base_weights | weights, base.tokenizer())
 
 
 def _find_adapter(sources: Sequence[str]) -> tuple[Path, Tree]:

@@ -67,7 +67,7 @@ class Byol(nn.Module):
         return nn.Sequential(OrderedDict(encoder=self.encoder, projector=self.projector))
 
     def _project(self, branch: nn.Module, views: Tensor) -> Tensor:
-        encoder, projector = branch.children()
+        encoder, projector = map(branch.get_submodule, ("encoder", "projector"))
         return projector(self.hidden_layer(encoder, views) if self.hidden_layer else encoder(views))
 
     def forward(self, passes: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
@@ -77,7 +77,7 @@ class Byol(nn.Module):
         """
         # The target runs first, while no activations are stored for the backward pass.
         targets = [self._project(self.target, views) for views in passes] if self.target else None
-        projections = [self._project(self._online(), views) for views in passes]
+        projections = [self._project(self, views) for views in passes]
         z, p = torch.cat(projections), torch.cat([self.predictor(view) for view in projections])
         # SimSiam's second pass would repeat the first. Without the detach, the features collapse.
         return z, p, torch.cat(targets) if targets else z.detach()

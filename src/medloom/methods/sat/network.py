@@ -27,11 +27,8 @@ SMOOTH = 1e-7
 class Sat(TermEncoder, PromptedSegmenter):
     def __init__(self, settings: SatModel) -> None:
         super().__init__(settings)
-        unet, decoder, width = (
-            settings.unet,
-            settings.decoder,
-            settings.decoder.width or settings.width,
-        )
+        unet, decoder = settings.unet, settings.decoder
+        width = decoder.width or settings.width
         self.encoder, self.decoder = PlainNet(unet), PlainDecoder(unet)
         self.token_projection = token_projection(unet, width)
         self.query_decoder = QueryDecoder(width, decoder)
