@@ -24,12 +24,23 @@ R = TypeVar("R")
 LOG_LINE_EVERY_S = 15
 
 _score_warnings: ContextVar[list[str]] = ContextVar("score_warnings")
+_is_muted = ContextVar("is_muted", default=False)
 _score_label: ContextVar[str] = ContextVar("score_label")
 
 
 def note(message: str) -> None:
-    if ranks.should_print():
+    if ranks.should_print() and not _is_muted.get():
         print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Prints nothing, for work that is repeated and has already said what it has to say."""
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)
 
 
 def warn(message: str) -> None:

@@ -124,9 +124,22 @@ class ModalitySettings(Settings):
     """Normalisation: `zscore` per scan, `clipped` after SAT's clipping. `auto` fits a CT window."""
 
 
+class Protocol(Settings):
+    modality: str
+    """Modality of the protocol's scans."""
+    scan_spacing_mm: Spacing
+    """Median spacing of the protocol's scans, before resampling."""
+    scan_size_mm: Spacing
+    """Median field of view of the protocol's scans."""
+    spacing_mm: Spacing
+    """Target spacing of the scans that are nearest to this protocol."""
+
+
 class PreprocessingSettings(Settings):
     modalities: Annotated[dict[str, ModalitySettings], Resume.FITTED] = Field(default_factory=dict)
     """Spacing and normalisation by modality (`ct`, `mr`, ...). `ct_2` is a second CT channel."""
+    protocols: Annotated[tuple[Protocol, ...] | Auto, Resume.FITTED] = ()
+    """Acquisition protocols of a SAT model, each with its own spacing. `auto` finds them."""
     window_per_channel: bool = True
     """Whether each of several CT channels gets its own intensity window, as `ct`, `ct_2`, ..."""
     spacing_mm: Spacing | None = None

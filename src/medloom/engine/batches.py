@@ -102,11 +102,11 @@ def load_micro_batch(update: Update, seed: int, step: int, size: int) -> Batch:
 
 
 def collate_samples(samples: Sequence[Batch], ragged: Container[str]) -> Batch:
+    """Stacks each key over the samples that have it."""
+    values = {key: [s[key] for s in samples if key in s] for key in dict.fromkeys(chain(*samples))}
     return {
-        key: torch.cat([sample[key].flatten() for sample in samples])
-        if key in ragged
-        else default_collate([sample[key] for sample in samples])
-        for key in samples[0]
+        key: torch.cat([*map(torch.flatten, parts)]) if key in ragged else default_collate(parts)
+        for key, parts in values.items()
     }
 
 

@@ -21,6 +21,14 @@ _BEFORE_PLANNER: Tree = {
     "swapped_labels": [],
 }
 """The same for runs of `segment` up to format 2."""
+_ONE_PROTOCOL: Tree = {"preparation": {"protocols": []}, "unet": {"residual": False}}
+_BEFORE_SMALL_RECIPES: dict[str, Tree] = {
+    "ace-lora-small": {"cached_views": 0},
+    "sat-knowledge-small": _ONE_PROTOCOL,
+    "sat-small": _ONE_PROTOCOL
+    | {"protocol_crops": [], "batch_dice": False, "decoder": {"fusion": False}},
+}
+"""What the absence of these keys means in a run of any format."""
 _BEFORE_STANDARD_DICOM = {"dicom_intensities": "rescaled"}
 """What the absence of this key means, in a model or a run's `data` of any format."""
 
@@ -43,6 +51,7 @@ def upgrade_run(config: Tree) -> Tree:
     config["data"] = data = _BEFORE_STANDARD_DICOM | data
     if "preparation" in config:
         config = merge({"preparation": {"window_per_channel": False}}, config)
+    config = merge(_BEFORE_SMALL_RECIPES.get(str(config.get("recipe")), {}), config)
     if version == "3":
         return config
     if version == "1":

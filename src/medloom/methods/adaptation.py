@@ -1,46 +1,30 @@
 """Training a head on an encoder: which of the encoder's weights train, and how fast."""
 
-import time
-from abc import abstractmethod
-from collections.abc import Callable
-from functools import partial
 from typing import Any, ClassVar, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from medloom.core import ranks
-from medloom.core.autocast import full_precision
 from medloom.core.console import note
-from medloom.core.errors import UserError, counted
+from medloom.core.errors import UserError
 from medloom.core.settings import Tree
 from medloom.data.training_data import Sample, TrainingData
-from medloom.engine.batches import collate_samples
 from medloom.engine.hardware import Hardware
-from medloom.engine.method import Batch
 from medloom.io.model_folder import ModelFolder
-from medloom.methods.base import Training
 from medloom.methods.budget import Budget
-from medloom.methods.feature_cache import MAX_CACHE_BYTES, STATE, CacheBuilder, FeatureCache
+from medloom.methods.caching import CachingTraining
 from medloom.methods.settings import AdaptedRunConfig
 from medloom.networks.encoders.base import Encoder
-from medloom.networks.encoders.families import encoder_of
+from medloom.networks.encoders.families import ENCODERS, encoder_of
 from medloom.networks.lora import Update, add_weight_updates, merged_state
 
 Config = TypeVar("Config", bound=AdaptedRunConfig)
 
 LORA_LR_SCALE = 10
 """A low-rank update needs about ten times the learning rate of the weight that it changes."""
-TIMED_SAMPLES = 8
 
 
-class AdaptedTraining(Training[Config, Sample]):
-    """A subclass draws and augments samples. This class may replace them with cached features.
-
-    A network that has a `readout` can start from those.
-    """
-
+class AdaptedTraining(CachingTraining[Config, Sample]):
     few_cases: ClassVar[int]
     """With fewer training cases than this, training a ViT's weights would overfit."""
 
@@ -48,33 +32,13 @@ class AdaptedTraining(Training[Config, Sample]):
         self, config: Config, data: TrainingData[Sample], init: ModelFolder | None
     ) -> None:
         super().__init__(config.changed(_implied_settings(config, init)), data, init)
-        self._cache: FeatureCache | None = None
-        self._build_cache: Callable[[], FeatureCache] | None = None
 
-    # What a subclass provides
-
-    @abstractmethod
-    def draw_sample(self, case: int, rng: np.random.Generator) -> Batch: ...
-
-    @abstractmethod
-    def augment_samples(self, batch: Batch) -> Batch:
-        """Returns a batch with the network's input as `image`."""
-
-    def plain_sample(self, case: int) -> Batch | None:
-        """Returns a case as `augment_samples` would if it changed nothing, if that is possible."""
-        return None
-
-    # Samples
-
-    def sample(self, case: int, rng: np.random.Generator) -> Batch:
-        return self._cache.sample(case, rng) if self._cache else self.draw_sample(case, rng)
-
-    def augment(self, batch: Batch) -> Batch:
-        return batch if "image" in batch or f"{STATE}0" in batch else self.augment_samples(batch)
-
-    def batch_of(self, samples: list[Batch], hardware: Hardware) -> Batch:
-        with full_precision(hardware.device):
-            return self.augment(hardware.move(collate_samples(samples, self.ragged), self.on_host))
+    @staticmethod
+    def network_settings(init: ModelFolder) -> Tree:
+        given = ENCODERS[init.info.encoder]
+        family = ENCODERS[given.transfers_as or given.name]
+        sizes = {family.settings_key: init.info.settings[given.settings_key]}
+        return sizes | {"network": family.name}
 
     # The network
 
@@ -117,7 +81,7 @@ class AdaptedTraining(Training[Config, Sample]):
             return
         with torch.random.fork_rng([]):
             network: Any = hardware.place(self.first_network()[0]).eval()
-        encoder, budget = encoder_of(self.info, network), self._budget(network, hardware, deadline)
+        encoder, budget = encoder_of(self.info, network), self.budget(network, hardware, deadline)
         stages, how = encoder.stages(), ""
         if self.config.adapt == "auto":
             config = self.config.changed({"adapt": self._choose(encoder, budget, hardware)})
@@ -126,7 +90,8 @@ class AdaptedTraining(Training[Config, Sample]):
         note(f"  adaptation: {self._description(len(stages) - 1)}{how}")
         if self.config.adapt != "lora":  # which changes every block
             self._freeze(stages)
-        self._plan_cache(network, budget, hardware)
+        views = self.plan_cache(network, self.config.adaptation.cached_views, budget, hardware)
+        self.config = self.config.changed({"adaptation": {"cached_views": views}})
 
     def _choose(self, encoder: Encoder[Any], budget: Budget, hardware: Hardware) -> str:
         """Trains as much of a ViT as the labels and the time allow."""
@@ -138,38 +103,6 @@ class AdaptedTraining(Training[Config, Sample]):
         # A dry run may plan for a GPU on a machine that has none.
         is_cpu = hardware.device.type == "cpu" and not self.config.device.startswith("cuda")
         return budget.adaptation(last_blocks, is_cpu)
-
-    def _plan_cache(self, network: Any, budget: Budget, hardware: Hardware) -> None:
-        frozen = network.readout.frozen_fraction if hasattr(network, "readout") else 0
-        builder, views = CacheBuilder(self, network, hardware), self.config.adaptation.cached_views
-        if views == "auto":
-            views = budget.cached_views(frozen) if frozen else 0
-            views = views and min(views, MAX_CACHE_BYTES // builder.bytes_per_view())
-            self.config = self.config.changed({"adaptation": {"cached_views": views}})
-        if frozen and views:
-            note(f"  frozen layers: computed once, for {counted(views, 'view')} of each case")
-            self._build_cache = partial(builder.build, views)
-
-    def fill_cache(self) -> None:
-        if self._build_cache:
-            self._cache, self._build_cache = self._build_cache(), None
-
-    def _budget(self, network: Any, hardware: Hardware, deadline: float | None) -> Budget:
-        config = self.config
-        if config.steps or deadline is None:
-            return Budget(epochs=(config.steps or 0) * config.batch_size / self.train_size)
-        if not hasattr(network, "readout"):
-            return Budget()
-        rng = np.random.default_rng(0)
-        samples = [self.draw_sample(n % self.train_size, rng) for n in range(TIMED_SAMPLES)]
-        images, seconds = self.batch_of(samples, hardware)["image"], []
-        for _ in range(3):  # the first pass also allocates memory and chooses kernels
-            started = time.perf_counter()
-            with torch.no_grad(), hardware.autocast():
-                network.readout(network.encoder_input(images))[-1].sum().item()
-            seconds.append((time.perf_counter() - started) / TIMED_SAMPLES / ranks.world_size())
-        passes = (deadline - time.time()) / min(seconds) - self.validation_size
-        return Budget(forward_passes=ranks.gather(max(passes, 0) / self.train_size)[0])
 
     def _description(self, depth: int) -> str:
         settings = self.config.adaptation

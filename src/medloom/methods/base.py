@@ -14,14 +14,16 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from medloom.core import ranks
+from medloom.core.console import collecting_score_warnings, muted
 from medloom.core.settings import Tree
 from medloom.data.cases import Case
-from medloom.data.checks import nesting_in
+from medloom.data.checks import CheckedCase, nesting_in
 from medloom.data.preprocessing.base import Preprocessor
 from medloom.data.training_data import Sample, TrainingData
 from medloom.engine.batches import evenly_spaced
 from medloom.engine.hardware import Hardware
-from medloom.engine.method import Method, Validation
+from medloom.engine.method import Method, Scores, Validation
+from medloom.inference.model import Ensemble
 from medloom.io.files import UnusableFile, pretty_path
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.volume import Array
@@ -32,7 +34,7 @@ from medloom.networks.encoders.families import ENCODERS, encoder_of
 from medloom.networks.lora import has_lora, merge_lora
 from medloom.networks.weights import load_initial_weights
 from medloom.report.page import Section
-from medloom.tasks.base import PredictionTask, Task
+from medloom.tasks.base import Options, PredictionTask, Task
 from medloom.tasks.embedding.task import Embedding
 from medloom.tasks.novelty import typical_features
 
@@ -60,6 +62,8 @@ class Training(Method, Generic[Config, Sample]):
     """The tokenizer of a model that reads text."""
     unlabelled: Sequence[Sample] = ()
     """Those of the data's unlabelled scans that it learns from."""
+    outside_sets: Mapping[str, Sequence[CheckedCase]] = {}
+    """The cases of each external data set that validation also scores."""
 
     def __init__(
         self, config: Config, data: TrainingData[Sample], init: ModelFolder | None
@@ -210,18 +214,36 @@ class Training(Method, Generic[Config, Sample]):
 
     def validate(self, network: nn.Module, cases: Sequence[int]) -> Validation:
         if not cases:
-            return Validation({}, {})
+            return Validation(self._outside_scores(network, 1), {})
         task, chosen = self._validation_task(network, cases)
         scores: Sequence[Any] = task.score_cases(chosen)
         fitted: Tree = {}
         if self.config.postprocessing == "auto":
             scores, fitted = task.fit_postprocessing(chosen, scores)
         metrics, rows = task.monitor(chosen, scores)
+        metrics |= self._outside_scores(network, len(cases) / self.validation_size)
         return Validation(metrics, dict(zip(cases, rows, strict=True)), scores, fitted)
+
+    def outside_task(
+        self, network: nn.Module, cases: Sequence[CheckedCase]
+    ) -> PredictionTask[Any, Any, Any, Any]:
+        assert issubclass(self.task, PredictionTask)
+        return self.task.for_scoring(Ensemble([self.as_model(network)]), Options(), cases)
+
+    def _outside_scores(self, network: nn.Module, fraction: float) -> Scores:
+        """Returns each set's main metric, on as large a fraction of its cases as `val` gets."""
+        scores: Scores = {}
+        for name, cases in self.outside_sets.items():
+            chosen = [cases[n] for n in evenly_spaced(len(cases), math.ceil(fraction * len(cases)))]
+            with muted(), collecting_score_warnings():
+                task, scored = self.outside_task(network, cases), [entry.case for entry in chosen]
+                metrics = task.summarise(name, scored, task.score_cases(scored)).metrics
+            scores |= {f"{name}/{metric}": metrics[metric] for metric in [*metrics][:1]}
+        return scores
 
     def score_table(self, network: nn.Module, validation: Validation) -> list[dict[str, str]]:
         """Returns the last validation's metrics with their intervals. Every process calls it."""
-        if not validation.scores:
+        if not validation.by_case:
             return []
         task, cases = self._validation_task(network, validation.by_case, validation.fitted)
         main, *self._extra_tables = task.tables(task.summarise("val", cases, validation.details))
@@ -230,7 +252,7 @@ class Training(Method, Generic[Config, Sample]):
     def sections(self, network: nn.Module, validation: Validation) -> list[Section]:
         """Returns the rest of the report. The first process calls it, after `score_table`."""
         task, cases = self._validation_task(network, validation.by_case, validation.fitted)
-        if not validation.scores:
+        if not validation.by_case:
             return task.training_example(*task.from_cache(self.data.train[:1]))
         return self._extra_tables + task.figures(cases, validation.details)
 

@@ -51,7 +51,7 @@ class FeatureCache:
 
 class CacheBuilder:
     def __init__(self, training: Any, network: Any, hardware: Hardware) -> None:
-        """`training` is an `AdaptedTraining`, and the frozen layers of `network` are marked."""
+        """`training` is a `CachingTraining`, and the frozen layers of `network` are marked."""
         self.training, self.network, self.hardware = training, network, hardware
         self.batch_size = min(training.validation_batch, 16)
 

@@ -28,10 +28,12 @@ from medloom.networks.settings import (
     PYRAMID_STRIDE,
     BackboneSettings,
     HybridEncoderSettings,
+    PlainUNetSettings,
     UNetSettings,
 )
 
 Adapt = Literal["probe", "last-blocks", "lora", "fine-tune"]
+CachedViews = Annotated[Annotated[int, Field(ge=0)] | Auto, Resume.MEASURED]
 PLANNED = (
     *(f"augment.{key}" for key in ("flip", "elastic", "bias_field", "blur", "low_resolution")),
     *(f"augment.{key}" for key in ("warp", "rotation_degrees", "zoom")),
@@ -56,6 +58,8 @@ class RunIdentity(Settings):
     """Initial weights: a pretrained model to start from."""
     postprocessing: Literal["auto", "none"] = "auto"
     """Postprocessing fitted on `val`: calibration, or the removal of a mask's stray parts."""
+    outside_sets: Annotated[dict[str, str], Resume.PATH] = Field(default_factory=dict)
+    """External data sets, by name, that each validation also scores. Nothing is fitted on them."""
 
 
 # pydantic lists the last base's fields first, and `config.yaml` follows that order.
@@ -133,7 +137,7 @@ class AdaptationSettings(Settings):
     """Layer-wise learning-rate decay: the factor from each block of `--init` to the one before."""
     lora_rank: Count = 8
     """LoRA rank."""
-    cached_views: Annotated[Annotated[int, Field(ge=0)] | Auto, Resume.MEASURED] = 0
+    cached_views: CachedViews = 0
     """Cached views of each case, for the frozen layers. 0 computes those anew in every step."""
 
 
@@ -155,6 +159,11 @@ class NetworkChoice(Settings):
     """Sizes of the U-Net."""
 
     @property
+    def takes_single_slices(self) -> bool:
+        """Whether a side of the patch size may be 1, whatever `patch_size_multiple` says."""
+        return False
+
+    @property
     def patch_size_multiple(self) -> Shape:
         """Each side of the patch size must be a multiple of these."""
         if self.network == "hybrid":
@@ -165,11 +174,27 @@ class NetworkChoice(Settings):
         return x, y, z
 
 
-class WholeCaseModel(NetworkChoice, VolumeModelSettings, ImageModelSettings):
+class EncoderChoice(NetworkChoice):
+    """The settings of a method that can also put a head on SAT's image encoder."""
+
+    sat_unet: PlainUNetSettings = PlainUNetSettings()
+    """Sizes of SAT's image encoder. A SAT model as `--init` sets them."""
+
+    @property
+    def takes_single_slices(self) -> bool:
+        return self.network == "sat" and self.sat_unet.residual
+
+    @property
+    def patch_size_multiple(self) -> Shape:
+        is_sat = self.network == "sat"
+        return (self.sat_unet.token_size,) * 3 if is_sat else super().patch_size_multiple
+
+
+class WholeCaseModel(EncoderChoice, VolumeModelSettings, ImageModelSettings):
     """The data decides whether the 2D or the 3D settings are used."""
 
-    network: Literal["hybrid", "unet"] = "hybrid"
-    """3D encoder: HySparK's, or the residual U-Net's. `--init` selects it."""
+    network: Literal["hybrid", "unet", "sat"] = "hybrid"
+    """3D encoder: HySparK's, the residual U-Net's, or SAT's. `--init` selects it."""
     readout_blocks: Annotated[int, Field(ge=0)] = 0
     """Blocks of a ViT that the head reads, evenly spaced. With 0 it reads the ViT's own output."""
 

@@ -30,6 +30,7 @@ from medloom.methods.settings import WholeCaseConfig
 from medloom.networks.encoders.base import Encoder
 from medloom.networks.encoders.families import ENCODERS, IMAGE_ENCODERS, encoder_of
 from medloom.networks.encoders.hybrid import HybridEncoder
+from medloom.networks.encoders.plain_unet import SatEncoder
 from medloom.networks.encoders.residual_unet import ResidualUNetEncoder
 from medloom.networks.heads import Classifier
 from medloom.tasks.embedding.probes import estimate_batch_norm
@@ -42,10 +43,8 @@ MIN_COVERAGE = 0.5
 
 class WholeCaseTraining(AdaptedTraining[Config, Any], ImageTraining[Config, Any]):
     preprocessors = (Resize, Resample)
-    encoders = (*IMAGE_ENCODERS.values(), HybridEncoder, ResidualUNetEncoder)
-    init_hint = (
-        "Give a model on an encoder of timm or transformers, or a 3D one of hyspark or segment."
-    )
+    encoders = (*IMAGE_ENCODERS.values(), HybridEncoder, ResidualUNetEncoder, SatEncoder)
+    init_hint = "Give an encoder of timm or transformers, or a 3D model of hyspark, segment or SAT."
     on_host, ragged = ImageTraining.on_host + patches.PATCH_HOST_KEYS, patches.PATCH_RAGGED_KEYS
     few_cases = 500
     prior_precision: ClassVar[float]
@@ -67,8 +66,10 @@ class WholeCaseTraining(AdaptedTraining[Config, Any], ImageTraining[Config, Any]
 
     @staticmethod
     def network_settings(init: ModelFolder) -> Tree:
-        network = {} if init.info.encoder in IMAGE_ENCODERS else {"network": init.info.encoder}
-        return AdaptedTraining.network_settings(init) | network
+        settings = AdaptedTraining.network_settings(init)
+        if init.info.encoder in IMAGE_ENCODERS:
+            del settings["network"]  # which only chooses among the 3D encoders
+        return settings
 
     def describe(self) -> dict[str, str]:
         return super().describe() if self.data.dimensions == 2 else {}

@@ -18,10 +18,16 @@ from medloom.io.volume import Array
 from medloom.networks.encoders.base import Checkpointable, Encoder
 from medloom.networks.encoders.hybrid import Block, ChannelMixer
 from medloom.networks.encoders.residual_unet import Residual
-from medloom.networks.ops.convolutions import Conv, ConvTranspose, Pointwise, channels_last
+from medloom.networks.ops.convolutions import (
+    Conv,
+    ConvTranspose,
+    Pointwise,
+    channels_last,
+    repeat_single_slices,
+)
 from medloom.networks.ops.norms import InstanceNorm
 from medloom.networks.readout import BlockReadout, PooledReadout
-from medloom.networks.settings import HybridEncoderSettings, UNetSettings
+from medloom.networks.settings import HybridEncoderSettings, PlainUNetSettings, UNetSettings
 
 Decoder = tuple[nn.ModuleList, Sequence[int]]
 """The stages from fine to coarse, and each one's output channels. A stage takes the coarser stage's
@@ -72,6 +78,7 @@ class EncoderDecoder(Segmenter):
         self.decoder, widths = DECODERS[encoder.default_decoder](encoder)
         self.heads = nn.ModuleList(Pointwise(width, classes) for width in widths[:scales])
         self.stride, self.spatial_dims = encoder.strides[-1], spatial_dims
+        self._takes_single_slices = encoder.takes_single_slices
 
     def decode(self, volumes: Tensor, started: Sequence[Tensor] = ()) -> list[Tensor]:
         *skips, x = self._feature_maps(volumes)
@@ -86,7 +93,10 @@ class EncoderDecoder(Segmenter):
         if inputs.ndim == 4 and self.spatial_dims == 2:
             return as_images(self.forward(as_slices(inputs)))
         shape = inputs.shape[2:]
-        x, y, z = (-side % stride for side, stride in zip(shape, self.stride, strict=True))
+        x, y, z = (
+            0 if side == 1 and self._takes_single_slices else -side % stride
+            for side, stride in zip(shape, self.stride, strict=True)
+        )
         if not (x or y or z):
             return super().forward(inputs)
         return super().forward(F.pad(inputs, (0, z, 0, y, 0, x)))[:, :, *map(slice, shape)]
@@ -99,6 +109,15 @@ def unet_decoder(encoder: Encoder[UNetSettings]) -> Decoder:
     return nn.ModuleList(map(stage, widths[1:], widths, kernels, strides)), widths[:-1]
 
 
+def isotropic_decoder(settings: PlainUNetSettings) -> Decoder:
+    """Builds the residual U-Net's decoder for SAT's encoder, whose levels each halve all axes."""
+    stage = partial(UNetStage, kernel=(3, 3, 3), stride=(2, 2, 2), has_norm=not settings.residual)
+    stages = nn.ModuleList(map(stage, settings.widths[1:], settings.widths))
+    if settings.residual:
+        repeat_single_slices(stages)
+    return stages, settings.widths[:-1]
+
+
 def mednext_decoder(encoder: Encoder[HybridEncoderSettings]) -> Decoder:
     """Builds the MedNeXt-style decoder with which HySparK is fine-tuned."""
     # As published, the stages take the encoder's expansions in reverse order.
@@ -109,6 +128,7 @@ def mednext_decoder(encoder: Encoder[HybridEncoderSettings]) -> Decoder:
 DECODERS: dict[str | None, Callable[[Encoder[Any]], Decoder]] = {
     "unet": unet_decoder,
     "mednext": mednext_decoder,
+    "isotropic": lambda encoder: isotropic_decoder(encoder.settings),
 }
 
 
@@ -122,7 +142,7 @@ class UNetStage(Checkpointable):
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
         # Adding the skip, where nnU-Net concatenates it, halves the work of the next convolution.
-        return self.mix(self.up(x) + skip)
+        return self.mix(self.up.onto(x, skip) + skip)
 
 
 class MedNeXtStage(Checkpointable):

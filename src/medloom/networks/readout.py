@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from functools import reduce
 from itertools import takewhile
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from medloom.networks.encoders.base import Encoder
+from medloom.networks.encoders.transformer import Transformer
 from medloom.networks.ops.norms import at_least_float32
 
 CENTRE_SIGMA = 0.2
@@ -62,6 +64,32 @@ class PyramidReadout(PooledReadout):
 
     def start(self, inputs: Tensor) -> list[Tensor]:
         return self.encoder.feature_maps(inputs)[-len(self.widths) :]
+
+
+class TokenReadout(Readout):
+    """The (B, N, D) tokens after a ViT's last block and its norm."""
+
+    def __init__(self, encoder: nn.Module, vit: Transformer) -> None:
+        self.encoder, self.vit, self.widths = encoder, vit, (vit.width,)
+
+    @property
+    def _frozen_blocks(self) -> int:
+        """The last block always runs, so that its attention can be read."""
+        return len([*takewhile(_is_frozen, self.vit.stages(self.encoder)[1:-1])])
+
+    @property
+    def frozen_fraction(self) -> float:
+        return self._frozen_blocks / len(self.vit.blocks)
+
+    def start(self, inputs: Tensor) -> list[Tensor]:
+        return [self._run(self.vit.embed(inputs), range(self._frozen_blocks))]
+
+    def finish(self, state: list[Tensor]) -> list[Tensor]:
+        blocks = range(self._frozen_blocks, len(self.vit.blocks))
+        return [self.vit.norm(self._run(at_least_float32(state[0]), blocks))]
+
+    def _run(self, tokens: Tensor, blocks: range) -> Tensor:
+        return reduce(lambda x, block: self.vit.run(block, x), blocks, tokens)
 
 
 class BlockReadout(Readout):

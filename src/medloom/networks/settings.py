@@ -146,6 +146,8 @@ class PlainUNetSettings(Settings):
     """Input channels: the number of copies of the scan that the network receives."""
     projection_width: Count = 768
     """Hidden width of the MLP that projects the features of all levels to a token."""
+    residual: bool = False
+    """Whether it has `segment`'s residual blocks and weight standardisation, in place of SAT's."""
 
     @property
     def token_size(self) -> int:
@@ -154,6 +156,17 @@ class PlainUNetSettings(Settings):
 
     def blocks_at(self, level: int) -> int:
         return self.blocks if level else self.finest_blocks or self.blocks
+
+    def as_residual(self) -> UNetSettings:
+        """Returns the residual encoder with as many convolutions at each level."""
+        return UNetSettings(
+            widths=self.widths,
+            blocks=max(1, self.blocks - 1),
+            finest_blocks=self.blocks_at(0) - 1,
+            normalisation="weight",
+            strides=((2, 2, 2),) * (len(self.widths) - 1),
+            kernels=((3, 3, 3),) * len(self.widths),
+        )
 
 
 class LoraSettings(Settings):

@@ -58,12 +58,15 @@ def _from_init(request: Request, init: ModelFolder) -> RunConfig:
     training, info = request.method.training, init.info
     preprocessor, encoder = preprocessor_of(info), ENCODERS[info.encoder]
     has_same_input, is_2d = (
-        type(preprocessor) in training.preprocessors,
+        any(
+            isinstance(preprocessor, kind) and preprocessor.spatial_dims == kind.spatial_dims
+            for kind in training.preprocessors
+        ),
         info.encoder in IMAGE_ENCODERS,
     )
     if not (
         (has_same_input or is_2d)
-        and encoder in training.encoders
+        and {encoder.name, encoder.transfers_as} & {family.name for family in training.encoders}
         and info.settings.keys() >= {*training.init_needs}
     ):
         raise UserError(

@@ -1,7 +1,7 @@
 """The documents of a run: its `report.html`, and the model card, which is a model's `README.md`."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from textwrap import indent
 from typing import Any
 
@@ -171,14 +171,14 @@ def write_run_report(
     )
     sections = [
         Section("Validation", about_scores, table=scores),
-        Section("Curves", figures=_curves(run)),
+        Section("Curves", figures=_curves(run, training.outside_sets)),
         *training.sections(network, last),
         Section("Settings", code=run.config.read_text(encoding="utf-8"), folded=True),
     ]
     write_page(run.report, f"Run {run.path.name}", facts, sections, warnings)
 
 
-def _curves(run: RunFolder) -> list[ReportFigure]:
+def _curves(run: RunFolder, outside_sets: Container[str]) -> list[ReportFigure]:
     lines = run.read_metrics()
 
     def by_step(name: str) -> dict[int, float]:
@@ -191,6 +191,8 @@ def _curves(run: RunFolder) -> list[ReportFigure]:
             name = key.removeprefix("val_")
             words = " ".join(SPELLINGS.get(word, word) for word in name.split("_"))
             curves.append(curve_figure(f"Validation {words}", {name: by_step(key)}))
+        elif key.removeprefix("val_").partition("/")[0] in outside_sets:
+            curves.append(curve_figure(key.removeprefix("val_"), {key: by_step(key)}))
         elif key in MONITORED:
             curves.append(curve_figure(MONITORED[key], {key: by_step(key)}))
     return [*curves, curve_figure("Learning rate", {"lr": by_step("lr")})]

@@ -32,15 +32,17 @@ class RunRecords:
             inherited = earlier.own | earlier.inherited
         return cls(Learnt(record_of(cases.learnt_from, private), inherited), private)
 
-    def warn_of_leaks(self, cases: TrainingCases, has_local_ids: bool) -> None:
-        if not cases.val:
+    def warn_of_leaks(
+        self, scored: Sequence[CheckedCase], noun: str, cases: TrainingCases, has_local_ids: bool
+    ) -> None:
+        if not scored:
             return
-        check = LeakCheck.of(cases.val, cases.learnt_from, self.private, has_local_ids)
+        check = LeakCheck.of(scored, cases.learnt_from, self.private, has_local_ids)
         own = check.leaks(self.learnt.own)
         pairs = zip(check.leaks(self.learnt.inherited), own, strict=True)
         inherited = [leak if leak > known else Leak.NONE for leak, known in pairs]
-        warn_of_leaks(cases.val, own, TRAINED, "validation scans")
-        warn_of_leaks(cases.val, inherited, INIT_TRAINED, "validation scans")
+        warn_of_leaks(scored, own, TRAINED, noun)
+        warn_of_leaks(scored, inherited, INIT_TRAINED, noun)
 
     def model_fields(self) -> Tree:
         return {"training_record": self.learnt.own, "init_record": self.learnt.inherited}

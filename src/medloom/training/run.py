@@ -37,6 +37,7 @@ from medloom.training.cases import (
 from medloom.training.leaks import RunRecords
 from medloom.training.memory import fit_to_memory
 from medloom.training.outputs import RunOutputs
+from medloom.training.outside_sets import read_outside_sets
 from medloom.training.plan import fit_to_machine, indented, layouts_with_samples, summary_of
 from medloom.training.resume import (
     refuse_other_inputs,
@@ -119,8 +120,11 @@ class TrainingJob:
             )
         uses_batch_norm = _check_network(training)
         records = RunRecords.of(cases, init, run) if ranks.is_first() else None
-        if records:
-            records.warn_of_leaks(cases, config.data.patient_ids == "per-source")
+        training.outside_sets = read_outside_sets(training)
+        scored = {f"scans of {name}": own for name, own in training.outside_sets.items()}
+        for noun, own in ({"validation scans": cases.val} | scored).items():
+            if records:
+                records.warn_of_leaks(own, noun, cases, config.data.patient_ids == "per-source")
         threads = max(1, resolved(config.threads) // config.devices)
         with explaining_failures(run.path), hardware.configured(threads, config.tf32):
             deadline, training.config = self.started + 60 * (config.minutes or 0), config

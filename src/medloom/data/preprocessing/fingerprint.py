@@ -44,7 +44,7 @@ def fit_preprocessing(
         requested = settings.modalities.get(modality, ModalitySettings())
         spacing, intensity = settings.spacing_mm or requested.spacing_mm, requested.intensity
         if spacing == "auto":
-            spacing = _typical_spacing(matching, slice_axis, settings)
+            spacing = typical_spacing(matching, slice_axis, settings)
         if is_single_slice(matching[0].stats.spacing_mm):
             spacing = (spacing[0], spacing[1], IMAGE_THICKNESS_MM)
         if intensity == "auto":
@@ -94,7 +94,7 @@ def _slice_axis(cases: Sequence[CheckedCase]) -> int | None:
     return None if all("ct" in checked.stats.modalities for checked in cases) else axis
 
 
-def _typical_spacing(
+def typical_spacing(
     cases: Sequence[CheckedCase], slice_axis: int | None, settings: PreprocessingSettings
 ) -> Spacing:
     grids = [checked.grid(slice_axis) for checked in cases]

@@ -29,6 +29,7 @@ from medloom.data.in_memory import (
 )
 from medloom.data.preprocessing.base import Cached, Cases, Preprocessor, ScanInput
 from medloom.data.preprocessing.fingerprint import fit_image_pixels, fit_preprocessing
+from medloom.data.preprocessing.protocols import fit_protocols
 from medloom.data.preprocessing.resize import fit_images
 from medloom.data.preprocessing.volumes import (
     CLIPPED_HU,
@@ -54,6 +55,7 @@ from medloom.io.volume import THICK_SLICE_RATIO, Array, left_right_axis
 class Resample(Preprocessor[LoadedCase]):
     name, spatial_dims, settings_keys = "resample", 3, ("preparation", "crop")
     training_keys = ("augment", "crop_voxels", "crops_per_scan")
+    has_protocols = False
 
     def __init__(self, info: ModelInfo) -> None:
         super().__init__(info)
@@ -102,7 +104,12 @@ class Resample(Preprocessor[LoadedCase]):
         requested = check(PreprocessingSettings, config["preparation"])
         if cls.spatial_dims == 3 and (requested.image_pixels or requested.white):
             raise UserError("preparation.image_pixels and preparation.white are for 2D images.")
+        if requested.protocols and not cls.has_protocols:
+            raise UserError("preparation.protocols is for SAT, which learns many data sets.")
         fitted = fit_preprocessing(requested, train)
+        if requested.protocols == "auto":
+            protocols = fit_protocols(requested, train, resolved(fitted.slice_axis))
+            fitted = fitted.model_copy(update={"protocols": protocols})
         for name in sorted(requested.modalities.keys() - fitted.modalities.keys()):
             note(f"No training scan is {name}, so the preprocessing for {name} is not used.")
         return {"preparation": fitted.tree()}
@@ -239,15 +246,16 @@ class Resample(Preprocessor[LoadedCase]):
                 vectors.append(encode(pad_centred(patch, self.patch_size)[None]).to(like.dtype))
             yield torch.cat(vectors).mean(0).cpu()
 
+    def _intensities(self, modality: str) -> str:
+        if isinstance(intensity := self.settings.modalities[modality].intensity, IntensityWindow):
+            return f"clipped to {intensity.low:g}..{intensity.high:g}"
+        return f"each scan {'clipped and ' * (intensity == 'clipped')}z-score normalised"
+
     def summary(self) -> dict[str, str]:
-        lines = {}
-        for name, modality in self.settings.modalities.items():
-            spacing, intensity = format_size(resolved(modality.spacing_mm)), modality.intensity
-            lines[name] = f"{spacing} mm, " + (
-                f"clipped to {intensity.low:g}..{intensity.high:g}"
-                if isinstance(intensity, IntensityWindow)
-                else f"each scan {'clipped and ' * (intensity == 'clipped')}z-score normalised"
-            )
+        lines = {
+            name: f"{format_size(resolved(modality.spacing_mm))} mm, {self._intensities(name)}"
+            for name, modality in self.settings.modalities.items()
+        }
         if (axis := self.settings.slice_axis) is not None:
             lines["thick slices"] = f"stacked along axis {axis}, whatever a scan's tilt"
         return lines | {"patch size": format_size(self.patch_size)}

@@ -3,15 +3,18 @@
 Such a model adds the modality to every prompt, so `predict` never guesses the modality.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, zip_longest
 
 from medloom.core.console import warn
 from medloom.core.errors import UserError, did_you_mean
-from medloom.core.settings import Tree
+from medloom.core.results import format_size
+from medloom.core.settings import Shape, Spacing, Tree, merge, resolved
 from medloom.data.cases import UNKNOWN, Case, modality_name
 from medloom.data.checks import CheckedCase
 from medloom.data.preprocessing.base import Cases
+from medloom.data.preprocessing.protocols import protocol_index
 from medloom.data.preprocessing.resample import Resample, unseen_modality
 from medloom.data.reading import LoadedCase, infer_modality
 from medloom.io.files import UnusableFile, pretty_path, read_json
@@ -21,11 +24,51 @@ from medloom.io.names import stem
 
 
 class ResampleChannels(Resample):
-    name = "resample_channels"
+    name, has_protocols = "resample_channels", True
 
     def __init__(self, info: ModelInfo) -> None:
         super().__init__(info)
         self.known = [name for [name] in info.modalities]
+        self.protocols = resolved(self.settings.protocols)
+        self.patch_sizes: Sequence[Shape] = [*map(tuple, info.settings.get("protocol_crops", ()))]
+        """The patch size of each protocol. If there are none, all have `patch_size`."""
+
+    def patch_size_for(self, modality: str, spacing_mm: Spacing) -> Shape:
+        """Returns the patch size for a preprocessed scan."""
+        if not self.patch_sizes:
+            return self.patch_size
+        return self.patch_sizes[protocol_index(self.protocols, modality, spacing_mm)]
+
+    def inherited_settings(self) -> Tree:
+        """The spacings of protocols are found again, since new data may have other ones."""
+        unplanned = {name: {"spacing_mm": "auto"} for name in self.parameters if self.protocols}
+        return merge(super().inherited_settings(), {"preparation": {"modalities": unplanned}})
+
+    def summary(self) -> dict[str, str]:
+        if not self.protocols:
+            return super().summary()
+        lines = {}
+        for protocol, size in zip_longest(self.protocols, self.patch_sizes):
+            scans = f"{protocol.modality} of {format_size([*map(round, protocol.scan_size_mm)])} mm"
+            lines[scans] = (
+                f"{format_size(protocol.spacing_mm)} mm, {self._intensities(protocol.modality)}, "
+                f"patch size {format_size(size or self.patch_size)}"
+            )
+        return lines
+
+    def describe(self, input_shape: Sequence[int]) -> Tree:
+        description = super().describe(input_shape)
+        if not self.protocols:
+            return description
+        description["steps"].insert(
+            1,
+            "Of the `protocols` with the scan's modality, take the one whose `scan_spacing_mm` and "
+            "`scan_size_mm` are nearest to the scan's, by the sum of squared log ratios. Its "
+            "`spacing_mm` replaces the modality's. The graph suits those with its `window`.",
+        )
+        pairs = zip_longest(self.protocols, self.patch_sizes)
+        protocols = [entry.tree() | {"window": size or input_shape} for entry, size in pairs]
+        return description | {"protocols": protocols}
 
     @staticmethod
     def channel_order(info: ModelInfo) -> None:

@@ -21,6 +21,7 @@ from medloom.data.labels import Labels
 from medloom.data.masks import Overlaps, values_in
 from medloom.data.preprocessing.base import ScanInput
 from medloom.data.preprocessing.images import at_common_size, in_unit_range
+from medloom.data.preprocessing.protocols import target_spacing
 from medloom.data.reading import LoadedCase, blaming_memory_on, load_case
 from medloom.data.settings import IntensityWindow, PreprocessingSettings
 from medloom.data.voxel_sets import VoxelSet
@@ -40,12 +41,13 @@ def preprocess_volume(
     """Resamples, crops and normalises a reoriented image. `path` names it in messages."""
     channels = settings.of_channels(modalities)
     intensities = [channel.intensity for channel in channels]
+    spacing_mm = target_spacing(settings, modalities[0], image.grid)
     if is_converted(path):
         if any(intensity != "clipped" for intensity in intensities):
             raise UnusableFile(
                 path, "is already normalised in SAT's way, which this model is not. Give the scan."
             )
-        return _resampled(image, resolved(channels[0].spacing_mm), path)
+        return _resampled(image, spacing_mm, path)
     windowed = any(intensity != "zscore" for intensity in intensities)
     # Zeros are cropped before resampling, which would blur them into the edge. With an intensity
     # window, cropping comes after resampling, as in the published code.
@@ -56,7 +58,7 @@ def preprocess_volume(
     if settings.image_pixels:
         image = at_common_size(image, resolved(settings.image_pixels))
     else:
-        image = _resampled(image, resolved(channels[0].spacing_mm), path)
+        image = _resampled(image, spacing_mm, path)
     if settings.trim and windowed:
         image = _crop_to_foreground(image, intensities)
 
@@ -191,9 +193,13 @@ def cache_volumes(
     cached = []
     for case, folder in zip(cases, folders, strict=True):
         _, x, y, z = _mapped(folder, "image").shape
-        spacing_mm = resolved(settings.modalities[case.stats.modalities[0]].spacing_mm)
-        cached.append(CachedVolume(case, folder, (x, y, z), spacing_mm))
+        cached.append(CachedVolume(case, folder, (x, y, z), _spacing_of(case, settings)))
     return cached
+
+
+def _spacing_of(checked: CheckedCase, settings: PreprocessingSettings) -> Spacing:
+    grid = checked.grid(resolved(settings.slice_axis))
+    return target_spacing(settings, checked.stats.modalities[0], grid)
 
 
 def _folder(checked: CheckedCase, settings: PreprocessingSettings) -> Path:
@@ -202,6 +208,8 @@ def _folder(checked: CheckedCase, settings: PreprocessingSettings) -> Path:
     key: list[object] = [stats.input_digest, stats.mask_digest, stats.spacing_mm, settings.trim]
     key += [channels, stats.modalities, is_converted(Path(stats.items[0].path))]
     key += [settings.image_pixels, settings.white] * bool(settings.image_pixels or settings.white)
+    if settings.protocols:
+        key += [_spacing_of(checked, settings)]
     if slice_axis is not None:  # the header then decides the order of the axes
         key += [checked.grid(slice_axis).affine[:3, :3].round(3).tolist(), slice_axis]
     return entry_path("prepared", json.dumps(key))

@@ -21,6 +21,7 @@ from medloom.data.settings import ViewSettings
 from medloom.data.text import Tokenizer, sample_sentences
 from medloom.data.training_data import TrainingData
 from medloom.engine.batches import evenly_spaced
+from medloom.engine.hardware import Hardware
 from medloom.engine.method import Batch, ContrastiveObjective
 from medloom.io.files import absolute
 from medloom.io.hub import DownloadFailed
@@ -30,6 +31,8 @@ from medloom.methods.ace_lora.network import AceLora, label_guided_loss, shared_
 from medloom.methods.ace_lora.paired_base import paired_base
 from medloom.methods.ace_lora.published_open_clip import open_clip_base
 from medloom.methods.ace_lora.settings import AceConfig, AceModel
+from medloom.methods.caching import CachingTraining
+from medloom.methods.feature_cache import started_state
 from medloom.methods.image_training import ImageTraining
 from medloom.networks.encoders.families import IMAGE_ENCODERS
 from medloom.networks.pretrained import Base
@@ -42,7 +45,11 @@ from medloom.tasks.zero_shot.task import ZeroShot
 STANDARDISING_IMAGES = 128
 
 
-class AceTraining(ImageTraining[AceConfig, CachedImage], ContrastiveObjective):
+class AceTraining(
+    CachingTraining[AceConfig, CachedImage],
+    ImageTraining[AceConfig, CachedImage],
+    ContrastiveObjective,
+):
     task, preprocessors, encoders = ZeroShot, (Resize,), (*IMAGE_ENCODERS.values(),)
     init_needs = ("text_encoder", "projection")
     init_hint = (
@@ -138,6 +145,14 @@ class AceTraining(ImageTraining[AceConfig, CachedImage], ContrastiveObjective):
         network.scale.requires_grad_(self.config.train_scale)
         return network, load_base(network, self.init)
 
+    def prepare(self, hardware: Hardware, deadline: float | None) -> None:
+        if not (views := self.config.cached_views):
+            return
+        with torch.random.fork_rng([]):
+            network = hardware.place(self.first_network()[0]).eval()
+        views = self.plan_cache(network, views, self.budget(network, hardware, deadline), hardware)
+        self.config = self.config.changed({"cached_views": views})
+
     def begin(self, network: nn.Module) -> None:
         assert isinstance(network, AceLora) and self.init is not None
         projection, cases = network.image_projection, self.data.train
@@ -164,23 +179,28 @@ class AceTraining(ImageTraining[AceConfig, CachedImage], ContrastiveObjective):
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
         text, fraction = self.texts[case], self.config.sentence_share
         [ids] = self.tokenizer([sample_sentences(text, fraction, rng) if fraction < 1 else text])
-        return self.image_sample(self.data.train[case], views=1, rng=rng) | {
+        return super().sample(case, rng) | {
             "ids": torch.from_numpy(ids),
             "group": torch.tensor(self.groups[case]),
             "findings": self._findings[case],
         }
 
-    def augment(self, batch: Batch) -> Batch:
+    def draw_sample(self, case: int, rng: np.random.Generator) -> Batch:
+        return self.image_sample(self.data.train[case], views=1, rng=rng)
+
+    def augment_samples(self, batch: Batch) -> Batch:
         images = batch["pixels"]
         if self.config.views != ViewSettings():
             [images] = self.random_views(batch)
         elif not images.is_floating_point():
             images = images.to(batch["draws"].dtype) / 255
-        return batch | {"image": normalise_images(images, self.config.images)}
+        others = {key: batch[key] for key in batch.keys() - {"pixels", "draws", "aspect"}}
+        return others | {"image": normalise_images(images, self.config.images)}
 
     def embed(self, network: nn.Module, batch: Batch) -> Batch:
         assert isinstance(network, AceLora)
-        embeddings = {"image": network(batch["image"]), "text": network.embed_texts(batch["ids"])}
+        images = network(batch.get("image"), started_state(batch))
+        embeddings = {"image": images, "text": network.embed_texts(batch["ids"])}
         return embeddings | {key: batch[key] for key in ("group", "findings")}
 
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:

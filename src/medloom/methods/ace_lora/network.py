@@ -4,10 +4,10 @@ Aydın et al., "ACE-LoRA", 2026, arXiv:2603.17079. B samples have N tokens, of w
 E after its projection. Token 0 is the class token.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,7 @@ from medloom.networks.encoders.text import TextEncoder, first_token_logits
 from medloom.networks.encoders.transformer import Transformer
 from medloom.networks.lora import add_lora
 from medloom.networks.ops.norms import at_least_float32
+from medloom.networks.readout import TokenReadout
 from medloom.networks.settings import BackboneSettings
 from medloom.tasks.zero_shot.model import ImageTextNetwork
 
@@ -49,11 +50,15 @@ class Tokens(NamedTuple):
 
 
 class AceLora(ImageTextNetwork):
+    needs_input = False
+    """Cached tokens replace the images."""
+
     def __init__(self, settings: AceModel) -> None:
         super().__init__()
         self.published_faults = settings.published_faults
         projection, lora, heads = resolved(settings.projection), settings.lora, settings.hypergraph
         self.encoder, self.vit = vision_transformer(settings.backbone, settings.images.size)
+        self.readout = TokenReadout(self.encoder, self.vit)
         self.side = settings.images.size // self.vit.patch_size
         """The number of patches along each side of an image."""
         self.text_encoder = TextEncoder(resolved(settings.text_encoder), settings.dropout)
@@ -80,11 +85,15 @@ class AceLora(ImageTextNetwork):
         # The base stores its logarithm, but the released adapter trained the logit scale itself.
         self.scale = nn.Parameter(torch.ones(()))
 
-    def image_states(self, images: Tensor) -> Tensor:
-        """Returns the image tower's (B, N, D) output."""
-        return self.vit.with_one_global_token(self.vit.last_tokens(images))
+    def encoder_input(self, images: Tensor) -> Tensor:
+        return images
 
-    def image_tokens(self, images: Tensor) -> Tokens:
+    def image_states(self, images: Any, started: Sequence[Tensor] = ()) -> Tensor:
+        """Returns the image tower's (B, N, D) output. `started` is that of its frozen blocks."""
+        [tokens] = self.readout.finish([*started] or self.readout.start(images))
+        return self.vit.with_one_global_token(tokens)
+
+    def image_tokens(self, images: Any, started: Sequence[Tensor] = ()) -> Tokens:
         vit, outputs = self.vit, dict[str, Tensor]()
 
         def keep(parts: str, _layer: nn.Module, _inputs: object, output: Tensor) -> None:
@@ -94,7 +103,7 @@ class AceLora(ImageTextNetwork):
             for name, parts in vit.attention_layers.items():
                 layer = vit.blocks[-1].get_submodule(name)
                 hooks.enter_context(layer.register_forward_hook(partial(keep, parts)))
-            states = self.image_states(images)
+            states = self.image_states(images, started)
         q, k = (
             rearrange(vit.with_one_global_token(outputs[part]), "b n (h d) -> b h n d", h=vit.heads)
             for part in "qk"
@@ -116,8 +125,8 @@ class AceLora(ImageTextNetwork):
         attention, present = logits.mean(1), to_device(present, states.device)
         return Tokens(_projected(self.text_projection, states, present), attention, present)
 
-    def forward(self, images: Tensor) -> Tensor:
-        return _embedding(self.image_head, self.image_tokens(images))
+    def forward(self, images: Any, started: Sequence[Tensor] = ()) -> Tensor:
+        return _embedding(self.image_head, self.image_tokens(images, started))
 
     def embed_texts(self, ids: Tensor) -> Tensor:
         return _embedding(self.text_head, self.text_tokens(ids))

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from medloom.core.settings import Auto, Count, Fraction, NonNegative, Positive, Resume, Settings
 from medloom.inference.settings import TextSettings
-from medloom.methods.settings import ImageModelSettings, ImageRunConfig
+from medloom.methods.settings import CachedViews, ImageModelSettings, ImageRunConfig
 from medloom.networks.settings import LoraSettings, TextEncoderSettings
 
 BIOMEDCLIP = "microsoft/BiomedCLIP-PubMedBERT_256-vit_base_patch16_224"
@@ -104,6 +104,8 @@ class AceConfig(AceModel, ImageRunConfig):
     """Base model: an open_clip Hub name or folder, or two encoders. `--init` replaces it."""
     train_scale: bool = True
     """Whether the logit scale is trained. Otherwise it stays that of the base."""
+    cached_views: CachedViews = 0
+    """Cached views of each image, for the frozen blocks. 0 computes those anew in every step."""
     label_guided: bool = True
     """Label-guided InfoNCE: cases with the same labels are not each other's negatives."""
     shared_findings: NonNegative = 0

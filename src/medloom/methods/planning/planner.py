@@ -13,7 +13,7 @@ import numpy as np
 
 from medloom.core.errors import UserError
 from medloom.core.settings import Spacing, Tree, resolved
-from medloom.data.preprocessing.fingerprint import fit_patch_size
+from medloom.data.preprocessing.fingerprint import ANISOTROPY_THRESHOLD, fit_patch_size
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.training_data import TrainingData
 from medloom.engine.memory import usable_gb
@@ -56,6 +56,8 @@ MAX_EXCESS = 8
 """It may have this many times more, if its structures are small."""
 MIN_SLICES_FOR_3D, MIN_SLICES_IN_BATCH = 8, 6
 """A patch with fewer thick slices learns more slowly than as many slices of different scans."""
+MIN_SCANS_FOR_3D = 20
+"""With fewer scans of very thick slices, a 3D network memorises the order of their slices."""
 MAX_BATCH_FRACTION = 0.05
 """A batch grows until it holds this fraction of the training data, as in nnU-Net."""
 SMALL_STEP_VOXELS = 300_000
@@ -134,12 +136,18 @@ def plan_training(
 def _as_slices(
     config: PlannedRunConfig, planned: PlannedRunConfig, scans: Fingerprint
 ) -> Fingerprint | None:
-    """Returns the scans as single slices, if a patch of `planned` is too thin to gain from 3D."""
+    """Returns the scans as single slices, if they would not gain from 3D."""
     axis = slice_axis_of(scans.spacing_mm)
-    if axis is None or config.crop != "auto" or config.network != "unet" or scans.shape[axis] == 1:
+    is_open = config.network == "unet" or config.takes_single_slices
+    if axis is None or config.crop != "auto" or not is_open or scans.shape[axis] == 1:
         return None
-    if config.unet.kernels == "auto":
-        is_2d = config.unet.strides == "auto" and resolved(planned.crop)[axis] < MIN_SLICES_FOR_3D
+    is_very_thick = scans.spacing_mm[axis] > ANISOTROPY_THRESHOLD * sorted(scans.spacing_mm)[1]
+    if config.takes_single_slices:  # it halves all axes alike
+        is_2d = is_very_thick
+    elif config.unet.kernels == "auto":
+        is_thin = resolved(planned.crop)[axis] < MIN_SLICES_FOR_3D
+        is_scarce = is_very_thick and scans.cases < MIN_SCANS_FOR_3D
+        is_2d = config.unet.strides == "auto" and (is_thin or is_scarce)
     else:  # as those of --init
         is_2d = all(kernel[axis] == 1 for kernel in config.unet.kernels)
     shape = [1 if n == axis else side for n, side in enumerate(scans.shape)]
@@ -204,7 +212,7 @@ def plan_network(config: PlannedRunConfig, shape: list[float], spacing_mm: Spaci
     plan: Tree = {}
     fixed = None if config.crop == "auto" else config.crop
     is_2d, is_for_images = is_single_slice(spacing_mm), config.network in IMAGE_ENCODERS
-    if is_2d and (config.network == "hybrid" or (fixed and fixed[2] != 1)):
+    if is_2d and (config.network in ("hybrid", "sat") or (fixed and fixed[2] != 1)):
         raise UserError(
             "2D images need network=unet or a 2D --init, and a crop such as [256,256,1]."
         )
@@ -213,6 +221,9 @@ def plan_network(config: PlannedRunConfig, shape: list[float], spacing_mm: Spaci
     if config.network == "unet":
         plan["unet"] = plan_unet(config.unet, config, shape, spacing_mm)
     multiple = config.changed(plan).patch_size_multiple
+    if config.takes_single_slices:
+        x, y, z = np.where(np.equal(fixed or shape, 1), 1, multiple).tolist()
+        multiple = x, y, z
     # Instance norm needs more than one voxel at the coarsest level.
     smallest = (multiple[0] * 2, multiple[1], multiple[2])
     patch_size = fixed or fit_patch_size(shape, resolved(config.crop_voxels), multiple)

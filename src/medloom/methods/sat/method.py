@@ -1,33 +1,45 @@
 """SAT's training on many data sets at once, with each structure prompted by its name."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from medloom.core.console import note
 from medloom.core.settings import Tree, resolved
 from medloom.core.tensors import to_device
 from medloom.data.augmentation import patches
+from medloom.data.preprocessing.resample_channels import ResampleChannels
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.training_data import TrainingData
-from medloom.engine.method import Batch
+from medloom.engine.method import Batch, Update
+from medloom.engine.settings import BatchSize
 from medloom.io.files import UnusableFile
 from medloom.io.model_folder import ModelFolder, ModelInfo
+from medloom.methods.global_batch import SameSamples
 from medloom.methods.sat.augmentation import (
     AUGMENTATION_HOST_KEYS,
     augment_intensities,
     draw_augmentation,
     zoomed,
 )
+from medloom.methods.sat.loss import LOSS_NAMES, batch_losses, named_losses, patch_terms
 from medloom.methods.sat.masks import MaskPacker, is_annotated, unpack_masks
-from medloom.methods.sat.network import Sat, level_weights, mask_losses
+from medloom.methods.sat.network import Sat
+from medloom.methods.sat.patch_groups import (
+    PatchGroups,
+    check_patch_size,
+    plan_protocol_crops,
+    with_prefix,
+)
 from medloom.methods.sat.settings import SatConfig, SatModel
 from medloom.methods.sat.term_training import (
     IMAGE_PARTS,
     TEXT_PARTS,
     TermTraining,
-    check_patch_size,
 )
 from medloom.methods.sat.vocabulary import (
     draw_centre,
@@ -35,16 +47,12 @@ from medloom.methods.sat.vocabulary import (
     present,
     scan_weights,
 )
+from medloom.networks.settings import PlainUNetSettings
 from medloom.tasks.prompted_segmentation.task import PromptedSegmentation
-
-LOSS_NAMES = ("dice", "dice_of_absent", "bce")
-"""An absent structure's Dice loss stays near 1 whatever is predicted, so it is logged apart."""
 
 
 class SatTraining(TermTraining[SatConfig]):
     task = PromptedSegmentation
-    on_host = ("texts", *patches.PATCH_HOST_KEYS, *AUGMENTATION_HOST_KEYS)
-    ragged = (*patches.PATCH_RAGGED_KEYS, "grain")
 
     def __init__(
         self, config: SatConfig, data: TrainingData[CachedVolume], init: ModelFolder | None
@@ -58,9 +66,19 @@ class SatTraining(TermTraining[SatConfig]):
             raise UnusableFile(
                 init.path, "has no trained image encoder. Set inherit_encoder=false."
             )
+        if config.inherit_encoder:
+            unet = PlainUNetSettings.model_validate(init.info.settings["unet"])
+            if unet.residual != config.unet.residual:
+                note("The U-Net is that of --init, since its encoder is inherited.")
+                config = config.changed({"unet": unet.tree()})
         super().__init__(config, data, init)
-        patch_size = resolved(self.config.crop)
-        weights = scan_weights(data.train, self.vocabulary, patch_size, config.sampling)
+        self.groups = PatchGroups(self.config, data.train, ResampleChannels(self.info))
+        self.on_host = self.groups.keys(
+            ["texts", *patches.PATCH_HOST_KEYS, *AUGMENTATION_HOST_KEYS]
+        )
+        self.ragged = self.groups.keys([*patches.PATCH_RAGGED_KEYS, "grain"])
+        patch_sizes = [*map(self.groups.patch_size, range(len(data.train)))]
+        weights = scan_weights(data.train, self.vocabulary, patch_sizes, config.sampling)
         self.summed_weights = weights.cumsum()
         self.max_prompts = min(config.sampling.prompts, len(self.vocabulary.terms))
         self._packer = MaskPacker(map(self.vocabulary.structures, data.train), self.max_prompts)
@@ -80,14 +98,19 @@ class SatTraining(TermTraining[SatConfig]):
         defaults, settings = TermTraining.default_settings(init), init.info.settings
         if "decoder" not in settings:
             return defaults
-        sizes = {key: value for key, value in settings["decoder"].items() if key != "dropout"}
-        return defaults | {"unet": settings["unet"], "decoder": sizes}
+        trained = SatModel.model_validate(settings)
+        decoder = trained.decoder.model_dump(mode="json", exclude={"dropout"})
+        return defaults | {"unet": trained.unet.tree(), "decoder": decoder}
 
     @staticmethod
     def plan(config: SatConfig, data: TrainingData[CachedVolume]) -> Tree:
-        if config.window.size:
-            check_patch_size("window.size", config.window.size, config.unet.token_size)
-        return TermTraining.plan_patch_size(config, data)
+        config = config.changed(plan_protocol_crops(config, data.train))
+        sizes = {f"data_sets.{name}.crop": own.crop for name, own in config.data_sets.items()}
+        sizes |= {f"protocol_crops.{n}": x for n, x in enumerate(resolved(config.protocol_crops))}
+        for key, size in (sizes | {"window.size": config.window.size}).items():
+            if size:
+                check_patch_size(key, size, config.unet)
+        return config.tree() | TermTraining.plan_patch_size(config, data)
 
     def inherited_parts(self, network: nn.Module) -> tuple[str, ...]:
         image = IMAGE_PARTS if self.config.inherit_encoder else ()
@@ -115,57 +138,66 @@ class SatTraining(TermTraining[SatConfig]):
 
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
         config, scan = self.config, self.data.train[case]
-        structures, patch_size = self.vocabulary.structures(scan), resolved(config.crop)
+        structures, own = self.vocabulary.structures(scan), self.groups.by_scan[case]
+        patch_size = self.groups.patch_size(case)
         centre = draw_centre(scan, structures, config.sampling, rng)
         padded = np.maximum(scan.shape, patch_size).tolist()  # at the high ends, as in inference
         location = patches.draw_location(
-            padded, patch_size, scan.spacing_mm, centre, config.augment, rng
+            padded, patch_size, scan.spacing_mm, centre, own.augment, rng
         )
         modalities = scan.checked.stats.modalities
         channel = rng.integers(len(modalities))
         sample = patches.patch_sample(
-            scan.image()[channel : channel + 1], location, config.augment, rng
+            scan.image()[channel : channel + 1], location, own.augment, rng
         )
-        sample |= draw_augmentation(patch_size, config.variation, rng)
+        sample |= draw_augmentation(patch_size, own.variation, rng)
         # The mask is augmented here, because the prompts depend on the structures left in it.
         classes = patches.crop_mask(scan.mask(), location, outside=0).float()
         mask = zoomed(classes, sample["zoom"].item(), "nearest").short().numpy()
         terms = draw_prompts(structures, present(structures, np.unique(mask)), config.sampling, rng)
         texts = [self.vocabulary.draw_text(term, rng) for term in terms]
         sample |= self._packer.pack(mask, structures, terms)
-        return sample | {
-            "texts": torch.tensor(texts + [-1] * (self.max_prompts - len(texts))),
-            "modality": torch.tensor([config.modalities.index(modalities[channel])]),
-        }
+        padding = [-1] * (self.max_prompts - len(texts))
+        sample["texts"], sample["terms"] = torch.tensor([texts + padding, terms + padding])
+        sample["modality"] = torch.tensor([config.modalities.index(modalities[channel])])
+        return self.groups.sample(case, sample)
 
     def augment(self, batch: Batch) -> Batch:
-        batch = patches.augment_patches(batch, resolved(self.config.crop))
-        masks = {"targets": unpack_masks(batch), "counted": is_annotated(batch)}
-        return batch | masks | {"image": augment_intensities(batch)}
+        augmented: Batch = {}
+        for prefix, patch_size, part in self.groups.split(batch):
+            part = patches.augment_patches(part, patch_size)
+            part |= {"targets": unpack_masks(part), "counted": is_annotated(part)}
+            augmented |= with_prefix(prefix, part | {"image": augment_intensities(part)})
+        return augmented
+
+    def updates(self, stage: int, size: BatchSize) -> Sequence[Update]:
+        return [Update(BatchDice(self) if self.config.batch_dice else self, size)]
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
-        return dict.fromkeys(LOSS_NAMES, (batch["texts"] >= 0).sum())
+        texts = torch.cat([part["texts"] for *_, part in self.groups.split(batch)])
+        return dict.fromkeys(LOSS_NAMES, (texts >= 0).sum())
 
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        terms = torch.cat([*self.terms_by_sample(network, batch)], dim=2)
+        return named_losses(terms, self.config.bce_weight)
+
+    def terms_by_sample(self, network: nn.Module, batch: Batch) -> Iterator[Tensor]:
+        """Yields each sample's (levels, 4, prompts) terms of the loss."""
         assert isinstance(network, Sat)
-        queries = network.queries(self._pooled(network, batch["texts"]), batch["modality"])
-        levels = network.vectors_and_features(batch["image"], queries, len(network.mask_heads))
-        counts, parts = (batch["texts"] >= 0).sum(1).tolist(), []
-        for level, weight in enumerate(level_weights(len(levels))):
-            coarse = (..., *[slice(None, None, 2**level)] * 3)
-            prompts, maps = levels[level]
+        for *_, part in self.groups.split(batch):
+            queries = network.queries(self._pooled(network, part["texts"]), part["modality"])
+            levels = network.vectors_and_features(part["image"], queries, len(network.mask_heads))
             # Split the batch with channels last, or the gradient would have the other layout.
-            maps = maps.movedim(1, -1)
-            samples = zip(prompts, maps, batch["targets"], batch["counted"], counts, strict=True)
-            for vectors, features, targets, counted, count in samples:
-                valid = counted[coarse] if self.has_ignored else None
-                targets = targets[:count][coarse]
-                losses = mask_losses(vectors[:count], features.movedim(-1, 0), targets, valid)
-                dices, bces = weight * losses
-                is_present = targets.flatten(1).any(1)
-                terms = [dices * is_present, dices * ~is_present, self.config.bce_weight * bces]
-                parts.append(torch.stack(terms).sum(1))
-        return dict(zip(LOSS_NAMES, torch.stack(parts).sum(0), strict=True))
+            outputs = [(vectors.unbind(), maps.movedim(1, -1).unbind()) for vectors, maps in levels]
+            for n, count in enumerate((part["texts"] >= 0).sum(1).tolist()):
+                own = [(vectors[n][:count], maps[n].movedim(-1, 0)) for vectors, maps in outputs]
+                terms = []
+                for level in range(len(own)):
+                    coarse: Any = (..., *[slice(None, None, 2**level)] * 3)
+                    valid = part["counted"][n][coarse] if self.has_ignored else None
+                    fused = own[level : level + network.fused_levels]
+                    terms.append(patch_terms(fused, part["targets"][n, :count][coarse], valid))
+                yield torch.stack(terms)
 
     def _pooled(self, network: Sat, texts: Tensor) -> Tensor:
         """Embeds texts by vocabulary index. A frozen encoder embeds each only once in a run."""
@@ -176,6 +208,23 @@ class SatTraining(TermTraining[SatConfig]):
         if self._frozen_texts is None:
             self._frozen_texts = self.as_model(network).pooled(self.vocabulary.texts)
         return self._frozen_texts[to_device(texts, self._frozen_texts.device)]
+
+
+class BatchDice(SameSamples):
+    def __init__(self, training: SatTraining) -> None:
+        super().__init__(training)
+        self.training = training
+
+    def embed(self, network: nn.Module, batch: Batch) -> Batch:
+        training, terms = self.training, self.training.terms_by_sample(network, batch)
+        padded = [F.pad(sample, (0, training.max_prompts - sample.shape[2])) for sample in terms]
+        structures = [part["terms"] for *_, part in training.groups.split(batch)]
+        return {"terms": torch.stack(padded), "structures": torch.cat(structures)}
+
+    def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        terms, structures = batch["terms"].movedim(0, 2).flatten(2), batch["structures"]
+        means = batch_losses(terms, structures.flatten(), self.training.config.bce_weight)
+        return {name: len(structures) * mean for name, mean in means.items()}
 
 
 TRAINING = SatTraining

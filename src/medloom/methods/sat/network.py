@@ -1,7 +1,7 @@
-"""SAT's network and loss (Zhao et al., 2025, arXiv:2312.17183).
+"""SAT's network (Zhao et al., 2025, arXiv:2312.17183).
 
 A U-Net embeds each voxel, and a transformer decoder turns each prompt into a vector of the same
-size. Their dot product is the logit. The loss is Dice plus binary cross-entropy for each prompt.
+size. Their dot product is the logit.
 """
 
 import math
@@ -9,19 +9,14 @@ from collections.abc import Sequence
 from copy import deepcopy
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from medloom.methods.sat.settings import DecoderSettings, SatModel
 from medloom.methods.sat.text_encoder import TermEncoder, token_projection
-from medloom.networks.encoders.plain_unet import PlainDecoder, PlainNet
-from medloom.networks.heads import mlp
-from medloom.networks.ops.norms import at_least_float32
+from medloom.networks.encoders.plain_unet import PlainDecoder, sat_encoder
+from medloom.networks.heads import isotropic_decoder, mlp
+from medloom.networks.settings import PlainUNetSettings
 from medloom.tasks.prompted_segmentation.model import PromptedSegmenter
-
-LOGITS_PER_CHUNK = 2**24
-SMOOTH = 1e-7
 
 
 class Sat(TermEncoder, PromptedSegmenter):
@@ -29,7 +24,9 @@ class Sat(TermEncoder, PromptedSegmenter):
         super().__init__(settings)
         unet, decoder = settings.unet, settings.decoder
         width = decoder.width or settings.width
-        self.encoder, self.decoder = PlainNet(unet), PlainDecoder(unet)
+        self.encoder = sat_encoder(unet)
+        self.decoder = ResidualDecoder(unet) if unet.residual else PlainDecoder(unet)
+        self.fused_levels = len(decoder.mask_heads) if decoder.fusion else 1
         self.token_projection = token_projection(unet, width)
         self.query_decoder = QueryDecoder(width, decoder)
         self.mask_heads = nn.ModuleList(
@@ -42,7 +39,7 @@ class Sat(TermEncoder, PromptedSegmenter):
 
     def tokens(self, levels: list[Tensor]) -> Tensor:
         """Pools all the encoder's levels into (B, X, Y, Z, D) tokens on the coarsest grid."""
-        pooled = [_block_means(x, x.shape[2] // levels[-1].shape[2]) for x in levels]
+        pooled = [_block_means(x, levels[-1].shape[2:]) for x in levels]
         return self.token_projection(torch.cat(pooled, dim=-1))
 
     def vectors_and_features(
@@ -54,11 +51,21 @@ class Sat(TermEncoder, PromptedSegmenter):
         return [(head(decoded), features) for head, features in pairs]
 
 
-def _block_means(features: Tensor, side: int) -> Tensor:
+class ResidualDecoder(nn.Module):
+    def __init__(self, settings: PlainUNetSettings) -> None:
+        super().__init__()
+        self.levels, _ = isotropic_decoder(settings)
+
+    def forward(self, skips: list[Tensor]) -> list[Tensor]:
+        x = skips.pop()
+        return [x := level(x, skips.pop()) for level in reversed(self.levels)][::-1]
+
+
+def _block_means(features: Tensor, grid: Sequence[int]) -> Tensor:
     """Average-pools to channels last, by axis: on a CPU, `avg_pool3d` is several times slower."""
     x = features.movedim(1, -1)
-    for axis in (1, 2, 3):
-        x = x.unflatten(axis, (-1, side)).mean(axis + 1)
+    for axis, side in enumerate(grid, start=1):
+        x = x.unflatten(axis, (side, -1)).mean(axis + 1)
     return x
 
 
@@ -109,37 +116,3 @@ class QueryDecoder(nn.Module):
         for layer in self.layers:
             queries = layer(queries, keys, tokens)
         return self.norm(queries)
-
-
-def level_weights(levels: int) -> list[float]:
-    """Returns the deep supervision weights, which halve at each coarser level."""
-    return [2 ** (levels - 1 - level) / (2**levels - 1) for level in range(levels)]
-
-
-def dice_and_bce(logits: Tensor, targets: Tensor, valid: Tensor | None = None) -> Tensor:
-    """Returns the (2, N) losses of (N, voxels) logits. `valid` marks the annotated voxels."""
-    logits = at_least_float32(logits)
-    targets = targets.to(logits.dtype)
-    p, bce = logits.sigmoid(), F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
-    if valid is not None:
-        p, bce = p * valid, bce * valid * (len(valid) / valid.sum().clamp(min=1))
-    overlap, sizes = (p * targets).sum(1), p.square().sum(1) + targets.sum(1)
-    return torch.stack([1 - (2 * overlap + SMOOTH) / (sizes + SMOOTH), bce.mean(1)])
-
-
-def mask_losses(
-    vectors: Tensor, features: Tensor, targets: Tensor, valid: Tensor | None = None
-) -> Tensor:
-    """Scores one patch: (N, C) vectors, (C, X, Y, Z) features and (N, X, Y, Z) targets.
-
-    Large logits are computed a few prompts at a time, with gradient checkpointing.
-    """
-    voxels, valid = features.flatten(1), None if valid is None else valid.flatten()
-
-    def losses(chunk: Tensor, masks: Tensor) -> Tensor:
-        return dice_and_bce(chunk @ voxels, masks.flatten(1), valid)
-
-    if (per_chunk := max(1, LOGITS_PER_CHUNK // voxels.shape[1])) >= len(vectors):
-        return losses(vectors, targets)
-    parts = zip(vectors.split(per_chunk), targets.split(per_chunk), strict=True)
-    return torch.cat([checkpoint(losses, *part, use_reentrant=False) for part in parts], dim=1)

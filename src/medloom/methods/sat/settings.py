@@ -1,10 +1,21 @@
 """Settings of `sat`, and those that its knowledge pre-training shares."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from medloom.core.settings import Auto, Count, Fraction, NonNegative, Positive, Resume, Settings
+from medloom.core.settings import (
+    Auto,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Resume,
+    Settings,
+    Shape,
+    merge,
+)
+from medloom.data.settings import AugmentSettings
 from medloom.inference.settings import PromptedWindowSettings, TermSettings
 from medloom.methods.settings import VolumeModelSettings, VolumeRunConfig
 from medloom.networks.settings import PlainUNetSettings, TextEncoderSettings
@@ -28,6 +39,8 @@ class DecoderSettings(Settings):
     """Deep supervision: the hidden width of each supervised level's head, from fine to coarse."""
     last_gelu: bool = True
     """Whether a head ends in GELU, as published. A small model then ignores its prompts."""
+    fusion: bool = False
+    """Multi-scale fusion: each supervised level adds its logits to those of the coarser ones."""
 
 
 class TowerSettings(TextEncoderSettings):
@@ -77,6 +90,8 @@ class SharedConfig(VolumeRunConfig):
 class SatModel(SharedModel):
     decoder: DecoderSettings = DecoderSettings()
     window: PromptedWindowSettings = PromptedWindowSettings()
+    protocol_crops: tuple[Shape, ...] | Auto = ()
+    """Patch size of each of `preparation.protocols`. `auto` plans them, unless `crop` is given."""
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -113,6 +128,15 @@ class SatAugmentSettings(Settings):
     """Probabilities of successive gamma corrections, each with an exponent of 0.7 to 1.5."""
 
 
+class DataSetSettings(Settings):
+    crop: Shape | None = None
+    """Patch size for training on this data set."""
+    augment: AugmentSettings = AugmentSettings()
+    """This data set's `augment`. What it leaves out is the run's."""
+    variation: SatAugmentSettings = SatAugmentSettings()
+    """This data set's `variation`. What it leaves out is the run's."""
+
+
 class SatConfig(SatModel, SharedConfig):
     kept_with_model = SatModel
 
@@ -122,6 +146,25 @@ class SatConfig(SatModel, SharedConfig):
     """Weight of the binary cross-entropy in the loss."""
     sampling: SamplingSettings = SamplingSettings()
     variation: SatAugmentSettings = SatAugmentSettings()
+    batch_dice: bool = False
+    """Batch Dice: whether each structure's loss treats the global batch as one volume."""
+    data_sets: dict[str, DataSetSettings] = Field(default_factory=dict)
+    """Patch size and augmentation of single data sets, by name."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _complete_data_sets(cls, values: Any) -> Any:
+        if not (isinstance(values, dict) and isinstance(values.get("data_sets"), dict)):
+            return values
+        shared = {key: values[key] for key in ("augment", "variation") if key in values}
+        return merge({"data_sets": dict.fromkeys(values["data_sets"], shared)}, values)
+
+    @model_validator(mode="after")
+    def _check_data_sets(self) -> Self:
+        for name, own in self.data_sets.items():
+            if any(own.augment.flip) or "auto" in own.augment.tree().values():
+                raise ValueError(f"data_sets.{name}.augment can have neither flips nor `auto`")
+        return self
 
 
 CONFIG = SatConfig

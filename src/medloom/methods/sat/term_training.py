@@ -4,13 +4,11 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from medloom.core.errors import UserError, counted
-from medloom.core.settings import Shape, Tree
-from medloom.data.preprocessing.fingerprint import fit_patch_size
+from medloom.core.errors import counted
+from medloom.core.settings import Tree
 from medloom.data.preprocessing.resample_channels import ResampleChannels
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.terms import check_terms
@@ -20,6 +18,7 @@ from medloom.inference.settings import TermSettings
 from medloom.io.files import UnusableFile
 from medloom.io.model_folder import ModelFolder
 from medloom.methods.base import Training
+from medloom.methods.sat.patch_groups import check_patch_size, planned_patch_size
 from medloom.methods.sat.settings import SharedConfig, SharedModel, TextSettings
 from medloom.methods.sat.text_encoder import open_text_encoder
 from medloom.methods.sat.vocabulary import Vocabulary
@@ -30,15 +29,6 @@ Config = TypeVar("Config", bound=SharedConfig)
 
 TEXT_PARTS = ("text_encoder", "text_projection", "modalities")
 IMAGE_PARTS = ("encoder", "token_projection")
-
-
-def check_patch_size(key: str, size: Shape, multiple: int) -> None:
-    # Instance norm needs more than one voxel at the coarsest level.
-    if any(np.mod(size, multiple)) or max(size) == multiple:
-        raise UserError(
-            f"{key} is {list(size)}, but this network needs multiples of {multiple}, "
-            f"and one side of at least {2 * multiple}."
-        )
 
 
 class TermTraining(Training[Config, CachedVolume]):
@@ -102,14 +92,10 @@ class TermTraining(Training[Config, CachedVolume]):
     @staticmethod
     def plan_patch_size(config: Config, data: TrainingData[CachedVolume]) -> Tree:
         assert isinstance(config, SharedModel)
-        multiple, patch_size = config.unet.token_size, config.crop
-        if patch_size == "auto":
+        if (patch_size := config.crop) == "auto":
             shape = data.median_shape() if data.train else [config.crop_voxels ** (1 / 3)] * 3
-            patch_size = fit_patch_size(shape, config.crop_voxels, (multiple,) * 3)
-            patch_size = (
-                (2 * multiple, multiple, multiple) if max(patch_size) == multiple else patch_size
-            )
-        check_patch_size("crop", patch_size, multiple)
+            patch_size = planned_patch_size(shape, config.crop_voxels, config)
+        check_patch_size("crop", patch_size, config.unet)
         return {"crop": patch_size}
 
     def describe(self) -> dict[str, str]:

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from medloom.inference.settings import TermSettings
 from medloom.io.volume import Array
 from medloom.methods.sat.settings import SamplingSettings
 
+T = TypeVar("T")
 Structures = dict[int, list[int]]
 """For each term's index, the values of a scan's mask that make up its structure."""
 
@@ -92,25 +94,29 @@ def draw_voxel(scan: CachedVolume, values: Sequence[int], rng: np.random.Generat
     return rng.choice(scan.centres()[rng.choice(values, p=weights / weights.sum())])
 
 
+def by_data_set(values: Mapping[str, T], scans: Sequence[CachedVolume], key: str) -> dict[str, T]:
+    """Returns a setting's values by the label key of each data set, all of which must exist."""
+    names = {label_key(scan.checked.case.source.name) for scan in scans}
+    for name in values:
+        if label_key(name) not in names:
+            raise UserError(
+                f"{key} names {name}, which has no training scan. {did_you_mean(name, names)}"
+            )
+    return {label_key(name): value for name, value in values.items()}
+
+
 def scan_weights(
     scans: Sequence[CachedVolume],
     vocabulary: Vocabulary,
-    patch_size: Shape,
+    patch_sizes: Sequence[Shape],
     settings: SamplingSettings,
 ) -> Array:
     """Samples each data set in proportion to the square root of its number of scans, and each scan
     to the number of patches that its labels fill.
     """
-    names = [label_key(scan.checked.case.source.name) for scan in scans]
-    for name in settings.data_sets:
-        if label_key(name) not in names:
-            raise UserError(
-                f"sampling.data_sets names {name}, which has no training scan. "
-                + did_you_mean(name, set(names))
-            )
-    factors = {label_key(name): factor for name, factor in settings.data_sets.items()}
-    weights = []
-    for scan, name in zip(scans, names, strict=True):
+    factors, weights = by_data_set(settings.data_sets, scans, "sampling.data_sets"), []
+    for scan, patch_size in zip(scans, patch_sizes, strict=True):
+        name = label_key(scan.checked.case.source.name)
         terms = len(vocabulary.structures(scan))
         repeats = np.maximum(1, scan.labelled_sides() / patch_size).prod()
         repeats = round(max(1, terms / settings.labels_per_draw) * repeats) if terms else 0

@@ -9,15 +9,15 @@ from medloom.inference.settings import SlidingWindowSettings
 from medloom.methods.planning.settings import PlannedRunConfig
 from medloom.methods.settings import (
     AdaptedRunConfig,
+    EncoderChoice,
     ImageModelSettings,
-    NetworkChoice,
     VolumeModelSettings,
 )
 
 
-class SegmentModel(NetworkChoice, VolumeModelSettings, ImageModelSettings):
-    network: Literal["unet", "hybrid", "timm", "transformers"] = "hybrid"
-    """Architecture: a U-Net, HySparK's network, or a library's 2D `backbone`. `--init` sets it."""
+class SegmentModel(EncoderChoice, VolumeModelSettings, ImageModelSettings):
+    network: Literal["unet", "hybrid", "sat", "timm", "transformers"] = "hybrid"
+    """Architecture: a U-Net, HySparK's, SAT's, or a library's 2D `backbone`. `--init` sets it."""
     supervised_scales: Count = 1
     """Deep supervision: the number of decoder scales with a loss. Its weight halves at each."""
     window: SlidingWindowSettings = SlidingWindowSettings()

@@ -34,6 +34,7 @@ from medloom.methods.segment.unlabelled import plan_unlabelled
 from medloom.networks.encoders.base import Encoder
 from medloom.networks.encoders.families import ENCODERS, IMAGE_ENCODERS, encoder_of
 from medloom.networks.encoders.hybrid import HybridEncoder
+from medloom.networks.encoders.plain_unet import SatEncoder
 from medloom.networks.encoders.residual_unet import ResidualUNetEncoder
 from medloom.networks.heads import Segmenter
 from medloom.tasks.segmentation.task import Segmentation
@@ -44,9 +45,9 @@ UNLIKELY_LOGIT = 4
 
 class SupervisedTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
     task, preprocessors = Segmentation, (Resample, Resample2d)
-    encoders = (ResidualUNetEncoder, HybridEncoder, *IMAGE_ENCODERS.values())
+    encoders = (ResidualUNetEncoder, HybridEncoder, SatEncoder, *IMAGE_ENCODERS.values())
     few_cases, closing_batches = 50, 0
-    init_hint = "Give a hyspark or segment model for volumes, or any 2D encoder for images."
+    init_hint = "Give a hyspark, segment or SAT model for volumes, or any 2D encoder for images."
     on_host, ragged = patches.PATCH_HOST_KEYS, patches.PATCH_RAGGED_KEYS
     paper = (
         'The hybrid network: Tang et al., "HySparK", MICCAI 2024, arXiv:2408.05815. '
@@ -71,10 +72,6 @@ class SupervisedTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
 
     def encoder_family(self) -> type[Encoder[Any]]:
         return ENCODERS[self.config.network]
-
-    @staticmethod
-    def network_settings(init: ModelFolder) -> Tree:
-        return AdaptedTraining.network_settings(init) | {"network": init.info.encoder}
 
     @staticmethod
     def default_settings(init: ModelFolder) -> Tree:

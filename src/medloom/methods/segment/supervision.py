@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from medloom.engine.method import Batch, ContrastiveObjective, Objective
+from medloom.engine.method import Batch
 from medloom.methods.feature_cache import started_state
+from medloom.methods.global_batch import SameSamples
 from medloom.methods.segment.loss import (
     LossTerms,
     batch_dice_loss,
@@ -17,23 +18,8 @@ from medloom.methods.segment.loss import (
 from medloom.networks.heads import Segmenter
 
 
-class BatchDice(ContrastiveObjective):
+class BatchDice(SameSamples):
     """The same samples, with a Dice loss over the global batch, however that is divided."""
-
-    def __init__(self, training: Objective) -> None:
-        self.training, self.train_size = training, training.train_size
-        self.samples_per_case = training.samples_per_case
-        self.summed_weights = training.summed_weights
-        self.on_host, self.ragged = training.on_host, training.ragged
-
-    def sample(self, case: int, rng: np.random.Generator) -> Batch:
-        return self.training.sample(case, rng)
-
-    def case_name(self, case: int) -> str:
-        return self.training.case_name(case)
-
-    def augment(self, batch: Batch) -> Batch:
-        return self.training.augment(batch)
 
     def embed(self, network: nn.Module, batch: Batch) -> Batch:
         by_scale = [loss_terms(*scale) for scale in _scales(network, batch)]

@@ -29,6 +29,8 @@ class Encoder(ABC, Generic[EncoderSettings]):
     settings_class: type[EncoderSettings]
     input_keys: ClassVar[tuple[str, ...]] = ()
     """The settings groups that describe its input, which it needs under any preprocessor."""
+    transfers_as: ClassVar[str | None] = None
+    """The family that it becomes under another method's head, if its key is taken there."""
     default_decoder: ClassVar[str | None] = None
     """The matching segmentation decoder, a key of `heads.DECODERS`."""
 
@@ -49,6 +51,11 @@ class Encoder(ABC, Generic[EncoderSettings]):
     def strides(self) -> tuple[tuple[int, ...], ...]:
         """Each feature map's stride along each axis. An input must be a multiple of the last."""
         return tuple((2**level,) * 3 for level in range(len(self.widths)))
+
+    @property
+    def takes_single_slices(self) -> bool:
+        """Whether a side of the input may be 1, whatever the strides."""
+        return False
 
     @property
     def pooled_width(self) -> int:

@@ -8,7 +8,7 @@ from medloom.io.model_folder import ModelInfo
 from medloom.networks.encoders.base import Encoder
 from medloom.networks.encoders.hybrid import HybridEncoder
 from medloom.networks.encoders.image import ImageEncoder
-from medloom.networks.encoders.plain_unet import PlainUNetEncoder
+from medloom.networks.encoders.plain_unet import PlainUNetEncoder, SatEncoder
 from medloom.networks.encoders.residual_unet import ResidualUNetEncoder
 from medloom.networks.encoders.timm import TimmEncoder
 from medloom.networks.encoders.transformers import TransformersEncoder
@@ -19,7 +19,10 @@ IMAGE_ENCODERS: dict[str, type[ImageEncoder]] = {
 """The 2D families, by `backbone.library`."""
 ENCODERS: dict[str, type[Encoder[Any]]] = {
     **IMAGE_ENCODERS,
-    **{family.name: family for family in (HybridEncoder, ResidualUNetEncoder, PlainUNetEncoder)},
+    **{
+        family.name: family
+        for family in (HybridEncoder, ResidualUNetEncoder, PlainUNetEncoder, SatEncoder)
+    },
 }
 
 

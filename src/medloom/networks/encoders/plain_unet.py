@@ -1,7 +1,7 @@
 """SAT's U-Net: plain convolutions, with nnU-Net's layout."""
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from medloom.core.settings import Tree
 from medloom.networks.encoders.base import Checkpointable, Encoder
+from medloom.networks.encoders.residual_unet import ResidualNet
 from medloom.networks.ops.convolutions import (
     Conv,
     ConvTranspose,
     channels_last,
     fusing_is_faster,
     initialised,
+    repeat_single_slices,
     upsample_and_convolve,
 )
 from medloom.networks.ops.norms import InstanceNorm, at_least_float32
@@ -64,16 +66,17 @@ def _blocks(inputs: int, outputs: int, count: int, stride: int = 1) -> nn.Sequen
 
 
 class PlainNet(nn.Module):
-    def __init__(self, settings: PlainUNetSettings) -> None:
+    def __init__(self, settings: PlainUNetSettings, channels: int = 1) -> None:
         super().__init__()
-        self.copies, widths = settings.copies, (settings.copies, *settings.widths)
+        self.copies = settings.copies if channels == 1 else channels
+        widths = (self.copies, *settings.widths)
         self.levels = nn.ModuleList(
             _blocks(widths[level], width, settings.blocks_at(level), stride=2 if level else 1)
             for level, width in enumerate(settings.widths)
         )
 
     def forward(self, volumes: Tensor) -> list[Tensor]:
-        """Returns the feature maps of (B, 1, X, Y, Z) volumes, from fine to coarse."""
+        """Returns the feature maps of (B, C, X, Y, Z) volumes, from fine to coarse."""
         x = volumes.expand(-1, self.copies, -1, -1, -1)
         return [x := level(x) for level in self.levels]
 
@@ -128,12 +131,34 @@ class PlainDecoder(nn.Module):
         return [x := level(x, skips) for level in reversed(self.levels)][::-1]
 
 
+def sat_encoder(settings: PlainUNetSettings, channels: int = 1) -> nn.Module:
+    if not settings.residual:
+        return PlainNet(settings, channels)
+    repeat_single_slices(network := ResidualNet(channels, settings.as_residual()))
+    return network
+
+
 class PlainUNetEncoder(Encoder[PlainUNetSettings]):
     name, settings_key, settings_class = "plain_unet", "unet", PlainUNetSettings
+    transfers_as: ClassVar[str | None] = "sat"
 
     def build(self, settings: Tree, channels: int) -> nn.Module:
-        return PlainNet(self.settings)
+        return sat_encoder(self.settings, channels)
 
     @property
     def widths(self) -> tuple[int, ...]:
         return self.settings.widths
+
+    @property
+    def takes_single_slices(self) -> bool:
+        return self.settings.residual
+
+    def stages(self) -> list[list[nn.Parameter]]:
+        parts = [self.module.stem] if self.settings.residual else []
+        return [*filter(None, ([*part.parameters()] for part in (*parts, *self.module.levels)))]
+
+
+class SatEncoder(PlainUNetEncoder):
+    """SAT's encoder in a method whose `unet` settings are the residual U-Net's."""
+
+    name, settings_key, transfers_as, default_decoder = "sat", "sat_unet", None, "isotropic"

@@ -31,12 +31,6 @@ class Transformer:
     def run(self, block: int, tokens: Tensor) -> Tensor:
         return self.blocks[block](tokens, *self.block_arguments)
 
-    def last_tokens(self, images: Tensor) -> Tensor:
-        tokens = self.embed(images)
-        for block in range(len(self.blocks)):
-            tokens = self.run(block, tokens)
-        return self.norm(tokens)
-
     def patches(self, tokens: Tensor) -> Tensor:
         return tokens[:, self.has_class_token + self.registers :]
 

@@ -88,6 +88,31 @@ def _slice_axis(layer: nn.Conv3d | nn.ConvTranspose3d, x: Tensor) -> int | None:
     return outermost_axis(x) or None
 
 
+def single_slice_axis(volumes: Tensor) -> int | None:
+    return next((axis for axis in (2, 1, 0) if volumes.shape[2 + axis] == 1), None)
+
+
+def _in_plane(layer: "Conv | ConvTranspose", x: Tensor, weight: Tensor, axis: int) -> Tensor:
+    """Applies a layer to a single slice, with a 2D `weight`."""
+    stride, padding = ((*s[:axis], *s[axis + 1 :]) for s in (layer.stride, layer.padding))
+    convolve: Any = F.conv_transpose2d if layer.transposed else F.conv2d
+    x = x.squeeze(2 + axis).contiguous(memory_format=torch.channels_last)
+    is_narrow = needs_float32(x, weight.shape[2:])
+    with torch.autocast("cpu", enabled=False) if is_narrow else nullcontext():
+        y = convolve(x.float() if is_narrow else x, weight, layer.bias, stride, padding)
+    return channels_last(y.unsqueeze(2 + axis))
+
+
+def repeat_single_slices(network: nn.Module) -> None:
+    """Lets a 3D network take a single slice, as if that went on unchanged on both sides.
+
+    Each kernel is then summed across the slices, so that it costs as much as a 2D one.
+    """
+    for conv in network.modules():
+        if isinstance(conv, Conv):
+            conv.repeats_single_slices = True
+
+
 class ConvTranspose(nn.ConvTranspose3d):
     """A transposed convolution that runs in float32 where bf16 would give a wrong gradient."""
 
@@ -99,9 +124,17 @@ class ConvTranspose(nn.ConvTranspose3d):
         with torch.autocast("cpu", enabled=False):
             return super().forward(x.float(), output_size)
 
+    def onto(self, x: Tensor, like: Tensor) -> Tensor:
+        """Upsamples to the grid of `like`. If that is one slice, the new slices are averaged."""
+        if (axis := single_slice_axis(like)) is None or self.stride[axis] == 1:
+            return self(x)
+        return _in_plane(self, x, self.weight.mean(2 + axis), axis)
+
 
 class Conv(nn.Conv3d):
     """A convolution with "same" padding, whose output is channels-last."""
+
+    repeats_single_slices = False
 
     def __init__(
         self,
@@ -120,6 +153,8 @@ class Conv(nn.Conv3d):
         return self._convolve(x, self.weight, pad)
 
     def _convolve(self, x: Tensor, weight: Tensor, pad: bool) -> Tensor:
+        if self.repeats_single_slices and (single := single_slice_axis(x)) is not None:
+            return _in_plane(self, x, weight.sum(2 + single), single)
         padding = self.margin if pad else (0, 0, 0)
         is_2d = x.shape[-1] == self.kernel_size[-1] == 1
         if is_2d and self.groups == 1 and not needs_float32(x, self.kernel_size):

@@ -15,6 +15,7 @@ from medloom.core.errors import UserError, listing
 from medloom.core.settings import Shape
 from medloom.data.checks import CheckedCase
 from medloom.data.labels import Classes, Labels, label_key
+from medloom.data.preprocessing.base import ScanInput
 from medloom.data.preprocessing.resample_channels import ResampleChannels
 from medloom.data.terms import terms_of
 from medloom.data.text import Tokenizer
@@ -50,6 +51,9 @@ class TermNetwork(nn.Module, ABC):
 class PromptedSegmenter(TermNetwork):
     """A logit is the dot product of a prompt's vector and a voxel's features."""
 
+    fused_levels = 1
+    """The number of the decoder's levels whose logits add up to the result."""
+
     @abstractmethod
     def vectors_and_features(
         self, volumes: Tensor, queries: Tensor, levels: int = 1
@@ -58,7 +62,16 @@ class PromptedSegmenter(TermNetwork):
 
     def forward(self, volumes: Tensor, queries: Tensor) -> Tensor:
         """Returns (B, N, X, Y, Z) logits."""
-        return torch.einsum("bnc,bcxyz->bnxyz", *self.vectors_and_features(volumes, queries)[0])
+        return fused_logits(self.vectors_and_features(volumes, queries, self.fused_levels))
+
+
+def fused_logits(levels: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    """Takes `vectors_and_features`. Each level adds its logits to the coarser level's."""
+    (vectors, features), *coarser = levels
+    logits = (vectors @ features.flatten(2)).unflatten(2, features.shape[2:])
+    if not coarser:
+        return logits
+    return logits + F.interpolate(fused_logits(coarser), logits.shape[2:], mode="trilinear")
 
 
 class AtlasNetwork(TermNetwork):
@@ -106,6 +119,10 @@ class PromptedModel(TermModel):
     @property
     def input_shape(self) -> Shape:
         return self.settings.window.size or self.preprocessor.patch_size
+
+    def window_for(self, scan: ScanInput) -> Shape:
+        modality, spacing_mm = scan.case.modalities[0], scan.volume.grid.spacing_mm
+        return self.settings.window.size or self.preprocessor.patch_size_for(modality, spacing_mm)
 
     def example_inputs(self, batch: int) -> dict[str, tuple[int, ...]]:
         return super().example_inputs(batch) | {"prompts": (batch, batch + 1, self.settings.width)}

@@ -21,7 +21,7 @@ from medloom.inference.settings import SlidingWindowSettings
 from medloom.inference.sliding_window import interpolate, window_weights
 from medloom.io.spill import ProbabilityAccumulator
 from medloom.io.volume import Array, Grid
-from medloom.tasks.prompted_segmentation.model import PromptedSegmenter
+from medloom.tasks.prompted_segmentation.model import PromptedSegmenter, fused_logits
 
 THRESHOLD = 0.5
 MIN_PROBABILITY = 1e-5
@@ -82,25 +82,28 @@ class PromptedPredictor:
         batches, corners = ShrinkingBatches(self.settings.batch), [*product(xs, ys, zs)]
         for channel, channel_queries in zip(image, queries, strict=True):
             forward = partial(self._forward, channel, channel_queries)
-            for starts, outputs in batches.map(forward, corners):
-                for (x, y, z), vectors, features in zip(starts, *outputs, strict=True):
+            for starts, levels in batches.map(forward, corners):
+                for index, (x, y, z) in enumerate(starts):
                     weight = 1 / len(image) * xs[x][:, None, None] * ys[y][:, None] * zs[z]
-                    for first in range(0, len(vectors), per_chunk):
+                    for first in range(0, len(channel_queries), per_chunk):
                         prompts = slice(first, first + per_chunk)
-                        logits = (vectors[prompts] @ features.flatten(1)).unflatten(1, self.size)
+                        [logits] = fused_logits(
+                            [(v[None, index, prompts], f[None, index]) for v, f in levels]
+                        )
                         logits = logits[:, *map(slice, weight.shape)].to(weight.dtype)
                         yield prompts, self._box((x, y, z)), logits.sigmoid_(), weight
-                del outputs, features  # or they would stay through the next window
+                del levels  # or they would stay through the next window
 
     @torch.no_grad()
     def _forward(
         self, volume: Array, queries: Tensor, starts: Sequence[Shape]
-    ) -> tuple[Tensor, Tensor]:
+    ) -> list[tuple[Tensor, Tensor]]:
         windows = torch.stack([self._padded(volume[self._box(start)]) for start in starts])
-        [outputs] = self.network.vectors_and_features(
-            to_device_of(windows, queries)[:, None], queries.expand(len(starts), -1, -1)
+        return self.network.vectors_and_features(
+            to_device_of(windows, queries)[:, None],
+            queries.expand(len(starts), -1, -1),
+            self.network.fused_levels,
         )
-        return outputs
 
     def _box(self, start: Shape) -> Box:
         return tuple(map(slice, start, np.add(start, self.size).tolist()))

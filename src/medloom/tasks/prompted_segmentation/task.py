@@ -136,7 +136,10 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
         self, model: PromptedModel, scan: ScanInput, values: Sequence[int], above: float
     ) -> Iterator[Iterator[Region]]:
         predictor = PromptedPredictor(
-            model.network, model.input_shape, model.settings.window, partial(require_finite, model)
+            model.network,
+            model.window_for(scan),
+            model.settings.window,
+            partial(require_finite, model),
         )
 
         def probabilities(voxels: Array, pooled: Tensor) -> Iterator[Probabilities]:

@@ -25,6 +25,7 @@ lora:
 hypergraph:
   start: identity
 dropout: 0
+cached_views: auto
 shared_findings: 1
 sentence_share: 0.5
 optimizer:

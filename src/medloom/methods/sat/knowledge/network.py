@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from medloom.core.autocast import full_precision
 from medloom.methods.sat.knowledge.settings import KnowledgeModel
 from medloom.methods.sat.text_encoder import TermEncoder, token_projection
-from medloom.networks.encoders.plain_unet import PlainNet
+from medloom.networks.encoders.plain_unet import sat_encoder
 from medloom.networks.ops.norms import at_least_float32
 from medloom.tasks.prompted_segmentation.model import AtlasNetwork
 
@@ -31,7 +31,7 @@ def region_means(levels: list[Tensor], masks: Tensor) -> Tensor:
 class Knowledge(TermEncoder, AtlasNetwork):
     def __init__(self, settings: KnowledgeModel) -> None:
         super().__init__(settings)
-        self.encoder = PlainNet(settings.unet)
+        self.encoder = sat_encoder(settings.unet)
         self.token_projection = token_projection(settings.unet, settings.width)
         self.log_scale = nn.Parameter(torch.tensor(math.log(INITIAL_SCALE)))
 

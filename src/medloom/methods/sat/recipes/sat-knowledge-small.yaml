@@ -5,10 +5,13 @@ batch_size: 32
 base: sentence-transformers/all-MiniLM-L6-v2
 crop_voxels: 50000
 preparation:
-  max_voxels: 260000
+  protocols: auto
+  max_voxels: 2500000
   intensity: clipped
 unet:
-  widths: [8, 16, 32, 64, 128]
+  widths: [8, 24, 48, 96, 128]
+  residual: true
+  blocks: 3
   finest_blocks: 1
   copies: 1
   projection_width: 128

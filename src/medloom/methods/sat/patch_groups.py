@@ -1,0 +1,112 @@
+"""The patch size and the augmentation of each training scan.
+
+Scans that agree in both form a group. A batch holds each group's samples under keys of its own.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from medloom.core.errors import UserError
+from medloom.core.settings import Shape, Tree, resolved
+from medloom.data.labels import label_key
+from medloom.data.preprocessing.fingerprint import ANISOTROPY_THRESHOLD, fit_patch_size
+from medloom.data.preprocessing.protocols import protocol_index
+from medloom.data.preprocessing.resample_channels import ResampleChannels
+from medloom.data.preprocessing.volumes import CachedVolume
+from medloom.engine.method import Batch
+from medloom.methods.sat.settings import DataSetSettings, SatConfig, SharedModel
+from medloom.methods.sat.vocabulary import by_data_set
+from medloom.networks.settings import PlainUNetSettings
+
+SLICES_PER_PATCH = 3
+"""A single slice gets this fraction of a volume's voxels, since more scans then fit in a batch."""
+MAX_ELONGATION = 1.4
+
+
+def check_patch_size(key: str, size: Shape, unet: PlainUNetSettings) -> None:
+    sides, multiple = [*size], unet.token_size
+    if unet.residual and 1 in sides:
+        sides.remove(1)
+    # Instance norm needs more than one voxel at the coarsest level.
+    if any(np.mod(sides, multiple)) or max(size) == multiple:
+        raise UserError(
+            f"{key} is {list(size)}, but this network needs multiples of {multiple}, "
+            f"and one side of at least {2 * multiple}."
+        )
+
+
+def planned_patch_size(shape: Sequence[float], voxels: int, settings: SharedModel) -> Shape:
+    multiple = settings.unet.token_size
+    x, y, z = (1 if side == 1 and settings.unet.residual else multiple for side in shape)
+    size = fit_patch_size(shape, voxels, (x, y, z))
+    return (2 * multiple, y, z) if max(size) == multiple else size
+
+
+def plan_protocol_crops(config: SatConfig, scans: Sequence[CachedVolume]) -> Tree:
+    """Very thick slices are learnt one at a time, if the network can take them."""
+    protocols = resolved(config.preparation.protocols)
+    if config.protocol_crops == "auto" and (config.crop != "auto" or not protocols):
+        return {"protocol_crops": ()}
+    if config.protocol_crops != "auto":
+        if len(config.protocol_crops) not in (0, len(protocols)):
+            raise UserError(f"protocol_crops needs a patch size for {len(protocols)} protocols.")
+        return {}
+    shapes, sizes = defaultdict(list), []
+    for scan in scans:
+        modality = scan.checked.stats.modalities[0]
+        shapes[protocol_index(protocols, modality, scan.spacing_mm)].append(scan.shape)
+    for index, protocol in enumerate(protocols):
+        spacing, voxels = np.array(protocol.spacing_mm), config.crop_voxels
+        shape = np.median(shapes[index] or [protocol.scan_size_mm / spacing], axis=0)
+        if config.unet.residual and spacing.max() > ANISOTROPY_THRESHOLD * np.median(spacing):
+            shape[spacing.argmax()], voxels = 1, voxels // SLICES_PER_PATCH
+        # The same extent along every axis gives the most context, until a side is covered.
+        shape = np.minimum(shape, MAX_ELONGATION * voxels ** (1 / (shape > 1).sum()))
+        sizes.append(planned_patch_size(shape.tolist(), voxels, config))
+    return {"protocol_crops": sizes, "crop": max(sizes, key=np.prod)}
+
+
+class PatchGroups:
+    def __init__(
+        self, config: SatConfig, scans: Sequence[CachedVolume], preprocessor: ResampleChannels
+    ) -> None:
+        shared = DataSetSettings(augment=config.augment, variation=config.variation)
+        given = by_data_set(config.data_sets, scans, "data_sets")
+        self.by_scan: list[DataSetSettings] = []
+        for scan in scans:
+            own = given.get(label_key(scan.checked.case.source.name), shared)
+            modality = scan.checked.stats.modalities[0]
+            crop = own.crop or preprocessor.patch_size_for(modality, scan.spacing_mm)
+            self.by_scan.append(own.model_copy(update={"crop": crop}))
+        groups = enumerate(dict.fromkeys(self.by_scan))
+        self._prefixes = {group: f"{index}/" if index else "" for index, group in groups}
+        self._sizes = {prefix: _crop_of(group) for group, prefix in self._prefixes.items()}
+
+    def patch_size(self, case: int) -> Shape:
+        return _crop_of(self.by_scan[case])
+
+    def keys(self, keys: Iterable[str]) -> tuple[str, ...]:
+        """Returns the keys as every group names them."""
+        return tuple(prefix + key for key in keys for prefix in self._sizes)
+
+    def sample(self, case: int, sample: Batch) -> Batch:
+        return with_prefix(self._prefixes[self.by_scan[case]], sample)
+
+    def split(self, batch: Batch) -> list[tuple[str, Shape, Batch]]:
+        """Returns the prefix, the patch size and the samples of each group in the batch."""
+        parts: dict[str, Batch] = defaultdict(dict)
+        for key, value in batch.items():
+            number, slash, name = key.rpartition("/")
+            parts[number + slash][name] = value
+        return [(prefix, self._sizes[prefix], part) for prefix, part in parts.items()]
+
+
+def with_prefix(prefix: str, batch: Batch) -> Batch:
+    return {prefix + key: value for key, value in batch.items()}
+
+
+def _crop_of(group: DataSetSettings) -> Shape:
+    assert group.crop
+    return group.crop
