@@ -139,7 +139,7 @@ def compare(
             # Which few patients are drawn matters more than anything else, so one draw is no use.
             seed_counts = [seeds] if seeds else trials.default_seeds[-1 if counts else 0 :]
             result = _run_trials(trials, candidates, subsets, seed_counts, scored.split)
-            result = replace(result, warnings=warnings)
+            result = replace(result, warnings=warnings, report=folder / "report.html")
             write_comparison(output, result)
     return result
 

@@ -1,4 +1,4 @@
-"""`medloom demo`: the whole pipeline, on a brain MRI that comes with nilearn."""
+"""`medloom demo`: the whole pipeline, on a brain MRI that comes with the package."""
 
 import os
 from dataclasses import dataclass
@@ -35,6 +35,9 @@ class DemoResult(Result):
     """The Dice score on the back of the brain, which neither run trained on."""
     report: Path
     masks: Path
+
+    def _page(self) -> Path:
+        return self.report
 
     def __str__(self) -> str:
         return (

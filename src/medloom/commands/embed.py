@@ -11,7 +11,7 @@ import numpy as np
 from medloom.core import ranks
 from medloom.core.console import warn
 from medloom.core.errors import UserError, counted
-from medloom.core.results import Result
+from medloom.core.results import Result, Rows
 from medloom.core.settings import flatten
 from medloom.data.checks import stop_at_errors
 from medloom.data.settings import as_sources, data_settings
@@ -39,6 +39,10 @@ class EmbedResult(Result):
         """The (N, width) embeddings, read from the file."""
         with np.load(self.file) as arrays:
             return arrays["embeddings"]
+
+    def _rows(self) -> dict[str, Rows]:
+        pairs = zip(self.paths, self.embeddings, strict=True)
+        return {"embeddings": [{"path": path, "embedding": vector} for path, vector in pairs]}
 
     def __str__(self) -> str:
         rows = counted(len(self.paths), "embedding")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from medloom.core import ranks
-from medloom.core.console import collecting_score_warnings, labelling_score_warnings
+from medloom.core.console import collecting_score_warnings, is_notebook, labelling_score_warnings
 from medloom.core.errors import UserError
 from medloom.core.settings import check, merge
 from medloom.data.layouts.columns import is_table
@@ -23,6 +23,7 @@ from medloom.io.model_folder import holds_model
 from medloom.io.run_folder import RunFolder
 from medloom.io.tables import column_key, read_table
 from medloom.methods.loading import load_ensemble, prediction_task, task_of
+from medloom.report.page import Section
 from medloom.tasks.base import Options, PredictionTask
 from medloom.tasks.prompts import parse_prompts
 from medloom.tasks.results import Evaluation, Scored
@@ -86,12 +87,14 @@ def evaluate(
             else:
                 scored = task.evaluate(models, options, settings, split)
     result = replace(scored.evaluation, warnings=warnings)
-    if output and ranks.is_first():
+    if (output or is_notebook()) and ranks.is_first():
         title = f"Evaluation of {model or predictions}" + f" against {against}" * bool(other)
         added = [section for section in result.details if section not in scored.tables]
         sections = [*scored.tables[:1], *result.comparisons, *scored.tables[1:], *added]
         sections += scored.figures()
-        write_evaluation(output, title, result, sections)
+        if output:
+            write_evaluation(output, title, result, sections)
+        result = replace(result, _report=[*map(Section.without_drawings, sections)])
     return result
 
 

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from medloom.core.results import Result
+from medloom.core.results import Result, Rows
 from medloom.data.cases import Discovered
 from medloom.data.checks import check_cases, labels_of
 from medloom.data.discover import discover
@@ -45,6 +46,14 @@ class Inspection(Result):
     summary: str = field(repr=False)
     terms: int = 0
     """The number of terms that the terminology files describe."""
+    page: Path | None = field(default=None, repr=False)
+    """The HTML report, if one was written."""
+
+    def _rows(self) -> dict[str, Rows]:
+        return {"items": self.items, "problems": self.problems}
+
+    def _page(self) -> Path | None:
+        return self.page
 
     def as_dict(self) -> dict[str, Any]:
         """Returns what `--json` prints."""
@@ -119,4 +128,5 @@ def inspect(
         ],
         summary=summary,
         terms=len({statement.term for statement in statements}),
+        page=page,
     )

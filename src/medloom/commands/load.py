@@ -9,11 +9,15 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from medloom.core.errors import UserError
+from medloom.data.cache import entry_path
 from medloom.inference.model import Ensemble, LoadedModel
 from medloom.inference.predictor import Embedder
-from medloom.io.files import PathLike
+from medloom.io.files import PathLike, absolute, make_folder
+from medloom.io.model_folder import TOKENIZER, ModelFolder, digest_of_weights, is_name
 from medloom.io.volume import Array
+from medloom.methods.base import load_network
 from medloom.methods.loading import load_model, prediction_task
+from medloom.networks.weights import misfits
 from medloom.tasks.base import Options
 from medloom.tasks.prompts import parse_prompts
 
@@ -31,9 +35,10 @@ class Model(nn.Module):
     array; a list of those gives a result for each.
     """
 
-    def __init__(self, model: LoadedModel) -> None:
+    def __init__(self, model: LoadedModel, source: PathLike) -> None:
         super().__init__()
         self._model, self.network = model, model.module
+        self._source = source if is_name(source) else absolute(source)
         self.labels: dict[int, str] = dict(model.info.labels)
 
     def forward(self, volumes: Tensor, *more: Tensor) -> Any:
@@ -82,6 +87,28 @@ class Model(nn.Module):
             embedder = Embedder(self._model, modality)
             return np.array(embedder.in_memory(lambda _, __, embedding: embedding, image, affine))
 
+    def stored_as(self) -> PathLike:
+        """Returns the model as a function's argument. Changed weights are saved in the cache."""
+        folder, state = self._model.folder, self._model.network.state_dict()
+        assert folder is not None
+        stored = load_network(folder).state_dict()
+        weights = {
+            key: weight.to("cpu", stored.get(key, weight).dtype) for key, weight in state.items()
+        }
+        if (digest := digest_of_weights(weights)) == digest_of_weights(stored):
+            return self._source
+        if not folder.path.is_dir() or misfits(folder.weights(), weights):
+            raise UserError(
+                f"the weights of {self._model} were changed in memory, and cannot be saved in its "
+                "format. Use the model's own predict and embed, or load it again."
+            )
+        make_folder(path := entry_path("models", digest + folder.file_digest()))
+        tokenizer = folder.tokenizer() if (folder.path / TOKENIZER).is_file() else None
+        ModelFolder(path, folder.info).write(
+            weights, "Weights that were changed in memory.\n", tokenizer
+        )
+        return path
+
     @contextmanager
     def _in_eval_mode(self) -> Iterator[None]:
         """Afterwards, each module has its own mode again, as some may have been frozen."""
@@ -96,4 +123,4 @@ class Model(nn.Module):
 
 def load(model: PathLike, *, device: str = "auto", precision: str = "auto") -> Model:
     """Load a model or run folder, `hf:OWNER/NAME` or `timm:NAME` as a module in eval mode."""
-    return Model(load_model(model, device, precision)).eval()
+    return Model(load_model(model, device, precision), model).eval()

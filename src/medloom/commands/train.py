@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from medloom.core.errors import UserError, counted
-from medloom.core.results import Result
+from medloom.core.errors import UserError, counted, require_extra
+from medloom.core.results import Result, Rows
 from medloom.data.settings import as_sources
 from medloom.io.files import PathLike, absolute, pretty_path
 from medloom.io.run_folder import RunFolder
@@ -30,6 +30,12 @@ class TrainResult(Result):
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self) | {key: str(getattr(self, key)) for key in ("run", "model", "report")}
+
+    def _rows(self) -> dict[str, Rows]:
+        return {"steps": RunFolder(self.run).read_metrics()}
+
+    def _page(self) -> Path:
+        return self.report
 
     def __str__(self) -> str:
         scores = "".join(
@@ -103,6 +109,8 @@ def train(
     if run is None:
         return plan_run(*configure(request), typed)
     config, init_model = settings_for(request, run)
+    if config.tracker:
+        require_extra(config.tracker, f"tracker={config.tracker}")
     job = TrainingJob(config, init_model, run, started, request.auto_keys, typed)
     last = job.launch(config.devices if "devices" in request.overrides else None, nodes)
     metrics = {

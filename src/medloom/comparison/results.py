@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import combinations
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -12,7 +13,7 @@ from medloom.comparison.candidates import SCRATCH, Candidate
 from medloom.comparison.subsets import Subset
 from medloom.comparison.trials import Outcome, Trials
 from medloom.core.errors import counted
-from medloom.core.results import Result, text_table
+from medloom.core.results import Result, Rows, text_table
 from medloom.io.files import write_json
 from medloom.io.outputs import OutputFolder
 from medloom.io.tables import write_csv
@@ -41,6 +42,13 @@ class Comparison(Result):
     metric_title: str = field(default="Score", repr=False)
     warnings: list[str] = field(default_factory=list)
     """The reasons to doubt these scores."""
+    report: Path | None = field(default=None, repr=False)
+
+    def _rows(self) -> dict[str, Rows]:
+        return {"rows": [*map(_csv_row, self.rows)], "pairs": [*map(_csv_row, self.pairs)]}
+
+    def _page(self) -> Path | None:
+        return self.report
 
     @property
     def has_verdict(self) -> bool:

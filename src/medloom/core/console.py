@@ -28,6 +28,10 @@ _is_muted = ContextVar("is_muted", default=False)
 _score_label: ContextVar[str] = ContextVar("score_label")
 
 
+def is_notebook() -> bool:
+    return Console().is_jupyter
+
+
 def note(message: str) -> None:
     if ranks.should_print() and not _is_muted.get():
         print(message, file=sys.stderr, flush=True)

@@ -44,7 +44,9 @@ MODULES_BY_EXTRA = {"onnx": ("onnx", "onnxruntime", "onnxscript")}
 
 
 def require_extra(extra: str, purpose: str) -> None:
-    if missing := [name for name in MODULES_BY_EXTRA[extra] if find_spec(name) is None]:
+    if missing := [
+        name for name in MODULES_BY_EXTRA.get(extra, [extra]) if find_spec(name) is None
+    ]:
         raise UserError(
             f"{purpose} needs the extra `{extra}`, medloom[{extra}]. "
             f"Add it with: pip install {' '.join(missing)}"

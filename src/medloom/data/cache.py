@@ -19,7 +19,7 @@ from medloom.data.cases import Case
 from medloom.io.files import absolute, replacing
 from medloom.io.scans import companion_files
 
-Kind = Literal["surveys", "prepared", "images", "features", "pseudo-labels"]
+Kind = Literal["surveys", "prepared", "images", "features", "pseudo-labels", "tables", "models"]
 
 # Increase this whenever reading or preprocessing changes its output, to invalidate old entries.
 _REVISION = 6

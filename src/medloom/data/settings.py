@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from medloom.core.errors import UserError
 from medloom.core.settings import (
     Auto,
     Count,
@@ -297,12 +296,6 @@ class _DataOnly(Settings):
 def as_sources(data: PathLike | Sequence[PathLike]) -> tuple[str, ...]:
     """Returns one DATA argument, or several, as absolute paths."""
     paths = data if isinstance(data, Sequence) and not isinstance(data, str) else [data]
-    for path in paths:
-        if not isinstance(path, str | os.PathLike):
-            raise UserError(
-                f"this takes paths, and was given a {type(path).__name__}. Save a table as a file; "
-                "pass an image in memory to medloom.load(MODEL).predict or .embed."
-            )
     return tuple(str(absolute(path)) for path in paths)
 
 

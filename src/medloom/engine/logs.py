@@ -14,6 +14,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 
 from medloom.engine.method import Batch, Scores, Update
+from medloom.engine.settings import TrainSettings
+from medloom.engine.trackers import Tracking
 from medloom.io.run_folder import RunFolder
 
 
@@ -55,8 +57,9 @@ class StepResult:
 
 
 class Logs:
-    def __init__(self, run: RunFolder, steps_done: int) -> None:
+    def __init__(self, run: RunFolder, steps_done: int, settings: TrainSettings) -> None:
         """Drops the entries after `steps_done`, because those steps are about to be repeated."""
+        self._tracking = Tracking(run, settings)
         self._lines = run.metrics.open("a+b")
         self._lines.seek(0)
         self._lines.truncate(sum(map(len, islice(self._lines, steps_done))))
@@ -73,6 +76,7 @@ class Logs:
         self._lines.flush()
         values = [Summary.Value(tag=name, simple_value=value) for name, value in finite.items()]
         self._add_event(step=step, summary=Summary(value=values))
+        self._tracking.log(step, finite)
 
     def _add_event(self, **content: object) -> None:
         self._board.write(Event(wall_time=time.time(), **content).SerializeToString())
@@ -85,3 +89,4 @@ class Logs:
     def close(self) -> None:
         self._lines.close()
         self._board.close()
+        self._tracking.close()

@@ -89,7 +89,7 @@ class _Recorder:
         self.trainer, self.run, self.save_model = trainer, run, save_model
         self.validation: Validation | None = None
         self.status = ""
-        self._logs = Logs(run, done) if ranks.is_first() else None
+        self._logs = Logs(run, done, trainer.settings) if ranks.is_first() else None
         self._skips = SkipMonitor(trainer.settings.seed, done)
         self._pending: list[StepResult] = []
         self._save_at = time.monotonic() + SAVE_EVERY_S

@@ -131,6 +131,8 @@ class TrainSettings(HardwareSettings):
     """Checkpoint interval in steps. If not set, one is saved about twice a minute."""
     keep_every: Annotated[Count | None, Resume.MAY_CHANGE] = None
     """Snapshot interval in steps: each snapshot is a model folder in the run's `snapshots`."""
+    tracker: Annotated[Literal["wandb", "mlflow"] | None, Resume.MAY_CHANGE] = None
+    """Experiment tracker that also receives the metrics: Weights & Biases, or MLflow."""
     devices: Annotated[Count, Resume.MACHINE] = 1
     """Devices per node: the number of processes, each with one GPU or a part of the CPU."""
     device_memory_gb: Annotated[Positive | None, Resume.MAY_CHANGE] = None

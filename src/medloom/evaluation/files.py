@@ -1,7 +1,7 @@
 """The files of `evaluate --out`: the report, and its cases, tables and figures for a paper."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,7 @@ from medloom.io.outputs import OutputFolder
 from medloom.io.run_folder import RunFolder
 from medloom.io.tables import column_key, write_csv
 from medloom.report.page import Section, write_page
-from medloom.tasks.intervals import WholeRange
-from medloom.tasks.results import Evaluation
+from medloom.tasks.results import Evaluation, metric_rows
 
 PREFIX = "evaluation-"
 MAX_NAME_LENGTH = 60
@@ -33,13 +32,12 @@ def checked_output(folder: Path, inputs: Sequence[str]) -> OutputFolder:
 def write_evaluation(
     out: OutputFolder, title: str, result: Evaluation, sections: Sequence[Section]
 ) -> None:
-    facts = {"Split": result.split, "Cases": f"{result.cases:,}"}
     with out.writing("report.html") as path:
-        write_page(path, title, facts, sections, result.warnings)
+        write_page(path, title, result.facts, sections, result.warnings)
     with out.writing("cases.csv") as path:
         write_csv(path, result.per_case, rounded=False)
     with out.writing(f"{PREFIX}metrics.csv") as path:
-        write_csv(path, [*_metric_rows(result)], rounded=False)
+        write_csv(path, [*metric_rows(result)], rounded=False)
     tables = {section.title: section.table for section in sections if not section.folded}
     tables["Warnings"] = [{"Warning": warning} for warning in result.warnings]
     for name, rows in zip(_file_stems([*tables]), tables.values(), strict=True):
@@ -64,42 +62,6 @@ def _file_stems(titles: Sequence[str]) -> list[str]:
     words = (re.findall("[a-z0-9]+", title.split(",")[0].lower()) for title in titles)
     stems = [PREFIX + "-".join(parts)[:MAX_NAME_LENGTH] for parts in words]
     return [stem + f"_{n + 1}" * (stems.count(stem) > 1) for n, stem in enumerate(stems)]
-
-
-def _metric_rows(result: Evaluation) -> Iterator[dict[str, Any]]:
-    """Yields every number of the result, in a row of its own."""
-
-    def rows(scope: str, name: str, part: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        for metric, value in part.get("metrics", {}).items():
-            bounds = part["intervals"].get(metric)
-            low, high = bounds if bounds and not isinstance(bounds, WholeRange) else (None, None)
-            yield {"scope": scope, "name": name, "metric": metric, "value": value} | {
-                "low": low,
-                "high": high,
-            }
-
-    yield from rows("overall", "", result.as_dict())
-    for label, metrics in result.labels.items():
-        intervals = result.label_intervals.get(label, {})
-        yield from rows("label", label, {"metrics": metrics, "intervals": intervals})
-    for name, part in result.data_sets.items():
-        yield from rows("data set", name, part)
-    yield from rows("per patient", "", result.per_patient)
-    for label, part in result.per_patient.get("labels", {}).items():
-        yield from rows("per patient", label, part)
-    yield from rows("cross-fitted", "", result.cross_fitted)
-    by_label = {f" for {label}": columns for label, columns in result.label_groups.items()}
-    for of_label, columns in ({"": result.groups} | by_label).items():
-        for column, groups in columns.items():
-            for value, part in groups.items():
-                yield from rows(f"by {column}{of_label}", value, part)
-    for label, differences in [("", result.against), *result.label_against.items()]:
-        for metric, entry in differences.items():
-            part = {
-                "metrics": {metric: entry["difference"]},
-                "intervals": {metric: entry["interval"]},
-            }
-            yield from rows("difference", label, part)
 
 
 def with_columns(rows: Sequence[dict[str, Any]], cases: Sequence[Case]) -> list[dict[str, Any]]:

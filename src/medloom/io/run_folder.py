@@ -30,6 +30,7 @@ class RunFolder:
         self.warnings = path / "warnings.json"
         self.checkpoints = path / "checkpoints"
         self.tensorboard = path / "tensorboard"
+        self.trackers = path / "trackers.json"
         self.report = path / "report.html"
         self.model = path / "model"
         self.snapshots = path / "snapshots"

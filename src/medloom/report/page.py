@@ -2,7 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from medloom.io.files import write_text
@@ -22,6 +22,10 @@ class Section:
     figure_rem: int = 21
     """The minimum width of a figure, in rem."""
 
+    def without_drawings(self) -> "Section":
+        """Returns a copy that holds only text and PNG data, and can go to another process."""
+        return replace(self, figures=[replace(figure, drawing=None) for figure in self.figures])
+
 
 def write_page(
     path: Path,
@@ -30,6 +34,12 @@ def write_page(
     sections: Sequence[Section],
     warnings: Sequence[str] = (),
 ) -> None:
+    write_text(path, render_page(title, facts, sections, warnings))
+
+
+def render_page(
+    title: str, facts: Mapping[str, str], sections: Sequence[Section], warnings: Sequence[str] = ()
+) -> str:
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     environment = Environment(
@@ -41,6 +51,4 @@ def write_page(
     )
     environment.filters["base64"] = lambda data: b64encode(data).decode()
     template = environment.get_template("page.html")
-    write_text(
-        path, template.render(title=title, facts=facts, sections=sections, warnings=warnings)
-    )
+    return template.render(title=title, facts=facts, sections=sections, warnings=warnings)

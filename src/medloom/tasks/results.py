@@ -1,16 +1,17 @@
 """The results that `evaluate` and `predict` return."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from medloom.core.errors import counted
-from medloom.core.results import Result, text_table
+from medloom.core.results import Result, Rows, text_table
 from medloom.io.files import pretty_path
 from medloom.io.predictions import PredictionsFile
-from medloom.report.page import Section
-from medloom.tasks.intervals import Metrics, intervals_of, means_of, with_interval
+from medloom.report.page import Section, render_page
+from medloom.tasks import review
+from medloom.tasks.intervals import Metrics, WholeRange, intervals_of, means_of, with_interval
 
 TITLES = {
     "auroc": "AUROC",
@@ -94,6 +95,18 @@ class Evaluation(Result):
     """Further tables, which only a report shows."""
     comparisons: list[Section] = field(default_factory=list, repr=False)
     """The tables of `groups` and `against`, which are also printed."""
+    _report: Sequence[Section] = field(default=(), repr=False, compare=False)
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return {"Split": self.split, "Cases": f"{self.cases:,}"}
+
+    def _rows(self) -> dict[str, Rows]:
+        return {"metrics": [*metric_rows(self)], "cases": self.per_case}
+
+    def _page(self) -> str:
+        sections = self._report or [Section("Scores", table=self.table), *self.comparisons]
+        return render_page("Evaluation", self.facts, sections, self.warnings)
 
     def with_comparison(self, overall: Section, by_label: Section) -> "Evaluation":
         """Adds tables. Two labels' rows are printed, since two classes' averages say little."""
@@ -115,6 +128,42 @@ class Evaluation(Result):
         tables = [text_table(rows) for rows in (self.table, self.retrieval_table) if rows]
         tables += (f"{section.title}\n{text_table(section.table)}" for section in self.comparisons)
         return f"{title}\n" + "\n\n".join(tables)
+
+
+def metric_rows(result: Evaluation) -> Iterator[dict[str, Any]]:
+    """Yields every number of the result, in a row of its own."""
+
+    def rows(scope: str, name: str, part: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        for metric, value in part.get("metrics", {}).items():
+            bounds = part["intervals"].get(metric)
+            low, high = bounds if bounds and not isinstance(bounds, WholeRange) else (None, None)
+            yield {"scope": scope, "name": name, "metric": metric, "value": value} | {
+                "low": low,
+                "high": high,
+            }
+
+    yield from rows("overall", "", result.as_dict())
+    for label, metrics in result.labels.items():
+        intervals = result.label_intervals.get(label, {})
+        yield from rows("label", label, {"metrics": metrics, "intervals": intervals})
+    for name, part in result.data_sets.items():
+        yield from rows("data set", name, part)
+    yield from rows("per patient", "", result.per_patient)
+    for label, part in result.per_patient.get("labels", {}).items():
+        yield from rows("per patient", label, part)
+    yield from rows("cross-fitted", "", result.cross_fitted)
+    by_label = {f" for {label}": columns for label, columns in result.label_groups.items()}
+    for of_label, columns in ({"": result.groups} | by_label).items():
+        for column, groups in columns.items():
+            for value, part in groups.items():
+                yield from rows(f"by {column}{of_label}", value, part)
+    for label, differences in [("", result.against), *result.label_against.items()]:
+        for metric, entry in differences.items():
+            part = {
+                "metrics": {metric: entry["difference"]},
+                "intervals": {metric: entry["interval"]},
+            }
+            yield from rows("difference", label, part)
 
 
 class Measured(NamedTuple):
@@ -151,6 +200,19 @@ class PredictResult(Result):
     """How many of the scans an earlier call had already predicted."""
     values: dict[str, float] = field(default_factory=dict, repr=False)
     """A regression model's value for each file."""
+
+    def _rows(self) -> dict[str, Rows]:
+        sizes = self.pixels or self.volumes_ml
+        rows: list[dict[str, Any]] = [
+            {"case": case, "mask": mask} | sizes.get(case, {}) for case, mask in self.masks.items()
+        ]
+        for image, label in self.labels.items():
+            rows.append({"image": image, "label": label} | self.probabilities[image])
+        rows += ({"image": image, "value": value} for image, value in self.values.items())
+        return {"predictions": rows}
+
+    def _page(self) -> Path:
+        return self.folder / review.PAGE
 
     def __repr__(self) -> str:
         sizes = "pixels" if self.pixels else "volumes_ml"

@@ -1,7 +1,6 @@
 """Surface Dice and the Hausdorff distance of two non-empty masks, as MONAI defines them."""
 
 import math
-from functools import lru_cache
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from medloom.core import ranks
 from medloom.core.resources import cores_per_process
 from medloom.data.voxel_sets import VoxelSet, ranges, weighted_sum
 from medloom.io.volume import Array
+from medloom.tasks.segmentation.marching_cubes import cell_areas, corner_bits
 
 BLOCK_VOXELS = 5
 POINTS_PER_THREAD = 10_000
@@ -38,21 +38,12 @@ def hausdorff_95(predicted: VoxelSet, truth: VoxelSet, spacing_mm: tuple[float, 
 
 def _surface(mask: VoxelSet, spacing_mm: tuple[float, ...]) -> tuple[Array, Array]:
     """Returns the position and the area of each cell of marching cubes that the surface crosses."""
-    areas, bits = _marching_cubes(spacing_mm)
+    areas, bits = cell_areas(spacing_mm), corner_bits(len(spacing_mm))
     corners = [mask.shifted(np.negative(corner)) for corner in np.ndindex(bits.shape)]
     positions, codes = weighted_sum(corners, bits.ravel().tolist())
     steps = np.flatnonzero((codes > 0) & (codes < bits.sum()))
     lengths = positions[steps + 1] - positions[steps]
     return ranges(positions[steps], lengths), areas[codes[steps]].repeat(lengths)
-
-
-@lru_cache(maxsize=16)
-def _marching_cubes(spacing_mm: tuple[float, ...]) -> tuple[Array, Array]:
-    """Returns the area for each code of a cell, and the bit that each corner sets in the code."""
-    from monai.metrics.utils import get_code_to_measure_table
-
-    areas, bits = get_code_to_measure_table(spacing_mm)
-    return areas.double().numpy(), bits[0, 0].numpy()
 
 
 class _Points:

@@ -1,0 +1,43 @@
+"""Saves a pandas DataFrame as a table in the cache, so that it is read like any other table."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from medloom.data.cache import entry_path
+from medloom.data.layouts.columns import DEFAULT_HEADINGS, LABEL_NAMES
+from medloom.io import names
+from medloom.io.files import absolute, make_folder, write_json
+from medloom.io.tables import column_key, write_csv
+
+FILE_SUFFIXES = (*names.SCANS, ".txt")
+
+
+def is_frame(value: object) -> bool:
+    return hasattr(value, "columns") and hasattr(value, "to_dict")
+
+
+def saved_as_table(frame: Any) -> Path:
+    """Its paths are relative to the working folder. `attrs["labels"]` is its `labels.json`."""
+    labels = {str(value): name for value, name in frame.attrs.get("labels", {}).items()}
+    # A missing cell has turned a column of whole numbers into floats, which this undoes.
+    frame = frame.reset_index(drop=not any(frame.index.names)).convert_dtypes()
+    frame = frame.astype(object).where(frame.notna(), "")
+    columns = {str(name): _with_absolute_paths(str(name), [*frame[name]]) for name in frame}
+    rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+    make_folder(folder := entry_path("tables", repr((rows, labels))))
+    write_csv(folder / "dataframe.csv", rows, rounded=False)
+    if labels:
+        write_json(folder / "labels.json", labels)
+    return folder / "dataframe.csv"
+
+
+def _with_absolute_paths(heading: str, cells: list[Any]) -> list[Any]:
+    first, key = next(filter(None, map(str, cells)), ""), column_key(heading)
+    is_for_files = key in (*DEFAULT_HEADINGS["image"], *DEFAULT_HEADINGS["mask"], LABEL_NAMES)
+    # A class may have the name of a folder, so a bare name counts only in a column for files.
+    may_be_folder = is_for_files or re.search(r"[/\\]", first)
+    if first.lower().endswith(FILE_SUFFIXES) or (first and may_be_folder and os.path.exists(first)):  # noqa: PTH110
+        return [str(absolute(str(cell))) if str(cell) else "" for cell in cells]
+    return cells
