@@ -1,19 +1,33 @@
 """The options of the published ACE-LoRA script: LoRA's position, top-k, one head, a fixed scale."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import medloom
+from medloom.data.settings import ViewSettings
+from medloom.engine.hardware import Hardware
 from medloom.io.model_folder import ModelFolder
 from medloom.methods.ace_lora import published
 from medloom.methods.base import load_network
+from medloom.training.cases import build_training, fit_preprocessor, select_training_cases
+from medloom.training.config import configure
+from medloom.training.request import Request
 
 import weights
 from support import plain_ace
 from support.commands import weights_of
 from support.phantoms import TINY
-from support.reports import BASES, PARITY, base_weights, write_adapter
+from support.reports import (
+    BASES,
+    PARITY,
+    base_weights,
+    read_rows,
+    write_adapter,
+    write_reports,
+    write_rows,
+)
 
 BASE_SCALE = 20
 IMAGES = weights.sample_input("variants", (2, 3, 64, 64))
@@ -110,3 +124,37 @@ def test_training_with_chosen_blocks_and_a_fixed_scale(reports, tmp_path):
     assert trained["scale"].item() == pytest.approx(BASE_SCALE)
     with pytest.raises(medloom.UserError, match="only the blocks 0 to 2"):
         medloom.train("ace-lora", reports, tmp_path / "b", set=settings | {"lora.text_blocks": [3]})
+
+
+def test_cached_tokens_give_the_embeddings_of_their_images(reports):
+    settings = TINY["ace-lora-small"] | {"data.sources": [str(reports)], "cached_views": 1}
+    settings |= {"lora.image_blocks": 1, "views": ViewSettings().tree()}
+    config, base = configure(Request.read("ace-lora-small", settings))
+    cases = select_training_cases(config, base)
+    training = build_training(*fit_preprocessor(config, cases, base), base)
+    hardware, network = Hardware(torch.device("cpu"), "fp32"), training.build_network().eval()
+
+    def embedded():
+        samples = [training.sample(case, np.random.default_rng(0)) for case in range(4)]
+        batch = training.batch_of(samples, hardware)
+        return "image" in batch, training.embed(network, batch)["image"]
+
+    has_images, expected = embedded()
+    training.prepare(hardware, None)
+    training.fill_cache()
+    still_has_images, actual = embedded()
+    assert has_images and not still_has_images
+    torch.testing.assert_close(actual, expected)
+
+
+def test_an_outside_set_gets_the_score_that_evaluate_gives_it(reports, tmp_path):
+    other = write_reports(tmp_path / "other")
+    rows = read_rows(other)
+    write_rows(other, [{k: row[k] for k in row if k not in ("text", "split")} for row in rows])
+    settings = TINY["ace-lora-small"] | {"outside_sets.other": str(other), "postprocessing": "none"}
+    result = medloom.train("ace-lora-small", reports, tmp_path / "run", steps=2, set=settings)
+
+    [(metric, expected), *_] = medloom.evaluate(result.run, other, split="all").metrics.items()
+    assert result.metrics[f"val_other/{metric}"] == pytest.approx(expected)
+    # The second table shows the same images, which is a leak.
+    assert any("scans of other" in warning for warning in result.warnings)

@@ -13,6 +13,7 @@ from PIL import Image
 import medloom
 from medloom.networks.encoders.families import encoder_of
 from medloom.networks.library_models import open_model_folder
+from medloom.networks.readout import TokenReadout
 
 from support.encoders import FAMILIES, MEAN, STD, serve_as_hub, write_encoder
 from support.pictures import picture, save_picture
@@ -35,7 +36,9 @@ def test_features_equal_the_librarys_at_any_size(family, tmp_path):
         images, outputs = torch.randn(2, 3, 32, 32), []
         with vit.blocks[-1].register_forward_hook(lambda *call: outputs.append(call[2])):
             model.encode(images)
-        torch.testing.assert_close(vit.last_tokens(images), vit.norm(outputs[0]))
+        torch.testing.assert_close(
+            TokenReadout(model.encoder.module, vit)(images)[0], vit.norm(outputs[0])
+        )
         assert vit.patches(outputs[0]).shape == (2, 16, 16)
 
 

@@ -17,6 +17,7 @@ from medloom.data.reading import LoadedCase
 from medloom.data.voxel_sets import VoxelSet
 from medloom.io.volume import IMAGE_THICKNESS_MM, Volume
 from medloom.tasks.segmentation.lesions import lesion_counts
+from medloom.tasks.segmentation.marching_cubes import cell_areas, corner_bits
 from medloom.tasks.segmentation.metrics import CaseScores, mask_scores, match_label_map
 from medloom.tasks.segmentation.overlay import overlay
 
@@ -152,3 +153,12 @@ def test_a_label_keeps_its_colour_and_the_legend_lists_what_is_visible():
     second = overlay("", matched(other, other, {1: "spleen", 2: "cyst", 5: "liver"}), labels)
     assert [*first.legend] == ["liver", "spleen"]
     assert first == second
+
+
+@pytest.mark.parametrize("spacing", [(0.7, 1.9), (0.7, 1.9, 3.1)])
+def test_every_cell_of_marching_cubes_has_monai_s_area(spacing):
+    from monai.metrics.utils import get_code_to_measure_table
+
+    areas, bits = get_code_to_measure_table(spacing)
+    np.testing.assert_allclose(cell_areas(spacing), areas, rtol=1e-6)
+    np.testing.assert_array_equal(corner_bits(len(spacing)), bits[0, 0])

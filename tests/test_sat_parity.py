@@ -21,7 +21,8 @@ from medloom.io.volume import Volume
 from medloom.methods import registry
 from medloom.methods.sat import published
 from medloom.methods.sat.knowledge.network import atlas_loss, region_means, text_loss
-from medloom.methods.sat.network import dice_and_bce, level_weights, mask_losses, position_table
+from medloom.methods.sat.loss import dice_and_bce, level_weights, loss_terms, patch_terms
+from medloom.methods.sat.network import position_table
 from medloom.methods.sat.published import NETWORK_RENAMES, TEXT_RENAMES
 from medloom.methods.sat.text_encoder import marked_tokenizer
 from medloom.networks.weights import rename_key
@@ -121,7 +122,8 @@ def training_pass(network, image, queries):
         logits[f"logits{level}"] = torch.einsum("bnc,bcxyz->bnxyz", masks, features)
         targets = targets_for(image)[..., :: 2**level, :: 2**level, :: 2**level]
         per_sample = [
-            mask_losses(masks[b, REAL[b]], features[b], targets[b, REAL[b]]) for b in (0, 1)
+            dice_and_bce(patch_terms([(masks[b, REAL[b]], features[b])], targets[b, REAL[b]]))
+            for b in (0, 1)
         ]
         parts.append(torch.cat(per_sample, dim=1).mean(1))
     loss = torch.stack(parts).sum(1) @ image.new_tensor(level_weights(4))
@@ -365,13 +367,15 @@ def test_scans_are_preprocessed_as_published(name, modality):
 
 
 def test_windows_are_placed_and_blended_as_published():
-    def stand_in(windows, queries):
+    def stand_in(windows, queries, levels):
         ramps = torch.linspace(-2, 2, 288)[:, None, None] + torch.linspace(1, -1, 96)
         return [(queries, windows + ramps)]
 
     size, volume = (288, 288, 96), weights.sample_input("sat/volume", (1, 1, 330, 150, 110))[0]
     predictor = PromptedPredictor(
-        SimpleNamespace(vectors_and_features=stand_in), size, SlidingWindowSettings()
+        SimpleNamespace(vectors_and_features=stand_in, fused_levels=1),
+        size,
+        SlidingWindowSettings(),
     )
     [stitched] = predictor.probabilities(volume.numpy(), torch.ones(1, 1, 1))
     assert_matches(PIPELINE, stitched=torch.from_numpy(stitched))
@@ -389,7 +393,9 @@ def test_the_loss_position_encodings_and_metrics_match_the_published_ones():
         logits.append(level_logits.requires_grad_())
         loss += (
             weight
-            * dice_and_bce(level_logits[REAL].flatten(1), targets[REAL].flatten(1)).sum(0).mean()
+            * dice_and_bce(loss_terms(level_logits[REAL].flatten(1), targets[REAL].flatten(1)))
+            .sum(0)
+            .mean()
         )
     loss.backward()
     assert_matches(PIPELINE, loss=loss, logits0_grad=logits[0].grad, logits3_grad=logits[3].grad)

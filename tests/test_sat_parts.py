@@ -16,7 +16,7 @@ from medloom.engine.method import Update
 from medloom.engine.settings import BatchSize
 from medloom.io.spill import ProbabilityAccumulator
 from medloom.io.volume import Grid
-from medloom.methods.sat import network as sat_network
+from medloom.methods.sat import loss as sat_loss
 from medloom.methods.sat.augmentation import (
     augment_intensities,
     draw_augmentation,
@@ -149,9 +149,9 @@ def test_the_chunked_loss_matches_the_full_loss_and_skips_ignored_voxels(monkeyp
     )
     targets, counted = torch.rand(5, 4, 3, 2) < 0.4, torch.ones(4, 3, 2, dtype=bool)
     targets[:, 3] = counted[3] = False
-    expected = sat_network.mask_losses(vectors, features[:, :3], targets[:, :3])
-    monkeypatch.setattr(sat_network, "LOGITS_PER_CHUNK", 50)
-    actual = sat_network.mask_losses(vectors, features, targets, counted)
+    expected = sat_loss.patch_terms([(vectors, features[:, :3])], targets[:, :3])
+    monkeypatch.setattr(sat_loss, "LOGITS_PER_CHUNK", 50)
+    actual = sat_loss.patch_terms([(vectors, features)], targets, counted)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(
         *(torch.autograd.grad(losses.sum(), (vectors, features)) for losses in (actual, expected))

@@ -77,6 +77,7 @@ def test_only_speed_memory_and_location_settings_may_differ_on_resume():
             "data.masks",
             "data.label_table",
             "keep_every",
+            "tracker",
             "init",
             "base",
             "base.image",

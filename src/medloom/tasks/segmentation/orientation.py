@@ -20,6 +20,8 @@ from medloom.networks.heads import Segmenter
 
 MIN_GAIN = 0.02
 """The header's orientation is kept unless another has this much more confidence."""
+MIN_GAIN_OF_DOUBT = 0.5
+"""The gain must also be this fraction of the doubt that remains, as a weak model's is noisy."""
 
 
 class Turned(Segmenter):
@@ -61,7 +63,8 @@ def best_turn(
         probabilities = torch.stack([*planes]).softmax(-1).movedim(slice_axis, 0)
         confidences.append(_confidence(probabilities.flatten(1, 2)))
     best = int(np.argmax(confidences))
-    return turns[best] if confidences[best] > confidences[0] + MIN_GAIN else None
+    min_gain = max(MIN_GAIN, MIN_GAIN_OF_DOUBT * (1 - confidences[best]))
+    return turns[best] if confidences[best] > confidences[0] + min_gain else None
 
 
 def _confidence(probabilities: Tensor) -> float:

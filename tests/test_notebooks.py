@@ -1,0 +1,123 @@
+"""What only Python offers: DataFrames, loaded models as arguments, and results shown inline."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import medloom
+
+from support.commands import metrics_of
+from support.phantoms import TINY, voxels_of
+
+
+def test_a_dataframe_gives_what_its_file_gives(pictures, image_encoder, tmp_path, monkeypatch):
+    monkeypatch.chdir(pictures.parent)
+    frame = pd.read_csv(pictures)
+    from_file, from_frame = medloom.inspect(pictures), medloom.inspect(frame)
+    assert from_frame.as_dict() == from_file.as_dict()
+
+    chosen = frame[frame.split == "val"].assign(image=lambda rows: rows.image.map(Path))
+    embedded = medloom.embed(image_encoder, chosen, tmp_path / "a.npz").to_frame()
+    assert [*embedded.path] == [str(path.absolute()) for path in chosen.image]
+    expected = medloom.load(image_encoder).embed([*chosen.image])
+    np.testing.assert_allclose(np.stack(embedded.embedding), expected, atol=1e-5)
+
+
+def test_a_dataframe_keeps_whole_numbers_its_index_and_the_names_of_masks(phantoms, tmp_path):
+    frame = pd.DataFrame(
+        {
+            "image": [phantoms / "imagesTr" / f"case{n}_0000.nii.gz" for n in range(3)],
+            "mask": [phantoms / "labelsTr" / "case0.nii.gz", None, np.nan],
+            "patient": [7, None, 9],
+        }
+    ).set_index("patient")
+    frame.attrs["labels"] = {1: "liver", 2: "spleen"}
+    assert medloom.inspect(frame, table=tmp_path / "a.csv").labels == {"liver": 1, "spleen": 1}
+    assert [*pd.read_csv(tmp_path / "a.csv", dtype=str).patient[::2]] == ["7", "9"]
+
+
+def test_results_give_dataframes_and_their_reports(segmenter, phantoms, tmp_path, monkeypatch):
+    monkeypatch.setattr("medloom.commands.evaluate.is_notebook", lambda: True)
+    scores = medloom.evaluate(segmenter, phantoms)
+    overall = scores.to_frame().query("scope == 'overall'").set_index("metric")
+    assert overall.value.dice == pytest.approx(scores.to_frame("cases").dice.mean())
+    html = scores._repr_mimebundle_()["text/html"]
+    assert "<table" in html and "<img" in html and "<head" not in html and " body " not in html
+
+    masks = medloom.predict(segmenter, phantoms / "imagesTr" / "case1_0000.nii.gz", tmp_path)
+    [row] = masks.to_frame().to_dict("records")
+    voxels = np.count_nonzero(voxels_of(row["mask"]) == 1)
+    assert row["left box"] == pytest.approx(voxels * 1.5 * 2.5 / 1000)
+    assert "Predictions to check" in masks._repr_mimebundle_()["text/html"]
+    with pytest.raises(medloom.UserError, match="Did you mean cases"):
+        scores.to_frame("case")
+
+
+def test_a_loaded_model_is_used_with_the_weights_that_it_has_now(segmenter, phantoms):
+    model = medloom.load(segmenter)
+    assert (
+        medloom.evaluate(model, phantoms).metrics == medloom.evaluate(segmenter, phantoms).metrics
+    )
+    with torch.no_grad():
+        model.network.heads[0].bias[0] += 1e4  # everything is now background
+    assert medloom.evaluate(model, phantoms).metrics["dice"] == 0
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: medloom.inspect(np.zeros((4, 4))), "ndarray as `data`.*medloom.load"),
+        (lambda: medloom.inspect({"image": ["a.png"]}), "dict as `data`"),
+        (lambda: medloom.inspect("image,label\n" + "a.png,x\n" * 99), "too long"),
+        (lambda: medloom.load(torch.nn.Linear(2, 2)), "Linear as `model`"),
+        (lambda: medloom.predict(pd.DataFrame(), "a", "b"), "DataFrame as `model`"),
+        (lambda: medloom.train("segment", "a", 3), "int as `out`"),
+        (lambda: medloom.train("segment", "a", "b", set="seed=1"), "str as `set`"),
+        (lambda: medloom.evaluate("a", "b", tolerance_mm="1 mm"), "str as `tolerance_mm`"),
+    ],
+)
+def test_a_wrong_type_is_named(call, message):
+    with pytest.raises(medloom.UserError, match=message):
+        call()
+
+
+def tracked(tracker, pictures, out):
+    settings = TINY["classify-small"] | {"tracker": tracker}
+    return medloom.train("classify-small", pictures, out, steps=3, set=settings).run
+
+
+def test_mlflow_gets_the_logged_metrics(pictures, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    run = tracked("mlflow", pictures, tmp_path / "run")
+    from mlflow import MlflowClient
+
+    name = json.loads((run / "trackers.json").read_text())["mlflow"]
+    history = {entry.step: entry.value for entry in MlflowClient().get_metric_history(name, "loss")}
+    assert history == {line["step"]: line["loss"] for line in metrics_of(run)}
+    assert str(pictures.parent) not in str(MlflowClient().get_run(name).data)
+
+
+def test_wandb_gets_the_logged_metrics_and_no_path_of_the_data(pictures, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb"))
+    run = tracked("wandb", pictures, tmp_path / "run")
+    sys.modules["wandb"].teardown()
+    [file] = run.glob("wandb/offline-*/*.wandb")
+    recorded = file.read_bytes()
+    assert all(repr(line["loss"]).encode() in recorded for line in metrics_of(run))
+    assert os.fsencode(pictures.parent) not in recorded
+
+
+def test_a_missing_tracker_names_its_extra(pictures, tmp_path, monkeypatch):
+    monkeypatch.setattr("medloom.core.errors.find_spec", lambda name: None)
+    with pytest.raises(medloom.UserError, match=r"medloom\[wandb\]"):
+        tracked("wandb", pictures, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
