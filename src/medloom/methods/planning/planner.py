@@ -150,8 +150,11 @@ def _as_slices(
         is_2d = config.unet.strides == "auto" and (is_thin or is_scarce)
     else:  # as those of --init
         is_2d = all(kernel[axis] == 1 for kernel in config.unet.kernels)
-    shape = [1 if n == axis else side for n, side in enumerate(scans.shape)]
-    cases = round(scans.cases * scans.shape[axis])
+    # Slices may lie any way round in their plane, so their patches are square.
+    side = math.sqrt(math.prod(scans.shape) / scans.shape[axis])
+    shape = [1 if n == axis else side for n in range(3)]
+    # Augmentation gives the slices of a few scans enough variety to fill a batch.
+    cases = round(max(scans.cases, MIN_SCANS_FOR_3D) * scans.shape[axis])
     return Fingerprint(cases, shape, scans.spacing_mm) if is_2d else None
 
 
