@@ -1,4 +1,4 @@
-"""Benchmarks medloom against its peers on the CPU, and writes the rows in docs/performance.md.
+"""Benchmarks medloom against its peers on the CPU, and against plain versions.
 
 DATA holds the folders abdomen, chest, hippocampus, knowledge and skin. Run nothing else meanwhile.
 """
@@ -30,9 +30,8 @@ BENCHMARKS = {
     "published_steps": "single_steps",
     "data_shares": "single_steps",
 }
-PEERS = ["byol-pytorch", "lightly", "nnunetv2"]
-"""MONAI and timm are installed with medloom."""
-PAGE = ROOT / "docs" / "performance.md"
+PEERS = ["byol-pytorch", "lightly", "monai", "nnunetv2"]
+"""timm is installed with medloom."""
 HEADER = (
     "| Benchmark | Precision | Baseline | medloom | Result | Target | Met |\n" + "|---" * 7 + "|\n"
 )
@@ -54,22 +53,15 @@ def run_benchmark(benchmark: str, setting: Setting) -> list[Row]:
     return [*getattr(import_module(f"contests.{BENCHMARKS[benchmark]}"), benchmark)(setting)]
 
 
-def write_rows(lines: list[str]) -> None:
-    """Each line replaces the row with the same benchmark and precision."""
-    before, _, rest = PAGE.read_text(encoding="utf-8").partition(HEADER)
-    table, _, after = f"\n{rest}".partition("\n\n")
-    rows = {tuple(line.split("|")[1:3]): line for line in [*table.strip().splitlines(), *lines]}
-    PAGE.write_text(before + HEADER + "\n".join([*rows.values(), "", after]), encoding="utf-8")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=BENCHMARKS)
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    parser.add_argument("--quick", action="store_true", help="a short trial, which writes nothing")
+    parser.add_argument("--quick", action="store_true", help="a short trial")
     options = parser.parse_args()
     python, factor = peers_python(), 0.02 if options.quick else 1
+    print(HEADER, end="")
     for benchmark in options.only:
         # Each gets a fresh process, because a child's peak memory starts at its parent's.
         with (
@@ -85,8 +77,6 @@ def main() -> None:
             for title, *cells, is_met in rows
         ]
         print(*lines, sep="\n", flush=True)
-        if not options.quick:
-            write_rows(lines)
 
 
 if __name__ == "__main__":

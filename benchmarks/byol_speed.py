@@ -1,7 +1,7 @@
 """Measures BYOL's images per second in lightly, in medloom, and without data loading.
 
     pip install lightly
-    python benchmarks/byol_speed.py TABLE [--backbone resnet18] [--size 64] [--batch 64]
+    python benchmarks byol_speed TABLE [--backbone resnet18] [--size 64] [--batch 64]
 
 The time runs from reading the JPEG files to the optimiser step. All variants have the same
 backbone, heads, augmentation, optimiser and precision, and are timed alternately in one process.

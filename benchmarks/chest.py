@@ -1,9 +1,9 @@
 """Measures `ace-lora-small`'s zero-shot AUROC on X-rays with reports, findings and splits.
 
-python benchmarks/chest.py TABLE OUT timed     the recipe, with --minutes 20
-python benchmarks/chest.py TABLE OUT ace       the recipe, for 400 steps
-python benchmarks/chest.py TABLE OUT plain     the same without heads, and with the published loss
-python benchmarks/chest.py TABLE OUT scores    the AUROC of those runs and of linear probes
+python benchmarks chest TABLE OUT timed     the recipe, with --minutes 20
+python benchmarks chest TABLE OUT ace       the recipe, for 400 steps
+python benchmarks chest TABLE OUT plain     the same without heads, and with the published loss
+python benchmarks chest TABLE OUT scores    the AUROC of those runs and of linear probes
 """
 
 import argparse

@@ -1,8 +1,8 @@
 """Measures the recall, the false alarms and the cost of the search for near-duplicates.
 
-python benchmarks/duplicates.py recall DATA...    changed copies of 200 scans, hidden among all
-python benchmarks/duplicates.py found DATA...     what is found in the data as it is
-python benchmarks/duplicates.py scale DATA        1,000 to 100,000 images that resemble DATA's
+python benchmarks duplicates recall DATA...    changed copies of 200 scans, hidden among all
+python benchmarks duplicates found DATA...     what is found in the data as it is
+python benchmarks duplicates scale DATA        1,000 to 100,000 images that resemble DATA's
 
 The thresholds were chosen on copies of scans from the start of each data set, so recall is measured
 on every second scan from its end.

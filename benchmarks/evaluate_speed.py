@@ -1,6 +1,6 @@
 """Measures `medloom evaluate --predictions` on a made-up 512 × 512 × 600 CT with 117 labels.
 
-python benchmarks/evaluate_speed.py [FOLDER]
+python benchmarks evaluate_speed [FOLDER]
 
 The case is kept in FOLDER, if one is given. Each command starts with an empty cache.
 """

@@ -1,6 +1,6 @@
 """Measures what a pretrained DINOv2 gives on dermoscopy, for whole commands and several seeds.
 
-python benchmarks/foundation.py DATA OUT [--only NAME]... [--seeds N]
+python benchmarks foundation DATA OUT [--only NAME]... [--seeds N]
 
 DATA holds `skin/metadata.csv` and `skin-masks/10-labelled.csv`. Each run has an empty cache.
 """

@@ -1,6 +1,6 @@
 """How often do the 95% intervals cover the truth, and how often is a verdict false?
 
-    python benchmarks/intervals.py [--repeats N] [--cases scores/cases.csv]...
+    python benchmarks intervals [--repeats N] [--cases scores/cases.csv]...
 
 Every simulation is seeded. `--cases` takes the `cases.csv` of a real segmentation's evaluation,
 and draws patients from it.

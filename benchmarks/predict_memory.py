@@ -1,6 +1,6 @@
 """Measures the time and peak memory of `medloom predict` on a large scan, with 2 and 100 labels.
 
-python benchmarks/predict_memory.py
+python benchmarks predict_memory
 """
 
 import tempfile

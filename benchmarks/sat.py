@@ -1,107 +1,76 @@
-"""Measures the Dice of one `sat-small` model on the hippocampus and on three abdominal CTs.
+"""Measures one `sat-small` model on three tasks, and how well it transfers to a new one.
 
-python benchmarks/sat.py DATA OUT terms     sat-knowledge-small, with --minutes 5
-python benchmarks/sat.py DATA OUT sat       sat-small from that run, with --minutes 20
-python benchmarks/sat.py DATA OUT plain     as many steps, without the knowledge stage
-python benchmarks/sat.py DATA OUT scores    their Dice by name, by synonym and with sides swapped
+python benchmarks sat DATA OUT tasks       train for 30 minutes; the Dice of each task
+python benchmarks sat DATA OUT absent      that model's masks of structures that a scan lacks
+python benchmarks sat DATA OUT transfer    from two tasks to three labelled patients of the heart
 
-DATA holds the folders `hippocampus`, `abdomen` and `knowledge`.
+DATA holds the folders `hippocampus`, `heart`, `heart-few` and `head-neck`.
 """
 
 import argparse
-import json
 from pathlib import Path
 
+import numpy as np
 from timing import timed
 
 import medloom
+from medloom.data.discover import discover
+from medloom.data.settings import data_settings
 
-ORGANS = ["liver", "spleen", "right kidney", "left kidney", "right lung", "left lung"]
-SYNONYMS = {
-    "in the file of terms": {
-        "gallbladder": "cholecyst",
-        "inferior vena cava": "inferior caval vein",
-        "colon": "large bowel",
-        "aorta": "trunk of systemic arterial tree",
-    },
-    "in no training data": {
-        "liver": "hepatic organ",
-        "spleen": "splenic tissue",
-        "right kidney": "right renal organ",
-        "left kidney": "left renal organ",
-        "right lung": "right pulmonary tissue",
-        "left lung": "left pulmonary tissue",
-        "stomach": "gastric organ",
-        "spinal cord": "myelon",
-        "anterior hippocampus": "head of the hippocampus",
-        "posterior hippocampus": "body and tail of the hippocampus",
-    },
+MODALITIES = {"hippocampus": "mr", "heart": "mr", "head-neck": "ct"}
+HEART = ["left ventricle", "right ventricle", "myocardium"]
+FACE = ["left parotid", "right parotid", "mandible", "larynx"]
+ABSENT = {
+    "hippocampus": [*HEART, *FACE],
+    "heart": ["anterior hippocampus", "posterior hippocampus", "brainstem", *FACE],
+    "head-neck": HEART,
 }
-OPPOSITES = {"left": "right", "right": "left", "anterior": "posterior", "posterior": "anterior"}
 
 
-def dices(run: Path, data: Path, texts: dict[str, str]) -> dict[str, float]:
-    """Returns each label's Dice for its prompt, on `val` (hippocampus) or on the training CTs."""
-    dice_by_label = {}
-    for folder, split in (("hippocampus", "val"), ("abdomen", "all")):
-        labels = [name for name in texts if ("hippocampus" in name) == (folder == "hippocampus")]
-        if labels:
-            prompts = [f"{name}={texts[name]}" for name in labels]
-            result = medloom.evaluate(run, data / folder, split=split, prompt=prompts)
-            dice_by_label |= {name: scores["dice"] for name, scores in result.labels.items()}
-    return dice_by_label
+def train(sources: list[Path], out: Path, minutes: float, *flags: object) -> Path:
+    data = [word for source in sources for word in ("--data", source)]
+    print(out.name, timed("train", "sat-small", *data, "--out", out, "--minutes", minutes, *flags))
+    return out
 
 
-def show(title: str, dice_by_label: dict[str, float]) -> None:
-    details = ", ".join(f"{name} {dice:.3f}" for name, dice in dice_by_label.items())
-    print(
-        f"{title}: mean {sum(dice_by_label.values()) / len(dice_by_label):.3f}; {details}",
-        flush=True,
-    )
+def tasks(data: Path, out: Path) -> None:
+    run = train([data / name for name in MODALITIES], out / "tasks", 30)
+    for name in MODALITIES:
+        print(name, medloom.evaluate(run, data / name, split="val"), sep="\n", flush=True)
 
 
-def scores(data: Path, out: Path) -> None:
-    print(medloom.evaluate(out / "terms", data / "knowledge"))
-    for run in (out / name for name in ("sat", "plain") if (out / name / "report.html").exists()):
-        print(f"\n{run.name}\n{medloom.evaluate(run, data / 'hippocampus')}")
-        print(medloom.evaluate(run, data / "abdomen", split="all"))
-        swapped = {
-            name: name.replace(side, OPPOSITES[side])
-            for name in [*ORGANS, "anterior hippocampus", "posterior hippocampus"]
-            if (side := name.split()[0]) in OPPOSITES
-        }
-        show("prompted with the opposite side", dices(run, data, swapped))
-        for title, synonyms in SYNONYMS.items():
-            show(f"synonyms {title}", dices(run, data, synonyms))
+def absent(data: Path, out: Path) -> None:
+    for name, terms in ABSENT.items():
+        cases = discover(data_settings(data / name, None)).cases
+        scans = [case.images[0] for case in cases if case.split == "val"]
+        options = {"prompt": terms, "modality": MODALITIES[name], "separate": True}
+        result = medloom.predict(out / "tasks", scans, out / f"absent-{name}", **options)
+        ml = np.array([[*volumes.values()] for volumes in result.volumes_ml.values()])
+        print(
+            f"{name}: of {ml.size} masks, {np.mean(ml > 0):.0%} are not empty and "
+            f"{np.mean(ml > 1):.0%} exceed 1 mL; the largest has {ml.max():.1f} mL"
+        )
+
+
+def transfer(data: Path, out: Path) -> None:
+    few = [data / "heart-few" / "3-labelled.csv"]
+    source = train([data / "hippocampus", data / "head-neck"], out / "two-tasks", 6)
+    scratch = train(few, out / "scratch", 3)
+    tuned = train(few, out / "fine-tuned", 3, "--init", source)
+    print(medloom.evaluate(scratch, few, split="val"))
+    print(medloom.evaluate(tuned, few, split="val", against=scratch))
 
 
 def main() -> None:
+    parts = {part.__name__: part for part in (tasks, absent, transfer)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("what", choices=["terms", "sat", "plain", "scores"])
+    parser.add_argument("what", choices=parts)
     options = parser.parse_args()
-    data, out, what = options.data, options.out, options.what
-    if what == "scores":
-        return scores(data, out)
-    if what == "terms":
-        arguments = ["sat-knowledge-small", "--data", data / "knowledge", "--minutes", 5]
-    elif what == "sat":
-        arguments = [
-            "sat-small",
-            "--data",
-            data / "hippocampus",
-            "--init",
-            out / "terms",
-            "--minutes",
-            20,
-        ]
-    else:
-        steps = json.loads((out / "sat/model/config.json").read_text())["steps"]
-        arguments = ["sat-small", "--data", data / "hippocampus", "--steps", steps]
-    print(f"{what}: {timed('train', *arguments, '--data', data / 'abdomen', '--out', out / what)}")
+    parts[options.what](options.data, options.out)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Measures the time and peak memory of the whole `medloom predict` command, with SAT.
 
-python benchmarks/sat_memory.py prompts MODEL CT    1 and 100 prompts, on CT at 512 × 512 × 300 mm
-python benchmarks/sat_memory.py window              one window of SAT-Nano, with its text encoder
+python benchmarks sat_memory prompts MODEL CT    1 and 100 prompts, on CT at 512 × 512 × 300 mm
+python benchmarks sat_memory window              one window of SAT-Nano, with its text encoder
 """
 
 import argparse

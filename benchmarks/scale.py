@@ -1,7 +1,7 @@
 """Measures how the time and memory of `inspect`, caching and start-up grow with the data set.
 
-python benchmarks/scale.py volumes     1,000 and 10,000 CT volumes of 32 × 32 × 24, with masks
-python benchmarks/scale.py images      10,000 and 100,000 images of 64 × 64, in a table with labels
+python benchmarks scale volumes     1,000 and 10,000 CT volumes of 32 × 32 × 24, with masks
+python benchmarks scale images      10,000 and 100,000 images of 64 × 64, in a table with labels
 
 The cases are small, so that the overhead per case dominates.
 """

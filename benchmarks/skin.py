@@ -1,10 +1,10 @@
 """Measures the AUROC, time and memory of the small 2D recipes on a table with a `val` split.
 
-python benchmarks/skin.py TABLE OUT byol        byol-small for 10 minutes
-python benchmarks/skin.py TABLE OUT imagenet    classify-small from ImageNet, 5 minutes
-python benchmarks/skin.py TABLE OUT chain       after `byol`: classify-small from it, 5 minutes
-python benchmarks/skin.py TABLE OUT compare     after `byol`: linear probes of it and of ImageNet's
-python benchmarks/skin.py TABLE OUT twins       after `byol` with seeds 0 and 1: probes of the two
+python benchmarks skin TABLE OUT byol        byol-small for 10 minutes
+python benchmarks skin TABLE OUT imagenet    classify-small from ImageNet, 5 minutes
+python benchmarks skin TABLE OUT chain       after `byol`: classify-small from it, 5 minutes
+python benchmarks skin TABLE OUT compare     after `byol`: linear probes of it and of ImageNet's
+python benchmarks skin TABLE OUT twins       after `byol` with seeds 0 and 1: probes of the two
 """
 
 import argparse

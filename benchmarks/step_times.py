@@ -1,7 +1,7 @@
 """Times a step of each small recipe, and `predict`, by turns against another version of medloom.
 
-    python benchmarks/step_times.py DATA --against a118fef
-    python benchmarks/step_times.py DATA --without adamw --only segment-small
+    python benchmarks step_times DATA --against a118fef
+    python benchmarks step_times DATA --without adamw --only segment-small
 
 The other version is an earlier commit, or this one without one of its CPU workarounds. Each version
 lives in a process of its own, and only one of them works at a time. A turn is a few steps, so both

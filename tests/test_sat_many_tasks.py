@@ -80,6 +80,14 @@ def test_one_model_learns_volumes_and_single_slices(model, phantoms, thick):
     assert np.mean(np.asarray(mask.dataobj) == truth) > 0.95
 
 
+def test_a_scan_is_asked_only_for_the_terms_of_its_protocol(model, thick, tmp_path, capsys):
+    scan = thick.with_name("image5.nii.gz")
+    [volumes] = medloom.predict(model, scan, tmp_path / "a", modality="mr").volumes_ml.values()
+    assert [*volumes] == ["left kidney", "right kidney"]
+    medloom.predict(model, scan, tmp_path / "b", modality="mr", prompt="left box")
+    assert "do not trust their masks\n  left box" in capsys.readouterr().err
+
+
 def test_a_data_set_has_its_own_patch_size_and_augmentation(phantoms, thick, term_base):
     own = {"data_sets.thick.crop": [8, 12, 4], "data_sets.thick.augment.warp": 0}
     shared = {"crop": [16, 8, 8], "augment.warp": 1, "augment.zoom": 0.3}

@@ -77,6 +77,8 @@ class ModelInfo(BaseModel):
     """The column that its run was told to read as the label."""
     label_modalities: dict[int, tuple[str, ...]] = {}
     """The modalities in which a text-prompted model has seen each label."""
+    label_protocols: dict[int, tuple[int, ...]] = {}
+    """The same for its acquisition protocols, as indices into `preparation.protocols`."""
     nesting: dict[int, tuple[int, ...]] = {}
     """The labels that lie within each label. A label map shows the innermost."""
     settings: dict[str, Any]

@@ -1,5 +1,6 @@
 """SAT's training on many data sets at once, with each structure prompted by its name."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from medloom.core.console import note
 from medloom.core.settings import Tree, resolved
 from medloom.core.tensors import to_device
 from medloom.data.augmentation import patches
+from medloom.data.preprocessing.protocols import protocol_index
 from medloom.data.preprocessing.resample_channels import ResampleChannels
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.training_data import TrainingData
@@ -72,6 +74,7 @@ class SatTraining(TermTraining[SatConfig]):
                 note("The U-Net is that of --init, since its encoder is inherited.")
                 config = config.changed({"unet": unet.tree()})
         super().__init__(config, data, init)
+        self.info = self.info.model_copy(update={"label_protocols": self._label_protocols()})
         self.groups = PatchGroups(self.config, data.train, ResampleChannels(self.info))
         self.on_host = self.groups.keys(
             ["texts", *patches.PATCH_HOST_KEYS, *AUGMENTATION_HOST_KEYS]
@@ -84,6 +87,14 @@ class SatTraining(TermTraining[SatConfig]):
         self._packer = MaskPacker(map(self.vocabulary.structures, data.train), self.max_prompts)
         self.has_ignored = any(scan.checked.case.source.ignore is not None for scan in data.train)
         self._frozen_texts: Tensor | None = None
+
+    def _label_protocols(self) -> dict[int, tuple[int, ...]]:
+        protocols, seen = resolved(self.config.preparation.protocols), defaultdict(set)
+        for scan in self.data.train if protocols else ():
+            index = protocol_index(protocols, scan.checked.stats.modalities[0], scan.spacing_mm)
+            for term in self.vocabulary.structures(scan):
+                seen[term + 1].add(index)
+        return {label: tuple(sorted(indices)) for label, indices in seen.items()}
 
     @staticmethod
     def network_for(info: ModelInfo) -> Sat:

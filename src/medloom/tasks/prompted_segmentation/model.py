@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from medloom.core.console import note, warn
 from medloom.core.errors import UserError, listing
+from medloom.core.results import format_size
 from medloom.core.settings import Shape
 from medloom.data.checks import CheckedCase
 from medloom.data.labels import Classes, Labels, label_key
 from medloom.data.preprocessing.base import ScanInput
+from medloom.data.preprocessing.protocols import protocol_index
 from medloom.data.preprocessing.resample_channels import ResampleChannels
 from medloom.data.terms import terms_of
 from medloom.data.text import Tokenizer
@@ -123,6 +125,17 @@ class PromptedModel(TermModel):
     def window_for(self, scan: ScanInput) -> Shape:
         modality, spacing_mm = scan.case.modalities[0], scan.volume.grid.spacing_mm
         return self.settings.window.size or self.preprocessor.patch_size_for(modality, spacing_mm)
+
+    def unseen_terms(self, scan: ScanInput) -> tuple[str, set[str]]:
+        """Returns the kind of the scan in words, and the terms that were trained only in others."""
+        info, modalities, protocols = self.info, scan.case.modalities, self.preprocessor.protocols
+        kind = "+".join(modalities)
+        unseen = {n for n, seen in info.label_modalities.items() if {*modalities}.isdisjoint(seen)}
+        if sum(protocol.modality == modalities[0] for protocol in protocols) > 1:
+            index = protocol_index(protocols, modalities[0], scan.volume.grid.spacing_mm)
+            kind += f" of about {format_size([*map(round, protocols[index].scan_size_mm)])} mm"
+            unseen |= {n for n, seen in info.label_protocols.items() if index not in seen}
+        return kind, {label_key(info.labels[n]) for n in unseen}
 
     def example_inputs(self, batch: int) -> dict[str, tuple[int, ...]]:
         return super().example_inputs(batch) | {"prompts": (batch, batch + 1, self.settings.width)}

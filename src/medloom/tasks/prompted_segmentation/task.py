@@ -76,7 +76,7 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
             if options.tta
         }
         self._guessed_modalities: dict[object, str] = {}
-        self._reported: set[tuple[str, ...]] = set()
+        self._reported: set[str] = set()
 
     @classmethod
     def for_prediction(
@@ -180,22 +180,17 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
         shape = output[0][1].original_grid.shape
         return (average_regions(regions, shape) for regions in zip(*by_model, strict=True))
 
-    def _labels_for(self, case: Case) -> list[int]:
-        """Returns the labels to segment. Those of other modalities need an explicit prompt."""
+    def _labels_for(self, scan: ScanInput) -> list[int]:
+        """Returns the labels to segment. Those of other kinds of scan need an explicit prompt."""
         labels, is_explicit = self.labels, bool(self.options.prompt) or self.listed_by_data
         if self.listed_by_data:
-            listed = terms_of(case.source, self.rename)
+            listed = terms_of(scan.case.source, self.rename)
             labels = {value: name for value, name in labels.items() if name in listed}
-        info = self.model.info
-        seen_in = {label_key(info.labels[n]): seen for n, seen in info.label_modalities.items()}
-        unseen = {
-            value: name
-            for value, name in labels.items()
-            if {*case.modalities}.isdisjoint(seen_in.get(label_key(name), case.modalities))
-        }
-        if unseen and case.modalities not in self._reported:
-            self._reported.add(case.modalities)
-            kind, names = "+".join(case.modalities), listing([*unseen.values()])
+        kind, terms = self.model.unseen_terms(scan)
+        unseen = {value: name for value, name in labels.items() if label_key(name) in terms}
+        if unseen and kind not in self._reported:
+            self._reported.add(kind)
+            names = listing([*unseen.values()])
             if is_explicit:
                 warn(f"the model never saw these in {kind}; do not trust their masks\n{names}")
             else:
@@ -203,7 +198,7 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
         return [value for value in labels if is_explicit or value not in unseen]
 
     def label_map(self, scan: ScanInput, output: Masks) -> Array:
-        values, label_map = self._labels_for(scan.case), LabelMap(scan.original_grid.shape)
+        values, label_map = self._labels_for(scan), LabelMap(scan.original_grid.shape)
         for value, regions in zip(values, self._regions(output, values, THRESHOLD), strict=True):
             for region in regions:
                 label_map.add(value, region)
@@ -227,7 +222,7 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
 
     def save(self, scan: ScanInput, output: Masks, files: MaskFiles) -> SavedMask:
         """Separate masks may overlap, and the reported volumes are then theirs."""
-        options, values, grid = self.options, self._labels_for(scan.case), scan.original_grid
+        options, values, grid = self.options, self._labels_for(scan), scan.original_grid
         label_map = LabelMap(grid.shape)
         separate_sizes: Sizes = {}
         masks = self._regions(output, values, 0 if options.probabilities else THRESHOLD)
