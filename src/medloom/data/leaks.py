@@ -7,8 +7,7 @@ from enum import IntEnum
 
 from medloom.core.console import warn_about_scores
 from medloom.data.checks import CheckedCase
-from medloom.data.duplicates import near_duplicate_pairs
-from medloom.data.patients import first_linked
+from medloom.data.duplicates import first_linked, near_duplicate_pairs
 from medloom.data.records import source_name
 from medloom.data.splits import IF_IDS_COINCIDE
 from medloom.io.files import pretty_path

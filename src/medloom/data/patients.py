@@ -2,14 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-
-import numpy as np
 
 from medloom.data.cases import Case
 from medloom.data.checks import CheckedCase, check_cases
-from medloom.data.duplicates import near_duplicate_pairs
+from medloom.data.duplicates import first_linked, near_duplicate_pairs
 from medloom.data.layouts.paths import PATIENT_NAMES
 from medloom.data.settings import DataSettings
 from medloom.data.splits import assign_splits
@@ -72,14 +70,3 @@ def _grouped(cases: Sequence[Case], signatures: Mapping[tuple[str, ...], bytes])
         replace(case, group=identities[first[number]])
         for case, number in zip(cases, numbers, strict=True)
     ]
-
-
-def first_linked(count: int, links: Iterable[tuple[int, int]]) -> list[int]:
-    """Returns, for each of `count` items, the first item of its connected component."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    ends = np.array([*links], int).reshape(-1, 2).T
-    graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), (count, count))
-    _, components = connected_components(graph, directed=False)
-    return np.unique(components, return_index=True)[1][components].tolist()

@@ -8,8 +8,6 @@ from medloom.io import names
 from medloom.io.files import UnusableFile
 from medloom.io.formats import analyze, itk, tiff_stacks
 from medloom.io.formats.dicom.files import is_dicom
-from medloom.io.formats.dicom.pixels import read_series
-from medloom.io.formats.dicom.series import Series
 from medloom.io.formats.images import read_2d_mask
 from medloom.io.formats.nifti import Scan, read_nifti
 from medloom.io.formats.sat_arrays import is_converted, read_converted
@@ -19,12 +17,8 @@ FORMATS = "NIfTI, Analyze, NRRD, MetaImage, DICOM, PNG, JPEG and TIFF"
 _IMAGE_AFFINE = np.diag([1, -1, IMAGE_THICKNESS_MM, 1])
 
 
-def read_scan(
-    path: Path, channels: int = 1, series: Series | None = None, keep_integers: bool = False
-) -> Scan:
+def read_scan(path: Path, channels: int = 1, keep_integers: bool = False) -> Scan:
     """With `keep_integers`, a NIfTI file of integers is not converted to float32."""
-    if series:
-        return read_series(series)
     if is_converted(path):
         return read_converted(path)
     if itk.is_itk(path):
