@@ -39,7 +39,7 @@ def note(message: str) -> None:
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """Prints nothing, for work that is repeated and has already said what it has to say."""
+    """Suppresses notes and warnings, for repeated work that has printed them once already."""
     token = _is_muted.set(True)
     try:
         yield
@@ -77,7 +77,7 @@ def collecting_score_warnings() -> Iterator[list[str]]:
 
 @contextmanager
 def labelling_score_warnings(label: str) -> Iterator[None]:
-    """Begins each warning about scores with the label, where they are not the main scores."""
+    """Prefixes each score warning with the label, for scores other than the main ones."""
     token = _score_label.set(label)
     try:
         yield

@@ -42,7 +42,7 @@ class Result:
 
 
 class Text(Result, str):
-    pass
+    """A result that is plain text."""
 
 
 def format_size(values: Sequence[float]) -> str:

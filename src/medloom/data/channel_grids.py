@@ -25,7 +25,7 @@ def on_first_grid(
     try:
         return aligned_voxels(first.volume, scan.volume, path, case.orientation)
     except UnusableFile:
-        # Arrays in memory share one affine, which then says nothing of how they lie.
+        # Arrays in memory share one affine, which then says nothing about their alignment.
         shares_affine = not path.exists() and np.allclose(scan.volume.affine, first.volume.affine)
         if shares_affine or not (_is_positioned(scan) and _is_positioned(first)):
             raise

@@ -97,7 +97,7 @@ def check_cases(cases: Sequence[Case], cached: bool = True) -> CheckedCases:
         else:
             result.cases.append(CheckedCase(case, stats))
             result.problems += stats.warnings
-    result.problems = _with_one_note_of_resampling(result.problems)
+    result.problems = _with_one_resampling_warning(result.problems)
     result.problems = with_one_note_for_masks(result.problems, cases)
     result.problems += _masks_among_scans(result.cases)
     result.problems += _mixed_binary_masks(result.cases)
@@ -202,7 +202,7 @@ def _mixed_pet_units(cases: Sequence[CheckedCase]) -> list[Problem]:
     return [Problem(case.images[channel % len(case.images)], "warning", message)]
 
 
-def _with_one_note_of_resampling(problems: Sequence[Problem]) -> list[Problem]:
+def _with_one_resampling_warning(problems: Sequence[Problem]) -> list[Problem]:
     notes = [problem for problem in problems if problem.message == RESAMPLED]
     message = f"{RESAMPLED.removesuffix('.')} ({len(notes):,} in total)."
     others = [problem for problem in problems if problem.message != RESAMPLED]

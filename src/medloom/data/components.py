@@ -13,7 +13,7 @@ from medloom.io.volume import Array
 MAX_GAP = 2
 """A structure that is broken by at most this many voxels, such as a skipped slice, is one piece."""
 MAX_SPECK = 3
-"""A component of a ground-truth mask with at most this many voxels is a slip of the brush."""
+"""A component of a ground-truth mask with at most this many voxels is annotation noise."""
 
 
 class PartsSummary(NamedTuple):

@@ -243,7 +243,7 @@ def _read_case_tables(
 def _with_metadata(
     result: Discovered, folder: Path, settings: DataSettings, warns: bool = True
 ) -> Discovered:
-    """Runs of format 1 were split by tables of cases alone."""
+    """Adds the folder's tables and split lists. Runs of format 1 read only its tables of cases."""
     tables: dict[Path, Role] = dict.fromkeys(find_tables(folder, settings, "case"), "case")
     if settings.split_version > 1:
         of_scans = find_tables(folder, settings, "image")

@@ -40,9 +40,8 @@ def channels_of(volume: Any) -> list[Any]:
 def image_in_memory(image: Any, model: ModelInfo) -> tuple[Case, LoadedImage]:
     path = absolute(image) if is_path(image) else IN_MEMORY
     case = Case(Source(Path()), (path,), model.modalities[0], "", "")
-    return case, load_image(path, model.dicom_intensities) if is_path(image) else _from_pixels(
-        image
-    )
+    loaded = load_image(path, model.dicom_intensities) if is_path(image) else _from_pixels(image)
+    return case, loaded
 
 
 def _from_pixels(image: Any) -> LoadedImage:

@@ -188,7 +188,7 @@ def as_number(text: str) -> float | None:
         r"([+-]?(?:\d{1,15}(?:[.,]\d+)?|\.\d+)(?:[eE][+-]?\d\d?)?)Y?",
         text.strip().replace("−", "-"),
     )
-    # 1,200 may be a thousand times 1.200, so it is no number.
+    # 1,200 is ambiguous: it may mean 1200 or 1.2.
     if not match or re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", match[1]):
         return None
     return float(match[1].replace(",", "."))

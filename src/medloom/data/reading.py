@@ -124,7 +124,7 @@ def array_digest(values: Array) -> str:
 
 @contextmanager
 def blaming_memory_on(case: Case) -> Iterator[None]:
-    """Turns a failed allocation into a problem of this case, so that it costs no other case."""
+    """Turns a failed allocation into a problem of this case, so that the other cases continue."""
     try:
         yield
     except Exception as error:

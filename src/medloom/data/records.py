@@ -1,4 +1,4 @@
-"""Makes the record of some cases, and reads the records of a model with what its run adds."""
+"""Records the cases that a model is trained on, and reads those records for leak checks."""
 
 import csv
 from collections import defaultdict
@@ -56,7 +56,7 @@ class Learnt:
 def learnt_by(model: ModelFolder, private: PrivateRecord, later: Collection[Path] = ()) -> Learnt:
     """Adds to `private` what the model's run keeps, and the runs of its `--init`, if they exist.
 
-    `later` holds the models that led here, since a replaced folder may close the chain to a loop.
+    `later` holds the models visited so far, because a replaced folder can make the chain a cycle.
     """
     own, inherited = model.info.training_record, model.info.init_record
     if not (run := RunFolder.around(model.path)) or model.path in later:

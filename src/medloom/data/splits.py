@@ -161,11 +161,11 @@ def assign_fold(cases: Sequence[Case], fold: str, listed: Collection[Path] = ())
     pooled = [case for case in cases if case.patient_key not in test_patients]
     splits = {c.patient_key: c.split for c in pooled if c.source.path in listed and c.split}
     # Each source is divided evenly. A patient of several sources counts in the first by its path.
-    homes: dict[Hashable, Path] = {}
+    first_sources: dict[Hashable, Path] = {}
     by_source = defaultdict(list)
     for case in sorted(pooled, key=lambda case: str(case.source.path)):
         if case.source.path not in listed and case.patient_key not in splits:
-            by_source[homes.setdefault(case.patient_key, case.source.path)].append(case)
+            by_source[first_sources.setdefault(case.patient_key, case.source.path)].append(case)
     for patients in map(_in_stratified_order, by_source.values()):
         splits |= dict.fromkeys(patients, "train")
         splits |= dict.fromkeys(patients[number - 1 :: count], "val")
@@ -178,7 +178,7 @@ def assign_fold(cases: Sequence[Case], fold: str, listed: Collection[Path] = ())
 
 
 def _in_stratified_order(cases: Sequence[Case]) -> list[Hashable]:
-    """Orders the patients by their rarest class, so that folds which take turns are stratified."""
+    """Orders the patients by their rarest class, so that round-robin folds are stratified."""
     strata: dict[Hashable, set[str]] = defaultdict(set)
     for case in cases:
         # Having a mask counts as a class, since masks may be rare.

@@ -59,7 +59,7 @@ class CaseStats:
     items: tuple[FileStats, ...]
     digest: str
     signature: bytes
-    """What `data.duplicates` compares. It is a small picture, so it stays out of model folders."""
+    """What `data.duplicates` compares. It is a thumbnail, so it stays out of model folders."""
     modalities: tuple[str, ...]
     shape: tuple[int, int, int]
     """The shape after reorientation, like the spacing. A 2D image has (width, height, 1)."""

@@ -30,7 +30,7 @@ class TrainingData(Generic[Sample]):
     statements: Sequence[Statement] = ()
     """Definitions, synonyms and relations of terms. With these, there may be no scans."""
     unlabelled: Sequence[Case] = ()
-    """The training scans without labels, for a method that can use them. They are yet unread."""
+    """The training scans without labels, for a method that can use them. They are not read yet."""
 
     @property
     def dimensions(self) -> int:

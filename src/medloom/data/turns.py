@@ -13,7 +13,7 @@ from medloom.io.volume import Array
 
 @cache
 def quarter_turns(slice_axis: int) -> Array:
-    """Returns (8, 3, 3) matrices from the turned axes to the scan's. The first is the identity."""
+    """Returns (8, 3, 3) matrices from the rotated axes to the scan's. The first is the identity."""
     normal, row, _ = np.roll(np.eye(3), -slice_axis, axis=0)
     rotations = [
         Rotation.from_rotvec(np.pi / 2 * turns * normal) * Rotation.from_rotvec(np.pi * over * row)

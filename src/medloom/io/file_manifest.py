@@ -15,7 +15,7 @@ from medloom.io.old_outputs import MARKERS, is_old_file, old_outputs
 MANIFEST = ".medloom-files.jsonl"
 BACKUP_MARKER = ".medloom-backup"
 OUTPUT_MARKERS = frozenset({MANIFEST, *MARKERS})
-"""A folder that holds none of these names is no output folder."""
+"""A folder that holds none of these names is not an output folder."""
 
 
 class Status(Enum):
@@ -84,9 +84,8 @@ class FileManifest:
         lines = "".join(f"{json.dumps(asdict(new))}\n" for new in (*self._unsaved, version))
         try:
             with self._path.open("ab", buffering=0) as file:
-                file.write(
-                    f"\n{lines}".encode()
-                )  # the first newline ends a line that was cut short
+                # The first newline ends a line that a crash cut short.
+                file.write(f"\n{lines}".encode())
                 os.fsync(file.fileno())
         except PermissionError:  # in a shared folder, it may belong to another account
             warn(f"{pretty_path(self._path)} is read-only, so {version.name} is not listed in it.")

@@ -214,7 +214,7 @@ def file_name(text: str) -> str:
 
 
 class _Loader(yaml.BaseLoader):
-    """Refuses a key that is given twice, where PyYAML would keep the last without a word."""
+    """Refuses a key that is given twice, where PyYAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         lines: dict[str, int] = {}

@@ -53,7 +53,7 @@ class MaskFolder:
         return status in (Status.UNCHANGED, Status.UNVERIFIED)
 
     def write_labels(self) -> None:
-        """A file with the same labels stays as it is, so that a user's own remains theirs."""
+        """A file with the same labels is not rewritten, since it may be the user's."""
         if self._has_our_labels():
             return
         if self._has_other_labels():

@@ -1,4 +1,4 @@
-"""`predictions.csv`, and the manifest of predicted scans, by which no call repeats another."""
+"""`predictions.csv`, and the manifest of predicted scans, which lets a later call skip them."""
 
 import hashlib
 import json
@@ -130,8 +130,8 @@ class PredictedLabels(NamedTuple):
 
 def holds_probabilities(rows: Rows) -> bool:
     """Recognises any tool's predicted labels: each has a column with its probability."""
-    own = [_number(row.get(column_key(row.get("label", "")), "")) for row in rows.values()]
-    return all(0 <= value <= 1 for value in own) and any(0 < value < 1 for value in own)
+    scores = [_number(row.get(column_key(row.get("label", "")), "")) for row in rows.values()]
+    return all(0 <= value <= 1 for value in scores) and any(0 < value < 1 for value in scores)
 
 
 def class_heading(name: str) -> str:

@@ -103,7 +103,7 @@ class Volume:
         """Permutes and flips a reoriented thick-slice scan, so that `axis` crosses its slices.
 
         The axes within a slice are those that would be nearest to `orientation` if the scan were
-        tilted upright by the smallest rotation. No voxel is interpolated.
+        aligned with that axis by the smallest rotation. No voxel is interpolated.
         """
         from scipy.spatial.transform import Rotation
 

@@ -48,10 +48,12 @@ def draw_changes(
 def _draw_artefacts(
     channels: int, settings: AugmentSettings, rng: np.random.Generator, slice_axis: int | None
 ) -> dict[str, Tensor]:
-    odds = np.array([*map(resolved, (settings.bias_field, settings.blur, settings.low_resolution))])
-    if not odds.any():  # without a draw, a run that has none of these keeps its random numbers
+    probabilities = np.array(
+        [*map(resolved, (settings.bias_field, settings.blur, settings.low_resolution))]
+    )
+    if not probabilities.any():  # skipping the draw leaves the later random numbers as they are
         return {}
-    use_bias, use_blur, use_low = rng.random((3, channels, 1)) < odds[:, None, None]
+    use_bias, use_blur, use_low = rng.random((3, channels, 1)) < probabilities[:, None, None]
     in_plane = np.arange(3) != slice_axis
     sigmas = rng.uniform(*BLUR_SIGMAS, (channels, 1)) * (use_blur & in_plane)
     resolutions = np.where(use_low & in_plane, rng.uniform(*RESOLUTIONS, (channels, 1)), 1)

@@ -86,12 +86,16 @@ def in_channel_order(case: Case, target: Sequence[str]) -> Case:
 
 
 def renamed_channels_warning(cases: Sequence[Case], target: Sequence[str]) -> list[Problem]:
-    """Warns if channels with names of their own could be matched only by their position."""
+    """Warns if named channels could be matched only by their position."""
     for case in cases:
-        own = case.channel_names
-        if len(own) == len(target) > 1 and own != tuple(target) and not own[0].isdecimal():
+        current = case.channel_names
+        if (
+            len(current) == len(target) > 1
+            and current != tuple(target)
+            and not current[0].isdecimal()
+        ):
             message = (
-                f"has the channels {', '.join(own)}, which are taken as {', '.join(target)}. "
+                f"has the channels {', '.join(current)}, which are taken as {', '.join(target)}. "
                 "A table or a pattern with {channel:a|b} can give another order."
             )
             return [Problem(case.images[0], "warning", message)]

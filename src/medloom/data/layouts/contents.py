@@ -97,21 +97,21 @@ def _without_suffixes(path: Path) -> Path:
 
 
 def leave_out_companions(contents: Contents) -> None:
-    """Removes the time series and the pictures that accompany the scans, and warns of them."""
-    films = {*filter(_is_time_series, contents.volumes)}
-    if len(films) < len(contents.volumes) + len(contents.export.series):
-        contents.volumes = [path for path in contents.volumes if path not in films]
+    """Removes the time series and the previews that accompany the scans, and warns of them."""
+    time_series = {*filter(_is_time_series, contents.volumes)}
+    if len(time_series) < len(contents.volumes) + len(contents.export.series):
+        contents.volumes = [path for path in contents.volumes if path not in time_series]
         reason = "is a 4D series, and is left out. To use it, save each frame as a 3D file."
-        contents.problems += left_out(films, reason)
-    pictures = {
+        contents.problems += left_out(time_series, reason)
+    previews = {
         path
         for path in contents.images
         if any(map(_MADE_FROM_A_SCAN.fullmatch, _last_words(names.stem(path), path.parent.name)))
     }
-    if len(pictures) < len(contents.images) + len(contents.volumes) + len(contents.export.series):
-        contents.images = [path for path in contents.images if path not in pictures]
-        reason = "seems to be a picture that was made from a scan, and is left out."
-        contents.problems += left_out(pictures, f"{reason} To use it, name it in a table.")
+    if len(previews) < len(contents.images) + len(contents.volumes) + len(contents.export.series):
+        contents.images = [path for path in contents.images if path not in previews]
+        reason = "seems to be an image that was made from a scan, and is left out."
+        contents.problems += left_out(previews, f"{reason} To use it, name it in a table.")
 
 
 def _last_words(*texts: str) -> list[str]:

@@ -42,12 +42,15 @@ def read_folder(folder: Path, settings: DataSettings, channels: int | None = Non
     result, is_new = Discovered(problems=contents.problems), settings.split_version > 1
     has_volumes = bool(contents.volumes or any(series.affine for series in export.series))
     for is_2d, files in ((False, contents.volumes), (True, contents.images)):
-        own_masks, scans = masks.intersection(files), [path for path in files if path not in masks]
-        source = source_of_folder(folder, own_masks, folder)
+        subset_masks, scans = (
+            masks.intersection(files),
+            [path for path in files if path not in masks],
+        )
+        source = source_of_folder(folder, subset_masks, folder)
         if is_2d:
             subset = image_cases(scans, source)
         else:
-            contrasts = contrasts_among(scans, own_masks, channels) if is_new else {}
+            contrasts = contrasts_among(scans, subset_masks, channels) if is_new else {}
             subset = cases_of_channels(contrasts, source)
             subset += group_channels([p for p in scans if p not in contrasts], source, channels)
         subset.cases = [with_patient_and_split(case, folder) for case in subset.cases]
@@ -55,7 +58,9 @@ def read_folder(folder: Path, settings: DataSettings, channels: int | None = Non
         subset.cases += (_series_case(series, source) for series in dicom)
         add_splits(subset, folder)
         add_classes_and_patients(subset, folder, keeps_together=is_new)
-        add_masks(subset, own_masks, export.segmentations if is_2d != has_volumes else (), folder)
+        add_masks(
+            subset, subset_masks, export.segmentations if is_2d != has_volumes else (), folder
+        )
         result += subset
     return result
 

@@ -70,7 +70,7 @@ def add_classes_and_patients(discovered: Discovered, root: Path, keeps_together:
     With `keeps_together`, the scans in a patient's folder are given one patient.
     """
     cases = discovered.cases
-    folders = [_telling_folders(_folders(case, root)) for case in cases]
+    folders = [_class_or_patient_folders(_folders(case, root)) for case in cases]
     depth = _patient_depth([parts for parts in folders if parts], cases)
     above = {
         index: parts[:depth]
@@ -96,7 +96,7 @@ def add_classes_and_patients(discovered: Discovered, root: Path, keeps_together:
         discovered.problems += _numbered_slices_warning(cases, root, fields)
 
 
-def _telling_folders(folders: Parts) -> Parts:
+def _class_or_patient_folders(folders: Parts) -> Parts:
     """Drops the folders of splits, but not those of cases, such as `BraTS20_Training_001`."""
     return tuple(
         name

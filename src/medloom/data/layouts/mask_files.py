@@ -80,7 +80,7 @@ def recurring_names(files: Collection[Path]) -> set[str]:
 
 
 def _is_numbered(name: str) -> bool:
-    """Holds for `case_017`, but not for `L1` or `rib_12`."""
+    """Is true for `case_017`, but not for `L1` or `rib_12`."""
     return bool(re.search(r"\d{3}|(?<!\d)0\d", name))
 
 

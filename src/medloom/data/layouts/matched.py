@@ -28,9 +28,9 @@ def read_pattern(scans: Pattern, masks: Pattern | None) -> Discovered:
     series = {entry.place: entry for entry in contents.export.series}
     files = [*contents.volumes, *contents.images]
     matched = _matching(scans, files) | {
-        place: own
+        place: fields
         for place, entry in series.items()
-        if (own := _fields_of_series(scans, entry)) is not None
+        if (fields := _fields_of_series(scans, entry)) is not None
     }
     named_masks = _named_masks(masks) if masks else {}
     if matched.keys() <= named_masks.keys():  # as with `{case}/ct.nii` and `{case}/{structure}.nii`
@@ -54,7 +54,7 @@ def read_pattern(scans: Pattern, masks: Pattern | None) -> Discovered:
         add_masks(result, mask_files, contents.export.segmentations, root)
     others = {*files, *series} - matched.keys() - mask_files
     result.problems += left_out(others, "does not match the pattern, and is left out.")
-    # A pattern is also the way to pass over a damaged file.
+    # A pattern is also the way to skip a damaged file.
     result.problems += (
         problem
         if scans.fields_of(problem.path) is not None
@@ -140,9 +140,8 @@ def _add_named_masks(
     masks: Pattern,
 ) -> None:
     """A mask belongs to the scan that agrees with it in the fields that both patterns have."""
-    if not (
-        shared := [name for name in masks.choices if name in scans.choices.keys() - {"channel"}]
-    ):
+    shared = [name for name in masks.choices if name in scans.choices.keys() - {"channel"}]
+    if not shared:
         raise UnusableFile(
             masks.path, "shares no field with the scans' pattern. Give both one, such as {case}."
         )

@@ -36,9 +36,8 @@ class CaseIndex:
 
     def within(self, cell: str) -> set[int]:
         """Returns the cases of a folder or patient. BIDS tables may omit the `sub-` of an id."""
-        return self._by_folder.get(id_key(cell)) or self._by_folder.get(
-            id_key(f"sub-{cell}"), set()
-        )
+        by_folder = self._by_folder
+        return by_folder.get(id_key(cell)) or by_folder.get(id_key(f"sub-{cell}"), set())
 
 
 def add_table(discovered: Discovered, table: Path, settings: DataSettings, key: Role) -> None:
@@ -143,7 +142,7 @@ def add_listed_splits(discovered: Discovered, folder: Path) -> None:
     index = CaseIndex(cases, folder)
     for path, split in sorted(lists, key=lambda entry: entry[1]):  # `test` wins over `train`
         for line in filter(None, map(str.strip, read_text(path).splitlines())):
-            # A line may go on with a label, as in `1.png 0`.
+            # A line may continue with a label, as in `1.png 0`.
             named = index.named(line) or index.named(line.split()[0])
             for number in named if len(named) == 1 else index.within(line):
                 cases[number] = replace(cases[number], split=cases[number].split or split)

@@ -26,7 +26,7 @@ from medloom.data.layouts.paths import (
     split_of_folder,
 )
 from medloom.data.layouts.pattern import pairing_patterns
-from medloom.data.layouts.words import names_masks, names_scans, own_words, split_in
+from medloom.data.layouts.words import names_masks, names_scans, specific_words, split_in
 from medloom.io.files import UnusableFile, pretty_path
 from medloom.io.formats.segments import referenced_frames, referenced_series
 from medloom.io.names import stem
@@ -114,14 +114,16 @@ def _further_masks(masks: Collection[Path]) -> dict[Path, list[Path]]:
 def _with_variants_resolved(
     matches: dict[Path, Match], discovered: Discovered, root: Path
 ) -> dict[Path, Match]:
-    """Several variants are several structures or, if only their numbers differ, observers."""
+    """A scan's variants are structures, or observers if they differ only in a number."""
     by_case = defaultdict(set)
     for match in (match for match in matches.values() if match.variant and not match.is_structure):
         by_case[match.case].add(match.variant)
-    rivals = {variant for variants in by_case.values() if len(variants) > 1 for variant in variants}
-    if not rivals:
+    competing = {
+        variant for variants in by_case.values() if len(variants) > 1 for variant in variants
+    }
+    if not competing:
         return matches
-    if len({_COUNTING.sub("", variant.lower()) for variant in rivals}) > 1:
+    if len({_COUNTING.sub("", variant.lower()) for variant in competing}) > 1:
         return {
             path: match._replace(is_structure=bool(match.variant))
             for path, match in matches.items()
@@ -129,11 +131,11 @@ def _with_variants_resolved(
     later = [
         path
         for path, match in matches.items()
-        if match.variant in rivals and match.variant != min(by_case[match.case])
+        if match.variant in competing and match.variant != min(by_case[match.case])
     ]
     chosen = [path for path in later if matches[path].variant == matches[later[0]].variant]
     reason = (
-        f"seems to be another observer's mask, and is left out in favour of {min(rivals)}. "
+        f"seems to be another observer's mask, and is left out in favour of {min(competing)}. "
         f"To use it instead, give {_remedy(discovered.cases, chosen, matches, root)}. "
         "If the files are different structures, write {structure} in data.masks where they differ."
     )
@@ -240,9 +242,8 @@ class _MaskMatcher:
                 (self._by_path.get((self._folders(folder), scan), []), name) for scan, name in pairs
             ]
         # At the top level, a single such file is more likely the mask of a missing scan.
-        elif names_masks(folder.name) and (folder.parent, self._masks_in[folder]) != (
-            self._root,
-            1,
+        elif names_masks(folder.name) and (
+            folder.parent != self._root or self._masks_in[folder] != 1
         ):
             candidates = [(self._by_folder.get(folder.parent, []), stem(path))]
         return next((Match(n[0], name, True) for n, name in candidates if len(n) == 1), None)
@@ -256,51 +257,55 @@ class _MaskMatcher:
             places.append((self._place(parts[:-1]), folder))
         for start, ending in [(name, ""), *shortened(name)]:
             # A further number makes it another scan's name, or a second version of a mask.
-            if ending and own_words(ending) and all(map(str.isdecimal, own_words(ending))):
+            if (
+                ending
+                and specific_words(ending)
+                and all(map(str.isdecimal, specific_words(ending)))
+            ):
                 continue
             for place, variant in places:
-                if len(found := self._by_words.get((place, own_words(start)), [])) == 1:
-                    return Match(found[0], ending if own_words(ending) else variant)
+                if len(found := self._by_words.get((place, specific_words(start)), [])) == 1:
+                    return Match(found[0], ending if specific_words(ending) else variant)
         return None
 
     def match_by_number(self, masks: Sequence[Path], taken: Collection[int]) -> dict[Path, Match]:
         """Pairs names that differ only in their words, such as `ct_02` and `organs_02`."""
 
         def key(path: Path, name: str) -> Hashable:
-            numbers = tuple(filter(str.isdecimal, own_words(name)))
+            numbers = tuple(filter(str.isdecimal, specific_words(name)))
             return numbers and (self._place(self._parts(path)), numbers)
 
         if not masks:
             return {}
         scans = self._index(lambda case: {key(case.place, case.name)})
-        scan_words = {word for case in self._cases for word in own_words(case.name)}
+        scan_words = {word for case in self._cases for word in specific_words(case.name)}
         counts, matches = Counter(key(path, stem(path)) for path in masks), {}
         for path in masks:
             found = scans[number] if (number := key(path, stem(path))) else []
             if len(found) == counts[number] == 1 and found[0] not in taken:
                 # A word that other scans have, as `left` or `benign`, is a part of the name.
-                words = scan_words.intersection(own_words(stem(path)))
-                if words <= {*own_words(self._cases[found[0]].name)}:
+                words = scan_words.intersection(specific_words(stem(path)))
+                if words <= {*specific_words(self._cases[found[0]].name)}:
                     matches[path] = Match(found[0])
         return matches
 
     @cached_property
     def _by_words(self) -> dict[Hashable, list[int]]:
         return self._index(
-            lambda case: {(self._place(self._parts(case.place)), own_words(case.name))}
+            lambda case: {(self._place(self._parts(case.place)), specific_words(case.name))}
         )
 
     def _place(self, folders: Sequence[str]) -> Hashable:
-        """Reduces folders to what tells scans apart: their split, and their own names."""
+        """Reduces folders to what tells scans apart: their split, and their specific words."""
         splits = [split for name in folders if (split := split_of_folder(name) or split_in(name))]
-        own = (
-            tuple(word for word in own_words(name) if word in self._telling_words)
+        specific = (
+            tuple(word for word in specific_words(name) if word in self._distinguishing_words)
             if names_masks(name) or names_scans(name)
             else name
             for name in folders
             if name not in self._common_folders and not (split_of_folder(name) or split_in(name))
         )
-        return (splits or ["train"])[0], *filter(None, own)
+        return (splits or ["train"])[0], *filter(None, specific)
 
     @cached_property
     def _common_folders(self) -> set[str]:
@@ -308,10 +313,10 @@ class _MaskMatcher:
         return set.intersection(*folders) if folders else set()
 
     @cached_property
-    def _telling_words(self) -> set[str]:
+    def _distinguishing_words(self) -> set[str]:
         """The words in the scans' folders that are not common to all of them."""
         folders = {self._parts(case.place) for case in self._cases}
-        words = [{word for name in parts for word in own_words(name)} for parts in folders]
+        words = [{word for name in parts for word in specific_words(name)} for parts in folders]
         return set.union(*words) - set.intersection(*words) if words else set()
 
     def match_dicom_seg(self, path: Path) -> int | None:

@@ -29,7 +29,7 @@ def names_scans(name: str) -> bool:
     return any(map(_SCAN_WORD.fullmatch, words_of(name))) and not names_masks(name)
 
 
-def own_words(name: str) -> tuple[str, ...]:
+def specific_words(name: str) -> tuple[str, ...]:
     """Drops the words for scans and masks, and leading zeros: `CT_image_07` is ct and 7."""
     return tuple(
         (word.lstrip("0") or "0") if word.isdecimal() else word
@@ -50,6 +50,6 @@ def split_in(name: str) -> str | None:
 
 
 def only_names_splits(name: str) -> bool:
-    """Holds for `TestSet` and `train_val_list`, but not for `stress_test`."""
-    others = (word for word in own_words(name) if not _SPLIT_WORD.fullmatch(word))
+    """Is true for `TestSet` and `train_val_list`, but not for `stress_test`."""
+    others = (word for word in specific_words(name) if not _SPLIT_WORD.fullmatch(word))
     return bool(splits_in(name)) and all(map(_FILLER.fullmatch, others))

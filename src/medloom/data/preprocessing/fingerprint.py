@@ -29,7 +29,7 @@ CT_MARGIN_HU = 50
 MIN_PART_VOXELS = 64
 """A budget does not coarsen the spacing so far that a typical lesion has fewer voxels."""
 MAX_BOUNDARY_FRACTION = 0.25
-"""Nor does it shrink a 2D image so far that more of a typical structure's pixels are boundary."""
+"""A budget does not shrink a 2D image so far that a typical structure has more boundary pixels."""
 MEASURED_MASKS = 16
 
 
@@ -64,7 +64,7 @@ def _further_channels(
     cases: Sequence[CheckedCase],
     settings: PreprocessingSettings,
 ) -> dict[str, ModalitySettings]:
-    """Returns the settings of the channels that repeat a modality, where they have their own."""
+    """Returns the settings of a modality's further channels (`ct_2`, ...), where they need any."""
     count = max(checked.stats.modalities.count(modality) for checked in cases)
     is_given = settings.modalities.get(modality, ModalitySettings()).intensity != "auto"
     has_window = modality == "ct" and isinstance(first.intensity, IntensityWindow)
@@ -90,7 +90,7 @@ def _slice_axis(cases: Sequence[CheckedCase]) -> int | None:
     [(axis, count)] = thick.most_common(1)
     if count < 0.9 * thick.total():
         return 2  # a narrow majority would differ between the folds of an ensemble
-    # CT is not acquired obliquely, so a reformat in another plane is better resampled than turned.
+    # CT is not acquired obliquely, so a reformat in another plane is resampled, not reoriented.
     return None if all("ct" in checked.stats.modalities for checked in cases) else axis
 
 

@@ -34,10 +34,10 @@ def fit_protocols(
                 data_sets[checked.case.source.key, plane].append(checked)
         groups: list[tuple[Array, list[CheckedCase]]] = []
         for members in sorted(data_sets.values(), key=len, reverse=True):
-            own = geometry(members)
-            near = (group for first, group in groups if _log_ratios(first, own).max() <= 1)
+            typical = geometry(members)
+            near = (group for first, group in groups if _log_ratios(first, typical).max() <= 1)
             if (group := next(near, None)) is None:
-                groups.append((own, group := []))
+                groups.append((typical, group := []))
             group += members
         given = settings.modalities.get(modality, ModalitySettings()).spacing_mm
         for _, group in groups:
@@ -60,20 +60,22 @@ def target_spacing(settings: PreprocessingSettings, modality: str, grid: Grid) -
         typical = np.array([protocol.scan_spacing_mm, protocol.scan_size_mm])
         return float(np.linalg.norm(_log_ratios(typical, _geometry(grid))))
 
-    if own := [entry for entry in resolved(settings.protocols) if entry.modality == modality]:
-        return min(own, key=distance).spacing_mm
+    if matching := [entry for entry in resolved(settings.protocols) if entry.modality == modality]:
+        return min(matching, key=distance).spacing_mm
     return resolved(settings.modalities[modality].spacing_mm)
 
 
 def protocol_index(protocols: Sequence[Protocol], modality: str, spacing_mm: Spacing) -> int:
     """Returns the protocol of a scan that has been resampled to `spacing_mm`."""
-    own = [index for index, entry in enumerate(protocols) if entry.modality == modality]
-    return min(own, key=lambda n: _log_ratios(np.array(protocols[n].spacing_mm), spacing_mm).max())
+    indices = [index for index, entry in enumerate(protocols) if entry.modality == modality]
+    return min(indices, key=lambda n: _log_ratios(protocols[n].spacing_mm, spacing_mm).max())
 
 
 def _geometry(grid: Grid) -> Array:
+    """Returns the spacing and the field of view as (2, 3) millimetres."""
     return np.array([grid.spacing_mm, np.multiply(grid.spacing_mm, grid.shape)])
 
 
-def _log_ratios(first: Array, second: Array | Spacing) -> Array:
-    return abs(np.log(first / second)) / np.log(MAX_RATIO)
+def _log_ratios(first: Array | Spacing, second: Array | Spacing) -> Array:
+    """Returns absolute log ratios, scaled so that a ratio of `MAX_RATIO` gives 1."""
+    return abs(np.log(np.divide(first, second))) / np.log(MAX_RATIO)

@@ -200,16 +200,16 @@ class Resample(Preprocessor[LoadedCase]):
     def _with_slices_in_place(self, case: Case, loaded: LoadedCase) -> LoadedCase:
         if (axis := resolved(self.settings.slice_axis)) is None:
             return loaded
-        turned = loaded.with_slices_along(axis, case.orientation)
-        before, after = (scan.image.affine[:3, axis] for scan in (loaded, turned))
+        reoriented = loaded.with_slices_along(axis, case.orientation)
+        before, after = (scan.image.affine[:3, axis] for scan in (loaded, reoriented))
         if np.allclose(before, after) or self.info.settings.get("find_orientation"):
-            return turned
+            return reoriented
         message = (
-            f"has thick slices in another plane, and was turned to stack them along axis {axis}. "
-            "Check the result, unless the model was trained on such scans."
+            f"has thick slices in another plane, and was reoriented to stack them along "
+            f"axis {axis}. Check the result, unless the model was trained on such scans."
         )
         problem = Problem(case.images[0], "warning", message)
-        return replace(turned, warnings=(*turned.warnings, problem))
+        return replace(reoriented, warnings=(*reoriented.warnings, problem))
 
     def _trained_modalities(self, case: Case, loaded: LoadedCase) -> tuple[str, ...]:
         """Returns the training modalities whose preprocessing the scan gets."""
@@ -365,8 +365,8 @@ class Resample2d(Resample):
         return merge(fitted, {"preparation": {"spacing_mm": settings.spacing_mm}})
 
     def inherited_settings(self) -> Tree:
-        own = self.settings.model_dump(include={"image_pixels", "white"})
-        return merge(super().inherited_settings(), {"preparation": own})
+        scaling = self.settings.model_dump(include={"image_pixels", "white"})
+        return merge(super().inherited_settings(), {"preparation": scaling})
 
     def with_modality(self, case: Case, modality: str | None = None) -> Case:
         return replace(case, modalities=self.info.modalities[0])

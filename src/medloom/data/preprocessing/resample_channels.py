@@ -40,7 +40,7 @@ class ResampleChannels(Resample):
         return self.patch_sizes[protocol_index(self.protocols, modality, spacing_mm)]
 
     def inherited_settings(self) -> Tree:
-        """The spacings of protocols are found again, since new data may have other ones."""
+        """Spacings are fitted again, because the new data may have other protocols."""
         unplanned = {name: {"spacing_mm": "auto"} for name in self.parameters if self.protocols}
         return merge(super().inherited_settings(), {"preparation": {"modalities": unplanned}})
 

@@ -133,10 +133,8 @@ def frame_plane(dataset: Any, frame: int) -> Plane | None:
         for name in ("Position", "Orientation")
     )
     has_group = position_group is not dataset
-    if not has_group and (
-        detectors := dataset.get("DetectorInformationSequence")
-    ):  # SPECT, C.8.4.11
-        position_group = orientation_group = detectors[0]
+    if not has_group and (detectors := dataset.get("DetectorInformationSequence")):
+        position_group = orientation_group = detectors[0]  # SPECT, C.8.4.11
     position, cosines = (
         decimals(position_group, "ImagePositionPatient"),
         decimals(orientation_group, "ImageOrientationPatient"),
