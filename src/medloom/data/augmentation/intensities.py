@@ -48,9 +48,8 @@ def draw_changes(
 def _draw_artefacts(
     channels: int, settings: AugmentSettings, rng: np.random.Generator, slice_axis: int | None
 ) -> dict[str, Tensor]:
-    probabilities = np.array(
-        [*map(resolved, (settings.bias_field, settings.blur, settings.low_resolution))]
-    )
+    requested = settings.bias_field, settings.blur, settings.low_resolution
+    probabilities = np.array([*map(resolved, requested)])
     if not probabilities.any():  # skipping the draw leaves the later random numbers as they are
         return {}
     use_bias, use_blur, use_low = rng.random((3, channels, 1)) < probabilities[:, None, None]

@@ -88,14 +88,10 @@ def in_channel_order(case: Case, target: Sequence[str]) -> Case:
 def renamed_channels_warning(cases: Sequence[Case], target: Sequence[str]) -> list[Problem]:
     """Warns if named channels could be matched only by their position."""
     for case in cases:
-        current = case.channel_names
-        if (
-            len(current) == len(target) > 1
-            and current != tuple(target)
-            and not current[0].isdecimal()
-        ):
+        given = case.channel_names
+        if len(given) == len(target) > 1 and given != tuple(target) and not given[0].isdecimal():
             message = (
-                f"has the channels {', '.join(current)}, which are taken as {', '.join(target)}. "
+                f"has the channels {', '.join(given)}, which are taken as {', '.join(target)}. "
                 "A table or a pattern with {channel:a|b} can give another order."
             )
             return [Problem(case.images[0], "warning", message)]
