@@ -4,6 +4,7 @@ import shlex
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import medloom
 from medloom.data.discover import discover
@@ -135,3 +136,18 @@ def test_labels_from_a_second_table_follow_their_case_and_not_the_row_order(tmp_
     expected = [{"cyst": 1}, None, {"edema": 1}, None]
     assert [case.class_labels for case in found.cases] == expected
     assert "gives no case a label" in labels("nobody,1,0\n").problems[-1].message
+
+
+def test_drives_field_of_view_is_not_taken_as_the_ground_truth(tmp_path):
+    pixels = Image.fromarray(np.eye(8, dtype=np.uint8) * 255)
+    for split, number in (("training", 21), ("training", 22), ("test", 11), ("test", 12)):
+        files = f"images/{number}_{split}.tif", f"mask/{number}_{split}_mask.gif"
+        for name in (*files, f"1st_manual/{number}_manual1.gif"):
+            (path := tmp_path / split / name).parent.mkdir(parents=True, exist_ok=True)
+            pixels.save(path)
+    [problem] = read(tmp_path).problems
+    assert problem.severity == "error"
+
+    scans, _, masks = shlex.split(problem.message.partition(", give ")[2].partition(". Or ")[0])
+    found = read(scans, masks.removeprefix("data.masks="))
+    assert [case.mask.name for case in found.cases] == ["21_manual1.gif", "22_manual1.gif"]

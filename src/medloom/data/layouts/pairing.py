@@ -26,7 +26,7 @@ from medloom.data.layouts.paths import (
     split_of_folder,
 )
 from medloom.data.layouts.pattern import pairing_patterns
-from medloom.data.layouts.words import names_masks, names_scans, specific_words, split_in
+from medloom.data.layouts.words import names_masks, names_scans, specific_words, split_in, words_of
 from medloom.io.files import UnusableFile, pretty_path
 from medloom.io.formats.segments import referenced_frames, referenced_series
 from medloom.io.names import stem
@@ -60,6 +60,7 @@ def add_masks(
     unmatched = [path for path in files if path not in matches]
     matches |= matcher.match_by_number(unmatched, {match.case for match in matches.values()})
     unmatched = [path for path in unmatched if path not in matches]
+    _refuse_field_of_view_masks(matches, unmatched, cases, root)
     matches = _with_variants_resolved(matches, discovered, root)
     label_maps: dict[int, Path] = {}
     structures = defaultdict(list)
@@ -99,6 +100,24 @@ def _remedy(
     if patterns := pairing_patterns([case.place for case in cases], chosen, masks, root):
         return f"{patterns}, or a table with the columns `image` and `mask`"
     return "a table with the columns `image` and `mask`, or a pattern with --set data.masks"
+
+
+def _refuse_field_of_view_masks(
+    matches: dict[Path, Match], unmatched: Sequence[Path], cases: Sequence[Case], root: Path
+) -> None:
+    """In DRIVE, `mask` holds the field of view, and `1st_manual` beside it the ground truth."""
+    manual = {path.parent for path in unmatched if "manual" in words_of(path.parent.name)}
+    for folder in sorted(manual, key=lambda path: (split_in(path.parent.name) != "train", path)):
+        paired = [path for path in matches if path.parent == folder.with_name("mask")]
+        scans = [cases[matches[path].case].place for path in paired]
+        drawn = [path for path in unmatched if path.parent == folder]
+        if patterns := pairing_patterns(scans, drawn, drawn, root):
+            raise UnusableFile(
+                folder,
+                f"and {pretty_path(paired[0].parent)} hold masks of the same scans, and the second "
+                f"may mark only the field of view. To use the first, give {patterns}. "
+                "Or move one of them away.",
+            )
 
 
 def _further_masks(masks: Collection[Path]) -> dict[Path, list[Path]]:
