@@ -11,8 +11,10 @@ import pytest
 import torch
 
 import medloom
+from medloom.data.frames import saved_as_table
 
 from support.commands import metrics_of
+from support.geometry import found_in
 from support.phantoms import TINY, voxels_of
 
 
@@ -40,6 +42,18 @@ def test_a_dataframe_keeps_whole_numbers_its_index_and_the_names_of_masks(phanto
     frame.attrs["labels"] = {1: "liver", 2: "spleen"}
     assert medloom.inspect(frame, table=tmp_path / "a.csv").labels == {"liver": 1, "spleen": 1}
     assert [*pd.read_csv(tmp_path / "a.csv", dtype=str).patient[::2]] == ["7", "9"]
+
+
+def test_a_dataframe_may_list_several_masks_and_repeat_its_index(phantoms, monkeypatch):
+    monkeypatch.chdir(phantoms)
+    masks = [phantoms / "labelsTr" / f"case{n}.nii.gz" for n in range(2)]
+    cell = "; ".join(f"labelsTr/{mask.name}" for mask in masks)
+    frame = pd.DataFrame({"image": ["imagesTr/case0_0000.nii.gz"], "mask": [cell], "patient": [7]})
+    [case] = found_in(saved_as_table(frame.set_index("patient", drop=False))).cases
+    assert ([case.mask, *case.further_masks], case.patient) == (masks, "7")
+    for unusable in (frame[:0], frame[["image", "image"]]):
+        with pytest.raises(medloom.UserError, match="at least one row, and columns with distinct"):
+            medloom.inspect(unusable)
 
 
 def test_results_give_dataframes_and_their_reports(segmenter, phantoms, tmp_path, monkeypatch):

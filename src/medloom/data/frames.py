@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from medloom.core.errors import UserError
 from medloom.data.cache import entry_path
 from medloom.data.layouts.columns import DEFAULT_HEADINGS, LABEL_NAMES
 from medloom.io import names
@@ -21,8 +22,10 @@ def is_frame(value: object) -> bool:
 def saved_as_table(frame: Any) -> Path:
     """Its paths are relative to the working folder. `attrs["labels"]` is its `labels.json`."""
     labels = {str(value): name for value, name in frame.attrs.get("labels", {}).items()}
-    # A missing cell has turned a column of whole numbers into floats, which this undoes.
-    frame = frame.reset_index(drop=not any(frame.index.names)).convert_dtypes()
+    if len(frame) == 0 or frame.columns.has_duplicates:
+        raise UserError("a DataFrame needs at least one row, and columns with distinct names.")
+    frame = frame.reset_index([name for name in frame.index.names if name and name not in frame])
+    frame = frame.convert_dtypes()  # pandas stores integers as floats if a cell is missing
     frame = frame.astype(object).where(frame.notna(), "")
     columns = {str(name): _with_absolute_paths(str(name), [*frame[name]]) for name in frame}
     rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
@@ -39,5 +42,11 @@ def _with_absolute_paths(heading: str, cells: list[Any]) -> list[Any]:
     # A class may have the name of a folder, so a bare name counts only in a column for files.
     may_be_folder = is_for_files or re.search(r"[/\\]", first)
     if first.lower().endswith(FILE_SUFFIXES) or (first and may_be_folder and os.path.exists(first)):  # noqa: PTH110
-        return [str(absolute(str(cell))) if str(cell) else "" for cell in cells]
+        return [_absolute_cell(str(cell)) for cell in cells]
     return cells
+
+
+def _absolute_cell(cell: str) -> str:
+    """A cell may list several masks, separated by semicolons."""
+    paths = [cell] if os.path.exists(cell) else map(str.strip, cell.split(";"))  # noqa: PTH110
+    return ";".join(str(absolute(path)) for path in paths if path)
