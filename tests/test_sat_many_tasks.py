@@ -14,7 +14,8 @@ from scipy.ndimage import zoom
 
 import medloom
 from medloom.data.discover import discover
-from medloom.data.settings import data_settings
+from medloom.data.preprocessing.protocols import protocol_index
+from medloom.data.settings import Protocol, data_settings
 from medloom.methods.sat.loss import batch_losses, loss_terms
 from medloom.networks.ops.convolutions import Conv, ConvTranspose, repeat_single_slices
 from medloom.tasks.prompted_segmentation.model import fused_logits
@@ -78,6 +79,13 @@ def test_one_model_learns_volumes_and_single_slices(model, phantoms, thick):
     mask = medloom.load(model).predict(scan, prompt="right kidney", modality="mr")
     truth = np.asarray(nib.load(thick.with_name("mask5.nii.gz")).dataobj) == 2
     assert np.mean(np.asarray(mask.dataobj) == truth) > 0.95
+
+
+def test_given_protocols_that_lack_a_modality_are_refused():
+    mm = (1, 1, 3)
+    protocol = Protocol(modality="ct", scan_spacing_mm=mm, scan_size_mm=mm, spacing_mm=mm)
+    with pytest.raises(medloom.UserError, match="has none for mr"):
+        protocol_index([protocol], "mr", mm)
 
 
 def test_a_scan_is_asked_only_for_the_terms_of_its_protocol(model, thick, tmp_path, capsys):

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from medloom.core.errors import UserError
 from medloom.core.settings import Spacing, resolved
 from medloom.data.checks import CheckedCase
 from medloom.data.preprocessing.fingerprint import typical_spacing
@@ -68,6 +69,8 @@ def target_spacing(settings: PreprocessingSettings, modality: str, grid: Grid) -
 def protocol_index(protocols: Sequence[Protocol], modality: str, spacing_mm: Spacing) -> int:
     """Returns the protocol of a scan that has been resampled to `spacing_mm`."""
     indices = [index for index, entry in enumerate(protocols) if entry.modality == modality]
+    if not indices:
+        raise UserError(f"preparation.protocols has none for {modality}. Add one, or write auto.")
     return min(indices, key=lambda n: _log_ratios(protocols[n].spacing_mm, spacing_mm).max())
 
 
