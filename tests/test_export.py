@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import nibabel as nib
 import numpy as np
@@ -165,6 +166,14 @@ def test_the_monai_bundle_reproduces_the_mask_of_a_reoriented_scan(segmenter, tm
     weights = torch.load(root / "models/model.pt", weights_only=True)
     expected = load_model(segmenter, "cpu", "fp32").module.state_dict()
     torch.testing.assert_close(weights, expected)
+
+
+def test_a_bundle_is_exported_where_monai_is_not_installed(segmenter, tmp_path, monkeypatch):
+    installed = {"numpy": "2.0", "nibabel": "5.3"}
+    metadata = SimpleNamespace(version=installed.__getitem__)
+    monkeypatch.setattr("medloom.exporters.monai_bundle.metadata", metadata)
+    root = medloom.export(segmenter, "monai-bundle", tmp_path / "bundle").path
+    assert json.loads((root / "configs/metadata.json").read_text())["monai_version"]
 
 
 def test_a_bundle_keeps_channels_intensity_windows_and_label_values(tmp_path):

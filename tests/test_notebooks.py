@@ -4,13 +4,16 @@ import json
 import os
 import sys
 from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
 import pandas as pd
 import pytest
+import SimpleITK as sitk
 import torch
 
 import medloom
+from medloom.tasks.results import PredictResult
 
 from support.commands import metrics_of
 from support.phantoms import TINY, voxels_of
@@ -69,10 +72,37 @@ def test_a_loaded_model_is_used_with_the_weights_that_it_has_now(segmenter, phan
     assert medloom.evaluate(model, phantoms).metrics["dice"] == 0
 
 
+def test_a_loaded_classifier_is_not_calibrated_twice():
+    folder = Path(__file__).parent / "stored/v3/classify"
+    model = medloom.load(folder, device="cpu")
+    assert model.stored_as() == folder
+    with torch.no_grad():
+        model.network.head.bias[0] += 1
+    saved = medloom.load(model, device="cpu")
+    torch.testing.assert_close(saved.state_dict(), model.state_dict())
+
+
+def test_a_label_does_not_replace_the_column_of_the_same_name(tmp_path):
+    result = PredictResult(tmp_path, {"a": tmp_path / "a.nii.gz"}, {"a": {"mask": 2.5}})
+    [row] = result.to_frame().to_dict("records")
+    assert row == {"case": "a", "mask": tmp_path / "a.nii.gz", "mask (class)": 2.5}
+
+
+def test_arguments_are_converted_and_none_keeps_the_default(pictures, tmp_path):
+    arguments = {"steps": "7", "seed": np.array(3), "batch_size": 4.0}
+    settings = MappingProxyType(TINY["classify-small"])
+    plan = medloom.train("classify-small", (pictures,), set=settings, dry_run=True, **arguments)
+    assert [plan.settings[key] for key in arguments] == [7, 3, 4]
+    assert medloom.cache(clear=None).cleared_bytes == 0
+    (recipe := tmp_path / "recipe.yaml").write_text(medloom.recipes("classify-small"))
+    assert medloom.recipes(recipe) == medloom.recipes(str(recipe))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: medloom.inspect(np.zeros((4, 4))), "ndarray as `data`.*medloom.load"),
+        (lambda: medloom.inspect(sitk.Image(512, 512, 99, sitk.sitkUInt8)), "Image as `data`"),
         (lambda: medloom.inspect({"image": ["a.png"]}), "dict as `data`"),
         (lambda: medloom.inspect("image,label\n" + "a.png,x\n" * 99), "too long"),
         (lambda: medloom.load(torch.nn.Linear(2, 2)), "Linear as `model`"),

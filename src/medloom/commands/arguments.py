@@ -1,11 +1,10 @@
-"""Takes the arguments that only Python can give, and refuses those of a wrong type."""
+"""Converts the arguments of the public functions, and refuses those of a wrong type."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, MappingView, Sequence, Set
 from functools import cache, wraps
 from typing import Any
 
-import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from medloom.core.errors import UserError
@@ -23,17 +22,22 @@ def with_checked_arguments(command: Callable[..., Any]) -> Callable[..., Any]:
     def checked(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
         for name, given in call.arguments.items():
-            call.arguments[name] = value = _plain(given, name in DATA_ARGUMENTS)
-            expected = signature.parameters[name].annotation
-            if not _has_type(value, expected):
-                hint = IN_MEMORY_HINT * (name in DATA_ARGUMENTS)
+            parameter, is_data = signature.parameters[name], name in DATA_ARGUMENTS
+            if given is None and parameter.default is not parameter.empty:
+                call.arguments[name] = parameter.default
+                continue
+            try:
+                call.arguments[name] = _validated(_plain(given, is_data), parameter.annotation)
+            except ValidationError:
                 raise UserError(
                     f"medloom.{command.__name__} cannot take a {type(given).__name__} as `{name}`, "
-                    f"which is {_in_words(expected, name)}.{hint}"
-                )
+                    f"which is {_in_words(parameter.annotation, is_data)}."
+                    + IN_MEMORY_HINT
+                    * is_data
+                ) from None
         return command(*call.args, **call.kwargs)
 
-    # pickle finds a function by its name, which leads to this one only in the package itself.
+    # pickle looks a function up by name, and the command's module holds the unwrapped one.
     checked.__module__ = "medloom"
     return checked
 
@@ -44,25 +48,22 @@ def _plain(value: Any, is_data: bool) -> Any:
         return saved_as_table(value) if is_data else value
     if hasattr(value, "stored_as"):
         return value.stored_as()
-    if isinstance(value, np.generic):
+    if (dimensions := getattr(value, "ndim", None)) == 0:
         return value.item()
-    is_collection = isinstance(value, Iterable) and getattr(value, "ndim", 1) == 1
-    if is_collection and not isinstance(value, str | bytes | Mapping):
+    # Not any iterable: a SimpleITK image would yield each of its voxels.
+    is_collection = dimensions == 1 or isinstance(value, Sequence | Set | MappingView | Iterator)
+    if is_collection and not isinstance(value, str | bytes):
         return [_plain(item, is_data) for item in value]
     return value
 
 
-def _has_type(value: Any, expected: Any) -> bool:
-    """Types are strict, except that a number may be a whole number, or a flag."""
-    adapter = TypeAdapter(expected)
-    try:
-        adapter.validate_python(value, strict=not isinstance(value, int | float))
-    except ValidationError:
-        return False
-    return True
+def _validated(value: Any, expected: Any) -> Any:
+    """Returns a scalar converted to the expected type, such as 5 for "5", and the rest as it is."""
+    converted = TypeAdapter(expected).validate_python(value)
+    return converted if isinstance(converted, str | int | float) else value
 
 
-def _in_words(expected: Any, name: str) -> str:
+def _in_words(expected: Any, is_data: bool) -> str:
     text = inspect.formatannotation(expected).replace("collections.abc.", "")
-    paths = "a path or a DataFrame" if name in DATA_ARGUMENTS else "a path"
+    paths = "a path or a DataFrame" if is_data else "a path"
     return paths if "PathLike" in text else f"of the type {text}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -88,12 +89,13 @@ class Model(nn.Module):
             return np.array(embedder.in_memory(lambda _, __, embedding: embedding, image, affine))
 
     def stored_as(self) -> PathLike:
-        """Returns the model as a function's argument. Changed weights are saved in the cache."""
-        folder, state = self._model.folder, self._model.network.state_dict()
+        """Returns the model's path or name. If its weights have changed, a copy is cached first."""
+        folder = self._model.folder
         assert folder is not None
-        stored = load_network(folder).state_dict()
+        stored = replace(self._model, network=load_network(folder)).weights_to_save()
         weights = {
-            key: weight.to("cpu", stored.get(key, weight).dtype) for key, weight in state.items()
+            key: weight.to(stored.get(key, weight).dtype)
+            for key, weight in self._model.weights_to_save().items()
         }
         if (digest := digest_of_weights(weights)) == digest_of_weights(stored):
             return self._source

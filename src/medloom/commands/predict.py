@@ -72,7 +72,7 @@ def predict(
     predictor = task.for_prediction(models, options, discovered.cases)
     result = predictor.write(discovered, folder, settings.sources)
     ranks.wait_for_all()  # no process may exit with an error until everything is written
-    written = result.masks or result.labels
+    written = result.masks or result.labels or result.values
     outcome = f"The rest is done. {result.summary()}." if written else "Nothing was written."
     stop_at_errors(discovered.problems, outcome)
     return result

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from medloom.core.results import Text, text_table
 from medloom.core.settings import Settings, flatten
-from medloom.io.files import to_yaml
+from medloom.io.files import PathLike, to_yaml
 from medloom.methods import registry
 from medloom.training.request import VARIANTS, Request
 
 
-def recipes(name: str | None = None) -> str:
-    """List the recipes or, given a name, return that recipe's settings as commented YAML."""
+def recipes(name: PathLike | None = None) -> str:
+    """List the recipes or, given a name or a file, return its settings as commented YAML."""
     if name is not None:
         request = Request.read(name, {})
         lines = list(_commented_yaml(request.config()))

@@ -21,6 +21,8 @@ from medloom.methods.base import training_class_of
 from medloom.networks.heads import Segmenter
 
 NETWORK, WEIGHTS = "models/model.pt2", "models/model.pt"
+MIN_MONAI_VERSION = "1.5.0"
+"""Only running the bundle needs MONAI, so it may not be installed here."""
 SCHEMA = (
     "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/"
     "meta_schema_20240725.json"
@@ -186,7 +188,8 @@ def _metadata(model: LoadedModel) -> Tree:
         "schema": SCHEMA,
         "version": "1.0.0",
         "changelog": {"1.0.0": "Exported by medloom."},
-        **{f"{name}_version": metadata.version(name) for name in ("monai", "numpy")},
+        "monai_version": MIN_MONAI_VERSION,
+        "numpy_version": metadata.version("numpy"),
         "pytorch_version": torch.__version__,
         "required_packages_version": {"nibabel": metadata.version("nibabel")},
         "name": f"medloom {info.recipe}",

@@ -77,6 +77,10 @@ class LoadedModel:
         assert self.folder and self.hardware
         return f"{self.folder.file_digest()} {self.hardware.precision}"
 
+    def weights_to_save(self) -> dict[str, Tensor]:
+        """Returns the network's weights on the CPU, as a model folder stores them."""
+        return {key: weight.cpu() for key, weight in self.network.state_dict().items()}
+
     def encode(self, batch: Tensor) -> Tensor:
         """Returns the (B, D) embeddings of a preprocessed batch."""
         if isinstance(self.network, PyramidSegmenter):

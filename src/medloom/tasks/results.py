@@ -105,7 +105,9 @@ class Evaluation(Result):
         return {"metrics": [*metric_rows(self)], "cases": self.per_case}
 
     def _page(self) -> str:
-        sections = self._report or [Section("Scores", table=self.table), *self.comparisons]
+        tables = {"Scores": self.table, "Retrieval": self.retrieval_table}
+        scores = [Section(title, table=rows) for title, rows in tables.items() if rows]
+        sections = self._report or [*scores, *self.comparisons]
         return render_page("Evaluation", self.facts, sections, self.warnings)
 
     def with_comparison(self, overall: Section, by_label: Section) -> "Evaluation":
@@ -183,6 +185,11 @@ class Scored(NamedTuple):
     measure: Measure = lambda rows, labels: Measured({}, {})
 
 
+def _with_label_columns(row: dict[str, Any], by_label: Mapping[str, float]) -> dict[str, Any]:
+    """A label may have the name of another column, such as `mask`."""
+    return row | {f"{name} (class)" if name in row else name: n for name, n in by_label.items()}
+
+
 @dataclass(frozen=True)
 class PredictResult(Result):
     folder: Path
@@ -202,12 +209,12 @@ class PredictResult(Result):
     """A regression model's value for each file."""
 
     def _rows(self) -> dict[str, Rows]:
-        sizes = self.pixels or self.volumes_ml
-        rows: list[dict[str, Any]] = [
-            {"case": case, "mask": mask} | sizes.get(case, {}) for case, mask in self.masks.items()
-        ]
+        sizes, rows = self.pixels or self.volumes_ml, list[dict[str, Any]]()
+        for case, mask in self.masks.items():
+            rows.append(_with_label_columns({"case": case, "mask": mask}, sizes.get(case, {})))
         for image, label in self.labels.items():
-            rows.append({"image": image, "label": label} | self.probabilities[image])
+            row = {"image": image, "label": label}
+            rows.append(_with_label_columns(row, self.probabilities[image]))
         rows += ({"image": image, "value": value} for image, value in self.values.items())
         return {"predictions": rows}
 

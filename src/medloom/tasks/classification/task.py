@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from medloom.core.errors import UserError
 from medloom.core.settings import resolved
@@ -57,14 +58,24 @@ class ClassifierModel(HeadedModel):
     @torch.no_grad()
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.folder and (stored := self.info.calibration):
-            fitted = Calibration.of([*map(stored.get, self.info.labels.values())])
-            head = self.network.get_submodule("head")
-            weight, bias = head.get_parameter("weight"), head.get_parameter("bias")
-            weight.mul_(torch.from_numpy(fitted.slopes[:, None]).to(weight))
-            bias.copy_(
-                bias.cpu() * torch.from_numpy(fitted.slopes) + torch.from_numpy(fitted.intercepts)
-            )
+        if self.folder and self.info.calibration:
+            slopes, intercepts = self._calibration()
+            weight, bias = map(self.network.get_parameter, ("head.weight", "head.bias"))
+            weight.mul_(slopes[:, None].to(weight))
+            bias.copy_(bias.cpu() * slopes + intercepts)
+
+    def weights_to_save(self) -> dict[str, Tensor]:
+        """Takes the calibration out of the head, since loading merges it in again."""
+        weights, (slopes, intercepts) = super().weights_to_save(), self._calibration()
+        weight, bias = weights["head.weight"], weights["head.bias"]
+        return weights | {
+            "head.weight": (weight / slopes[:, None]).to(weight),
+            "head.bias": ((bias - intercepts) / slopes).to(bias),
+        }
+
+    def _calibration(self) -> tuple[Tensor, Tensor]:
+        fitted = Calibration.of([*map(self.info.calibration.get, self.info.labels.values())])
+        return torch.from_numpy(fitted.slopes), torch.from_numpy(fitted.intercepts)
 
 
 class Classification(LabelTask[LoadedModel]):
