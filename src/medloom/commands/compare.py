@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from medloom.comparison.candidates import (
     Candidate,
@@ -36,11 +36,12 @@ from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.io.outputs import OutputFolder
 from medloom.io.run_folder import RunFolder
 from medloom.io.tables import column_key
+from medloom.methods.settings import Adapt
 from medloom.networks.library_models import open_model_folder
 from medloom.tasks.selection import SplitData
 from medloom.training.request import LENGTHS, Request
 
-ADAPTATIONS = ("auto", "probe", "last-blocks", "lora", "fine-tune")
+ADAPTATIONS = ("auto", *get_args(Adapt))
 RESERVED_KEYS = {
     *LENGTHS,
     "init",
@@ -70,13 +71,16 @@ def compare(
 ) -> Comparison:
     """Adapt each encoder, and the same network from scratch, on the same labelled patients.
 
+    Each of `models` is a model or run folder, `timm:NAME`, `hf:OWNER/NAME`, or a model from
+    `medloom.load`. `data` is a folder, a table, a pattern or a pandas DataFrame, or a list of them.
+
     `adapt` is as in `train`, but `auto` is a linear probe for labels and values, unless `steps` is
     given. `set` overrides the settings of `recipe`. 2D encoders get one input size, unless
     `images.size` is `auto`. A second call runs only the trials that `out` still lacks.
 
-    With `patients`, only so many keep their labels. The baseline is then the recipe as it plans
-    itself, every trial has the same `minutes`, and a segmenter is also trained with the other
-    patients' scans as unlabelled data. `models` may then be empty.
+    `patients` gives numbers of patients that keep their labels. The baseline is then the recipe
+    with its own planned network, every trial has the same `minutes`, and a segmenter is also
+    trained with the other patients' scans as unlabelled data. `models` may then be empty.
     """
     refuse_launcher("compare")
     fractions, folder, overrides = parse_fractions(fractions), absolute(out), flatten(set or {})
@@ -136,7 +140,7 @@ def compare(
         if caveat := trials.caveat():
             warn_about_scores(caveat)
         with RunFolder(folder).locked():
-            # Which few patients are drawn matters more than anything else, so one draw is no use.
+            # With few patients the score depends mostly on which are sampled, so one seed misleads.
             seed_counts = [seeds] if seeds else trials.default_seeds[-1 if counts else 0 :]
             result = _run_trials(trials, candidates, subsets, seed_counts, scored.split)
             result = replace(result, warnings=warnings, report=folder / "report.html")
@@ -151,7 +155,7 @@ def _run_trials(
     seed_counts: Sequence[int],
     split: str,
 ) -> Comparison:
-    """Goes on to the next number of seeds only if there is a verdict to confirm."""
+    """Runs more seeds only if there is a verdict to confirm."""
     for seeds in seed_counts:
         outcomes = {}
         for subset, candidate in product(subsets, candidates):
@@ -211,7 +215,7 @@ def _check_channels(models: Mapping[str, ModelFolder], data: DataSettings) -> No
 def _recipe_for(model: ModelInfo | None, data: DataSettings) -> str:
     cases = discover(data).cases
     classes = {name for case in cases for name in case.class_labels or ()}
-    # Images often have both masks and classes. A model of masks is then compared on the masks.
+    # Images often have both masks and classes. A segmenter is then compared on the masks.
     prefers_masks = not model or isinstance(preprocessor_of(model), Resample) or not classes
     if prefers_masks and any(case.mask for case in cases):
         return "segment-small"

@@ -65,6 +65,9 @@ def embed(
 ) -> EmbedResult:
     """Write the embedding of each scan in `inputs`, or of each `text`, to `out`, an `.npz` file.
 
+    `model` is a model or run folder, `timm:NAME`, `hf:OWNER/NAME`, or a model from `medloom.load`.
+    `inputs` is a file, a folder, a table or a pandas DataFrame, or a list of those.
+
     A broken scan does not stop the others; it is named in the error at the end. `set` takes
     the data's settings, and `images.size` for a 2D encoder.
     """

@@ -52,6 +52,9 @@ def evaluate(
 ) -> Evaluation:
     """Score a model, or the masks or the `predictions.csv` in the folder `predictions`.
 
+    `model` is a model or run folder, or a model from `medloom.load`. `data` is a folder, a table,
+    a pattern or a pandas DataFrame, or a list of those.
+
     Without `split` it takes `test`, else `val`, else every case that the model was not trained on.
     `tolerance_mm` is the surface Dice tolerance. `out` receives the report, tables and figures.
     A text-prompted model is prompted with the data's labels; a `prompt` selects or rewords one.

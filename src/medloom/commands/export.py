@@ -32,6 +32,8 @@ class ExportResult(Result):
 def export(model: PathLike, format: str, out: PathLike) -> ExportResult:
     """Write a model as `onnx`, `timm`, `open-clip` or `monai-bundle`, into the new folder `out`.
 
+    `model` is a model or run folder, or a model from `medloom.load`.
+
     For `onnx`, `out` may be the file. A JSON file beside it describes the input and the output.
     """
     if format not in FORMATS:

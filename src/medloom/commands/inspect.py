@@ -73,6 +73,8 @@ def inspect(
 ) -> Inspection:
     """Read every scan and mask in `data`, summarise them, and report what is wrong.
 
+    `data` is a folder, a table, a pattern or a pandas DataFrame, or a list of those.
+
     `out` receives an HTML report, with a contact sheet and near-duplicates side by side. `table`
     receives the cases as medloom understood them, as a CSV file to correct and give as the data.
     """

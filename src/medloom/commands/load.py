@@ -113,7 +113,7 @@ class Model(nn.Module):
 
     @contextmanager
     def _in_eval_mode(self) -> Iterator[None]:
-        """Afterwards, each module has its own mode again, as some may have been frozen."""
+        """Restores each module's mode afterwards, since frozen ones may differ from the rest."""
         modes = {module: module.training for module in self._model.network.modules()}
         self._model.network.eval()
         try:
@@ -124,5 +124,9 @@ class Model(nn.Module):
 
 
 def load(model: PathLike, *, device: str = "auto", precision: str = "auto") -> Model:
-    """Load a model or run folder, `hf:OWNER/NAME` or `timm:NAME` as a module in eval mode."""
+    """Load a model or run folder, `hf:OWNER/NAME` or `timm:NAME` as a module in eval mode.
+
+    The other functions take the result in place of a model folder, with the weights that it has
+    at that time. They use their own `device` and `precision`.
+    """
     return Model(load_model(model, device, precision), model).eval()

@@ -36,10 +36,15 @@ def predict(
     precision: str = "auto",
     set: Mapping[str, Any] | None = None,
 ) -> PredictResult:
-    """Write a mask or a label for each scan in `inputs`: files, folders or tables.
+    """Write a mask, a label or a value for each scan in `inputs`.
 
-    Masks are resampled to each scan's original grid; labels go to `predictions.csv`. A broken scan
-    does not stop the others: the final error names it, and a second call does only what is missing.
+    `model` is a model or run folder, or a model from `medloom.load`. `inputs` is a file, a folder,
+    a table or a pandas DataFrame, or a list of those.
+
+    Masks are resampled to each scan's original grid; labels and values go to `predictions.csv`.
+    A broken scan does not stop the others: the final error names it, and a second call does only
+    what is missing.
+
     With `format="dicom-seg"`, the mask of a DICOM series is a DICOM segmentation that refers to it,
     and with `format="rtstruct"` a radiotherapy structure set.
     `tta` (test-time augmentation) averages the probabilities over flips, `ensemble` over models.

@@ -71,6 +71,9 @@ def train(
 ) -> "TrainResult | Plan":
     """Train a recipe, by name or as a YAML file, into the run folder `out`.
 
+    `data` is a folder, a table, a pattern or a pandas DataFrame, or a list of those. `init` is a
+    model or run folder, `timm:NAME`, `hf:OWNER/NAME`, or a model from `medloom.load`.
+
     A second call resumes from the last checkpoint, with the run's saved settings. `set` overrides
     any setting by its dotted key, as in `{"optimizer.lr": 1e-3}`. An argument left as None keeps
     the recipe's value. `fold`, such as "2/5", holds out that cross-validation fold of the patients.
@@ -99,7 +102,7 @@ def train(
     request = Request.read(recipe, {**(set or {}), **flags})
     run = None if dry_run else RunFolder(_run_path(recipe, out))
     request.refuse_unknown_keys()
-    # They load torch, which takes seconds that a mistyped setting should not have to wait.
+    # These load torch, which is slow, so a mistyped setting is reported first.
     from medloom.training.config import configure, settings_for
     from medloom.training.dry_run import plan_run
     from medloom.training.run import TrainingJob
