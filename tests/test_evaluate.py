@@ -9,9 +9,9 @@ import pytest
 from scipy import ndimage
 
 import medloom
-from medloom.tasks.segmentation.metrics import mask_scores
 
 from support.commands import run
+from support.masks import mask_scores
 from support.phantoms import TINY, phantom, save, voxels_of, write_data_set
 
 pytestmark = pytest.mark.usefixtures("plots")

@@ -18,8 +18,10 @@ from medloom.data.voxel_sets import VoxelSet
 from medloom.io.volume import IMAGE_THICKNESS_MM, Volume
 from medloom.tasks.segmentation.lesions import lesion_counts
 from medloom.tasks.segmentation.marching_cubes import cell_areas, corner_bits
-from medloom.tasks.segmentation.metrics import CaseScores, mask_scores, match_label_map
+from medloom.tasks.segmentation.metrics import CaseScores, match_label_map
 from medloom.tasks.segmentation.overlay import overlay
+
+from support.masks import mask_scores
 
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 shapes = st.tuples(st.integers(2, 9), st.integers(2, 7), st.integers(1, 20))

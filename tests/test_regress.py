@@ -62,7 +62,7 @@ def test_a_model_learns_a_value_and_every_interface_gives_it(table, tmp_path):
 def test_a_broken_image_does_not_hide_that_the_other_values_were_written(table, tmp_path):
     run = medloom.train("regress-small", table, tmp_path / "run", steps=1, set=TINY | COLUMN).run
     (broken := tmp_path / "broken.png").write_text("not an image")
-    with pytest.raises(medloom.UserError, match="The rest is done.*Wrote the values of 1 scan"):
+    with pytest.raises(medloom.UserError, match=r"The rest is done.*Wrote the values of 1 scan"):
         medloom.predict(run, [table.parent / "0.png", broken], tmp_path / "values")
 
 

@@ -14,7 +14,7 @@ from PIL import Image
 import medloom
 from medloom.core.errors import UserError
 from medloom.tasks.novelty import novelty, typical_features
-from medloom.tasks.review import PICTURES, Reviewer
+from medloom.tasks.review import THUMBNAILS, Reviewer
 from medloom.tasks.segmentation.confidence import MaskConfidence
 
 from support.phantoms import TINY, phantom, save
@@ -48,7 +48,7 @@ def test_the_confidence_of_a_mask_is_the_mean_probability_of_each_label_after_po
 def test_the_least_confident_cases_have_pictures_in_any_order(confidences):
     reviewer = Reviewer()
     drawn = {c for c in confidences if reviewer.review(c, None, (), lambda: b"png")["png_base64"]}
-    assert drawn >= {*sorted(confidences)[:PICTURES]}
+    assert drawn >= {*sorted(confidences)[:THUMBNAILS]}
 
 
 @pytest.mark.parametrize("scans", [5, 64])

@@ -27,11 +27,11 @@ from medloom.methods.sat.published import NETWORK_RENAMES, TEXT_RENAMES
 from medloom.methods.sat.text_encoder import marked_tokenizer
 from medloom.networks.weights import rename_key
 from medloom.tasks.prompted_segmentation.probabilities import PromptedPredictor
-from medloom.tasks.segmentation.metrics import mask_scores
 from medloom.training.request import Request
 
 import weights
 from support import checkpoints, distances
+from support.masks import mask_scores
 from support.plain_sat import PlainSat
 
 SAT, KNOWLEDGE = (Path(__file__).parent / "parity" / name for name in ("sat", "sat-knowledge"))

@@ -214,7 +214,7 @@ def predict(
     precision: Precision = "auto",
     set: SetData = None,
 ) -> None:
-    """Write a mask or a label for each scan. A second call does only what is missing."""
+    """Write a mask, a label or a value for each scan. A second call does only what is missing."""
     _run(medloom.predict, locals())
 
 

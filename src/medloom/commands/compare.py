@@ -15,12 +15,7 @@ from medloom.comparison.candidates import (
 from medloom.comparison.leaks import warn_of_compared_leaks
 from medloom.comparison.results import FILES, Comparison, summarise, write_comparison
 from medloom.comparison.subsets import Subset, parse_fractions, parse_patients
-from medloom.comparison.trials import (
-    MIN_SEEDS,
-    FineTuning,
-    Probing,
-    Trials,
-)
+from medloom.comparison.trials import MIN_SEEDS, FineTuning, Probing, Trials
 from medloom.core.console import collecting_score_warnings, note, warn_about_scores
 from medloom.core.errors import UserError, counted, did_you_mean
 from medloom.core.settings import Tree, flatten

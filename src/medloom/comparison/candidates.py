@@ -52,7 +52,7 @@ def candidates_for(
             request = Request.read(recipe, settings | changes | {"init": name})
             try:
                 configs[name], _ = configure(request, model)
-            except UserError as error:
+            except UserError as error:  # `compare` has no --init, so the model is named instead
                 raise UserError(str(error).replace("--init", name)) from None
         return configs
 
@@ -74,7 +74,7 @@ def candidates_for(
 def against_recipe(
     candidates: Sequence[Candidate], recipe: PathLike, overrides: Mapping[str, Any]
 ) -> list[Candidate]:
-    """Replaces the baselines with the recipe as it plans itself, which is the best from scratch."""
+    """Replaces the baselines with the recipe's own planned network, the best one from scratch."""
     settings = {key: value for key, value in overrides.items() if key not in ("adapt", "freeze")}
     config, _ = configure(Request.read(recipe, settings))
     models = (replace(candidate, baseline=SCRATCH) for candidate in candidates if candidate.init)
@@ -96,7 +96,7 @@ def with_and_without_unlabelled(candidates: Sequence[Candidate], adds: bool) -> 
 
 
 def _from_scratch(config: RunConfig) -> RunConfig:
-    """Random weights all train, unless the comparison is of frozen encoders."""
+    """A baseline trains all its layers, unless frozen encoders are compared."""
     is_partial = getattr(config, "adapt", None) in ("last-blocks", "lora")
     return config.changed({"init": None} | ({"adapt": "fine-tune"} if is_partial else {}))
 

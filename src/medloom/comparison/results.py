@@ -109,11 +109,8 @@ def summarise(
             repeats = outcomes[candidate.name, subset]
             score = over_seeds(by_seed[candidate.name, subset])
             rows.append(
-                {
-                    "model": candidate.name,
-                    "fraction": subset.fraction,
-                    "patients": repeats[0].patients,
-                }
+                {"model": candidate.name, "fraction": subset.fraction}
+                | {"patients": repeats[0].patients}
                 | {"score": score.mean, "score_interval": score.interval or score.limits}
                 | difference(candidate.name, candidate.baseline, subset)
                 | {"minutes": fmean(outcome.minutes for outcome in repeats)}
@@ -200,11 +197,16 @@ def write_comparison(out: OutputFolder, result: Comparison) -> None:
 
 
 def _legends(rows: Sequence[Row]) -> dict[str, str]:
-    """A model's size is given only if it is one, since a plan may depend on the labelled cases."""
-    sizes = defaultdict(set)
+    """A model's size is left out if it varies, as a planned network may with the labelled cases."""
+    by_model = defaultdict(set)
     for row in rows:
-        sizes[row["model"]].add(f"{row['input_size']}, {row['parameters'] / 1e6:.3g} M parameters")
-    return {name: name if len(own) > 1 else f"{name}: {min(own)}" for name, own in sizes.items()}
+        by_model[row["model"]].add(
+            f"{row['input_size']}, {row['parameters'] / 1e6:.3g} M parameters"
+        )
+    return {
+        name: name if len(sizes) > 1 else f"{name}: {min(sizes)}"
+        for name, sizes in by_model.items()
+    }
 
 
 def _csv_row(row: Row) -> Row:

@@ -47,8 +47,8 @@ from medloom.training.cases import (
 from medloom.training.run import TrainingJob
 
 MIN_SEEDS = 3
-"""Fewer seeds say too little about the luck of training for a trustworthy verdict."""
-KEPT_AS_BEGUN = {"data.split_version", "data.dicom_intensities", "preparation.window_per_channel"}
+"""Fewer seeds cannot estimate the variance between runs well enough for a verdict."""
+KEPT_ON_RESUME = {"data.split_version", "data.dicom_intensities", "preparation.window_per_channel"}
 CHOSEN_BY_THE_RUN = {"adapt", "adaptation", "freeze"}
 FORMAT_VERSION = 3
 """It is part of a trial's name. Raise it when a setting's default, or a result, changes."""
@@ -63,7 +63,7 @@ class Outcome:
     input_size: str
     """The size of the encoder's input."""
     parameters: int
-    """The encoder's."""
+    """The number of the encoder's parameters."""
     adapt: str
 
 
@@ -180,7 +180,7 @@ class FineTuning(Trials):
     def _adapt(self, candidate: Candidate, subset: Sequence[CheckedCase], folder: Path) -> Adapted:
         run, config = RunFolder(folder / "run"), candidate.config
         if saved := run.saved_settings():  # an earlier release may have begun the trial
-            kept = {key: value for key, value in flatten(saved).items() if key in KEPT_AS_BEGUN}
+            kept = {key: value for key, value in flatten(saved).items() if key in KEPT_ON_RESUME}
             config = config.changed(unflatten(kept))
             config = config.changed({key: saved[key] for key in saved.keys() & CHOSEN_BY_THE_RUN})
         # The comparison scores the model itself, so the run's own validation is kept short.

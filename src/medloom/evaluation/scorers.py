@@ -72,10 +72,8 @@ class ModelScorer(Scorer):
         self.task, self.models, self.options, self.target = task, models, options, task.target
 
     def prepare(self, selection: Selection) -> Callable[[], Scored]:
-        task, cases = (
-            self.task.for_scoring(self.models, self.options, selection.checked),
-            selection.cases,
-        )
+        task = self.task.for_scoring(self.models, self.options, selection.checked)
+        cases = selection.cases
 
         def score() -> Scored:
             scores = task.score_cases(cases, "Scoring")

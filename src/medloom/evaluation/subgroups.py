@@ -75,12 +75,12 @@ def _groups(cells: Sequence[str], bands: str, request: str) -> Groups:
     elif is_continuous and not bands:
         limits = _round_limits(min(numbers.values()), max(numbers.values()))
     names = _band_names(limits)
+    # The keys sort numbers first, then text, then missing cells.
     rows: dict[tuple[int, float, str], list[int]] = defaultdict(list)
     for row, cell in enumerate(cells):
         if cell in numbers:
-            rows[0, bisect_right(limits, numbers[cell]) if limits else numbers[cell], ""].append(
-                row
-            )
+            position = bisect_right(limits, numbers[cell]) if limits else numbers[cell]
+            rows[0, position, ""].append(row)
         else:
             rows[1 if cell else 2, 0, label_key(cell)].append(row)
     return {

@@ -74,7 +74,7 @@ def write(model: LoadedModel, draft: Path, path: Path) -> str:
 
 def _omitted_steps(model: LoadedModel) -> list[str]:
     steps = {
-        "turn thick slices that are oblique": model.settings.preparation.slice_axis is not None,
+        "reorient oblique thick slices": model.settings.preparation.slice_axis is not None,
         "search for a scan's orientation": model.settings.find_orientation,
         "keep only a structure's largest component": model.info.single_piece_labels
         or model.info.single_piece_foreground,

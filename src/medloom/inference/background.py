@@ -19,7 +19,7 @@ WRITES_BEHIND = 4
 def read_ahead(
     read: Callable[[T], R], batches: Sequence[Sequence[T]], pool: Executor
 ) -> Iterator[list[R]]:
-    """Yields each batch's results, and reads on meanwhile, into at most half the free memory."""
+    """Yields each batch's results, and prefetches later ones into at most half the free memory."""
     pending: deque[list[Future[R]]] = deque()
     reserve = free_memory() / 2
     for index, batch in enumerate(batches):

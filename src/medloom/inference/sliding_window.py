@@ -71,7 +71,7 @@ def sliding_window(
                 weight = xs[x][:, None, None] * ys[y][:, None] * zs[z]
                 target = slab[:, y : y + size[1], z : z + size[2]]
                 target.addcmul_(output.movedim(0, -1), weight[..., None])
-            del outputs, output  # or they would stay through the next batch
+            del outputs, output  # frees them before the next batch
         assert slab is not None
         finished = next_x - x
         for plane in range(finished):

@@ -14,8 +14,8 @@ FILL_OPACITY = 0.3
 CT_WINDOW_HU = (-400, 500)
 
 
-def as_png(picture: Image.Image) -> bytes:
-    picture.save(buffer := io.BytesIO(), "PNG")
+def as_png(image: Image.Image) -> bytes:
+    image.save(buffer := io.BytesIO(), "PNG")
     return buffer.getvalue()
 
 

@@ -62,7 +62,7 @@ class Patients:
 class Estimate:
     mean: float
     interval: Interval | None
-    """It is None where no interval would be honest."""
+    """It is None where the data is too little for a valid interval."""
     limits: Interval = UNIT
     """The range of the metric."""
     deviations: Array = field(default_factory=lambda: np.zeros(0), repr=False, compare=False)
@@ -111,10 +111,8 @@ def over_seeds(repeats: Sequence[Estimate]) -> Estimate:
     This is the Obuchowski-Rockette model with Hillis's degrees of freedom; a seed is a reader.
     """
     first, count = repeats[0], len(repeats)
-    means, deviations = (
-        np.array([r.mean for r in repeats]),
-        np.array([r.deviations for r in repeats]),
-    )
+    means = np.array([repeat.mean for repeat in repeats])
+    deviations = np.array([repeat.deviations for repeat in repeats])
     average = replace(first, mean=float(means.mean()), deviations=deviations.mean(0))
     intervals = [repeat.interval for repeat in repeats if repeat.interval]
     if count == 1 or len(intervals) < count:
@@ -149,7 +147,7 @@ class Estimates:
     """For a metric of counts, the effective sample size is at most this, whatever was observed."""
     limits: Interval = UNIT
     are_repeats: bool = False
-    """Whether the labels' values are one result, seen from several sides."""
+    """Whether all labels repeat one result, as the AUROCs of two complementary classes do."""
 
     @classmethod
     def of_ratio(
@@ -333,10 +331,8 @@ def _willink(t: Array, skew: Array) -> Array:
 
 def _clopper_pearson(proportion: Array, size: Array) -> Array:
     successes, failures = proportion * size, (1 - proportion) * size
-    low, high = (
-        betaincinv(successes, failures + 1, TAIL),
-        betaincinv(successes + 1, failures, 1 - TAIL),
-    )
+    low = betaincinv(successes, failures + 1, TAIL)
+    high = betaincinv(successes + 1, failures, 1 - TAIL)
     return np.array([np.where(successes > 0, low, 0), np.where(failures > 0, high, 1)])
 
 

@@ -5,13 +5,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from medloom.core.console import warn_about_scores
 from medloom.core.errors import counted
 from medloom.core.results import Result, Rows, text_table
+from medloom.data.cases import Case
 from medloom.io.files import pretty_path
 from medloom.io.predictions import PredictionsFile
 from medloom.report.page import Section, render_page
 from medloom.tasks import review
-from medloom.tasks.intervals import Metrics, WholeRange, intervals_of, means_of, with_interval
+from medloom.tasks.intervals import (
+    MIN_PATIENTS,
+    Metrics,
+    WholeRange,
+    intervals_of,
+    means_of,
+    with_interval,
+)
 
 TITLES = {
     "auroc": "AUROC",
@@ -31,14 +40,16 @@ TITLES = {
     "kappa": "Quadratic-weighted kappa",
 }
 LOWER_IS_BETTER = (
-    "brier",
-    "ece",
-    "mae",
-    "rmse",
-    "hd95",
-    "hd95_detected",
-    "false_positives_per_scan",
+    *("brier", "ece", "mae", "rmse"),
+    *("hd95", "hd95_detected", "false_positives_per_scan"),
 )
+
+
+def warn_of_few_patients(cases: Sequence[Case]) -> None:
+    if len({case.patient_key for case in cases}) < MIN_PATIENTS:
+        warn_about_scores(
+            f"fewer than {MIN_PATIENTS} patients are scored, too few for a confidence interval."
+        )
 
 
 def title_of(metric: str) -> str:
@@ -62,7 +73,7 @@ class Evaluation(Result):
     metrics: dict[str, float]
     """Macro averages over labels. Multi-class `accuracy` is the fraction of correct cases."""
     intervals: dict[str, tuple[float, float]]
-    """95% confidence intervals. Where none would be honest, it is the metric's whole range."""
+    """95% confidence intervals. Where none can be estimated, the metric's whole range."""
     labels: dict[str, dict[str, float | None]]
     """Each label's metrics and `cases`; for masks also `missed` and `falsely_found` cases."""
     per_case: list[dict[str, Any]] = field(repr=False)
@@ -111,7 +122,7 @@ class Evaluation(Result):
         return render_page("Evaluation", self.facts, sections, self.warnings)
 
     def with_comparison(self, overall: Section, by_label: Section) -> "Evaluation":
-        """Adds tables. Two labels' rows are printed, since two classes' averages say little."""
+        """Adds tables. With two labels, `by_label` is printed too, as their average says little."""
         printed, details = [*self.comparisons, overall], [*self.details]
         if by_label.table and len(self.labels) > 1:
             (printed if len(self.labels) == 2 else details).append(by_label)
@@ -139,10 +150,8 @@ def metric_rows(result: Evaluation) -> Iterator[dict[str, Any]]:
         for metric, value in part.get("metrics", {}).items():
             bounds = part["intervals"].get(metric)
             low, high = bounds if bounds and not isinstance(bounds, WholeRange) else (None, None)
-            yield {"scope": scope, "name": name, "metric": metric, "value": value} | {
-                "low": low,
-                "high": high,
-            }
+            row = {"scope": scope, "name": name, "metric": metric}
+            yield row | {"value": value, "low": low, "high": high}
 
     yield from rows("overall", "", result.as_dict())
     for label, metrics in result.labels.items():
@@ -245,9 +254,7 @@ class PredictResult(Result):
         kept = f", and kept {self.kept:,} from before" if self.kept else ""
         new = len(self.labels or self.values or self.masks) - self.kept
         if self.labels or self.values:
-            file, what = (
-                pretty_path(PredictionsFile(self.folder).path),
-                "values" if self.values else "labels",
-            )
+            file = pretty_path(PredictionsFile(self.folder).path)
+            what = "values" if self.values else "labels"
             return f"Wrote the {what} of {counted(new, 'scan')} to {file}{kept}"
         return f"Wrote {counted(new, 'mask')} to {pretty_path(self.folder)}{kept}"

@@ -17,7 +17,7 @@ from medloom.report.figures import ReportFigure
 from medloom.report.page import Section, write_page
 
 TABLE, PAGE = REVIEW_FILES = "review.csv", "review.html"
-PICTURES, PAGE_ROWS = 12, 500
+THUMBNAILS, PAGE_ROWS = 12, 500
 UNLIKE_TRAINING = "unlike the training scans"
 ADVICE = (
     "Check these first. Confidence ranks the predictions of one model: it is not the probability "
@@ -33,7 +33,7 @@ class Review:
 
 
 class Reviewer:
-    """Draws only the cases that are among the least confident so far, which are soon few."""
+    """Draws a thumbnail only for the cases that are among the least confident so far."""
 
     def __init__(self) -> None:
         self._lowest: list[float] = []
@@ -46,7 +46,7 @@ class Reviewer:
         flags: Sequence[str],
         draw: Callable[[], bytes],
     ) -> dict[str, Any]:
-        """A model that has no probabilities has only `novelty` to go by."""
+        """For a model without probabilities, the confidence comes from `novelty` alone."""
         if confidence is None and novelty is not None:
             confidence = 1 / (1 + novelty**2)
         if confidence is not None and novelty is not None and novelty > 1:
@@ -56,7 +56,7 @@ class Reviewer:
         return asdict(Review(confidence, flags, b64encode(png).decode()))
 
     def _is_among_lowest(self, confidence: float) -> bool:
-        if len(self._lowest) < PICTURES:
+        if len(self._lowest) < THUMBNAILS:
             heappush(self._lowest, -confidence)
             return True
         return heappushpop(self._lowest, -confidence) != -confidence
@@ -80,7 +80,7 @@ def write_review(
     ]
     figures = [
         ReportFigure(name, _caption(review), b64decode(review.png_base64), legend or {})
-        for name, review in reviews[:PICTURES]
+        for name, review in reviews[:THUMBNAILS]
         if review.png_base64
     ]
     listed = f"The first {PAGE_ROWS}; {TABLE} has all." if len(rows) > PAGE_ROWS else ""

@@ -58,7 +58,10 @@ class Calibration:
 
     @classmethod
     def fit(cls, raw: Predictions, patients: Sequence[Hashable]) -> Self:
-        """A label needs `MIN_PATIENTS` positive and negative patients; multi-class, half do."""
+        """A label is fitted if it has `MIN_PATIENTS` positive and negative patients.
+
+        A multi-class model is fitted as a whole, if at least half of its classes have that many.
+        """
         result, truth = cls.none(len(raw.classes.names)), raw.truth
         logits, known = _logits(raw.probabilities, raw.classes), truth != UNCERTAIN
         has_enough = fewer_patients(truth, Patients(patients)) >= MIN_PATIENTS
@@ -90,11 +93,10 @@ class Calibration:
 def cross_fitted(raw: Predictions, patients: Sequence[Hashable]) -> Predictions:
     """Calibrates and thresholds each fold of the patients by a fit to the other folds."""
     indices = np.array(group_indices(patients))
-    # Patients go to the folds in turn, sorted by their rarest class, so each fold gets its share.
+    # The folds are stratified by each patient's rarest class.
     present = Patients(patients).total(raw.truth == 1) > 0
-    rarest = np.where(present, present.sum(0) + np.linspace(0, 0.5, present.shape[1]), np.inf).min(
-        1
-    )
+    frequency = present.sum(0) + np.linspace(0, 0.5, present.shape[1])  # without ties
+    rarest = np.where(present, frequency, np.inf).min(1)
     folds = (rarest.argsort(kind="stable").argsort() % FOLDS)[indices]
     probabilities, thresholds = np.zeros((2, *raw.probabilities.shape))
     for fold in np.unique(folds):

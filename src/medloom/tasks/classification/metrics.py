@@ -138,9 +138,8 @@ class Predictions:
     def _kappa(self, patients: Sequence[Hashable]) -> Metrics:
         """Classes that are three or more integers are grades, whose order matters."""
         names, known = self.classes.names, (self.truth == 1).any(1)
-        if len(names) < 3 or not (
-            known.any() and all(re.fullmatch(r"-?\d{1,9}", n) for n in names)
-        ):
+        are_integers = all(re.fullmatch(r"-?\d{1,9}", name) for name in names)
+        if len(names) < 3 or not (are_integers and known.any()):
             return {}
         grades, groups = np.array(names, float), Patients([*compress(patients, known)])
         true, predicted = (grades[matrix[known].argmax(1)] for matrix in (self.truth, self.chosen))
@@ -204,9 +203,8 @@ def _ranking_metrics(
     """Returns AUROC, with the variance of DeLong and Obuchowski, and average precision."""
     present, absent = truth == 1, truth == 0
     columns = zip(probabilities.T, present.T, absent.T, strict=True)
-    placements, precisions, influences = np.array([_rank(*column) for column in columns]).transpose(
-        1, 2, 0
-    )
+    ranked = np.array([_rank(*column) for column in columns])
+    placements, precisions, influences = ranked.transpose(1, 2, 0)
     positives, negatives = (
         Estimates.of_ratio(placements * kind, kind, patients) for kind in (present, absent)
     )

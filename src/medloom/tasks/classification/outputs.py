@@ -12,11 +12,7 @@ from medloom.core.errors import counted
 from medloom.data.cases import Case, Discovered
 from medloom.data.labels import Classes, label_key
 from medloom.data.preprocessing.base import Input
-from medloom.io.predictions import (
-    PredictedLabels,
-    PredictionsFile,
-    class_heading,
-)
+from medloom.io.predictions import PredictedLabels, PredictionsFile, class_heading
 from medloom.io.volume import Array
 from medloom.tasks.base import PredictionTask
 from medloom.tasks.classification.matching import match_rows
@@ -41,9 +37,8 @@ def write_labels(
         probabilities = output.probabilities
         is_chosen = choose(probabilities[None])[0]
         if classes.multi_label:  # the label whose decision is the least likely to be right
-            return float(
-                np.where(is_chosen, probabilities, 1 - probabilities).min()
-            ), output.novelty
+            confidences = np.where(is_chosen, probabilities, 1 - probabilities)
+            return float(confidences.min()), output.novelty
         return float(probabilities[is_chosen].max()), output.novelty
 
     headings = ["label", *map(class_heading, classes.names)]
@@ -65,9 +60,10 @@ def read_labels(
     """
     table = file.read()
     classes = Classes(table.classes, len(table.classes) == 1 or Classes.of(cases).multi_label)
-    chosen = chosen_classes(table.probabilities, classes.multi_label, _implied_thresholds(table))
-    rows = match_rows(file.path, table.images, cases, all_cases)
     listed = _listed(table)
+    thresholds = _implied_thresholds(table.probabilities, listed)
+    chosen = chosen_classes(table.probabilities, classes.multi_label, thresholds)
+    rows = match_rows(file.path, table.images, cases, all_cases)
     if differing := listed.any() and int((listed != chosen)[rows].any(1).sum()):
         warn_about_scores(
             "the column `label` of the predictions is ignored, because no threshold on the "
@@ -89,13 +85,12 @@ def _listed(table: PredictedLabels) -> Array:
     return listed
 
 
-def _implied_thresholds(table: PredictedLabels) -> Array | None:
+def _implied_thresholds(probabilities: Array, listed: Array) -> Array | None:
     """Returns thresholds that give the column `label`, if there are any.
 
     Otherwise that column is ignored: another tool may have put the ground truth there.
     """
-    listed = _listed(table)
-    lowest_listed = table.probabilities.min(0, where=listed, initial=2)
-    highest_other = table.probabilities.max(0, where=~listed, initial=-1)
+    lowest_listed = probabilities.min(0, where=listed, initial=2)
+    highest_other = probabilities.max(0, where=~listed, initial=-1)
     is_consistent = listed.any() and (lowest_listed > highest_other).all()
     return (lowest_listed + highest_other) / 2 if is_consistent else None

@@ -45,7 +45,7 @@ ABOUT_PATIENTS = (
 )
 ABOUT_CROSS_FITTED = (
     f"Each of {FOLDS} folds of the patients is calibrated, and given thresholds, by a fit to the "
-    "other folds. These are the figures to expect on new cases."
+    "other folds. These are the metrics to expect on new cases."
 )
 
 
@@ -147,21 +147,21 @@ def add_cross_fitted(
 ) -> None:
     """Flags the scores of a model that was calibrated on `fitted_on` of these cases."""
     patients = [case.patient_key for case in cases]
-    honest = cross_fitted(predictions, patients)
-    estimates = honest.estimates(patients)
+    out_of_fold = cross_fitted(predictions, patients)
+    estimates = out_of_fold.estimates(patients)
     # Pooling the folds would only add noise to the metrics that a calibration leaves alone.
     affected = ("accuracy", "balanced_accuracy", *DIAGNOSTIC, *CALIBRATION)
     metrics = {name: estimates[0][name] for name in affected}
     evaluation.cross_fitted.update(summary_of(len(cases), metrics))
-    table = _table(honest, estimates, affected[1:])
+    table = _table(out_of_fold, estimates, affected[1:])
     evaluation.details.append(Section("Cross-fitted", ABOUT_CROSS_FITTED, table))
-    figures = (
+    texts = (
         f"{title_of(name)} {value.mean:.3f}"
         for name in ("balanced_accuracy", "ece")
         if (value := metrics[name])
     )
     message = fitted_on_message(fitted_on, len(cases))
-    warn_about_scores(f"{message} Cross-fitted: {', '.join(figures)}.")
+    warn_about_scores(f"{message} Cross-fitted: {', '.join(texts)}.")
 
 
 def measure_labels(cases: Sequence[Case], predictions: Predictions) -> Measure:

@@ -67,6 +67,8 @@ class ClassifierModel(HeadedModel):
     def weights_to_save(self) -> dict[str, Tensor]:
         """Takes the calibration out of the head, since loading merges it in again."""
         weights, (slopes, intercepts) = super().weights_to_save(), self._calibration()
+        if len(weights.get("head.bias", ())) != len(slopes):  # the user has replaced the head
+            return weights
         weight, bias = weights["head.weight"], weights["head.bias"]
         return weights | {
             "head.weight": (weight / slopes[:, None]).to(weight),

@@ -127,7 +127,7 @@ class PromptedModel(TermModel):
         return self.settings.window.size or self.preprocessor.patch_size_for(modality, spacing_mm)
 
     def unseen_terms(self, scan: ScanInput) -> tuple[str, set[str]]:
-        """Returns the kind of the scan in words, and the terms that were trained only in others."""
+        """Returns the scan's protocol in words, and the terms trained only on other protocols."""
         info, modalities, protocols = self.info, scan.case.modalities, self.preprocessor.protocols
         kind = "+".join(modalities)
         unseen = {n for n, seen in info.label_modalities.items() if {*modalities}.isdisjoint(seen)}

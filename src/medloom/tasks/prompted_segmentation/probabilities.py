@@ -92,7 +92,7 @@ class PromptedPredictor:
                         )
                         logits = logits[:, *map(slice, weight.shape)].to(weight.dtype)
                         yield prompts, self._box((x, y, z)), logits.sigmoid_(), weight
-                del levels  # or they would stay through the next window
+                del levels  # frees them before the next window
 
     @torch.no_grad()
     def _forward(
@@ -188,7 +188,7 @@ class LabelMap:
         np.maximum(self._best[box], values, out=self._best[box])
 
     def confidence(self) -> float:
-        """Returns the mean of each label's mean probability. Finding nothing counts as doubtful."""
+        """Returns the mean of each label's mean probability, or 0.5 for an empty mask."""
         is_labelled = self.classes > 0
         classes = self.classes[is_labelled]
         voxels, sums = np.bincount(classes), np.bincount(classes, self._best[is_labelled])

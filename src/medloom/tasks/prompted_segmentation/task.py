@@ -66,7 +66,7 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
         self.rename = self.model.settings.terms.rename
         self.annotated: AnnotatedTerms = {}
         self.listed_by_data = False
-        """Whether each case is asked for the labels that its line of SAT's data lists."""
+        """Whether each case is prompted only with the labels of its line in SAT's JSON Lines."""
         self._wordings = [[*map(label_key, prompt.texts(["{}"]))] for prompt in prompts]
         self.texts = [*dict.fromkeys(chain(*self._wordings))]
         self._pooled = {model: model.pooled(self.texts) for model in models.members}
@@ -82,7 +82,7 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
     def for_prediction(
         cls, models: Ensemble[PromptedModel], options: Options, cases: Sequence[Case] = ()
     ) -> Self:
-        """Without prompts, it asks for what SAT's data lists, or else for all trained terms."""
+        """The default prompts are the labels that SAT's data lists, or else all trained terms."""
         model, names = models.first, [*models.first.info.labels.values()]
         is_listed = bool(cases and not options.prompt) and all(c.source.data_set for c in cases)
         if is_listed:
@@ -181,7 +181,7 @@ class PromptedSegmentation(MaskTask[PromptedModel, Masks]):
         return (average_regions(regions, shape) for regions in zip(*by_model, strict=True))
 
     def _labels_for(self, scan: ScanInput) -> list[int]:
-        """Returns the labels to segment. Those of other kinds of scan need an explicit prompt."""
+        """Returns the labels to segment. One trained only on other protocols needs a prompt."""
         labels, is_explicit = self.labels, bool(self.options.prompt) or self.listed_by_data
         if self.listed_by_data:
             listed = terms_of(scan.case.source, self.rename)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from medloom.core.console import warn_about_scores
 from medloom.data.cases import Case
 from medloom.io.volume import Array
 from medloom.report.figures import COLOURS, case_figure
@@ -13,7 +12,6 @@ from medloom.report.page import Section
 from medloom.report.plots import bland_altman_figure, scatter_figure
 from medloom.tasks.agreement import limits_of_agreement, quadratic_kappa
 from medloom.tasks.intervals import (
-    MIN_PATIENTS,
     NON_NEGATIVE,
     Estimates,
     Metrics,
@@ -24,7 +22,14 @@ from medloom.tasks.intervals import (
     with_interval,
 )
 from medloom.tasks.regression.target import VALUE, values_of
-from medloom.tasks.results import Evaluation, Measure, Measured, summary_of, title_of
+from medloom.tasks.results import (
+    Evaluation,
+    Measure,
+    Measured,
+    summary_of,
+    title_of,
+    warn_of_few_patients,
+)
 
 MAX_SHOWN_ERRORS = 8
 ABOUT = (
@@ -57,10 +62,7 @@ def value_metrics(cases: Sequence[Case], predicted: Array) -> Metrics:
 
 
 def summarise_values(split: str, cases: Sequence[Case], predicted: Array) -> Evaluation:
-    if len({case.patient_key for case in cases}) < MIN_PATIENTS:
-        warn_about_scores(
-            f"fewer than {MIN_PATIENTS} patients are scored, too few for a confidence interval."
-        )
+    warn_of_few_patients(cases)
     metrics, agreement = value_metrics(cases, predicted), _agreement(cases, predicted)
     rows = [
         {"case": case.name, "patient": case.patient}
@@ -114,7 +116,9 @@ def value_figures(
         bland_altman_figure(VALUE, COLOURS[0], true, predicted, lines),
     ]
     worst = [
-        case_figure(cases[n].name, f"Is {true[n]:g}; predicted {predicted[n]:.4g}", [pixels_of(n)])
+        case_figure(
+            cases[n].name, f"True {true[n]:g}; predicted {predicted[n]:.4g}", [pixels_of(n)]
+        )
         for n in np.argsort(-abs(predicted - true), kind="stable")[:MAX_SHOWN_ERRORS].tolist()
     ]
     return [

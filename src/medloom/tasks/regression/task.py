@@ -34,7 +34,7 @@ from medloom.tasks.regression.target import VALUE, ValueTarget, values_of
 from medloom.tasks.results import Evaluation, Measure, PredictResult
 
 
-class ExplainedVariance(PrimaryMetric):
+class RSquared(PrimaryMetric):
     name, title, validation_cases, has_probe = "r2", "R²", 64, True
 
     def __init__(self, cases: Sequence[Case], classes: Classes) -> None:
@@ -54,7 +54,7 @@ class ExplainedVariance(PrimaryMetric):
 
 class Regression(PredictionTask[HeadedModel, Input, float, float]):
     name, model_kind, target, output_name = "values", "a regression model", ValueTarget(), VALUE
-    flags, primary_metric, model_class = ("tta",), ExplainedVariance, HeadedModel
+    flags, primary_metric, model_class = ("tta",), RSquared, HeadedModel
 
     @torch.no_grad()
     def predict(self, model: HeadedModel, inputs: Sequence[Input]) -> list[float]:

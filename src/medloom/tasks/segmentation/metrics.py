@@ -35,14 +35,6 @@ def diagonal_mm(shape: tuple[int, ...], spacing_mm: Spacing) -> float:
     return float(np.linalg.norm(np.multiply(shape, spacing_mm)[:dims]))
 
 
-def mask_scores(
-    predicted: Array, truth: Array, spacing_mm: Spacing, tolerance_mm: float
-) -> dict[str, float]:
-    """Returns Dice, surface Dice (NSD) and the 95th percentile Hausdorff distance in mm (HD95)."""
-    pair = VoxelSet.of(predicted), VoxelSet.of(truth)
-    return {"dice": _dice_and_iou(*pair)[0]} | _surface_scores(*pair, spacing_mm, tolerance_mm)
-
-
 def _dice_and_iou(predicted: VoxelSet, truth: VoxelSet) -> tuple[float, float]:
     shared, total = int(predicted.overlaps(truth)[2].sum()), len(predicted) + len(truth)
     return (2 * shared / total, shared / (total - shared)) if total else (math.nan, math.nan)

@@ -20,12 +20,12 @@ from medloom.networks.heads import Segmenter
 
 MIN_GAIN = 0.02
 """The header's orientation is kept unless another has this much more confidence."""
-MIN_GAIN_OF_DOUBT = 0.5
-"""The gain must also be this fraction of the doubt that remains, as a weak model's is noisy."""
+MIN_RELATIVE_GAIN = 0.5
+"""The gain must also be this fraction of 1 − confidence, since a weak model's is noisy."""
 
 
 class Turned(Segmenter):
-    """Shows a segmenter each patch after one of `quarter_turns`, and turns its features back."""
+    """Rotates each patch by one of `quarter_turns`, and rotates the network's features back."""
 
     def __init__(self, network: Segmenter, turn: Array) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class Turned(Segmenter):
         self._flips = (2 + np.flatnonzero(turn.sum(0) < 0)).tolist()
 
     def patch_size(self, trained: Shape) -> Shape:
-        """Returns the size in the scan of a patch that has the `trained` size once it is turned."""
+        """Returns the size in the scan of a patch that has the `trained` size once rotated."""
         x, y, z = np.array(trained)[self._order.argsort()].tolist()
         return x, y, z
 
@@ -48,7 +48,7 @@ class Turned(Segmenter):
 def best_turn(
     network: Segmenter, voxels: Array, patch_size: Shape, slice_axis: int, batch: int
 ) -> Array | None:
-    """Tries a few slices of (C, X, Y, Z) voxels. None means that the scan needs no turn."""
+    """Tries a few slices of (C, X, Y, Z) voxels. None means that no rotation is needed."""
     slices, depth = voxels.shape[1 + slice_axis], patch_size[slice_axis]
     if depth == 1:  # on the middle slice alone, a 2D network is often confident and wrong
         chosen = np.unique(slices * np.arange(1, 4) // 4)
@@ -63,14 +63,14 @@ def best_turn(
         probabilities = torch.stack([*planes]).softmax(-1).movedim(slice_axis, 0)
         confidences.append(_confidence(probabilities.flatten(1, 2)))
     best = int(np.argmax(confidences))
-    min_gain = max(MIN_GAIN, MIN_GAIN_OF_DOUBT * (1 - confidences[best]))
+    min_gain = max(MIN_GAIN, MIN_RELATIVE_GAIN * (1 - confidences[best]))
     return turns[best] if confidences[best] > confidences[0] + min_gain else None
 
 
 def _confidence(probabilities: Tensor) -> float:
     """Returns the mean Dice between (slices, pixels, classes) probabilities and their argmax.
 
-    Half of it is that of all slices together, and half the mean of each slice's.
+    It is the average of the Dice of all slices together and the mean Dice of each slice.
     """
     chosen = F.one_hot(probabilities.argmax(-1), probabilities.shape[-1])
     overlap, total = 2 * (probabilities * chosen).sum(1), (probabilities + chosen).sum(1)

@@ -20,9 +20,9 @@ MIN_MASKS = 5
 """Fewer masks than this do not show that a structure is always in one piece."""
 DICE_TOLERANCE = 0.001
 MAX_BROKEN_FRACTION = 0.03
-"""So few masks of an organ in two pieces are taken as errors of annotation."""
+"""If at most this fraction of an organ's masks is in pieces, those count as annotation errors."""
 MAX_PAIRED_FRACTION = 0.1
-"""A structure is a pair if in more masks a second part has a tenth of its size, however near."""
+"""A structure is paired if, in more masks than this, a second part is a tenth of the largest."""
 LESIONS = re.compile(
     r"l[eä]si[oó]n|tumou?r|cancer|omas?\b|metasta|nodule|node|cyst|polyp|mass(es)?\b|plaque|bleed|"
     r"rrhage|infarct|stroke|calcif|aneurysm|malign|benign|[gcp]tv|edema|necro|stone|fracture"
@@ -43,7 +43,7 @@ def single_piece_labels(
         for value, name in labels.items()
         if not LESIONS.search(key := label_key(name))
         and len(summaries[key]) >= min_masks
-        # A number, or one of a few labels, could be a lesion, so no exception is forgiven there.
+        # An unnamed label, or one of only two, could be a lesion, so no mask may be in pieces.
         and _is_one_piece(
             summaries[key], 0 if key.isdecimal() or len(labels) < 3 else MAX_BROKEN_FRACTION
         )

@@ -28,7 +28,7 @@ class PredictedFiles:
     def __init__(
         self, folder: Path, cases: Sequence[CheckedCase], all_cases: Sequence[Case] = ()
     ) -> None:
-        """`all_cases` adds the cases of the other splits, whose masks these must not be given."""
+        """`all_cases` adds the cases of the other splits, so that their masks are not matched."""
         self.labels = read_label_names(folder)
         true_labels = labels_of(cases)
         # A label map shows only the innermost of nested labels.

@@ -15,8 +15,16 @@ from medloom.io.files import pretty_path
 from medloom.report.figures import best_median_worst, colours_of
 from medloom.report.page import Section
 from medloom.report.plots import MAX_CURVES, bland_altman_figure
-from medloom.tasks.intervals import MIN_PATIENTS, Metrics, intervals_of, with_interval
-from medloom.tasks.results import Evaluation, Measure, Measured, cells_of, summary_of, title_of
+from medloom.tasks.intervals import Metrics, intervals_of, with_interval
+from medloom.tasks.results import (
+    Evaluation,
+    Measure,
+    Measured,
+    cells_of,
+    summary_of,
+    title_of,
+    warn_of_few_patients,
+)
 from medloom.tasks.segmentation.metrics import CaseScores, MatchedMasks
 from medloom.tasks.segmentation.overlay import overlay
 from medloom.tasks.segmentation.summary import MaskSummary
@@ -41,11 +49,8 @@ def summarise_masks(split: str, cases: Sequence[Case], scores: Sequence[CaseScor
             f"the predictions have no label for {', '.join(unscored)}, which is not scored."
         )
     # A run's validation may score only a few of its cases, and has no surface metrics.
-    is_evaluation = any("hd95" in metrics for case in scores for metrics in case.by_label.values())
-    if is_evaluation and len({case.patient_key for case in cases}) < MIN_PATIENTS:
-        warn_about_scores(
-            f"fewer than {MIN_PATIENTS} patients are scored, too few for a confidence interval."
-        )
+    if any("hd95" in metrics for case in scores for metrics in case.by_label.values()):
+        warn_of_few_patients(cases)
     if corrected := [pretty_path(c.mask) for c in cases if c.mask and is_prediction(c.mask)]:
         warn_about_scores(
             f"the ground truth of {len(corrected):,} of these {len(cases):,} cases began as a "

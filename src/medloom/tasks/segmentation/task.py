@@ -116,17 +116,17 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
             *(model.info.single_piece_labels for model in models.members)
         )
         self.single_foreground = all(model.info.single_piece_foreground for model in models.members)
-        self._on_trial: Collection[int] = ()
+        self._candidates: Collection[int] = ()
         """The labels that a validation scores both with and without postprocessing."""
-        self._is_foreground_on_trial = False
+        self._is_foreground_candidate = False
 
     @classmethod
     def for_validation(cls, model: LoadedModel, data: TrainingData[Any]) -> Self:
         task = super().for_validation(model, data)
         if model.settings.postprocessing == "auto":
             cases = [*data.train, *data.val]
-            task._on_trial = single_piece_labels(cases, task.labels)
-            task._is_foreground_on_trial = has_single_piece_foreground(cases, task.labels)
+            task._candidates = single_piece_labels(cases, task.labels)
+            task._is_foreground_candidate = has_single_piece_foreground(cases, task.labels)
         return task
 
     @classmethod
@@ -193,18 +193,18 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
     def score(self, preprocessed: ScanInput, output: list[Planes]) -> CaseScores:
         classes, alternative = self.label_map(preprocessed, output), None
         prediction = zlib.compress(classes.data, level=1) if self._cached else b""
-        if self._is_foreground_on_trial:
+        if self._is_foreground_candidate:
             keep_largest_foreground(foreground := classes.copy(), preprocessed)
             alternative = replace(self._score(preprocessed, foreground), prediction=prediction)
         scores = self._score(preprocessed, classes)
         return replace(scores, largest_foreground=alternative, prediction=prediction)
 
     def _score(self, scan: ScanInput, classes: Array) -> CaseScores:
-        """Scores `classes` before and after it postprocesses the labels on trial, in place."""
+        """Scores `classes` before and after it postprocesses the candidate labels, in place."""
         scores = CaseScores.of(self._match(scan, classes), self.options.tolerance_mm)
-        if not self._on_trial:
+        if not self._candidates:
             return scores
-        keep_largest(classes, scan, self._on_trial, self.labels, self.nesting)
+        keep_largest(classes, scan, self._candidates, self.labels, self.nesting)
         postprocessed = CaseScores.of(self._match(scan, classes), self.options.tolerance_mm)
         return replace(scores, postprocessed=postprocessed)
 
@@ -212,7 +212,7 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
         self, cases: Sequence[Case], scores: Sequence[CaseScores]
     ) -> tuple[Sequence[CaseScores], Tree]:
         scores, foreground = with_better_foreground(scores)
-        chosen = not_harmed(scores, {value: self.labels[value] for value in self._on_trial})
+        chosen = not_harmed(scores, {value: self.labels[value] for value in self._candidates})
         fields = {"single_piece_labels": (*chosen,), "single_piece_foreground": foreground}
         scores = [case.postprocessed_for(chosen.values()) for case in scores]
         return scores, fields if chosen or foreground else {}

@@ -91,7 +91,7 @@ def _input_files(cases: Sequence[Case], sources: Sequence[str]) -> Iterator[Path
 
 @dataclass
 class _MaskWriter:
-    """The cases that it takes have their names in the output folder."""
+    """A case's `name` must already be its name in the output folder."""
 
     task: PredictionTask[Any, ScanInput, Any, Any]
     save: Callable[[ScanInput, Any, MaskFiles], SavedMask]
@@ -139,13 +139,13 @@ class _MaskWriter:
         return (path := self.out.path / name).is_file() and path.stat().st_size > 0
 
     def write(self, scan: ScanInput, output: Any) -> Future[ManifestEntry]:
-        """Only the queue touches the folder, and only this thread the network."""
+        """Runs the network in this thread, and leaves all writing to the queue."""
         case, out, queue = scan.case, self.out, self.queue
         key, state = manifest_key(case), input_state(case)
         format = self.task.options.format
         files = MaskFiles(out, case, scan.original, scan.problems, format, self.colours, queue)
         if ranks.is_first() and not self.has_written:
-            files.writes.append(queue.put(out.write_labels))  # a killed call's masks need names
+            files.writes.append(queue.put(out.write_labels))  # in case this call is killed
         self.has_written = True
         files.writes.append(queue.put(partial(out.manifest.add, ManifestEntry(key, case.name))))
         saved, novelty = self.save(scan, output, files), self.task.novelty_of(scan)

@@ -20,11 +20,7 @@ from medloom.io.model_folder import ModelInfo
 from medloom.io.volume import Array
 from medloom.report.page import Section
 from medloom.tasks.base import Options, Task
-from medloom.tasks.intervals import (
-    group_indices,
-    intervals_of,
-    means_of,
-)
+from medloom.tasks.intervals import group_indices, intervals_of, means_of
 from medloom.tasks.leaks import warn_if_unfinished
 from medloom.tasks.prompted_segmentation.model import AtlasNetwork, TermMaskTarget, TermModel
 from medloom.tasks.results import Evaluation, Scored

@@ -206,14 +206,14 @@ class ZeroShot(LabelTask[ImageTextModel]):
 
     def _rankings(self, cases: Sequence[Case], rows: Sequence[int]) -> dict[str, Ranking]:
         """The cases in `rows` are the queries, and all the scored cases are the candidates."""
-        ranks = self._ranks_by_row
-        if not (rows := [row for row in rows if row in ranks]):
+        by_row = self._ranks_by_row
+        if not (rows := [row for row in rows if row in by_row]):
             return {}
-        to_report, to_image = np.array([ranks[row] for row in rows]).T
+        to_report, to_image = np.array([by_row[row] for row in rows]).T
         patients, reports = [cases[n].patient_key for n in rows], np.isfinite(to_image).sum()
         return {
             "recall": Ranking("Image to report", to_report, patients, reports),
-            "text_to_image_recall": Ranking("Report to image", to_image, patients, len(ranks)),
+            "text_to_image_recall": Ranking("Report to image", to_image, patients, len(by_row)),
         }
 
     def measure(self, cases: Sequence[Case], scores: Sequence[Prediction]) -> Measure:
