@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -88,12 +89,13 @@ class Model(nn.Module):
             return np.array(embedder.in_memory(lambda _, __, embedding: embedding, image, affine))
 
     def stored_as(self) -> PathLike:
-        """Returns the model as a function's argument. Changed weights are saved in the cache."""
-        folder, state = self._model.folder, self._model.network.state_dict()
+        """Returns the model's path or name. If its weights have changed, a copy is cached first."""
+        folder = self._model.folder
         assert folder is not None
-        stored = load_network(folder).state_dict()
+        stored = replace(self._model, network=load_network(folder)).weights_to_save()
         weights = {
-            key: weight.to("cpu", stored.get(key, weight).dtype) for key, weight in state.items()
+            key: weight.to(stored.get(key, weight).dtype)
+            for key, weight in self._model.weights_to_save().items()
         }
         if (digest := digest_of_weights(weights)) == digest_of_weights(stored):
             return self._source
@@ -111,7 +113,7 @@ class Model(nn.Module):
 
     @contextmanager
     def _in_eval_mode(self) -> Iterator[None]:
-        """Afterwards, each module has its own mode again, as some may have been frozen."""
+        """Restores each module's mode afterwards, since frozen ones may differ from the rest."""
         modes = {module: module.training for module in self._model.network.modules()}
         self._model.network.eval()
         try:
@@ -122,5 +124,9 @@ class Model(nn.Module):
 
 
 def load(model: PathLike, *, device: str = "auto", precision: str = "auto") -> Model:
-    """Load a model or run folder, `hf:OWNER/NAME` or `timm:NAME` as a module in eval mode."""
+    """Load a model or run folder, `hf:OWNER/NAME` or `timm:NAME` as a module in eval mode.
+
+    The other functions take the result in place of a model folder, with the weights that it has
+    at that time. They use their own `device` and `precision`.
+    """
     return Model(load_model(model, device, precision), model).eval()
