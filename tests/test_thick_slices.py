@@ -208,7 +208,7 @@ def test_the_orientation_search_undoes_any_turn(turn):
     class Matcher(Segmenter):
         heads = (torch.nn.Identity(),)
 
-        def decode(self, volumes, started=()):
+        def decode(self, volumes, cached=()):
             return [torch.cat([0 * volumes, 5 - 4 * (volumes - expected).abs().clamp(max=1)], 1)]
 
     network = Matcher()

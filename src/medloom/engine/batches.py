@@ -95,7 +95,7 @@ class _StepDataset(Dataset[list[Batch]]):
 
 
 def load_micro_batch(update: Update, seed: int, step: int, size: int) -> Batch:
-    """Returns a batch of a typical content, in which a few samples repeat to save time."""
+    """Returns a typical batch for measuring memory. A few samples are repeated, to save time."""
     cases, objective = cases_of_update(update, seed, step)[:DISTINCT_SAMPLES], update.objective
     samples = [objective.sample(case, generator(seed, "trace", n)) for n, case in enumerate(cases)]
     return collate_samples([*islice(cycle(samples), size)], objective.ragged)

@@ -17,7 +17,7 @@ TOLERANCE = 0.01
 
 @dataclass
 class Deadline:
-    """The durations are in seconds, and those of the timing trial."""
+    """The time at which a run must end, and the seconds that the timing trial measured."""
 
     unix_time: float
     step_s: float
@@ -50,13 +50,13 @@ class Deadline:
         )
         left_s = self.unix_time - time.time() - reserved_s
 
-        def steps_beside_validations(steps: int) -> int:
+        def steps_that_fit(steps: int) -> int:
             every = resolved(settings.validate_every)
             later = range((step // every + 1) * every, steps, every)
             count = sum(validates_after(settings, n, steps) for n in later)
             count += 1 + self.closing_validations
             return step + max(1, int((left_s - count * validation_s) / step_s))
 
-        steps = steps_beside_validations(steps_beside_validations(planned))
+        steps = steps_that_fit(steps_that_fit(planned))
         is_close = abs(steps - planned) * step_s <= TOLERANCE * 60 * (settings.minutes or 0)
         return planned if is_close else steps

@@ -20,7 +20,7 @@ BUCKET_BYTES = 25 * 2**20
 
 
 class GradientExchange:
-    """It serves one kind of update, whose gradients become ready in the same order in each step.
+    """The all-reduce of one kind of update, whose gradients are always ready in the same order.
 
     Without `overlaps` there is one all-reduce in a fixed order, so a run resumes bit for bit.
     """
@@ -72,10 +72,8 @@ class GradientExchange:
             self.weights[index].grad = None
         self._sent = []
         if self.overlaps and present != self._bucketed_for:
-            self._buckets, self._bucketed_for = (
-                self._split(ranks.gather([*self._ready])[0]),
-                present,
-            )
+            self._buckets = self._split(ranks.gather([*self._ready])[0])
+            self._bucketed_for = present
 
     def _send(self, bucket: Sequence[int]) -> None:
         values = torch.cat(self._gradients(bucket))

@@ -130,7 +130,7 @@ class Hardware:
                 torch.cuda.device(gpus[0] if gpus else -1),
                 torch.enable_grad(),
                 keeping_freed_memory(),
-                # Mixed precision keeps in float32 only what needs all its bits, so no TF32.
+                # What mixed precision leaves in float32 needs full precision, so TF32 is off there.
                 _cuda_kernels(tf32 and self.precision == "fp32"),
             ):
                 yield

@@ -81,7 +81,7 @@ class Update:
 
     @property
     def micro_batch_key(self) -> str:
-        """The setting that limits one of its passes."""
+        """The setting that holds its micro-batch size."""
         return ".".join(filter(None, [self.name, "micro_batch_size"]))
 
 

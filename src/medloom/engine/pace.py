@@ -12,7 +12,7 @@ from medloom.engine.settings import TrainSettings
 
 
 def schedule_position(settings: TrainSettings, step: int, steps: int) -> tuple[int, int]:
-    """Returns the step of the schedule that step `step` of `steps` uses, and that one's length."""
+    """Maps step `step` of `steps` to a step of the schedule, and returns that with its length."""
     if not settings.earlier_lengths:
         return step, steps
     start, position, length = 0, 0.0, settings.earlier_lengths[0][1]

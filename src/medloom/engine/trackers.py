@@ -7,6 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from medloom.core.console import warn
 from medloom.core.errors import UserError
@@ -75,6 +76,7 @@ class MLflow(Tracker):
         from mlflow.entities import Param
 
         self._client = client = MlflowClient()
+        self._pending: Any = None
         if earlier_id:
             self.id = earlier_id
             return
@@ -93,8 +95,8 @@ class MLflow(Tracker):
         self._pending = self._client.log_batch(self.id, entries, synchronous=False)
 
     def close(self) -> None:
-        if pending := getattr(self, "_pending", None):
-            pending.wait()
+        if self._pending:
+            self._pending.wait()
         self._client.set_terminated(self.id)
 
 
@@ -102,7 +104,7 @@ TRACKERS: dict[str, type[Tracker]] = {"wandb": WandB, "mlflow": MLflow}
 
 
 class Tracking:
-    """A service that cannot be reached refuses a run's start, but does not end a running one."""
+    """A tracker that fails to start is an error. One that fails later only causes a warning."""
 
     def __init__(self, run: RunFolder, settings: TrainSettings) -> None:
         self._tracker: Tracker | None = None
@@ -115,7 +117,7 @@ class Tracking:
             self._tracker = TRACKERS[name](run, ids.get(name), shared)
         except Exception as error:
             raise UserError(
-                f"{name} could not start: {error}\nMend that, or add --set tracker=null."
+                f"{name} could not start: {error}\nFix that, or add --set tracker=null."
             ) from None
         write_json(run.trackers, ids | {name: self._tracker.id})
 

@@ -1,5 +1,6 @@
 """Training a head on an encoder: which of the encoder's weights train, and how fast."""
 
+from itertools import chain
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -53,12 +54,10 @@ class AdaptedTraining(CachingTraining[Config, Sample]):
 
     def _freeze(self, stages: list[list[nn.Parameter]]) -> None:
         by_adapt = {"last-blocks": self.config.adaptation.blocks, "lora": 0}
-        trained = (
-            0 if self.config.freeze == "encoder" else by_adapt.get(self.config.adapt, len(stages))
-        )
-        for stage in stages[: max(0, len(stages) - trained)]:
-            for weight in stage:
-                weight.requires_grad_(False)
+        is_frozen = self.config.freeze == "encoder"
+        trained = 0 if is_frozen else by_adapt.get(self.config.adapt, len(stages))
+        for weight in chain(*stages[: max(0, len(stages) - trained)]):
+            weight.requires_grad_(False)
 
     def lr_scales(self, network: nn.Module) -> dict[nn.Parameter, float]:
         """Applies layer-wise learning-rate decay as in ELECTRA (Clark et al., 2020)."""
@@ -72,7 +71,7 @@ class AdaptedTraining(CachingTraining[Config, Sample]):
     def model_weights(self, network: nn.Module) -> dict[str, Tensor]:
         return merged_state(network)
 
-    # Choosing
+    # Choosing the adaptation
 
     def prepare(self, hardware: Hardware, deadline: float | None) -> None:
         if not self.init:

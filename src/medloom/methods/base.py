@@ -61,7 +61,7 @@ class Training(Method, Generic[Config, Sample]):
     tokenizer_json: str | None = None
     """The tokenizer of a model that reads text."""
     unlabelled: Sequence[Sample] = ()
-    """Those of the data's unlabelled scans that it learns from."""
+    """The unlabelled scans that it learns from."""
     outside_sets: Mapping[str, Sequence[CheckedCase]] = {}
     """The cases of each external data set that validation also scores."""
 
@@ -231,7 +231,7 @@ class Training(Method, Generic[Config, Sample]):
         return self.task.for_scoring(Ensemble([self.as_model(network)]), Options(), cases)
 
     def _outside_scores(self, network: nn.Module, fraction: float) -> Scores:
-        """Returns each set's main metric, on as large a fraction of its cases as `val` gets."""
+        """Returns each outside set's first metric, on `fraction` of its cases."""
         scores: Scores = {}
         for name, cases in self.outside_sets.items():
             chosen = [cases[n] for n in evenly_spaced(len(cases), math.ceil(fraction * len(cases)))]
@@ -257,7 +257,7 @@ class Training(Method, Generic[Config, Sample]):
         return self._extra_tables + task.figures(cases, validation.details)
 
     def describe_data(self, network: nn.Module) -> Tree:
-        """Returns the model's fields that `predict` flags cases by. Every process calls it."""
+        """Returns the fields with which `predict` flags unusual cases. Every process calls it."""
         if not issubclass(self.task, PredictionTask):
             return {}
         scans = [*self.data.train, *self.unlabelled]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 BACKWARD_COST = 2.5
 """The time of a block's backward pass and update, in forward passes."""
 HEAD_COST = 0.15
-"""The least time that training on a cached sample is taken to need, in the same unit."""
+"""The minimum time of training on a cached sample, in forward passes."""
 MIN_EPOCHS = {"fine-tune": 30, "last-blocks": 15}
 """With fewer epochs than this, `auto` trains less of a ViT, and spends the time on more views."""
 MAX_VIEWS = 32
@@ -15,7 +15,7 @@ VIEW_REUSE = 2
 
 @dataclass(frozen=True)
 class Budget:
-    """It is for each training case, and has `epochs` or, with `--minutes`, `forward_passes`."""
+    """The compute for each training case: `epochs` or, with `--minutes`, `forward_passes`."""
 
     epochs: float | None = None
     forward_passes: float = 0

@@ -44,7 +44,7 @@ class CachingTraining(Training[Config, Sample]):
         """Returns a batch with the network's input as `image`."""
 
     def plain_sample(self, case: int) -> Batch | None:
-        """Returns a case as `augment_samples` would if it changed nothing, if that is possible."""
+        """Returns a case without augmentation, as the network's input, or None if it cannot."""
         return None
 
     # Samples

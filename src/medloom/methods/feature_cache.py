@@ -32,7 +32,7 @@ STATE = "state"
 """The prefix of a batch's keys that hold what `Readout.start` returned."""
 
 
-def started_state(batch: Batch) -> list[Tensor]:
+def cached_features(batch: Batch) -> list[Tensor]:
     """Returns the cached output of the frozen layers, which is empty if the batch has none."""
     count = sum(key.startswith(STATE) for key in batch)
     return [batch[f"{STATE}{index}"] for index in range(count)]
@@ -79,9 +79,9 @@ class CacheBuilder:
             return entry_path("features", digest.hexdigest())
 
         files = [[file_of(case, view) for view in range(views)] for case in cases]
-        own = own_part([*product(cases, range(views))])
-        missing = [(case, view) for case, view in own if not checksum_matches(files[case][view])]
-        # A plain view has other entries than an augmented one, so they never share a batch.
+        shard = own_part([*product(cases, range(views))])
+        missing = [(case, view) for case, view in shard if not checksum_matches(files[case][view])]
+        # A plain view has other keys than an augmented one, so they never share a batch.
         parts = ([pair for pair in missing if bool(pair[1]) == later] for later in (False, True))
         size = self.batch_size
         batches = [part[n : n + size] for part in parts for n in range(0, len(part), size)]
@@ -96,7 +96,7 @@ class CacheBuilder:
         return FeatureCache(files)
 
     def _view(self, case: int, view: int) -> Batch:
-        """The first view is the case as `predict` sees it. None depends on the run's seed."""
+        """The first view is not augmented, where possible. No view depends on the run's seed."""
         plain = None if view else self.training.plain_sample(case)
         scan = self.training.data.train[case].checked.stats.digest
         return plain or self.training.draw_sample(case, generator(0, f"view of {scan}", view))

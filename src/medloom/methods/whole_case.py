@@ -2,6 +2,8 @@
 
 import math
 from abc import abstractmethod
+from functools import partial
+from itertools import chain
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -23,7 +25,7 @@ from medloom.engine.hardware import Hardware
 from medloom.engine.method import Batch
 from medloom.io.model_folder import ModelFolder
 from medloom.methods.adaptation import AdaptedTraining
-from medloom.methods.feature_cache import started_state
+from medloom.methods.feature_cache import cached_features
 from medloom.methods.image_training import ImageTraining
 from medloom.methods.planning.unet import plan_unet
 from medloom.methods.settings import WholeCaseConfig
@@ -81,9 +83,9 @@ class WholeCaseTraining(AdaptedTraining[Config, Any], ImageTraining[Config, Any]
     def build_network(self) -> nn.Module:
         network = super().build_network()
         if self.init and not self.init.info.method and self.config.adapt == "fine-tune":
-            for stage in encoder_of(self.info, network).stages()[:-1][: self.config.kept_stages]:
-                for weight in stage:
-                    weight.requires_grad_(False)
+            stages = encoder_of(self.info, network).stages()
+            for weight in chain(*stages[:-1][: self.config.kept_stages]):
+                weight.requires_grad_(False)
         return network
 
     @property
@@ -106,7 +108,7 @@ class WholeCaseTraining(AdaptedTraining[Config, Any], ImageTraining[Config, Any]
             return self._features(network, self.batch_of(samples, hardware)).to("cpu", weight.dtype)
 
         batches = [chosen[start : start + size] for start in range(0, len(chosen), size)]
-        rows = ranks.distribute(lambda own: map(features, own), batches)
+        rows = ranks.distribute(partial(map, features), batches)
         network.head.standardise(torch.cat(rows).numpy())
 
     def draw_sample(self, case: int, rng: np.random.Generator) -> Batch:
@@ -132,7 +134,7 @@ class WholeCaseTraining(AdaptedTraining[Config, Any], ImageTraining[Config, Any]
         return {"truth": batch["truth"], "image": normalise_images(views, self.config.images)}
 
     def _features(self, network: Classifier, batch: Batch) -> Tensor:
-        return network.features(batch.get("image"), started_state(batch))
+        return network.features(batch.get("image"), cached_features(batch))
 
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
         assert isinstance(network, Classifier)

@@ -45,14 +45,14 @@ class Segmenter(nn.Module, ABC):
     """One `Pointwise` layer for each scale of deep supervision. The first gives the result."""
 
     @abstractmethod
-    def decode(self, volumes: Tensor, started: Sequence[Tensor] = ()) -> list[Tensor]:
+    def decode(self, volumes: Tensor, cached: Sequence[Tensor] = ()) -> list[Tensor]:
         """Returns the decoder's features of (B, C, X, Y, Z) volumes, from fine to coarse.
 
         A network with a `readout` can be given the cached output of its frozen layers.
         """
 
-    def logits_by_scale(self, volumes: Tensor, started: Sequence[Tensor] = ()) -> list[Tensor]:
-        features = self.decode(volumes, started)
+    def logits_by_scale(self, volumes: Tensor, cached: Sequence[Tensor] = ()) -> list[Tensor]:
+        features = self.decode(volumes, cached)
         return [head(x) for head, x in zip(self.heads, features, strict=False)]
 
     def forward(self, volumes: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ class EncoderDecoder(Segmenter):
         self.stride, self.spatial_dims = encoder.strides[-1], spatial_dims
         self._takes_single_slices = encoder.takes_single_slices
 
-    def decode(self, volumes: Tensor, started: Sequence[Tensor] = ()) -> list[Tensor]:
+    def decode(self, volumes: Tensor, cached: Sequence[Tensor] = ()) -> list[Tensor]:
         *skips, x = self._feature_maps(volumes)
         pairs = list(zip(self.decoder, skips, strict=True))
         return [x := stage(x, skip) for stage, skip in reversed(pairs)][::-1]
@@ -212,7 +212,7 @@ class Classifier(nn.Module):
     """A linear head on an encoder's features, or on those of several blocks of a ViT."""
 
     needs_input = False
-    """Whether it reads its input beside the encoder's features."""
+    """Whether it needs the input as well as the encoder's features."""
 
     def __init__(self, encoder: Encoder[Any], outputs: int, blocks: int = 0) -> None:
         super().__init__()
@@ -227,9 +227,9 @@ class Classifier(nn.Module):
     def encoder_input(self, inputs: Tensor) -> Tensor:
         return inputs
 
-    def features(self, inputs: Any, started: Sequence[Tensor] = ()) -> Tensor:
-        """`started` is the cached output of the frozen layers, which replaces the inputs."""
-        return torch.cat(self.readout.finish([*started] or self.readout.start(inputs)), dim=1)
+    def features(self, inputs: Any, cached: Sequence[Tensor] = ()) -> Tensor:
+        """`cached` is the output of the frozen layers, which replaces the inputs."""
+        return torch.cat(self.readout.finish([*cached] or self.readout.start(inputs)), dim=1)
 
     def from_features(self, features: Tensor) -> Tensor:
         return self.head(features)

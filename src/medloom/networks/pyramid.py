@@ -1,4 +1,4 @@
-"""A 2D segmenter on any image encoder: its feature maps say what, and the pixels say where."""
+"""A 2D segmenter on any image encoder, with a feature pyramid decoder."""
 
 from collections.abc import Sequence
 
@@ -68,7 +68,7 @@ class PyramidSegmenter(Segmenter):
 
     readout: Readout
     needs_input = True
-    """Whether it reads its input beside the encoder's features."""
+    """Whether it needs the input as well as the encoder's features."""
 
     def __init__(self, encoder: ImageEncoder, channels: int, classes: int, scales: int) -> None:
         super().__init__()
@@ -84,8 +84,8 @@ class PyramidSegmenter(Segmenter):
     def encoder_input(self, volumes: Tensor) -> Tensor:
         return _resized(as_images(volumes), (self.size, self.size))
 
-    def decode(self, volumes: Tensor, started: Sequence[Tensor] = ()) -> list[Tensor]:
-        maps = self.readout.finish([*started] or self.readout.start(self.encoder_input(volumes)))
+    def decode(self, volumes: Tensor, cached: Sequence[Tensor] = ()) -> list[Tensor]:
+        maps = self.readout.finish([*cached] or self.readout.start(self.encoder_input(volumes)))
         images = as_images(volumes).contiguous(memory_format=torch.channels_last)
         return [*map(as_slices, self.decoder(maps, images))]
 

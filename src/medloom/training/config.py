@@ -57,12 +57,10 @@ def _dimensions(request: Request, init: ModelFolder | None) -> int:
 def _from_init(request: Request, init: ModelFolder) -> RunConfig:
     training, info = request.method.training, init.info
     preprocessor, encoder = preprocessor_of(info), ENCODERS[info.encoder]
-    has_same_input, is_2d = (
-        any(
-            isinstance(preprocessor, kind) and preprocessor.spatial_dims == kind.spatial_dims
-            for kind in training.preprocessors
-        ),
-        info.encoder in IMAGE_ENCODERS,
+    is_2d = info.encoder in IMAGE_ENCODERS
+    has_same_input = any(
+        isinstance(preprocessor, kind) and preprocessor.spatial_dims == kind.spatial_dims
+        for kind in training.preprocessors
     )
     if not (
         (has_same_input or is_2d)
@@ -76,10 +74,8 @@ def _from_init(request: Request, init: ModelFolder) -> RunConfig:
         )
     defaults = preprocessor.inherited_settings() if has_same_input else {}
     if is_2d:
-        request, defaults = (
-            _with_image_encoder(request, info),
-            defaults | inherited_image_settings(info),
-        )
+        request = _with_image_encoder(request, info)
+        defaults = defaults | inherited_image_settings(info)
     if info.steps:  # imported weights were never trained on medloom's reading of DICOM
         defaults = merge(defaults, {"data": {"dicom_intensities": info.dicom_intensities}})
     if request.recipe.get("schedule", {}).get("warmup") == "0":

@@ -16,17 +16,11 @@ from medloom.io.run_folder import RunFolder
 from medloom.methods.base import Training, training_class_of
 from medloom.report.figures import ReportFigure, curve_figure
 from medloom.report.page import Section, write_page
+from medloom.tasks.results import TITLES
 
 Table = Sequence[Mapping[str, str]]
 
-SPELLINGS = {
-    "dice": "Dice",
-    "auroc": "AUROC",
-    "knn": "kNN",
-    "mae": "MAE",
-    "rmse": "RMSE",
-    "r2": "R²",
-}
+SPELLINGS = TITLES | {"dice": "Dice", "knn": "kNN"}
 MONITORED = {"spread": "Spread of the features (0 is a collapse)", "rank": "Rank of the features"}
 
 
@@ -50,15 +44,11 @@ def model_card(
         else "None are recorded. `medloom evaluate` scores the model."
     )
     if info.planned_steps and info.steps < info.planned_steps:
-        origin += (
-            f"\n**Warning: its run stopped early, or is still going, at step {info.steps:,} of "
-        )
-        origin += f"{info.planned_steps:,}.**"
+        step = f"step {info.steps:,} of {info.planned_steps:,}"
+        origin += f"\n**Warning: its run stopped early, or is still going, at {step}.**"
     if warnings:
-        lines = (json.dumps(warning, ensure_ascii=False) for warning in warnings)
-        metrics += "\n\n**Warnings about its validation scores:**\n\n" + indent(
-            "\n".join(lines), "    "
-        )
+        lines = (f"\n    {json.dumps(warning, ensure_ascii=False)}" for warning in warnings)
+        metrics += "\n\n**Warnings about its validation scores:**\n" + "".join(lines)
     thresholds = {name: float(f"{label.threshold:.4g}") for name, label in info.calibration.items()}
     inputs["operating thresholds of the calibrated probabilities"] = thresholds
     inputs["postprocessing"] = method.task.describe_postprocessing(info)

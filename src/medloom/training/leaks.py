@@ -38,10 +38,10 @@ class RunRecords:
         if not scored:
             return
         check = LeakCheck.of(scored, cases.learnt_from, self.private, has_local_ids)
-        own = check.leaks(self.learnt.own)
-        pairs = zip(check.leaks(self.learnt.inherited), own, strict=True)
+        direct = check.leaks(self.learnt.own)
+        pairs = zip(check.leaks(self.learnt.inherited), direct, strict=True)
         inherited = [leak if leak > known else Leak.NONE for leak, known in pairs]
-        warn_of_leaks(scored, own, TRAINED, noun)
+        warn_of_leaks(scored, direct, TRAINED, noun)
         warn_of_leaks(scored, inherited, INIT_TRAINED, noun)
 
     def model_fields(self) -> Tree:

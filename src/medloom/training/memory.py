@@ -74,7 +74,7 @@ class MemoryTrace:
         least = max(self.devices, 1 + self.uses_batch_norm)
         if not may_split or size.total < 2 * least:
             return None
-        # Of the passes, which are as equal as possible, even the smallest needs `least` samples.
+        # The micro-batches are as equal as possible, and the smallest needs `least` samples.
         counts = range(2, size.total // least + 1)
         sizes = [BatchSize(size.total, math.ceil(size.total / passes)) for passes in counts]
         low, high = peak_gb(sizes[-1]), peak_gb(sizes[0])
@@ -93,7 +93,7 @@ def fit_to_memory(
     config, limit_gb = training.config, usable_gb(device_gb)
     trace_of = cache(partial(MemoryTrace, training, devices))
 
-    def is_chosen(update: Update) -> bool:
+    def is_set_by_user(update: Update) -> bool:
         group = update.micro_batch_key.partition(".")[0]
         return bool(update.size.micro_batch) and group in typed_keys
 
@@ -106,7 +106,7 @@ def fit_to_memory(
             trace = trace_of(recompute)
             updates = trace.updates.values()
             sizes = [
-                trace.fitting_size(update, limit_gb, may_split and not is_chosen(update))
+                trace.fitting_size(update, limit_gb, may_split and not is_set_by_user(update))
                 for update in updates
             ]
         except UserError:  # this network has no gradient checkpointing

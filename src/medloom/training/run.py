@@ -121,10 +121,10 @@ class TrainingJob:
         uses_batch_norm = _check_network(training)
         records = RunRecords.of(cases, init, run) if ranks.is_first() else None
         training.outside_sets = read_outside_sets(training)
-        scored = {f"scans of {name}": own for name, own in training.outside_sets.items()}
-        for noun, own in ({"validation scans": cases.val} | scored).items():
-            if records:
-                records.warn_of_leaks(own, noun, cases, config.data.patient_ids == "per-source")
+        if records:
+            outside = {f"scans of {name}": part for name, part in training.outside_sets.items()}
+            for noun, scored in ({"validation scans": cases.val} | outside).items():
+                records.warn_of_leaks(scored, noun, cases, config.data.patient_ids == "per-source")
         threads = max(1, resolved(config.threads) // config.devices)
         with explaining_failures(run.path), hardware.configured(threads, config.tf32):
             deadline, training.config = self.started + 60 * (config.minutes or 0), config

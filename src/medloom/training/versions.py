@@ -13,8 +13,8 @@ CLONE = Path(__file__).parents[3]
 
 
 def versions() -> dict[str, str]:
-    own = {"medloom": __version__, "python": platform.python_version()}
-    return own | {library: metadata.version(library) for library in LIBRARIES}
+    libraries = {library: metadata.version(library) for library in LIBRARIES}
+    return {"medloom": __version__, "python": platform.python_version()} | libraries
 
 
 def git_commit(clone: Path = CLONE) -> str | None:

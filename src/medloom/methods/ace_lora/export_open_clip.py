@@ -41,9 +41,8 @@ def weights(network: AceLora) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         state["text.proj.weight"] = state.pop("text.proj.0.weight")
     exported = {key: state.pop(key) for key in [*state] if key.startswith(("visual.", "text."))}
     if isinstance(projection := network.image_projection, NewImageProjection):
-        exported["visual.head.proj.weight"], exported["visual.head.proj.bias"] = _as_one_linear(
-            projection
-        )
+        weight, bias = _as_one_linear(projection)
+        exported |= {"visual.head.proj.weight": weight, "visual.head.proj.bias": bias}
     return exported | {"logit_scale": state.pop("scale").log()}, state
 
 

@@ -162,9 +162,7 @@ class HypergraphHead(nn.Module):
         offsets = directions - directions[:, :1]
         cosines = offsets[samples, chosen] @ offsets.mT - offsets.square().sum(-1)[:, None] / 2
         others = candidates[:, None] & (indices != chosen[..., None])  # (B, k, N)
-        affinities, neighbours = softmax_top_k(
-            cosines, others, self.settings.neighbours
-        )  # (B, k, k)
+        affinities, neighbours = softmax_top_k(cosines, others, self.settings.neighbours)
 
         first, hubs, weights = tokens[:, :1], tokens[samples, chosen], weights[..., None]
         neighbourhoods = (affinities[..., None] * tokens[samples[..., None], neighbours]).sum(2)

@@ -32,7 +32,7 @@ from medloom.methods.ace_lora.paired_base import paired_base
 from medloom.methods.ace_lora.published_open_clip import open_clip_base
 from medloom.methods.ace_lora.settings import AceConfig, AceModel
 from medloom.methods.caching import CachingTraining
-from medloom.methods.feature_cache import started_state
+from medloom.methods.feature_cache import cached_features
 from medloom.methods.image_training import ImageTraining
 from medloom.networks.encoders.families import IMAGE_ENCODERS
 from medloom.networks.pretrained import Base
@@ -199,7 +199,7 @@ class AceTraining(
 
     def embed(self, network: nn.Module, batch: Batch) -> Batch:
         assert isinstance(network, AceLora)
-        images = network(batch.get("image"), started_state(batch))
+        images = network(batch.get("image"), cached_features(batch))
         embeddings = {"image": images, "text": network.embed_texts(batch["ids"])}
         return embeddings | {key: batch[key] for key in ("group", "findings")}
 

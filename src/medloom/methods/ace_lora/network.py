@@ -43,8 +43,7 @@ class Tokens(NamedTuple):
     projected: Tensor
     """(B, N, E) unit vectors."""
     attention: Tensor
-    """(B, N): the class token's last attention; logits for images, probabilities for texts.
-    """
+    """(B, N): the class token's last attention: image logits, or text probabilities."""
     present: Tensor
     """(B, N): the tokens that a head may choose."""
 
@@ -88,12 +87,12 @@ class AceLora(ImageTextNetwork):
     def encoder_input(self, images: Tensor) -> Tensor:
         return images
 
-    def image_states(self, images: Any, started: Sequence[Tensor] = ()) -> Tensor:
-        """Returns the image tower's (B, N, D) output. `started` is that of its frozen blocks."""
-        [tokens] = self.readout.finish([*started] or self.readout.start(images))
+    def image_states(self, images: Any, cached: Sequence[Tensor] = ()) -> Tensor:
+        """Returns the image tower's (B, N, D) output. `cached` is that of its frozen blocks."""
+        [tokens] = self.readout.finish([*cached] or self.readout.start(images))
         return self.vit.with_one_global_token(tokens)
 
-    def image_tokens(self, images: Any, started: Sequence[Tensor] = ()) -> Tokens:
+    def image_tokens(self, images: Any, cached: Sequence[Tensor] = ()) -> Tokens:
         vit, outputs = self.vit, dict[str, Tensor]()
 
         def keep(parts: str, _layer: nn.Module, _inputs: object, output: Tensor) -> None:
@@ -103,7 +102,7 @@ class AceLora(ImageTextNetwork):
             for name, parts in vit.attention_layers.items():
                 layer = vit.blocks[-1].get_submodule(name)
                 hooks.enter_context(layer.register_forward_hook(partial(keep, parts)))
-            states = self.image_states(images, started)
+            states = self.image_states(images, cached)
         q, k = (
             rearrange(vit.with_one_global_token(outputs[part]), "b n (h d) -> b h n d", h=vit.heads)
             for part in "qk"
@@ -125,8 +124,8 @@ class AceLora(ImageTextNetwork):
         attention, present = logits.mean(1), to_device(present, states.device)
         return Tokens(_projected(self.text_projection, states, present), attention, present)
 
-    def forward(self, images: Any, started: Sequence[Tensor] = ()) -> Tensor:
-        return _embedding(self.image_head, self.image_tokens(images, started))
+    def forward(self, images: Any, cached: Sequence[Tensor] = ()) -> Tensor:
+        return _embedding(self.image_head, self.image_tokens(images, cached))
 
     def embed_texts(self, ids: Tensor) -> Tensor:
         return _embedding(self.text_head, self.text_tokens(ids))

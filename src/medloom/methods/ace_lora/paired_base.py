@@ -64,7 +64,7 @@ def paired_base(pair: PairedBase) -> Base:
     if image.info.encoder not in IMAGE_ENCODERS:
         raise UserError(f"{pair.image} has no 2D encoder. Give a vision transformer as base.image.")
     bert = bert_settings(read_json(hub.fetch(pair.text, ["config.json"])), pair.text)
-    backbone, read_image = _converted_to_timm(image, pair) or _as_it_is(image, pair)
+    backbone, read_image = _converted_to_timm(image, pair) or _unconverted(image, pair)
     tokenizer, pad_id = read_tokenizer([pair.text])
     images = {key: image.info.settings["images"][key] for key in ("mean", "std")}
     settings = {
@@ -79,7 +79,7 @@ def paired_base(pair: PairedBase) -> Base:
     return Base(Path(f"{pair.image} and {pair.text}"), info, read, tokenizer)
 
 
-def _as_it_is(image: ModelFolder, pair: PairedBase) -> Tower:
+def _unconverted(image: ModelFolder, pair: PairedBase) -> Tower:
     backbone = check(BackboneSettings, image.info.settings["backbone"])
     size = image.info.settings["images"]["size"]
     with torch.device("meta"):

@@ -70,7 +70,7 @@ def read_checkpoint(sources: Sequence[str]) -> ImportedModel:
         base_weights = base.weights()
         weights = {"scale": base_weights["scale"]}  # an adapter with a fixed scale does not hold it
         weights |= {adapter_key(key, text, image): weight for key, weight in adapter.items()}
-        trainable = {key: own for key, own in network.named_parameters() if own.requires_grad}
+        trainable = {key: x for key, x in network.named_parameters() if x.requires_grad}
         problems = misfits(trainable, weights)
     else:
         problems = [

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from timm.data import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from torch import Tensor
 
 from medloom.core.errors import UserError
@@ -17,10 +18,7 @@ from medloom.networks.pretrained import Base, read_tokenizer
 from medloom.networks.weights import UNWRAP, renamed
 
 WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
-CLIP_NORMALISATION = {
-    "mean": [0.48145466, 0.4578275, 0.40821073],
-    "std": [0.26862954, 0.26130258, 0.27577711],
-}
+CLIP_NORMALISATION = {"mean": OPENAI_CLIP_MEAN, "std": OPENAI_CLIP_STD}
 BASE_SIZED_BERTS = (
     "microsoft/BiomedNLP-BiomedBERT-base-uncased-abstract",
     "microsoft/BiomedNLP-PubMedBERT-base-uncased-abstract",

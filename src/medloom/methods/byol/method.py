@@ -174,7 +174,7 @@ class CollapseMonitor:
             self._warn(f"`spread` has been under {MIN_SPREAD} for {PATIENCE_STEPS} steps")
 
     def see_constant_features(self) -> None:
-        # This alone is no sign: early in training, lagging running statistics can cause it.
+        # Early in training, lagging running statistics can cause this without a collapse.
         if self.low_steps:
             self._warn("every validation image gives the same features")
 

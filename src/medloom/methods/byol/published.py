@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
 from medloom.io.files import UnusableFile
@@ -22,7 +23,7 @@ BACKBONES = (
 """The candidates: a checkpoint records neither its architecture nor its normalisation."""
 
 SCRIPT_NORMALISATION = {"mean": [0.5444, 0.3120, 0.2602], "std": [0.2240, 0.1733, 0.1637]}
-LIBRARY_NORMALISATION = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+LIBRARY_NORMALISATION = {"mean": [*IMAGENET_DEFAULT_MEAN], "std": [*IMAGENET_DEFAULT_STD]}
 
 RENAMES = {
     **UNWRAP,

@@ -143,10 +143,8 @@ class HySparKTraining(Training[HySparKConfig, CachedVolume]):
             return []
         losses = np.array([[row["loss"]] for row in validation.by_case.values()])
         patients = [self.data.val[case].checked.case.patient_key for case in validation.by_case]
-        mean, count = (
-            with_interval(estimate(losses, patients, NON_NEGATIVE)),
-            np.isfinite(losses).sum(),
-        )
+        mean = with_interval(estimate(losses, patients, NON_NEGATIVE))
+        count = np.isfinite(losses).sum()
         return [{"Score": "loss", "Mean (95% interval)": mean, "Cases": str(count)}]
 
     def _fixed_batch(self, network: nn.Module, case: CachedVolume, index: int) -> Batch:

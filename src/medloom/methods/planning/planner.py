@@ -53,7 +53,7 @@ MAX_PATCH_VOXELS = {2: 1024**2, 3: 256**3}
 SCAN_PATCHES = {2: 0.85, 3: 50}
 """The median scan has at most the voxels of this many patches, so a 2D image is seen whole."""
 MAX_EXCESS = 8
-"""It may have this many times more, if its structures are small."""
+"""A scan with small structures may have this many times more voxels."""
 MIN_SLICES_FOR_3D, MIN_SLICES_IN_BATCH = 8, 6
 """A patch with fewer thick slices learns more slowly than as many slices of different scans."""
 MIN_SCANS_FOR_3D = 20
@@ -61,7 +61,7 @@ MIN_SCANS_FOR_3D = 20
 MAX_BATCH_FRACTION = 0.05
 """A batch grows until it holds this fraction of the training data, as in nnU-Net."""
 SMALL_STEP_VOXELS = 300_000
-"""Such a step fits any device, so the seconds that measuring it would take are saved."""
+"""Such a step fits any device, so its memory is not measured, which would take seconds."""
 PEAK_LR, PEAK_LR_STEPS = 8e-3, 4000
 """In a run with more steps, the learning rate falls with their square root."""
 
@@ -138,19 +138,19 @@ def _as_slices(
 ) -> Fingerprint | None:
     """Returns the scans as single slices, if they would not gain from 3D."""
     axis = slice_axis_of(scans.spacing_mm)
-    is_open = config.network == "unet" or config.takes_single_slices
-    if axis is None or config.crop != "auto" or not is_open or scans.shape[axis] == 1:
+    allows_2d = config.network == "unet" or config.takes_single_slices
+    if axis is None or config.crop != "auto" or not allows_2d or scans.shape[axis] == 1:
         return None
     is_very_thick = scans.spacing_mm[axis] > ANISOTROPY_THRESHOLD * sorted(scans.spacing_mm)[1]
-    if config.takes_single_slices:  # it halves all axes alike
+    if config.takes_single_slices:  # SAT's encoder, whose strides are not planned
         is_2d = is_very_thick
     elif config.unet.kernels == "auto":
         is_thin = resolved(planned.crop)[axis] < MIN_SLICES_FOR_3D
         is_scarce = is_very_thick and scans.cases < MIN_SCANS_FOR_3D
         is_2d = config.unet.strides == "auto" and (is_thin or is_scarce)
-    else:  # as those of --init
+    else:  # the kernels are given, as by --init
         is_2d = all(kernel[axis] == 1 for kernel in config.unet.kernels)
-    # Slices may lie any way round in their plane, so their patches are square.
+    # A slice may be rotated in its plane, so its patch is square.
     side = math.sqrt(math.prod(scans.shape) / scans.shape[axis])
     shape = [1 if n == axis else side for n in range(3)]
     # Augmentation gives the slices of a few scans enough variety to fill a batch.

@@ -43,5 +43,5 @@ class Resources:
 
     def memory_gb(self) -> float:
         """Returns that of the smallest device. Every process must call it."""
-        own = self.given_memory_gb or self.hardware.for_this_rank().memory_gb
-        return min(ranks.gather(own or DEFAULT_MEMORY_GB))
+        local_gb = self.given_memory_gb or self.hardware.for_this_rank().memory_gb
+        return min(ranks.gather(local_gb or DEFAULT_MEMORY_GB))

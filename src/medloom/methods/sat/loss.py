@@ -77,6 +77,6 @@ def batch_losses(terms: Tensor, structures: Tensor, bce_weight: float) -> dict[s
     members = is_same.to(terms.dtype)
     sums = terms @ members
     pooled = torch.cat([sums[:, :3], sums[:, 3:] / members.sum(0).clamp(min=1)], dim=1)
-    # Terms of 0 have no loss, so each structure counts once.
+    # All but a structure's first mask are zeroed, which gives them no loss.
     losses = named_losses(pooled * is_first, bce_weight)
     return {name: loss / is_first.sum().clamp(min=1) for name, loss in losses.items()}

@@ -21,7 +21,7 @@ from medloom.engine.method import Batch, Update
 from medloom.engine.settings import BatchSize
 from medloom.io.files import UnusableFile
 from medloom.io.model_folder import ModelFolder, ModelInfo
-from medloom.methods.global_batch import SameSamples
+from medloom.methods.global_batch import GlobalBatchObjective
 from medloom.methods.sat.augmentation import (
     AUGMENTATION_HOST_KEYS,
     augment_intensities,
@@ -38,17 +38,8 @@ from medloom.methods.sat.patch_groups import (
     with_prefix,
 )
 from medloom.methods.sat.settings import SatConfig, SatModel
-from medloom.methods.sat.term_training import (
-    IMAGE_PARTS,
-    TEXT_PARTS,
-    TermTraining,
-)
-from medloom.methods.sat.vocabulary import (
-    draw_centre,
-    draw_prompts,
-    present,
-    scan_weights,
-)
+from medloom.methods.sat.term_training import IMAGE_PARTS, TEXT_PARTS, TermTraining
+from medloom.methods.sat.vocabulary import draw_centre, draw_prompts, present, scan_weights
 from medloom.networks.settings import PlainUNetSettings
 from medloom.tasks.prompted_segmentation.task import PromptedSegmentation
 
@@ -116,7 +107,7 @@ class SatTraining(TermTraining[SatConfig]):
     @staticmethod
     def plan(config: SatConfig, data: TrainingData[CachedVolume]) -> Tree:
         config = config.changed(plan_protocol_crops(config, data.train))
-        sizes = {f"data_sets.{name}.crop": own.crop for name, own in config.data_sets.items()}
+        sizes = {f"data_sets.{name}.crop": entry.crop for name, entry in config.data_sets.items()}
         sizes |= {f"protocol_crops.{n}": x for n, x in enumerate(resolved(config.protocol_crops))}
         for key, size in (sizes | {"window.size": config.window.size}).items():
             if size:
@@ -142,26 +133,26 @@ class SatTraining(TermTraining[SatConfig]):
     def begin(self, network: nn.Module) -> None:
         assert isinstance(network, Sat)
         text = self.config.text
-        # A knowledge model is standardised over all anatomy, in which these few terms lie close.
+        # A knowledge model was standardised on all anatomy, which leaves these few terms too close.
         if text.standardise and text.train_projection and self.init.info.method != self.info.method:
             pooled = self.as_model(network).pooled(self.vocabulary.texts)
             network.text_projection.standardise(pooled)
 
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
         config, scan = self.config, self.data.train[case]
-        structures, own = self.vocabulary.structures(scan), self.groups.by_scan[case]
+        structures, group = self.vocabulary.structures(scan), self.groups.by_scan[case]
         patch_size = self.groups.patch_size(case)
         centre = draw_centre(scan, structures, config.sampling, rng)
         padded = np.maximum(scan.shape, patch_size).tolist()  # at the high ends, as in inference
         location = patches.draw_location(
-            padded, patch_size, scan.spacing_mm, centre, own.augment, rng
+            padded, patch_size, scan.spacing_mm, centre, group.augment, rng
         )
         modalities = scan.checked.stats.modalities
         channel = rng.integers(len(modalities))
         sample = patches.patch_sample(
-            scan.image()[channel : channel + 1], location, own.augment, rng
+            scan.image()[channel : channel + 1], location, group.augment, rng
         )
-        sample |= draw_augmentation(patch_size, own.variation, rng)
+        sample |= draw_augmentation(patch_size, group.variation, rng)
         # The mask is augmented here, because the prompts depend on the structures left in it.
         classes = patches.crop_mask(scan.mask(), location, outside=0).float()
         mask = zoomed(classes, sample["zoom"].item(), "nearest").short().numpy()
@@ -189,10 +180,10 @@ class SatTraining(TermTraining[SatConfig]):
         return dict.fromkeys(LOSS_NAMES, (texts >= 0).sum())
 
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        terms = torch.cat([*self.terms_by_sample(network, batch)], dim=2)
+        terms = torch.cat([*self.loss_terms_by_sample(network, batch)], dim=2)
         return named_losses(terms, self.config.bce_weight)
 
-    def terms_by_sample(self, network: nn.Module, batch: Batch) -> Iterator[Tensor]:
+    def loss_terms_by_sample(self, network: nn.Module, batch: Batch) -> Iterator[Tensor]:
         """Yields each sample's (levels, 4, prompts) terms of the loss."""
         assert isinstance(network, Sat)
         for *_, part in self.groups.split(batch):
@@ -201,12 +192,12 @@ class SatTraining(TermTraining[SatConfig]):
             # Split the batch with channels last, or the gradient would have the other layout.
             outputs = [(vectors.unbind(), maps.movedim(1, -1).unbind()) for vectors, maps in levels]
             for n, count in enumerate((part["texts"] >= 0).sum(1).tolist()):
-                own = [(vectors[n][:count], maps[n].movedim(-1, 0)) for vectors, maps in outputs]
+                sample = [(vectors[n][:count], maps[n].movedim(-1, 0)) for vectors, maps in outputs]
                 terms = []
-                for level in range(len(own)):
+                for level in range(len(sample)):
                     coarse: Any = (..., *[slice(None, None, 2**level)] * 3)
                     valid = part["counted"][n][coarse] if self.has_ignored else None
-                    fused = own[level : level + network.fused_levels]
+                    fused = sample[level : level + network.fused_levels]
                     terms.append(patch_terms(fused, part["targets"][n, :count][coarse], valid))
                 yield torch.stack(terms)
 
@@ -221,19 +212,17 @@ class SatTraining(TermTraining[SatConfig]):
         return self._frozen_texts[to_device(texts, self._frozen_texts.device)]
 
 
-class BatchDice(SameSamples):
-    def __init__(self, training: SatTraining) -> None:
-        super().__init__(training)
-        self.training = training
+class BatchDice(GlobalBatchObjective):
+    training: SatTraining
 
     def embed(self, network: nn.Module, batch: Batch) -> Batch:
-        training, terms = self.training, self.training.terms_by_sample(network, batch)
+        training, terms = self.training, self.training.loss_terms_by_sample(network, batch)
         padded = [F.pad(sample, (0, training.max_prompts - sample.shape[2])) for sample in terms]
         structures = [part["terms"] for *_, part in training.groups.split(batch)]
-        return {"terms": torch.stack(padded), "structures": torch.cat(structures)}
+        return {"loss_terms": torch.stack(padded), "structures": torch.cat(structures)}
 
     def losses(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        terms, structures = batch["terms"].movedim(0, 2).flatten(2), batch["structures"]
+        terms, structures = batch["loss_terms"].movedim(0, 2).flatten(2), batch["structures"]
         means = batch_losses(terms, structures.flatten(), self.training.config.bce_weight)
         return {name: len(structures) * mean for name, mean in means.items()}
 

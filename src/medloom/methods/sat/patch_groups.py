@@ -1,6 +1,7 @@
 """The patch size and the augmentation of each training scan.
 
-Scans that agree in both form a group. A batch holds each group's samples under keys of its own.
+Scans that agree in both form a group. Patches of different sizes cannot be stacked, so a batch has
+each group's samples under keys with that group's prefix.
 """
 
 from collections import defaultdict
@@ -20,9 +21,10 @@ from medloom.methods.sat.settings import DataSetSettings, SatConfig, SharedModel
 from medloom.methods.sat.vocabulary import by_data_set
 from medloom.networks.settings import PlainUNetSettings
 
-SLICES_PER_PATCH = 3
-"""A single slice gets this fraction of a volume's voxels, since more scans then fit in a batch."""
+SLICE_REDUCTION = 3
+"""A patch of a single slice has this many times fewer voxels than a 3D patch."""
 MAX_ELONGATION = 1.4
+"""No side is planned longer than this multiple of the side of a cube with as many voxels."""
 
 
 def check_patch_size(key: str, size: Shape, unet: PlainUNetSettings) -> None:
@@ -45,7 +47,7 @@ def planned_patch_size(shape: Sequence[float], voxels: int, settings: SharedMode
 
 
 def plan_protocol_crops(config: SatConfig, scans: Sequence[CachedVolume]) -> Tree:
-    """Very thick slices are learnt one at a time, if the network can take them."""
+    """Plans each protocol's patch size: one slice if those are very thick and the U-Net allows."""
     protocols = resolved(config.preparation.protocols)
     if config.protocol_crops == "auto" and (config.crop != "auto" or not protocols):
         return {"protocol_crops": ()}
@@ -61,8 +63,7 @@ def plan_protocol_crops(config: SatConfig, scans: Sequence[CachedVolume]) -> Tre
         spacing, voxels = np.array(protocol.spacing_mm), config.crop_voxels
         shape = np.median(shapes[index] or [protocol.scan_size_mm / spacing], axis=0)
         if config.unet.residual and spacing.max() > ANISOTROPY_THRESHOLD * np.median(spacing):
-            shape[spacing.argmax()], voxels = 1, voxels // SLICES_PER_PATCH
-        # The same extent along every axis gives the most context, until a side is covered.
+            shape[spacing.argmax()], voxels = 1, voxels // SLICE_REDUCTION
         shape = np.minimum(shape, MAX_ELONGATION * voxels ** (1 / (shape > 1).sum()))
         sizes.append(planned_patch_size(shape.tolist(), voxels, config))
     return {"protocol_crops": sizes, "crop": max(sizes, key=np.prod)}
@@ -76,10 +77,10 @@ class PatchGroups:
         given = by_data_set(config.data_sets, scans, "data_sets")
         self.by_scan: list[DataSetSettings] = []
         for scan in scans:
-            own = given.get(label_key(scan.checked.case.source.name), shared)
+            settings = given.get(label_key(scan.checked.case.source.name), shared)
             modality = scan.checked.stats.modalities[0]
-            crop = own.crop or preprocessor.patch_size_for(modality, scan.spacing_mm)
-            self.by_scan.append(own.model_copy(update={"crop": crop}))
+            crop = settings.crop or preprocessor.patch_size_for(modality, scan.spacing_mm)
+            self.by_scan.append(settings.model_copy(update={"crop": crop}))
         groups = enumerate(dict.fromkeys(self.by_scan))
         self._prefixes = {group: f"{index}/" if index else "" for index, group in groups}
         self._sizes = {prefix: _crop_of(group) for group, prefix in self._prefixes.items()}
@@ -88,7 +89,7 @@ class PatchGroups:
         return _crop_of(self.by_scan[case])
 
     def keys(self, keys: Iterable[str]) -> tuple[str, ...]:
-        """Returns the keys as every group names them."""
+        """Returns each key with the prefix of every group."""
         return tuple(prefix + key for key in keys for prefix in self._sizes)
 
     def sample(self, case: int, sample: Batch) -> Batch:

@@ -161,8 +161,8 @@ class SatConfig(SatModel, SharedConfig):
 
     @model_validator(mode="after")
     def _check_data_sets(self) -> Self:
-        for name, own in self.data_sets.items():
-            if any(own.augment.flip) or "auto" in own.augment.tree().values():
+        for name, data_set in self.data_sets.items():
+            if any(data_set.augment.flip) or "auto" in data_set.augment.tree().values():
                 raise ValueError(f"data_sets.{name}.augment can have neither flips nor `auto`")
         return self
 

@@ -111,8 +111,10 @@ def scan_weights(
     patch_sizes: Sequence[Shape],
     settings: SamplingSettings,
 ) -> Array:
-    """Samples each data set in proportion to the square root of its number of scans, and each scan
-    to the number of patches that its labels fill.
+    """Returns each scan's sampling weight.
+
+    A data set is sampled in proportion to the square root of its number of scans, and a scan in
+    proportion to the number of patches that its labels fill.
     """
     factors, weights = by_data_set(settings.data_sets, scans, "sampling.data_sets"), []
     for scan, patch_size in zip(scans, patch_sizes, strict=True):

@@ -1,4 +1,4 @@
-"""Turns thick-slice training scans so that their structures lie the same way round."""
+"""Aligns thick-slice training scans by in-plane rotations and flips, found from their masks."""
 
 from collections.abc import Sequence
 

@@ -16,7 +16,7 @@ from medloom.tasks.tta import other_side
 MAX_SIDED_DEGREES = 30
 MAX_OBLIQUE_FRACTION = 0.1
 EPOCHS_BY_STRENGTH = (100, 1600)
-"""Augmentation beyond the usual starts when each scan is seen this often, and is full at that."""
+"""Stronger augmentation starts at the first number of epochs, and peaks at the second."""
 FULL_STRENGTH = {"elastic": 0.5, "bias_field": 0.3, "blur": 0.15, "low_resolution": 0.2}
 PATIENTS_BY_VARIETY = (20, 4)
 """Few patients show little of the variety in size, tilt and contrast, so augmentation adds it."""
@@ -36,16 +36,16 @@ def plan_augmentation(
 ) -> SegmentConfig:
     """`epochs` is the expected number of patches from each training scan."""
     strength = np.interp(np.log(epochs), np.log(EPOCHS_BY_STRENGTH), (0, 1))
-    odds = {name: round(float(strength * full), 2) for name, full in FULL_STRENGTH.items()}
+    probabilities = {name: round(float(strength * full), 2) for name, full in FULL_STRENGTH.items()}
     if _has_ct(data):
-        odds["bias_field"] = 0  # Hounsfield units are calibrated
+        probabilities["bias_field"] = 0  # Hounsfield units are calibrated
     patients = len({scan.checked.case.patient_key for scan in data.train})
     variety = min(strength, np.interp(-np.log(patients), -np.log(PATIENTS_BY_VARIETY), (0, 1)))
     ranges = {
         name: round(float(np.interp(variety, (0, 1), ends)), 2)
         for name, ends in USUAL_AND_WIDEST.items()
     }
-    config = _plan_orientation(config.filled({"augment": odds | ranges}), data)
+    config = _plan_orientation(config.filled({"augment": probabilities | ranges}), data)
     _check_orientation(config, data)
     if config.any_orientation and data.dimensions == 2:
         turned = {"rotation_degrees": 180, "warp": max(resolved(config.augment.warp), 0.8)}
@@ -54,54 +54,59 @@ def plan_augmentation(
 
 
 def _plan_orientation(config: SegmentConfig, data: TrainingData[CachedVolume]) -> SegmentConfig:
-    is_free, is_searched, flip = (
-        config.any_orientation,
-        config.find_orientation,
-        config.augment.flip,
-    )
-    if "auto" not in (flip, is_free, is_searched, config.swapped_labels):
+    any_orientation, find_orientation = config.any_orientation, config.find_orientation
+    flip = config.augment.flip
+    if "auto" not in (flip, any_orientation, find_orientation, config.swapped_labels):
         return config
     symmetry = Symmetry.of(data.train, data.labels, left_right_axis(config.data.orientation))
     # Thick slices of CT are axial, but those of MR follow the anatomy.
     has_thick_slices = config.preparation.slice_axis is not None
     may_turn = has_thick_slices and not _has_ct(data) and symmetry.can_turn
-    if is_searched == "auto":
-        is_searched = may_turn and is_free is not True
-        is_searched = is_searched and shows_orientation(layouts_of(data.train, data.labels))
-    if is_free == "auto" and data.dimensions == 2:
+    if find_orientation == "auto":
+        find_orientation = may_turn and any_orientation is not True
+        find_orientation = find_orientation and shows_orientation(
+            layouts_of(data.train, data.labels)
+        )
+    if any_orientation == "auto" and data.dimensions == 2:
         is_colour = all(scan.checked.stats.modalities == COLOUR for scan in data.train)
-        is_free = is_colour and not any(map(other_side, data.labels.values()))
-    elif is_free == "auto":
-        is_free = may_turn and not is_searched and _are_oblique(config, data)
-    if flip == "auto" and is_free and data.dimensions == 2:
+        any_orientation = is_colour and not any(map(other_side, data.labels.values()))
+    elif any_orientation == "auto":
+        any_orientation = may_turn and not find_orientation and _are_oblique(config, data)
+    if flip == "auto" and any_orientation and data.dimensions == 2:
         flip = (0.5, 0.5, 0)
     elif flip == "auto":  # scans that have yet to be aligned would hide that they are sided
-        flip = (0.5 * (symmetry.can_flip and not is_searched), 0, 0)
-    plan = {"any_orientation": is_free, "find_orientation": is_searched, "augment": {"flip": flip}}
+        flip = (0.5 * (symmetry.can_flip and not find_orientation), 0, 0)
+    plan = {
+        "any_orientation": any_orientation,
+        "find_orientation": find_orientation,
+        "augment": {"flip": flip},
+    }
     return config.filled(plan | {"swapped_labels": symmetry.pairs if flip[0] else ()})
 
 
 def _check_orientation(config: SegmentConfig, data: TrainingData[CachedVolume]) -> None:
-    augment, is_free = config.augment, config.any_orientation
+    augment, any_orientation = config.augment, config.any_orientation
     is_2d, has_thick_slices = data.dimensions == 2, config.preparation.slice_axis is not None
     sided = {*filter(other_side, data.labels.values())}
     swapped = {name for pair in resolved(config.swapped_labels) for name in pair}
     if unknown := swapped - {*data.labels.values()}:
         raise UserError(f"swapped_labels names {min(unknown)}, which is not a label of the data.")
-    if resolved(augment.flip)[0] and sided - swapped and not (is_free and is_2d):
+    if resolved(augment.flip)[0] and sided - swapped and not (any_orientation and is_2d):
         raise UserError(
             f"a left-right flip would swap left and right, and the masks show no mirror image of "
             f"{min(sided - swapped)}. Start augment.flip with 0, or list the pairs in "
             "swapped_labels."
         )
-    is_turned = resolved(augment.rotation_degrees) > MAX_SIDED_DEGREES or (is_free and is_2d)
-    if is_turned and sided and not (is_free and has_thick_slices):
+    is_turned = resolved(augment.rotation_degrees) > MAX_SIDED_DEGREES or (
+        any_orientation and is_2d
+    )
+    if is_turned and sided and not (any_orientation and has_thick_slices):
         raise UserError(
             "this augmentation would swap left and right. For labels that name a side, "
             f"augment.rotation_degrees can be at most {MAX_SIDED_DEGREES}, and any_orientation "
             "must be false."
         )
-    if is_free and not (is_2d or has_thick_slices):
+    if any_orientation and not (is_2d or has_thick_slices):
         raise UserError("any_orientation is for 2D images and thick slices. Set it to false.")
     if config.find_orientation and not has_thick_slices:
         raise UserError("find_orientation is for scans with thick slices. Set it to false.")

@@ -48,7 +48,7 @@ TEACHER = "teacher"
 """The teacher is a part of the network being trained, so that checkpoints hold it."""
 TEACHER_OVERLAP = 0.25
 MIN_MASKS = 2
-"""A pseudo-label keeps only the largest part of a structure that so many masks show in one."""
+"""The number of training masks needed to conclude that a structure has a single component."""
 
 
 class SegmentTraining(SupervisedTraining):

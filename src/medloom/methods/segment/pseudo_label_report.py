@@ -1,4 +1,4 @@
-"""Sets the pseudo-labels beside the training masks, since they may swell or shrink unnoticed."""
+"""Compares the pseudo-labels with the training masks, since they may grow or shrink unnoticed."""
 
 from collections.abc import Sequence
 

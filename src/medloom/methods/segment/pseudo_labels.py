@@ -44,9 +44,9 @@ def pseudo_label(
         precision,
     ]
     folders = [entry_path("pseudo-labels", json.dumps([*key, scan.folder.name])) for scan in scans]
-    own = own_part([*dict(zip(folders, scans, strict=True)).items()])
-    with progress("Pseudo-labelling", len(own)) as advance:
-        for folder, scan in own:
+    shard = own_part([*dict(zip(folders, scans, strict=True)).items()])
+    with progress("Pseudo-labelling", len(shard)) as advance:
+        for folder, scan in shard:
             if not (has_cached_mask(folder) and checksum_matches(folder / "confidence.npy")):
                 classes, confidence = teacher.segment(*teacher.one(*teacher.from_cache([scan])))
                 cache_mask(folder, scan.image(), classes)
@@ -67,7 +67,7 @@ def most_reliable(candidates: Sequence[PseudoLabelled], fraction: float) -> list
     for index in sorted(range(len(candidates)), key=lambda n: -candidates[n].confidence):
         groups[bool(candidates[index].scan.checked.stats.mask_values)].append(index)
     chosen = [n for group in groups.values() for n in group[: math.ceil(fraction * len(group))]]
-    # A mask that lacks every structure which training masks always have has a confidence of 0.
+    # The confidence is 0 if a mask lacks all the structures that every training mask has.
     return [candidates[n] for n in sorted(chosen) if candidates[n].confidence]
 
 
@@ -75,9 +75,10 @@ def mixture_weights(
     labelled: Sequence[CachedVolume], pseudo: Sequence[CachedVolume], config: SegmentConfig
 ) -> Array:
     """Returns the probability of each scan, with the few labelled ones oversampled."""
-    share = max(config.self_training.labelled_share, len(labelled) / (len(labelled) + len(pseudo)))
+    minimum = config.self_training.labelled_share
+    fraction = max(minimum, len(labelled) / (len(labelled) + len(pseudo)))
     parts = []
-    for scans, total in [(labelled, share), (pseudo, 1 - share)][: 1 + bool(pseudo)]:
+    for scans, total in [(labelled, fraction), (pseudo, 1 - fraction)][: 1 + bool(pseudo)]:
         weights = scan_weights(scans, config.labelled_scans)
         parts.append(total / len(scans) * (np.ones(len(scans)) if weights is None else weights))
     return np.concatenate(parts)

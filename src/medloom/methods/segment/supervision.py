@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from medloom.engine.method import Batch
-from medloom.methods.feature_cache import started_state
-from medloom.methods.global_batch import SameSamples
+from medloom.methods.feature_cache import cached_features
+from medloom.methods.global_batch import GlobalBatchObjective
 from medloom.methods.segment.loss import (
     LossTerms,
     batch_dice_loss,
@@ -18,8 +18,8 @@ from medloom.methods.segment.loss import (
 from medloom.networks.heads import Segmenter
 
 
-class BatchDice(SameSamples):
-    """The same samples, with a Dice loss over the global batch, however that is divided."""
+class BatchDice(GlobalBatchObjective):
+    """A Dice loss over the global batch, which gradient accumulation does not change."""
 
     def embed(self, network: nn.Module, batch: Batch) -> Batch:
         by_scale = [loss_terms(*scale) for scale in _scales(network, batch)]
@@ -35,7 +35,7 @@ class BatchDice(SameSamples):
 def _scales(network: nn.Module, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
     """Yields the logits and the masks at each scale of deep supervision, and the known labels."""
     assert isinstance(network, Segmenter)
-    for logits in network.logits_by_scale(batch["image"], started_state(batch)):
+    for logits in network.logits_by_scale(batch["image"], cached_features(batch)):
         x, y, z = np.floor_divide(batch["mask"].shape[1:], logits.shape[2:]).tolist()
         yield logits, batch["mask"][:, ::x, ::y, ::z], batch.get("known")
 

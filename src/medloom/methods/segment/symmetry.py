@@ -62,7 +62,7 @@ class Symmetry:
         others = [name for name in names if not any(name in pair for pair in pairs)]
         is_sided = any(other_side(name) or _is_on_one_side(cases, name, axis) for name in others)
         has_twins = any(_are_mirror_images(cases, pair, axis) for pair in combinations(names, 2))
-        is_lateral = any(_lie_abreast(_differences(cases, pair), axis) for pair in named)
+        is_lateral = any(_are_side_by_side(_differences(cases, pair), axis) for pair in named)
         return cls(pairs, not is_sided, can_turn=not (is_lone or has_twins or is_lateral))
 
 
@@ -88,7 +88,7 @@ def _differences(cases: Sequence[_Case], pair: tuple[str, str]) -> _Structure | 
     return _Structure(*map(np.array, zip(*rows, strict=True))) if rows else None
 
 
-def _lie_abreast(differences: _Structure | None, axis: int) -> bool:
+def _are_side_by_side(differences: _Structure | None, axis: int) -> bool:
     if differences is None:
         return False
     offsets = differences.centre_mm
@@ -97,7 +97,7 @@ def _lie_abreast(differences: _Structure | None, axis: int) -> bool:
 
 
 def _are_mirror_images(cases: Sequence[_Case], pair: tuple[str, str], axis: int) -> bool:
-    if not ((differences := _differences(cases, pair)) and _lie_abreast(differences, axis)):
+    if not ((differences := _differences(cases, pair)) and _are_side_by_side(differences, axis)):
         return False
     return bool(
         abs(np.median(differences.log_extents, axis=0)).max() <= np.log(MAX_SIZE_RATIO)

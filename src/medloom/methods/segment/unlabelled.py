@@ -15,11 +15,11 @@ MIN_EPOCHS = 200
 """With fewer patches from each labelled scan, the time is better spent on those scans."""
 MIN_PASSES = 50
 """The patches must also cover each labelled scan this often, or the first teacher is unfinished."""
-LABELLING_SHARE = 0.2
+LABELLING_FRACTION = 0.2
 """Pseudo-labelling may take about this fraction of the compute."""
 LABELLING_COST = 0.7
 """Predicting a voxel, with overlapping windows, takes this fraction of training on it."""
-PREPROCESSING_SHARE = 0.1
+PREPROCESSING_FRACTION = 0.1
 """The unlabelled scans may take about this fraction of `--minutes` to read and preprocess."""
 SECONDS_PER_SCAN, SECONDS_PER_VOXEL = 0.02, 1.25e-7
 
@@ -46,12 +46,12 @@ def plan_unlabelled(
     labelling = (
         LABELLING_COST * math.prod(data.median_shape()) * len(config.self_training.fractions)
     )
-    count = min(len(data.unlabelled), math.ceil(LABELLING_SHARE * trained_voxels / labelling))
+    count = min(len(data.unlabelled), math.ceil(LABELLING_FRACTION * trained_voxels / labelling))
     if config.minutes:
         stats = [scan.checked.stats for scan in data.train]
         voxels = median(math.prod(entry.shape) * len(entry.modalities) for entry in stats)
         seconds = SECONDS_PER_SCAN + SECONDS_PER_VOXEL * voxels
-        count = min(count, math.ceil(PREPROCESSING_SHARE * 60 * config.minutes / seconds))
+        count = min(count, math.ceil(PREPROCESSING_FRACTION * 60 * config.minutes / seconds))
     return config.filled({"self_training": {"max_scans": count}})
 
 

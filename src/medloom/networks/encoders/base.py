@@ -30,7 +30,7 @@ class Encoder(ABC, Generic[EncoderSettings]):
     input_keys: ClassVar[tuple[str, ...]] = ()
     """The settings groups that describe its input, which it needs under any preprocessor."""
     transfers_as: ClassVar[str | None] = None
-    """The family that it becomes under another method's head, if its key is taken there."""
+    """The family that it is loaded as by methods that use `settings_key` for another encoder."""
     default_decoder: ClassVar[str | None] = None
     """The matching segmentation decoder, a key of `heads.DECODERS`."""
 

@@ -110,9 +110,8 @@ class UpStage(nn.Module):
         for start in range(0, skip.shape[2], SLAB_THICKNESS):
             low, high = max(start - 2, 0), start + SLAB_THICKNESS + 2
             slab = self._mix(x[:, :, low // 2 : high // 2], skip[:, :, low:high])
-            mixed[:, :, start : start + SLAB_THICKNESS] = slab[:, :, start - low :][
-                :, :, :SLAB_THICKNESS
-            ]
+            end = start + SLAB_THICKNESS
+            mixed[:, :, start:end] = slab[:, :, start - low : end - low]
         return mixed
 
 
@@ -159,6 +158,6 @@ class PlainUNetEncoder(Encoder[PlainUNetSettings]):
 
 
 class SatEncoder(PlainUNetEncoder):
-    """SAT's encoder in a method whose `unet` settings are the residual U-Net's."""
+    """SAT's encoder in other methods. Their `unet` settings describe the residual U-Net."""
 
     name, settings_key, transfers_as, default_decoder = "sat", "sat_unet", None, "isotropic"

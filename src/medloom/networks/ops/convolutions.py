@@ -104,7 +104,7 @@ def _in_plane(layer: "Conv | ConvTranspose", x: Tensor, weight: Tensor, axis: in
 
 
 def repeat_single_slices(network: nn.Module) -> None:
-    """Lets a 3D network take a single slice, as if that went on unchanged on both sides.
+    """Lets a 3D network take a single slice, which it treats as a stack of copies of that slice.
 
     Each kernel is then summed across the slices, so that it costs as much as a 2D one.
     """

@@ -28,9 +28,11 @@ class SyncBatchNorm(torch.autograd.Function):
     ) -> Tensor:
         x, channels = _dense(x), x.shape[1]
         mean, inverse_std = torch.batch_norm_stats(x, eps)
-        own = torch.cat([mean, inverse_std, _constant(x.numel() // channels, mean.dtype, x.device)])
-        gathered = own.new_empty(ranks.world_size(), len(own))
-        dist.all_gather([*gathered], own)
+        local = torch.cat(
+            [mean, inverse_std, _constant(x.numel() // channels, mean.dtype, x.device)]
+        )
+        gathered = local.new_empty(ranks.world_size(), len(local))
+        dist.all_gather([*gathered], local)
         means, inverse_stds, counts = gathered.split([channels, channels, 1], dim=1)
         if running_mean is None:  # the kernel would read the counts in the dtype of `x`
             running_mean, running_var = mean.new_zeros(2, channels)
