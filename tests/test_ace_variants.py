@@ -8,12 +8,10 @@ from torch import nn
 import medloom
 from medloom.data.settings import ViewSettings
 from medloom.engine.hardware import Hardware
+from medloom.engine.trainer import Trainer
 from medloom.io.model_folder import ModelFolder
 from medloom.methods.ace_lora import published
 from medloom.methods.base import load_network
-from medloom.training.cases import build_training, fit_preprocessor, select_training_cases
-from medloom.training.config import configure
-from medloom.training.request import Request
 
 import weights
 from support import plain_ace
@@ -28,6 +26,7 @@ from support.reports import (
     write_reports,
     write_rows,
 )
+from support.runs import training_of
 
 BASE_SCALE = 20
 IMAGES = weights.sample_input("variants", (2, 3, 64, 64))
@@ -126,13 +125,18 @@ def test_training_with_chosen_blocks_and_a_fixed_scale(reports, tmp_path):
         medloom.train("ace-lora", reports, tmp_path / "b", set=settings | {"lora.text_blocks": [3]})
 
 
-def test_cached_tokens_give_the_embeddings_of_their_images(reports):
-    settings = TINY["ace-lora-small"] | {"data.sources": [str(reports)], "cached_views": 1}
-    settings |= {"lora.image_blocks": 1, "views": ViewSettings().tree()}
-    config, base = configure(Request.read("ace-lora-small", settings))
-    cases = select_training_cases(config, base)
-    training = build_training(*fit_preprocessor(config, cases, base), base)
-    hardware, network = Hardware(torch.device("cpu"), "fp32"), training.build_network().eval()
+@pytest.mark.parametrize(
+    ("recipe", "options"),
+    [
+        ("ace-lora-small", {"lora.image_blocks": 1}),
+        ("ace-lora", {"lora.image_blocks": 2, "freeze": "encoder"}),
+    ],
+)
+def test_cached_tokens_give_the_embeddings_of_their_images(reports, recipe, options):
+    settings = TINY[recipe] | options | {"cached_views": 1, "views": ViewSettings().tree()}
+    training = training_of(recipe, reports, settings)
+    hardware = Hardware(torch.device("cpu"), "fp32")
+    network = Trainer(training, training.config, hardware).network.eval()
 
     def embedded():
         samples = [training.sample(case, np.random.default_rng(0)) for case in range(4)]
@@ -147,6 +151,12 @@ def test_cached_tokens_give_the_embeddings_of_their_images(reports):
     torch.testing.assert_close(actual, expected)
 
 
+def test_a_dry_run_checks_the_outside_sets(reports, tmp_path):
+    settings = TINY["ace-lora-small"] | {"outside_sets.other": str(tmp_path / "absent.csv")}
+    with pytest.raises(medloom.UserError, match=r"absent\.csv"):
+        medloom.train("ace-lora-small", reports, steps=2, set=settings, dry_run=True)
+
+
 def test_an_outside_set_gets_the_score_that_evaluate_gives_it(reports, tmp_path):
     other = write_reports(tmp_path / "other")
     rows = read_rows(other)
@@ -154,7 +164,8 @@ def test_an_outside_set_gets_the_score_that_evaluate_gives_it(reports, tmp_path)
     settings = TINY["ace-lora-small"] | {"outside_sets.other": str(other), "postprocessing": "none"}
     result = medloom.train("ace-lora-small", reports, tmp_path / "run", steps=2, set=settings)
 
-    [(metric, expected), *_] = medloom.evaluate(result.run, other, split="all").metrics.items()
+    scores = medloom.evaluate(result.run, other, split="all", device="cpu", precision="fp32")
+    [(metric, expected), *_] = scores.metrics.items()
     assert result.metrics[f"val_other/{metric}"] == pytest.approx(expected)
     # The second table shows the same images, which is a leak.
     assert any("scans of other" in warning for warning in result.warnings)

@@ -25,6 +25,7 @@ from medloom.training.request import Request
 from support.commands import weights_of
 from support.phantoms import TINY, phantom, save
 from support.reports import write_rows
+from support.terms import write_terms
 
 PLANNED = {key: value for key, value in TINY["sat-small"].items() if key != "crop"}
 PLANNED |= {"crop_voxels": 2000, "batch_size": 6, "validation_cases": 4}
@@ -150,6 +151,13 @@ def test_batch_dice_is_that_of_each_structure_s_patches_laid_end_to_end(structur
         expected.append(1 - dice + 5 * F.binary_cross_entropy_with_logits(x, y))
     losses = batch_losses(loss_terms(logits, targets)[None], ids, bce_weight=5)
     torch.testing.assert_close(sum(losses.values()), torch.stack(expected).mean())
+
+
+def test_an_image_encoder_that_has_seen_no_scan_is_refused(thick, term_base, tmp_path):
+    terms, settings = write_terms(tmp_path / "terms"), TINY["sat-knowledge-small"]
+    run = medloom.train("sat-knowledge-small", terms, tmp_path / "run", steps=1, set=settings).run
+    with pytest.raises(medloom.UserError, match="has no trained image encoder"):
+        medloom.train("segment-small", thick, init=run, dry_run=True)
 
 
 @pytest.mark.parametrize("recipe", ["segment-small", "classify-small"])

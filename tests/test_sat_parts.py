@@ -24,6 +24,7 @@ from medloom.methods.sat.augmentation import (
     zoomed,
 )
 from medloom.methods.sat.knowledge.method import statement_weights
+from medloom.methods.sat.knowledge.network import region_means
 from medloom.methods.sat.masks import MaskPacker, is_annotated, unpack_masks
 from medloom.methods.sat.settings import SamplingSettings, SatAugmentSettings
 from medloom.methods.sat.text_encoder import marked_tokenizer
@@ -115,6 +116,17 @@ def test_zoom_and_sharpening_match_monai(factor):
     wide, narrow = np.array([1, 0.7, 0.8]), np.array([0.5, 0.6, 0.8]) * min(factor, 1)
     expected = GaussianSharpen(wide.tolist(), narrow.tolist(), 20)(image[None])[0]
     assert np.allclose(sharpened(image, wide, narrow, 20), expected, atol=2e-3)
+
+
+def test_a_single_slice_is_sharpened_like_a_stack_of_its_copies():
+    image, sigmas = torch.rand(12, 9, 1), ([1, 0.7, 0.8], [0.5, 0.6, 0.7])
+    expected = sharpened(image.repeat(1, 1, 15), *sigmas, 20)[..., 7:8]
+    torch.testing.assert_close(sharpened(image, *sigmas, 20), expected, atol=1e-3, rtol=0)
+
+
+def test_the_atlas_stage_pools_the_masks_of_a_single_slice():
+    levels = [torch.full((1, 1, side, side, 1), float(side)) for side in (8, 4, 2)]
+    assert region_means(levels, torch.ones(1, 1, 8, 8, 1)).tolist() == [[[8, 4, 2]]]
 
 
 @given(st.integers(0, 999))

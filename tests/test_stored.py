@@ -173,6 +173,16 @@ def test_a_run_of_an_earlier_format_is_repeated_without_the_newer_defaults(store
     assert (saved["augment"]["elastic"], saved["preparation"]["slice_axis"]) == (0, None)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "name"), [("sat-knowledge-small", "terms"), ("sat-small", "sat")]
+)
+def test_a_stored_sat_model_keeps_its_plain_unet_as_init(stored, recipe, name):
+    data = [stored / "data", *[stored / "anatomy"] * (name == "terms")]
+    settings = {"steps": 1, "text.length": 12, "text.trained_layers": 0}
+    plan = medloom.train(recipe, data, init=STORED / "v2" / name, set=settings, dry_run=True)
+    assert not plan.settings["unet"]["residual"]
+
+
 def test_a_stored_unet_is_fine_tuned_with_its_own_architecture(stored):
     plan = medloom.train("segment", stored / "data", init=stored / "unet", steps=1, dry_run=True)
     assert (plan.settings["unet"]["block_convolutions"], plan.parameters) == (

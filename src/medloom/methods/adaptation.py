@@ -11,6 +11,7 @@ from medloom.core.errors import UserError
 from medloom.core.settings import Tree
 from medloom.data.training_data import Sample, TrainingData
 from medloom.engine.hardware import Hardware
+from medloom.io.files import UnusableFile
 from medloom.io.model_folder import ModelFolder
 from medloom.methods.budget import Budget
 from medloom.methods.caching import CachingTraining
@@ -36,6 +37,8 @@ class AdaptedTraining(CachingTraining[Config, Sample]):
 
     @staticmethod
     def network_settings(init: ModelFolder) -> Tree:
+        if not init.info.settings.get("atlas_stage", True):  # it has learnt from text alone
+            raise UnusableFile(init.path, "has no trained image encoder. Give another model.")
         given = ENCODERS[init.info.encoder]
         family = ENCODERS[given.transfers_as or given.name]
         sizes = {family.settings_key: init.info.settings[given.settings_key]}

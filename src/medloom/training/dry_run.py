@@ -14,6 +14,7 @@ from medloom.io.model_folder import ModelFolder
 from medloom.methods.settings import RunConfig
 from medloom.training.cases import build_training, fit_preprocessor, select_training_cases
 from medloom.training.memory import fit_to_memory, peak_memory_gb
+from medloom.training.outside_sets import read_outside_sets
 from medloom.training.plan import Plan, fit_to_machine, layouts_with_samples, summary_of
 
 
@@ -32,6 +33,7 @@ def plan_run(config: RunConfig, init: ModelFolder | None, typed_keys: Collection
     training = build_training(config, cases, init)
     if config.steps or config.epochs:
         training.config = training.config.changed(fixed_length(training, training.config))
+    read_outside_sets(training)
     with torch.random.fork_rng([]):
         deadline = None if training.config.steps else started + 60 * (config.minutes or 0)
         training.prepare(hardware, deadline)

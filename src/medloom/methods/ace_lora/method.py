@@ -150,6 +150,8 @@ class AceTraining(
             return
         with torch.random.fork_rng([]):
             network = hardware.place(self.first_network()[0]).eval()
+        if self.config.freeze == "encoder":  # the cache must cover all blocks that training skips
+            network.get_submodule("encoder").requires_grad_(False)
         views = self.plan_cache(network, views, self.budget(network, hardware, deadline), hardware)
         self.config = self.config.changed({"cached_views": views})
 

@@ -84,6 +84,8 @@ def sharpened(
 def _blurred(image: Tensor, sigmas: Sequence[float]) -> Tensor:
     """Integrates the Gaussian over each voxel: at these sigmas, point samples blur much less."""
     for axis, sigma in enumerate(sigmas):
+        if image.shape[axis] == 1:  # the zero padding would darken a single slice
+            continue
         radius = round(4 * sigma)
         taps = np.diff(ndtr((np.arange(-radius, radius + 2) - 0.5) / sigma)).tolist()
         image = filtered(F.pad(image, [0, 0] * (2 - axis) + [radius, radius]), axis, taps)

@@ -29,6 +29,7 @@ from medloom.methods.sat.knowledge.settings import KnowledgeConfig, KnowledgeMod
 from medloom.methods.sat.masks import MaskPacker, unpack_masks
 from medloom.methods.sat.term_training import TermTraining
 from medloom.methods.sat.vocabulary import data_set_of, draw_voxel, present
+from medloom.networks.settings import PlainUNetSettings
 from medloom.report.page import Section
 from medloom.tasks.retrieval import Ranking, recall_table
 from medloom.tasks.term_retrieval.task import TermRetrieval, rank_masks, rank_texts
@@ -78,8 +79,10 @@ class KnowledgeTraining(TermTraining[KnowledgeConfig], ContrastiveObjective):
     @staticmethod
     def network_settings(init: ModelFolder) -> Tree:
         text = TermTraining.text_settings(init)
-        is_knowledge = "atlas_stage" in init.info.settings and not init.info.is_base
-        return text | ({"unet": init.info.settings["unet"]} if is_knowledge else {})
+        if "atlas_stage" not in init.info.settings or init.info.is_base:
+            return text
+        # Validation fills in the keys that an older model lacks, which the recipe must not set.
+        return text | {"unet": PlainUNetSettings.model_validate(init.info.settings["unet"]).tree()}
 
     @staticmethod
     def plan(config: KnowledgeConfig, data: TrainingData[CachedVolume]) -> Tree:

@@ -21,8 +21,8 @@ def region_means(levels: list[Tensor], masks: Tensor) -> Tensor:
     means, masks = [], masks.to(at_least_float32(levels[-1]).dtype)
     with full_precision(masks.device):
         for level, features in enumerate(levels):
-            # Max pooling keeps a small structure from vanishing.
-            masks = F.max_pool3d(masks, 2) if level else masks
+            # Max pooling keeps a small structure from vanishing. `ceil_mode` keeps a single slice.
+            masks = F.max_pool3d(masks, 2, ceil_mode=True) if level else masks
             sums = masks.flatten(2) @ at_least_float32(features).flatten(2).mT
             means.append(sums / masks.flatten(2).sum(2, keepdim=True).clamp(min=1))
     return torch.cat(means, dim=2)
