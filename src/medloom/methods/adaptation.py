@@ -1,5 +1,6 @@
 """Training a head on an encoder: which of the encoder's weights train, and how fast."""
 
+from itertools import chain
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -10,6 +11,7 @@ from medloom.core.errors import UserError
 from medloom.core.settings import Tree
 from medloom.data.training_data import Sample, TrainingData
 from medloom.engine.hardware import Hardware
+from medloom.io.files import UnusableFile
 from medloom.io.model_folder import ModelFolder
 from medloom.methods.budget import Budget
 from medloom.methods.caching import CachingTraining
@@ -35,6 +37,8 @@ class AdaptedTraining(CachingTraining[Config, Sample]):
 
     @staticmethod
     def network_settings(init: ModelFolder) -> Tree:
+        if not init.info.settings.get("atlas_stage", True):  # it has learnt from text alone
+            raise UnusableFile(init.path, "has no trained image encoder. Give another model.")
         given = ENCODERS[init.info.encoder]
         family = ENCODERS[given.transfers_as or given.name]
         sizes = {family.settings_key: init.info.settings[given.settings_key]}
@@ -53,12 +57,10 @@ class AdaptedTraining(CachingTraining[Config, Sample]):
 
     def _freeze(self, stages: list[list[nn.Parameter]]) -> None:
         by_adapt = {"last-blocks": self.config.adaptation.blocks, "lora": 0}
-        trained = (
-            0 if self.config.freeze == "encoder" else by_adapt.get(self.config.adapt, len(stages))
-        )
-        for stage in stages[: max(0, len(stages) - trained)]:
-            for weight in stage:
-                weight.requires_grad_(False)
+        is_frozen = self.config.freeze == "encoder"
+        trained = 0 if is_frozen else by_adapt.get(self.config.adapt, len(stages))
+        for weight in chain(*stages[: max(0, len(stages) - trained)]):
+            weight.requires_grad_(False)
 
     def lr_scales(self, network: nn.Module) -> dict[nn.Parameter, float]:
         """Applies layer-wise learning-rate decay as in ELECTRA (Clark et al., 2020)."""
@@ -72,7 +74,7 @@ class AdaptedTraining(CachingTraining[Config, Sample]):
     def model_weights(self, network: nn.Module) -> dict[str, Tensor]:
         return merged_state(network)
 
-    # Choosing
+    # Choosing the adaptation
 
     def prepare(self, hardware: Hardware, deadline: float | None) -> None:
         if not self.init:
