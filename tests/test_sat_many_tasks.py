@@ -97,6 +97,11 @@ def test_a_scan_is_asked_only_for_the_terms_of_its_protocol(model, thick, tmp_pa
     assert "do not trust their masks\n  left box" in capsys.readouterr().err
 
 
+def test_protocols_of_one_target_spacing_keep_their_terms(phantoms, thick, term_base):
+    training = training_for([phantoms, thick], PLANNED | {"preparation.spacing_mm": [3, 3, 3]})
+    assert training.info.label_protocols == {1: (0,), 2: (0,), 3: (1,), 4: (1,)}
+
+
 def test_a_data_set_has_its_own_patch_size_and_augmentation(phantoms, thick, term_base):
     own = {"data_sets.thick.crop": [8, 12, 4], "data_sets.thick.augment.warp": 0}
     shared = {"crop": [16, 8, 8], "augment.warp": 1, "augment.zoom": 0.3}

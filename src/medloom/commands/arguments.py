@@ -29,11 +29,10 @@ def with_checked_arguments(command: Callable[..., Any]) -> Callable[..., Any]:
             try:
                 call.arguments[name] = _validated(_plain(given, is_data), parameter.annotation)
             except ValidationError:
+                hint = IN_MEMORY_HINT if is_data else ""
                 raise UserError(
                     f"medloom.{command.__name__} cannot take a {type(given).__name__} as `{name}`, "
-                    f"which is {_in_words(parameter.annotation, is_data)}."
-                    + IN_MEMORY_HINT
-                    * is_data
+                    f"which is {_in_words(parameter.annotation, is_data)}.{hint}"
                 ) from None
         return command(*call.args, **call.kwargs)
 

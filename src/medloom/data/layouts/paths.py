@@ -105,7 +105,15 @@ def _without(outputs: set[Path], files: list[Path], root: Path) -> list[Path]:
 def is_prediction(path: Path) -> bool:
     """Returns whether `predict` wrote the file, which may have been corrected since."""
     folders = (folder for folder in path.parents if (folder / MANIFEST).is_file())
-    return any(path.relative_to(f).as_posix() in FileManifest(f).versions for f in folders)
+    return any(
+        path.relative_to(f).as_posix() in _outputs_in(f, (f / MANIFEST).stat()) for f in folders
+    )
+
+
+@lru_cache(maxsize=16)
+def _outputs_in(folder: Path, manifest: os.stat_result) -> frozenset[str]:
+    """The manifest's size and date are a part of the key, so that a changed one is read again."""
+    return frozenset(FileManifest(folder).versions)
 
 
 @lru_cache(maxsize=1024)

@@ -66,12 +66,17 @@ def target_spacing(settings: PreprocessingSettings, modality: str, grid: Grid) -
     return resolved(settings.modalities[modality].spacing_mm)
 
 
-def protocol_index(protocols: Sequence[Protocol], modality: str, spacing_mm: Spacing) -> int:
-    """Returns the protocol of a scan that has been resampled to `spacing_mm`."""
+def protocol_index(protocols: Sequence[Protocol], modality: str, grid: Grid) -> int:
+    """Returns the protocol of a preprocessed scan, by its spacing and then by its size."""
     indices = [index for index, entry in enumerate(protocols) if entry.modality == modality]
     if not indices:
         raise UserError(f"preparation.protocols has none for {modality}. Add one, or write auto.")
-    return min(indices, key=lambda n: _log_ratios(protocols[n].spacing_mm, spacing_mm).max())
+
+    def distance(index: int) -> list[float]:
+        expected = np.array([protocols[index].spacing_mm, protocols[index].scan_size_mm])
+        return np.linalg.norm(_log_ratios(expected, _geometry(grid)), axis=1).round(2).tolist()
+
+    return min(indices, key=distance)
 
 
 def _geometry(grid: Grid) -> Array:

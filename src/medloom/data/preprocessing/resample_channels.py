@@ -10,7 +10,7 @@ from itertools import chain, zip_longest
 from medloom.core.console import warn
 from medloom.core.errors import UserError, did_you_mean
 from medloom.core.results import format_size
-from medloom.core.settings import Shape, Spacing, Tree, merge, resolved
+from medloom.core.settings import Shape, Tree, merge, resolved
 from medloom.data.cases import UNKNOWN, Case, modality_name
 from medloom.data.checks import CheckedCase
 from medloom.data.preprocessing.base import Cases
@@ -21,6 +21,7 @@ from medloom.io.files import UnusableFile, pretty_path, read_json
 from medloom.io.formats.sat_arrays import is_converted
 from medloom.io.model_folder import ModelInfo
 from medloom.io.names import stem
+from medloom.io.volume import Grid
 
 
 class ResampleChannels(Resample):
@@ -33,11 +34,11 @@ class ResampleChannels(Resample):
         self.patch_sizes: Sequence[Shape] = [*map(tuple, info.settings.get("protocol_crops", ()))]
         """The patch size of each protocol. If there are none, all have `patch_size`."""
 
-    def patch_size_for(self, modality: str, spacing_mm: Spacing) -> Shape:
+    def patch_size_for(self, modality: str, grid: Grid) -> Shape:
         """Returns the patch size for a preprocessed scan."""
         if not self.patch_sizes:
             return self.patch_size
-        return self.patch_sizes[protocol_index(self.protocols, modality, spacing_mm)]
+        return self.patch_sizes[protocol_index(self.protocols, modality, grid)]
 
     def inherited_settings(self) -> Tree:
         """Spacings are fitted again, because the new data may have other protocols."""

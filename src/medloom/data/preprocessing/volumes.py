@@ -134,13 +134,17 @@ class CachedVolume:
         case = replace(case, source=replace(case.source, labels=labels))
         return replace(scan, checked=CheckedCase(case, stats))
 
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.shape, np.diag([*self.spacing_mm, 1]))
+
     def image(self) -> Array:
         """Returns the read-only (C, X, Y, Z) image."""
         return _mapped(self.image_folder or self.folder, "image")
 
     def as_input(self) -> ScanInput:
         """Its prediction stays on the preprocessed grid, where its mask lies too."""
-        stats, volume = self.checked.stats, Volume(self.image(), np.diag([*self.spacing_mm, 1]))
+        stats, volume = self.checked.stats, Volume(self.image(), self.grid.affine)
         mask = self.mask() if stats.mask_digest else None
         scan = LoadedCase((), volume, stats.modalities, mask, (), stats.overlaps)
         case = replace(self.checked.case, modalities=stats.modalities)

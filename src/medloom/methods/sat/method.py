@@ -82,7 +82,7 @@ class SatTraining(TermTraining[SatConfig]):
     def _label_protocols(self) -> dict[int, tuple[int, ...]]:
         protocols, seen = resolved(self.config.preparation.protocols), defaultdict(set)
         for scan in self.data.train if protocols else ():
-            index = protocol_index(protocols, scan.checked.stats.modalities[0], scan.spacing_mm)
+            index = protocol_index(protocols, scan.checked.stats.modalities[0], scan.grid)
             for term in self.vocabulary.structures(scan):
                 seen[term + 1].add(index)
         return {label: tuple(sorted(indices)) for label, indices in seen.items()}

@@ -58,7 +58,7 @@ def plan_protocol_crops(config: SatConfig, scans: Sequence[CachedVolume]) -> Tre
     shapes, sizes = defaultdict(list), []
     for scan in scans:
         modality = scan.checked.stats.modalities[0]
-        shapes[protocol_index(protocols, modality, scan.spacing_mm)].append(scan.shape)
+        shapes[protocol_index(protocols, modality, scan.grid)].append(scan.shape)
     for index, protocol in enumerate(protocols):
         spacing, voxels = np.array(protocol.spacing_mm), config.crop_voxels
         shape = np.median(shapes[index] or [protocol.scan_size_mm / spacing], axis=0)
@@ -79,7 +79,7 @@ class PatchGroups:
         for scan in scans:
             settings = given.get(label_key(scan.checked.case.source.name), shared)
             modality = scan.checked.stats.modalities[0]
-            crop = settings.crop or preprocessor.patch_size_for(modality, scan.spacing_mm)
+            crop = settings.crop or preprocessor.patch_size_for(modality, scan.grid)
             self.by_scan.append(settings.model_copy(update={"crop": crop}))
         groups = enumerate(dict.fromkeys(self.by_scan))
         self._prefixes = {group: f"{index}/" if index else "" for index, group in groups}

@@ -123,8 +123,8 @@ class PromptedModel(TermModel):
         return self.settings.window.size or self.preprocessor.patch_size
 
     def window_for(self, scan: ScanInput) -> Shape:
-        modality, spacing_mm = scan.case.modalities[0], scan.volume.grid.spacing_mm
-        return self.settings.window.size or self.preprocessor.patch_size_for(modality, spacing_mm)
+        modality, grid = scan.case.modalities[0], scan.volume.grid
+        return self.settings.window.size or self.preprocessor.patch_size_for(modality, grid)
 
     def unseen_terms(self, scan: ScanInput) -> tuple[str, set[str]]:
         """Returns the scan's protocol in words, and the terms trained only on other protocols."""
@@ -132,7 +132,7 @@ class PromptedModel(TermModel):
         kind = "+".join(modalities)
         unseen = {n for n, seen in info.label_modalities.items() if {*modalities}.isdisjoint(seen)}
         if sum(protocol.modality == modalities[0] for protocol in protocols) > 1:
-            index = protocol_index(protocols, modalities[0], scan.volume.grid.spacing_mm)
+            index = protocol_index(protocols, modalities[0], scan.volume.grid)
             kind += f" of about {format_size([*map(round, protocols[index].scan_size_mm)])} mm"
             unseen |= {n for n, seen in info.label_protocols.items() if index not in seen}
         return kind, {label_key(info.labels[n]) for n in unseen}

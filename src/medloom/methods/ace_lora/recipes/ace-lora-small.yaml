@@ -1,6 +1,6 @@
 # Zero-shot classification: ACE-LoRA on DINOv2 and MiniLM, for a laptop CPU
 method: ace_lora
-steps: 450
+steps: 1000
 batch_size: 32
 base:
   image: facebook/dinov2-small
@@ -26,7 +26,7 @@ hypergraph:
   start: identity
 dropout: 0
 cached_views: auto
-shared_findings: 1
+shared_findings: 0.25
 sentence_share: 0.5
 optimizer:
   lr: 3e-4
