@@ -3,17 +3,17 @@ BIN := .venv/bin
 # Bytecode is written for what gets imported: for all packages it would double the install's time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all pytest lint soak gpu-check gpu-bundle
+.PHONY: demo test test-all pytest lint docs soak gpu-check gpu-bundle
 
 demo: .venv/installed
 	$(BIN)/medloom demo
 
 # mypy keeps only one core busy, so pytest does not wait for it.
 test: .venv/installed
-	$(MAKE) --no-print-directory --jobs 2 lint pytest OPTIONS="-m 'not slow'"
+	$(MAKE) --no-print-directory --jobs 2 lint pytest docs OPTIONS="-m 'not slow'"
 
 test-all: .venv/installed
-	$(MAKE) --no-print-directory --jobs 2 lint pytest OPTIONS=--all-plots
+	$(MAKE) --no-print-directory --jobs 2 lint pytest docs OPTIONS=--all-plots
 
 pytest: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(OPTIONS)
@@ -23,6 +23,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" mkdocs build --quiet
 
 soak: .venv/installed
 	PYTHONPATH=benchmarks:tests:tests/parity $(BIN)/python -m soak $(SOAK)

@@ -30,7 +30,7 @@ RESUME_RULES = {
     Resume.MEASURED: "must match; `auto` keeps the saved value",
     Resume.MAY_CHANGE: "may change",
     Resume.MACHINE: "may change; chosen again unless given",
-    Resume.PATH: "the path may change, but not the content",
+    Resume.PATH: "the path may change, but not what the run learns from",
     Resume.PATH_OR_HUB: "the path or name may change, but not the content",
 }
 

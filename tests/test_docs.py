@@ -17,22 +17,12 @@ from support import checkpoints
 from support.commands import run
 from support.dicom import write_series
 from support.encoders import serve_as_hub
-from support.phantoms import TINY, phantom, save, write_data_set
+from support.manual import ROOT, STAND_INS, blocks, with_tiny_settings
+from support.phantoms import phantom, save, write_data_set
 from support.plots import no_subplots
-from support.reports import BASES, read_rows, write_adapter, write_rows
+from support.reports import read_rows, write_adapter, write_rows
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-STAND_INS = {
-    "timm:resnet18.a1_in1k": str(ROOT / "tests" / "stored" / "v1" / "byol"),
-    "hf:facebook/dinov2-small": str(BASES / "dinov2"),
-    "BiomedCLIP/": str(BASES / "clip"),
-}
-"""Local replacements for the models that would be downloaded."""
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
 def write_example_files(pictures, reports, terms):
@@ -65,17 +55,6 @@ def write_example_files(pictures, reports, terms):
     checkpoints.write_knowledge("multimodal_sat_ds.pth")
 
 
-def with_tiny_settings(train):
-    def train_briefly(recipe, *arguments, minutes=None, set=(), **options):
-        tiny = TINY[recipe]
-        if options.get("init"):  # the initial model defines the architecture
-            inherited = "base" if recipe == "sat-small" else "backbone|unet.*s$"
-            tiny = {key: value for key, value in tiny.items() if not re.match(inherited, key)}
-        return train(recipe, *arguments, **options | {"steps": 1, "set": tiny | dict(set)})
-
-    return train_briefly
-
-
 def with_short_trials(compare):
     def compare_briefly(*arguments, **options):
         if options.get("patients"):
@@ -97,7 +76,9 @@ def test_the_documented_commands_run(pictures, reports, terms, tmp_path, monkeyp
     lines = (line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines())
     # Starting a process takes seconds, and multi-process training is tested elsewhere.
     lines = (
-        re.sub(r"--devices \d+", "--devices 1", line) for line in lines if line[:8] == "medloom "
+        re.sub(r"--devices \d+", "--devices 1", line)
+        for line in lines
+        if line[:8] == "medloom " and line[8:12] != "demo"
     )
     commands = dict.fromkeys(tuple(shlex.split(line, comments=True)[1:]) for line in lines)
     assert len(commands) > 30
@@ -130,8 +111,10 @@ def test_the_settings_page_is_up_to_date():
 
 
 def test_every_link_resolves():
-    for page in PAGES:
-        for file, anchor in re.findall(r"]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+    for page in [*PAGES, *ROOT.glob("docs/tutorials/*.md")]:
+        for file, anchor in re.findall(
+            r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")
+        ):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
             if anchor:

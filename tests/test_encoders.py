@@ -20,6 +20,7 @@ EXAMPLES = {
     "hybrid": ("hybrid", {"encoder": HYBRID}),
     "unet": ("unet", {"unet": UNET}),
     "plain_unet": ("plain_unet", {"unet": {"widths": [4, 6, 8]}}),
+    "sat": ("sat", {"sat_unet": {"widths": [4, 6, 8], "residual": True}}),
 }
 
 

@@ -46,7 +46,7 @@ def __getattr__(name: str) -> Any:
     # A verb is imported when it is first used, so that `--help` and `inspect` never load torch.
     if name not in __all__:
         raise AttributeError(f"module 'medloom' has no attribute {name!r}")
-    from medloom.commands.arguments import with_checked_arguments
+    from medloom.arguments import with_checked_arguments
 
     return with_checked_arguments(getattr(import_module(f"medloom.commands.{name}"), name))
 

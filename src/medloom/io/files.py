@@ -32,8 +32,6 @@ _encoding_warnings: ContextVar[dict[Path, str]] = ContextVar("encoding_warnings"
 
 PathLike = str | os.PathLike[str]
 
-MAX_PATH_PART_BYTES = 255
-
 
 class UnusableFile(UserError):
     """A file that cannot be used. The reason is worded to follow the file's name."""
@@ -58,8 +56,6 @@ def damaged(path: Path, cause: object) -> UnusableFile:
 
 
 def absolute(path: PathLike) -> Path:
-    if any(len(os.fsencode(part)) > MAX_PATH_PART_BYTES for part in Path(path).parts):
-        raise UserError(f"{str(path)[:60]!r}... is too long for the name of a file. Give a path.")
     # `resolve` would follow symbolic links, but a case is named after the link itself.
     return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
 

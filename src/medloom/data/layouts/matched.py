@@ -41,15 +41,15 @@ def read_pattern(scans: Pattern, masks: Pattern | None) -> Discovered:
     source = source_of_folder(scans.path, mask_files, root)
     classes = {fields["label"] for fields in matched.values() if "label" in fields}
     result = _cases(scans, matched, replace(source, classes=tuple(sorted(classes))))
-    fields = [matched[case.images[0]] for case in result.cases]
+    by_case = [matched[case.images[0]] for case in result.cases]
     result.cases = [
         _with_fields(with_patient_and_split(case, root), found, series)
-        for case, found in zip(result.cases, fields, strict=True)
+        for case, found in zip(result.cases, by_case, strict=True)
     ]
     if "split" not in scans.choices:
         add_splits(result, root)
     if masks:
-        _add_named_masks(result, fields, named_masks, scans, masks)
+        _add_named_masks(result, by_case, named_masks, scans, masks)
     else:
         add_masks(result, mask_files, contents.export.segmentations, root)
     others = {*files, *series} - matched.keys() - mask_files

@@ -106,12 +106,12 @@ def is_prediction(path: Path) -> bool:
     """Returns whether `predict` wrote the file, which may have been corrected since."""
     folders = (folder for folder in path.parents if (folder / MANIFEST).is_file())
     return any(
-        path.relative_to(f).as_posix() in _outputs_in(f, (f / MANIFEST).stat()) for f in folders
+        path.relative_to(f).as_posix() in _listed_in(f, (f / MANIFEST).stat()) for f in folders
     )
 
 
 @lru_cache(maxsize=16)
-def _outputs_in(folder: Path, manifest: os.stat_result) -> frozenset[str]:
+def _listed_in(folder: Path, manifest: os.stat_result) -> frozenset[str]:
     """The manifest's size and date are a part of the key, so that a changed one is read again."""
     return frozenset(FileManifest(folder).versions)
 

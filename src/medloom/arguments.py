@@ -1,8 +1,10 @@
 """Converts the arguments of the public functions, and refuses those of a wrong type."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterator, MappingView, Sequence, Set
 from functools import cache, wraps
+from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -10,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from medloom.core.errors import UserError
 from medloom.data.frames import is_frame, saved_as_table
 
+MAX_NAME_BYTES = 255
 DATA_ARGUMENTS = ("data", "inputs")
 IN_MEMORY_HINT = " An image in memory goes to medloom.load(MODEL).predict or .embed."
 
@@ -34,6 +37,8 @@ def with_checked_arguments(command: Callable[..., Any]) -> Callable[..., Any]:
                     f"medloom.{command.__name__} cannot take a {type(given).__name__} as `{name}`, "
                     f"which is {_in_words(parameter.annotation, is_data)}.{hint}"
                 ) from None
+            if name != "out" and "PathLike" in str(parameter.annotation):
+                _refuse_long_text(name, call.arguments[name])
         return command(*call.args, **call.kwargs)
 
     # pickle looks a function up by name, and the command's module holds the unwrapped one.
@@ -60,6 +65,13 @@ def _validated(value: Any, expected: Any) -> Any:
     """Returns a scalar converted to the expected type, such as 5 for "5", and the rest as it is."""
     converted = TypeAdapter(expected).validate_python(value)
     return converted if isinstance(converted, str | int | float) else value
+
+
+def _refuse_long_text(name: str, value: Any) -> None:
+    """Such as a table's content, on which the file system would fail."""
+    for text in value if isinstance(value, list) else [value]:
+        if any(len(os.fsencode(part)) > MAX_NAME_BYTES for part in Path(str(text)).parts):
+            raise UserError(f"`{name}` is {str(text)[:40]!r}..., which is too long for a path.")
 
 
 def _in_words(expected: Any, is_data: bool) -> str:
