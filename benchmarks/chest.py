@@ -1,7 +1,6 @@
 """Measures `ace-lora-small`'s zero-shot AUROC on X-rays with reports, findings and splits.
 
-python benchmarks chest TABLE OUT timed     the recipe, with --minutes 20
-python benchmarks chest TABLE OUT ace       the recipe, for 400 steps
+python benchmarks chest TABLE OUT ace       the recipe, with --minutes 20
 python benchmarks chest TABLE OUT plain     the same without heads, and with the published loss
 python benchmarks chest TABLE OUT scores    the AUROC of those runs and of linear probes
 """
@@ -28,9 +27,8 @@ FINDINGS = [
     *("hypoinflation", "hyperinflation"),
 ]
 RUNS = {
-    "timed": ["--minutes", 20],
-    "ace": ["--steps", 400],
-    "plain": ["--steps", 400, "--set", "hypergraph.towers=none", "--set", "shared_findings=0"],
+    "ace": ["--minutes", 20],
+    "plain": ["--minutes", 20, "--set", "hypergraph.towers=none", "--set", "shared_findings=0"],
 }
 
 
