@@ -50,6 +50,7 @@ def thick(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(phantoms, thick, term_base, tmp_path_factory):
     out, settings = tmp_path_factory.mktemp("many"), PLANNED | {"decoder.fusion": True}
+    settings["data_sets.thick.absent"] = ["left box"]
     return medloom.train("sat-small", [phantoms, thick], out, steps=80, set=settings).run
 
 
@@ -93,7 +94,8 @@ def test_a_scan_is_asked_only_for_the_terms_of_its_protocol(model, thick, tmp_pa
     scan = thick.with_name("image5.nii.gz")
     [volumes] = medloom.predict(model, scan, tmp_path / "a", modality="mr").volumes_ml.values()
     assert [*volumes] == ["left kidney", "right kidney"]
-    medloom.predict(model, scan, tmp_path / "b", modality="mr", prompt="left box")
+    asked = medloom.predict(model, scan, tmp_path / "b", modality="mr", prompt="left box")
+    assert [*asked.volumes_ml.values()] == [{"left box": 0}]  # it was listed as absent there
     assert "do not trust their masks\n  left box" in capsys.readouterr().err
 
 

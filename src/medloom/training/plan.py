@@ -37,7 +37,7 @@ class Plan(Result):
         recipe, device, precision = map(self.settings.get, ("recipe", "device", "precision"))
         steps, minutes = self.settings["steps"], self.settings["minutes"]
         lines = self.summary | {
-            "length": f"{steps:,} steps" if steps else f"{minutes:g} minutes",
+            "length": f"{steps:,} steps" if steps else f"{minutes:g} minute" + "s" * (minutes != 1),
             "batch size": str(self.settings["batch_size"]),
             "parameters": f"{self.parameters:,}",
             "memory": f"{self.memory_gb:.2f} GB of tensors" if self.memory_gb else "unknown",

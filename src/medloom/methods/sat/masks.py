@@ -23,7 +23,7 @@ class MaskPacker:
     def pack(self, mask: Array, structures: Structures, terms: Sequence[int]) -> Batch:
         members = np.zeros((self.max_masks, self.codes), bool)
         for row, term in zip(members, terms, strict=False):
-            row[np.subtract(structures[term], IGNORED)] = True
+            row[np.array(structures[term], int) - IGNORED] = True
         codes = np.minimum(mask.astype(np.int32) - IGNORED, self.codes - 1)
         return {
             "codes": torch.from_numpy(codes.astype(np.uint8) if self.codes <= 256 else codes),

@@ -67,6 +67,8 @@ class SatTraining(TermTraining[SatConfig]):
         super().__init__(config, data, init)
         self.info = self.info.model_copy(update={"label_protocols": self._label_protocols()})
         self.groups = PatchGroups(self.config, data.train, ResampleChannels(self.info))
+        for data_set in config.data_sets.values():
+            self.vocabulary.without_voxels(data_set.absent)  # which refuses an unknown term early
         self.on_host = self.groups.keys(
             ["texts", *patches.PATCH_HOST_KEYS, *AUGMENTATION_HOST_KEYS]
         )
@@ -141,6 +143,7 @@ class SatTraining(TermTraining[SatConfig]):
     def sample(self, case: int, rng: np.random.Generator) -> Batch:
         config, scan = self.config, self.data.train[case]
         structures, group = self.vocabulary.structures(scan), self.groups.by_scan[case]
+        structures = self.vocabulary.without_voxels(group.absent) | structures
         patch_size = self.groups.patch_size(case)
         centre = draw_centre(scan, structures, config.sampling, rng)
         padded = np.maximum(scan.shape, patch_size).tolist()  # at the high ends, as in inference

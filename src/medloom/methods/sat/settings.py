@@ -131,6 +131,8 @@ class SatAugmentSettings(Settings):
 class DataSetSettings(Settings):
     crop: Shape | None = None
     """Patch size for training on this data set."""
+    absent: tuple[str, ...] = ()
+    """Negative prompts: terms of other data sets that no scan of this one shows."""
     augment: AugmentSettings = AugmentSettings()
     """This data set's `augment`. What it leaves out is the run's."""
     variation: SatAugmentSettings = SatAugmentSettings()
@@ -149,7 +151,7 @@ class SatConfig(SatModel, SharedConfig):
     batch_dice: bool = False
     """Batch Dice: whether each structure's loss treats the global batch as one volume."""
     data_sets: dict[str, DataSetSettings] = Field(default_factory=dict)
-    """Patch size and augmentation of single data sets, by name."""
+    """Patch size, augmentation and absent terms of single data sets, by name."""
 
     @model_validator(mode="before")
     @classmethod

@@ -76,6 +76,16 @@ class Vocabulary:
             if term in annotated
         }
 
+    def without_voxels(self, terms: Sequence[str]) -> Structures:
+        """Returns the structures of terms that are known to be absent."""
+        for term in terms:
+            if label_key(term) not in self._indices:
+                raise UserError(
+                    f"data_sets lists {term} as absent, but no training mask holds it. "
+                    + did_you_mean(term, self.terms)
+                )
+        return {self._indices[label_key(term)]: [] for term in terms}
+
     def draw_text(self, term: int, rng: np.random.Generator) -> int:
         """Draws the term or one of its synonyms, as an index into `texts`."""
         return self.wordings[term][rng.integers(len(self.wordings[term]))]
