@@ -25,7 +25,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 docs: .venv/installed
-	PATH="$(CURDIR)/$(BIN):$$PATH" mkdocs build --quiet
+	PATH="$(CURDIR)/$(BIN):$$PATH" zensical build --clean --strict
 
 soak: .venv/installed
 	PYTHONPATH=benchmarks:tests:tests/parity $(BIN)/python -m soak $(SOAK)

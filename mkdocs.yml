@@ -1,11 +1,7 @@
+# The manual as a site, which Zensical builds from this MkDocs configuration.
 site_name: medloom
-strict: true
 exclude_docs: "*.py"
-validation:
-  anchors: warn
-  omitted_files: warn
 theme:
-  name: material
   font: false # or each reader's browser would call Google
   features: [content.code.copy, navigation.sections, search.highlight]
 markdown_extensions:
