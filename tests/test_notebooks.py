@@ -89,7 +89,7 @@ def test_a_loaded_model_is_used_with_the_weights_that_it_has_now(segmenter, phan
 def test_a_loaded_classifier_is_not_calibrated_twice():
     folder = Path(__file__).parent / "stored/v3/classify"
     model = medloom.load(folder, device="cpu")
-    assert model.stored_as() == folder
+    assert model._stored_as() == folder
     with torch.no_grad():
         model.network.head.bias[0] += 1
     saved = medloom.load(model, device="cpu")

@@ -50,8 +50,8 @@ def _plain(value: Any, is_data: bool) -> Any:
     """Replaces a DataFrame or a loaded model with its path, and any other collection by a list."""
     if is_frame(value):
         return saved_as_table(value) if is_data else value
-    if hasattr(value, "stored_as"):
-        return value.stored_as()
+    if hasattr(value, "_stored_as"):
+        return value._stored_as()
     if (dimensions := getattr(value, "ndim", None)) == 0:
         return value.item()
     # Not any iterable: a SimpleITK image would yield each of its voxels.

@@ -88,7 +88,7 @@ class Model(nn.Module):
             embedder = Embedder(self._model, modality)
             return np.array(embedder.in_memory(lambda _, __, embedding: embedding, image, affine))
 
-    def stored_as(self) -> PathLike:
+    def _stored_as(self) -> PathLike:
         """Returns the model's path or name. If its weights have changed, a copy is cached first."""
         folder = self._model.folder
         assert folder is not None
