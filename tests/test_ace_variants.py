@@ -169,3 +169,18 @@ def test_an_outside_set_gets_the_score_that_evaluate_gives_it(reports, tmp_path)
     assert result.metrics[f"val_other/{metric}"] == pytest.approx(expected)
     # The second table shows the same images, which is a leak.
     assert any("scans of other" in warning for warning in result.warnings)
+
+
+def test_a_finding_that_no_scored_case_has_is_named(reports, tmp_path):
+    rows = [
+        {"image": reports.parent / row["image"], "text": row["text"], "split": row["split"]}
+        | {"cyst": n % 2, "scar": int(row["split"] == "train" and n % 3 == 0)}
+        for n, row in enumerate(read_rows(reports))
+    ]
+    table = write_rows(tmp_path / "table.csv", rows)
+    run = medloom.train(
+        "ace-lora-small", table, tmp_path / "a", steps=1, set=TINY["ace-lora-small"]
+    )
+    result = medloom.evaluate(run.run, table)
+    assert [*result.labels] == ["cyst"]
+    assert "no scored case has scar, so the scores leave that out." in result.warnings

@@ -31,7 +31,7 @@ TITLES = {
     "ece": "ECE",
     "nsd": "Surface Dice",
     "iou": "IoU",
-    "hd95": "HD95",
+    "hd95": "HD95 counting misses",
     "hd95_detected": "HD95 where detected",
     "lesion_f1": "Lesion F1",
     "mae": "MAE",

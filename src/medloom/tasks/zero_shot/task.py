@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from medloom.core import ranks
-from medloom.core.console import note
+from medloom.core.console import note, warn_about_scores
 from medloom.core.errors import UserError, counted
 from medloom.data.cases import Case
 from medloom.data.checks import CheckedCase
@@ -93,6 +93,8 @@ class ZeroShot(LabelTask[ImageTextModel]):
     ) -> Self:
         """The prompts are the data's labels. A prompt from the user selects or rewords one."""
         classes = _competing_classes([c.case for c in cases if c.case.class_labels is not None])
+        if classes.multi_label and not options.prompt:
+            _warn_of_absent(classes, cases)
         prompts, model = _prompts_for(classes, options.prompt), models.first
         _warn_of_truncation(model, prompts)
         task = cls(models, options, prompts, classes.multi_label)
@@ -269,6 +271,12 @@ class ZeroShot(LabelTask[ImageTextModel]):
 def _warn_of_truncation(model: ImageTextModel, prompts: Sequence[Prompt]) -> None:
     texts = [text for prompt in prompts for text in prompt.texts(model.settings.text.templates)]
     model.tokenizer.warn_of_truncation(texts, "prompts")
+
+
+def _warn_of_absent(classes: Classes, cases: Sequence[CheckedCase]) -> None:
+    listed = {label_key(name): name for entry in cases for name in entry.case.source.classes}
+    if absent := [listed[key] for key in sorted(listed.keys() - {*map(label_key, classes.names)})]:
+        warn_about_scores(f"no scored case has {', '.join(absent)}, so the scores leave that out.")
 
 
 def _competing_classes(cases: Sequence[Case]) -> Classes:
