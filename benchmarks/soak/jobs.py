@@ -113,6 +113,8 @@ class Bench:
         terms.write_base()
         self.volumes = phantoms.write_data_set(folder / "volumes")
         self._images = pictures.write_pictures(folder / "pictures")
+        rows = [row | {"value": n / 4} for n, row in enumerate(reports.read_rows(self._images))]
+        self._values = reports.write_rows(self._images.with_name("values.csv"), rows)
         self._reports = reports.write_reports(folder / "reports")
         self._terms = terms.write_terms(folder / "terms")
 
@@ -121,6 +123,7 @@ class Bench:
 
     def arguments(self, recipe: str, data: Path | None = None, **settings: Any) -> list[str]:
         default = self._images if recipe in pictures.TINY else self.volumes
+        default = self._values if recipe.startswith("regress") else default
         sources = [data or (self._reports if recipe in reports.TINY else default)]
         sources += [self._terms] * ("knowledge" in recipe)
         flags = phantoms.flags(phantoms.TINY[recipe] | settings)
