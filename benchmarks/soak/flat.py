@@ -1,5 +1,6 @@
 """Checks that memory and the number of open files stay flat over a long run."""
 
+import time
 from pathlib import Path
 
 from soak.jobs import Bench, children_of
@@ -19,8 +20,7 @@ def flat(bench: Bench) -> str:
             for step in (EARLY, LATE + 100):
                 job.reach(step)
                 pids = [pid for rank in job.ranks for pid in (rank.pid, *children_of(rank.pid))]
-                # Take the minimum of several readings, since a step opens and closes files.
-                files = min(sum(map(_open_files, pids)) for _ in range(20))
+                files = sum(map(_fewest_open_files, pids))
                 readings.append((sum(map(_megabytes, pids)), files))
         finally:
             job.kill()
@@ -38,5 +38,10 @@ def _megabytes(pid: int) -> float:
     return int(status.partition("VmRSS:")[2].split()[0]) * 1024 / 1e6
 
 
-def _open_files(pid: int) -> int:
-    return len([*Path(f"/proc/{pid}/fd").iterdir()])
+def _fewest_open_files(pid: int) -> int:
+    """A step opens and closes files, so the readings are spread over several steps."""
+    counts = []
+    for _ in range(20):
+        counts.append(len([*Path(f"/proc/{pid}/fd").iterdir()]))
+        time.sleep(0.02)
+    return min(counts)
