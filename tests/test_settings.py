@@ -135,7 +135,8 @@ def test_the_original_command_resumes_after_the_recipe_has_changed(phantoms, tmp
     recipe = registry.recipe_file("segment-small").read_text() + "seed: 7\n"
     recipe = recipe.replace("foreground: 0.75", "foreground: 0.9")
     (tmp_path / "segment-small.yaml").write_text(recipe)
-    monkeypatch.setattr(registry, "recipe_file", lambda name: tmp_path / f"{name}.yaml")
+    files = registry.recipe_files() | {"segment-small": tmp_path / "segment-small.yaml"}
+    monkeypatch.setattr(registry, "recipe_files", lambda: files)
     monkeypatch.setattr("medloom.methods.planning.planner.fit_patch_size", lambda *_: (8, 8, 8))
 
     resumed = medloom.train("segment-small", phantoms, tmp_path / "run", set=settings).run
@@ -191,3 +192,12 @@ def test_a_setting_that_has_no_effect_is_named(pictures, tmp_path, capsys):
 def test_a_value_of_the_wrong_form_is_told_the_right_one(settings, remedy):
     with pytest.raises(medloom.UserError, match=remedy):
         Request.read("segment-small", settings).config()
+
+
+def test_a_recipe_states_only_what_differs_from_the_one_that_it_names():
+    byol, simsiam = (flatten(Request.read(name, {}).recipe) for name in ("byol", "simsiam"))
+    assert {key for key in simsiam if simsiam[key] != byol.get(key)} == {
+        "recipe",
+        "target_momentum",
+    }
+    assert simsiam.keys() > byol.keys() and simsiam["recipe"] == "simsiam"

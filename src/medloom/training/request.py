@@ -50,7 +50,7 @@ class Request:
             raise UserError(
                 f"--{lengths[0]} and --{lengths[1]} both set the run's length. Give one."
             )
-        base: Tree = {"recipe": name} | read_yaml(registry.recipe_file(name))
+        base = _read_recipe(name)
         in_file = with_paths_from(path.parent, in_file, registry.method(base["method"]).config)
         overrides = merge(_with_one_length(in_file), _with_one_length(flags))
         for key in ("recipe", "method"):
@@ -109,6 +109,13 @@ class Request:
                 f"{source} brings its own network: remove those settings."
             )
         return config
+
+
+def _read_recipe(name: str) -> Tree:
+    """Like a user's file, a recipe may name the `recipe` that it changes."""
+    own = read_yaml(registry.recipe_file(name))
+    parent = own.pop("recipe", name)
+    return merge({} if parent == name else _read_recipe(parent), own, {"recipe": name})
 
 
 def _with_one_length(layer: Tree) -> Tree:

@@ -1,23 +1,7 @@
 # Segmentation of volumes or images with a self-configuring U-Net, for a laptop CPU
-method: segment
-adapt: auto
-adaptation:
-  cached_views: auto
+recipe: segment
 steps: 4000
 core_minutes: 20
-network: unet
-batch_size: auto
-crop_voxels: auto
-preparation:
-  max_voxels: auto
-  max_excess: auto
-  slice_axis: auto
-unet:
-  widths: auto
-  blocks: auto
-  finest_blocks: auto
-  block_convolutions: auto
-  normalisation: auto
 encoder: # the same as in hyspark-small
   widths: [8, 16, 32, 48]
   blocks: [1, 1, 1, 1]
@@ -25,62 +9,16 @@ encoder: # the same as in hyspark-small
   transformer_blocks: 2
   heads: 4
 supervised_scales: 2
-batch_dice: true
 foreground: 0.75
-labelled_scans: 0.67
-unlabelled: auto
-self_training:
-  max_scans: auto
-any_orientation: auto
-find_orientation: auto
-swapped_labels: auto
-augment:
-  flip: auto
-  warp: auto
-  rotation_degrees: auto
-  zoom: auto
-  intensity: auto
-  scale: auto
-  shift: auto
-  gamma: auto
-  noise: 0.1
-  elastic: auto
-  bias_field: auto
-  blur: auto
-  low_resolution: auto
-optimizer:
-  name: muon
-  lr: auto
-  betas: [0.9, 0.99]
-  weight_decay: 0.05
-  clip: 1
-  muon: {lr_scale: 3}
-schedule:
-  shape: polynomial
-  warmup: 0.04
 window:
   batch: 4
 for_images:
   min_batch_size: 4
-  preparation:
-    image_pixels: auto
-    trim: false
 for_image_encoders:
   images: {size: 224}
+  steps: 4000
+  epochs: null
   batch_size: 4
   crop_voxels: 80000 # the whole image
   preparation: {max_voxels: 65536}
-  batch_dice: false
-  foreground: 0.5
-  augment:
-    {warp: 0.5, rotation_degrees: 15, zoom: 0.15, intensity: 0.3, scale: 0.2, shift: 0.2, gamma: 0.4,
-     elastic: 0, bias_field: 0, blur: 0, low_resolution: 0}
-  adaptation: {layer_decay: 0.8}
-  optimizer:
-    lr: 2e-3
-    groups:
-      encoder: {lr_scale: 0.25}
-for_transformers:
-  optimizer:
-    groups:
-      encoder: {lr_scale: 0.03}
+  supervised_scales: 2
