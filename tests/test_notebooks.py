@@ -19,6 +19,7 @@ from medloom.tasks.results import PredictResult
 from support.commands import metrics_of
 from support.geometry import found_in
 from support.phantoms import TINY, voxels_of
+from support.pictures import picture, save_picture
 
 
 def test_a_dataframe_gives_what_its_file_gives(pictures, image_encoder, tmp_path, monkeypatch):
@@ -57,6 +58,18 @@ def test_a_dataframe_may_list_several_masks_and_repeat_its_index(phantoms, monke
     for unusable in (frame[:0], frame[["image", "image"]]):
         with pytest.raises(medloom.UserError, match="at least one row, and columns with distinct"):
             medloom.inspect(unusable)
+
+
+def test_a_dataframe_has_the_patients_of_its_folder_wherever_the_cache_is(tmp_path, monkeypatch):
+    scans = [tmp_path / "study" / site / f"{n}.png" for site in ("north", "south") for n in (1, 2)]
+    for n, scan in enumerate(scans):
+        scan.parent.mkdir(parents=True, exist_ok=True)
+        save_picture(scan, picture(n))
+    expected = [case.patient for case in found_in(tmp_path / "study").cases]
+    for cache in (tmp_path / "cache", tmp_path / "study" / "north" / ".cache"):
+        monkeypatch.setenv("MEDLOOM_CACHE", str(cache))
+        table = saved_as_table(pd.DataFrame({"image": scans}))
+        assert [case.patient for case in found_in(table).cases] == expected
 
 
 def test_results_give_dataframes_and_their_reports(segmenter, phantoms, tmp_path, monkeypatch):

@@ -6,17 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from medloom.core.errors import UserError
-from medloom.data.cache import entry_path
+from medloom.data.cache import cache_folder, entry_path
 from medloom.data.layouts.columns import DEFAULT_HEADINGS, LABEL_NAMES
 from medloom.io import names
 from medloom.io.files import absolute, make_folder, write_json
 from medloom.io.tables import column_key, write_csv
 
+TABLE = "dataframe.csv"
 FILE_SUFFIXES = (*names.SCANS, ".txt")
 
 
 def is_frame(value: object) -> bool:
     return hasattr(value, "columns") and hasattr(value, "to_dict")
+
+
+def is_saved_frame(table: Path) -> bool:
+    return table.name == TABLE and table.is_relative_to(cache_folder())
 
 
 def saved_as_table(frame: Any) -> Path:
@@ -30,10 +35,10 @@ def saved_as_table(frame: Any) -> Path:
     columns = {str(name): _with_absolute_paths(str(name), [*frame[name]]) for name in frame}
     rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
     make_folder(folder := entry_path("tables", repr((rows, labels))))
-    write_csv(folder / "dataframe.csv", rows, rounded=False)
+    write_csv(folder / TABLE, rows, rounded=False)
     if labels:
         write_json(folder / "labels.json", labels)
-    return folder / "dataframe.csv"
+    return folder / TABLE
 
 
 def _with_absolute_paths(heading: str, cells: list[Any]) -> list[Any]:

@@ -16,6 +16,7 @@ from medloom.data.cases import (
     named_modality,
     split_channel,
 )
+from medloom.data.frames import is_saved_frame
 from medloom.data.layouts.channels import distinct_channel_names
 from medloom.data.layouts.columns import (
     DIMENSIONS,
@@ -89,6 +90,14 @@ def _split_warnings(table: Path, cases: Sequence[Case]) -> list[Problem]:
     return [Problem(table, "warning", message)]
 
 
+def _data_folder(table: Path, rows: Rows, columns: Columns) -> Path:
+    """A patient without an id is named by a path from here, so that the data can be moved."""
+    if not is_saved_frame(table):
+        return table.parent
+    scans = [path_in(table.parent, row[columns.images[0]]) for row in rows.values()]
+    return Path(os.path.commonpath([scan.parent for scan in scans]))
+
+
 class _RowReader:
     def __init__(self, source: Source, rows: Rows, columns: Columns) -> None:
         self._source, self._columns = source, columns
@@ -102,6 +111,7 @@ class _RowReader:
             for column in file_columns
             if self._paths.holds_ids(row[column] for row in rows.values())
         }
+        self._folder = _data_folder(source.path, rows, columns)
         suffixes = [column.removeprefix("image_") for column in columns.images]
         self._channel_names = distinct_channel_names(suffixes)
         self._modalities = [*map(named_modality, suffixes)]
@@ -171,10 +181,9 @@ class _RowReader:
         if series[0] or (channel and len(series) == 1):
             name = names.stem(location)
         if not (declared := patient):
-            # The path is made relative to the table's folder, so that the data can be moved.
-            table_parts, scan_parts = self._source.path.parts[:-1], location.parts[:-1]
-            pairs = enumerate(zip(table_parts, scan_parts, strict=False))
-            shared = next((n for n, (a, b) in pairs if a != b), len(table_parts))
+            folder_parts, scan_parts = self._folder.parts, location.parts[:-1]
+            pairs = enumerate(zip(folder_parts, scan_parts, strict=False))
+            shared = next((n for n, (a, b) in pairs if a != b), len(folder_parts))
             patient = patient_by_path(scan_parts[shared:], name, names.is_2d_image(location))
         case = replace(case, name=name, patient=patient, patient_id=declared or None)
         return with_series(case, series, bool(declared))
