@@ -1,8 +1,9 @@
 """Measures what the unlabelled scans add to `segment-small`, and how well `predict` ranks masks.
 
 Each DATA has a few training masks, further training scans without one, and a `val` split. With
-`--patients`, the other masks of a labelled data set are hidden. A run is kept in OUT, so the same
-command continues after an interruption. Run nothing else meanwhile.
+`--patients`, the other masks of a labelled data set are hidden, and each seed draws its own
+patients. A run is kept in OUT, so the same command continues after an interruption. Run nothing
+else meanwhile.
 """
 
 import argparse
@@ -50,6 +51,7 @@ def main() -> None:
         flags = ["--minutes", options.minutes, "--seed", seed, f"--set=unlabelled={use}"]
         if options.patients:
             flags += [f"--set=data.labelled_patients={options.patients}"]
+            flags += [f"--set=data.share_seed={seed}"]
         cost = timed("train", "segment-small", "--data", data, "--out", run, *flags)
         result = medloom.evaluate(run, data, split="val")
         row = f"| {name} | {seed} | {use} | {cost.seconds:.0f} | {result.metrics['dice']:.4f} |"

@@ -48,6 +48,14 @@ def test_names_and_masks_decide_on_flips_and_turns(tmp_path, boxes, flips, turns
     assert (training.config.augment.flip, symmetry.can_turn) == ((0.5 * flips, 0, 0), turns)
 
 
+@pytest.mark.parametrize(("slice_mm", "degrees"), [(4, 30), (1, 15)])
+def test_few_patients_widen_only_a_rotation_within_slices(tmp_path, slice_mm, degrees):
+    data = study(tmp_path, {"cord": MIDDLE}, slice_mm=slice_mm)
+    settings = {"data.labelled_patients": 1, "steps": 9000}
+    augment = training_of("segment-small", data, settings).config.augment
+    assert (augment.rotation_degrees, augment.zoom) == (degrees, 0.4)
+
+
 def test_thick_slices_of_ct_are_neither_turned_nor_given_a_bias_field(tmp_path):
     data = study(tmp_path, {"cord": MIDDLE, "larynx": FRONT}, slice_mm=4, air=-1000)
     config = training_of("segment-small", data).config
