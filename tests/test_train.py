@@ -323,3 +323,11 @@ def test_the_report_distinguishes_scans_with_the_same_name(phantoms, tmp_path):
         "segment-small", tmp_path / "data", tmp_path / "run", steps=1, set=TINY["segment-small"]
     )
     assert all(f"P{number}/t1" in trained.report.read_text() for number in (1, 2))
+
+
+def test_a_note_about_the_data_is_printed_once(phantoms, tmp_path, capsys):
+    data = shutil.copytree(phantoms, tmp_path / "data")
+    (data / "imagesTs").mkdir()
+    shutil.copy(data / "imagesTr" / "case0_0000.nii.gz", data / "imagesTs" / "new_0000.nii.gz")
+    medloom.train("segment-small", data, tmp_path / "run", set=TINY["segment-small"], dry_run=True)
+    assert capsys.readouterr().err.count("Leaving out imagesTs") == 1

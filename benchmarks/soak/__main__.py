@@ -32,6 +32,7 @@ def main() -> None:
     failed = []
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"MEDLOOM_CACHE": f"{folder}/cache", "OMP_NUM_THREADS": "1"}
+        os.environ["TMPDIR"] = folder  # killed runs leave their temporary files behind
         os.environ |= {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
         names, bench = parser.parse_args().only, Bench(Path(folder))
         for name in names:

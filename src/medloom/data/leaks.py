@@ -73,7 +73,8 @@ class LeakCheck:
         if without_id and any(source.patients for source in record.sources):
             yield (
                 f"The model's training data had patient ids, and {without_id:,} of these scans "
-                "have none to check. --set data.columns.patient=NAME names their column."
+                "have none to check. Give them in a table with a `patient` column, or name that "
+                "column with --set data.columns.patient=NAME."
             )
         if not record.scans <= self.originals.keys():
             yield (

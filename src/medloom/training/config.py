@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from medloom.core.console import muted
 from medloom.core.errors import UserError
 from medloom.core.settings import NULLS, check, flatten, merge, unflatten
 from medloom.data.discover import KINDS, discover, most_common_dimensions
@@ -49,7 +50,8 @@ def _dimensions(request: Request, init: ModelFolder | None) -> int:
         return preprocessor_of(init.info).spatial_dims
     # Making the folds would read every scan, before the run's processes can share that work.
     data = request.config().data.changed({"fold": None})
-    discovered, training = discover(data), request.method.training
+    with muted():  # the run reads the data again, and prints its notes then
+        discovered, training = discover(data), request.method.training
     dimensions = [kind.spatial_dims for kind in training.preprocessors]
     return most_common_dimensions(discovered, dimensions, training.task.target.uses_masks)
 

@@ -33,6 +33,10 @@ MAX_BOUNDARY_FRACTION = 0.25
 MEASURED_MASKS = 16
 
 
+def has_very_thick_slices(spacing_mm: Spacing) -> bool:
+    return max(spacing_mm) > ANISOTROPY_THRESHOLD * median(spacing_mm)
+
+
 def fit_preprocessing(
     settings: PreprocessingSettings, cases: Sequence[CheckedCase]
 ) -> PreprocessingSettings:

@@ -13,7 +13,7 @@ import numpy as np
 
 from medloom.core.errors import UserError
 from medloom.core.settings import Spacing, Tree, resolved
-from medloom.data.preprocessing.fingerprint import ANISOTROPY_THRESHOLD, fit_patch_size
+from medloom.data.preprocessing.fingerprint import fit_patch_size, has_very_thick_slices
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.training_data import TrainingData
 from medloom.engine.memory import usable_gb
@@ -141,7 +141,7 @@ def _as_slices(
     allows_2d = config.network == "unet" or config.takes_single_slices
     if axis is None or config.crop != "auto" or not allows_2d or scans.shape[axis] == 1:
         return None
-    is_very_thick = scans.spacing_mm[axis] > ANISOTROPY_THRESHOLD * sorted(scans.spacing_mm)[1]
+    is_very_thick = has_very_thick_slices(scans.spacing_mm)
     if config.takes_single_slices:  # SAT's encoder, whose strides are not planned
         is_2d = is_very_thick
     elif config.unet.kernels == "auto":

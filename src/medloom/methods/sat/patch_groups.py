@@ -12,7 +12,7 @@ import numpy as np
 from medloom.core.errors import UserError
 from medloom.core.settings import Shape, Tree, resolved
 from medloom.data.labels import label_key
-from medloom.data.preprocessing.fingerprint import ANISOTROPY_THRESHOLD, fit_patch_size
+from medloom.data.preprocessing.fingerprint import fit_patch_size, has_very_thick_slices
 from medloom.data.preprocessing.protocols import protocol_index
 from medloom.data.preprocessing.resample_channels import ResampleChannels
 from medloom.data.preprocessing.volumes import CachedVolume
@@ -62,7 +62,7 @@ def plan_protocol_crops(config: SatConfig, scans: Sequence[CachedVolume]) -> Tre
     for index, protocol in enumerate(protocols):
         spacing, voxels = np.array(protocol.spacing_mm), config.crop_voxels
         shape = np.median(shapes[index] or [protocol.scan_size_mm / spacing], axis=0)
-        if config.unet.residual and spacing.max() > ANISOTROPY_THRESHOLD * np.median(spacing):
+        if config.unet.residual and has_very_thick_slices(protocol.spacing_mm):
             shape[spacing.argmax()], voxels = 1, voxels // SLICE_REDUCTION
         shape = np.minimum(shape, MAX_ELONGATION * voxels ** (1 / (shape > 1).sum()))
         sizes.append(planned_patch_size(shape.tolist(), voxels, config))

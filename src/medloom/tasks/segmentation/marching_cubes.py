@@ -7,7 +7,7 @@ along the three axes, in eighths of a voxel's face.
 
 import json
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.resources import files
 
 import numpy as np
@@ -24,9 +24,13 @@ def cell_areas(spacing_mm: tuple[float, ...]) -> Array:
     """Returns the area for each code."""
     if len(spacing_mm) == 2:
         return np.array([_contour_length(code, *spacing_mm) for code in range(16)])
-    cells = json.loads(files(__package__).joinpath("marching_cubes.json").read_bytes())
     eighths = math.prod(spacing_mm) / np.array(spacing_mm) / 8
-    return np.array([sum(math.hypot(*eighths * sides) for sides in cell) for cell in cells])
+    return np.array([sum(math.hypot(*eighths * sides) for sides in cell) for cell in _cells()])
+
+
+@cache
+def _cells() -> list[list[list[int]]]:
+    return json.loads(files(__package__).joinpath("marching_cubes.json").read_bytes())
 
 
 def _contour_length(code: int, height: float, width: float) -> float:
