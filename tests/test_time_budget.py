@@ -1,6 +1,7 @@
 """`--minutes` holds when the machine's speed changes, and such a run can be repeated exactly."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import medloom
+from medloom.engine.deadline import Deadline
 from medloom.engine.pace import schedule_position
 from medloom.engine.settings import TrainSettings
 from medloom.engine.trainer import Trainer
@@ -38,6 +40,18 @@ def test_a_new_length_changes_no_step_that_was_taken(steps, changes):
         after = positions(steps := step + left, earlier)
         assert after[: step + 1] == before[: step + 1]
         assert after == sorted(after) and after[-1] < first
+
+
+def test_a_run_that_is_out_of_time_still_finishes_its_schedule(monkeypatch):
+    settings = TrainSettings(steps=5000, minutes=10, validate_every=5000)
+    trainer = SimpleNamespace(settings=settings, steps=5000, evaluating_s=0, last_validation_s=0)
+    trainer.method = SimpleNamespace(schedule=lambda given: given)
+    deadline = Deadline(time.time(), 0.125, 0, 0, 0, 0)
+    for step in (4000, 4200):
+        monkeypatch.setattr(time, "perf_counter", lambda step=step: step * 0.125)
+        changes = deadline.changes(trainer, step)
+    assert changes["steps"] == 4200 + 48  # 1% of ten minutes, at eight steps a second
+    assert positions(changes["steps"], changes["earlier_lengths"])[-1] > 4980
 
 
 @pytest.mark.parametrize("later_step_s", [20, 5])

@@ -49,14 +49,16 @@ class Deadline:
             self.closing_s + self.between_stages_s * stages_left / max(last, 1)
         )
         left_s = self.unix_time - time.time() - reserved_s
+        tolerated = TOLERANCE * 60 * (settings.minutes or 0) / step_s
+        # A run that is out of time still takes a few steps, in which its learning rate decays.
+        fewest = max(1, min(planned - step, int(tolerated)))
 
         def steps_that_fit(steps: int) -> int:
             every = resolved(settings.validate_every)
             later = range((step // every + 1) * every, steps, every)
             count = sum(validates_after(settings, n, steps) for n in later)
             count += 1 + self.closing_validations
-            return step + max(1, int((left_s - count * validation_s) / step_s))
+            return step + max(fewest, int((left_s - count * validation_s) / step_s))
 
         steps = steps_that_fit(steps_that_fit(planned))
-        is_close = abs(steps - planned) * step_s <= TOLERANCE * 60 * (settings.minutes or 0)
-        return planned if is_close else steps
+        return planned if abs(steps - planned) <= tolerated else steps
