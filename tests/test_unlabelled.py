@@ -22,6 +22,7 @@ from support.runs import crashing_at, training_of
 
 SETTINGS = TINY["segment-small"]
 USE = SETTINGS | {"unlabelled": "use", "self_training.max_scans": None}
+CHECKED = USE | {"self_training.min_teacher_dice": 0.1}
 FIRST_SEED = 100
 """These phantoms are not those that the shared segmenter has learnt."""
 
@@ -61,6 +62,20 @@ def test_a_stage_learns_from_the_teachers_most_confident_masks(study, segmenter)
         sizes = np.array([*scan.sizes().values()]) * np.prod(scan.spacing_mm)
         np.testing.assert_allclose(sizes, true_ml, rtol=0.25)
         assert scan.image()[0][scan.mask() == 1].min() > scan.image()[0][scan.mask() == 2].max()
+
+
+@pytest.mark.parametrize(("is_trained", "count"), [(True, 2), (False, 0)])
+def test_auto_takes_pseudo_labels_only_from_a_teacher_that_fits_its_masks(
+    study, segmenter, capsys, is_trained, count
+):
+    settings = SETTINGS | {"init": str(segmenter), "adapt": "fine-tune", "steps": 4000}
+    training = training_of("segment-small", study, settings)
+    network = training.build_network().eval()
+    with torch.no_grad():
+        network.heads[0].weight.mul_(is_trained)
+        training.begin_stage(network, 1, is_resumed=False)
+    assert len(training.sampler.scans) == len(training.summed_weights) == 2 + count
+    assert ("learns from those alone" in capsys.readouterr().err) != is_trained
 
 
 def test_empty_masks_are_ranked_apart_and_a_mask_without_confidence_is_never_used():
@@ -105,7 +120,7 @@ def test_a_run_records_and_reports_the_unlabelled_scans_and_resumes_exactly(
     study, segmenter, tmp_path, monkeypatch
 ):
     train = partial(
-        medloom.train, "segment-small", study, steps=9, save_every=1, set=USE, init=segmenter
+        medloom.train, "segment-small", study, steps=9, save_every=1, set=CHECKED, init=segmenter
     )
     whole = train(tmp_path / "whole").run
     for step in (1, 3, 5, 7):  # within each stage, and at the start of one
@@ -171,7 +186,7 @@ def test_labelled_patients_hides_the_other_masks_and_a_new_mask_is_used(phantoms
 def test_two_processes_and_gradient_accumulation_match_one_pass(
     in_two_processes, study, segmenter, tmp_path
 ):
-    settings = USE | {"batch_size": 5, "steps": 5, "validate_every": 5, "precision": "fp64"}
+    settings = CHECKED | {"batch_size": 5, "steps": 5, "validate_every": 5, "precision": "fp64"}
     train = partial(medloom.train, "segment-small", study, init=segmenter)
     [two] = in_two_processes(
         [partial(train, tmp_path / "2", set=settings | {"micro_batch_size": 3})]

@@ -5,7 +5,8 @@ one, the network so far becomes the teacher, and segments the unlabelled scans w
 The most reliable pseudo-labels then join the labelled scans, under the same strong augmentation.
 
 The paper judges reliability by the agreement of several checkpoints, and trains each stage from
-new weights. To save time, it is the teacher's confidence here, and the weights carry over.
+new weights. To save time, it is the teacher's confidence here, and the weights carry over. A
+teacher that does not yet fit the labelled scans is not used.
 """
 
 import math
@@ -22,6 +23,7 @@ from medloom.core.settings import resolved
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.training_data import TrainingData
 from medloom.data.unlabelled import cache_unlabelled
+from medloom.engine.batches import evenly_spaced
 from medloom.engine.method import Validation
 from medloom.engine.settings import ScheduleSettings
 from medloom.inference.model import Ensemble
@@ -47,6 +49,8 @@ from medloom.tasks.segmentation.task import Segmentation
 TEACHER = "teacher"
 """The teacher is a part of the network being trained, so that checkpoints hold it."""
 TEACHER_OVERLAP = 0.25
+CHECKED_SCANS = 4
+"""The number of labelled scans on which a teacher is scored."""
 MIN_MASKS = 2
 """The number of training masks needed to conclude that a structure has a single component."""
 
@@ -89,17 +93,34 @@ class SegmentTraining(SupervisedTraining):
             return
         if not (is_resumed or part):
             _update_teacher(network)
-        candidates = pseudo_label(self._teacher(network), self.unlabelled, config.precision)
+        teacher = self._teacher(network)
+        scans = self.unlabelled if self._can_teach(teacher) else ()
+        candidates = pseudo_label(teacher, scans, config.precision)
         self._reliable = most_reliable(candidates, config.self_training.fractions[done - 1])
         added = [scan for _, scan in self._reliable]
         self.sampler = PatchSampler(config, data, self.info.nesting, added)
         self.train_size = len(self.sampler.scans)
         self.summed_weights = mixture_weights(data.train, added, config).cumsum()
-        ratios = size_ratios(data.train, added, data.labels).values()
+        if candidates:
+            self._announce(added, len(candidates))
+
+    def _can_teach(self, teacher: Segmentation) -> bool:
+        """Every process calls it."""
+        if not (needed := resolved(self.config.self_training.min_teacher_dice)):
+            return True
+        scans = [scan for scan in self.data.train if scan.checked.stats.mask_values]
+        cases = teacher.from_cache([scans[n] for n in evenly_spaced(len(scans), CHECKED_SCANS)])
+        dice = teacher.monitor(cases, teacher.score_cases(cases))[0].get("dice", 0)
+        outcome = "" if dice >= needed else f" Below {needed:g}, it learns from those alone."
+        note(f"The model has a Dice of {dice:.3f} on its training masks.{outcome}")
+        return dice >= needed
+
+    def _announce(self, added: Sequence[CachedVolume], candidates: int) -> None:
+        ratios = size_ratios(self.data.train, added, self.data.labels).values()
         sizes = (
             f" Their structures have {min(ratios):.0%} to {max(ratios):.0%} of the labelled size."
         )
-        scans = f"{len(added):,} of {counted(len(candidates), 'scan')}"
+        scans = f"{len(added):,} of {counted(candidates, 'scan')}"
         note(f"Adding the pseudo-labels of {scans}.{sizes if added else ''}")
 
     def seconds_between_stages(self, network: nn.Module) -> float:

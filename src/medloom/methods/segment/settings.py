@@ -30,6 +30,8 @@ class SelfTrainingSettings(Settings):
     """Maximum number of unlabelled scans. `auto` is as many as the run has time for."""
     fractions: tuple[Annotated[float, Field(gt=0, le=1)], ...] = (0.5, 0.8)
     """Fraction of the pseudo-labels that each stage after the supervised one learns from."""
+    min_teacher_dice: Fraction | Auto = 0.0
+    """Dice on its own training masks that a teacher needs. `auto` is 0 with `unlabelled=use`."""
     labelled_share: Fraction = 0.35
     """Minimum fraction of the patches that come from labelled scans."""
 

@@ -15,6 +15,8 @@ MIN_EPOCHS = 200
 """With fewer patches from each labelled scan, the time is better spent on those scans."""
 MIN_PASSES = 50
 """The patches must also cover each labelled scan this often, or the first teacher is unfinished."""
+MIN_TEACHER_DICE = 0.85
+"""A network that fits its own training masks less well lacks time, not data."""
 LABELLING_FRACTION = 0.2
 """Pseudo-labelling may take about this fraction of the compute."""
 LABELLING_COST = 0.7
@@ -28,6 +30,8 @@ def plan_unlabelled(
     config: SegmentConfig, data: TrainingData[CachedVolume], epochs: float
 ) -> SegmentConfig:
     """`epochs` is the number of patches that a supervised run takes from each labelled scan."""
+    min_dice = MIN_TEACHER_DICE if config.unlabelled == "auto" else 0.0
+    config = config.filled({"self_training": {"min_teacher_dice": min_dice}})
     if config.unlabelled == "auto" and data.unlabelled:
         if reason := _reason_against(config, data, epochs):
             scans = counted(len(data.unlabelled), "training scan")

@@ -24,6 +24,7 @@ labelled_scans: 0.67
 unlabelled: auto
 self_training:
   max_scans: auto
+  min_teacher_dice: auto
 any_orientation: auto
 find_orientation: auto
 swapped_labels: auto
