@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 
@@ -13,6 +14,7 @@ import SimpleITK as sitk
 import torch
 
 import medloom
+from medloom.core import console
 from medloom.data.frames import saved_as_table
 from medloom.tasks.results import PredictResult
 
@@ -178,3 +180,11 @@ def test_a_missing_tracker_names_its_extra(pictures, tmp_path, monkeypatch):
     with pytest.raises(medloom.UserError, match=r"medloom\[wandb\]"):
         tracked("wandb", pictures, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_progress_in_a_notebook_is_plain_lines(monkeypatch, capsys, recwarn):
+    monkeypatch.setattr(console, "Console", partial(console.Console, force_jupyter=True))
+    monkeypatch.setattr(console, "LOG_LINE_EVERY_S", -1)
+    with console.progress("Reading", 1) as advance:
+        advance("")
+    assert capsys.readouterr().err == "Reading 1/1, 0:00:00 left\n" and not recwarn

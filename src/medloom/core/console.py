@@ -91,12 +91,12 @@ def progress(
 ) -> Iterator[Callable[..., None]]:
     """Yields a function to call after each unit of work, with a short status and any new total.
 
-    A terminal shows a bar with the time left; a log file gets an occasional line.
+    A terminal shows a bar with the time left; a notebook or a log file gets an occasional line.
     """
     console, shown = Console(stderr=True), shown and ranks.is_first()
     if ranks.is_in_shard():
         title += f" (the first of {ranks.world_size()} processes)"
-    live = console.is_terminal or console.is_jupyter
+    live = console.is_terminal and not console.is_jupyter  # a bar there would need ipywidgets
     bar = Progress(
         TextColumn(title),
         BarColumn(),
