@@ -76,6 +76,10 @@ def test_auto_takes_pseudo_labels_only_from_a_teacher_that_fits_its_masks(
         training.begin_stage(network, 1, is_resumed=False)
     assert len(training.sampler.scans) == len(training.summed_weights) == 2 + count
     assert ("learns from those alone" in capsys.readouterr().err) != is_trained
+    assert network.teacher.is_accepted == is_trained
+    with torch.no_grad():
+        training.begin_stage(network, 2, is_resumed=False)
+    assert ("on its training masks" in capsys.readouterr().err) != is_trained
 
 
 def test_empty_masks_are_ranked_apart_and_a_mask_without_confidence_is_never_used():

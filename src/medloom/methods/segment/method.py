@@ -14,6 +14,7 @@ import time
 from collections.abc import Sequence
 from copy import deepcopy
 
+import torch
 from torch import Tensor, nn
 
 from medloom.core import ranks
@@ -48,6 +49,8 @@ from medloom.tasks.segmentation.task import Segmentation
 
 TEACHER = "teacher"
 """The teacher is a part of the network being trained, so that checkpoints hold it."""
+ACCEPTED = "is_accepted"
+"""Whether a teacher has passed its check. Its students see fewer labelled patches, and need not."""
 TEACHER_OVERLAP = 0.25
 CHECKED_SCANS = 4
 """The number of labelled scans on which a teacher is scored."""
@@ -74,7 +77,8 @@ class SegmentTraining(SupervisedTraining):
     def build_network(self) -> nn.Module:
         network = super().build_network()
         if self.unlabelled:
-            network.add_module(TEACHER, deepcopy(network).requires_grad_(False))
+            network.add_module(TEACHER, teacher := deepcopy(network).requires_grad_(False))
+            teacher.register_buffer(ACCEPTED, torch.tensor(False))
         return network
 
     def model_weights(self, network: nn.Module) -> dict[str, Tensor]:
@@ -93,9 +97,9 @@ class SegmentTraining(SupervisedTraining):
             return
         if not (is_resumed or part):
             _update_teacher(network)
-        teacher = self._teacher(network)
-        scans = self.unlabelled if self._can_teach(teacher) else ()
-        candidates = pseudo_label(teacher, scans, config.precision)
+        teacher, is_accepted = self._teacher(network), network.get_buffer(f"{TEACHER}.{ACCEPTED}")
+        is_accepted.fill_(bool(is_accepted) or self._can_teach(teacher))
+        candidates = pseudo_label(teacher, self.unlabelled if is_accepted else (), config.precision)
         self._reliable = most_reliable(candidates, config.self_training.fractions[done - 1])
         added = [scan for _, scan in self._reliable]
         self.sampler = PatchSampler(config, data, self.info.nesting, added)
@@ -154,7 +158,7 @@ class SegmentTraining(SupervisedTraining):
 
 def _update_teacher(network: nn.Module) -> None:
     teacher, state = network.get_submodule(TEACHER), network.state_dict()
-    teacher.load_state_dict({key: state[key] for key in teacher.state_dict()})
+    teacher.load_state_dict({key: state.get(key, own) for key, own in teacher.state_dict().items()})
 
 
 TRAINING = SegmentTraining

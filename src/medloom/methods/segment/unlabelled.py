@@ -15,7 +15,7 @@ MIN_EPOCHS = 200
 """With fewer patches from each labelled scan, the time is better spent on those scans."""
 MIN_PASSES = 50
 """The patches must also cover each labelled scan this often, or the first teacher is unfinished."""
-MIN_TEACHER_DICE = 0.85
+MIN_TEACHER_DICE = 0.9
 """A network that fits its own training masks less well lacks time, not data."""
 LABELLING_FRACTION = 0.2
 """Pseudo-labelling may take about this fraction of the compute."""
