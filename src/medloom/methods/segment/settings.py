@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from medloom.core.settings import Auto, Count, Fraction, Settings
+from medloom.core.settings import Auto, Count, Fraction, Settings, Shape
 from medloom.inference.settings import SlidingWindowSettings
 from medloom.methods.planning.settings import PlannedRunConfig
 from medloom.methods.settings import (
@@ -15,12 +15,17 @@ from medloom.methods.settings import (
 )
 
 
+class PlannedWindowSettings(SlidingWindowSettings):
+    size: Shape | Auto | None = None
+    """Patch size for inference, if not `crop`. `auto` is a whole slice for a 2D U-Net."""
+
+
 class SegmentModel(EncoderChoice, VolumeModelSettings, ImageModelSettings):
     network: Literal["unet", "hybrid", "sat", "timm", "transformers"] = "hybrid"
     """Architecture: a U-Net, HySparK's, SAT's, or a library's 2D `backbone`. `--init` sets it."""
     supervised_scales: Count = 1
     """Deep supervision: the number of decoder scales with a loss. Its weight halves at each."""
-    window: SlidingWindowSettings = SlidingWindowSettings()
+    window: PlannedWindowSettings = PlannedWindowSettings()
     find_orientation: bool | Auto = False
     """Orientation search: whether thick slices are turned to where the model is most confident."""
 

@@ -31,6 +31,7 @@ from medloom.methods.segment.sampling import PatchSampler, scan_weights
 from medloom.methods.segment.settings import SegmentConfig, SegmentModel
 from medloom.methods.segment.supervision import BatchDice, summed_losses
 from medloom.methods.segment.unlabelled import plan_unlabelled
+from medloom.methods.segment.window import plan_window
 from medloom.networks.encoders.base import Encoder
 from medloom.networks.encoders.families import ENCODERS, IMAGE_ENCODERS, encoder_of
 from medloom.networks.encoders.hybrid import HybridEncoder
@@ -88,6 +89,7 @@ class SupervisedTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
         channels, classes = len(data.train[0].checked.stats.modalities), len(data.labels) + 1
         memory_gb = partial(segmenter_memory_gb, channels=channels, classes=classes)
         config, steps = plan_training(config, scans, Resources.of(config), memory_gb)
+        config = plan_window(config, data)
         epochs = steps * resolved(config.batch_size) / len(data.train)
         return plan_augmentation(plan_unlabelled(config, data, epochs), data, epochs).tree()
 

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 from medloom.core.settings import Shape
+from medloom.data.augmentation.patches import PatchLocation
 from medloom.data.turns import quarter_turns
 from medloom.inference.settings import SlidingWindowSettings
 from medloom.inference.sliding_window import sliding_window
@@ -46,9 +48,17 @@ class Turned(Segmenter):
 
 @torch.no_grad()
 def best_turn(
-    network: Segmenter, voxels: Array, patch_size: Shape, slice_axis: int, batch: int
+    network: Segmenter,
+    voxels: Array,
+    patch_size: Shape,
+    slice_axis: int,
+    batch: int,
+    window_size: Shape | None = None,
 ) -> Array | None:
-    """Tries a few slices of (C, X, Y, Z) voxels. None means that no rotation is needed."""
+    """Tries a few slices of (C, X, Y, Z) voxels. None means that no rotation is needed.
+
+    With a `window_size`, one pass finds the foreground, and only a patch around that is rotated.
+    """
     slices, depth = voxels.shape[1 + slice_axis], patch_size[slice_axis]
     if depth == 1:  # on the middle slice alone, a 2D network is often confident and wrong
         chosen = np.unique(slices * np.arange(1, 4) // 4)
@@ -56,6 +66,9 @@ def best_turn(
         chosen = np.arange(slices)[max(0, slices - depth) // 2 :][:depth]
     slab = torch.from_numpy(voxels.take(chosen, 1 + slice_axis)).to(next(network.parameters()))
     turns, window = quarter_turns(slice_axis), SlidingWindowSettings(overlap=0, batch=batch)
+    if window_size:
+        logits = torch.stack([*sliding_window(network, slab, window_size, window)])
+        slab = slab[:, *_around_foreground(logits, patch_size, slice_axis)]
     confidences = []
     for turn in turns:
         turned = Turned(network, turn)
@@ -65,6 +78,20 @@ def best_turn(
     best = int(np.argmax(confidences))
     min_gain = max(MIN_GAIN, MIN_RELATIVE_GAIN * (1 - confidences[best]))
     return turns[best] if confidences[best] > confidences[0] + min_gain else None
+
+
+def _around_foreground(logits: Tensor, patch_size: Shape, slice_axis: int) -> list[slice]:
+    """Returns a patch's box through all slices of (X, Y, Z, classes) logits, or all if empty."""
+    box = [slice(None)] * 3
+    foreground = (logits.argmax(-1) > 0).sum(slice_axis, keepdim=True).float().cpu().numpy()
+    if foreground.any():
+        # The peak of the density, unlike the centroid, is not moved by stray voxels.
+        density = gaussian_filter(foreground, np.floor_divide(patch_size, 8), mode="constant")
+        peak = np.array(np.unravel_index(density.argmax(), density.shape))
+        starts = PatchLocation.around(peak, density.shape, patch_size).start
+        for axis in {0, 1, 2} - {slice_axis}:
+            box[axis] = slice(starts[axis], starts[axis] + patch_size[axis])
+    return box
 
 
 def _confidence(probabilities: Tensor) -> float:

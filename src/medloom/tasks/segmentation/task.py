@@ -103,11 +103,17 @@ class MeanDice(PrimaryMetric):
         return estimate(np.stack([*values.values()], axis=1), self.patients)
 
 
+class SegmentationModel(LoadedModel):
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.settings.window.size or super().input_shape
+
+
 class Segmentation(MaskTask[LoadedModel, list[Planes]]):
     """An output holds one stream of logits for each model."""
 
     model_kind, target = "a segmentation model", LabelMapTarget()
-    flags, primary_metric = ("tta", "separate", "format"), MeanDice
+    flags, primary_metric, model_class = ("tta", "separate", "format"), MeanDice, SegmentationModel
 
     def __init__(self, models: Ensemble[LoadedModel], options: Options) -> None:
         super().__init__(models, options)
@@ -144,16 +150,17 @@ class Segmentation(MaskTask[LoadedModel, list[Planes]]):
         network, settings, turn = model.network, model.settings, None
         assert isinstance(network, Segmenter)
         patch_size, window = resolved(settings.crop), settings.window
+        window_size = window.size or patch_size
         if settings.find_orientation:
             slice_axis = settings.preparation.slice_axis
-            turn = best_turn(network, scan.array, patch_size, slice_axis, window.batch)
+            turn = best_turn(network, scan.array, patch_size, slice_axis, window.batch, window.size)
         if self.options.tta:
             axis = model.preprocessor.left_right_axis
             network = FlipTTA(network, [*self.labels.values()], axis, model.info.flipped_axes)
         if turn is not None:
             network = Turned(network, turn)
-            patch_size = network.patch_size(patch_size)
-        yield from logit_planes(network, scan.volume, scan.original_grid, patch_size, window)
+            window_size = network.patch_size(window_size)
+        yield from logit_planes(network, scan.volume, scan.original_grid, window_size, window)
 
     def average(self, outputs: Sequence[list[Planes]]) -> list[Planes]:
         return [*chain(*outputs)]  # `most_probable` averages them plane by plane

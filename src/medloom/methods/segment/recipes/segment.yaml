@@ -53,6 +53,7 @@ schedule:
   shape: polynomial
   warmup: 0.04
 window:
+  size: auto
   batch: 1
 for_images:
   min_batch_size: 12

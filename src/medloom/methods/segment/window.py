@@ -1,0 +1,34 @@
+"""Plans the patch size for inference, which may be larger than that for training."""
+
+import numpy as np
+
+from medloom.core.errors import UserError
+from medloom.core.settings import resolved
+from medloom.data.preprocessing.volumes import CachedVolume
+from medloom.data.training_data import TrainingData
+from medloom.methods.segment.settings import SegmentConfig
+
+MAX_GROWTH = 3
+"""A window is at most this many patches wide, which needs less memory than a training step."""
+
+
+def plan_window(config: SegmentConfig, data: TrainingData[CachedVolume]) -> SegmentConfig:
+    """A 2D network predicts whole slices of a volume, so that no voxel is computed twice."""
+    patch_size, multiple = np.array(resolved(config.crop)), np.array(config.patch_size_multiple)
+    # The statistics of instance normalisation would change with the size of the input.
+    takes_any_size = config.network == "unet" and config.unet.normalisation == "weight"
+    in_plane, size = patch_size > 1, patch_size
+    if takes_any_size and data.dimensions == 3 and not in_plane.all():
+        side = max(max(np.compress(in_plane, scan.shape)) for scan in data.train)
+        whole = np.ceil(side / multiple).astype(int) * multiple
+        size = np.where(in_plane, whole.clip(patch_size, MAX_GROWTH * patch_size), 1)
+    config = config.filled({"window": {"size": size.tolist() if any(size > patch_size) else None}})
+    if given := resolved(config.window.size):
+        if data.dimensions == 2:
+            raise UserError("window.size is for volumes. For 2D images, set crop.")
+        if any(given % multiple) or any(given < patch_size):
+            raise UserError(
+                f"window.size is {list(given)}, but this network needs multiples of "
+                f"{multiple.tolist()}, and at least the patch size, {patch_size.tolist()}."
+            )
+    return config
