@@ -87,8 +87,10 @@ class SegmentTraining(SupervisedTraining):
 
     def schedule(self, given: ScheduleSettings) -> ScheduleSettings:
         """Each stage has a whole schedule, since a teacher that has not converged teaches badly."""
-        rounds = 1 + len(self.config.self_training.fractions) * bool(self.unlabelled)
-        return given.model_copy(update={"stages": given.stages * rounds})
+        settings = self.config.self_training
+        scaled = [stage.changed({"peak": stage.peak * settings.peak}) for stage in given.stages]
+        later = scaled * len(settings.fractions) if self.unlabelled else []
+        return given.model_copy(update={"stages": (*given.stages, *later)})
 
     def begin_stage(self, network: nn.Module, stage: int, is_resumed: bool) -> None:
         config, data = self.config, self.data

@@ -44,7 +44,7 @@ class PatchSampler:
 
     def draw(self, case: int, rng: np.random.Generator) -> Batch:
         config, scan = self.config, self.scans[case]
-        centre = scan.draw_centre(labelled=rng.random() < config.foreground, rng=rng)
+        centre = self._draw_centre(scan, rng)
         patch_size, orientation = resolved(config.crop), scan.checked.case.orientation
         turn = None if self.turns is None else self.turns[case]
         if config.any_orientation and config.preparation.slice_axis is not None:
@@ -60,6 +60,19 @@ class PatchSampler:
         sample = patches.patch_sample(scan.image(), location, config.augment, rng)
         sample["classes"] = torch.from_numpy(classes.astype(np.float32)[values.numpy()])
         return sample | ({"known": torch.from_numpy(known)} if self.is_partly_labelled else {})
+
+    def _draw_centre(self, scan: CachedVolume, rng: np.random.Generator) -> Array:
+        config = self.config
+        is_labelled = rng.random() < config.foreground
+        centre = scan.draw_centre(is_labelled, rng)
+        is_sliced = np.equal(resolved(config.crop), 1) & np.greater(scan.shape, 1)
+        if is_labelled and config.slice_jitter and is_sliced.any():
+            # A 2D network must also see the slices just beyond a structure, which resemble it.
+            reach = (
+                is_sliced * (rng.random() < config.slice_jitter) * (scan.labelled_sides() + 1) // 2
+            )
+            return centre + rng.integers(-reach, reach, endpoint=True)
+        return centre
 
     def _classes(self, scan: CachedVolume) -> Array:
         """Returns a lookup table from the values of the scan's mask to class indices."""

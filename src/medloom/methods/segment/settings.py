@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from medloom.core.settings import Auto, Count, Fraction, Settings, Shape
+from medloom.core.settings import Auto, Count, Fraction, Positive, Settings, Shape
 from medloom.inference.settings import SlidingWindowSettings
 from medloom.methods.planning.settings import PlannedRunConfig
 from medloom.methods.settings import (
@@ -35,6 +35,8 @@ class SelfTrainingSettings(Settings):
     """Maximum number of unlabelled scans. `auto` is as many as the run has time for."""
     fractions: tuple[Annotated[float, Field(gt=0, le=1)], ...] = (0.5, 0.8)
     """Fraction of the pseudo-labels that each stage after the supervised one learns from."""
+    peak: Positive = 1
+    """Learning rate multiplier for the stages after the supervised one."""
     min_teacher_dice: Fraction | Auto = 0.0
     """Dice on its own training masks that a teacher needs. `auto` is 0 with `unlabelled=use`."""
     labelled_share: Fraction = 0.35
@@ -54,6 +56,8 @@ class SegmentConfig(SegmentModel, PlannedRunConfig, AdaptedRunConfig):
 
     foreground: Fraction = 0.5
     """Foreground oversampling: the fraction of patches that are centred on a labelled voxel."""
+    slice_jitter: Fraction = 0
+    """Fraction of those patches that move to a nearby slice, if they are one slice thick."""
     labelled_scans: Fraction = 0
     """Minimum fraction of patches from scans whose mask is not empty."""
     batch_dice: bool = False

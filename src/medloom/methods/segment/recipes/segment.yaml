@@ -20,10 +20,13 @@ unet:
 supervised_scales: 4
 batch_dice: true
 foreground: 0.5
+slice_jitter: 0.6
 labelled_scans: 0.67
 unlabelled: auto
 self_training:
   max_scans: auto
+  fractions: [0.8]
+  peak: 0.4
   min_teacher_dice: auto
 any_orientation: auto
 find_orientation: auto
