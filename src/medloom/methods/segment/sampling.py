@@ -66,11 +66,10 @@ class PatchSampler:
         is_labelled = rng.random() < config.foreground
         centre = scan.draw_centre(is_labelled, rng)
         is_sliced = np.equal(resolved(config.crop), 1) & np.greater(scan.shape, 1)
-        if is_labelled and config.slice_jitter and is_sliced.any():
+        may_move = is_labelled and config.slice_jitter and is_sliced.any()
+        if may_move and rng.random() < config.slice_jitter:
             # A 2D network must also see the slices just beyond a structure, which resemble it.
-            reach = (
-                is_sliced * (rng.random() < config.slice_jitter) * (scan.labelled_sides() + 1) // 2
-            )
+            reach = is_sliced * np.ceil(scan.labelled_sides() / 2).astype(int)
             return centre + rng.integers(-reach, reach, endpoint=True)
         return centre
 

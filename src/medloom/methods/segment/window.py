@@ -19,7 +19,7 @@ def plan_window(config: SegmentConfig, data: TrainingData[CachedVolume]) -> Segm
     takes_any_size = config.network == "unet" and config.unet.normalisation == "weight"
     in_plane, size = patch_size > 1, patch_size
     if takes_any_size and data.dimensions == 3 and not in_plane.all():
-        side = max(max(np.compress(in_plane, scan.shape)) for scan in data.train)
+        side = np.median([np.compress(in_plane, scan.shape).max() for scan in data.train])
         whole = np.ceil(side / multiple).astype(int) * multiple
         size = np.where(in_plane, whole.clip(patch_size, MAX_GROWTH * patch_size), 1)
     config = config.filled({"window": {"size": size.tolist() if any(size > patch_size) else None}})
