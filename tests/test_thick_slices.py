@@ -15,8 +15,10 @@ from scipy.spatial.transform import Rotation
 from timm.layers import ScaledStdConv2d
 
 import medloom
+from medloom.core.errors import UserError
 from medloom.engine.batches import collate_samples
 from medloom.io.volume import Volume
+from medloom.methods.loading import load_model
 from medloom.networks.heads import Segmenter
 from medloom.networks.ops.convolutions import Conv, ConvTranspose, StandardisedConv
 from medloom.networks.ops.norms import InstanceNorm
@@ -220,6 +222,92 @@ def test_the_orientation_search_undoes_any_turn(turn):
     turned = orientation.Turned(network, np.eye(3) if found is None else found)
     assert turned.patch_size((6, 10, 2)) == voxels.shape[1:]
     assert turned(torch.tensor(voxels.copy())[None])[0, 1].eq(5).all()
+
+
+@given(st.integers(0, 7), st.integers(0, 24), st.integers(0, 24))
+def test_the_search_around_the_foreground_undoes_any_turn_anywhere(turn, x, y):
+    """This network finds bright pixels, and is confident only where they brighten along x and y."""
+
+    class Slopes(Segmenter):
+        heads, sizes = (torch.nn.Identity(),), set()
+
+        def decode(self, volumes, cached=()):
+            self.sizes.add(volumes.shape[2:])
+            rises = [volumes - volumes.roll(1, axis) for axis in (2, 3)]
+            is_upright = ((rises[0] == 1) & (rises[1] == 2)).flatten(1).any(1).view(-1, 1, 1, 1, 1)
+            return [torch.cat([0 * volumes, torch.where(volumes > 0, 1 + 4 * is_upright, -9)], 1)]
+
+    network, voxels = Slopes(), np.zeros((1, 32, 32, 4), np.float32)
+    network.weight = torch.nn.Parameter(torch.zeros(()))
+    voxels[0, x : x + 4, y : y + 4] = 10 + np.add.outer(np.arange(4), 2 * np.arange(4))[..., None]
+    voxels[0, 31, 31] = 1  # a stray pixel
+    voxels = np.rot90(np.rot90(voxels, 2 * (turn // 4), (1, 3)), turn, (1, 2)).copy()
+    found = orientation.best_turn(network, voxels, (8, 8, 1), 2, batch=1, window_size=(32, 32, 1))
+
+    assert network.sizes == {(32, 32, 1), (8, 8, 1)}
+    turned = orientation.Turned(network, np.eye(3) if found is None else found)
+    assert turned(torch.tensor(voxels)[None]).max() == 5
+
+
+SLICED = SETTINGS | {"crop": [8, 8, 1], "find_orientation": False, "any_orientation": False}
+
+
+@pytest.mark.parametrize(
+    ("changes", "size"),
+    [
+        ({}, (22, 22, 1)),
+        ({"crop": [4, 4, 1]}, (12, 12, 1)),
+        ({"crop": [24, 24, 1]}, None),
+        ({"crop": [8, 8, 4]}, None),
+        ({"unet.normalisation": "instance"}, None),
+        ({"window.size": [16, 10, 1]}, (16, 10, 1)),
+    ],
+)
+def test_only_a_2d_network_without_instance_norm_gets_a_larger_window(oblique, changes, size):
+    settings = SLICED | {"preparation.slice_axis": 2} | changes
+    assert training_of("segment-small", oblique, settings).config.window.size == size
+
+
+@pytest.mark.parametrize("size", [[9, 8, 1], [6, 8, 1]])
+def test_a_window_that_the_network_cannot_take_is_refused(oblique, size):
+    settings = SLICED | {"preparation.slice_axis": 2, "window.size": size}
+    with pytest.raises(UserError, match=r"needs multiples of \[2, 2, 1\], and at least"):
+        training_of("segment-small", oblique, settings)
+
+
+def test_a_prediction_is_one_pass_over_each_slice_and_an_export_takes_that_size(tmp_path):
+    data = write_hearts(tmp_path / "data", Rotation.identity(9))
+    settings = SLICED | {"postprocessing": "none", "validate_every": 30}
+    run = medloom.train("segment-small", data, tmp_path / "run", steps=30, set=settings).run
+    scan = data / "val" / "images" / "8.nii"
+    medloom.predict(run, scan, tmp_path / "masks", probabilities=True, precision="fp32")
+
+    voxels = voxels_of(scan)
+    normalised = torch.tensor((voxels - voxels.mean()) / voxels.std())
+    with torch.no_grad():
+        expected = medloom.load(run)(normalised[None, None]).softmax(1)[0, 1]
+    actual = voxels_of(tmp_path / "masks" / "8" / "1.probability.nii.gz")
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+    assert load_model(run, "cpu", "fp32").example_inputs(1) == {"images": (1, 1, 20, 20, 1)}
+
+
+@pytest.mark.parametrize(("jitter", "labelled"), [(0, 1), (0.6, 0.4 + 0.6 * 9 / 15), (1, 9 / 15)])
+def test_slice_jitter_shows_the_slices_just_beyond_a_structure(tmp_path, jitter, labelled):
+    """Each of 3 labelled slices moves by −2 to 2, and 9 of those 15 moves end on one of them."""
+    mask = np.zeros((8, 8, 15), np.uint8)
+    mask[2:6, 2:6, 6:9] = 1
+    for n, split in enumerate(["train", "val"]):
+        image = np.random.default_rng(n).uniform(0.9, 1.1, mask.shape) + np.arange(15) * 10
+        for kind, voxels in {"images": image.astype(np.float32), "labels": mask}.items():
+            save(tmp_path / split / kind / f"{n}.nii", voxels, tilted(Rotation.identity()))
+    still = {"foreground": 1, "slice_jitter": jitter, "augment": {"warp": 0, "elastic": 0}}
+    training, rng = training_of("segment-small", tmp_path, SLICED | still), np.random.default_rng(0)
+    samples = [training.sampler.draw(0, rng) for _ in range(400)]
+
+    depths = training.data.train[0].image()[0].mean((0, 1))
+    drawn = {abs(depths - sample["voxels"].mean().item()).argmin() for sample in samples}
+    assert drawn == {*(range(4, 11) if jitter else range(6, 9))}
+    assert np.mean([s["classes"].any() for s in samples]) == pytest.approx(labelled, abs=0.07)
 
 
 def test_a_standardised_convolution_matches_timm():

@@ -11,6 +11,7 @@ import yaml
 
 import medloom
 from medloom.core.errors import UserError
+from medloom.engine.optimizers import lr_factor
 from medloom.methods.segment.pseudo_labels import PseudoLabelled, most_reliable
 
 from support import pictures
@@ -21,7 +22,8 @@ from support.reports import read_rows, write_rows
 from support.runs import crashing_at, training_of
 
 SETTINGS = TINY["segment-small"]
-USE = SETTINGS | {"unlabelled": "use", "self_training.max_scans": None}
+TWO_STAGES = {"self_training.fractions": [0.5, 0.8]}
+USE = SETTINGS | TWO_STAGES | {"unlabelled": "use", "self_training.max_scans": None}
 CHECKED = USE | {"self_training.min_teacher_dice": 0.1}
 FIRST_SEED = 100
 """These phantoms are not those that the shared segmenter has learnt."""
@@ -68,7 +70,7 @@ def test_a_stage_learns_from_the_teachers_most_confident_masks(study, segmenter)
 def test_auto_takes_pseudo_labels_only_from_a_teacher_that_fits_its_masks(
     study, segmenter, capsys, is_trained, count
 ):
-    settings = SETTINGS | {"init": str(segmenter), "adapt": "fine-tune", "steps": 4000}
+    settings = SETTINGS | TWO_STAGES | {"init": str(segmenter), "adapt": "fine-tune", "steps": 4000}
     training = training_of("segment-small", study, settings)
     network = training.build_network().eval()
     with torch.no_grad():
@@ -80,6 +82,15 @@ def test_auto_takes_pseudo_labels_only_from_a_teacher_that_fits_its_masks(
     with torch.no_grad():
         training.begin_stage(network, 2, is_resumed=False)
     assert ("on its training masks" in capsys.readouterr().err) != is_trained
+
+
+@pytest.mark.parametrize(("unlabelled", "peaks"), [("use", [1, 0.4]), ("ignore", [1])])
+def test_the_student_restarts_the_schedule_at_a_lower_learning_rate(study, unlabelled, peaks):
+    training = training_of("segment-small", study, SETTINGS | {"unlabelled": unlabelled})
+    schedule = training.schedule(training.config.schedule)
+    factors = np.reshape([lr_factor(schedule, step, 200) for step in range(200)], (len(peaks), -1))
+    np.testing.assert_allclose(factors.max(1), peaks)
+    assert factors[:, -1].max() < 0.01
 
 
 def test_empty_masks_are_ranked_apart_and_a_mask_without_confidence_is_never_used():

@@ -117,11 +117,16 @@ def _draw_displacement(size: Shape, slice_axis: int | None, rng: np.random.Gener
     return displacement.take([0] * CONTROL_POINTS, slice_axis)
 
 
+def rotates_in_plane(spacing_mm: Spacing) -> bool:
+    """Returns whether a warp keeps the slices in their plane, since they are too thick to tilt."""
+    return max(spacing_mm) >= ANISOTROPY_THRESHOLD * min(spacing_mm)
+
+
 def _draw_warp(spacing_mm: Spacing, settings: AugmentSettings, rng: np.random.Generator) -> Array:
     spacing = np.array(spacing_mm)
     degrees = rng.uniform(-1, 1, 3) * resolved(settings.rotation_degrees)
     zoom = (1 + resolved(settings.zoom)) ** rng.uniform(-1, 1, 3)
-    if spacing.max() >= ANISOTROPY_THRESHOLD * spacing.min():
+    if rotates_in_plane(spacing_mm):
         slice_axis = np.arange(3) == spacing.argmax()
         degrees, zoom = degrees * slice_axis, np.where(slice_axis, 1, zoom)
     # Rotate in millimetres, or unequal spacings would shear the anatomy.

@@ -4,10 +4,11 @@ import numpy as np
 
 from medloom.core.errors import UserError
 from medloom.core.settings import resolved
+from medloom.data.augmentation.patches import rotates_in_plane
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.training_data import TrainingData
 from medloom.io.model_folder import COLOUR
-from medloom.io.volume import left_right_axis, slice_axis_of
+from medloom.io.volume import left_right_axis
 from medloom.methods.segment.alignment import layouts_of, shows_orientation
 from medloom.methods.segment.settings import SegmentConfig
 from medloom.methods.segment.symmetry import Symmetry
@@ -45,7 +46,7 @@ def plan_augmentation(
         name: round(float(np.interp(variety, (0, 1), ends)), 2)
         for name, ends in USUAL_AND_WIDEST.items()
     }
-    if slice_axis_of(data.median_spacing_mm()) is None:
+    if not rotates_in_plane(data.median_spacing_mm()):
         # Rotations about three axes add up, so the usual range is wide already.
         ranges["rotation_degrees"] = USUAL_AND_WIDEST["rotation_degrees"][0]
     config = _plan_orientation(config.filled({"augment": probabilities | ranges}), data)

@@ -137,7 +137,8 @@ class SegmentTraining(SupervisedTraining):
             started = time.perf_counter()
             teacher.segment(*teacher.one(case))
             seconds.append(time.perf_counter() - started)
-        scans = math.ceil(len(self.unlabelled) / ranks.world_size())
+        checked = min(CHECKED_SCANS, len(self.data.train))
+        scans = math.ceil((len(self.unlabelled) + checked) / ranks.world_size())
         return min(seconds) * scans * len(self.config.self_training.fractions)
 
     def _teacher(self, network: nn.Module) -> Segmentation:

@@ -13,22 +13,27 @@ MAX_GROWTH = 3
 
 
 def plan_window(config: SegmentConfig, data: TrainingData[CachedVolume]) -> SegmentConfig:
-    """A 2D network predicts whole slices of a volume, so that no voxel is computed twice."""
+    """A 2D network predicts whole slices of a volume, so that few voxels are computed twice."""
     patch_size, multiple = np.array(resolved(config.crop)), np.array(config.patch_size_multiple)
     # The statistics of instance normalisation would change with the size of the input.
     takes_any_size = config.network == "unet" and config.unet.normalisation == "weight"
     in_plane, size = patch_size > 1, patch_size
     if takes_any_size and data.dimensions == 3 and not in_plane.all():
+        # A slice may be rotated in its plane, so the window is square.
         side = np.median([np.compress(in_plane, scan.shape).max() for scan in data.train])
         whole = np.ceil(side / multiple).astype(int) * multiple
         size = np.where(in_plane, whole.clip(patch_size, MAX_GROWTH * patch_size), 1)
     config = config.filled({"window": {"size": size.tolist() if any(size > patch_size) else None}})
-    if given := resolved(config.window.size):
-        if data.dimensions == 2:
-            raise UserError("window.size is for volumes. For 2D images, set crop.")
-        if any(given % multiple) or any(given < patch_size):
-            raise UserError(
-                f"window.size is {list(given)}, but this network needs multiples of "
-                f"{multiple.tolist()}, and at least the patch size, {patch_size.tolist()}."
-            )
+    _check_window(config, data.dimensions)
     return config
+
+
+def _check_window(config: SegmentConfig, dimensions: int) -> None:
+    size, patch_size = resolved(config.window.size), resolved(config.crop)
+    if size and dimensions == 2:
+        raise UserError("window.size is for volumes. For 2D images, set crop.")
+    if size and (any(np.mod(size, config.patch_size_multiple)) or any(np.less(size, patch_size))):
+        raise UserError(
+            f"window.size is {list(size)}, but this network needs multiples of "
+            f"{list(config.patch_size_multiple)}, and at least the patch size, {list(patch_size)}."
+        )
