@@ -73,7 +73,15 @@ def test_the_guards_detect_a_device_sync(operation):
         operation(torch.ones(2, device=META))
 
 
-@pytest.mark.parametrize("recipe", TINY)
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        pytest.param(name, marks=pytest.mark.slow)
+        if f"{name}-small" in TINY and name != "segment"
+        else name
+        for name in TINY
+    ],
+)
 def test_no_training_step_syncs_with_the_device(data_for, monkeypatch, recipe):
     settings = TINY[recipe] | {"steps": 3}
     if recipe in ("segment", "sat-nano"):

@@ -26,6 +26,7 @@ def faint_stripes(index, name):
     return values.clip(0, 255).astype(np.uint8)
 
 
+@pytest.mark.slow
 def test_two_seeds_are_indistinguishable_and_both_beat_random_initialisation(tmp_path, capsys):
     table = write_pictures(tmp_path / "data", 120, 60, faint_stripes)
     no_augmentation = {

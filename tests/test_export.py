@@ -38,7 +38,8 @@ def export_onnx(name, folder):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param("hybrid", marks=pytest.mark.slow), "sat", "ace-small"]
+    "name",
+    ["sat", *(pytest.param(name, marks=pytest.mark.slow) for name in ("hybrid", "ace-small"))],
 )
 def test_onnx_matches_the_network_for_any_batch_size(name, tmp_path):
     session, metadata = export_onnx(name, tmp_path)

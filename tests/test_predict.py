@@ -98,7 +98,7 @@ def test_streamed_argmax_matches_dense_resampling(classes, zoom):
     np.testing.assert_array_equal(actual, np.argmax(logits, axis=0) * covered)
 
 
-@pytest.mark.parametrize("tilt", [0, 20])
+@pytest.mark.parametrize("tilt", [pytest.param(0, marks=pytest.mark.slow), 20])
 def test_all_48_orientations_get_the_same_mask(segmenter, tmp_path, tilt):
     image, truth, affine = phantom(99)
     image = np.pad(image, [(3, 1), (0, 4), (2, 0)])  # an empty border, which is trimmed
@@ -292,6 +292,7 @@ for grid in (small.grid, Grid((192, 192, 192), np.eye(4))):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")
+@pytest.mark.slow
 def test_memory_stays_low_with_100_classes():
     peaks = subprocess.check_output([sys.executable, "-c", MANY_CLASSES])
     before_kb, after_kb = map(int, peaks.split())

@@ -112,6 +112,7 @@ def test_processes_split_the_cases_and_count_each_once(
     assert two[7] == {"shared": [[0, 2], [1]], "own": [[0, 1, 2]] * 2}
 
 
+@pytest.mark.slow
 def test_a_broken_scan_in_one_process_does_not_stop_the_others(phantoms, segmenter, tmp_path):
     for scan in sorted((phantoms / "imagesTr").iterdir())[:2]:
         broken = shutil.copy(scan, tmp_path)
@@ -125,7 +126,12 @@ def test_a_broken_scan_in_one_process_does_not_stop_the_others(phantoms, segment
     ("fail", "wait", "message"),
     [
         (partial(divmod, 1, 0), ranks.wait_for_all, "process 1 failed with ZeroDivisionError"),
-        (partial(os._exit, 9), ranked.sleep, "process 1 ended with status 9"),
+        pytest.param(
+            partial(os._exit, 9),
+            ranked.sleep,
+            "process 1 ended with status 9",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_failure_in_one_process_stops_all_and_reports_its_error(monkeypatch, fail, wait, message):

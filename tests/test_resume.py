@@ -64,6 +64,7 @@ def test_a_killed_run_resumes_bit_for_bit(phantoms, tmp_path):
     assert not list(run.rglob(".partial-*"))
 
 
+@pytest.mark.slow
 def test_no_process_outlives_a_killed_parent_and_the_run_resumes_on_one_device(phantoms, tmp_path):
     settings = TINY["hyspark-small"] | {"steps": STEPS, "save_every": 2, "precision": "fp64"}
     settings |= {"batch_size": 2, "validate_every": STEPS, "validation_cases": 1}
@@ -97,7 +98,14 @@ def test_a_2d_run_stopped_mid_epoch_resumes_bit_for_bit(pictures, tmp_path, reci
     assert metrics_of(run) == metrics_of(reference)
 
 
-@pytest.mark.parametrize(("devices", "signal_number"), [(1, signal.SIGINT), (2, signal.SIGUSR1)])
+@pytest.mark.parametrize(
+    ("devices", "signal_number"),
+    [
+        (1, signal.SIGINT),
+        (1, signal.SIGUSR1),
+        pytest.param(2, signal.SIGUSR1, marks=pytest.mark.slow),
+    ],
+)
 def test_a_signal_saves_a_checkpoint_and_a_model(phantoms, tmp_path, devices, signal_number):
     settings = TINY["segment-small"] | {"steps": 10**6, "devices": devices}
     process = Process(*command("segment-small", phantoms, tmp_path, settings))

@@ -65,7 +65,7 @@ def test_segment_starts_from_the_u_net_that_it_would_plan_itself_on_thick_slices
     torch.testing.assert_close(tuned.build_network().encoder.state_dict(), stored)
 
 
-@pytest.mark.parametrize("network", ["unet", "hybrid"])
+@pytest.mark.parametrize("network", ["unet", pytest.param("hybrid", marks=pytest.mark.slow)])
 def test_pre_training_is_sized_to_the_card(phantoms, network):
     settings = {"network": network, "batch_size": "auto", "crop": [32] * 3, "device_memory_gb": 8}
     plan = medloom.train("hyspark", phantoms, dry_run=True, set=settings)

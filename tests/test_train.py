@@ -278,7 +278,9 @@ def test_a_diverging_run_stops_with_finite_weights(phantoms, tmp_path):
     assert all(weight.isfinite().all() for weight in weights_of(tmp_path).values())
 
 
-@pytest.mark.parametrize("recipe", ["hyspark-small", "byol-small"])
+@pytest.mark.parametrize(
+    "recipe", [pytest.param("hyspark-small", marks=pytest.mark.slow), "byol-small"]
+)
 def test_one_nan_loss_skips_its_update_and_many_stop_the_run(
     data_for, tmp_path, monkeypatch, capsys, recipe
 ):
