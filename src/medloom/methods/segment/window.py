@@ -9,7 +9,7 @@ from medloom.data.training_data import TrainingData
 from medloom.methods.segment.settings import SegmentConfig
 
 MAX_GROWTH = 3
-"""A window is at most this many patches wide, which needs less memory than a training step."""
+"""A window is at most this many patches wide, which bounds the memory of a prediction."""
 
 
 def plan_window(config: SegmentConfig, data: TrainingData[CachedVolume]) -> SegmentConfig:
