@@ -87,10 +87,12 @@ class SegmentTraining(SupervisedTraining):
 
     def schedule(self, given: ScheduleSettings) -> ScheduleSettings:
         """Each stage has a whole schedule, since a teacher that has not converged teaches badly."""
+        if not self.unlabelled:
+            return given
         settings = self.config.self_training
-        scaled = [stage.changed({"peak": stage.peak * settings.peak}) for stage in given.stages]
-        later = scaled * len(settings.fractions) if self.unlabelled else []
-        return given.model_copy(update={"stages": (*given.stages, *later)})
+        scaled = [s.model_copy(update={"peak": s.peak * settings.peak}) for s in given.stages]
+        stages = (*given.stages, *scaled * len(settings.fractions))
+        return given.model_copy(update={"stages": stages})
 
     def begin_stage(self, network: nn.Module, stage: int, is_resumed: bool) -> None:
         config, data = self.config, self.data

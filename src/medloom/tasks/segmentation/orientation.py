@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 from medloom.core.settings import Shape
@@ -82,6 +81,8 @@ def best_turn(
 
 def _around_foreground(logits: Tensor, patch_size: Shape, slice_axis: int) -> list[slice]:
     """Returns a patch's box through all slices of (X, Y, Z, classes) logits, or all if empty."""
+    from scipy.ndimage import gaussian_filter
+
     box = [slice(None)] * 3
     foreground = (logits.argmax(-1) > 0).sum(slice_axis, keepdim=True).float().cpu().numpy()
     if foreground.any():
