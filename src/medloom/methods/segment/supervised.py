@@ -76,8 +76,10 @@ class SupervisedTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
 
     @staticmethod
     def default_settings(init: ModelFolder) -> Tree:
-        # Muon's large updates suit only randomly initialised weights.
-        return {"optimizer": {"name": "adamw"}}
+        # Muon's large updates would erase what labels taught, but a self-supervised U-Net has yet
+        # to learn nearly everything, and with AdamW it ends below one from random weights.
+        keeps_muon = init.info.encoder == ResidualUNetEncoder.name and not init.info.labels
+        return {} if keeps_muon else {"optimizer": {"name": "adamw"}}
 
     @staticmethod
     def plan_preprocessing(config: SegmentConfig, dimensions: int) -> Tree:
@@ -110,7 +112,7 @@ class SupervisedTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
 
     def first_network(self) -> tuple[nn.Module, str | None]:
         network, loaded = super().first_network()
-        if self.init is None and self.config.batch_dice:
+        if self.config.batch_dice and not (self.init and self.init.info.labels):
             # Most voxels are background, which the first steps would otherwise spend on learning.
             scans = [
                 self.data.train[n] for n in evenly_spaced(len(self.data.train), MEASURED_MASKS)
