@@ -170,7 +170,7 @@ def test_user_errors_exit_with_status_2_and_their_cause(
         ),
         ((*fit, data_sets[0], "--set=terms.rename.lft box=a"), "Did you mean left box?"),
         ((*fit, data_sets[0], "--set=terms.synonyms.lung=[a]"), "which no training mask holds"),
-        ((*fit, data_sets[0], "--set=crop=[16,16,6]"), "multiples of 4"),
+        ((*fit, data_sets[0], "--set=crop=[16,16,6]"), "multiples of [4, 4, 4]"),
         ((*fit, data_sets[0], "--set=augment.flip=[0,1,0]"), "prompts say left"),
         ((*fit, write_data_set(tmp_path / "a", 1, 0, modality="SPECT")), "modality spect"),
         (("train", "hyspark-small", "--init", model, "--data", data_sets[0]), "cannot start from"),

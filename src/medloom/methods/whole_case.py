@@ -12,11 +12,9 @@ from torch import Tensor, nn
 
 from medloom.core import ranks
 from medloom.core.console import warn
-from medloom.core.errors import UserError
 from medloom.core.seeds import generator
 from medloom.core.settings import Tree, resolved
 from medloom.data.augmentation import patches
-from medloom.data.preprocessing.fingerprint import fit_patch_size
 from medloom.data.preprocessing.resample import Resample
 from medloom.data.preprocessing.resize import CachedImage, Resize, normalise_images, to_unit_range
 from medloom.data.training_data import TrainingData
@@ -27,6 +25,7 @@ from medloom.io.model_folder import ModelFolder
 from medloom.methods.adaptation import AdaptedTraining
 from medloom.methods.feature_cache import cached_features
 from medloom.methods.image_training import ImageTraining
+from medloom.methods.planning.patch_size import check_patch_size, fit_patch_size
 from medloom.methods.planning.unet import plan_unet
 from medloom.methods.settings import WholeCaseConfig
 from medloom.networks.encoders.base import Encoder
@@ -155,10 +154,7 @@ def _plan_patch_size(config: WholeCaseConfig, data: TrainingData[Any]) -> Tree:
     multiple = config.changed(plan).patch_size_multiple
     if patch_size == "auto":
         patch_size = fit_patch_size(shape, config.crop_voxels, multiple)
-    if any(np.mod(patch_size, multiple)):
-        raise UserError(
-            f"the sides of crop must be multiples of {list(multiple)} for this network."
-        )
+    check_patch_size("crop", patch_size, multiple, minimum=multiple)
     if (coverage := math.prod(np.minimum(np.divide(patch_size, shape), 1))) < MIN_COVERAGE:
         warn(
             f"a patch covers {coverage:.0%} of the median scan, and may miss the labelled finding. "

@@ -7,7 +7,7 @@ from statistics import median
 
 import numpy as np
 
-from medloom.core.settings import Shape, Spacing, resolved
+from medloom.core.settings import Spacing, resolved
 from medloom.data.checks import CheckedCase
 from medloom.data.components import Parts, parts_by_label
 from medloom.data.reading import load_case, load_mask
@@ -184,17 +184,3 @@ def _ct_window(values: Array, may_be_suv: bool) -> IntensityWindow:
         mean=round(float(clipped.mean()), 1),
         std=round(max(float(clipped.std()), CT_MARGIN_HU / 2), 1),
     )
-
-
-def fit_patch_size(shape: Sequence[float], max_voxels: int, step: Shape) -> Shape:
-    """Returns the patch size nearest to `shape`, in multiples of `step`, within `max_voxels`.
-
-    The side that covers the largest fraction of the scan shrinks first.
-    """
-    steps = np.array(step)
-    patch = np.maximum(np.ceil(np.divide(shape, steps)), 1).astype(int) * steps
-    while patch.prod() > max_voxels and (patch > steps).any():
-        axis = np.where(patch > steps, patch / shape, 0).argmax()
-        patch[axis] -= steps[axis]
-    x, y, z = patch.tolist()
-    return x, y, z

@@ -9,15 +9,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeVar
 
-import numpy as np
-
 from medloom.core.errors import UserError
 from medloom.core.settings import Spacing, Tree, resolved
-from medloom.data.preprocessing.fingerprint import fit_patch_size, has_very_thick_slices
+from medloom.data.preprocessing.fingerprint import has_very_thick_slices
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.training_data import TrainingData
 from medloom.engine.memory import usable_gb
 from medloom.io.volume import is_single_slice, slice_axis_of
+from medloom.methods.planning.patch_size import (
+    check_patch_size,
+    fit_patch_size,
+    normalisable,
+    with_single_slices,
+)
 from medloom.methods.planning.resources import Resources
 from medloom.methods.planning.settings import PlannedRunConfig
 from medloom.methods.planning.unet import plan_unet
@@ -225,14 +229,8 @@ def plan_network(config: PlannedRunConfig, shape: list[float], spacing_mm: Spaci
         plan["unet"] = plan_unet(config.unet, config, shape, spacing_mm)
     multiple = config.changed(plan).patch_size_multiple
     if config.takes_single_slices:
-        x, y, z = np.where(np.equal(fixed or shape, 1), 1, multiple).tolist()
-        multiple = x, y, z
-    # Instance norm needs more than one voxel at the coarsest level.
-    smallest = (multiple[0] * 2, multiple[1], multiple[2])
+        multiple = with_single_slices(multiple, fixed or shape)
+    if fixed:
+        check_patch_size("crop", fixed, multiple)
     patch_size = fixed or fit_patch_size(shape, resolved(config.crop_voxels), multiple)
-    if fixed and (any(np.mod(fixed, multiple)) or fixed == multiple):
-        raise UserError(
-            f"crop is {list(fixed)}, but this network needs multiples of {list(multiple)}, "
-            f"and at least {list(smallest)}."
-        )
-    return plan | {"crop": smallest if patch_size == multiple else patch_size}
+    return plan | {"crop": normalisable(patch_size, multiple)}

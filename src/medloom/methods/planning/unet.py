@@ -3,7 +3,7 @@
 import numpy as np
 
 from medloom.core.settings import Shape, Spacing, Tree, resolved
-from medloom.data.preprocessing.fingerprint import fit_patch_size
+from medloom.methods.planning.patch_size import fit_patch_size
 from medloom.methods.settings import VolumeRunConfig
 from medloom.networks.settings import UNetSettings
 

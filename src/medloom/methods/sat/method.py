@@ -22,6 +22,7 @@ from medloom.engine.settings import BatchSize
 from medloom.io.files import UnusableFile
 from medloom.io.model_folder import ModelFolder, ModelInfo
 from medloom.methods.global_batch import GlobalBatchObjective
+from medloom.methods.planning.patch_size import check_patch_size
 from medloom.methods.sat.augmentation import (
     AUGMENTATION_HOST_KEYS,
     augment_intensities,
@@ -33,7 +34,7 @@ from medloom.methods.sat.masks import MaskPacker, is_annotated, unpack_masks
 from medloom.methods.sat.network import Sat
 from medloom.methods.sat.patch_groups import (
     PatchGroups,
-    check_patch_size,
+    patch_size_multiple,
     plan_protocol_crops,
     with_prefix,
 )
@@ -113,7 +114,7 @@ class SatTraining(TermTraining[SatConfig]):
         sizes |= {f"protocol_crops.{n}": x for n, x in enumerate(resolved(config.protocol_crops))}
         for key, size in (sizes | {"window.size": config.window.size}).items():
             if size:
-                check_patch_size(key, size, config.unet)
+                check_patch_size(key, size, patch_size_multiple(size, config.unet))
         return config.tree() | TermTraining.plan_patch_size(config, data)
 
     def inherited_parts(self, network: nn.Module) -> tuple[str, ...]:

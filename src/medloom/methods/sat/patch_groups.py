@@ -12,11 +12,12 @@ import numpy as np
 from medloom.core.errors import UserError
 from medloom.core.settings import Shape, Tree, resolved
 from medloom.data.labels import label_key
-from medloom.data.preprocessing.fingerprint import fit_patch_size, has_very_thick_slices
+from medloom.data.preprocessing.fingerprint import has_very_thick_slices
 from medloom.data.preprocessing.protocols import protocol_index
 from medloom.data.preprocessing.resample_channels import ResampleChannels
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.engine.method import Batch
+from medloom.methods.planning.patch_size import fit_patch_size, normalisable, with_single_slices
 from medloom.methods.sat.settings import DataSetSettings, SatConfig, SharedModel
 from medloom.methods.sat.vocabulary import by_data_set
 from medloom.networks.settings import PlainUNetSettings
@@ -27,23 +28,14 @@ MAX_ELONGATION = 1.4
 """No side is planned longer than this multiple of the side of a cube with as many voxels."""
 
 
-def check_patch_size(key: str, size: Shape, unet: PlainUNetSettings) -> None:
-    sides, multiple = [*size], unet.token_size
-    if unet.residual and 1 in sides:
-        sides.remove(1)
-    # Instance norm needs more than one voxel at the coarsest level.
-    if any(np.mod(sides, multiple)) or max(size) == multiple:
-        raise UserError(
-            f"{key} is {list(size)}, but this network needs multiples of {multiple}, "
-            f"and one side of at least {2 * multiple}."
-        )
+def patch_size_multiple(shape: Sequence[float], unet: PlainUNetSettings) -> Shape:
+    multiple = (unet.token_size,) * 3
+    return with_single_slices(multiple, shape) if unet.residual else multiple
 
 
 def planned_patch_size(shape: Sequence[float], voxels: int, settings: SharedModel) -> Shape:
-    multiple = settings.unet.token_size
-    x, y, z = (1 if side == 1 and settings.unet.residual else multiple for side in shape)
-    size = fit_patch_size(shape, voxels, (x, y, z))
-    return (2 * multiple, y, z) if max(size) == multiple else size
+    multiple = patch_size_multiple(shape, settings.unet)
+    return normalisable(fit_patch_size(shape, voxels, multiple), multiple)
 
 
 def plan_protocol_crops(config: SatConfig, scans: Sequence[CachedVolume]) -> Tree:

@@ -18,7 +18,8 @@ from medloom.inference.settings import TermSettings
 from medloom.io.files import UnusableFile
 from medloom.io.model_folder import ModelFolder
 from medloom.methods.base import Training
-from medloom.methods.sat.patch_groups import check_patch_size, planned_patch_size
+from medloom.methods.planning.patch_size import check_patch_size
+from medloom.methods.sat.patch_groups import patch_size_multiple, planned_patch_size
 from medloom.methods.sat.settings import SharedConfig, SharedModel, TextSettings
 from medloom.methods.sat.text_encoder import open_text_encoder
 from medloom.methods.sat.vocabulary import Vocabulary
@@ -95,7 +96,7 @@ class TermTraining(Training[Config, CachedVolume]):
         if (patch_size := config.crop) == "auto":
             shape = data.median_shape() if data.train else [config.crop_voxels ** (1 / 3)] * 3
             patch_size = planned_patch_size(shape, config.crop_voxels, config)
-        check_patch_size("crop", patch_size, config.unet)
+        check_patch_size("crop", patch_size, patch_size_multiple(patch_size, config.unet))
         return {"crop": patch_size}
 
     def describe(self) -> dict[str, str]:

@@ -6,6 +6,7 @@ from medloom.core.errors import UserError
 from medloom.core.settings import resolved
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.training_data import TrainingData
+from medloom.methods.planning.patch_size import check_patch_size
 from medloom.methods.segment.settings import SegmentConfig
 
 MAX_GROWTH = 3
@@ -24,16 +25,9 @@ def plan_window(config: SegmentConfig, data: TrainingData[CachedVolume]) -> Segm
         whole = np.ceil(side / multiple).astype(int) * multiple
         size = np.where(in_plane, whole.clip(patch_size, MAX_GROWTH * patch_size), 1)
     config = config.filled({"window": {"size": size.tolist() if any(size > patch_size) else None}})
-    _check_window(config, data.dimensions)
+    if window_size := resolved(config.window.size):
+        if data.dimensions == 2:
+            raise UserError("window.size is for volumes. For 2D images, set crop.")
+        minimum = resolved(config.crop)
+        check_patch_size("window.size", window_size, config.patch_size_multiple, minimum)
     return config
-
-
-def _check_window(config: SegmentConfig, dimensions: int) -> None:
-    size, patch_size = resolved(config.window.size), resolved(config.crop)
-    if size and dimensions == 2:
-        raise UserError("window.size is for volumes. For 2D images, set crop.")
-    if size and (any(np.mod(size, config.patch_size_multiple)) or any(np.less(size, patch_size))):
-        raise UserError(
-            f"window.size is {list(size)}, but this network needs multiples of "
-            f"{list(config.patch_size_multiple)}, and at least the patch size, {list(patch_size)}."
-        )
