@@ -61,8 +61,11 @@ def test_segment_starts_from_the_u_net_that_it_would_plan_itself_on_thick_slices
     tuned = training_of("segment-small", table, common | {"init": str(pre)})
     assert (tuned.config.unet, tuned.config.crop) == (scratch.config.unet, scratch.config.crop)
     assert tuned.config.crop[2] == 1
+    assert tuned.config.optimizer == scratch.config.optimizer
     stored = {k.removeprefix("encoder."): v for k, v in weights_of(pre).items() if "encoder." in k}
-    torch.testing.assert_close(tuned.build_network().encoder.state_dict(), stored)
+    network = tuned.build_network()
+    torch.testing.assert_close(network.encoder.state_dict(), stored)
+    assert network(torch.zeros(1, 1, *tuned.config.crop)).softmax(1)[:, 0].min() > 0.6
 
 
 @pytest.mark.parametrize("network", ["unet", pytest.param("hybrid", marks=pytest.mark.slow)])

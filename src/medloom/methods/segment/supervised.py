@@ -76,8 +76,7 @@ class SupervisedTraining(AdaptedTraining[SegmentConfig, CachedVolume]):
 
     @staticmethod
     def default_settings(init: ModelFolder) -> Tree:
-        # Muon's large updates would erase what labels taught, but a self-supervised U-Net has yet
-        # to learn nearly everything, and with AdamW it ends below one from random weights.
+        # Muon's updates are large, which suits only a network that has most of the task to learn.
         keeps_muon = init.info.encoder == ResidualUNetEncoder.name and not init.info.labels
         return {} if keeps_muon else {"optimizer": {"name": "adamw"}}
 
