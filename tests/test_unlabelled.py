@@ -48,7 +48,7 @@ def study(tmp_path_factory):
     return write_study(tmp_path_factory.mktemp("study"))
 
 
-def test_a_stage_learns_from_the_teachers_most_confident_masks(study, segmenter):
+def test_a_stage_learns_from_the_teachers_most_confident_masks(study, segmenter, capsys):
     settings = USE | {"init": str(segmenter), "self_training.labelled_share": 0.6}
     training = training_of("segment-small", study, settings)
     network = training.build_network().eval()
@@ -64,13 +64,23 @@ def test_a_stage_learns_from_the_teachers_most_confident_masks(study, segmenter)
         sizes = np.array([*scan.sizes().values()]) * np.prod(scan.spacing_mm)
         np.testing.assert_allclose(sizes, true_ml, rtol=0.25)
         assert scan.image()[0][scan.mask() == 1].min() > scan.image()[0][scan.mask() == 2].max()
+    assert "far from" not in capsys.readouterr().err
+
+
+def test_a_label_that_the_teacher_never_predicts_is_named(study, segmenter, capsys):
+    training = training_of("segment-small", study, USE | {"init": str(segmenter)})
+    network = training.build_network().eval()
+    with torch.no_grad():
+        network.heads[0].bias[2] = -1e3
+        training.begin_stage(network, 1, is_resumed=False)
+    assert "right box are far from the training masks' size" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("is_trained", "count"), [(True, 2), (False, 0)])
 def test_auto_takes_pseudo_labels_only_from_a_teacher_that_fits_its_masks(
     study, segmenter, capsys, is_trained, count
 ):
-    settings = SETTINGS | TWO_STAGES | {"init": str(segmenter), "adapt": "fine-tune", "steps": 4000}
+    settings = SETTINGS | TWO_STAGES | {"init": str(segmenter), "steps": 4000}
     training = training_of("segment-small", study, settings)
     network = training.build_network().eval()
     with torch.no_grad():
@@ -117,6 +127,7 @@ def test_augmentation_widens_only_for_few_patients_in_a_long_run(phantoms):
     [
         ({"steps": 4000}, "use", ""),
         ({"steps": 20}, "ignore", "too short"),
+        ({"steps": 20, "unlabelled": "use"}, "use", "auto would leave those scans out"),
         ({"steps": 400, "crop": [8, 4, 4]}, "ignore", "too short"),
         ({"steps": 4000, "unlabelled": "ignore"}, "ignore", "Leaving out 4 scans without a mask"),
         ({"steps": 4000, "freeze": "encoder"}, "ignore", "untested"),

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from medloom.core import ranks
-from medloom.core.console import note
+from medloom.core.console import note, warn
 from medloom.core.errors import counted
 from medloom.core.settings import resolved
 from medloom.data.preprocessing.volumes import CachedVolume
@@ -29,7 +29,11 @@ from medloom.engine.method import Validation
 from medloom.engine.settings import ScheduleSettings
 from medloom.inference.model import Ensemble
 from medloom.io.model_folder import ModelFolder
-from medloom.methods.segment.pseudo_label_report import pseudo_label_section, size_ratios
+from medloom.methods.segment.pseudo_label_report import (
+    implausible_sizes,
+    pseudo_label_section,
+    size_ratios,
+)
 from medloom.methods.segment.pseudo_labels import (
     PseudoLabelled,
     mixture_weights,
@@ -124,12 +128,16 @@ class SegmentTraining(SupervisedTraining):
         return dice >= needed
 
     def _announce(self, added: Sequence[CachedVolume], candidates: int) -> None:
-        ratios = size_ratios(self.data.train, added, self.data.labels).values()
-        sizes = (
-            f" Their structures have {min(ratios):.0%} to {max(ratios):.0%} of the labelled size."
-        )
+        ratios = size_ratios(self.data.train, added, self.data.labels)
+        low, high = min(ratios.values()), max(ratios.values())
+        sizes = f" Their structures have {low:.0%} to {high:.0%} of the labelled size."
         scans = f"{len(added):,} of {counted(candidates, 'scan')}"
         note(f"Adding the pseudo-labels of {scans}.{sizes if added else ''}")
+        if added and (names := implausible_sizes(ratios)):
+            warn(
+                f"the pseudo-labels of {', '.join(names)} are far from the training masks' size. "
+                "Look at them in the report, and compare with --set unlabelled=ignore."
+            )
 
     def seconds_between_stages(self, network: nn.Module) -> float:
         if not self.unlabelled:

@@ -1,6 +1,6 @@
 """Compares the pseudo-labels with the training masks, since they may grow or shrink unnoticed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from medloom.report.thumbnails import as_png, thumbnail
 from medloom.tasks.segmentation.structures import Structure, size_unit, training_structures
 
 SHOWN_SCANS = 6
+MAX_SIZE_RATIO = 3
+"""A few patients may well differ from the others by a factor of 2, as hearts do."""
 TEXT = (
     "The model-made masks that the last stage learnt from: their median size and its range, and "
     "examples from the least to the most confident. If they are much larger or smaller than the "
@@ -32,6 +34,10 @@ def size_ratios(
         for label, name in labels.items()
         if true[label]
     }
+
+
+def implausible_sizes(ratios: Mapping[str, float]) -> list[str]:
+    return [name for name, r in ratios.items() if not 1 / MAX_SIZE_RATIO <= r <= MAX_SIZE_RATIO]
 
 
 def pseudo_label_section(

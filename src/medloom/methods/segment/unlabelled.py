@@ -3,7 +3,7 @@
 import math
 from statistics import median
 
-from medloom.core.console import note
+from medloom.core.console import note, warn
 from medloom.core.errors import UserError, counted
 from medloom.core.settings import resolved
 from medloom.data.preprocessing.volumes import CachedVolume
@@ -17,6 +17,8 @@ MIN_PASSES = 50
 """The patches must also cover each labelled scan this often, or the first teacher is unfinished."""
 MIN_TEACHER_DICE = 0.9
 """A network that fits its own training masks less well lacks time, not data."""
+FULL_ADAPTATION = "fine-tune", "auto"
+"""`auto` freezes layers only in 2D encoders."""
 LABELLING_FRACTION = 0.2
 """Pseudo-labelling may take about this fraction of the compute."""
 LABELLING_COST = 0.7
@@ -40,6 +42,11 @@ def plan_unlabelled(
                 "To learn from them anyway, add --set unlabelled=use."
             )
         config = config.changed({"unlabelled": "ignore" if reason else "use"})
+    elif config.unlabelled == "use" and data.unlabelled and _is_short(config, data, epochs):
+        warn(
+            "in so short a run, pseudo-labels are often wrong and do harm. "
+            "unlabelled=auto would leave those scans out."
+        )
     if config.unlabelled != "use" or not data.unlabelled:
         return config.filled({"unlabelled": "ignore", "self_training": {"max_scans": None}})
     # The features of frozen layers are cached together with the masks, which change here.
@@ -62,8 +69,11 @@ def plan_unlabelled(
 def _reason_against(config: SegmentConfig, data: TrainingData[CachedVolume], epochs: float) -> str:
     if len(data.unlabelled) < len(data.train):
         return "most training scans have one"
-    if config.network in IMAGE_ENCODERS or config.freeze or config.adapt != "fine-tune":
+    if config.network in IMAGE_ENCODERS or config.freeze or config.adapt not in FULL_ADAPTATION:
         return "their benefit is untested with this encoder or adaptation"
+    return "the run is too short to gain from them" if _is_short(config, data, epochs) else ""
+
+
+def _is_short(config: SegmentConfig, data: TrainingData[CachedVolume], epochs: float) -> bool:
     passes = epochs * math.prod(resolved(config.crop)) / math.prod(data.median_shape())
-    is_short = epochs < MIN_EPOCHS or passes < MIN_PASSES
-    return "the run is too short to gain from them" if is_short else ""
+    return epochs < MIN_EPOCHS or passes < MIN_PASSES
