@@ -10,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import medloom
 from medloom.core.errors import UserError
@@ -103,6 +104,22 @@ def test_a_model_and_a_folder_without_the_records_still_get_a_review(segmenter, 
     assert medloom.predict(model, [first, second], out).kept == 1
     rows = review_of(out)
     assert [*rows] == ["2", "1"] and rows["1"]["confidence"] == "" != rows["2"]["confidence"]
+
+
+def test_the_masks_of_another_model_are_flagged_and_not_ranked(segmenter, tmp_path):
+    other = shutil.copytree(segmenter / "model", tmp_path / "other")
+    weights = load_file(file := other / "model.safetensors")
+    save_file({key: 1.01 * w if "heads." in key else w for key, w in weights.items()}, file)
+    first, second = (save(tmp_path / f"{n}.nii.gz", *phantom(n)[::2]) for n in (1, 2))
+    medloom.predict(other, first, out := tmp_path / "out")
+    medloom.predict(segmenter, second, out)
+
+    rows = review_of(out)
+    assert [(name, bool(row["confidence"])) for name, row in rows.items()] == [
+        ("2", True),
+        ("1", False),
+    ]
+    assert ["another model" in row["flags"] for row in rows.values()] == [False, True]
 
 
 def test_a_review_of_the_users_own_is_not_replaced(segmenter, phantoms, tmp_path):

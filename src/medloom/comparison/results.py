@@ -64,7 +64,7 @@ class Comparison(Result):
             {
                 "Model": row["model"],
                 "Input": row["input_size"],
-                "Parameters": f"{row['parameters'] / 1e6:.3g} M",
+                "Encoder size": f"{row['parameters'] / 1e6:.3g} M",
                 "Adaptation": row["adapt"],
                 "Labels": _percent(row["fraction"]),
                 "Patients": f"{row['patients']:,}",

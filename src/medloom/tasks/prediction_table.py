@@ -60,7 +60,7 @@ def write_prediction_table(
                     path, [dict(zip(headings, row, strict=True)) for row in rows], rounded=False
                 )
                 _keep_dropped_rows(out, (image for image, *_ in rows))
-            write_review(out, listed)
+            write_review(out, listed, task.model_references)
     return {image: cells for image, *cells in _rows(entries, columns)}, kept
 
 

@@ -19,6 +19,7 @@ from medloom.report.page import Section, write_page
 TABLE, PAGE = REVIEW_FILES = "review.csv", "review.html"
 THUMBNAILS, PAGE_ROWS = 12, 500
 UNLIKE_TRAINING = "unlike the training scans"
+OTHER_MODEL = "predicted by another model"
 ADVICE = (
     "Check these first. Confidence ranks the predictions of one model: it is not the probability "
     "of being right, and a confident prediction can be wrong."
@@ -63,9 +64,13 @@ class Reviewer:
 
 
 def write_review(
-    out: OutputFolder, entries: Iterable[ManifestEntry], legend: Mapping[str, str] | None = None
+    out: OutputFolder,
+    entries: Iterable[ManifestEntry],
+    models: Sequence[Sequence[str]],
+    legend: Mapping[str, str] | None = None,
 ) -> None:
-    reviews = [(entry.name, Review(**entry.review or {})) for entry in entries]
+    """`models` are the path and the checksum of each model of the present call."""
+    reviews = [(entry.name, _review_of(entry, models)) for entry in entries]
     reviews.sort(key=lambda pair: (math.inf if (c := pair[1].confidence) is None else c, pair[0]))
     rows = [
         {"case": name, "confidence": review.confidence, "flags": "; ".join(review.flags)}
@@ -94,6 +99,13 @@ def write_review(
         write_page(path, "Predictions to check", facts, sections)
     if flagged:
         note(f"{pretty_path(out.path / PAGE)} flags {flagged:,} of {counted(len(rows), 'case')}.")
+
+
+def _review_of(entry: ManifestEntry, models: Sequence[Sequence[str]]) -> Review:
+    """Another model's confidence is on another scale, so it cannot be ranked with these."""
+    review = Review(**entry.review or {})
+    then, now = ({checksum for _, checksum in group} for group in (entry.models, models))
+    return Review(flags=[OTHER_MODEL, *review.flags]) if then and then != now else review
 
 
 def _text(confidence: float | None) -> str:

@@ -75,7 +75,7 @@ def write_masks(
                 out.write_labels()
                 out.write_volumes([case.name for case in cases], is_2d)
                 finished = [entry for entry in out.manifest.entries.values() if entry.request]
-                write_review(files, finished, writer.colours)
+                write_review(files, finished, task.model_references, writer.colours)
     sizes = {case.name: sizes[case.name] for case in cases if case.name in sizes}
     masks = {name: folder / out.label_map(name) for name in sizes}
     volumes_ml, pixels = ({}, sizes) if is_2d else (sizes, {})
