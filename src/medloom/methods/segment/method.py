@@ -67,6 +67,7 @@ class SegmentTraining(SupervisedTraining):
         self, config: SegmentConfig, data: TrainingData[CachedVolume], init: ModelFolder | None
     ) -> None:
         super().__init__(config, data, init)
+        self._fractions = resolved(self.config.self_training.fractions)
         self._reliable: Sequence[PseudoLabelled] = ()
         if self.config.unlabelled == "use":
             count = resolved(self.config.self_training.max_scans) or len(data.unlabelled)
@@ -74,7 +75,7 @@ class SegmentTraining(SupervisedTraining):
 
     def describe(self) -> dict[str, str]:
         scans = f"{len(self.unlabelled):,} of {len(self.data.unlabelled):,}"
-        stages = counted(len(self.config.self_training.fractions), "stage")
+        stages = counted(len(self._fractions), "stage")
         line = {"unlabelled scans": f"{scans}, pseudo-labelled in {stages} of self-training"}
         return super().describe() | (line if self.unlabelled else {})
 
@@ -93,9 +94,9 @@ class SegmentTraining(SupervisedTraining):
         """Each stage has a whole schedule, since a teacher that has not converged teaches badly."""
         if not self.unlabelled:
             return given
-        settings = self.config.self_training
-        scaled = [s.model_copy(update={"peak": s.peak * settings.peak}) for s in given.stages]
-        stages = (*given.stages, *scaled * len(settings.fractions))
+        peak = resolved(self.config.self_training.peak)
+        scaled = [s.model_copy(update={"peak": s.peak * peak}) for s in given.stages]
+        stages = (*given.stages, *scaled * len(self._fractions))
         return given.model_copy(update={"stages": stages})
 
     def begin_stage(self, network: nn.Module, stage: int, is_resumed: bool) -> None:
@@ -108,7 +109,7 @@ class SegmentTraining(SupervisedTraining):
         teacher, is_accepted = self._teacher(network), network.get_buffer(f"{TEACHER}.{ACCEPTED}")
         is_accepted.fill_(bool(is_accepted) or self._can_teach(teacher))
         candidates = pseudo_label(teacher, self.unlabelled if is_accepted else (), config.precision)
-        self._reliable = most_reliable(candidates, config.self_training.fractions[done - 1])
+        self._reliable = most_reliable(candidates, self._fractions[done - 1])
         added = [scan for _, scan in self._reliable]
         self.sampler = PatchSampler(config, data, self.info.nesting, added)
         self.train_size = len(self.sampler.scans)
@@ -149,7 +150,7 @@ class SegmentTraining(SupervisedTraining):
             seconds.append(time.perf_counter() - started)
         checked = min(CHECKED_SCANS, len(self.data.train))
         scans = math.ceil((len(self.unlabelled) + checked) / ranks.world_size())
-        return min(seconds) * scans * len(self.config.self_training.fractions)
+        return min(seconds) * scans * len(self._fractions)
 
     def _teacher(self, network: nn.Module) -> Segmentation:
         model, data = self.as_model(network.get_submodule(TEACHER)), self.data

@@ -33,9 +33,9 @@ class SegmentModel(EncoderChoice, VolumeModelSettings, ImageModelSettings):
 class SelfTrainingSettings(Settings):
     max_scans: Count | Auto | None = None
     """Maximum number of unlabelled scans. `auto` is as many as the run has time for."""
-    fractions: tuple[Annotated[float, Field(gt=0, le=1)], ...] = (0.5, 0.8)
+    fractions: tuple[Annotated[float, Field(gt=0, le=1)], ...] | Auto = (0.5, 0.8)
     """Fraction of the pseudo-labels that each stage after the supervised one learns from."""
-    peak: Positive = 1
+    peak: Positive | Auto = 1
     """Learning rate multiplier for the stages after the supervised one."""
     min_teacher_dice: Fraction | Auto = 0.0
     """Dice on its own training masks that a teacher needs. `auto` is 0 with `unlabelled=use`."""
@@ -44,7 +44,7 @@ class SelfTrainingSettings(Settings):
 
     @field_validator("fractions")
     @classmethod
-    def _has_a_stage(cls, fractions: tuple[float, ...]) -> tuple[float, ...]:
+    def _has_a_stage(cls, fractions: tuple[float, ...] | Auto) -> tuple[float, ...] | Auto:
         if not fractions:
             raise ValueError("it needs at least one stage. For none, set unlabelled=ignore")
         return fractions

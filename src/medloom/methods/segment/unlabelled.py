@@ -5,7 +5,7 @@ from statistics import median
 
 from medloom.core.console import note, warn
 from medloom.core.errors import UserError, counted
-from medloom.core.settings import resolved
+from medloom.core.settings import Tree, resolved
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.data.training_data import TrainingData
 from medloom.methods.segment.settings import SegmentConfig
@@ -17,6 +17,10 @@ MIN_PASSES = 50
 """The patches must also cover each labelled scan this often, or the first teacher is unfinished."""
 MIN_TEACHER_DICE = 0.9
 """A network that fits its own training masks less well lacks time, not data."""
+ONE_STUDENT: Tree = {"fractions": [0.8], "peak": 0.4}
+TWO_STUDENTS: Tree = {"fractions": [0.5, 0.8], "peak": 1}
+MIN_EPOCHS_FOR_TWO_STUDENTS = 10_000
+"""By a third of these, the first teacher has learnt all that its few masks can teach."""
 FULL_ADAPTATION = "fine-tune", "auto"
 """`auto` freezes layers only in 2D encoders."""
 LABELLING_FRACTION = 0.2
@@ -33,7 +37,8 @@ def plan_unlabelled(
 ) -> SegmentConfig:
     """`epochs` is the number of patches that a supervised run takes from each labelled scan."""
     min_dice = MIN_TEACHER_DICE if config.unlabelled == "auto" else 0.0
-    config = config.filled({"self_training": {"min_teacher_dice": min_dice}})
+    stages = TWO_STUDENTS if epochs >= MIN_EPOCHS_FOR_TWO_STUDENTS else ONE_STUDENT
+    config = config.filled({"self_training": stages | {"min_teacher_dice": min_dice}})
     if config.unlabelled == "auto" and data.unlabelled:
         if reason := _reason_against(config, data, epochs):
             scans = counted(len(data.unlabelled), "training scan")
@@ -54,9 +59,8 @@ def plan_unlabelled(
     if config.adaptation.cached_views:
         raise UserError("adaptation.cached_views must be 0 in a run with unlabelled scans.")
     trained_voxels = epochs * len(data.train) * math.prod(resolved(config.crop))
-    labelling = (
-        LABELLING_COST * math.prod(data.median_shape()) * len(config.self_training.fractions)
-    )
+    students = len(resolved(config.self_training.fractions))
+    labelling = LABELLING_COST * math.prod(data.median_shape()) * students
     count = min(len(data.unlabelled), math.ceil(LABELLING_FRACTION * trained_voxels / labelling))
     if config.minutes:
         stats = [scan.checked.stats for scan in data.train]

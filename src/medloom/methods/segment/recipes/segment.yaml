@@ -25,8 +25,8 @@ labelled_scans: 0.67
 unlabelled: auto
 self_training:
   max_scans: auto
-  fractions: [0.8]
-  peak: 0.4
+  fractions: auto
+  peak: auto
   min_teacher_dice: auto
 any_orientation: auto
 find_orientation: auto
