@@ -94,11 +94,17 @@ def test_auto_takes_pseudo_labels_only_from_a_teacher_that_fits_its_masks(
     assert ("on its training masks" in capsys.readouterr().err) != is_trained
 
 
-@pytest.mark.parametrize(("unlabelled", "peaks"), [("use", [1, 0.4]), ("ignore", [1])])
-def test_the_student_restarts_the_schedule_at_a_lower_learning_rate(study, unlabelled, peaks):
-    training = training_of("segment-small", study, SETTINGS | {"unlabelled": unlabelled})
+@pytest.mark.parametrize(
+    ("unlabelled", "patches_per_scan", "peaks"),
+    [("use", 9_000, [1, 0.4]), ("use", 11_000, [1, 1, 1]), ("ignore", 11_000, [1])],
+)
+def test_each_student_restarts_the_schedule_and_a_long_run_has_two(
+    study, unlabelled, patches_per_scan, peaks
+):
+    changes = {"unlabelled": unlabelled, "steps": patches_per_scan, "batch_size": 2}  # for 2 scans
+    training = training_of("segment-small", study, SETTINGS | changes)
     schedule = training.schedule(training.config.schedule)
-    factors = np.reshape([lr_factor(schedule, step, 200) for step in range(200)], (len(peaks), -1))
+    factors = np.reshape([lr_factor(schedule, step, 300) for step in range(300)], (len(peaks), -1))
     np.testing.assert_allclose(factors.max(1), peaks)
     assert factors[:, -1].max() < 0.01
 
