@@ -35,7 +35,7 @@ class SelfTrainingSettings(Settings):
     """Maximum number of unlabelled scans. `auto` is as many as the run has time for."""
     fractions: tuple[Annotated[float, Field(gt=0, le=1)], ...] | Auto = (0.5, 0.8)
     """Fraction of the pseudo-labels that each stage after the supervised one learns from."""
-    peak: Positive | Auto = 1
+    peak: Positive | Auto = 1.0
     """Learning rate multiplier for the stages after the supervised one."""
     min_teacher_dice: Fraction | Auto = 0.0
     """Dice on its own training masks that a teacher needs. `auto` is 0 with `unlabelled=use`."""
