@@ -20,7 +20,7 @@ MIN_TEACHER_DICE = 0.9
 ONE_STUDENT: Tree = {"fractions": [0.8], "peak": 0.4}
 TWO_STUDENTS: Tree = {"fractions": [0.5, 0.8], "peak": 1}
 MIN_EPOCHS_FOR_TWO_STUDENTS = 10_000
-"""By a third of these, the first teacher has learnt all that its few masks can teach."""
+"""In so long a run, more training does not improve the first teacher, but a second round does."""
 FULL_ADAPTATION = "fine-tune", "auto"
 """`auto` freezes layers only in 2D encoders."""
 LABELLING_FRACTION = 0.2
