@@ -137,7 +137,7 @@ def test_the_original_command_resumes_after_the_recipe_has_changed(phantoms, tmp
     (tmp_path / "segment-small.yaml").write_text(recipe)
     files = registry.recipe_files() | {"segment-small": tmp_path / "segment-small.yaml"}
     monkeypatch.setattr(registry, "recipe_files", lambda: files)
-    monkeypatch.setattr("medloom.methods.planning.planner.fit_patch_size", lambda *_: (8, 8, 8))
+    monkeypatch.setattr("medloom.methods.planning.planner.plan_patch_size", lambda *_: (8, 8, 8))
 
     resumed = medloom.train("segment-small", phantoms, tmp_path / "run", set=settings).run
 

@@ -184,6 +184,9 @@ def test_a_run_does_not_resume_on_other_unlabelled_scans(study, tmp_path):
     save(table.with_name("scan4.nii.gz"), image, affine)
     with pytest.raises(UserError, match=r"other unlabelled scans(.|\n)*scan4 has changed"):
         train(set=USE)
+    write_study(table.parent, labelled=3, unlabelled=3)
+    with pytest.raises(UserError, match=r"other training data.*\n  scan2 has been added\n"):
+        train(set=USE)
 
 
 def test_unusable_unlabelled_scans_are_named_and_left_out(tmp_path, capsys):

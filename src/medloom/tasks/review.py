@@ -70,7 +70,8 @@ def write_review(
     legend: Mapping[str, str] | None = None,
 ) -> None:
     """`models` are the path and the checksum of each model of the present call."""
-    reviews = [(entry.name, _review_of(entry, models)) for entry in entries]
+    checksums = _checksums(models)
+    reviews = [(entry.name, _review_of(entry, checksums)) for entry in entries]
     reviews.sort(key=lambda pair: (math.inf if (c := pair[1].confidence) is None else c, pair[0]))
     rows = [
         {"case": name, "confidence": review.confidence, "flags": "; ".join(review.flags)}
@@ -101,11 +102,15 @@ def write_review(
         note(f"{pretty_path(out.path / PAGE)} flags {flagged:,} of {counted(len(rows), 'case')}.")
 
 
-def _review_of(entry: ManifestEntry, models: Sequence[Sequence[str]]) -> Review:
+def _checksums(models: Sequence[Sequence[str]]) -> set[str]:
+    return {checksum for _, checksum in models}
+
+
+def _review_of(entry: ManifestEntry, checksums: set[str]) -> Review:
     """Another model's confidence is on another scale, so it cannot be ranked with these."""
     review = Review(**entry.review or {})
-    then, now = ({checksum for _, checksum in group} for group in (entry.models, models))
-    return Review(flags=[OTHER_MODEL, *review.flags]) if then and then != now else review
+    is_from_another_model = entry.models and _checksums(entry.models) != checksums
+    return Review(flags=[OTHER_MODEL, *review.flags]) if is_from_another_model else review
 
 
 def _text(confidence: float | None) -> str:

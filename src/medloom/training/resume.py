@@ -127,7 +127,7 @@ def _changed_cases(before: dict[str, str], now: dict[str, str]) -> list[str]:
     known, present = {*before.values()}, {*now.values()}
     removed = [name for name, digest in before.items() if digest not in present and name not in now]
     return [
-        f"{name} {'has changed' if name in before else 'is new'}"
+        f"{name} {'has changed' if name in before else 'has been added'}"
         for name, digest in now.items()
         if digest not in known
     ] + [f"{name} is gone" for name in removed]

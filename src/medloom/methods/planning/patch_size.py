@@ -22,15 +22,14 @@ def fit_patch_size(shape: Sequence[float], max_voxels: int, multiple: Shape) -> 
     return x, y, z
 
 
+def plan_patch_size(shape: Sequence[float], max_voxels: int, multiple: Shape) -> Shape:
+    """Returns the fitted patch size for a network with instance normalisation."""
+    return _normalisable(fit_patch_size(shape, max_voxels, multiple), multiple)
+
+
 def with_single_slices(multiple: Shape, shape: Sequence[float]) -> Shape:
     """Returns the multiples for a network that does not downsample across a single slice."""
     return _with_side(multiple, list(shape).index(1), 1) if 1 in shape else multiple
-
-
-def normalisable(size: Shape, multiple: Shape) -> Shape:
-    """Enlarges a patch that has one voxel at the coarsest level, too few for instance norm."""
-    axis = int(np.argmax(np.greater(size, 1)))
-    return _with_side(size, axis, 2 * size[axis]) if size == multiple else size
 
 
 def check_patch_size(key: str, size: Shape, multiple: Shape, minimum: Shape | None = None) -> None:
@@ -39,8 +38,14 @@ def check_patch_size(key: str, size: Shape, multiple: Shape, minimum: Shape | No
     if is_too_small or any(np.mod(size, multiple)):
         raise UserError(
             f"{key} is {list(size)}, but this network needs multiples of {list(multiple)}, "
-            f"and at least {list(minimum or normalisable(multiple, multiple))}."
+            f"and at least {list(minimum or _normalisable(multiple, multiple))}."
         )
+
+
+def _normalisable(size: Shape, multiple: Shape) -> Shape:
+    """Enlarges a patch that has one voxel at the coarsest level, too few for instance norm."""
+    axis = int(np.argmax(np.greater(size, 1)))
+    return _with_side(size, axis, 2 * size[axis]) if size == multiple else size
 
 
 def _with_side(size: Shape, axis: int, side: int) -> Shape:

@@ -18,8 +18,7 @@ from medloom.engine.memory import usable_gb
 from medloom.io.volume import is_single_slice, slice_axis_of
 from medloom.methods.planning.patch_size import (
     check_patch_size,
-    fit_patch_size,
-    normalisable,
+    plan_patch_size,
     with_single_slices,
 )
 from medloom.methods.planning.resources import Resources
@@ -232,5 +231,4 @@ def plan_network(config: PlannedRunConfig, shape: list[float], spacing_mm: Spaci
         multiple = with_single_slices(multiple, fixed or shape)
     if fixed:
         check_patch_size("crop", fixed, multiple)
-    patch_size = fixed or fit_patch_size(shape, resolved(config.crop_voxels), multiple)
-    return plan | {"crop": normalisable(patch_size, multiple)}
+    return plan | {"crop": fixed or plan_patch_size(shape, resolved(config.crop_voxels), multiple)}

@@ -17,7 +17,7 @@ from medloom.data.preprocessing.protocols import protocol_index
 from medloom.data.preprocessing.resample_channels import ResampleChannels
 from medloom.data.preprocessing.volumes import CachedVolume
 from medloom.engine.method import Batch
-from medloom.methods.planning.patch_size import fit_patch_size, normalisable, with_single_slices
+from medloom.methods.planning.patch_size import plan_patch_size, with_single_slices
 from medloom.methods.sat.settings import DataSetSettings, SatConfig, SharedModel
 from medloom.methods.sat.vocabulary import by_data_set
 from medloom.networks.settings import PlainUNetSettings
@@ -34,8 +34,7 @@ def patch_size_multiple(shape: Sequence[float], unet: PlainUNetSettings) -> Shap
 
 
 def planned_patch_size(shape: Sequence[float], voxels: int, settings: SharedModel) -> Shape:
-    multiple = patch_size_multiple(shape, settings.unet)
-    return normalisable(fit_patch_size(shape, voxels, multiple), multiple)
+    return plan_patch_size(shape, voxels, patch_size_multiple(shape, settings.unet))
 
 
 def plan_protocol_crops(config: SatConfig, scans: Sequence[CachedVolume]) -> Tree:
