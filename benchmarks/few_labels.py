@@ -8,10 +8,12 @@ else meanwhile.
 
 import argparse
 import csv
+import shutil
 from collections import defaultdict
 from itertools import product
 from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
 
 from scipy.stats import spearmanr
 from timing import timed
@@ -19,6 +21,7 @@ from timing import timed
 import medloom
 from medloom.data.discover import discover
 from medloom.data.settings import data_settings
+from medloom.io.files import read_json, write_json
 
 
 def review_of(run: Path, data: Path, per_case: list[dict]) -> tuple[float, int]:
@@ -35,6 +38,15 @@ def review_of(run: Path, data: Path, per_case: list[dict]) -> tuple[float, int]:
     return spearmanr(pairs).statistic, sum(bool(row["flags"]) for row in rows)
 
 
+def raw_dice(run: Path, data: Path) -> float:
+    """Scores the model without its postprocessing, which the masks of `val` helped to choose."""
+    with TemporaryDirectory() as folder:
+        model = shutil.copytree(run / "model", Path(folder) / "model")
+        removed = {"single_piece_labels": [], "single_piece_foreground": False}
+        write_json(model / "config.json", read_json(model / "config.json") | removed)
+        return float(medloom.evaluate(model, data, split="val").metrics["dice"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
@@ -44,7 +56,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--unlabelled", nargs="+", default=["ignore", "auto"])
     options = parser.parse_args()
-    print("| Data | Seed | unlabelled | Seconds | Dice | Rank correlation | Flagged |")
+    print("| Data | Seed | unlabelled | Seconds | Dice | Raw Dice | Rank correlation | Flagged |")
     for data, seed, use in product(options.data, range(options.seeds), options.unlabelled):
         name = f"{data.stem}-{options.patients}" if options.patients else data.stem
         run = options.out / f"{name}-{options.minutes:g}-{use}-{seed}"
@@ -55,9 +67,9 @@ def main() -> None:
         cost = timed("train", "segment-small", "--data", data, "--out", run, *flags)
         result = medloom.evaluate(run, data, split="val")
         row = f"| {name} | {seed} | {use} | {cost.seconds:.0f} | {result.metrics['dice']:.4f} |"
-        print(row, end=" ", flush=True)
         correlation, flagged = review_of(run, data, result.per_case)
-        print(f"{correlation:.2f} | {flagged} of {result.cases} |", flush=True)
+        row += f" {raw_dice(run, data):.4f} | {correlation:.2f} | {flagged} of {result.cases} |"
+        print(row, flush=True)
 
 
 if __name__ == "__main__":
