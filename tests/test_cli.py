@@ -8,6 +8,7 @@ import sys
 from importlib import import_module
 from itertools import product
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -243,3 +244,13 @@ def test_the_demo_runs_the_whole_pipeline(capsys, tmp_path, monkeypatch, blocks)
         scores.append(2 * np.sum(prediction & truth) / (prediction.sum() + truth.sum()))
     assert float(dice.split()[-1]) == pytest.approx(np.mean(scores), abs=5e-4)  # three decimals
     assert np.mean(scores) > 0.01
+
+
+@pytest.mark.parametrize("args", [("predict", "model", "scans", "--out", "masks"), ("cache",)])
+def test_an_interrupted_command_says_so_and_exits_with_1(capsys, monkeypatch, args):
+    monkeypatch.setattr(medloom, args[0], Mock(side_effect=KeyboardInterrupt))
+
+    outcome = run(capsys, *args)
+
+    assert (outcome.status, outcome.out) == (1, "")
+    assert outcome.err == "error: interrupted before the command had finished.\n"

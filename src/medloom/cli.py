@@ -66,7 +66,10 @@ def _call(command: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     arguments.pop("as_json", None)
     if "set" in arguments:
         arguments["set"] = parse_assignments(arguments["set"])
-    return command(**arguments)
+    try:
+        return command(**arguments)
+    except KeyboardInterrupt:  # typer would exit with status 130, and say nothing
+        raise medloom.RunStopped("interrupted before the command had finished.") from None
 
 
 def _show(result: Any, as_json: bool) -> None:
