@@ -247,8 +247,14 @@ def test_the_demo_runs_the_whole_pipeline(capsys, tmp_path, monkeypatch, blocks)
 
 
 @pytest.mark.parametrize("args", [("predict", "model", "scans", "--out", "masks"), ("cache",)])
-def test_an_interrupted_command_says_so_and_exits_with_1(capsys, monkeypatch, args):
-    monkeypatch.setattr(medloom, args[0], Mock(side_effect=KeyboardInterrupt))
+@pytest.mark.parametrize("while_importing", [False, True])
+def test_an_interrupted_command_says_so_and_exits_with_1(
+    capsys, monkeypatch, args, while_importing
+):
+    monkeypatch.setattr(medloom, args[0], interrupt := Mock(side_effect=KeyboardInterrupt))
+    if while_importing:
+        monkeypatch.delattr(medloom, args[0])
+        monkeypatch.setattr(medloom, "__getattr__", interrupt)
 
     outcome = run(capsys, *args)
 

@@ -10,12 +10,23 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import medloom
 from medloom.core.errors import listing
 from medloom.core.ranks import defer_full_garbage_collection, layouts_for
 
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:  # typer would exit with status 130, and say nothing
+            raise medloom.RunStopped("interrupted before the command had finished.") from None
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Train medical-imaging models on your own scans. For research, not clinical use.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,  # its tracebacks can show patients' data
@@ -66,10 +77,7 @@ def _call(command: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     arguments.pop("as_json", None)
     if "set" in arguments:
         arguments["set"] = parse_assignments(arguments["set"])
-    try:
-        return command(**arguments)
-    except KeyboardInterrupt:  # typer would exit with status 130, and say nothing
-        raise medloom.RunStopped("interrupted before the command had finished.") from None
+    return command(**arguments)
 
 
 def _show(result: Any, as_json: bool) -> None:
